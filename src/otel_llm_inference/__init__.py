@@ -1,0 +1,24 @@
+"""OpenTelemetry for the inside of LLM inference engines.
+
+The names below are the whole Python interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from otel_llm_inference.version import __version__
+
+if TYPE_CHECKING:
+    from otel_llm_inference.instrumentor import LLMInferenceInstrumentor
+    from otel_llm_inference.reporter.producer import LLMInferenceMetricProducer
+
+__all__ = ["LLMInferenceInstrumentor", "LLMInferenceMetricProducer", "__version__"]
+
+# Loaded on first use, because every child interpreter of a launch imports this package.
+_HOMES = {"LLMInferenceInstrumentor": "instrumentor", "LLMInferenceMetricProducer": "reporter.producer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

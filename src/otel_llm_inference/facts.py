@@ -1,0 +1,233 @@
+"""The values that cross from an engine's process to the reporter.
+
+A fact holds no engine object, no prompt and no token id. Times are monotonic nanoseconds; the journal
+stamps each fact with the moment at which it was written. Class names and field order are part of the
+journal's format: add new fields last, with a default.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+AttributeValue = str | bool | int | float | Sequence[str] | Sequence[int] | Sequence[float]
+Attributes = Mapping[str, AttributeValue]
+
+
+class HookChanged(NamedTuple):
+    hook: str
+    state: str
+
+
+class EngineSeen(NamedTuple):
+    engine: str  # the key that later facts use
+    instance: str  # shared by a front end and its data-parallel engines
+    name: str
+    version: str
+    model: str
+    data_parallel_rank: int = 0
+
+
+class StartupBegan(NamedTuple):
+    trace_id: int
+    span_id: int
+    start: int
+
+
+class StartupEnded(NamedTuple):
+    trace_id: int
+    engine: str | None
+    error: Sequence[str] | None  # type and message, here and below
+
+
+class TaskBegan(NamedTuple):
+    """A stretch of start-up or warm-up work, which becomes one span."""
+
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    name: str
+    start: int
+    engine: str | None
+    rank: int | None
+
+
+class TaskEnded(NamedTuple):
+    span_id: int
+    end: int
+    attributes: Attributes
+    error: Sequence[str] | None
+
+
+class CompileBegan(NamedTuple):
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    start: int
+    kind: str
+    stage: str
+    engine: str | None
+    rank: int | None
+    step: int | None
+    attributes: Attributes
+
+
+class CompileEnded(NamedTuple):
+    span_id: int
+    counted: bool  # false when the compiler looked at the code and left it alone
+    attributes: Attributes
+    error: Sequence[str] | None
+
+
+class StepScheduled(NamedTuple):
+    """The batch is given as a change from the step before, so a steady step costs the same at any size."""
+
+    engine: str
+    number: int
+    size: int
+    joined: Sequence[str]
+    left: Sequence[str]
+    prefill_tokens: int
+    decode_tokens: int
+
+
+class StepExecuted(NamedTuple):
+    """One worker's host time for a step."""
+
+    engine: str
+    number: int
+    rank: int
+    start: int
+    end: int
+    error: Sequence[str] | None
+
+
+class StepCompleted(NamedTuple):
+    """The scheduler has a step's output. `joined` and `left` change the set of requests that got tokens."""
+
+    engine: str
+    number: int
+    joined: Sequence[str]
+    left: Sequence[str]
+    output_tokens: int
+
+
+class QueuesChanged(NamedTuple):
+    engine: str
+    running: int
+    waiting: int
+    swapped: int | None = None
+
+
+class Resynchronised(NamedTuple):
+    """After a gap: these requests are alive, and batches and holdings are about to be restated in full."""
+
+    engine: str
+    requests: Sequence[str]
+
+
+class RequestReceived(NamedTuple):
+    """The front end's view of a new request."""
+
+    engine: str
+    request: str
+    client_id: str
+    arrival: int
+    trace_headers: Mapping[str, str] | None
+
+
+class RequestAnswered(NamedTuple):
+    """The front end's view of a request's end. To the scheduler, a stop string looks like an abort."""
+
+    engine: str
+    request: str
+    reason: str
+    output_tokens: int | None
+    error_type: str | None = None
+
+
+class RequestQueued(NamedTuple):
+    engine: str
+    request: str
+    operation: str
+    prompt_tokens: int
+    max_tokens: int | None
+
+
+class RequestAdmitted(NamedTuple):
+    """The request joins the batch: for the first time, or again after a preemption."""
+
+    engine: str
+    request: str
+    step: int
+    cached_tokens: int  # tokens that it does not have to compute
+
+
+class RequestPreempted(NamedTuple):
+    engine: str
+    request: str
+    step: int
+    mode: str
+    computed_tokens: int
+    blocks: int | None
+    largest_holder: str | None
+    largest_holder_blocks: int | None
+
+
+class RequestFinished(NamedTuple):
+    engine: str
+    request: str
+    reason: str
+    output_tokens: int
+    computed_tokens: int
+
+
+class BlockSized(NamedTuple):
+    engine: str
+    bytes: int  # of one block, summed over the engine's ranks
+
+
+class PoolChanged(NamedTuple):
+    engine: str
+    tier: str
+    active: int
+    cached: int
+    free: int
+    reserved: int
+    fill: float | None = None
+
+
+class HoldingsChanged(NamedTuple):
+    engine: str
+    blocks: Mapping[str, Sequence[int]]  # request -> its device, shared and host blocks now
+
+
+class BlocksMoved(NamedTuple):
+    """Totals since the engine started."""
+
+    engine: str
+    to_host: int
+    to_device: int
+
+
+# These are kept outside the ring, because everything after them depends on them.
+LastingFact = HookChanged | EngineSeen | StartupBegan | StartupEnded | BlockSized
+Fact = (
+    LastingFact
+    | TaskBegan
+    | TaskEnded
+    | CompileBegan
+    | CompileEnded
+    | StepScheduled
+    | StepExecuted
+    | StepCompleted
+    | QueuesChanged
+    | Resynchronised
+    | RequestReceived
+    | RequestAnswered
+    | RequestQueued
+    | RequestAdmitted
+    | RequestPreempted
+    | RequestFinished
+    | PoolChanged
+    | HoldingsChanged
+    | BlocksMoved
+)

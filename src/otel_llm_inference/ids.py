@@ -1,0 +1,29 @@
+"""Trace and span ids, which hooks need before the reporter has made the span."""
+
+import hashlib
+import os
+from typing import NamedTuple
+
+
+class SpanIds(NamedTuple):
+    trace_id: int
+    span_id: int
+
+
+def _random(size: int) -> int:
+    # Not the `random` module: engines seed it, and drawing from it would change their output.
+    return int.from_bytes(os.urandom(size)) or 1
+
+
+def new_trace() -> SpanIds:
+    return SpanIds(_random(16), _random(8))
+
+
+def child_of(parent: SpanIds | None) -> SpanIds:
+    return SpanIds(parent.trace_id, _random(8)) if parent else new_trace()
+
+
+def of_step(engine: str, number: int) -> SpanIds:
+    """The same in every process, with nothing passed between them."""
+    digest = hashlib.blake2b(f"{engine}/{number}".encode(), digest_size=24).digest()
+    return SpanIds(int.from_bytes(digest[:16]), int.from_bytes(digest[16:]))

@@ -1,0 +1,47 @@
+"""The entry point that turns instrumentation on and off."""
+
+from collections.abc import Collection
+from typing import Any
+
+from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
+
+from otel_llm_inference import engines, launch, log, sdk_setup, settings
+from otel_llm_inference.log import logger
+
+
+class LLMInferenceInstrumentor(BaseInstrumentor):
+    """Instruments every supported engine, whether it is imported before or after.
+
+    `instrument()` takes optional `tracer_provider` and `meter_provider` arguments. With either, spans and
+    metrics are built on a thread and go to those providers; the global one stands in for one left out.
+    With neither, a separate process exports them as the `OTEL_*` variables say. Call it before the
+    engine is created. `uninstrument()` hands over whatever is still pending and removes the hooks.
+    """
+
+    def instrumentation_dependencies(self) -> Collection[str]:
+        return ()
+
+    def _instrument(self, **kwargs: Any) -> None:
+        if sdk_setup.is_disabled():
+            return
+        try:
+            chosen = settings.read()
+            log.set_level(chosen.log_level)
+            launch.configure(chosen, kwargs.get("tracer_provider"), kwargs.get("meter_provider"))
+            engines.install()
+        except Exception as error:  # raising would stop the launcher's later instrumentors
+            logger.warning("Instrumentation could not be turned on: %r", error)
+
+    def _uninstrument(self, **kwargs: Any) -> None:
+        try:
+            engines.uninstall()
+            launch.leave()
+        except Exception as error:
+            logger.warning("Instrumentation could not be turned off: %r", error)
+
+
+def follow_parent() -> None:
+    """vLLM calls this in each of its processes: a spawned child of a parent instrumented from code joins it."""
+    instrumentor = LLMInferenceInstrumentor()
+    if launch.was_inherited() and not instrumentor.is_instrumented_by_opentelemetry:
+        instrumentor.instrument()

@@ -1,0 +1,1 @@
+"""A fixed-size, memory-mapped ring of facts: one for each process, read by the reporter."""

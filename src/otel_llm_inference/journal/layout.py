@@ -1,0 +1,63 @@
+"""The journal file: a header, an area for lasting facts, and a ring for the rest.
+
+A record is MARK, a CRC-32, the payload's length, a sequence number, a monotonic time and the payload:
+ASCII JSON, `[fact name, [fields]]`. The CRC is seeded with the record's position in the endless stream,
+so bytes left from an earlier lap of the ring never pass as a record. Integers are little-endian.
+"""
+
+import json
+import operator
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+from otel_llm_inference.facts import Fact
+
+MAGIC = int.from_bytes(b"LLMJRNL\0", "little")
+VERSION = 1
+SUFFIX = ".journal"
+
+# The header is an array of 64-bit words, each of which is written in one store.
+MAGIC_WORD, VERSION_WORD, PID_WORD, CLOSED_WORD, GAPS_WORD, LASTING_HEAD_WORD, RING_HEAD_WORD = range(7)
+HEADER_BYTES = 4096
+LASTING_BYTES = 124 * 1024
+RING_OFFSET = HEADER_BYTES + LASTING_BYTES
+
+_MARK = b"\xfa\xc7"
+_FRONT = struct.Struct("<2sI")
+_STAMP = struct.Struct("<IQQ")
+_FACT_TYPES = {kind.__name__: kind for kind in get_args(Fact)}
+# `default` admits numpy's integers, which engines use freely.
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=operator.index).encode
+
+
+class Record(NamedTuple):
+    time: int
+    sequence: int
+    fact: Fact
+
+
+def encode(fact: Fact) -> bytes:
+    return _to_json((type(fact).__name__, fact)).encode("ascii")
+
+
+def frame(payload: bytes, sequence: int, time: int, position: int) -> bytes:
+    body = _STAMP.pack(len(payload), sequence, time) + payload
+    return _FRONT.pack(_MARK, zlib.crc32(body, position & 0xFFFFFFFF)) + body
+
+
+def scan(data: bytes, position: int) -> Iterator[Record]:
+    """Yield the whole records in `data`, which starts at `position` in the stream, and skip anything else."""
+    at = data.find(_MARK)
+    while 0 <= at <= len(data) - _FRONT.size - _STAMP.size:
+        body = at + _FRONT.size
+        length, sequence, time = _STAMP.unpack_from(data, body)
+        end = body + _STAMP.size + length
+        checksum = _FRONT.unpack_from(data, at)[1]
+        if end > len(data) or zlib.crc32(data[body:end], (position + at) & 0xFFFFFFFF) != checksum:
+            at = data.find(_MARK, at + 1)
+            continue
+        name, values = json.loads(data[body + _STAMP.size : end])
+        yield Record(time, sequence, _FACT_TYPES[name](*values))
+        at = data.find(_MARK, end)

@@ -1,0 +1,88 @@
+"""The engine's side of a journal. Appending makes no system call and never waits for the reader."""
+
+import fcntl
+import mmap
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import get_args
+
+from otel_llm_inference.facts import Fact, LastingFact
+from otel_llm_inference.journal import layout
+
+_LASTING_TYPES = frozenset(get_args(LastingFact))
+
+
+class JournalWriter:
+    def __init__(self, folder: Path, size: int) -> None:
+        self._fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
+        try:
+            _reserve(self._fd, size)
+            # The kernel drops this lock when the process dies, however it dies, and a fork does not inherit it.
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._map = mmap.mmap(self._fd, size)
+            self._header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
+            self._header[layout.MAGIC_WORD] = layout.MAGIC
+            self._header[layout.VERSION_WORD] = layout.VERSION
+            self._header[layout.PID_WORD] = os.getpid()
+            self.path = Path(draft + layout.SUFFIX)
+            os.rename(draft, self.path)
+        except OSError:
+            os.close(self._fd)
+            os.unlink(draft)
+            raise
+        self._ring_bytes = size - layout.RING_OFFSET
+        self._sequence = 0
+        self._lasting_sequence = 0
+        # Re-entrant, because a signal handler or a finaliser can reach a hook in the middle of an append.
+        self._lock = threading.RLock()
+
+    @property
+    def gaps(self) -> int:
+        """How often the reader has found records missing. After a change, restate what it must know."""
+        return self._header[layout.GAPS_WORD]
+
+    def append(self, fact: Fact) -> None:
+        payload = layout.encode(fact)
+        with self._lock:
+            if type(fact) in _LASTING_TYPES and self._append_lasting(payload):
+                return
+            self._sequence += 1
+            head = self._header[layout.RING_HEAD_WORD]
+            record = layout.frame(payload, self._sequence, time.monotonic_ns(), head)
+            if len(record) > self._ring_bytes // 2:
+                return  # the reader counts the unused sequence number as a loss
+            start = layout.RING_OFFSET + head % self._ring_bytes
+            room = len(self._map) - start
+            if len(record) <= room:
+                self._map[start : start + len(record)] = record
+            else:
+                self._map[start:] = record[:room]
+                self._map[layout.RING_OFFSET : layout.RING_OFFSET + len(record) - room] = record[room:]
+            self._header[layout.RING_HEAD_WORD] = head + len(record)
+
+    def _append_lasting(self, payload: bytes) -> bool:
+        head = self._header[layout.LASTING_HEAD_WORD]
+        record = layout.frame(payload, self._lasting_sequence + 1, time.monotonic_ns(), head)
+        if head + len(record) > layout.LASTING_BYTES:
+            return False
+        start = layout.HEADER_BYTES + head
+        self._map[start : start + len(record)] = record
+        self._lasting_sequence += 1
+        self._header[layout.LASTING_HEAD_WORD] = head + len(record)
+        return True
+
+    def close(self) -> None:
+        """Tell the reader that this is the end. The mapping stays, since other threads may still append."""
+        self._header[layout.CLOSED_WORD] = 1
+        os.close(self._fd)
+
+
+def _reserve(fd: int, size: int) -> None:
+    """Claim the disk blocks now: a write to a sparse mapping on a full disk would be a SIGBUS."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(fd, 0, size)
+    elif os.write(fd, bytes(size)) < size:
+        raise OSError("no room for the journal")

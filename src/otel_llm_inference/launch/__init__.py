@@ -1,0 +1,163 @@
+"""This process's part in a launch: one program's processes on one host, and their one reporter.
+
+Nothing is started until the first fact. The first process to have one makes the launch's folder and
+starts the reporter; its children find the folder through an inherited variable.
+"""
+
+import atexit
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from otel_llm_inference.facts import BlockSized, EngineSeen, Fact, HookChanged
+from otel_llm_inference.journal.writer import JournalWriter
+from otel_llm_inference.log import logger
+from otel_llm_inference.patching import guard
+from otel_llm_inference.settings import Settings
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+FOLDER_VARIABLE = "_OTEL_LLM_INFERENCE_LAUNCH"
+
+
+class _Reporter(Protocol):
+    def finish(self) -> None: ...
+
+
+settings = Settings()
+_providers: "tuple[TracerProvider | None, MeterProvider | None]" = (None, None)
+_may_join = False
+_writer: JournalWriter | None = None
+_reporter: _Reporter | None = None
+_joining = threading.RLock()
+_engine_facts: dict[tuple[type, str], EngineSeen | BlockSized] = {}
+
+
+def configure(chosen: Settings, tracers: "TracerProvider | None", meters: "MeterProvider | None") -> None:
+    global settings, _providers, _may_join
+    settings, _providers, _may_join = chosen, (tracers, meters), True
+    guard.listen(_report_hook)
+
+
+def was_inherited() -> bool:
+    return FOLDER_VARIABLE in os.environ
+
+
+def emit(fact: Fact) -> None:
+    writer = _writer or _join()
+    if writer is not None:
+        writer.append(fact)
+
+
+def describe(fact: EngineSeen | BlockSized) -> None:
+    """Emit what others depend on: once, and again in any journal that a fork of this process opens."""
+    if _engine_facts.get((type(fact), fact.engine)) != fact:
+        emit(fact)
+        _engine_facts[type(fact), fact.engine] = fact
+
+
+def gaps() -> int:
+    return _writer.gaps if _writer is not None else 0
+
+
+def leave() -> None:
+    """Close the journal and, in the launching process, wait briefly for the reporter to send what is left."""
+    global _writer, _reporter, _may_join
+    with _joining:
+        writer, reporter = _writer, _reporter
+        _writer, _reporter, _may_join = None, None, False
+        _engine_facts.clear()
+    if writer is not None:
+        writer.close()
+    if reporter is not None:
+        os.environ.pop(FOLDER_VARIABLE, None)
+        reporter.finish()
+
+
+def _report_hook(hook: str, state: str) -> None:
+    if _writer is not None:
+        _writer.append(HookChanged(hook, state))
+
+
+def _join() -> JournalWriter | None:
+    global _writer, _may_join
+    with _joining:
+        if _writer is None and _may_join:
+            try:
+                _writer = _join_inherited() or _begin_launch()
+            except Exception as error:
+                _may_join = False
+                logger.warning(
+                    "This process will send no telemetry: %s. Journals need a writable "
+                    "OTEL_LLM_INFERENCE_JOURNAL_DIR or temporary folder.",
+                    error,
+                )
+                return None
+            for hook, state in guard.states().items():
+                _report_hook(hook, state)
+            for fact in _engine_facts.values():
+                _writer.append(fact)
+        return _writer
+
+
+def _open_journal(folder: Path) -> JournalWriter:
+    return JournalWriter(folder, settings.journal_megabytes << 20)
+
+
+def _join_inherited() -> JournalWriter | None:
+    if not was_inherited() or any(_providers):
+        return None
+    try:
+        return _open_journal(Path(os.environ[FOLDER_VARIABLE]))
+    except FileNotFoundError:  # that launch is over
+        return None
+
+
+def _begin_launch() -> JournalWriter:
+    global _reporter
+    if settings.journal_dir:
+        os.makedirs(settings.journal_dir, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="otel-llm-inference-", dir=settings.journal_dir or None))
+    try:
+        writer = _open_journal(folder)
+        _reporter = _start_reporter(folder)
+    except Exception:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    os.environ[FOLDER_VARIABLE] = str(folder)
+    return writer
+
+
+def _start_reporter(folder: Path) -> _Reporter:
+    if settings.reporter == "process" and not any(_providers):
+        from otel_llm_inference.launch.reporter_process import ReporterProcess
+
+        try:
+            return ReporterProcess(folder)
+        except OSError as error:
+            logger.warning("The reporter runs on a thread, since its process did not start: %s", error)
+    from otel_llm_inference.reporter.thread import ReporterThread
+
+    return ReporterThread(folder, settings, *_providers)
+
+
+def _forget_parent() -> None:
+    global _writer, _reporter, _providers, _joining
+    if _writer is not None:
+        _providers = (None, None)  # the parent's reporter serves this child too
+    _writer, _reporter, _joining = None, None, threading.RLock()
+
+
+def _leave_if_launcher() -> None:
+    # Other processes keep their journal open to the last: the reporter sees their end from outside.
+    if _reporter is not None:
+        leave()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+atexit.register(_leave_if_launcher)

@@ -1,0 +1,36 @@
+"""The package's logger, which is visible even in a program that never sets up logging."""
+
+import logging
+import sys
+
+logger = logging.getLogger("otel_llm_inference")
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey: request ids and model names come from outsiders."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class _StderrUnlessConfigured(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        program_listens = len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers)
+        if program_listens:
+            return
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
+_handler = _StderrUnlessConfigured()
+_handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [otel-llm-inference] %(message)s", "%m-%d %H:%M:%S"))
+logger.addHandler(_handler)
+
+
+def set_level(name: str) -> None:
+    """Apply the setting, unless the program has chosen a level for this logger itself."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.CRITICAL + 1 if name == "off" else name.upper())

@@ -1,0 +1,106 @@
+"""Applies hooks when their modules are imported, and takes them off again."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.machinery import PathFinder
+from typing import Any
+
+import wrapt
+
+from otel_llm_inference.patching import guard as guards
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Hook, positions, watcher
+
+_applied: dict[tuple[Any, Hook], tuple[str, Any]] = {}
+_awaited: set[Hook] = set()
+# wrapt cannot withdraw an import callback, so one from before `remove_all` is told apart by this.
+_generation = 0
+
+
+def when_imported(module: str, name: str, action: Callable[[Any], None]) -> None:
+    """Run `action` once `module` is imported, or now if it has been. Its errors never fail the import."""
+    generation = _generation
+
+    def contained(imported: Any) -> None:
+        if generation == _generation:
+            try:
+                action(imported)
+            except Exception as error:
+                guard(name).failed(error)
+
+    wrapt.register_post_import_hook(contained, module)
+
+
+def apply_on_import(hooks: Iterable[Hook]) -> None:
+    for hook in hooks:
+        module, _, path = hook.target.partition(":")
+        _awaited.add(hook)
+        when_imported(module, hook.name, partial(_apply, hook, path, None))
+
+
+def apply_to_class_of(instance: object, hooks: Iterable[Hook]) -> None:
+    """Hook the concrete class, so that a plugin's overrides are seen, and seen once."""
+    for hook in hooks:
+        _apply(hook, hook.target, type(instance), type(instance))
+
+
+def _apply(hook: Hook, path: str, only: type | None, holder: Any) -> None:
+    _awaited.discard(hook)
+    if (holder, hook) in _applied:
+        return
+    try:
+        parent, _, original = wrapt.resolve_path(holder, path)
+        parameters = positions(
+            getattr(original, "__func__", original),
+            is_method=inspect.isclass(parent) and not isinstance(original, staticmethod),
+        )
+    except (AttributeError, TypeError, ValueError):
+        _report_missing(hook, f"{holder.__name__} has no function {path}")
+        return
+    if absent := [name for name in hook.needs if name not in parameters]:
+        _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
+        return
+    wrapper = watcher(hook.reader, guard(hook.name), parameters, only)
+    _applied[holder, hook] = path, wrapt.wrap_function_wrapper(holder, path, wrapper)
+    guard(hook.name).applied()
+
+
+def _report_missing(hook: Hook, cause: str) -> None:
+    if not hook.optional:
+        guard(hook.name).missing(cause)
+
+
+def report_moved_modules() -> None:
+    """A hook on a module that no longer exists would otherwise wait for its import in silence."""
+    for hook in list(_awaited):
+        module = hook.target.partition(":")[0]
+        if not _exists(module):
+            _awaited.discard(hook)
+            _report_missing(hook, f"there is no module {module}")
+
+
+def _exists(module: str) -> bool:
+    """Look on disk only: `importlib.util.find_spec` would import the parent packages."""
+    package, *parts = module.split(".")
+    path = list(getattr(sys.modules.get(package), "__path__", ()))
+    for part in parts:
+        spec = PathFinder.find_spec(part, path)
+        if spec is None:
+            return False
+        path = list(spec.submodule_search_locations or ())
+    return True
+
+
+def remove_all() -> None:
+    global _generation
+    _generation += 1
+    guards.reset()
+    for (holder, hook), (path, handle) in reversed(_applied.items()):
+        try:
+            wrapt.unwrap_object(holder, path, handle, missing_ok=True)
+        except wrapt.WrapperNotOutermostError:
+            guard(hook.name).stopped = True  # someone has wrapped our wrapper: leave it, as a pass-through
+    _applied.clear()
+    _awaited.clear()

@@ -1,0 +1,35 @@
+"""The caller's stack, without the frames of the machinery between the caller and us."""
+
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+MOST_FRAMES = 20
+_MACHINERY = frozenset({"torch", "triton", "wrapt", "contextlib", "otel_llm_inference"})
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def capture() -> list[Frame]:
+    """The innermost frames, innermost last."""
+    frames: list[Frame] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and len(frames) < MOST_FRAMES:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
+            file = frame.f_code.co_filename.rpartition("-packages/")[2]
+            frames.append(Frame(file[-160:], frame.f_lineno, frame.f_code.co_qualname[-80:]))
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def as_traceback(frames: list[Frame]) -> str:
+    return "\n".join(f'File "{file}", line {line}, in {function}' for file, line, function in frames)
+
+
+def as_chain(frames: list[Frame]) -> str:
+    return " > ".join(f"{function} ({os.path.basename(file)}:{line})" for file, line, function in frames[-3:])

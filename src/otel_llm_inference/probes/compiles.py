@@ -1,0 +1,83 @@
+"""A compilation of any kind: its facts and its log line."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from otel_llm_inference import ids, launch
+from otel_llm_inference.facts import AttributeValue, CompileBegan, CompileEnded
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.log import logger, printable
+from otel_llm_inference.probes import call_stack, place, startup
+from otel_llm_inference.probes.place import Place, Task
+from otel_llm_inference.schema import attr, span
+
+# Where a compile belongs when it runs under no hook of an engine: the worker that this process made last.
+home = Place()
+
+
+class Compile(Task):
+    def __init__(self, ids: SpanIds, warming: bool) -> None:
+        super().__init__(span.COMPILE, ids, {}, warming)
+        self.counted = True
+
+
+def current() -> Compile | None:
+    task = place.current.get().task
+    return task if isinstance(task, Compile) else None
+
+
+def _stage(here: Place) -> str:
+    if here.task is not None and here.task.warming:
+        return "warmup"
+    return "serving" if here.step is not None else startup.stage
+
+
+@contextmanager
+def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
+    """`known` is what can be said before the compile starts. The caller adds the rest as it learns it."""
+    here, above = place.current.get(), startup.parent()
+    engine, rank = here[:2] if here.engine is not None else home[:2]
+    stage, stack, start = _stage(here), call_stack.capture(), time.monotonic_ns()
+    compile = Compile(ids.child_of(above), warming=stage == "warmup")
+    known = {**known, attr.STACKTRACE: call_stack.as_traceback(stack)}
+    parent_id = above.span_id if above else None
+    launch.emit(CompileBegan(*compile.ids, parent_id, start, kind, stage, engine, rank, here.step, known))
+    try:
+        with place.inside(compile, engine, rank):
+            yield compile
+    finally:
+        error, compile.error = place.describe_error(compile.error), None
+        compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
+        launch.emit(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error))
+        if compile.counted:
+            seconds = (time.monotonic_ns() - start) / 1e9
+            _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
+
+
+def _log(
+    kind: str,
+    stage: str,
+    step: int | None,
+    seconds: float,
+    attributes: dict[str, AttributeValue],
+    stack: list[call_stack.Frame],
+) -> None:
+    when = {"warmup": " in warm-up", "serving": " after warm-up"}.get(stage, "")
+    parts = [f"compile{when}{f', in step {step}' if step else ''}: {seconds:.2f} s", kind]
+    if attributes[attr.COMPILE_OUTCOME] != "compiled":
+        parts.append(f"outcome {attributes[attr.COMPILE_OUTCOME]}")
+    labels = {
+        attr.FUNCTION: "function",
+        attr.COMPILE_BACKEND: "backend",
+        attr.COMPILE_CACHE: "cache",
+        attr.COMPILE_INPUTS: "inputs",
+        attr.COMPILE_REASON: "because",
+    }
+    for key, label in labels.items():
+        if value := attributes.get(key):
+            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
+            parts.append(f"{label} {text}")
+    parts.append(f"from {call_stack.as_chain(stack)}")
+    logger.log(logging.WARNING if stage == "serving" else logging.INFO, "%s", printable("; ".join(parts)))

@@ -1,0 +1,45 @@
+"""A worker's side of forward steps. Only the host's clock is read: the device is never waited for."""
+
+import time
+from collections.abc import Iterator
+
+from otel_llm_inference import launch
+from otel_llm_inference.facts import StepExecuted
+from otel_llm_inference.patching.hook import Call
+from otel_llm_inference.probes import place, startup
+from otel_llm_inference.probes.place import Place
+
+
+class WorkerSteps:
+    """Every worker sees every step in order, so its own count agrees with the scheduler's."""
+
+    def __init__(self, engine: str, rank: int) -> None:
+        self.engine = engine
+        self.rank = rank
+        self.number = 0
+        self.is_open = False
+        self._start = self._end = 0
+
+    def begin(self) -> None:
+        if self.is_open:
+            self.end()
+        if not self.number:
+            startup.serving()
+        self.number += 1
+        self.is_open = True
+        self._start = self._end = time.monotonic_ns()
+
+    def during(self, call: Call, is_last: bool) -> Iterator[None]:
+        """Wrap one of the calls that make up the open step. One that returns a result or fails ends it."""
+        token = place.current.set(Place(self.engine, self.rank, self.number))
+        yield
+        self._end = time.monotonic_ns()
+        place.current.reset(token)
+        if is_last or call.result is not None or call.error is not None:
+            self.end(call.error)
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.is_open = False
+        # Only the type: a step's error message can quote token ids.
+        failure = None if error is None else (type(error).__name__, "")
+        launch.emit(StepExecuted(self.engine, self.number, self.rank, self._start, self._end, failure))

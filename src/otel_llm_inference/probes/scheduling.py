@@ -1,0 +1,119 @@
+"""A scheduler's side of steps, requests and blocks. Only what has changed is written."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from otel_llm_inference import facts, launch
+from otel_llm_inference.log import logger, printable
+
+_NO_CHANGE: tuple[Sequence[str], Sequence[str]] = (), ()
+
+
+class _Membership:
+    """Turns a series of id lists into who joined and who left, with no Python loop over a list."""
+
+    def __init__(self) -> None:
+        self._last: list[str] = []
+
+    def change(self, members: list[str]) -> tuple[Sequence[str], Sequence[str]]:
+        if members == self._last:
+            return _NO_CHANGE
+        now, before, self._last = set(members), set(self._last), members
+        return list(now - before), list(before - now)
+
+
+class SchedulerProbe:
+    def __init__(self, engine: str) -> None:
+        self.engine = engine
+        self.scheduled_steps = 0
+        self._completed_steps = 0
+        self._gaps = launch.gaps()
+        self._peaks: dict[str, tuple[int, int]] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._batch = _Membership()
+        self._receivers = _Membership()
+        self._stated: dict[str, facts.Fact] = {}
+
+    def resynchronise(self, live_requests: Collection[str]) -> bool:
+        """If the reporter has missed facts, start afresh and return true: the caller restates all holdings."""
+        if self._gaps == launch.gaps():
+            return False
+        self._gaps = launch.gaps()
+        self._forget()
+        launch.emit(facts.Resynchronised(self.engine, list(live_requests)))
+        return True
+
+    def step_scheduled(self, batch: list[str], prefill_tokens: int, decode_tokens: int) -> None:
+        self.scheduled_steps += 1
+        joined, left = self._batch.change(batch)
+        launch.emit(
+            facts.StepScheduled(
+                self.engine, self.scheduled_steps, len(batch), joined, left, prefill_tokens, decode_tokens
+            )
+        )
+
+    def step_completed(self, receivers: list[str], output_tokens: int) -> None:
+        """Steps complete in the order in which they were scheduled."""
+        self._completed_steps += 1
+        joined, left = self._receivers.change(receivers)
+        launch.emit(facts.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens))
+
+    def queues(self, running: int, waiting: int, swapped: int | None = None) -> None:
+        self._state("queues", facts.QueuesChanged(self.engine, running, waiting, swapped))
+
+    def pool(self, tier: str, active: int, cached: int, free: int, reserved: int, fill: float | None = None) -> None:
+        self._state(tier, facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill))
+
+    def moved(self, to_host: int, to_device: int) -> None:
+        self._state("moved", facts.BlocksMoved(self.engine, to_host, to_device))
+
+    def _state(self, subject: str, fact: facts.Fact) -> None:
+        if self._stated.get(subject) != fact:
+            self._stated[subject] = fact
+            launch.emit(fact)
+
+    def holdings(self, blocks: Mapping[str, tuple[int, int, int]]) -> None:
+        launch.emit(facts.HoldingsChanged(self.engine, blocks))
+        if self._peaks:
+            for request in blocks.keys() & self._peaks.keys():
+                (device, _, host), (most_device, most_host) = blocks[request], self._peaks[request]
+                self._peaks[request] = max(device, most_device), max(host, most_host)
+
+    def queued(self, request: str, operation: str, prompt_tokens: int, max_tokens: int | None) -> None:
+        launch.emit(facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens))
+        if launch.settings.log_requests:
+            self._peaks[request] = 0, 0
+
+    def admitted(self, request: str, cached_tokens: int) -> None:
+        """Call this before `step_scheduled` for the step that admits the request."""
+        launch.emit(facts.RequestAdmitted(self.engine, request, self.scheduled_steps + 1, cached_tokens))
+
+    def preempted(self, request: str, mode: str, computed_tokens: int, held: Mapping[str, int] | None) -> None:
+        """`held` gives each request's device blocks just before the preemption, if they are known."""
+        largest = max(held, key=held.__getitem__) if held else None
+        launch.emit(
+            facts.RequestPreempted(
+                self.engine,
+                request,
+                self.scheduled_steps + 1,
+                mode,
+                computed_tokens,
+                held.get(request, 0) if held else None,
+                largest,
+                held[largest] if held and largest is not None else None,
+            )
+        )
+
+    def finished(self, request: str, reason: str, output_tokens: int, computed_tokens: int) -> None:
+        launch.emit(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
+        if request in self._peaks:
+            device, host = self._peaks.pop(request)
+            logger.info(
+                "request %s finished (%s) after %d tokens: peak GPU blocks %d, %s",
+                printable(request[:200]),
+                reason,
+                output_tokens,
+                device,
+                f"peak CPU blocks {host}" if "host" in self._stated else "no CPU tier",
+            )

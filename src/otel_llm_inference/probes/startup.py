@@ -1,0 +1,122 @@
+"""The start-up trace, which all of an engine's processes share, and this process's stage."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from otel_llm_inference import ids, launch
+from otel_llm_inference.facts import AttributeValue, StartupBegan, StartupEnded, TaskBegan, TaskEnded
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.import_clock import ImportClock
+from otel_llm_inference.probes import place
+from otel_llm_inference.probes.place import Task
+from otel_llm_inference.schema import span
+
+IDS_VARIABLE = "_OTEL_LLM_INFERENCE_STARTUP"
+
+stage = "unknown"
+_root: SpanIds | None = None
+_first_of_process = True
+_import_clock: ImportClock | None = None
+# Work done before it was certain that an engine would start: span name -> start and end.
+_prelude: dict[str, tuple[int, int]] = {}
+
+
+def time_imports(packages: list[str]) -> None:
+    global _import_clock
+    _import_clock = _import_clock or ImportClock(packages)
+
+
+def note_prelude(name: str) -> Iterator[None]:
+    """Time a call that may lead to no engine. It is reported only if one starts."""
+    _note_imports()
+    start = time.monotonic_ns()
+    yield
+    _prelude[name] = start, time.monotonic_ns()
+
+
+def _note_imports() -> None:
+    if _import_clock is not None and (stretch := _import_clock.stop()):
+        _prelude[span.IMPORTS] = stretch
+
+
+def begin() -> SpanIds:
+    """Say that an engine is starting, in this process or in the parent that started it."""
+    global _root, _first_of_process, stage
+    _note_imports()
+    if _root is None and IDS_VARIABLE in os.environ:
+        _root = SpanIds(*map(int, os.environ[IDS_VARIABLE].split()))
+    if _root is None:
+        _root = ids.new_trace()
+        starts = [time.monotonic_ns(), *(start for start, _ in _prelude.values())]
+        if _first_of_process:
+            starts.append(_process_start())
+        launch.emit(StartupBegan(*_root, min(starts)))
+        os.environ[IDS_VARIABLE] = f"{_root.trace_id} {_root.span_id}"
+    _first_of_process, stage = False, "warmup"
+    while _prelude:
+        name, (start, end) = _prelude.popitem()
+        done = ids.child_of(_root)
+        launch.emit(TaskBegan(*done, _root.span_id, name, start, None, None))
+        launch.emit(TaskEnded(done.span_id, end, {}, None))
+    patcher.report_moved_modules()
+    return _root
+
+
+def serving() -> None:
+    """This process has done its part of start-up."""
+    global stage
+    stage = "serving"
+
+
+def end(engine: str | None, error: BaseException | None) -> None:
+    """The engine is ready for requests, or will never be."""
+    if _root is not None:
+        launch.emit(StartupEnded(_root.trace_id, engine, place.describe_error(error)))
+    forget()
+    serving()
+
+
+def forget() -> None:
+    global _root, stage
+    _root, stage = None, "unknown"
+    os.environ.pop(IDS_VARIABLE, None)
+
+
+def parent() -> SpanIds | None:
+    """The span that new work belongs under: the open task, the running step, or start-up."""
+    here = place.current.get()
+    if here.task is not None:
+        return here.task.ids
+    if here.engine is not None and here.step is not None:
+        return ids.of_step(here.engine, here.step)
+    return _root if stage == "warmup" else None
+
+
+@contextmanager
+def task(name: str, engine: str | None, rank: int | None, **attributes: AttributeValue) -> Iterator[Task]:
+    above = parent()
+    opened = Task(name, ids.child_of(above), attributes, warming=True)
+    launch.emit(TaskBegan(*opened.ids, above.span_id if above else None, name, time.monotonic_ns(), engine, rank))
+    try:
+        with place.inside(opened, engine, rank):
+            yield opened
+    finally:
+        error, opened.error = place.describe_error(opened.error), None
+        launch.emit(TaskEnded(opened.ids.span_id, time.monotonic_ns(), opened.attributes, error))
+
+
+def _process_start() -> int:
+    try:
+        with open("/proc/self/stat", "rb") as stat:
+            ticks = int(stat.read().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    except (OSError, AttributeError):  # not Linux
+        return _LOADED
+    return min(_LOADED, time.monotonic_ns() - age)
+
+
+_LOADED = time.monotonic_ns()
+os.register_at_fork(after_in_child=_prelude.clear)

@@ -1,0 +1,83 @@
+"""Our metrics' values. They are kept here because the SDK costs too much a sample and never forgets a series."""
+
+import math
+import os
+import threading
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.schema import attr, metric, registry
+from otel_llm_inference.schema.registry import Metric
+
+Labels = tuple[tuple[str, str | int], ...]
+Reading = tuple[Metric, Labels, float]
+
+
+@dataclass
+class Distribution:
+    counts: list[int]
+    total: float = 0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    exemplars: dict[int, tuple[float, int, SpanIds]] = field(default_factory=dict)  # the last of each bucket
+
+
+Snapshot = dict[Metric, dict[Labels, float | Distribution]]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.start_time = time.time_ns()
+        # The translator holds this while it works, so that a snapshot shows one moment.
+        self.lock = threading.RLock()
+        self.on_record: list[Callable[[Metric, Labels, float, SpanIds | None], None]] = []
+        self._pid = os.getpid()
+        self._sums: dict[tuple[Metric, Labels], float] = {}
+        self._distributions: dict[tuple[Metric, Labels], Distribution] = {}
+        self._observers: list[Callable[[], Iterable[Reading]]] = []
+        for reason in registry.ATTRIBUTES[attr.DROP_REASON].values:
+            self.dropped(reason, 0)
+
+    def add(self, counter: Metric, labels: Labels, amount: float = 1) -> None:
+        self._sums[counter, labels] = self._sums.get((counter, labels), 0) + amount
+
+    def dropped(self, reason: str, count: int = 1) -> None:
+        with self.lock:
+            self.add(metric.DROPPED, ((attr.DROP_REASON, reason),), count)
+
+    def record(
+        self, histogram: Metric, labels: Labels, value: float, trace: SpanIds | None = None, times: int = 1
+    ) -> None:
+        found = self._distributions.get((histogram, labels))
+        if found is None:
+            found = self._distributions[histogram, labels] = Distribution([0] * (len(histogram.buckets) + 1))
+        bucket = bisect_left(histogram.buckets, value)
+        found.counts[bucket] += times
+        found.total += value * times
+        found.lowest, found.highest = min(found.lowest, value), max(found.highest, value)
+        if trace is not None:
+            found.exemplars[bucket] = value, time.time_ns(), trace
+        for listener in self.on_record:
+            listener(histogram, labels, value, trace)
+
+    def observe(self, observer: Callable[[], Iterable[Reading]]) -> None:
+        """The observer is asked at each export. A series that it stops giving is gone."""
+        self._observers.append(observer)
+
+    def snapshot(self) -> Snapshot:
+        values: Snapshot = {}
+        if os.getpid() != self._pid:
+            return values  # a forked child must not export its parent's counts again
+        with self.lock:
+            for (counter, labels), total in self._sums.items():
+                values.setdefault(counter, {})[labels] = total
+            for (histogram, labels), found in self._distributions.items():
+                copy = replace(found, counts=found.counts.copy(), exemplars=found.exemplars.copy())
+                values.setdefault(histogram, {})[labels] = copy
+            for observer in self._observers:
+                for observed, labels, value in observer():
+                    values.setdefault(observed, {})[labels] = value
+        return values

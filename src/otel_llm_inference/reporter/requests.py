@@ -1,0 +1,139 @@
+"""The live requests of one front end and its engines: their lifetimes, and the metrics made at their end."""
+
+from collections.abc import Collection
+
+from otel_llm_inference import facts
+from otel_llm_inference.reporter.engine import Engine
+from otel_llm_inference.reporter.metrics import Labels, Metrics
+from otel_llm_inference.reporter.request import Request
+from otel_llm_inference.reporter.spans import Spans
+from otel_llm_inference.schema import attr, metric, span
+
+# How long a request that has ended on one side waits for the other side's word.
+GRACE_NS = 3_000_000_000
+MOST_REQUESTS = 250_000
+
+
+def gen_ai_labels(request: Request) -> Labels:
+    operation = request.queued.operation if request.queued else "text_completion"
+    return request.engine.labelled((attr.OPERATION, operation), (attr.PROVIDER, request.engine.name))
+
+
+class Requests:
+    def __init__(self, spans: Spans, metrics: Metrics) -> None:
+        self._spans = spans
+        self._metrics = metrics
+        self.live: dict[str, Request] = {}
+        self._ending: dict[str, Request] = {}
+
+    def received(self, engine: Engine, fact: facts.RequestReceived, time: int) -> None:
+        if fact.request in self.live:  # the id is being used again
+            self._close(self.live[fact.request], time)
+        trace = self._spans.sample(span.REQUEST, fact.trace_headers)
+        self._add(Request(fact.request, engine, min(fact.arrival, time), trace), time).client_id = fact.client_id
+
+    def queued(self, engine: Engine, fact: facts.RequestQueued, time: int) -> None:
+        request = self.live.get(fact.request)
+        if request is not None and request.queued is not None:
+            self._close(request, time)
+            request = None
+        request = request or self._add(
+            Request(fact.request, engine, time, self._spans.sample(span.REQUEST, None)), time
+        )
+        request.engine, request.queued = engine, fact
+
+    def admitted(self, request: Request, fact: facts.RequestAdmitted, time: int) -> None:
+        if request.first_step is None:
+            request.first_step, request.cached_tokens = fact.step, fact.cached_tokens
+            self._count_tokens(request, "input", request.queued.prompt_tokens if request.queued else 0)
+            self._count_tokens(request, "cached", fact.cached_tokens)
+        else:
+            request.resume(fact.cached_tokens)
+            self._count_tokens(request, "resumed", fact.cached_tokens)
+        if request.stretch.attributes.get(attr.PREEMPTION_MODE) == "swap" and request.first_token is not None:
+            request.enter(span.REQUEST_DECODE, time)
+        else:
+            request.enter(span.REQUEST_PREFILL, time, {attr.STEP_NUMBER: fact.step})
+
+    def preempted(self, request: Request, computed_tokens: int, attributes: facts.Attributes, time: int) -> None:
+        request.preemptions += 1
+        self._count_tokens(request, "recomputed", request.stop_computing(computed_tokens))
+        request.enter(span.REQUEST_PREEMPTED, time, attributes)
+
+    def finished(self, request: Request, fact: facts.RequestFinished, time: int) -> None:
+        request.finished = fact
+        self._count_tokens(request, "recomputed", request.stop_computing(fact.computed_tokens))
+        self._end(request, time, is_whole=request.client_id is None or request.answered is not None)
+
+    def answered(self, fact: facts.RequestAnswered, time: int) -> None:
+        request = self.live.get(fact.request)
+        if request is not None and request.answered is None:
+            request.answered = fact
+            self._end(request, time, is_whole=request.finished is not None)
+
+    def tick(self, time: int) -> None:
+        while self._ending:
+            oldest = next(iter(self._ending.values()))
+            if time - (oldest.end or 0) < GRACE_NS:
+                return
+            self._close(oldest, time)
+
+    def keep_only(self, engine: Engine, alive: Collection[str], time: int) -> None:
+        """After a gap: the scheduler's other requests ended unseen, and the front end may yet say how."""
+        for request in list(self.live.values()):
+            if request.engine is engine and request.queued is not None:
+                request.incomplete = True
+                if request.id not in alive:
+                    self._end(request, time, is_whole=False)
+
+    def scheduler_ended(self, engine: Engine, time: int) -> None:
+        for request in list(self.live.values()):
+            if request.engine is engine:
+                self._end(request, time, is_whole=False)
+
+    def close(self, time: int) -> None:
+        for request in list(self.live.values()):
+            self._close(request, time)
+
+    def _add(self, request: Request, time: int) -> Request:
+        if len(self.live) >= MOST_REQUESTS:
+            oldest = next(iter(self.live.values()))
+            oldest.incomplete = True
+            self._close(oldest, time)
+        self.live[request.id] = request
+        return request
+
+    def _end(self, request: Request, time: int, is_whole: bool) -> None:
+        request.end = request.end or time
+        if is_whole:
+            self._close(request, time)
+        else:
+            self._ending.setdefault(request.id, request)
+
+    def _close(self, request: Request, time: int) -> None:
+        del self.live[request.id]
+        self._ending.pop(request.id, None)
+        if request.incomplete and request.reason is None:
+            self._metrics.dropped("request_lost")
+            return
+        end = request.end or time
+        request.send(self._spans, end)
+        if request.omitted_stretches:
+            self._metrics.dropped("rate_cap", request.omitted_stretches)
+        if request.queued is not None:  # only the scheduler's host counts, so that nothing counts twice
+            self._measure(request, end)
+
+    def _measure(self, request: Request, end: int) -> None:
+        labels, record = gen_ai_labels(request), self._metrics.record
+        failure: Labels = ((attr.ERROR_TYPE, request.error_type),) if request.error_type else ()
+        record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, request.ids)
+        tokens = request.output_tokens or 0
+        if request.first_token is not None and tokens > 1 and not failure and request.reason != "abort":
+            seconds = (end - request.first_token) / 1e9 / (tokens - 1)
+            record(metric.TIME_PER_OUTPUT_TOKEN, labels, seconds, request.ids)
+        for tier in request.engine.tiers:
+            peak = request.occupancy.device_peak if tier == "device" else request.occupancy.host_peak
+            record(metric.KV_REQUEST_PEAK, request.engine.labelled((attr.TIER, tier)), peak, request.ids)
+
+    def _count_tokens(self, request: Request, kind: str, count: int) -> None:
+        self._metrics.add(metric.TOKENS, request.engine.labelled((attr.TOKEN_TYPE, kind)), count)

@@ -1,0 +1,104 @@
+"""Routes one engine's serving facts to the subjects that they concern."""
+
+from otel_llm_inference import facts
+from otel_llm_inference.reporter.cache import Cache
+from otel_llm_inference.reporter.engine import Engine
+from otel_llm_inference.reporter.metrics import Metrics
+from otel_llm_inference.reporter.outputs import Outputs
+from otel_llm_inference.reporter.request import Request
+from otel_llm_inference.reporter.requests import Requests
+from otel_llm_inference.reporter.spans import Spans
+from otel_llm_inference.reporter.steps import Preemption, Steps
+from otel_llm_inference.settings import Settings
+
+
+class Serving:
+    def __init__(self, engine: Engine, requests: Requests, settings: Settings, spans: Spans, metrics: Metrics) -> None:
+        self.engine = engine
+        self.requests = requests
+        self.steps = Steps(engine, settings.step_spans, spans, metrics)
+        self.cache = Cache(engine, settings.top_requests, spans, metrics)
+        self._outputs = Outputs(engine, requests.live, metrics)
+        self._has_gap = False
+
+    def feed(self, fact: facts.Fact, time: int, pid: int) -> None:
+        match fact:
+            case facts.StepScheduled():
+                for request in filter(None, map(self.requests.live.get, fact.left)):
+                    request.last_step = fact.number - 1
+                self.steps.scheduled(fact, time)
+            case facts.StepExecuted():
+                self.steps.executed(fact)
+            case facts.StepCompleted():
+                self.steps.completed(fact.number, time)
+                self._outputs.step_completed(fact, time)
+            case facts.PoolChanged():
+                self.cache.pool_changed(fact)
+            case facts.HoldingsChanged():
+                for id, blocks in fact.blocks.items():
+                    self.cache.holding_changed(id, blocks, time)
+                    if (held := self._request(id)) and held.finished is None:
+                        held.occupancy.change(time, blocks)
+            case facts.QueuesChanged():
+                self.engine.scheduler_pid = pid
+                self.steps.queues_changed(fact)
+                if self._has_gap and not (fact.running or fact.waiting or fact.swapped):
+                    self._resynchronise(set(), time)  # an idle engine has no next step in which to restate
+            case facts.BlocksMoved():
+                self.cache.blocks_moved(fact)
+            case facts.BlockSized():
+                self.engine.block_bytes = fact.bytes
+            case facts.Resynchronised():
+                self._resynchronise(set(fact.requests), time)
+                self.steps.forget_batch()
+                self._outputs.forget_receivers()
+            case facts.RequestReceived():
+                self.requests.received(self.engine, fact, time)
+            case facts.RequestAnswered():
+                self.requests.answered(fact, time)
+            case facts.RequestQueued():
+                self.cache.request_queued(fact.request, time)
+                self.requests.queued(self.engine, fact, time)
+            case facts.RequestAdmitted():
+                if admitted := self._request(fact.request):
+                    self.requests.admitted(admitted, fact, time)
+                    self._outputs.expect(fact.request, fact.step)
+            case facts.RequestPreempted():
+                self._preempted(fact, time)
+            case facts.RequestFinished():
+                self._finished(fact, time)
+
+    def overrun(self) -> None:
+        self._has_gap = True
+        for request in self.requests.live.values():
+            request.incomplete = True
+
+    def scheduler_ended(self, time: int) -> None:
+        """The pools keep their last values; requests and their series end."""
+        self.steps.close(time)
+        self.cache.keep_only(set())
+        self.requests.scheduler_ended(self.engine, time)
+
+    def _request(self, id: str) -> Request | None:
+        request = self.requests.live.get(id)
+        return request if request is not None and request.queued is not None else None
+
+    def _preempted(self, fact: facts.RequestPreempted, time: int) -> None:
+        request = self._request(fact.request)
+        preemption = Preemption(fact, time, request.ids if request else None)
+        self.steps.preempted(preemption)
+        if request is not None:
+            self.requests.preempted(request, fact.computed_tokens, preemption.attributes, time)
+
+    def _finished(self, fact: facts.RequestFinished, time: int) -> None:
+        request = self._request(fact.request)
+        self.cache.request_finished(fact.request, request.ids if request else None, time)
+        if request is not None:
+            if fact.request in self.steps.batch and request.first_step is not None:
+                request.last_step = self.steps.number
+            self.requests.finished(request, fact, time)
+
+    def _resynchronise(self, alive: set[str], time: int) -> None:
+        self._has_gap = False
+        self.cache.keep_only(alive)
+        self.requests.keep_only(self.engine, alive, time)

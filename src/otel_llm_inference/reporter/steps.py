@@ -1,0 +1,194 @@
+"""One engine's forward steps: all of them in metrics, the telling ones as spans."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from otel_llm_inference import facts, ids
+from otel_llm_inference.facts import AttributeValue
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.reporter import step_sampler, text
+from otel_llm_inference.reporter.engine import Engine
+from otel_llm_inference.reporter.metrics import Metrics, Reading
+from otel_llm_inference.reporter.spans import UNFINISHED, Spans
+from otel_llm_inference.reporter.step_sampler import Outliers, RateCap
+from otel_llm_inference.schema import attr, metric, span
+
+ID_LIST_CHARACTERS = 6000
+MOST_IN_FLIGHT = 64
+PREEMPTIONS_A_SECOND = 200
+
+
+@dataclass
+class Step:
+    scheduled: facts.StepScheduled
+    time: int
+    requests: tuple[str, ...]
+    start: int | None = None
+    end: int = 0
+    error: Sequence[str] | None = None
+    compiles: int = 0
+
+
+@dataclass
+class Preemption:
+    fact: facts.RequestPreempted
+    time: int
+    request_trace: SpanIds | None
+    attributes: dict[str, AttributeValue] = field(init=False)
+
+    def __post_init__(self) -> None:
+        fact = self.fact
+        self.attributes = {
+            attr.STEP_NUMBER: fact.step,
+            attr.PREEMPTION_MODE: fact.mode,
+            attr.TOKENS_LOST: fact.computed_tokens if fact.mode == "recompute" else 0,
+        }
+        if fact.blocks is not None:
+            self.attributes[attr.BLOCKS_RELEASED] = fact.blocks
+        if fact.largest_holder is not None and fact.largest_holder_blocks is not None:
+            self.attributes[attr.LARGEST_HOLDER] = text.name(fact.largest_holder)
+            self.attributes[attr.LARGEST_HOLDER_BLOCKS] = fact.largest_holder_blocks
+
+
+def id_list(requests: Sequence[str]) -> dict[str, AttributeValue]:
+    listed, room = [], ID_LIST_CHARACTERS
+    for request in map(text.name, requests):
+        room -= len(request.encode()) + 4  # with its framing in OTLP
+        if room < 0:
+            return {attr.REQUEST_IDS: listed, attr.REQUEST_IDS_OMITTED: len(requests) - len(listed)}
+        listed.append(request)
+    return {attr.REQUEST_IDS: listed}
+
+
+class Steps:
+    def __init__(self, engine: Engine, mode: str, spans: Spans, metrics: Metrics) -> None:
+        self._engine = engine
+        self._mode = mode
+        self.sends_spans = mode != "none"
+        self._spans = spans
+        self._metrics = metrics
+        self.number = 0
+        self.batch: dict[str, None] = {}
+        self.in_flight: dict[int, Step] = {}
+        self.queues: facts.QueuesChanged | None = None
+        self._requests: tuple[str, ...] = ()
+        self._preemptions: list[Preemption] = []
+        self._outliers = Outliers()
+        self._sample_cap = RateCap(step_sampler.SAMPLES_A_SECOND)
+        self._telling_cap = RateCap(step_sampler.TELLING_A_SECOND)
+        self._preemption_cap = RateCap(PREEMPTIONS_A_SECOND)
+        metrics.observe(self._observe)
+
+    def scheduled(self, fact: facts.StepScheduled, time: int) -> None:
+        if fact.joined or fact.left:
+            for request in fact.left:
+                self.batch.pop(request, None)
+            self.batch.update(dict.fromkeys(sorted(fact.joined)))
+            self._requests = tuple(self.batch)
+        self.number = fact.number
+        # After a gap the members are not known until the scheduler restates them.
+        self.in_flight[fact.number] = Step(fact, time, self._requests if len(self.batch) == fact.size else ())
+        if len(self.in_flight) > MOST_IN_FLIGHT:
+            self._finish(next(iter(self.in_flight)), None)
+        self._metrics.record(metric.STEP_REQUESTS, self._engine.labels, fact.size)
+        for phase, tokens in ("prefill", fact.prefill_tokens), ("decode", fact.decode_tokens):
+            self._metrics.add(metric.STEP_TOKENS, self._engine.labelled((attr.PHASE, phase)), tokens)
+
+    def executed(self, fact: facts.StepExecuted) -> None:
+        if step := self.in_flight.get(fact.number):
+            step.start = fact.start if step.start is None else min(step.start, fact.start)
+            step.end = max(step.end, fact.end)
+            if fact.error is not None:
+                step.error = fact.error
+                self._finish(fact.number, fact.end)
+
+    def completed(self, number: int, time: int) -> None:
+        if number in self.in_flight:
+            self._finish(number, time)
+
+    def preempted(self, preemption: Preemption) -> None:
+        self._preemptions.append(preemption)
+        self._metrics.add(metric.PREEMPTIONS, self._engine.labelled((attr.PREEMPTION_MODE, preemption.fact.mode)))
+
+    def queues_changed(self, fact: facts.QueuesChanged) -> None:
+        if self.queues is None:
+            for mode in ("recompute",) if fact.swapped is None else ("recompute", "swap"):
+                self._metrics.add(metric.PREEMPTIONS, self._engine.labelled((attr.PREEMPTION_MODE, mode)), 0)
+        self.queues = fact
+
+    def forget_batch(self) -> None:
+        self.batch, self._requests = {}, ()
+
+    def close(self, time: int) -> None:
+        for number, step in list(self.in_flight.items()):
+            if step.start is None and step.compiles:
+                step.error = UNFINISHED
+            self._finish(number, time if step.error else None)
+        self._send_preemptions(self.number + 1, None)
+
+    def _finish(self, number: int, completion: int | None) -> None:
+        step = self.in_flight.pop(number)
+        if step.start is not None:
+            start, end = step.start, step.end
+        elif completion is not None:  # no worker on this host: the scheduler's wait stands in
+            start, end = step.time, completion
+        else:
+            return
+        kept = self._reason_to_keep(step, end - start, end)
+        step_ids = ids.of_step(self._engine.key, number) if kept else None
+        self._metrics.record(metric.STEP_DURATION, self._engine.labels, (end - start) / 1e9, step_ids)
+        if kept and step_ids:
+            scheduled = step.scheduled
+            attributes = self._engine.attributes | {
+                attr.STEP_NUMBER: number,
+                attr.STEP_KEPT: kept,
+                attr.BATCH_SIZE: scheduled.size,
+                attr.BATCH_TOKENS: scheduled.prefill_tokens + scheduled.decode_tokens,
+                attr.PREFILL_TOKENS: scheduled.prefill_tokens,
+                attr.DECODE_TOKENS: scheduled.decode_tokens,
+                **id_list(step.requests),
+            }
+            self._spans.send(span.STEP, step_ids, None, start, end, attributes, step.error)
+        if self._preemptions:
+            self._send_preemptions(number, step_ids)
+
+    def _reason_to_keep(self, step: Step, duration: int, time: int) -> str | None:
+        if not self.sends_spans:
+            return None
+        scheduled = step.scheduled
+        is_outlier = self._outliers.includes(scheduled.prefill_tokens + scheduled.decode_tokens, duration)
+        if step.compiles:
+            return "error" if step.error else "compile"  # never capped: the compile's span needs its parent
+        preempted = self._preemptions and self._preemptions[0].fact.step <= scheduled.number
+        telling = "error" if step.error else "preemption" if preempted else "outlier" if is_outlier else None
+        if self._mode == "all":
+            return telling or "all"
+        if telling is None:
+            return "sample" if self._sample_cap.allows(time) else None
+        if self._telling_cap.allows(time):
+            return telling
+        self._metrics.dropped("rate_cap")
+        return None
+
+    def _send_preemptions(self, number: int, step_ids: SpanIds | None) -> None:
+        while self._preemptions and self._preemptions[0].fact.step <= number:
+            each = self._preemptions.pop(0)
+            if not self._preemption_cap.allows(each.time):
+                self._metrics.dropped("rate_cap")
+                continue
+            attributes = self._engine.attributes | each.attributes | {attr.REQUEST_ID: text.name(each.fact.request)}
+            self._spans.send(
+                span.PREEMPTION,
+                ids.child_of(step_ids),
+                step_ids.span_id if step_ids else None,
+                each.time,
+                each.time,
+                attributes,
+                links=[each.request_trace] if each.request_trace else [],
+            )
+
+    def _observe(self) -> Iterator[Reading]:
+        if self.queues is not None:
+            for state in "running", "waiting", "swapped":
+                if (count := getattr(self.queues, state)) is not None:
+                    yield metric.REQUEST_ACTIVE, self._engine.labelled((attr.REQUEST_STATE, state)), count

@@ -1,0 +1,50 @@
+"""The reporter as a thread of the launching process."""
+
+import os
+import threading
+from pathlib import Path
+
+from opentelemetry import metrics, trace
+
+from otel_llm_inference.reporter import producer
+from otel_llm_inference.reporter.follower import POLL_SECONDS, Follower
+from otel_llm_inference.reporter.instruments import mirror_on_instruments
+from otel_llm_inference.reporter.metrics import Metrics
+from otel_llm_inference.reporter.pipeline import Pipeline
+from otel_llm_inference.reporter.spans import Spans
+from otel_llm_inference.reporter.translator import Translator
+from otel_llm_inference.sdk_setup import EXIT_SECONDS
+from otel_llm_inference.settings import Settings
+
+
+class ReporterThread:
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        tracers: trace.TracerProvider | None,
+        meters: metrics.MeterProvider | None,
+    ) -> None:
+        self._pipeline = None if tracers or meters else Pipeline(os.getpid())
+        if self._pipeline is not None:
+            spans, store = self._pipeline.spans, self._pipeline.metrics
+        else:
+            spans, store = Spans(tracers or trace.get_tracer_provider()), Metrics()
+            if not producer.offer(store):
+                mirror_on_instruments(store, meters or metrics.get_meter_provider())
+        self._follower = Follower(folder, Translator(settings, spans, store))
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="otel-llm-inference reporter", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stop.wait(POLL_SECONDS):
+            self._follower.poll()
+        self._follower.finish()
+
+    def finish(self) -> None:
+        self._stop.set()
+        self._thread.join(EXIT_SECONDS)
+        self._follower.remove_folder()
+        if self._pipeline is not None:
+            self._pipeline.shut_down()

@@ -1,0 +1,108 @@
+"""Facts in, spans and metrics out. It needs no journal, so a list of facts is enough to test it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from otel_llm_inference import facts
+from otel_llm_inference.log import logger
+from otel_llm_inference.reporter.compiles import Compiles
+from otel_llm_inference.reporter.engine import Engine
+from otel_llm_inference.reporter.metrics import Metrics, Reading
+from otel_llm_inference.reporter.requests import Requests
+from otel_llm_inference.reporter.serving import Serving
+from otel_llm_inference.reporter.spans import Spans
+from otel_llm_inference.reporter.startups import Startups
+from otel_llm_inference.reporter.steps import Steps
+from otel_llm_inference.schema import attr, metric, registry
+from otel_llm_inference.settings import Settings
+
+_HOOK_STATES_BEST_FIRST = registry.ATTRIBUTES[attr.HOOK_STATE].values
+
+
+class Translator:
+    def __init__(self, settings: Settings, spans: Spans, metrics: Metrics) -> None:
+        self._settings = settings
+        self._spans = spans
+        self._metrics = metrics
+        self._engines: dict[str, Engine] = {}
+        self._serving: dict[str, Serving] = {}
+        self._steps: dict[str, Steps] = {}
+        self._requests: dict[str, Requests] = {}  # by instance
+        self._hooks: dict[str, str] = {}
+        self._has_warned = False
+        self._startups = Startups(spans, metrics, self._engines)
+        self._compiles = Compiles(spans, metrics, self._engines, self._steps, self._startups)
+        self._handlers: dict[type, Callable[[Any, int, int], None]] = {
+            facts.HookChanged: self._hook_changed,
+            facts.EngineSeen: self._engine_seen,
+            facts.StartupBegan: self._startups.began,
+            facts.StartupEnded: self._startups.ended,
+            facts.TaskBegan: self._startups.task_began,
+            facts.TaskEnded: self._startups.task_ended,
+            facts.CompileBegan: self._compiles.began,
+            facts.CompileEnded: self._compiles.ended,
+        }
+        metrics.observe(self._observe_hooks)
+
+    def feed(self, fact: facts.Fact, time: int, pid: int) -> None:
+        self._contain(self._handlers.get(type(fact), self._serve), fact, time, pid)
+
+    def tick(self, time: int) -> None:
+        self._contain(self._tick, time)
+
+    def overrun(self, pid: int, lost: int) -> None:
+        self._metrics.dropped("overrun", lost)
+        for serving in self._serving.values():
+            if serving.engine.scheduler_pid in (None, pid):
+                self._contain(serving.overrun)
+
+    def process_ended(self, pid: int | None, time: int) -> None:
+        self._contain(self._compiles.process_ended, pid, time)
+        self._contain(self._startups.process_ended, pid, time)
+        for serving in self._serving.values():
+            if pid in (None, serving.engine.scheduler_pid):
+                self._contain(serving.scheduler_ended, time)
+
+    def close(self, time: int) -> None:
+        self.process_ended(None, time)
+        for requests in self._requests.values():
+            self._contain(requests.close, time)
+
+    def _contain(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            with self._metrics.lock:
+                work(*arguments)
+        except Exception:
+            self._metrics.dropped("error")
+            if not self._has_warned:
+                self._has_warned = True
+                logger.exception("The reporter failed on a fact. It goes on, and counts any more as dropped.")
+
+    def _serve(self, fact: Any, time: int, pid: int) -> None:
+        if type(fact) is facts.StepExecuted and fact.number == 1:
+            self._startups.engine_works(fact.engine)
+        self._serving[fact.engine].feed(fact, time, pid)
+
+    def _tick(self, time: int) -> None:
+        for requests in self._requests.values():
+            requests.tick(time)
+        for serving in self._serving.values():
+            serving.cache.tick(time)
+
+    def _engine_seen(self, fact: facts.EngineSeen, time: int, pid: int) -> None:
+        if fact.engine in self._engines:
+            return
+        if fact.instance not in self._requests:
+            self._requests[fact.instance] = Requests(self._spans, self._metrics)
+        engine = self._engines[fact.engine] = Engine(fact, list(self._requests).index(fact.instance))
+        serving = Serving(engine, self._requests[fact.instance], self._settings, self._spans, self._metrics)
+        self._serving[fact.engine], self._steps[fact.engine] = serving, serving.steps
+        self._compiles.start_at_zero(engine)
+
+    def _hook_changed(self, fact: facts.HookChanged, time: int, pid: int) -> None:
+        known = self._hooks.get(fact.hook, fact.state)
+        self._hooks[fact.hook] = max(known, fact.state, key=_HOOK_STATES_BEST_FIRST.index)
+
+    def _observe_hooks(self) -> Iterator[Reading]:
+        for hook, state in self._hooks.items():
+            yield metric.HOOK_STATUS, ((attr.HOOK_NAME, hook), (attr.HOOK_STATE, state)), 1

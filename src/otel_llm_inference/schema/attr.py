@@ -1,0 +1,135 @@
+"""Attributes."""
+
+from otel_llm_inference.schema.registry import attribute
+
+ENGINE_NAME = attribute("engine.name", "string", "The engine, such as `vllm`.")
+ENGINE_INDEX = attribute("engine.index", "int", "Tells apart the engines of one launch, counting from 0.")
+ENGINE_VERSION = attribute("engine.version", "string", "The engine's version.")
+DATA_PARALLEL_RANK = attribute("engine.data_parallel_rank", "int", "Given for ranks above 0.")
+MODEL = attribute("gen_ai.request.model", "string", "The name under which the model is served.")
+RANK = attribute("rank", "int", "The worker's rank in its engine.")
+PID = attribute("process.pid", "int", "The process that did the work.")
+ERROR_TYPE = attribute(
+    "error.type", "string", "An exception's class, `engine_error`, or `unfinished` if the process ended first."
+)
+
+PHASE = attribute("phase", "string", "What is warmed up.", "profile", "prefill", "decode", "capture", "sampler")
+BATCH_SIZE = attribute("batch.size", "int", "Requests in the batch.")
+BATCH_TOKENS = attribute("batch.tokens", "int", "Tokens that the batch computes.")
+PREFILL_TOKENS = attribute("batch.prefill_tokens", "int", "Prompt tokens and recomputed tokens among them.")
+DECODE_TOKENS = attribute("batch.decode_tokens", "int", "Decode and speculative tokens among them.")
+
+KV_BLOCKS = attribute("kv_cache.blocks", "int", "Blocks, counting any that the engine reserves.")
+KV_BLOCK_SIZE = attribute("kv_cache.block_size", "int", "Tokens in a block; the smallest, if groups differ.")
+KV_GROUPS = attribute("kv_cache.groups", "int", "Groups of layers that share a block table.")
+KV_TENSORS = attribute("kv_cache.tensors", "int", "Tensors that the layers see. They may share one allocation.")
+KV_BYTES = attribute("kv_cache.bytes", "int", "Bytes allocated on this rank.")
+KV_LAYOUT = attribute("kv_cache.layout", "string[]", "Shapes and dtypes, with equal ones folded.")
+KV_LAYOUT_SOURCE = attribute(
+    "kv_cache.layout.source",
+    "string",
+    "`spec`: the worker shows no tensors, so the shapes are logical (blocks, K and V, tokens, heads, head size).",
+    "tensors",
+    "spec",
+)
+HOST_TIER = attribute("kv_cache.host_tier", "string", "What keeps blocks on the host, if anything known does.")
+HOST_TIER_ABSENT = attribute("kv_cache.host_tier.absent", "string", "Why there are no host series.")
+HOST_BLOCKS = attribute("kv_cache.host_blocks", "int", "Capacity of the host tier.")
+TIER = attribute("tier", "string", "The accelerator's memory, or the CPU's.", "device", "host")
+KV_STATE = attribute(
+    "kv_cache.state", "string", "`cached` is free but reusable.", "active", "cached", "free", "reserved"
+)
+DIRECTION = attribute("direction", "string", "Which way blocks were copied.", "to_host", "to_device")
+RETENTION_ENDED = attribute("kv_cache.retained.released", "boolean", "False while the blocks are still held.")
+
+STAGE = attribute("stage", "string", "`warmup` is before the engine is ready.", "warmup", "serving", "unknown")
+COMPILE_KIND = attribute("compile.kind", "string", "What was compiled, and how.", "dynamo", "aot", "aot_load")
+COMPILE_BACKEND = attribute("compile.backend", "string", "The backend's name.")
+COMPILE_ID = attribute("compile.id", "string", "torch's `frame/attempt`, as tlparse shows it. Not unique.")
+COMPILE_INPUTS = attribute("compile.inputs", "string[]", "Input shapes and dtypes, folded, without parameters.")
+COMPILE_REASON = attribute("compile.reason", "string", "The guards that failed, for a recompile.")
+COMPILE_CACHE = attribute(
+    "compile.cache", "string", "Absent when no compile cache that we can read was asked.", "hit", "miss"
+)
+COMPILE_OUTCOME = attribute(
+    "compile.outcome", "string", "`eager`: torch gave up and runs the code as it is.", "compiled", "eager", "failed"
+)
+FUNCTION = attribute("code.function.name", "string", "The function that was compiled.")
+STACKTRACE = attribute("code.stacktrace", "string", "The caller's stack, innermost last, without torch's frames.")
+
+STEP_NUMBER = attribute("step.number", "int", "The engine's forward steps, counting from 1.")
+STEP_KEPT = attribute(
+    "step.kept", "string", "Why this step is a span.", "error", "compile", "preemption", "outlier", "sample", "all"
+)
+REQUEST_IDS = attribute("request.ids", "string[]", "The requests in the step, up to 6 KB of ids.")
+REQUEST_IDS_OMITTED = attribute("request.ids.omitted", "int", "Ids that did not fit.")
+
+REQUEST_ID = attribute("request.id", "string", "The engine's own id.")
+REQUEST_STATE = attribute("request.state", "string", "The scheduler's queue.", "waiting", "running", "swapped")
+RESPONSE_ID = attribute("gen_ai.response.id", "string", "The id that the client saw.")
+FINISH_REASONS = attribute("gen_ai.response.finish_reasons", "string[]", "As the client was told.")
+OPERATION = attribute("gen_ai.operation.name", "string", "The kind of request.", "text_completion", "embeddings")
+PROVIDER = attribute("gen_ai.provider.name", "string", "The engine's name.")
+MAX_TOKENS = attribute("gen_ai.request.max_tokens", "int", "The most tokens that it may generate.")
+INPUT_TOKENS = attribute("gen_ai.usage.input_tokens", "int", "Tokens in the prompt.")
+OUTPUT_TOKENS = attribute("gen_ai.usage.output_tokens", "int", "Tokens generated.")
+CACHED_TOKENS = attribute(
+    "gen_ai.usage.cache_read.input_tokens", "int", "Prompt tokens found in the prefix cache, on either tier."
+)
+RESUMED_TOKENS = attribute(
+    "request.resume_cached_tokens", "int", "Tokens found in the cache, or swapped back, after preemptions."
+)
+RECOMPUTED_TOKENS = attribute("request.recomputed_tokens", "int", "Tokens computed again after preemptions.")
+PREEMPTIONS = attribute("request.preemptions", "int", "Times that it was preempted.")
+FIRST_STEP = attribute("request.first_step", "int", "The first step that it was in.")
+LAST_STEP = attribute("request.last_step", "int", "The last step that it was in.")
+DEVICE_BLOCKS_PEAK = attribute("request.device_blocks.peak", "int", "Most device blocks held, shared ones too.")
+DEVICE_BYTES_PEAK = attribute("request.device_bytes.peak", "int", "The same in bytes, summed over ranks.")
+SHARED_BLOCKS_PEAK = attribute("request.shared_blocks.peak", "int", "Most blocks that another request also held.")
+HOST_BLOCKS_PEAK = attribute("request.host_blocks.peak", "int", "Most of its blocks that were on the host.")
+HOST_BYTES_PEAK = attribute("request.host_bytes.peak", "int", "The same in bytes, summed over ranks.")
+BLOCK_SECONDS = attribute("request.block_seconds", "double", "Device blocks held, integrated over time.")
+TIMELINE_SECONDS = attribute(
+    "request.timeline.seconds", "double[]", "When its holdings changed, from its arrival; thinned to under 48."
+)
+TIMELINE_DEVICE = attribute("request.timeline.device_blocks", "int[]", "Device blocks from each of those times.")
+TIMELINE_SHARED = attribute("request.timeline.shared_blocks", "int[]", "How many of those were shared.")
+TIMELINE_HOST = attribute("request.timeline.host_blocks", "int[]", "Host blocks from each of those times.")
+INCOMPLETE = attribute("request.incomplete", "boolean", "Facts were lost in its lifetime: figures may be low.")
+TOKEN_TYPE = attribute(
+    "token.type",
+    "string",
+    "`input` and `output` are the client's; `cached` and `resumed` were found in the cache, at first and after "
+    "a preemption; `recomputed` were computed again.",
+    "input",
+    "output",
+    "cached",
+    "resumed",
+    "recomputed",
+)
+
+PREEMPTION_MODE = attribute("preemption.mode", "string", "What became of its blocks.", "recompute", "swap")
+BLOCKS_RELEASED = attribute("preemption.blocks_released", "int", "Device blocks that it let go of.")
+TOKENS_LOST = attribute("preemption.tokens_lost", "int", "Computed tokens that it gave up; 0 for a swap.")
+LARGEST_HOLDER = attribute("preemption.largest_holder.id", "string", "Who held the most device blocks just then.")
+LARGEST_HOLDER_BLOCKS = attribute("preemption.largest_holder.blocks", "int", "How many it held.")
+
+HOOK_NAME = attribute("hook.name", "string", "The hook.")
+HOOK_STATE = attribute(
+    "hook.state", "string", "Its worst state in any process.", "active", "missing", "failed", "stopped"
+)
+DROP_REASON = attribute(
+    "dropped.reason",
+    "string",
+    "`overrun`: facts overwritten in a journal; `error`: facts that the reporter failed on; `rate_cap`, "
+    "`queue_full`, `export_failed`: spans; `request_lost`: requests whose end was never seen.",
+    "overrun",
+    "error",
+    "rate_cap",
+    "queue_full",
+    "export_failed",
+    "request_lost",
+)
+
+# Any span or metric about an engine carries these.
+ENGINE = (ENGINE_NAME, ENGINE_INDEX, DATA_PARALLEL_RANK, MODEL)

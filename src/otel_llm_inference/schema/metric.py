@@ -1,0 +1,122 @@
+"""Metrics. All but our own health also carry the engine's attributes."""
+
+from otel_llm_inference.schema import attr
+from otel_llm_inference.schema.registry import metric
+
+
+def _doubling(first: float, count: int) -> tuple[float, ...]:
+    return tuple(first * 2**power for power in range(count))
+
+
+_STEP_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 10, 60)
+_SLOW_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_GEN_AI = (attr.OPERATION, attr.PROVIDER)
+
+KV_USAGE = metric(
+    "kv_cache.usage",
+    "up-down counter",
+    "{block}",
+    "Blocks by state. The states sum to the limit; a shared block counts once.",
+    attr.TIER,
+    attr.KV_STATE,
+)
+KV_LIMIT = metric("kv_cache.limit", "up-down counter", "{block}", "Blocks in the pool.", attr.TIER)
+KV_MEMORY_USAGE = metric(
+    "kv_cache.memory.usage", "up-down counter", "By", "Bytes by state, over all ranks.", attr.TIER, attr.KV_STATE
+)
+KV_MEMORY_LIMIT = metric("kv_cache.memory.limit", "up-down counter", "By", "Bytes in the pool.", attr.TIER)
+KV_FILL = metric("kv_cache.fill", "gauge", "1", "Share of the active blocks' token slots that are in use.", attr.TIER)
+KV_REQUEST_USAGE = metric(
+    "kv_cache.request.usage",
+    "gauge",
+    "{block}",
+    "Blocks of the largest live holders, and of the rest as `other`.",
+    attr.TIER,
+    attr.REQUEST_ID,
+    needs_producer=True,
+)
+KV_SHARED = metric(
+    "kv_cache.shared",
+    "up-down counter",
+    "{block}",
+    "Device blocks that live requests share, counted for each holder.",
+)
+KV_REQUEST_PEAK = metric(
+    "kv_cache.request.peak",
+    "histogram",
+    "{block}",
+    "Most blocks that a finished request held.",
+    attr.TIER,
+    buckets=(0, *_doubling(1, 16)),
+)
+KV_RETAINED = metric(
+    "kv_cache.retained", "up-down counter", "{block}", "Device blocks still held by requests that have finished."
+)
+KV_RETAINED_AGE = metric("kv_cache.retained.age", "gauge", "s", "Time since the oldest of those finished.")
+KV_IO = metric("kv_cache.io", "counter", "{block}", "Blocks that workers were told to copy.", attr.DIRECTION)
+PREEMPTIONS = metric("preemptions", "counter", "{preemption}", "Requests preempted.", attr.PREEMPTION_MODE)
+
+COMPILES = metric(
+    "compiles", "counter", "{compile}", "Compilations, on every rank. Starts at 0.", attr.STAGE, attr.COMPILE_KIND
+)
+COMPILE_DURATION = metric(
+    "compile.duration",
+    "histogram",
+    "s",
+    "Time of each compilation.",
+    attr.STAGE,
+    attr.COMPILE_KIND,
+    buckets=_SLOW_SECONDS,
+)
+WARMUP_DURATION = metric(
+    "warmup.duration",
+    "histogram",
+    "s",
+    "Time in each warm-up phase, less the phases inside it. With no `phase`: the rest of warm-up.",
+    attr.PHASE,
+    buckets=_SLOW_SECONDS,
+)
+
+STEP_DURATION = metric("step.duration", "histogram", "s", "Host time of each step.", buckets=_STEP_SECONDS)
+STEP_REQUESTS = metric("step.requests", "histogram", "{request}", "Requests in each step.", buckets=_doubling(1, 12))
+STEP_TOKENS = metric("step.tokens", "counter", "{token}", "Tokens computed, as prefill or decode.", attr.PHASE)
+REQUEST_ACTIVE = metric(
+    "request.active", "up-down counter", "{request}", "Requests in the scheduler.", attr.REQUEST_STATE
+)
+TOKENS = metric("tokens", "counter", "{token}", "Tokens of all requests, sampled or not.", attr.TOKEN_TYPE)
+INTER_TOKEN_LATENCY = metric(
+    "inter_token_latency",
+    "histogram",
+    "s",
+    "Time from one output of a request to its next.",
+    buckets=_STEP_SECONDS,
+    needs_producer=True,
+)
+REQUEST_DURATION = metric(
+    "gen_ai.server.request.duration",
+    "histogram",
+    "s",
+    "Time from a request's arrival to its end.",
+    *_GEN_AI,
+    attr.ERROR_TYPE,
+    buckets=_doubling(0.01, 14),
+)
+TIME_TO_FIRST_TOKEN = metric(
+    "gen_ai.server.time_to_first_token",
+    "histogram",
+    "s",
+    "Time from a request's arrival to its first token.",
+    *_GEN_AI,
+    buckets=(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
+)
+TIME_PER_OUTPUT_TOKEN = metric(
+    "gen_ai.server.time_per_output_token",
+    "histogram",
+    "s",
+    "A successful request's mean time for each token after the first.",
+    *_GEN_AI,
+    buckets=(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
+)
+
+HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by state.", attr.HOOK_NAME, attr.HOOK_STATE)
+DROPPED = metric("dropped", "counter", "{item}", "What we lost or left out. Starts at 0.", attr.DROP_REASON)

@@ -1,0 +1,118 @@
+"""Spans. Each may also carry the engine's attributes and `error.type`."""
+
+from otel_llm_inference.schema import attr
+from otel_llm_inference.schema.registry import span
+
+_WHERE = (attr.PID, attr.RANK)
+_BATCH = (attr.BATCH_SIZE, attr.BATCH_TOKENS)
+_IDS = (attr.REQUEST_IDS, attr.REQUEST_IDS_OMITTED)
+_PREEMPTION = (
+    attr.STEP_NUMBER,
+    attr.PREEMPTION_MODE,
+    attr.BLOCKS_RELEASED,
+    attr.TOKENS_LOST,
+    attr.LARGEST_HOLDER,
+    attr.LARGEST_HOLDER_BLOCKS,
+)
+
+STARTUP = span("startup", "Root of one trace, from process start until the engine is ready.", attr.ENGINE_VERSION)
+IMPORTS = span("imports", "A process imports torch and the engine.", attr.PID)
+ENGINE_CONFIG = span("engine.config", "The engine inspects the model and settles its configuration.", attr.PID)
+WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE)
+DEVICE_INIT = span("device.init", "A worker sets up its device and joins the other ranks.", *_WHERE)
+MODEL_LOAD = span("model.load", "A worker loads the model.", *_WHERE)
+KV_CACHE_INIT = span(
+    "kv_cache.init",
+    "A worker allocates or resizes its KV cache.",
+    *_WHERE,
+    attr.KV_BLOCKS,
+    attr.KV_BLOCK_SIZE,
+    attr.KV_GROUPS,
+    attr.KV_TENSORS,
+    attr.KV_BYTES,
+    attr.KV_LAYOUT,
+    attr.KV_LAYOUT_SOURCE,
+)
+SCHEDULER_INIT = span(
+    "scheduler.init",
+    "The scheduler and its block pools are built.",
+    attr.PID,
+    attr.HOST_TIER,
+    attr.HOST_TIER_ABSENT,
+    attr.HOST_BLOCKS,
+)
+WARMUP = span("warmup", "A worker compiles and warms up its model.", *_WHERE)
+WARMUP_PHASE = span("warmup.phase", "One part of warm-up. Phases can nest.", *_WHERE, attr.PHASE, *_BATCH)
+COMPILE = span(
+    "compile",
+    "One compilation: in the start-up trace, or under the step that it held up.",
+    *_WHERE,
+    attr.STAGE,
+    attr.COMPILE_KIND,
+    attr.COMPILE_BACKEND,
+    attr.COMPILE_ID,
+    attr.COMPILE_INPUTS,
+    attr.COMPILE_REASON,
+    attr.COMPILE_CACHE,
+    attr.COMPILE_OUTCOME,
+    attr.FUNCTION,
+    attr.STACKTRACE,
+    attr.STEP_NUMBER,
+    *_IDS,
+)
+STEP = span(
+    "step",
+    "One forward pass, in the worker's host time. Root of its own trace.",
+    attr.STEP_NUMBER,
+    attr.STEP_KEPT,
+    *_BATCH,
+    attr.PREFILL_TOKENS,
+    attr.DECODE_TOKENS,
+    *_IDS,
+)
+PREEMPTION = span(
+    "preemption",
+    "The moment of a preemption, under its step. Kept whether or not the request is sampled.",
+    attr.REQUEST_ID,
+    *_PREEMPTION,
+)
+REQUEST = span(
+    "request",
+    "One sequence from arrival to finish, in its caller's trace or its own.",
+    attr.REQUEST_ID,
+    attr.RESPONSE_ID,
+    attr.OPERATION,
+    attr.PROVIDER,
+    attr.MAX_TOKENS,
+    attr.FINISH_REASONS,
+    attr.INPUT_TOKENS,
+    attr.OUTPUT_TOKENS,
+    attr.CACHED_TOKENS,
+    attr.RESUMED_TOKENS,
+    attr.RECOMPUTED_TOKENS,
+    attr.PREEMPTIONS,
+    attr.FIRST_STEP,
+    attr.LAST_STEP,
+    attr.DEVICE_BLOCKS_PEAK,
+    attr.DEVICE_BYTES_PEAK,
+    attr.SHARED_BLOCKS_PEAK,
+    attr.HOST_BLOCKS_PEAK,
+    attr.HOST_BYTES_PEAK,
+    attr.BLOCK_SECONDS,
+    attr.TIMELINE_SECONDS,
+    attr.TIMELINE_DEVICE,
+    attr.TIMELINE_SHARED,
+    attr.TIMELINE_HOST,
+    attr.INCOMPLETE,
+)
+REQUEST_QUEUE = span("request.queue", "From arrival until the request is first scheduled.")
+REQUEST_PREFILL = span("request.prefill", "From being scheduled until a token comes out.", attr.STEP_NUMBER)
+REQUEST_DECODE = span("request.decode", "From that token until the request ends or is preempted.")
+REQUEST_PREEMPTED = span("request.preempted", "From a preemption until it is scheduled again.", *_PREEMPTION)
+KV_CACHE_RETAINED = span(
+    "kv_cache.retained",
+    "Device blocks outlived their request by over 5 s. Sent then, and again when they are released.",
+    attr.REQUEST_ID,
+    attr.KV_BLOCKS,
+    attr.RETENTION_ENDED,
+)

@@ -1,0 +1,46 @@
+"""What the engine's processes and the reporter have in common when they set up an OpenTelemetry SDK."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+EXIT_SECONDS = 3.0
+
+DEFAULTS = {
+    "OTEL_TRACES_EXPORTER": "otlp",
+    "OTEL_METRICS_EXPORTER": "otlp",
+    "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+    "OTEL_METRIC_EXPORT_INTERVAL": "5000",
+    # vLLM kills its own processes at shutdown, with whatever spans they still hold.
+    "OTEL_BSP_SCHEDULE_DELAY": "500",
+}
+DEFAULT_SERVICE_NAME = "llm-inference"
+
+
+def setting(variable: str) -> str:
+    return os.environ.get(variable, "").strip() or DEFAULTS[variable]
+
+
+def service_is_named() -> bool:
+    pairs = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",")
+    named_as_attribute = any(pair.partition("=")[0].strip() == "service.name" for pair in pairs)
+    return named_as_attribute or bool(os.environ.get("OTEL_SERVICE_NAME"))
+
+
+def is_disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
+def run_briefly(*jobs: Callable[[], object], seconds: float = EXIT_SECONDS) -> None:
+    """Run the jobs side by side and give up on them in time: the SDK ignores its own timeouts."""
+    deadline = time.monotonic() + seconds
+    threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+    for thread in threads:
+        try:
+            thread.start()
+        except RuntimeError:  # early Python 3.12 starts no thread at exit
+            thread.run()
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,0 +1,103 @@
+"""Every setting, declared and parsed once. Launcher flags and the reference are made from this."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from otel_llm_inference.log import logger
+
+PREFIX = "OTEL_LLM_INFERENCE_"
+
+
+def _setting(default: Any, allowed: str, parse: Callable[[str], Any], description: str) -> Any:
+    return field(default=default, metadata={"allowed": allowed, "parse": parse, "description": description})
+
+
+def _choice(default: str, *others: str, description: str) -> Any:
+    choices = (default, *others)
+    return _setting(default, ", ".join(choices), lambda text: choices[choices.index(text.lower())], description)
+
+
+def _switch(description: str) -> Any:
+    return _setting(False, "false, true", lambda text: bool(("false", "true").index(text.lower())), description)
+
+
+def _whole_number(default: int, lowest: int, highest: int, description: str) -> Any:
+    def parse(text: str) -> int:
+        if not lowest <= int(text) <= highest:
+            raise ValueError(text)
+        return int(text)
+
+    return _setting(default, f"a whole number from {lowest} to {highest}", parse, description)
+
+
+@dataclass(frozen=True)
+class Settings:
+    step_spans: str = _choice(
+        "sampled",
+        "all",
+        "none",
+        description="Which forward steps become spans. `sampled` is two a second, plus steps with a compile, "
+        "a preemption, an error or an unusual duration. Metrics count every step regardless.",
+    )
+    top_requests: int = _whole_number(
+        32,
+        0,
+        500,
+        "How many of the largest KV cache holders get their own series; the rest are summed as `other`. "
+        "0 keeps request ids out of metrics.",
+    )
+    log_requests: bool = _switch("Log one line for each finished request, with its GPU and CPU blocks.")
+    log_level: str = _choice(
+        "info",
+        "debug",
+        "warning",
+        "error",
+        "off",
+        description="Level of the `otel_llm_inference` logger. `debug` adds the traceback of a failed hook.",
+    )
+    reporter: str = _choice(
+        "process",
+        "thread",
+        description="Where spans and metrics are built. A thread shares the GIL of the launching process "
+        "and ends with it.",
+    )
+    journal_dir: str = _setting(
+        "",
+        "a folder",
+        os.path.abspath,
+        "Where each launch makes its private folder of journals. The default is the temporary folder.",
+    )
+    journal_megabytes: int = _whole_number(
+        8, 1, 1024, "Size of each process's journal. Raise it if `llm_inference.dropped` counts overruns."
+    )
+
+
+VARIABLES = {PREFIX + setting.name.upper(): setting for setting in fields(Settings)}
+
+
+def read() -> Settings:
+    """Parse the environment. A bad variable is reported and unset, so children do not report it again."""
+    values = {}
+    for variable in [name for name in os.environ if name.startswith(PREFIX)]:
+        text = os.environ[variable].strip()
+        if not text:
+            continue
+        setting = VARIABLES.get(variable)
+        if setting is None:
+            logger.warning("%r is not a setting and is ignored. Settings: %s", variable, ", ".join(VARIABLES))
+            del os.environ[variable]
+            continue
+        try:
+            values[setting.name] = setting.metadata["parse"](text)
+        except ValueError:
+            logger.warning(
+                "%s=%r is not valid. Allowed: %s. Using the default, %s.",
+                variable,
+                text,
+                setting.metadata["allowed"],
+                str(setting.default).lower(),
+            )
+            del os.environ[variable]
+    return Settings(**values)
