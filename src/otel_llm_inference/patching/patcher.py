@@ -46,25 +46,36 @@ def apply_to_class_of(instance: object, hooks: Iterable[Hook]) -> None:
         _apply(hook, hook.target, type(instance), type(instance))
 
 
+def apply_to_object(instance: object, hooks: Iterable[Hook]) -> None:
+    """Hook one object alone. The hooks go when it does: keeping a list of them would keep it alive."""
+    for hook in hooks:
+        _wrap(hook, hook.target, None, instance)
+
+
 def _apply(hook: Hook, path: str, only: type | None, holder: Any) -> None:
     _awaited.discard(hook)
-    if (holder, hook) in _applied:
-        return
+    if (holder, hook) not in _applied and (handle := _wrap(hook, path, only, holder)) is not None:
+        _applied[holder, hook] = path, handle
+
+
+def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
     try:
         parent, _, original = wrapt.resolve_path(holder, path)
         parameters = positions(
             getattr(original, "__func__", original),
-            is_method=inspect.isclass(parent) and not isinstance(original, staticmethod),
+            is_method=inspect.ismethod(original)
+            or (inspect.isclass(parent) and not isinstance(original, staticmethod)),
         )
     except (AttributeError, TypeError, ValueError):
-        _report_missing(hook, f"{holder.__name__} has no function {path}")
-        return
+        _report_missing(hook, f"{getattr(holder, '__name__', type(holder).__name__)} has no function {path}")
+        return None
     if absent := [name for name in hook.needs if name not in parameters]:
         _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
-        return
+        return None
     wrapper = watcher(hook.reader, guard(hook.name), parameters, only)
-    _applied[holder, hook] = path, wrapt.wrap_function_wrapper(holder, path, wrapper)
+    handle = wrapt.wrap_function_wrapper(holder, path, wrapper)
     guard(hook.name).applied()
+    return handle
 
 
 def _report_missing(hook: Hook, cause: str) -> None:

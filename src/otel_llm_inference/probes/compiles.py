@@ -22,6 +22,11 @@ class Compile(Task):
         super().__init__(span.COMPILE, ids, {}, warming)
         self.counted = True
 
+    def note_cache(self, hit: bool) -> None:
+        """One miss among several lookups makes the compile a miss."""
+        if self.attributes.get(attr.COMPILE_CACHE) != "miss":
+            self.attributes[attr.COMPILE_CACHE] = "hit" if hit else "miss"
+
 
 def current() -> Compile | None:
     task = place.current.get().task

@@ -1,11 +1,13 @@
-"""The trace context of whoever sent a request."""
+"""Who sent a request, and when."""
 
+import time
 from collections.abc import Mapping
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 _propagator = TraceContextTextMapPropagator()
+_PLAUSIBLE_AGE_SECONDS = 3600
 _HEADER_CHARACTERS = 512  # the W3C limit for tracestate
 
 
@@ -17,3 +19,9 @@ def caller_context(headers: Mapping[str, str] | None) -> dict[str, str] | None:
         named = {}
         _propagator.inject(named)
     return named or None
+
+
+def since_wall_time(seconds: float) -> int:
+    """Nanoseconds since an engine's own arrival stamp. A caller may have set it from some other clock."""
+    age = time.time() - seconds
+    return int(age * 1e9) if 0 <= age < _PLAUSIBLE_AGE_SECONDS else 0

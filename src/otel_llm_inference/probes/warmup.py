@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from otel_llm_inference.log import logger
+from otel_llm_inference.patching.hook import Call
 from otel_llm_inference.probes import place, shapes, startup
 from otel_llm_inference.probes.place import Task
 from otel_llm_inference.schema import attr, span
@@ -48,6 +49,16 @@ def phase(name: str, engine: str | None, rank: int | None) -> Iterator[Task]:
         ]
         outcome = "failed after" if task.error else "took"
         logger.info("warm-up phase %s%s: %s %.2f s", name, "".join(batch), outcome, time.monotonic() - start)
+
+
+def around(call: Call, name: str, size: int | None, tokens: int | None) -> Iterator[None]:
+    """Make the call a phase, if it is part of a warm-up."""
+    if open_task() is not None:
+        here = place.current.get()
+        with phase(name, here.engine, here.rank) as task:
+            note_batch(task, size, tokens)
+            yield
+            task.error = call.error
 
 
 def note_layout(task: Task, layout: Layout) -> None:

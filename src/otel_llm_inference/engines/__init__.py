@@ -1,0 +1,25 @@
+"""The only place that knows engines. An adapter is loaded when the package that it hooks is imported."""
+
+from functools import partial
+from importlib import import_module
+
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.probes import startup
+
+# The package whose import is awaited -> the adapter, a module with a list named HOOKS.
+ADAPTERS = {"torch": f"{__name__}.torch", "vllm": f"{__name__}.vllm"}
+
+
+def install() -> None:
+    startup.time_imports(list(ADAPTERS))
+    for package, adapter in ADAPTERS.items():
+        patcher.when_imported(package, package, partial(_load, adapter))
+
+
+def _load(adapter: str, package: object) -> None:
+    patcher.apply_on_import(import_module(adapter).HOOKS)
+
+
+def uninstall() -> None:
+    patcher.remove_all()
+    startup.forget()

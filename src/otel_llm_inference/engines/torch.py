@@ -1,0 +1,138 @@
+"""torch.compile, whatever the backend. The backend object is never touched: torch guards on its identity."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from otel_llm_inference.facts import AttributeValue
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.probes import compiles, shapes
+from otel_llm_inference.probes.compiles import Compile
+from otel_llm_inference.schema import attr
+
+REASON_CHARACTERS = 1500
+_CACHE_COUNTERS = {"inductor": "fxgraph_cache", "aot_autograd": "autograd_cache"}
+_WEIGHT = re.compile(r"_(parameters|buffers)\[|_(parameters|buffers)_")
+_COMPARED_TEXT = re.compile(r"""(==\s*)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\[(][\d, ]{12,}[\])])""")
+
+
+def _backend_name(backend: Any) -> str:
+    for _ in range(8):
+        inner = backend.func if isinstance(backend, partial) else getattr(backend, "_torchdynamo_orig_backend", None)
+        if inner is None:
+            break
+        backend = inner
+    name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", None) or type(backend).__name__
+    return _without_address(str(name))
+
+
+def _without_address(name: str) -> str:
+    """torch names a callable object by its repr."""
+    described = re.search(r"<(?:function |bound method )?(?:[\w<>]+\.)*([\w<>]+) ", name)
+    return described[1] if described else name
+
+
+def _cache_lookups() -> tuple[int, int]:
+    counters = sys.modules["torch._dynamo.utils"].counters
+    hits, misses = (
+        sum(counters.get(group, {}).get(f"{cache}_{outcome}", 0) for group, cache in _CACHE_COUNTERS.items())
+        for outcome in ("hit", "miss")
+    )
+    return hits, misses
+
+
+@contextmanager
+def _compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
+    hits, misses = _cache_lookups()
+    with compiles.compiling(kind, known) as compile:
+        yield compile
+        hits_now, misses_now = _cache_lookups()
+        if hits_now > hits or misses_now > misses:
+            compile.note_cache(hit=misses_now == misses)
+
+
+def _frame(call: Call) -> Around:
+    known: dict[str, AttributeValue] = {
+        attr.FUNCTION: call["code"].co_qualname,
+        attr.COMPILE_BACKEND: _backend_name(call["compiler_fn"]),
+        attr.COMPILE_ID: str(call["compile_id"]),
+    }
+    with _compiling("dynamo", known) as compile:
+        yield
+        gave_up = isinstance(call.error, sys.modules["torch._dynamo.exc"].Unsupported) and not call["one_graph"]
+        if gave_up:  # the caller's code runs all the same
+            compile.attributes[attr.COMPILE_OUTCOME] = "eager"
+        elif call.error is not None:
+            compile.error = call.error
+        else:
+            compile.counted = getattr(call.result, "guarded_code", call.result) is not None
+
+
+def _ahead_of_time(call: Call) -> Around:
+    model = call["model"]
+    known: dict[str, AttributeValue] = {
+        attr.FUNCTION: getattr(model, "__qualname__", type(model).__qualname__),
+        attr.COMPILE_BACKEND: _backend_name(call["backend"]),
+    }
+    with _compiling("aot", known) as compile:
+        yield
+        compile.error = call.error
+
+
+def _load(call: Call) -> Around:
+    with compiles.compiling("aot_load", {}) as compile:
+        yield
+        compile.error = call.error
+        compile.note_cache(hit=call.error is None)
+        if artifacts := getattr(call.result, "_artifacts", None):
+            compile.attributes[attr.FUNCTION] = artifacts.original_code.co_qualname
+            compile.attributes[attr.COMPILE_BACKEND] = _without_address(str(artifacts.backend_name))
+
+
+def describe_inputs(graph: Any, examples: Iterable[Any]) -> list[str]:
+    torch = sys.modules["torch"]
+    names = [str(node.target) for node in graph.graph.nodes if node.op == "placeholder"]
+    return shapes.fold(
+        shapes.describe(example.shape, example.dtype)
+        for name, example in zip(names, examples, strict=False)
+        if isinstance(example, torch.Tensor)
+        and not isinstance(example, torch.nn.Parameter)
+        and not _WEIGHT.search(name)
+    )
+
+
+def _graph(call: Call) -> None:
+    if compile := compiles.current():
+        compile.attributes[attr.COMPILE_INPUTS] = describe_inputs(call["gm"], call["example_inputs"])
+
+
+def _failed_guards(call: Call) -> Around:
+    yield
+    if (compile := compiles.current()) and call.result:
+        # A guard on a string or a list quotes its value, which may be a prompt or its tokens.
+        reasons = [_COMPARED_TEXT.sub(r"\1...", reason.partition("\n")[0].strip()) for reason in call.result]
+        compile.attributes[attr.COMPILE_REASON] = "\n".join(reasons)[:REASON_CHARACTERS]
+
+
+_CONVERT = "torch._dynamo.convert_frame"
+HOOKS = [
+    Hook("torch.compile", f"{_CONVERT}:_compile", _frame, ("code", "compiler_fn", "one_graph", "compile_id")),
+    Hook("torch.compile.reason", f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", _failed_guards),
+    Hook(
+        "torch.compile.graph",
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        _graph,
+        ("gm", "example_inputs"),
+    ),
+    Hook(
+        "torch.aot_compile",
+        "torch._dynamo.aot_compile:aot_compile_fullgraph",
+        _ahead_of_time,
+        ("model", "backend"),
+        optional=True,
+    ),
+    Hook("torch.aot_load", "torch.compiler:load_compiled_function", _load, optional=True),
+]

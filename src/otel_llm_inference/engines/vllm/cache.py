@@ -1,0 +1,71 @@
+"""Reports a V1 scheduler's KV cache: its pools, and each request's blocks on both tiers."""
+
+import time
+from typing import Any
+
+from otel_llm_inference.engines.vllm import offload
+from otel_llm_inference.engines.vllm.host_copies import HostCopies
+from otel_llm_inference.engines.vllm.pool import PoolCount
+from otel_llm_inference.engines.vllm.tables import Tables
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.probes.scheduling import SchedulerProbe
+
+# The fill moves with every token, so it is read on a clock and not in every step.
+FILL_SECONDS = 0.25
+_host_guard = guard("vllm.kv_cache.host")
+
+
+class CacheWatch:
+    def __init__(self, scheduler: Any, probe: SchedulerProbe) -> None:
+        self._probe = probe
+        self._requests = scheduler.requests
+        self._tables = Tables(scheduler.kv_cache_manager)
+        self._pool = PoolCount(scheduler.kv_cache_manager.block_pool)
+        tier = offload.find_tier(scheduler)
+        self._host = None if isinstance(tier, str) else _host_guard.run(HostCopies, tier)
+        self._fill: float | None = None
+        self._fill_due = 0.0
+
+    def scheduled(self, output: Any, joined: list[str]) -> None:
+        self._tables.stale.update(joined)
+        self._tables.grew(output.scheduled_cached_reqs)
+        if self._host is not None:
+            _host_guard.run(self._host.scheduled, [self._requests[id] for id in joined], output.kv_connector_metadata)
+
+    def before_preempting(self, request: str) -> dict[str, int]:
+        # It may have gained a block earlier in this same step, evicting a cached one.
+        self._pool.suspects |= self._tables.blocks_of(request)
+        self._tables.stale.add(request)
+        return self._tables.sizes()
+
+    def finished(self, request: str) -> None:
+        self._tables.stale.add(request)
+        if self._host is not None:
+            self._host.forget(request)
+
+    def restate_all(self) -> None:
+        ledger = self._tables.ledger
+        ledger.changed_requests.update(ledger.held, self._host.counts if self._host is not None else ())
+
+    def report(self) -> None:
+        if not self._tables:  # a model with no KV cache
+            return
+        self._tables.refresh()
+        ledger, host = self._tables.ledger, self._host
+        if host is not None:
+            _host_guard.run(self._report_host, host)
+        if ledger.changed_requests:
+            copies = host.counts if host is not None else {}
+            self._probe.holdings({id: (*ledger.counts(id), copies.get(id, 0)) for id in ledger.changed_requests})
+            ledger.changed_requests.clear()
+        if ledger.changed_blocks:
+            self._pool.suspects |= ledger.changed_blocks
+            ledger.changed_blocks.clear()
+        if (now := time.monotonic()) >= self._fill_due or (self._fill is None) == bool(ledger.in_use):
+            self._fill, self._fill_due = self._tables.fill(self._requests), now + FILL_SECONDS
+        self._probe.pool("device", *self._pool.count(ledger.in_use), self._fill)
+
+    def _report_host(self, host: HostCopies) -> None:
+        self._tables.ledger.changed_requests |= host.refresh()
+        self._probe.pool("host", *host.tier.count())
+        self._probe.moved(host.to_host, host.to_device)

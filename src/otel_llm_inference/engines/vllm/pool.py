@@ -1,0 +1,56 @@
+"""Counts a vLLM block pool by state. vLLM itself does not tell cached blocks from free ones."""
+
+from collections.abc import Container
+from operator import attrgetter
+from typing import Any
+
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Call, Hook
+
+block_id = attrgetter("block_id")
+
+
+class PoolCount:
+    """Looks only at blocks that may have changed: those put in `suspects`, and those that are pinned."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self.suspects: set[int] = set()
+        self._cached: set[int] = set()
+        self._pinned: set[int] = set()  # in use but in no request's table, as during a copy
+        self._reserved = pool.num_gpu_blocks - pool.get_num_free_blocks()
+        patcher.apply_to_object(
+            pool,
+            [
+                Hook("vllm.pool.touch", "touch", self._touched),
+                Hook("vllm.pool.evict", "evict_blocks", self._evicted, optional=True),
+                Hook("vllm.pool.reset", "reset_prefix_cache", self._reset),
+            ],
+        )
+
+    def _touched(self, call: Call) -> None:
+        self.suspects.update(map(block_id, call.first))
+
+    def _evicted(self, call: Call) -> None:
+        self.suspects.update(call.first)
+
+    def _reset(self, call: Call) -> None:
+        self.suspects |= self._cached
+
+    def count(self, held: Container[int]) -> tuple[int, int, int, int]:
+        """Active, cached, free and reserved blocks. `held` are those in requests' tables."""
+        if self.suspects or self._pinned:
+            blocks, suspects = self._pool.blocks, self.suspects | self._pinned
+            suspects.discard(self._pool.null_block.block_id)
+            self._cached -= suspects
+            self._pinned = set()
+            self.suspects.clear()
+            for id in suspects:
+                if id in held:
+                    continue
+                if blocks[id].ref_cnt:
+                    self._pinned.add(id)
+                elif blocks[id].block_hash is not None:
+                    self._cached.add(id)
+        unused, cached = self._pool.get_num_free_blocks(), len(self._cached)
+        return self._pool.num_gpu_blocks - unused - self._reserved, cached, unused - cached, self._reserved

@@ -1,0 +1,161 @@
+"""The V1 scheduler: steps, and each request's way through them."""
+
+from itertools import chain, compress
+from operator import attrgetter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from otel_llm_inference.engines.vllm import identity, offload
+from otel_llm_inference.engines.vllm.cache import CacheWatch
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.probes import startup
+from otel_llm_inference.probes.scheduling import SchedulerProbe
+from otel_llm_inference.schema import span
+
+_outputs, _new_tokens, _request_id = attrgetter("outputs"), attrgetter("new_token_ids"), attrgetter("request_id")
+# Block tables change more often between releases than the rest, so they may fail alone.
+_cache_guard = guard("vllm.kv_cache")
+
+
+class _Watch:
+    """Holds no reference to its scheduler, which is the weak key that it is found by."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.probe = SchedulerProbe(identity.introduce(scheduler.vllm_config))
+        self.cache = _cache_guard.run(CacheWatch, scheduler, self.probe)
+        self.awaiting_admission: set[str] = set()
+        self.prefilling: set[str] = set()
+        self.finished: list[tuple[str, str, int, int]] = []
+        self.is_updating = False
+
+    def settle(self, scheduler: Any) -> None:
+        """Holdings go first: what a request holds when its end is reported counts as retained."""
+        if self.cache is not None:
+            _cache_guard.run(self.cache.report)
+        if self.finished:
+            for ending in self.finished:
+                self.probe.finished(*ending)
+            self.finished.clear()
+        self.probe.queues(*scheduler.get_request_counts())
+
+
+_watches: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()
+
+
+def adopt(scheduler: Any) -> _Watch:
+    """Not done in the scheduler's own constructor: a subclass may replace its cache manager afterwards."""
+    watch = _watches.get(scheduler)
+    if watch is None:
+        patcher.apply_to_class_of(scheduler, SCHEDULER_HOOKS)
+        watch = _watches[scheduler] = _Watch(scheduler)
+        watch.settle(scheduler)
+    return watch
+
+
+def _build(call: Call) -> Around:
+    with startup.task(span.SCHEDULER_INIT, identity.introduce(call["vllm_config"]), None) as task:
+        yield
+        task.error = call.error
+        if call.error is None:
+            patcher.apply_to_class_of(call.instance, SCHEDULER_HOOKS)
+            task.attributes |= offload.describe(call.instance)
+
+
+def _add(call: Call) -> Around:
+    scheduler, request = call.instance, call.first
+    watch = adopt(scheduler)
+    if request.request_id in scheduler.requests:  # more input for a live request
+        return
+    is_pooling = getattr(request, "pooling_params", None) is not None
+    operation, most = ("embeddings", None) if is_pooling else ("text_completion", request.max_tokens)
+    watch.probe.queued(request.request_id, operation, request.num_prompt_tokens, most)
+    watch.awaiting_admission.add(request.request_id)
+    yield
+    watch.probe.queues(*scheduler.get_request_counts())
+
+
+def _schedule(call: Call) -> Around:
+    scheduler = call.instance
+    watch = adopt(scheduler)
+    if watch.probe.resynchronise(scheduler.requests) and watch.cache is not None:
+        watch.cache.restate_all()
+    yield
+    output = call.result
+    if output is None:
+        return
+    tokens, running = output.num_scheduled_tokens, output.scheduled_cached_reqs
+    joined = [new.req_id for new in output.scheduled_new_reqs]
+    if watch.awaiting_admission and hasattr(running, "resumed_req_ids"):
+        joined += running.resumed_req_ids
+    for id in joined:
+        watch.prefilling.add(id)
+        if id in watch.awaiting_admission:
+            watch.awaiting_admission.remove(id)
+            watch.probe.admitted(id, scheduler.requests[id].num_computed_tokens - tokens[id])
+    if tokens:
+        prefill = _prefill_tokens(watch, scheduler.requests, tokens) if watch.prefilling else 0
+        watch.probe.step_scheduled(list(tokens), prefill, output.total_num_scheduled_tokens - prefill)
+    if watch.cache is not None:
+        _cache_guard.run(watch.cache.scheduled, output, joined)
+    watch.settle(scheduler)
+
+
+def _prefill_tokens(watch: _Watch, requests: dict[str, Any], tokens: dict[str, int]) -> int:
+    prefilling = [id for id in watch.prefilling if id in tokens]
+    for id in prefilling:
+        if requests[id].num_computed_tokens >= requests[id].num_tokens:
+            watch.prefilling.remove(id)
+    return sum(map(tokens.__getitem__, prefilling))
+
+
+def _update(call: Call) -> Around:
+    watch = adopt(call.instance)
+    watch.is_updating = True
+    yield
+    watch.is_updating = False
+    if call.error is None and call.first.total_num_scheduled_tokens:
+        outputs = list(chain.from_iterable(map(_outputs, call.result.values())))
+        counts = list(map(len, map(_new_tokens, outputs)))
+        watch.probe.step_completed(list(compress(map(_request_id, outputs), counts)), sum(counts))
+    watch.settle(call.instance)
+
+
+def _preempt(call: Call) -> None:
+    watch, request = adopt(call.instance), call.first
+    held = _cache_guard.run(watch.cache.before_preempting, request.request_id) if watch.cache is not None else None
+    watch.probe.preempted(request.request_id, "recompute", request.num_computed_tokens, held)
+    watch.awaiting_admission.add(request.request_id)
+    watch.prefilling.discard(request.request_id)
+
+
+def _free(call: Call) -> None:
+    watch, request = adopt(call.instance), call.first
+    id = request.request_id
+    watch.finished.append(
+        (id, str(request.get_finished_reason()), request.num_output_tokens, request.num_computed_tokens)
+    )
+    watch.awaiting_admission.discard(id)
+    watch.prefilling.discard(id)
+    if watch.cache is not None:
+        watch.cache.finished(id)
+
+
+def _settle_afterwards(call: Call) -> Around:
+    watch = adopt(call.instance)
+    yield
+    if not watch.is_updating:
+        watch.settle(call.instance)
+
+
+SCHEDULER_HOOKS = [
+    Hook("vllm.scheduler.add", "add_request", _add),
+    Hook("vllm.scheduler.schedule", "schedule", _schedule),
+    Hook("vllm.scheduler.update", "update_from_output", _update),
+    Hook("vllm.scheduler.preempt", "_preempt_request", _preempt),
+    Hook("vllm.scheduler.free", "_free_request", _free),
+    Hook("vllm.scheduler.abort", "finish_requests", _settle_afterwards),
+    Hook("vllm.scheduler.reset", "reset_prefix_cache", _settle_afterwards),
+]
+HOOKS = [Hook("vllm.scheduler.init", "vllm.v1.core.sched.scheduler:Scheduler.__init__", _build, ("vllm_config",))]

@@ -1,0 +1,45 @@
+"""Where a vLLM start-up begins and ends, in the front end and in the engine core."""
+
+from otel_llm_inference.engines.vllm import front_end, identity, scheduler
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.probes import place, startup
+from otel_llm_inference.schema import span
+
+
+def _configure(call: Call) -> Around:
+    yield from startup.note_prelude(span.ENGINE_CONFIG)
+
+
+def _front_end(call: Call) -> Around:
+    # No context is attached here: the tasks that the front end starts would keep it for ever.
+    startup.begin()
+    engine = identity.introduce(call["vllm_config"])
+    yield
+    startup.end(engine, call.error)
+    if call.error is None:
+        front_end.adopt(call.instance.output_processor, engine)
+
+
+def _part_of_startup(call: Call) -> Around:
+    with place.as_parent(startup.begin()):
+        yield
+
+
+def _core(call: Call) -> Around:
+    yield from _part_of_startup(call)
+    startup.serving()
+    if call.error is None:
+        scheduler.adopt(call.instance.scheduler)
+
+
+_CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
+HOOKS = [
+    Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", _configure),
+    Hook("vllm.server", "vllm.entrypoints.launchers.launcher:setup_server", _part_of_startup, optional=True),
+    Hook("vllm.engine", "vllm.v1.engine.llm_engine:LLMEngine.__init__", _front_end, ("vllm_config",)),
+    Hook("vllm.async_engine", "vllm.v1.engine.async_llm:AsyncLLM.__init__", _front_end, ("vllm_config",)),
+    Hook("vllm.client", f"{_CLIENT}.make_client", _part_of_startup),
+    Hook("vllm.async_client", f"{_CLIENT}.make_async_mp_client", _part_of_startup, optional=True),
+    Hook("vllm.core_launch", "vllm.v1.engine.utils:CoreEngineProcManager.__init__", _part_of_startup, optional=True),
+    Hook("vllm.core", "vllm.v1.engine.core:EngineCore.__init__", _core),
+]
