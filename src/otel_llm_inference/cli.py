@@ -1,0 +1,60 @@
+"""The `otel-llm-inference` command."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from otel_llm_inference.local.errors import CannotRun
+from otel_llm_inference.local.run import record
+from otel_llm_inference.log import printable
+from otel_llm_inference.version import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="otel-llm-inference")
+def main() -> None:
+    """See inside an LLM inference engine, with no servers to set up.
+
+    \b
+    Example:
+      otel-llm-inference run -- python serve.py
+    """
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="A new or empty folder for the recording.  [default: a new folder under ./recordings]",
+)
+@click.option(
+    "--max-megabytes",
+    type=click.IntRange(min=1),
+    default=256,
+    show_default=True,
+    metavar="N",
+    help="The recording's size cap. Past it, the start and the newest data are kept.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def run(out: Path | None, max_megabytes: int, command: tuple[str, ...]) -> None:
+    """Run COMMAND instrumented, record its telemetry and print a summary.
+
+    The recording is OTLP/JSON lines, as the Collector's file exporter writes them, and the summary goes
+    to stderr. Signals are passed on to COMMAND, and its exit code becomes this command's.
+
+    \b
+    Examples:
+      otel-llm-inference run -- python serve.py
+      otel-llm-inference run --out slow-start -- vllm serve Qwen/Qwen3-0.6B
+    """
+    try:
+        outcome = record(command, out, max_megabytes << 20)
+    except CannotRun as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(error.exit_code)
+    with suppress(OSError):  # a terminal that has hung up must not cost the exit code
+        click.echo(outcome.summary, err=True)
+    sys.exit(outcome.exit_code)

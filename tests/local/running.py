@@ -1,0 +1,75 @@
+"""Starts the real command in a clean environment, and reads what it recorded."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+COMMAND = str(Path(sys.executable).with_name("otel-llm-inference"))
+TIMEOUT = 60
+
+
+def python(code: str) -> list[str]:
+    return ["--", sys.executable, "-c", code]
+
+
+def shell(code: str) -> list[str]:
+    return ["--", "sh", "-c", code]
+
+
+@contextmanager
+def start(folder: Path, *arguments: str, env=None, prepare=None, stdin=subprocess.DEVNULL):
+    """The run has a session of its own, and our virtual environment is not on its PATH."""
+
+    def before_exec():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # ignored, if the tests are a background job
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        if prepare:
+            prepare()
+
+    with subprocess.Popen(
+        [COMMAND, "run", *arguments],
+        cwd=folder,
+        env={"PATH": os.defpath, "TMPDIR": str(folder), **(env or {})},
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=before_exec,
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(process: subprocess.Popen) -> subprocess.CompletedProcess:
+    out, err = process.communicate(timeout=TIMEOUT)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(folder: Path, *arguments: str, **options) -> subprocess.CompletedProcess:
+    with start(folder, *arguments, **options) as process:
+        return finish(process)
+
+
+def exports(recording: Path, signal_name: str) -> Iterator[dict]:
+    for segment in sorted(recording.glob(f"{signal_name}-*.jsonl")):
+        yield from map(json.loads, segment.read_text().splitlines())
+
+
+def spans(recording: Path) -> list[dict]:
+    return [
+        span
+        for export in exports(recording, "traces")
+        for resource in export["resourceSpans"]
+        for scope in resource["scopeSpans"]
+        for span in scope["spans"]
+    ]
