@@ -5,7 +5,8 @@ from typing import Any
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
-from otel_llm_inference import engines, launch, log, sdk_setup, settings
+from otel_llm_inference import launch, log, sdk_setup, settings
+from otel_llm_inference.engines import install, uninstall
 from otel_llm_inference.log import logger
 
 
@@ -28,13 +29,13 @@ class LLMInferenceInstrumentor(BaseInstrumentor):
             chosen = settings.read()
             log.set_level(chosen.log_level)
             launch.configure(chosen, kwargs.get("tracer_provider"), kwargs.get("meter_provider"))
-            engines.install()
+            install()
         except Exception as error:  # raising would stop the launcher's later instrumentors
             logger.warning("Instrumentation could not be turned on: %r", error)
 
     def _uninstrument(self, **kwargs: Any) -> None:
         try:
-            engines.uninstall()
+            uninstall()
             launch.leave()
         except Exception as error:
             logger.warning("Instrumentation could not be turned off: %r", error)
@@ -42,6 +43,6 @@ class LLMInferenceInstrumentor(BaseInstrumentor):
 
 def follow_parent() -> None:
     """vLLM calls this in each of its processes: a spawned child of a parent instrumented from code joins it."""
-    instrumentor = LLMInferenceInstrumentor()
+    instrumentor = LLMInferenceInstrumentor()  # type: ignore[no-untyped-call]
     if launch.was_inherited() and not instrumentor.is_instrumented_by_opentelemetry:
         instrumentor.instrument()

@@ -82,7 +82,8 @@ class Cache:
             self._send_retained(request, retained, time, released=True)
 
     def _send_retained(self, request: str, retained: _Retained, time: int, released: bool) -> None:
-        attributes = self._engine.attributes | {
+        attributes: facts.Attributes = {
+            **self._engine.attributes,
             attr.REQUEST_ID: text.name(request),
             attr.KV_BLOCKS: retained.blocks,
             attr.RETENTION_ENDED: released,

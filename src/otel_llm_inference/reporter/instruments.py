@@ -1,7 +1,7 @@
 """Mirrors our metrics on ordinary SDK instruments, for a reader that has no producer of ours."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from opentelemetry import metrics, trace
@@ -18,7 +18,7 @@ class _Mirror:
     def __init__(self, meter: metrics.Meter, store: Metrics) -> None:
         self.store = store
         self._histograms: dict[Metric, metrics.Histogram] = {}
-        observables = {
+        observables: dict[str, Callable[..., object]] = {
             "counter": meter.create_observable_counter,
             "up-down counter": meter.create_observable_up_down_counter,
             "gauge": meter.create_observable_gauge,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -44,12 +44,11 @@ class Spans:
     def __init__(self, provider: trace.TracerProvider) -> None:
         self._ids = _GivenIds()
         self._sampler: sampling.Sampler = getattr(provider, "sampler", sampling.DEFAULT_ON)
-        self._tracer: Any = provider.get_tracer(
+        self._tracer = provider.get_tracer(
             registry.SCOPE, __version__, attributes={registry.VERSION_KEY: registry.VERSION}
         )
         # Set on our scope's tracer alone, so a caller's provider is otherwise untouched.
-        self._tracer.id_generator = self._ids
-        self._tracer.sampler = sampling.ALWAYS_ON
+        vars(self._tracer).update(id_generator=self._ids, sampler=sampling.ALWAYS_ON)
         self._epoch = 0
 
     def wall_time(self, monotonic: int) -> int:

@@ -51,7 +51,8 @@ class Preemption:
 
 
 def id_list(requests: Sequence[str]) -> dict[str, AttributeValue]:
-    listed, room = [], ID_LIST_CHARACTERS
+    listed: list[str] = []
+    room = ID_LIST_CHARACTERS
     for request in map(text.name, requests):
         room -= len(request.encode()) + 4  # with its framing in OTLP
         if room < 0:

@@ -1,0 +1,1 @@
+"""Starts programs through the real launcher, and reads what they send over OTLP."""

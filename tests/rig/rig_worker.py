@@ -1,0 +1,129 @@
+"""A vLLM worker with no model. Like an accelerator plugin's, it derives from WorkerBase alone.
+
+Its options come from the engine's `additional_config`:
+
+    buckets    batch sizes compiled in warm-up, through a torch.compile backend of its own
+    step_ms    device time of a step
+    windows    a sliding window for each layer, or None for full attention
+    truth      a folder in which it writes what the scheduler told it
+"""
+
+import time
+
+import torch
+from rig_copies import finish_copies
+from rig_truth import Truth
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+COMPILE_SECONDS = 0.3
+
+
+def tiny_model(batch):
+    return batch.sin() + 1
+
+
+class RigWorker(WorkerBase):
+    def init_device(self):
+        self.device = torch.device("cpu")
+        self.options = self.vllm_config.additional_config
+        self.buckets = self.options.get("buckets", [])
+        self.truth = Truth(self.options.get("truth"), self.rank)
+        self.prefill_lengths = {}
+
+    def load_model(self, **_):
+        def rig_backend(graph, inputs):
+            self.truth.compiled(inputs[0].shape)
+            time.sleep(COMPILE_SECONDS)
+            return graph.forward
+
+        if self.buckets:
+            self.forward = torch.compile(tiny_model, backend=rig_backend, dynamic=False)
+
+    def compile_or_warm_up_model(self):
+        for bucket in self.buckets:
+            self.forward(torch.zeros(bucket, 8))
+        return CompilationTimes(0.0, 0.0)
+
+    def execute_model(self, output):
+        self.truth.told(output)
+        tokens = self.next_tokens(output)
+        if tokens:
+            self.run_batch(output)
+        fields = ModelRunnerOutput.__dataclass_fields__
+        index = {"req_id_to_index": {id: at for at, id in enumerate(tokens)}} if "req_id_to_index" in fields else {}
+        self.result = ModelRunnerOutput(
+            req_ids=list(tokens),
+            sampled_token_ids=list(tokens.values()),
+            kv_connector_output=finish_copies(output.kv_connector_metadata, self.truth),
+            **index,
+        )
+        return None if tokens else self.result
+
+    def sample_tokens(self, _grammar):
+        return self.result
+
+    def run_batch(self, output):
+        size = len(output.num_scheduled_tokens)
+        if self.buckets:
+            self.forward(torch.zeros(next((bucket for bucket in self.buckets if bucket >= size), size), 8))
+        time.sleep(self.options.get("step_ms", 0) / 1000)
+
+    def next_tokens(self, output):
+        """A token that depends on its position, for each request that has reached the end of its prefill."""
+        running = output.scheduled_cached_reqs
+        computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        for id in output.finished_req_ids:
+            self.prefill_lengths.pop(id, None)
+        for new in output.scheduled_new_reqs:
+            computed[new.req_id] = new.num_computed_tokens
+            self.prefill_lengths[new.req_id] = len(new.prefill_token_ids or new.prompt_token_ids)
+        ends = {id: computed[id] + count for id, count in output.num_scheduled_tokens.items()}
+        return {id: [3 + end % 900] if end >= self.prefill_lengths[id] else [] for id, end in ends.items()}
+
+    def layers(self):
+        shape = {"block_size": self.cache_config.block_size, "num_kv_heads": 2, "head_size": 64, "dtype": torch.float32}
+        for at, window in enumerate(self.options.get("windows", [None, None])):
+            yield f"model.layers.{at}.attn", window, shape
+
+    def get_kv_cache_spec(self):
+        return {
+            name: kv.SlidingWindowSpec(**shape, sliding_window=window) if window else kv.FullAttentionSpec(**shape)
+            for name, window, shape in self.layers()
+        }
+
+    def get_kv_cache_layer_configs(self):
+        """What `get_kv_cache_spec` became in vLLM 0.35."""
+
+        def manager(window):
+            kind = managers.SlidingWindowManager if window else managers.FullAttentionManager
+            return kv.ManagerConfig(kind, kind.Params(sliding_window=window) if window else kind.Params())
+
+        return {
+            name: kv.KVCacheLayerConfig(manager(window), kv.AttentionSpec(**shape))
+            for name, window, shape in self.layers()
+        }
+
+    def initialize_from_config(self, config):
+        self.truth.blocks = config.num_blocks
+
+    def save_truth(self):
+        self.truth.save()
+
+    def determine_available_memory(self):
+        return 1 << 32
+
+    def get_supported_kv_cache_layouts(self):
+        return ["LBHNC"]
+
+    def get_supported_tasks(self):
+        return ("generate",)
+
+    def _nothing(self, *_, **__):
+        return None
+
+    update_max_model_len = get_kv_connector_handshake_metadata = reset_encoder_cache = _nothing
+    take_draft_token_ids = synchronize_device = execute_dummy_batch = _nothing
+    shutdown = save_truth
