@@ -102,7 +102,8 @@ class Launch:
 
     def wait_for(self, condition, what):
         def check():
-            assert (result := condition()) or self.process.poll() is None, self.output[-6000:]
+            result = condition()
+            assert result or self.process.poll() is None, self.output[-6000:]
             return result
 
         return wait_until(check, what)

@@ -6,8 +6,8 @@ import signal
 import termios
 
 import pytest
-from local.running import finish, run, shell, start
 
+from local.running import finish, run, shell, start
 from otel_llm_inference.launch import FOLDER_VARIABLE
 from otel_llm_inference.probes.startup import IDS_VARIABLE
 

@@ -10,8 +10,9 @@ import zlib
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
-from local.running import TIMEOUT, finish, run, shell, spans, start
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from local.running import TIMEOUT, finish, run, shell, spans, start
 
 SDK_PROGRAM = """
 from opentelemetry import trace

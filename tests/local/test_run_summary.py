@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from local.running import exports, run, spans
 
+from local.running import exports, run, spans
 from otel_llm_inference.schema import registry, span
 
 ENGINE = ["--", sys.executable, str(Path(__file__).with_name("scripted_engine.py"))]

@@ -1,5 +1,7 @@
 """Engine arguments that suit the rig."""
 
+import json
+import shutil
 from pathlib import Path
 
 MODEL = str(Path(__file__).parent / "model")
@@ -16,3 +18,13 @@ ARGUMENTS = {
     "distributed_executor_backend": "uni",
 }
 OFFLOAD = {"kv_offloading_size": 0.01, "kv_offloading_backend": "native"}
+
+
+def model_with_tokenizer(folder):
+    """A copy of the model whose token N reads `wN`, for tests that need text."""
+    model = Path(shutil.copytree(MODEL, Path(folder, "model")))
+    vocabulary = {"type": "WordLevel", "vocab": {f"w{id}": id for id in range(1000)}, "unk_token": "w0"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "model": vocabulary, "pre_tokenizer": {"type": "Whitespace"}}
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (model / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return {"model": str(model), "skip_tokenizer_init": False}

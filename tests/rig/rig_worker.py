@@ -5,6 +5,7 @@ Its options come from the engine's `additional_config`:
     buckets    batch sizes compiled in warm-up, through a torch.compile backend of its own
     step_ms    device time of a step
     windows    a sliding window for each layer, or None for full attention
+    fatal_size a batch of this many requests raises an error
     truth      a folder in which it writes what the scheduler told it
 """
 
@@ -67,6 +68,9 @@ class RigWorker(WorkerBase):
 
     def run_batch(self, output):
         size = len(output.num_scheduled_tokens)
+        if size == self.options.get("fatal_size"):
+            self.truth.save()
+            raise FloatingPointError(f"no kernel for a batch of {size}")
         if self.buckets:
             self.forward(torch.zeros(next((bucket for bucket in self.buckets if bucket >= size), size), 8))
         time.sleep(self.options.get("step_ms", 0) / 1000)

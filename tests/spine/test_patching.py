@@ -1,0 +1,87 @@
+import importlib
+import sys
+
+import pytest
+
+from otel_llm_inference.patching import guard, patcher
+from otel_llm_inference.patching.hook import Hook
+
+SOURCE = """
+calls = []
+class Engine:
+    def step(self, batch, *, fail=None):
+        calls.append(batch)
+        if fail:
+            raise fail
+        return batch
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    (tmp_path / "toy.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda: importlib.import_module("toy")
+    patcher.remove_all()
+    sys.modules.pop("toy", None)
+
+
+def hook(reader, target="toy:Engine.step", name="toy", **options):
+    patcher.apply_on_import([Hook(name, target, reader, **options)])
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_a_reader_sees_arguments_and_results_until_it_is_removed(load, imported_first):
+    seen = []
+
+    def reader(call):
+        yield
+        seen.append((call["batch"], call.result))
+
+    if imported_first:
+        load()
+    hook(reader, needs=("batch",))
+    engine = load().Engine()
+    assert (engine.step(1), engine.step(batch=2)) == (1, 2)
+    patcher.remove_all()
+    engine.step(3)
+    assert seen == [(1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize("error", [ValueError(), KeyboardInterrupt()])
+def test_the_engines_exception_passes_unchanged(load, error):
+    def reader(call):
+        yield
+        raise RuntimeError("ours")
+
+    hook(reader)
+    with pytest.raises(type(error)) as caught:
+        load().Engine().step(1, fail=error)
+    assert caught.value is error
+
+
+def test_a_failing_hook_warns_once_and_stops_alone(load, caplog):
+    attempts, others = [], []
+    hook(lambda call: attempts.append(1) or 1 / 0)
+    hook(others.append, name="other")
+    assert [load().Engine().step(at) for at in range(9)] == load().calls == list(range(9))
+    assert (len(attempts), len(others)) == (guard.FAILURES_BEFORE_STOPPING, 9)
+    assert guard.states() == {"toy": "stopped", "other": "active"}
+    assert len(caplog.records) == 1
+
+
+def test_an_exit_raised_inside_a_reader_is_not_swallowed(load):
+    hook(lambda call: sys.exit(3))
+    with pytest.raises(SystemExit):
+        load().Engine().step(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"target": "toy:Engine.gone"}, "no function Engine.gone"), ({"needs": ("size",)}, "no parameter size")],
+)
+def test_a_moved_target_is_named_and_fails_no_import(load, caplog, options, cause):
+    hook(print, **options)
+    assert load().Engine().step(1) == 1
+    assert guard.states() == {"toy": "missing"}
+    assert cause in caplog.text
