@@ -7,6 +7,7 @@ from otel_llm_inference.patching import patcher
 from otel_llm_inference.probes import startup
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
+# One whose hooks depend on the release also has `hooks_for(package)`.
 ADAPTERS = {"torch": f"{__name__}.torch", "vllm": f"{__name__}.vllm"}
 
 
@@ -17,7 +18,8 @@ def install() -> None:
 
 
 def _load(adapter: str, package: object) -> None:
-    patcher.apply_on_import(import_module(adapter).HOOKS)
+    module = import_module(adapter)
+    patcher.apply_on_import(module.hooks_for(package) if hasattr(module, "hooks_for") else module.HOOKS)
 
 
 def uninstall() -> None:

@@ -1,5 +1,25 @@
 """vLLM. The hooks sit on what all workers share, so a plugin that we have never seen is covered too."""
 
+import os
+import re
+from pathlib import Path
+from typing import Any
+
 from otel_llm_inference.engines.vllm import front_end, scheduler, start, worker
+from otel_llm_inference.patching.hook import Hook
 
 HOOKS = [*start.HOOKS, *front_end.HOOKS, *scheduler.HOOKS, *worker.HOOKS]
+FIRST_SUPPORTED_V1 = (0, 10)
+
+
+def hooks_for(package: Any) -> list[Hook]:
+    """`HOOKS` is for V1. V0 is recognised by its files, since a fork's version number can be anything."""
+    if not any(Path(folder, "core", "scheduler.py").exists() for folder in package.__path__):
+        return HOOKS
+    from otel_llm_inference.engines.vllm import v0
+    from otel_llm_inference.engines.vllm.v0 import early_v1
+
+    release = tuple(map(int, re.findall(r"\d+", str(getattr(package, "__version__", "")))[:2]))
+    if release < FIRST_SUPPORTED_V1:
+        return [*v0.HOOKS, *early_v1.HOOKS]
+    return v0.HOOKS if os.environ.get("VLLM_USE_V1") == "0" else [*v0.HOOKS, *HOOKS]

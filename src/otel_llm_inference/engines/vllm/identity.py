@@ -1,10 +1,14 @@
-"""Names an engine alike in each of its processes."""
+"""Names an engine alike in each of its processes, and a request as its client knows it."""
 
+import re
 import sys
 from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.facts import EngineSeen
+
+# These endpoints give each prompt of a call the response's id plus the prompt's number.
+_NUMBERED = re.compile(r"((?:cmpl|embd|pooling|classify|score)-.+)-\d+", re.DOTALL)
 
 
 def introduce(config: Any) -> str:
@@ -19,3 +23,8 @@ def introduce(config: Any) -> str:
 
 def version() -> str:
     return str(getattr(sys.modules["vllm"], "__version__", "unknown"))
+
+
+def response_id(request: str) -> str:
+    numbered = _NUMBERED.fullmatch(request)
+    return numbered[1] if numbered else request
