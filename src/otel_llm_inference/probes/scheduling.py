@@ -60,7 +60,13 @@ class SchedulerProbe:
         launch.emit(facts.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens))
 
     def queues(self, running: int, waiting: int, swapped: int | None = None) -> None:
-        self._state("queues", facts.QueuesChanged(self.engine, running, waiting, swapped))
+        fact = facts.QueuesChanged(self.engine, running, waiting, swapped)
+        if not (running or waiting or swapped) and self._stated.get("queues") != fact:
+            # An idle engine has no next step in which to restate what an overrun has lost.
+            self._stated.pop("queues", None)
+            for stated in self._stated.values():
+                launch.emit(stated)
+        self._state("queues", fact)
 
     def pool(self, tier: str, active: int, cached: int, free: int, reserved: int, fill: float | None = None) -> None:
         self._state(tier, facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill))

@@ -38,14 +38,18 @@ class CacheWatch:
         self._tables.stale.add(request)
         return self._tables.sizes()
 
+    def loads_failed(self, requests: set[str]) -> None:
+        """In one step, and in no batch, these may give up their blocks and get others for another try."""
+        self._tables.stale |= requests
+
     def finished(self, request: str) -> None:
         self._tables.stale.add(request)
         if self._host is not None:
             self._host.forget(request)
 
     def restate_all(self) -> None:
-        ledger = self._tables.ledger
-        ledger.changed_requests.update(ledger.held, self._host.counts if self._host is not None else ())
+        """Those with no blocks too: the reporter may have missed that they let go of them."""
+        self._tables.ledger.changed_requests.update(self._requests)
 
     def report(self) -> None:
         if not self._tables:  # a model with no KV cache

@@ -75,6 +75,9 @@ class SimpleTier:
             Hook("vllm.offload.reset", "reset_prefix_cache", self._reset),
         ]
         patcher.apply_to_object(self._pool, hooks)
+        self._watch_index()
+
+    def _watch_index(self) -> None:
         hooks = [Hook("vllm.offload.store", "insert", self._changed), Hook("vllm.offload.evict", "pop", self._changed)]
         patcher.apply_to_object(self._pool.cached_block_hash_to_block, hooks)
 
@@ -85,8 +88,12 @@ class SimpleTier:
     def _changed(self, call: Call) -> None:
         self.changed_keys.add(call.first)
 
-    def _reset(self, call: Call) -> None:
+    def _reset(self, call: Call) -> Around:
         self.was_reset = True
+        index = self._pool.cached_block_hash_to_block
+        yield
+        if self._pool.cached_block_hash_to_block is not index:  # vLLM 0.32 makes a new one
+            self._watch_index()
 
     def has(self, key: bytes) -> bool:
         return self._pool.cached_block_hash_to_block.get_one_block(key) is not None

@@ -79,8 +79,13 @@ def _add(call: Call) -> Around:
 def _schedule(call: Call) -> Around:
     scheduler = call.instance
     watch = adopt(scheduler)
-    if watch.probe.resynchronise(scheduler.requests) and watch.cache is not None:
-        watch.cache.restate_all()
+    if watch.probe.resynchronise(scheduler.requests):
+        # A request that a connector keeps may have ended unseen, and would pass for a live holder.
+        watch.finished += [_ending(request) for request in scheduler.requests.values() if request.is_finished()]
+        if watch.cache is not None:
+            watch.cache.restate_all()
+    if watch.cache is not None and (failed := getattr(scheduler, "failed_recving_kv_req_ids", None)):
+        watch.cache.loads_failed(failed)
     yield
     output = call.result
     if output is None:
@@ -103,11 +108,14 @@ def _schedule(call: Call) -> Around:
 
 
 def _prefill_tokens(watch: _Watch, requests: dict[str, Any], tokens: dict[str, int]) -> int:
-    prefilling = [id for id in watch.prefilling if id in tokens]
-    for id in prefilling:
-        if requests[id].num_computed_tokens >= requests[id].num_tokens:
+    total = 0
+    for id in watch.prefilling & tokens.keys():
+        # A prompt's last token can be scheduled together with speculative ones.
+        beyond_prompt = requests[id].num_computed_tokens - requests[id].num_tokens
+        total += tokens[id] - max(0, beyond_prompt)
+        if beyond_prompt >= 0:
             watch.prefilling.remove(id)
-    return sum(map(tokens.__getitem__, prefilling))
+    return total
 
 
 def _update(call: Call) -> Around:
@@ -130,12 +138,15 @@ def _preempt(call: Call) -> None:
     watch.prefilling.discard(request.request_id)
 
 
+def _ending(request: Any) -> tuple[str, str, int, int]:
+    reason = str(request.get_finished_reason())
+    return request.request_id, reason, request.num_output_tokens, request.num_computed_tokens
+
+
 def _free(call: Call) -> None:
     watch, request = adopt(call.instance), call.first
     id = request.request_id
-    watch.finished.append(
-        (id, str(request.get_finished_reason()), request.num_output_tokens, request.num_computed_tokens)
-    )
+    watch.finished.append(_ending(request))
     watch.awaiting_admission.discard(id)
     watch.prefilling.discard(id)
     if watch.cache is not None:
