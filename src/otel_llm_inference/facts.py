@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 AttributeValue = str | bool | int | float | Sequence[str] | Sequence[int] | Sequence[float]
 Attributes = Mapping[str, AttributeValue]
+# A forward call's bucket family and shape (none, if it ran without a graph), padded batch size and padding tokens.
+BucketUse = tuple[str, str | None, int | None, int]
 
 
 class HookChanged(NamedTuple):
@@ -75,6 +77,21 @@ class CompileEnded(NamedTuple):
     counted: bool  # false when the compiler looked at the code and left it alone
     attributes: Attributes
     error: Sequence[str] | None
+    parts: Sequence[tuple[str, int]] = ()  # a span's name and start; each lasts until the next
+
+
+class BucketsDeclared(NamedTuple):
+    engine: str
+    family: str
+    shapes: Sequence[str]
+
+
+class BucketWarmed(NamedTuple):
+    engine: str
+    rank: int | None
+    family: str
+    shape: str
+    nanoseconds: int
 
 
 class StepScheduled(NamedTuple):
@@ -98,6 +115,7 @@ class StepExecuted(NamedTuple):
     start: int
     end: int
     error: Sequence[str] | None
+    buckets: Sequence[BucketUse] = ()
 
 
 class StepCompleted(NamedTuple):
@@ -216,6 +234,8 @@ Fact = (
     | TaskEnded
     | CompileBegan
     | CompileEnded
+    | BucketsDeclared
+    | BucketWarmed
     | StepScheduled
     | StepExecuted
     | StepCompleted

@@ -15,12 +15,25 @@ from otel_llm_inference.schema import attr, span
 
 # Where a compile belongs when it runs under no hook of an engine: the worker that this process made last.
 home = Place()
+MOST_PARTS = 200
+_SHORTEST_PART_NS = 1_000_000
 
 
 class Compile(Task):
-    def __init__(self, ids: SpanIds, warming: bool) -> None:
-        super().__init__(span.COMPILE, ids, {}, warming)
+    def __init__(self, ids: SpanIds, stage: str) -> None:
+        super().__init__(span.COMPILE, ids, {}, warming=stage == "warmup")
+        self.stage = stage
         self.counted = True
+        self.start = time.monotonic_ns()
+        self.parts: list[tuple[str, int]] = []
+
+    def turn_to(self, part: str) -> None:
+        """From now on the time goes to this part. A part of under a millisecond joins its neighbour."""
+        since = time.monotonic_ns() if self.parts else self.start
+        if len(self.parts) > 1 and (since - self.parts[-1][1] < _SHORTEST_PART_NS or len(self.parts) >= MOST_PARTS):
+            since = self.parts.pop()[1]
+        if not self.parts or self.parts[-1][0] != part:
+            self.parts.append((part, since))
 
     def note_cache(self, hit: bool) -> None:
         """One miss among several lookups makes the compile a miss."""
@@ -44,9 +57,12 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     """`known` is what can be said before the compile starts. The caller adds the rest as it learns it."""
     here, above = place.current.get(), startup.parent()
     engine, rank = here[:2] if here.engine is not None else home[:2]
-    stage, stack, start = _stage(here), call_stack.capture(), time.monotonic_ns()
-    compile = Compile(ids.child_of(above), warming=stage == "warmup")
+    stage, stack = _stage(here), call_stack.capture()
+    compile = Compile(ids.child_of(above), stage)
     known = {**known, attr.STACKTRACE: call_stack.as_traceback(stack)}
+    if here.buckets and (padded_size := here.buckets[-1][2]) is not None:
+        known.setdefault(attr.PADDED_SIZE, padded_size)
+    start = compile.start
     parent_id = above.span_id if above else None
     launch.emit(CompileBegan(*compile.ids, parent_id, start, kind, stage, engine, rank, here.step, known))
     try:
@@ -55,7 +71,7 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     finally:
         error, compile.error = place.describe_error(compile.error), None
         compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
-        launch.emit(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error))
+        launch.emit(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error, compile.parts))
         if compile.counted:
             seconds = (time.monotonic_ns() - start) / 1e9
             _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
@@ -71,18 +87,21 @@ def _log(
 ) -> None:
     when = {"warmup": " in warm-up", "serving": " after warm-up"}.get(stage, "")
     parts = [f"compile{when}{f', in step {step}' if step else ''}: {seconds:.2f} s", kind]
-    if attributes[attr.COMPILE_OUTCOME] != "compiled":
-        parts.append(f"outcome {attributes[attr.COMPILE_OUTCOME]}")
+    outcome = attributes[attr.COMPILE_OUTCOME]
+    if outcome != "compiled":
+        parts.append("recompile limit hit: new shapes now run eagerly" if outcome == "limit" else f"outcome {outcome}")
     labels = {
         attr.FUNCTION: "function",
         attr.COMPILE_BACKEND: "backend",
         attr.COMPILE_CACHE: "cache",
         attr.COMPILE_INPUTS: "inputs",
+        attr.NEAREST: "nearest warmed" if stage == "serving" else "",
         attr.COMPILE_REASON: "because",
     }
     for key, label in labels.items():
-        if value := attributes.get(key):
+        if label and (value := attributes.get(key)):
             text = ", ".join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
             parts.append(f"{label} {text}")
     parts.append(f"from {call_stack.as_chain(stack)}")
-    logger.log(logging.WARNING if stage == "serving" else logging.INFO, "%s", printable("; ".join(parts)))
+    level = logging.WARNING if stage == "serving" or outcome == "limit" else logging.INFO
+    logger.log(level, "%s", printable("; ".join(parts)))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from otel_llm_inference import launch
-from otel_llm_inference.facts import StepExecuted
+from otel_llm_inference.facts import BucketUse, StepExecuted
 from otel_llm_inference.patching.hook import Call
 from otel_llm_inference.probes import place, startup
 from otel_llm_inference.probes.place import Place
@@ -19,19 +19,28 @@ class WorkerSteps:
         self.number = 0
         self.is_open = False
         self._start = self._end = 0
+        self._buckets: list[BucketUse] = []
+        self._is_warming = True
+
+    def warm_again(self) -> None:
+        """Until its next step, the worker's compiles are warm-up again."""
+        self._is_warming = True
+        startup.warm_again()
 
     def begin(self) -> None:
         if self.is_open:
             self.end()
-        if not self.number:
+        if self._is_warming:
+            self._is_warming = False
             startup.serving()
         self.number += 1
         self.is_open = True
+        self._buckets = []
         self._start = self._end = time.monotonic_ns()
 
     def during(self, call: Call, is_last: bool) -> Iterator[None]:
         """Wrap one of the calls that make up the open step. One that returns a result or fails ends it."""
-        token = place.current.set(Place(self.engine, self.rank, self.number))
+        token = place.current.set(Place(self.engine, self.rank, self.number, None, self._buckets))
         yield
         self._end = time.monotonic_ns()
         place.current.reset(token)
@@ -42,4 +51,4 @@ class WorkerSteps:
         self.is_open = False
         # Only the type: a step's error message can quote token ids.
         failure = None if error is None else (type(error).__name__, "")
-        launch.emit(StepExecuted(self.engine, self.number, self.rank, self._start, self._end, failure))
+        launch.emit(StepExecuted(self.engine, self.number, self.rank, self._start, self._end, failure, self._buckets))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opentelemetry import context, trace
 
-from otel_llm_inference.facts import AttributeValue
+from otel_llm_inference.facts import AttributeValue, BucketUse
 from otel_llm_inference.ids import SpanIds
 
 MESSAGE_CHARACTERS = 600
@@ -19,6 +19,7 @@ class Place(NamedTuple):
     rank: int | None = None
     step: int | None = None
     task: "Task | None" = None
+    buckets: list[BucketUse] | None = None  # the running step's
 
 
 class Task:
@@ -51,7 +52,7 @@ def as_parent(ids: SpanIds) -> Iterator[None]:
 
 @contextmanager
 def inside(task: Task, engine: str | None, rank: int | None) -> Iterator[None]:
-    token = current.set(Place(engine, rank, current.get().step, task))
+    token = current.set(current.get()._replace(engine=engine, rank=rank, task=task))
     try:
         with as_parent(task.ids):
             yield

@@ -8,14 +8,14 @@ MOST_SHAPES = 32
 
 
 def describe(shape: Iterable[Any], dtype: object) -> str:
-    sizes = [_size(size) for size in shape]
+    sizes = [str(hinted(size)) for size in shape]
     return f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''}) {str(dtype).removeprefix('torch.')}"
 
 
-def _size(size: Any) -> str:
+def hinted(size: Any) -> Any:
     # A symbolic size is read from its hint: int() would add a guard, and so cause recompiles.
     hint = getattr(getattr(size, "node", None), "hint", None)
-    return str(size if hint is None else hint)
+    return size if hint is None else hint
 
 
 def fold(shapes: Iterable[str]) -> list[str]:

@@ -71,6 +71,12 @@ def serving() -> None:
     stage = "serving"
 
 
+def warm_again() -> None:
+    """Warm-up work follows, outside the start-up trace."""
+    global _root, stage
+    _root, stage = None, "warmup"
+
+
 def end(engine: str | None, error: BaseException | None) -> None:
     """The engine is ready for requests, or will never be."""
     if _root is not None:

@@ -11,6 +11,8 @@ from otel_llm_inference.probes import place, shapes, startup
 from otel_llm_inference.probes.place import Task
 from otel_llm_inference.schema import attr, span
 
+_LOGGED = {"batch size": attr.BATCH_SIZE, "tokens": attr.BATCH_TOKENS, "bucket": attr.BUCKET_SHAPE}
+
 
 class Layout(NamedTuple):
     blocks: int
@@ -42,11 +44,7 @@ def phase(name: str, engine: str | None, rank: int | None) -> Iterator[Task]:
     start = time.monotonic()
     with startup.task(span.WARMUP_PHASE, engine, rank, **{attr.PHASE: name}) as task:
         yield task
-        batch = [
-            f", {label} {task.attributes[key]}"
-            for label, key in (("batch size", attr.BATCH_SIZE), ("tokens", attr.BATCH_TOKENS))
-            if key in task.attributes
-        ]
+        batch = [f", {label} {task.attributes[key]}" for label, key in _LOGGED.items() if key in task.attributes]
         outcome = "failed after" if task.error else "took"
         logger.info("warm-up phase %s%s: %s %.2f s", name, "".join(batch), outcome, time.monotonic() - start)
 

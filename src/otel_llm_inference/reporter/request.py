@@ -6,6 +6,7 @@ from otel_llm_inference import facts, ids
 from otel_llm_inference.facts import Attributes, AttributeValue
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.reporter import text
+from otel_llm_inference.reporter.compile_wait import CompileWait
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.occupancy import Occupancy
 from otel_llm_inference.reporter.spans import Sampled, Spans
@@ -43,6 +44,7 @@ class Request:
         self.omitted_stretches = 0
         self.stretch = Stretch(span.REQUEST_QUEUE, arrival, arrival, {})
         self._stretches: list[Stretch] = []
+        self._waits: list[CompileWait] = []
         self._most_computed = 0
         self._resumed_from: int | None = None
 
@@ -61,6 +63,20 @@ class Request:
             self._stretches.append(stretch)
         else:
             self.omitted_stretches += 1
+
+    def add_wait(self, wait: CompileWait) -> None:
+        if self.trace is not None:
+            self._waits.append(wait)
+
+    def _settle_waits(self, end: int) -> float:
+        """Turn the waits into stretches, and return their seconds."""
+        total = 0
+        for wait in self._waits:
+            if times := wait.until(end):
+                total += sum(stop - start for start, stop in times)
+                attributes = {attr.STEP_NUMBER: wait.step, attr.COMPILE_COUNT: len(wait.compiles)}
+                self.add_stretch(Stretch(span.REQUEST_COMPILE_WAIT, times[0][0], times[-1][1], attributes, wait.links))
+        return total / 1e9
 
     def resume(self, cached_tokens: int) -> None:
         self.resumed_tokens += cached_tokens
@@ -128,6 +144,7 @@ class Request:
                 attr.RESUMED_TOKENS: self.resumed_tokens,
                 attr.RECOMPUTED_TOKENS: self.recomputed_tokens,
                 attr.PREEMPTIONS: self.preemptions,
+                attr.COMPILE_WAIT_SECONDS: self._settle_waits(end),
                 **self._block_attributes(end),
             }
         return self.engine.attributes | {key: value for key, value in known.items() if value is not None}

@@ -25,7 +25,8 @@ class Serving:
         match fact:
             case facts.StepScheduled():
                 for request in filter(None, map(self.requests.live.get, fact.left)):
-                    request.last_step = fact.number - 1
+                    if request.first_step is not None:  # else it only has the id of the one that left
+                        request.last_step = fact.number - 1
                 self.steps.scheduled(fact, time)
             case facts.StepExecuted():
                 self.steps.executed(fact)
@@ -46,6 +47,10 @@ class Serving:
                     self._resynchronise(set(), time)  # an idle engine has no next step in which to restate
             case facts.BlocksMoved():
                 self.cache.blocks_moved(fact)
+            case facts.BucketsDeclared():
+                self.steps.coverage.declared(fact)
+            case facts.BucketWarmed():
+                self.steps.coverage.warmed(fact)
             case facts.BlockSized():
                 self.engine.block_bytes = fact.bytes
             case facts.Resynchronised():
@@ -93,7 +98,7 @@ class Serving:
     def _finished(self, fact: facts.RequestFinished, time: int) -> None:
         request = self._request(fact.request)
         self.cache.request_finished(fact.request, request.ids if request else None, time)
-        if request is not None:
+        if request is not None and request.finished is None:  # an end is told again after a gap
             if fact.request in self.steps.batch and request.first_step is not None:
                 request.last_step = self.steps.number
             self.requests.finished(request, fact, time)

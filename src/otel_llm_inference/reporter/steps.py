@@ -1,5 +1,6 @@
 """One engine's forward steps: all of them in metrics, the telling ones as spans."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ from otel_llm_inference import facts, ids
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.reporter import step_sampler, text
+from otel_llm_inference.reporter.buckets import Coverage
+from otel_llm_inference.reporter.compile_wait import CompileWait
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Metrics, Reading
 from otel_llm_inference.reporter.spans import UNFINISHED, Spans
@@ -16,6 +19,7 @@ from otel_llm_inference.schema import attr, metric, span
 ID_LIST_CHARACTERS = 6000
 MOST_IN_FLIGHT = 64
 PREEMPTIONS_A_SECOND = 200
+RECENT_STEPS = 8
 
 
 @dataclass
@@ -27,6 +31,8 @@ class Step:
     end: int = 0
     error: Sequence[str] | None = None
     compiles: int = 0
+    wait: CompileWait | None = None
+    buckets: Sequence[facts.BucketUse] = ()
 
 
 @dataclass
@@ -35,9 +41,13 @@ class Preemption:
     time: int
     request_trace: SpanIds | None
     attributes: dict[str, AttributeValue] = field(init=False)
+    batch_size_before: int = 0
+    is_linked: bool = False
+    was_dropped: bool = False
 
     def __post_init__(self) -> None:
         fact = self.fact
+        self.ids = ids.child_of(ids.of_step(fact.engine, fact.step))
         self.attributes = {
             attr.STEP_NUMBER: fact.step,
             attr.PREEMPTION_MODE: fact.mode,
@@ -74,6 +84,8 @@ class Steps:
         self.queues: facts.QueuesChanged | None = None
         self._requests: tuple[str, ...] = ()
         self._preemptions: list[Preemption] = []
+        self._recent_preemptions: deque[Preemption] = deque()
+        self.coverage = Coverage(engine, metrics)
         self._outliers = Outliers()
         self._sample_cap = RateCap(step_sampler.SAMPLES_A_SECOND)
         self._telling_cap = RateCap(step_sampler.TELLING_A_SECOND)
@@ -99,6 +111,9 @@ class Steps:
         if step := self.in_flight.get(fact.number):
             step.start = fact.start if step.start is None else min(step.start, fact.start)
             step.end = max(step.end, fact.end)
+            if fact.buckets and not step.buckets:  # every rank pads alike
+                step.buckets = fact.buckets
+                self.coverage.used(fact.buckets)
             if fact.error is not None:
                 step.error = fact.error
                 self._finish(fact.number, fact.end)
@@ -108,8 +123,15 @@ class Steps:
             self._finish(number, time)
 
     def preempted(self, preemption: Preemption) -> None:
+        preemption.batch_size_before = len(self.batch)
         self._preemptions.append(preemption)
+        self._recent_preemptions.append(preemption)
+        while self._recent_preemptions[0].fact.step < preemption.fact.step - 2 * RECENT_STEPS:
+            self._recent_preemptions.popleft()
         self._metrics.add(metric.PREEMPTIONS, self._engine.labelled((attr.PREEMPTION_MODE, preemption.fact.mode)))
+
+    def preemptions_shortly_before(self, number: int) -> list[Preemption]:
+        return [each for each in self._recent_preemptions if 0 <= number - each.fact.step <= RECENT_STEPS]
 
     def queues_changed(self, fact: facts.QueuesChanged) -> None:
         if self.queues is None:
@@ -149,6 +171,12 @@ class Steps:
                 attr.DECODE_TOKENS: scheduled.decode_tokens,
                 **id_list(step.requests),
             }
+            if step.compiles:
+                attributes[attr.COMPILE_COUNT] = step.compiles
+            if any(shape for _, shape, _, _ in step.buckets):
+                attributes[attr.PADDING_TOKENS] = sum(tokens for *_, tokens in step.buckets)
+            if padded_size := sum(size or 0 for _, _, size, _ in step.buckets):
+                attributes[attr.PADDED_SIZE] = padded_size
             self._spans.send(span.STEP, step_ids, None, start, end, attributes, step.error)
         if self._preemptions:
             self._send_preemptions(number, step_ids)
@@ -174,14 +202,15 @@ class Steps:
     def _send_preemptions(self, number: int, step_ids: SpanIds | None) -> None:
         while self._preemptions and self._preemptions[0].fact.step <= number:
             each = self._preemptions.pop(0)
-            if not self._preemption_cap.allows(each.time):
+            if not each.is_linked and not self._preemption_cap.allows(each.time):
+                each.was_dropped = True
                 self._metrics.dropped("rate_cap")
                 continue
             attributes = self._engine.attributes | each.attributes | {attr.REQUEST_ID: text.name(each.fact.request)}
             self._spans.send(
                 span.PREEMPTION,
-                ids.child_of(step_ids),
-                step_ids.span_id if step_ids else None,
+                each.ids,
+                step_ids.span_id if step_ids and step_ids.trace_id == each.ids.trace_id else None,
                 each.time,
                 each.time,
                 attributes,

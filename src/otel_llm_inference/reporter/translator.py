@@ -12,7 +12,6 @@ from otel_llm_inference.reporter.requests import Requests
 from otel_llm_inference.reporter.serving import Serving
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.reporter.startups import Startups
-from otel_llm_inference.reporter.steps import Steps
 from otel_llm_inference.schema import attr, metric, registry
 from otel_llm_inference.settings import Settings
 
@@ -26,12 +25,11 @@ class Translator:
         self._metrics = metrics
         self._engines: dict[str, Engine] = {}
         self._serving: dict[str, Serving] = {}
-        self._steps: dict[str, Steps] = {}
         self._requests: dict[str, Requests] = {}  # by instance
         self._hooks: dict[str, str] = {}
         self._has_warned = False
         self._startups = Startups(spans, metrics, self._engines)
-        self._compiles = Compiles(spans, metrics, self._engines, self._steps, self._startups)
+        self._compiles = Compiles(spans, metrics, self._serving, self._startups)
         self._handlers: dict[type, Callable[[Any, int, int], None]] = {
             facts.HookChanged: self._hook_changed,
             facts.EngineSeen: self._engine_seen,
@@ -84,6 +82,7 @@ class Translator:
         self._serving[fact.engine].feed(fact, time, pid)
 
     def _tick(self, time: int) -> None:
+        self._compiles.tick(time)
         for requests in self._requests.values():
             requests.tick(time)
         for serving in self._serving.values():
@@ -95,8 +94,8 @@ class Translator:
         if fact.instance not in self._requests:
             self._requests[fact.instance] = Requests(self._spans, self._metrics)
         engine = self._engines[fact.engine] = Engine(fact, list(self._requests).index(fact.instance))
-        serving = Serving(engine, self._requests[fact.instance], self._settings, self._spans, self._metrics)
-        self._serving[fact.engine], self._steps[fact.engine] = serving, serving.steps
+        requests = self._requests[fact.instance]
+        self._serving[fact.engine] = Serving(engine, requests, self._settings, self._spans, self._metrics)
         self._compiles.start_at_zero(engine)
 
     def _hook_changed(self, fact: facts.HookChanged, time: int, pid: int) -> None:

@@ -18,6 +18,25 @@ BATCH_SIZE = attribute("batch.size", "int", "Requests in the batch.")
 BATCH_TOKENS = attribute("batch.tokens", "int", "Tokens that the batch computes.")
 PREFILL_TOKENS = attribute("batch.prefill_tokens", "int", "Prompt tokens and recomputed tokens among them.")
 DECODE_TOKENS = attribute("batch.decode_tokens", "int", "Decode and speculative tokens among them.")
+PADDED_SIZE = attribute("batch.padded_size", "int", "Rows in the batch after padding to a bucket.")
+PADDING_TOKENS = attribute("batch.padding_tokens", "int", "Tokens computed for padding alone.")
+BLOCK_REFERENCES = attribute("batch.block_references", "int", "Entries in the padded batch's block tables.")
+DISTINCT_BLOCKS = attribute("batch.distinct_blocks", "int", "Different blocks among them.")
+PADDING_BLOCKS = attribute("batch.padding_blocks", "int", "Entries that came from padding rows; 0 when all is well.")
+
+BUCKET_FAMILY = attribute("bucket.family", "string", "A set of buckets, such as `prefill` or `decode`.")
+BUCKET_SHAPE = attribute("bucket.shape", "string", "Such as `batch=4 query=1`. In metrics, `other` past 64 of them.")
+BUCKET_STATE = attribute(
+    "bucket.state",
+    "string",
+    "`warmed` is `used` plus `unused`; `missed` was needed in serving and not warmed.",
+    "declared",
+    "warmed",
+    "used",
+    "unused",
+    "missed",
+)
+WARMUP_GAPS = attribute("warmup.gaps", "string[]", "What the scheduler may send and no warmed bucket covers.")
 
 KV_BLOCKS = attribute("kv_cache.blocks", "int", "Blocks, counting any that the engine reserves.")
 KV_BLOCK_SIZE = attribute("kv_cache.block_size", "int", "Tokens in a block; the smallest, if groups differ.")
@@ -43,7 +62,12 @@ DIRECTION = attribute("direction", "string", "Which way blocks were copied.", "t
 RETENTION_ENDED = attribute("kv_cache.retained.released", "boolean", "False while the blocks are still held.")
 
 STAGE = attribute("stage", "string", "`warmup` is before the engine is ready.", "warmup", "serving", "unknown")
-COMPILE_KIND = attribute("compile.kind", "string", "What was compiled, and how.", "dynamo", "aot", "aot_load")
+COMPILE_KIND = attribute(
+    "compile.kind", "string", "What was compiled.", "dynamo", "aot", "aot_load", "cuda_graph", "triton", "vendor"
+)
+COMPILE_SUMMARY = attribute(
+    "compile.summary", "string", "After warm-up: the cause and the cost, in words that may change."
+)
 COMPILE_BACKEND = attribute("compile.backend", "string", "The backend's name.")
 COMPILE_ID = attribute("compile.id", "string", "torch's `frame/attempt`, as tlparse shows it. Not unique.")
 COMPILE_INPUTS = attribute("compile.inputs", "string[]", "Input shapes and dtypes, folded, without parameters.")
@@ -52,9 +76,32 @@ COMPILE_CACHE = attribute(
     "compile.cache", "string", "Absent when no compile cache that we can read was asked.", "hit", "miss"
 )
 COMPILE_OUTCOME = attribute(
-    "compile.outcome", "string", "`eager`: torch gave up and runs the code as it is.", "compiled", "eager", "failed"
+    "compile.outcome",
+    "string",
+    "`eager`: torch gave up on this code. `limit`: it hit its recompile limit, and runs new shapes uncompiled.",
+    "compiled",
+    "eager",
+    "limit",
+    "failed",
 )
+GRAPH_BREAKS = attribute("compile.graph_breaks", "string[]", "Each graph break's file, line and cause.")
+NEAREST = attribute(
+    "compile.nearest", "string[]", "The most similar warmed inputs; with no warm-up, the most similar earlier ones."
+)
+MISS_DIMENSION = attribute(
+    "compile.miss.dimension", "string", "The dimension that differs from those, as `x.shape[0]`."
+)
+MISS_SIZE = attribute("compile.miss.size", "int", "Its new size.")
+MISS_WARMED_SIZES = attribute("compile.miss.warmed_sizes", "int[]", "Its warmed sizes: the 64 nearest.")
+MISS_BEYOND_LARGEST = attribute("compile.miss.beyond_largest", "boolean", "The new size is above them all.")
+REQUESTS_BEHIND = attribute("compile.requests_behind", "int", "Requests outside the step that waited too.")
+RECENT_PREEMPTIONS = attribute("compile.preemptions", "int", "Preemptions in this step and the 8 before it.")
+STEPS_SINCE_PREEMPTION = attribute("compile.preemptions.steps_ago", "int", "Steps since the last of them.")
+SIZE_BEFORE_PREEMPTION = attribute("compile.preemptions.batch_size", "int", "The batch's size before the first.")
+COMPILE_COUNT = attribute("compile.count", "int", "Compiles in the step, on all ranks.")
 FUNCTION = attribute("code.function.name", "string", "The function that was compiled.")
+FILE = attribute("code.file.path", "string", "Its file.")
+LINE = attribute("code.line.number", "int", "Its first line.")
 STACKTRACE = attribute("code.stacktrace", "string", "The caller's stack, innermost last, without torch's frames.")
 
 STEP_NUMBER = attribute("step.number", "int", "The engine's forward steps, counting from 1.")
@@ -81,6 +128,7 @@ RESUMED_TOKENS = attribute(
 )
 RECOMPUTED_TOKENS = attribute("request.recomputed_tokens", "int", "Tokens computed again after preemptions.")
 PREEMPTIONS = attribute("request.preemptions", "int", "Times that it was preempted.")
+COMPILE_WAIT_SECONDS = attribute("request.compile_wait_seconds", "double", "Time that its steps spent compiling.")
 FIRST_STEP = attribute("request.first_step", "int", "The first step that it was in.")
 LAST_STEP = attribute("request.last_step", "int", "The last step that it was in.")
 DEVICE_BLOCKS_PEAK = attribute("request.device_blocks.peak", "int", "Most device blocks held, shared ones too.")

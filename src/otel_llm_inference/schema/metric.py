@@ -68,6 +68,32 @@ COMPILE_DURATION = metric(
     attr.COMPILE_KIND,
     buckets=_SLOW_SECONDS,
 )
+COMPILE_AGE = metric("compile.age", "gauge", "s", "Age of the oldest compile that is still running.", attr.STAGE)
+EAGER_FALLBACK = metric(
+    "compile.eager_fallback",
+    "gauge",
+    "{function}",
+    "1, for good, for each function that has hit Dynamo's recompile limit.",
+    attr.FUNCTION,
+)
+BUCKETS = metric("buckets", "gauge", "{bucket}", "Buckets by state.", attr.BUCKET_FAMILY, attr.BUCKET_STATE)
+BUCKET_USES = metric(
+    "bucket.uses",
+    "counter",
+    "{call}",
+    "Forward calls in each bucket, `warmed` or `missed`.",
+    attr.BUCKET_FAMILY,
+    attr.BUCKET_STATE,
+    attr.BUCKET_SHAPE,
+)
+BUCKET_UNUSED_TIME = metric(
+    "bucket.unused_time",
+    "gauge",
+    "s",
+    "Warm-up time of each bucket that serving has not used.",
+    attr.BUCKET_FAMILY,
+    attr.BUCKET_SHAPE,
+)
 WARMUP_DURATION = metric(
     "warmup.duration",
     "histogram",
@@ -80,6 +106,10 @@ WARMUP_DURATION = metric(
 STEP_DURATION = metric("step.duration", "histogram", "s", "Host time of each step.", buckets=_STEP_SECONDS)
 STEP_REQUESTS = metric("step.requests", "histogram", "{request}", "Requests in each step.", buckets=_doubling(1, 12))
 STEP_TOKENS = metric("step.tokens", "counter", "{token}", "Tokens computed, as prefill or decode.", attr.PHASE)
+PADDING_TOKENS = metric(
+    "step.padding_tokens", "counter", "{token}", "Tokens computed for padding alone.", attr.BUCKET_FAMILY
+)
+STEPS_WITHOUT_GRAPH = metric("step.without_graph", "counter", "{step}", "Steps that fitted no CUDA graph.")
 REQUEST_ACTIVE = metric(
     "request.active", "up-down counter", "{request}", "Requests in the scheduler.", attr.REQUEST_STATE
 )

@@ -41,25 +41,59 @@ SCHEDULER_INIT = span(
     attr.HOST_TIER_ABSENT,
     attr.HOST_BLOCKS,
 )
-WARMUP = span("warmup", "A worker compiles and warms up its model.", *_WHERE)
-WARMUP_PHASE = span("warmup.phase", "One part of warm-up. Phases can nest.", *_WHERE, attr.PHASE, *_BATCH)
-COMPILE = span(
-    "compile",
-    "One compilation: in the start-up trace, or under the step that it held up.",
+WARMUP = span("warmup", "A worker warms up its model, or wakes from sleep.", *_WHERE, attr.WARMUP_GAPS)
+WARMUP_PHASE = span(
+    "warmup.phase",
+    "One part of warm-up. Phases can nest.",
+    *_WHERE,
+    attr.PHASE,
+    *_BATCH,
+    attr.BUCKET_FAMILY,
+    attr.BUCKET_SHAPE,
+    attr.WARMUP_GAPS,
+)
+_COMPILE = (
     *_WHERE,
     attr.STAGE,
     attr.COMPILE_KIND,
+    attr.COMPILE_SUMMARY,
     attr.COMPILE_BACKEND,
     attr.COMPILE_ID,
     attr.COMPILE_INPUTS,
     attr.COMPILE_REASON,
     attr.COMPILE_CACHE,
     attr.COMPILE_OUTCOME,
+    attr.GRAPH_BREAKS,
+    attr.NEAREST,
+    attr.MISS_DIMENSION,
+    attr.MISS_SIZE,
+    attr.MISS_WARMED_SIZES,
+    attr.MISS_BEYOND_LARGEST,
     attr.FUNCTION,
+    attr.FILE,
+    attr.LINE,
     attr.STACKTRACE,
     attr.STEP_NUMBER,
     *_IDS,
+    attr.REQUESTS_BEHIND,
+    *_BATCH,
+    attr.PADDED_SIZE,
+    attr.BLOCK_REFERENCES,
+    attr.DISTINCT_BLOCKS,
+    attr.PADDING_BLOCKS,
+    attr.RECENT_PREEMPTIONS,
+    attr.STEPS_SINCE_PREEMPTION,
+    attr.SIZE_BEFORE_PREEMPTION,
 )
+COMPILE = span(
+    "compile",
+    "One compilation: in the start-up trace, or under the step that it held up. Links to recent preemptions.",
+    *_COMPILE,
+)
+COMPILE_RUNNING = span("compile.running", "Sent once a compile has run for 5 s, with what is known so far.", *_COMPILE)
+COMPILE_DYNAMO = span("compile.dynamo", "A stretch of a compile spent tracing and building guards.")
+COMPILE_AOT_AUTOGRAD = span("compile.aot_autograd", "A stretch spent in AOTAutograd, or in looking up its cache.")
+COMPILE_BACKEND = span("compile.backend", "A stretch spent in the backend. The three kinds add up to the compile.")
 STEP = span(
     "step",
     "One forward pass, in the worker's host time. Root of its own trace.",
@@ -68,6 +102,9 @@ STEP = span(
     *_BATCH,
     attr.PREFILL_TOKENS,
     attr.DECODE_TOKENS,
+    attr.PADDED_SIZE,
+    attr.PADDING_TOKENS,
+    attr.COMPILE_COUNT,
     *_IDS,
 )
 PREEMPTION = span(
@@ -91,6 +128,7 @@ REQUEST = span(
     attr.RESUMED_TOKENS,
     attr.RECOMPUTED_TOKENS,
     attr.PREEMPTIONS,
+    attr.COMPILE_WAIT_SECONDS,
     attr.FIRST_STEP,
     attr.LAST_STEP,
     attr.DEVICE_BLOCKS_PEAK,
@@ -109,6 +147,12 @@ REQUEST_QUEUE = span("request.queue", "From arrival until the request is first s
 REQUEST_PREFILL = span("request.prefill", "From being scheduled until a token comes out.", attr.STEP_NUMBER)
 REQUEST_DECODE = span("request.decode", "From that token until the request ends or is preempted.")
 REQUEST_PREEMPTED = span("request.preempted", "From a preemption until it is scheduled again.", *_PREEMPTION)
+REQUEST_COMPILE_WAIT = span(
+    "request.compile_wait",
+    "A step's compiles, from the first to the last, with links to them. It overlaps prefill or decode.",
+    attr.STEP_NUMBER,
+    attr.COMPILE_COUNT,
+)
 KV_CACHE_RETAINED = span(
     "kv_cache.retained",
     "Device blocks outlived their request by over 5 s. Sent then, and again when they are released.",

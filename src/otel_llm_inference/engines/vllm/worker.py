@@ -102,6 +102,11 @@ def _sample(call: Call) -> Around:
         yield from known.steps.during(call, is_last=True)
 
 
+def _sleep(call: Call) -> None:
+    if known := _workers.get(call.instance):
+        known.steps.warm_again()
+
+
 def _own_cache_lookup(call: Call) -> Around:
     yield
     if (compile := compiles.current()) and not call.instance.disable_cache:
@@ -112,6 +117,8 @@ WORKER_HOOKS = [
     Hook("vllm.worker.load_model", "load_model", _task(span.MODEL_LOAD)),
     Hook("vllm.worker.profile", "determine_available_memory", _profile),
     Hook("vllm.worker.warmup", "compile_or_warm_up_model", _task(span.WARMUP)),
+    Hook("vllm.worker.sleep", "sleep", _sleep, optional=True),
+    Hook("vllm.worker.wake_up", "wake_up", _task(span.WARMUP), optional=True),
     Hook("vllm.worker.sample", "sample_tokens", _sample, optional=True),
 ]
 

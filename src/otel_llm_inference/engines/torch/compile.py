@@ -2,20 +2,20 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from otel_llm_inference.engines.torch import graphs
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import compiles, shapes
+from otel_llm_inference.probes import compiles
 from otel_llm_inference.probes.compiles import Compile
-from otel_llm_inference.schema import attr
+from otel_llm_inference.schema import attr, span
 
 REASON_CHARACTERS = 1500
 _CACHE_COUNTERS = {"inductor": "fxgraph_cache", "aot_autograd": "autograd_cache"}
-_WEIGHT = re.compile(r"_(parameters|buffers)\[|_(parameters|buffers)_")
 _COMPARED_TEXT = re.compile(r"""(==\s*)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\[(][\d, ]{12,}[\])])""")
 
 
@@ -48,6 +48,7 @@ def _cache_lookups() -> tuple[int, int]:
 def _compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     hits, misses = _cache_lookups()
     with compiles.compiling(kind, known) as compile:
+        compile.turn_to(span.COMPILE_DYNAMO)
         yield compile
         hits_now, misses_now = _cache_lookups()
         if hits_now > hits or misses_now > misses:
@@ -55,20 +56,31 @@ def _compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]
 
 
 def _frame(call: Call) -> Around:
+    code = call["code"]
     known: dict[str, AttributeValue] = {
-        attr.FUNCTION: call["code"].co_qualname,
+        attr.FUNCTION: code.co_qualname,
+        attr.FILE: code.co_filename.rpartition("-packages/")[2][-160:],
+        attr.LINE: code.co_firstlineno,
         attr.COMPILE_BACKEND: _backend_name(call["compiler_fn"]),
         attr.COMPILE_ID: str(call["compile_id"]),
     }
     with _compiling("dynamo", known) as compile:
         yield
         gave_up = isinstance(call.error, sys.modules["torch._dynamo.exc"].Unsupported) and not call["one_graph"]
-        if gave_up:  # the caller's code runs all the same
+        if gave_up and _hit_limit(call.error):
+            compile.attributes[attr.COMPILE_OUTCOME] = "limit"
+        elif gave_up:  # the caller's code runs all the same
             compile.attributes[attr.COMPILE_OUTCOME] = "eager"
+            graphs.note_break(compile, str(call.error), getattr(call.error, "real_stack", None))
         elif call.error is not None:
             compile.error = call.error
         else:
             compile.counted = getattr(call.result, "guarded_code", call.result) is not None
+        graphs.compare_with_warmed(compile, code)
+
+
+def _hit_limit(error: object) -> bool:
+    return "recompile limit" in str(getattr(error, "gb_type", "")) or "LimitExceeded" in type(error).__name__
 
 
 def _ahead_of_time(call: Call) -> Around:
@@ -92,23 +104,6 @@ def _load(call: Call) -> Around:
             compile.attributes[attr.COMPILE_BACKEND] = _without_address(str(artifacts.backend_name))
 
 
-def describe_inputs(graph: Any, examples: Iterable[Any]) -> list[str]:
-    torch = sys.modules["torch"]
-    names = [str(node.target) for node in graph.graph.nodes if node.op == "placeholder"]
-    return shapes.fold(
-        shapes.describe(example.shape, example.dtype)
-        for name, example in zip(names, examples, strict=False)
-        if isinstance(example, torch.Tensor)
-        and not isinstance(example, torch.nn.Parameter)
-        and not _WEIGHT.search(name)
-    )
-
-
-def _graph(call: Call) -> None:
-    if compile := compiles.current():
-        compile.attributes[attr.COMPILE_INPUTS] = describe_inputs(call["gm"], call["example_inputs"])
-
-
 def _failed_guards(call: Call) -> Around:
     yield
     if (compile := compiles.current()) and call.result:
@@ -121,12 +116,6 @@ _CONVERT = "torch._dynamo.convert_frame"
 HOOKS = [
     Hook("torch.compile", f"{_CONVERT}:_compile", _frame, ("code", "compiler_fn", "one_graph", "compile_id")),
     Hook("torch.compile.reason", f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", _failed_guards),
-    Hook(
-        "torch.compile.graph",
-        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
-        _graph,
-        ("gm", "example_inputs"),
-    ),
     Hook(
         "torch.aot_compile",
         "torch._dynamo.aot_compile:aot_compile_fullgraph",

@@ -1,0 +1,76 @@
+"""What Dynamo traced: a graph's inputs, how they differ from the warmed ones, and where the graph broke."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from otel_llm_inference.patching.hook import Call, Hook
+from otel_llm_inference.probes import compiles, misses, shapes
+from otel_llm_inference.probes.compiles import Compile
+from otel_llm_inference.schema import attr
+
+MOST_BREAKS = 4
+MOST_REMEMBERED = 1024
+_WEIGHT = re.compile(r"_(parameters|buffers)\[|_(parameters|buffers)_")
+_SOURCE_MARKS = re.compile(r"^[LG]_|_$")
+
+traced: WeakKeyDictionary[Compile, misses.Shape] = WeakKeyDictionary()
+_warmed: WeakKeyDictionary[CodeType, list[misses.Shape]] = WeakKeyDictionary()
+
+
+def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
+    torch = sys.modules["torch"]
+    names = [str(node.target) for node in graph.graph.nodes if node.op == "placeholder"]
+    tensors = {
+        _SOURCE_MARKS.sub("", name)[-80:]: example
+        for name, example in zip(names, examples, strict=False)
+        if isinstance(example, torch.Tensor)
+        and not isinstance(example, torch.nn.Parameter)
+        and not _WEIGHT.search(name)
+    }
+    sizes = {
+        f"{name}.shape[{at}]": known
+        for name, tensor in tensors.items()
+        for at, size in enumerate(tensor.shape)
+        if isinstance(known := shapes.hinted(size), int)
+    }
+    return misses.Shape(sizes, shapes.fold(shapes.describe(each.shape, each.dtype) for each in tensors.values()))
+
+
+def compare_with_warmed(compile: Compile, code: CodeType) -> None:
+    if (shape := traced.get(compile)) is not None:
+        warmed = _warmed.setdefault(code, [])
+        if compile.stage != "warmup":
+            compile.attributes |= misses.explain(shape, warmed)
+        if compile.stage != "serving" and len(warmed) < MOST_REMEMBERED:
+            warmed.append(shape)
+
+
+def note_break(compile: Compile, cause: str, stack: Sequence[Any] | None) -> None:
+    # Only the first line of the cause: the rest can quote values.
+    where = f"{stack[-1].filename.rpartition('-packages/')[2][-120:]}:{stack[-1].lineno}: " if stack else ""
+    known = compile.attributes.get(attr.GRAPH_BREAKS)
+    breaks = [*(known if isinstance(known, list) else ()), where + cause.strip().partition("\n")[0][:120]]
+    compile.attributes[attr.GRAPH_BREAKS] = list(dict.fromkeys(breaks))[:MOST_BREAKS]
+
+
+def _graph(call: Call) -> None:
+    if compile := compiles.current():
+        traced[compile] = describe_inputs(call["gm"], call["example_inputs"])
+        compile.attributes[attr.COMPILE_INPUTS] = traced[compile].text
+
+
+def _subgraph(call: Call) -> None:
+    reason = call.get("reason")
+    if (compile := compiles.current()) and reason is not None and reason.graph_break:
+        note_break(compile, str(reason.reason), reason.user_stack)
+
+
+_OUTPUT = "torch._dynamo.output_graph:OutputGraph"
+HOOKS = [
+    Hook("torch.compile.graph", f"{_OUTPUT}.call_user_compiler", _graph, ("gm", "example_inputs")),
+    Hook("torch.compile.graph_break", f"{_OUTPUT}.compile_subgraph", _subgraph, ("reason",)),
+]
