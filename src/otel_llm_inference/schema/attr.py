@@ -162,6 +162,10 @@ TOKENS_LOST = attribute("preemption.tokens_lost", "int", "Computed tokens that i
 LARGEST_HOLDER = attribute("preemption.largest_holder.id", "string", "Who held the most device blocks just then.")
 LARGEST_HOLDER_BLOCKS = attribute("preemption.largest_holder.blocks", "int", "How many it held.")
 
+STALL_KIND = attribute(
+    "stall.kind", "string", "`step`: a step does not end. `starved`: requests wait and none is run.", "step", "starved"
+)
+
 HOOK_NAME = attribute("hook.name", "string", "The hook.")
 HOOK_STATE = attribute(
     "hook.state", "string", "Its worst state in any process.", "active", "missing", "failed", "stopped"

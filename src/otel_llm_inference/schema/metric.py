@@ -148,5 +148,8 @@ TIME_PER_OUTPUT_TOKEN = metric(
     buckets=(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
 )
 
+STALLS = metric("stalls", "counter", "{stall}", "Times that the engine was stuck. Starts at 0.", attr.STALL_KIND)
+STALL_AGE = metric("stall.age", "gauge", "s", "How long the engine has been stuck; 0 when it is not.")
+
 HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by state.", attr.HOOK_NAME, attr.HOOK_STATE)
 DROPPED = metric("dropped", "counter", "{item}", "What we lost or left out. Starts at 0.", attr.DROP_REASON)

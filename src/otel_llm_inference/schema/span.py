@@ -153,6 +153,14 @@ REQUEST_COMPILE_WAIT = span(
     attr.STEP_NUMBER,
     attr.COMPILE_COUNT,
 )
+STALL = span(
+    "stall",
+    "The engine makes no progress. Sent while it is still stuck.",
+    attr.STALL_KIND,
+    attr.STEP_NUMBER,
+    *_IDS,
+    attr.STACKTRACE,
+)
 KV_CACHE_RETAINED = span(
     "kv_cache.retained",
     "Device blocks outlived their request by over 5 s. Sent then, and again when they are released.",
