@@ -8,7 +8,7 @@ from otel_llm_inference.probes import startup
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
 # One whose hooks depend on the release also has `hooks_for(package)`.
-ADAPTERS = {"torch": f"{__name__}.torch", "vllm": f"{__name__}.vllm"}
+ADAPTERS = {"torch": f"{__name__}.torch", "triton": f"{__name__}.triton", "vllm": f"{__name__}.vllm"}
 
 
 def install() -> None:

@@ -15,14 +15,17 @@ class Frame(NamedTuple):
     function: str
 
 
+def short_path(file: str) -> str:
+    return file.rpartition("-packages/")[2][-160:]
+
+
 def capture() -> list[Frame]:
     """The innermost frames, innermost last."""
     frames: list[Frame] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and len(frames) < MOST_FRAMES:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
-            file = frame.f_code.co_filename.rpartition("-packages/")[2]
-            frames.append(Frame(file[-160:], frame.f_lineno, frame.f_code.co_qualname[-80:]))
+            frames.append(Frame(short_path(frame.f_code.co_filename), frame.f_lineno, frame.f_code.co_qualname[-80:]))
         frame = frame.f_back
     return frames[::-1]
 

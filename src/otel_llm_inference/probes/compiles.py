@@ -4,19 +4,23 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import CodeType
+from weakref import WeakKeyDictionary
 
 from otel_llm_inference import ids, launch
 from otel_llm_inference.facts import AttributeValue, CompileBegan, CompileEnded
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.log import logger, printable
-from otel_llm_inference.probes import call_stack, place, startup
+from otel_llm_inference.probes import call_stack, misses, place, startup
 from otel_llm_inference.probes.place import Place, Task
 from otel_llm_inference.schema import attr, span
 
 # Where a compile belongs when it runs under no hook of an engine: the worker that this process made last.
 home = Place()
 MOST_PARTS = 200
+MOST_REMEMBERED = 1024
 _SHORTEST_PART_NS = 1_000_000
+_warmed: WeakKeyDictionary[CodeType, list[misses.Shape]] = WeakKeyDictionary()
 
 
 class Compile(Task):
@@ -35,10 +39,22 @@ class Compile(Task):
         if not self.parts or self.parts[-1][0] != part:
             self.parts.append((part, since))
 
+    def compare_with_warmed(self, code: CodeType, shape: misses.Shape) -> None:
+        warmed = _warmed.setdefault(code, [])
+        if self.stage != "warmup":
+            self.attributes |= misses.explain(shape, warmed)
+        if self.stage != "serving" and len(warmed) < MOST_REMEMBERED:
+            warmed.append(shape)
+
     def note_cache(self, hit: bool) -> None:
         """One miss among several lookups makes the compile a miss."""
         if self.attributes.get(attr.COMPILE_CACHE) != "miss":
             self.attributes[attr.COMPILE_CACHE] = "hit" if hit else "miss"
+
+
+def source_of(code: CodeType) -> dict[str, AttributeValue]:
+    file = call_stack.short_path(code.co_filename)
+    return {attr.FUNCTION: code.co_qualname, attr.FILE: file, attr.LINE: code.co_firstlineno}
 
 
 def current() -> Compile | None:

@@ -58,9 +58,7 @@ def _compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]
 def _frame(call: Call) -> Around:
     code = call["code"]
     known: dict[str, AttributeValue] = {
-        attr.FUNCTION: code.co_qualname,
-        attr.FILE: code.co_filename.rpartition("-packages/")[2][-160:],
-        attr.LINE: code.co_firstlineno,
+        **compiles.source_of(code),
         attr.COMPILE_BACKEND: _backend_name(call["compiler_fn"]),
         attr.COMPILE_ID: str(call["compile_id"]),
     }
@@ -76,7 +74,8 @@ def _frame(call: Call) -> Around:
             compile.error = call.error
         else:
             compile.counted = getattr(call.result, "guarded_code", call.result) is not None
-        graphs.compare_with_warmed(compile, code)
+        if shape := graphs.traced.get(compile):
+            compile.compare_with_warmed(code, shape)
 
 
 def _hit_limit(error: object) -> bool:

@@ -1,24 +1,21 @@
-"""What Dynamo traced: a graph's inputs, how they differ from the warmed ones, and where the graph broke."""
+"""What Dynamo traced: a graph's inputs, and where the graph broke."""
 
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.patching.hook import Call, Hook
-from otel_llm_inference.probes import compiles, misses, shapes
+from otel_llm_inference.probes import call_stack, compiles, misses, shapes
 from otel_llm_inference.probes.compiles import Compile
 from otel_llm_inference.schema import attr
 
 MOST_BREAKS = 4
-MOST_REMEMBERED = 1024
 _WEIGHT = re.compile(r"_(parameters|buffers)\[|_(parameters|buffers)_")
 _SOURCE_MARKS = re.compile(r"^[LG]_|_$")
 
 traced: WeakKeyDictionary[Compile, misses.Shape] = WeakKeyDictionary()
-_warmed: WeakKeyDictionary[CodeType, list[misses.Shape]] = WeakKeyDictionary()
 
 
 def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
@@ -40,18 +37,9 @@ def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
     return misses.Shape(sizes, shapes.fold(shapes.describe(each.shape, each.dtype) for each in tensors.values()))
 
 
-def compare_with_warmed(compile: Compile, code: CodeType) -> None:
-    if (shape := traced.get(compile)) is not None:
-        warmed = _warmed.setdefault(code, [])
-        if compile.stage != "warmup":
-            compile.attributes |= misses.explain(shape, warmed)
-        if compile.stage != "serving" and len(warmed) < MOST_REMEMBERED:
-            warmed.append(shape)
-
-
 def note_break(compile: Compile, cause: str, stack: Sequence[Any] | None) -> None:
     # Only the first line of the cause: the rest can quote values.
-    where = f"{stack[-1].filename.rpartition('-packages/')[2][-120:]}:{stack[-1].lineno}: " if stack else ""
+    where = f"{call_stack.short_path(stack[-1].filename)}:{stack[-1].lineno}: " if stack else ""
     known = compile.attributes.get(attr.GRAPH_BREAKS)
     breaks = [*(known if isinstance(known, list) else ()), where + cause.strip().partition("\n")[0][:120]]
     compile.attributes[attr.GRAPH_BREAKS] = list(dict.fromkeys(breaks))[:MOST_BREAKS]

@@ -1,6 +1,5 @@
 """Requests as the client sees them: their ids, trace context and true finish reasons."""
 
-import re
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -8,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
+from otel_llm_inference.engines.vllm import identity
 from otel_llm_inference.facts import RequestAnswered, RequestReceived
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes.front_end import caller_context, since_wall_time
@@ -15,8 +15,6 @@ from otel_llm_inference.probes.front_end import caller_context, since_wall_time
 _engines: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 # vLLM discards a request's trace headers unless its own tracing is on.
 _headers: ContextVar[tuple[str, Mapping[str, str] | None]] = ContextVar("vllm.headers", default=("", None))
-# These endpoints give each prompt of a call the response's id plus the prompt's number.
-_NUMBERED = re.compile(r"((?:cmpl|embd|pooling|classify|score)-.+)-\d+", re.DOTALL)
 
 
 def adopt(output_processor: Any, engine: str) -> None:
@@ -34,8 +32,7 @@ def _received(call: Call) -> None:
     client_id = getattr(request, "external_req_id", None) or request.request_id
     kept_for, kept = _headers.get()
     headers = getattr(request, "trace_headers", None) or (kept if kept_for == client_id else None)
-    if numbered := _NUMBERED.fullmatch(client_id):
-        client_id = numbered[1]
+    client_id = identity.response_id(client_id)
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
     launch.emit(RequestReceived(engine, request.request_id, client_id, arrival, caller_context(headers)))
 

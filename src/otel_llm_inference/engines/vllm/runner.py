@@ -59,12 +59,3 @@ RUNNER_HOOKS = [
     Hook("vllm.runner.execute", "execute_model", _execute, optional=True),
     Hook("vllm.runner.batch", "_determine_batch_execution_and_padding", _batch_chosen, _BATCH, optional=True),
 ]
-HOOKS = [
-    Hook(
-        "vllm.runner.capture_batch",
-        "vllm.v1.worker.gpu.cudagraph_utils:prepare_inputs_to_capture",
-        _batch_chosen,
-        _BATCH,
-        optional=True,
-    )
-]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.engines.vllm import identity, layout, runner
+from otel_llm_inference.engines.vllm import cuda_graphs, identity, layout, runner
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import compiles, startup, warmup
@@ -130,5 +130,5 @@ HOOKS = [
     Hook("vllm.worker.kv_resize", f"{_WRAPPER}.extend_kv_cache", _resize_cache, optional=True),
     Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", _execute),
     Hook("vllm.compile_cache", "vllm.compilation.backends:CompilerManager.load", _own_cache_lookup, optional=True),
-    *runner.HOOKS,
+    *cuda_graphs.HOOKS,
 ]

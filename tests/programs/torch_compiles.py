@@ -1,0 +1,94 @@
+"""Compiles of many kinds, with no engine. It prints what torch itself counted and logged."""
+
+import copy
+import json
+import logging
+import pickle
+import time
+
+import torch
+from torch._dynamo.utils import counters
+
+backend_calls, recompile_log = [], []
+
+
+class Log(logging.Handler):
+    def emit(self, record):
+        recompile_log.append(record.getMessage())
+
+
+def backend(graph, inputs, options=None):
+    backend_calls.append(options)
+    time.sleep((options or {}).get("seconds", 0))
+    return graph.forward
+
+
+def refusing_backend(graph, inputs):
+    raise ValueError("no kernel for this")
+
+
+def resized(batch):
+    return batch.sin()
+
+
+def branching(batch):
+    batch = batch + 1
+    if batch.sum() > 0:  # the graph breaks here
+        return batch * 2
+    return batch
+
+
+def limited(batch):
+    return batch.cos()
+
+
+def wide(tensors):
+    return [tensor + 1 for tensor in tensors]
+
+
+def prompted(batch, prompt):
+    return batch + 1 if prompt == "first secret" else batch - 1
+
+
+def refused(batch):
+    return batch.tan()
+
+
+def lowered(batch):
+    return batch.exp() * 2
+
+
+def slow(batch):
+    return batch.abs()
+
+
+def untouched(number):
+    return number
+
+
+torch._logging.set_logs(recompiles=True)
+logging.getLogger("torch._dynamo.guards.__recompiles").addHandler(Log())
+compiled = torch.compile(resized, backend=backend, dynamic=False, fullgraph=True, options={"flag": 1})
+for shape, dtype in ((2, 8), torch.float), ((16, 8), torch.float), ((16, 8), torch.long), ((3, 8), torch.float):
+    compiled(torch.ones(shape, dtype=dtype))
+torch.compile(branching, backend=backend)(torch.ones(2))
+with torch._dynamo.config.patch(recompile_limit=2):
+    for size in range(2, 7):
+        torch.compile(limited, backend=backend, dynamic=False)(torch.ones(size))
+for rows in 2, 3:
+    torch.compile(wide, backend=backend, dynamic=False)([torch.ones(rows, 2 + at) for at in range(500)])
+for prompt in "first secret", "second secret":
+    torch.compile(prompted, backend=backend)(torch.ones(2), prompt)
+try:
+    torch.compile(refused, backend=refusing_backend)(torch.ones(2))
+except torch._dynamo.exc.BackendCompilerFailed as error:
+    failure = type(error.inner_exception).__name__
+torch.compile(lowered, backend="aot_eager")(torch.ones(2))
+torch.compile(slow, backend=backend, options={"seconds": 6})(torch.ones(2))
+torch.compile(untouched, backend=backend)(1)
+torch.manual_seed(0)
+module = torch.compile(torch.nn.Linear(4, 2), backend="eager", fullgraph=True)
+outputs = [each(torch.ones(4)).tolist() for each in (module, pickle.loads(pickle.dumps(module)), copy.deepcopy(module))]
+counted = {group: dict(counters[group]) for group in ("frames", "stats")}
+result = {"calls": backend_calls, "log": recompile_log, "failure": failure, "outputs": outputs, "counters": counted}
+print("RESULT", json.dumps(result))
