@@ -22,6 +22,7 @@ class Buckets:
         self.warmed: set[Bucket] = set()
         self._dimensions = dimensions
         self._labels: dict[Bucket, str] = {}
+        self._warming: Bucket = ()
 
     def label(self, bucket: Bucket) -> str:
         if bucket not in self._labels:
@@ -45,11 +46,16 @@ class Buckets:
         """A warm-up phase for one bucket. Set the task's `error` if it fails."""
         here, start = place.current.get(), time.monotonic_ns()
         with warmup.phase(phase, here.engine, here.rank) as task:
-            task.attributes |= {attr.BUCKET_FAMILY: self.family, attr.BUCKET_SHAPE: self.label(bucket)}
+            self._warming = bucket
             warmup.note_batch(task, size, tokens)
             yield task
+            task.attributes |= {attr.BUCKET_FAMILY: self.family, attr.BUCKET_SHAPE: self.label(self._warming)}
             if task.error is None:
-                self.note_warmed(bucket, time.monotonic_ns() - start)
+                self.note_warmed(self._warming, time.monotonic_ns() - start)
+
+    def warming_instead(self, bucket: Bucket) -> None:
+        """The open phase ran this shape. A runner may cap or round the one that it set out to warm."""
+        self._warming = bucket
 
     def chosen(self, bucket: Bucket, padded_size: int | None, padding_tokens: int) -> None:
         """The running step makes a forward call in this bucket. Outside a step this does nothing."""

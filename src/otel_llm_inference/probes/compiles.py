@@ -65,7 +65,7 @@ def current() -> Compile | None:
 def _stage(here: Place) -> str:
     if here.task is not None and here.task.warming:
         return "warmup"
-    return "serving" if here.step is not None else startup.stage
+    return "serving" if here.step is not None and not here.is_plain else startup.stage
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     stage, stack = _stage(here), call_stack.capture()
     compile = Compile(ids.child_of(above), stage)
     known = {**known, attr.STACKTRACE: call_stack.as_traceback(stack)}
-    if here.buckets and (padded_size := here.buckets[-1][2]) is not None:
+    if padded_size := sum(size or 0 for _, _, size, _ in here.buckets or ()):  # a step may make several calls
         known.setdefault(attr.PADDED_SIZE, padded_size)
     start = compile.start
     parent_id = above.span_id if above else None

@@ -6,23 +6,21 @@ from typing import Any
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.reporter.serving import Serving
-from otel_llm_inference.reporter.steps import Step, id_list
+from otel_llm_inference.reporter.steps import Step
 from otel_llm_inference.schema import attr
 
 MOST_PREEMPTION_LINKS = 8
 
 
 def circumstances(serving: Serving, step: Step) -> tuple[dict[str, AttributeValue], list[SpanIds]]:
+    if step.is_plain:
+        return step.describe(), []
     scheduled, in_step = step.scheduled, set(step.requests)
     behind = sum(
         request.engine is serving.engine and request.end is None and id not in in_step
         for id, request in serving.requests.live.items()
     )
-    attributes = id_list(step.requests) | {
-        attr.BATCH_SIZE: scheduled.size,
-        attr.BATCH_TOKENS: scheduled.prefill_tokens + scheduled.decode_tokens,
-        attr.REQUESTS_BEHIND: behind,
-    }
+    attributes = step.describe() | {attr.REQUESTS_BEHIND: behind}
     preemptions = serving.steps.preemptions_shortly_before(scheduled.number)
     if preemptions:
         attributes |= {
@@ -47,14 +45,16 @@ def summary(known: Mapping[str, Any]) -> str:
     elif attr.COMPILE_REASON in known:
         parts.append(known[attr.COMPILE_REASON].partition("\n")[0][:200])
     if attr.RECENT_PREEMPTIONS in known:
+        ago = known[attr.STEPS_SINCE_PREEMPTION]
+        when = {0: "in this step", 1: "in the step before"}.get(ago, f"{ago} steps earlier")
         parts.append(
-            f"preemptions: {known[attr.RECENT_PREEMPTIONS]}, the last {known[attr.STEPS_SINCE_PREEMPTION]} steps "
-            f"earlier, from a batch of {known[attr.SIZE_BEFORE_PREEMPTION]}"
+            f"preemptions: {known[attr.RECENT_PREEMPTIONS]} from a batch of {known[attr.SIZE_BEFORE_PREEMPTION]}, "
+            f"the last {when}"
         )
     if known.get(attr.PADDED_SIZE, 0) > known.get(attr.BATCH_SIZE, 1 << 30):
         parts.append(f"a batch of {known[attr.BATCH_SIZE]} was padded to {known[attr.PADDED_SIZE]}")
-    if known.get(attr.PADDING_BLOCKS):
-        parts.append(f"padding rows made {known[attr.PADDING_BLOCKS]} of the block references")
+    if padding := known.get(attr.PADDING_BLOCKS):
+        parts.append(f"padding rows added {padding} block references to {known[attr.BLOCK_REFERENCES] - padding}")
     if attr.REQUESTS_BEHIND in known:
         parts.append(f"requests held up: {known[attr.BATCH_SIZE]} in the step, {known[attr.REQUESTS_BEHIND]} behind it")
     return "; ".join(parts)
