@@ -3,18 +3,28 @@
 from functools import partial
 from importlib import import_module
 
+from otel_llm_inference.engines import outside
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.probes import startup
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
 # One whose hooks depend on the release also has `hooks_for(package)`.
-ADAPTERS = {"torch": f"{__name__}.torch", "triton": f"{__name__}.triton", "vllm": f"{__name__}.vllm"}
+ADAPTERS = {
+    "torch": f"{__name__}.torch",
+    "triton": f"{__name__}.triton",
+    "vllm": f"{__name__}.vllm",
+    "vllm_gaudi": f"{__name__}.vllm.plugins.gaudi",
+    "vllm_rbln": f"{__name__}.vllm.plugins.rbln",
+    "vllm.worker.habana_model_runner": f"{__name__}.vllm.plugins.habana_fork",
+    "vllm.worker.hpu_model_runner": f"{__name__}.vllm.plugins.habana_fork",
+}
 
 
 def install() -> None:
     startup.time_imports(list(ADAPTERS))
     for package, adapter in ADAPTERS.items():
         patcher.when_imported(package, package, partial(_load, adapter))
+    outside.install()
 
 
 def _load(adapter: str, package: object) -> None:
@@ -23,5 +33,6 @@ def _load(adapter: str, package: object) -> None:
 
 
 def uninstall() -> None:
+    outside.uninstall()
     patcher.remove_all()
     startup.forget()

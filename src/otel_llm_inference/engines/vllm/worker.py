@@ -11,7 +11,7 @@ from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import compiles, startup, warmup
 from otel_llm_inference.probes.execution import WorkerSteps
 from otel_llm_inference.probes.place import Place
-from otel_llm_inference.schema import span
+from otel_llm_inference.schema import attr, span
 
 
 @dataclass
@@ -86,6 +86,8 @@ def _cache_task(call: Call, known: _Worker, blocks: int) -> Around:
         allocated = layout.describe(known.cache_config, blocks)
         yield
         task.error = call.error
+        if isinstance(made := task.attributes.get(attr.KV_BLOCKS), int):  # said by a plugin's adapter
+            allocated = layout.describe(known.cache_config, made)
         warmup.note_layout(task, layout.with_tensors(allocated, call.instance.worker))
 
 
