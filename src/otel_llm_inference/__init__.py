@@ -9,13 +9,20 @@ from typing import TYPE_CHECKING, Any
 from otel_llm_inference.version import __version__
 
 if TYPE_CHECKING:
+    from otel_llm_inference.api import Engine, warmup, warmup_phase
     from otel_llm_inference.instrumentor import LLMInferenceInstrumentor
     from otel_llm_inference.reporter.producer import LLMInferenceMetricProducer
 
-__all__ = ["LLMInferenceInstrumentor", "LLMInferenceMetricProducer", "__version__"]
+__all__ = ["Engine", "LLMInferenceInstrumentor", "LLMInferenceMetricProducer", "__version__", "warmup", "warmup_phase"]
 
 # Loaded on first use, because every child interpreter of a launch imports this package.
-_HOMES = {"LLMInferenceInstrumentor": "instrumentor", "LLMInferenceMetricProducer": "reporter.producer"}
+_HOMES = {
+    "Engine": "api",
+    "warmup": "api",
+    "warmup_phase": "api",
+    "LLMInferenceInstrumentor": "instrumentor",
+    "LLMInferenceMetricProducer": "reporter.producer",
+}
 
 
 def __getattr__(name: str) -> Any:

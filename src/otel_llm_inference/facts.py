@@ -99,11 +99,11 @@ class StepScheduled(NamedTuple):
 
     engine: str
     number: int
-    size: int
+    size: int | None
     joined: Sequence[str]
     left: Sequence[str]
-    prefill_tokens: int
-    decode_tokens: int
+    prefill_tokens: int | None  # none for a plain module's call, which has no requests and no scheduler
+    decode_tokens: int | None
 
 
 class StepExecuted(NamedTuple):

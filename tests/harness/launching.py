@@ -103,14 +103,14 @@ class Launch:
     def wait_for(self, condition, what):
         def check():
             result = condition()
-            assert result or self.process.poll() is None, self.output[-6000:]
+            assert result or self.process.poll() is None, self.output[-3000:]
             return result
 
         return wait_until(check, what)
 
     def finish(self, code=0, healthy=True):
         try:
-            assert self.process.wait(PATIENCE_SECONDS) == code, self.output[-6000:]
+            assert self.process.wait(PATIENCE_SECONDS) == code, self.output[-3000:]
             wait_until(lambda: not any(self.journals.glob("otel-llm-inference-*")), "the reporter to end", 60)
         finally:
             self.kill()

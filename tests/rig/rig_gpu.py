@@ -53,7 +53,7 @@ class GraphWorker(RigWorker):
     def compile_or_warm_up_model(self):
         self.run_kernel(16)
         state = MagicMock(prepare_dummy_inputs=lambda *_: {})
-        model, tables = lambda **_: torch.zeros(4, 8), MagicMock(cp_size=1)
+        model, tables = lambda **_: torch.zeros(1, 8), MagicMock(cp_size=1)
         self.graphs.capture(model, state, MagicMock(), None, tables, [], MagicMock())
         self.truth.full_graphs = compilation_counter.num_cudagraph_captured
         return super().compile_or_warm_up_model()

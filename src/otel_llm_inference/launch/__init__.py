@@ -44,6 +44,10 @@ def configure(chosen: Settings, tracers: "TracerProvider | None", meters: "Meter
     guard.listen(_report_hook)
 
 
+def is_on() -> bool:
+    return _may_join
+
+
 def was_inherited() -> bool:
     return FOLDER_VARIABLE in os.environ
 

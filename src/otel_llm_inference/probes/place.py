@@ -20,6 +20,7 @@ class Place(NamedTuple):
     step: int | None = None
     task: "Task | None" = None
     buckets: list[BucketUse] | None = None  # the running step's
+    is_plain: bool = False  # the step is no engine's, so it does not show that warm-up is over
 
 
 class Task:

@@ -34,6 +34,18 @@ class Step:
     wait: CompileWait | None = None
     buckets: Sequence[facts.BucketUse] = ()
 
+    @property
+    def tokens(self) -> int:
+        return (self.scheduled.prefill_tokens or 0) + (self.scheduled.decode_tokens or 0)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.scheduled.prefill_tokens is None
+
+    def describe(self) -> dict[str, AttributeValue]:
+        size: dict[str, AttributeValue] = {} if self.scheduled.size is None else {attr.BATCH_SIZE: self.scheduled.size}
+        return size if self.is_plain else {**size, attr.BATCH_TOKENS: self.tokens, **id_list(self.requests)}
+
 
 @dataclass
 class Preemption:
@@ -103,9 +115,11 @@ class Steps:
         self.in_flight[fact.number] = Step(fact, time, self._requests if len(self.batch) == fact.size else ())
         if len(self.in_flight) > MOST_IN_FLIGHT:
             self._finish(next(iter(self.in_flight)), None)
-        self._metrics.record(metric.STEP_REQUESTS, self._engine.labels, fact.size)
+        if fact.size is not None:
+            self._metrics.record(metric.STEP_REQUESTS, self._engine.labels, fact.size)
         for phase, tokens in ("prefill", fact.prefill_tokens), ("decode", fact.decode_tokens):
-            self._metrics.add(metric.STEP_TOKENS, self._engine.labelled((attr.PHASE, phase)), tokens)
+            if tokens is not None:
+                self._metrics.add(metric.STEP_TOKENS, self._engine.labelled((attr.PHASE, phase)), tokens)
 
     def executed(self, fact: facts.StepExecuted) -> None:
         if step := self.in_flight.get(fact.number):
@@ -114,7 +128,7 @@ class Steps:
             if fact.buckets and not step.buckets:  # every rank pads alike
                 step.buckets = fact.buckets
                 self.coverage.used(fact.buckets)
-            if fact.error is not None:
+            if fact.error is not None or step.is_plain:
                 step.error = fact.error
                 self._finish(fact.number, fact.end)
 
@@ -162,15 +176,11 @@ class Steps:
         self._metrics.record(metric.STEP_DURATION, self._engine.labels, (end - start) / 1e9, step_ids)
         if kept and step_ids:
             scheduled = step.scheduled
-            attributes = self._engine.attributes | {
-                attr.STEP_NUMBER: number,
-                attr.STEP_KEPT: kept,
-                attr.BATCH_SIZE: scheduled.size,
-                attr.BATCH_TOKENS: scheduled.prefill_tokens + scheduled.decode_tokens,
-                attr.PREFILL_TOKENS: scheduled.prefill_tokens,
-                attr.DECODE_TOKENS: scheduled.decode_tokens,
-                **id_list(step.requests),
-            }
+            attributes = self._engine.attributes | step.describe()
+            attributes |= {attr.STEP_NUMBER: number, attr.STEP_KEPT: kept}
+            if scheduled.prefill_tokens is not None and scheduled.decode_tokens is not None:
+                attributes[attr.PREFILL_TOKENS] = scheduled.prefill_tokens
+                attributes[attr.DECODE_TOKENS] = scheduled.decode_tokens
             if step.compiles:
                 attributes[attr.COMPILE_COUNT] = step.compiles
             if any(shape for _, shape, _, _ in step.buckets):
@@ -185,7 +195,7 @@ class Steps:
         if not self.sends_spans:
             return None
         scheduled = step.scheduled
-        is_outlier = self._outliers.includes(scheduled.prefill_tokens + scheduled.decode_tokens, duration)
+        is_outlier = self._outliers.includes(step.tokens or scheduled.size or 0, duration)
         if step.compiles:
             return "error" if step.error else "compile"  # never capped: the compile's span needs its parent
         preempted = self._preemptions and self._preemptions[0].fact.step <= scheduled.number

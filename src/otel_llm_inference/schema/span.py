@@ -32,6 +32,7 @@ KV_CACHE_INIT = span(
     attr.KV_BYTES,
     attr.KV_LAYOUT,
     attr.KV_LAYOUT_SOURCE,
+    attr.HOST_BLOCKS,
 )
 SCHEDULER_INIT = span(
     "scheduler.init",

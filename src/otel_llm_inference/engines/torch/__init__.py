@@ -1,5 +1,15 @@
-"""torch: its compilers, whichever engine uses them."""
+"""torch: its compilers, whichever engine uses them, and compiled modules where there is no engine."""
 
-from otel_llm_inference.engines.torch import compile, cuda_graphs, graphs, parts
+from typing import Any
 
-HOOKS = [*compile.HOOKS, *graphs.HOOKS, *parts.HOOKS, *cuda_graphs.HOOKS]
+from otel_llm_inference.engines.torch import compile, cuda_graphs, graphs, parts, steps
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Hook
+
+HOOKS = [*compile.HOOKS, *graphs.HOOKS, *parts.HOOKS, *cuda_graphs.HOOKS, *steps.HOOKS]
+
+
+def hooks_for(package: Any) -> list[Hook]:
+    # After a graph break, Dynamo would otherwise compile a hook's own frames.
+    patcher.when_imported("torch._dynamo", "torch.skip", lambda dynamo: dynamo.trace_rules.add("otel_llm_inference"))
+    return HOOKS

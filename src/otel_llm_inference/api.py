@@ -1,0 +1,153 @@
+"""For engines that have no adapter. With instrumentation off, every call here does nothing.
+
+Nothing here raises: a mistake in the arguments is logged once, with its cause.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
+from typing import Any, Literal
+
+from otel_llm_inference import launch
+from otel_llm_inference.engines.custom import CustomEngine
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call
+from otel_llm_inference.probes import place, startup
+from otel_llm_inference.probes import warmup as phases
+from otel_llm_inference.schema import attr, registry, span
+
+_NONE: Mapping[str, int] = MappingProxyType({})
+_UNLOCKED = nullcontext()
+
+
+@contextmanager
+def _watching(name: str, reader: Callable[[Call], Around], lock: AbstractContextManager[Any]) -> Iterator[None]:
+    if not launch.is_on():
+        yield
+        return
+    call = Call(None, (), {}, {})
+    rest = reader(call)
+    with lock:
+        is_watched = guard(name).run(next, rest, call) is None
+    try:
+        yield
+    except BaseException as error:
+        call.error = error
+        raise
+    finally:
+        if is_watched:
+            with lock:
+                guard(name).run(next, rest, None)
+        call.error = None
+
+
+def _warm_up(call: Call, engine: CustomEngine | None) -> Around:
+    is_first = engine is None and startup.stage == "unknown"
+    if is_first:
+        startup.begin()
+    with startup.task(span.WARMUP, engine.key if engine else None, None) as task:
+        yield
+        task.error = call.error
+    if is_first:
+        startup.end(None, call.error)
+    elif engine is not None:
+        engine.ready(call.error)
+
+
+def warmup() -> AbstractContextManager[None]:
+    """Mark a plain torch program's warm-up. Compiles inside are `warmup`, and later ones are `serving`."""
+    return _watching("api.warmup", lambda call: _warm_up(call, None), _UNLOCKED)
+
+
+def warmup_phase(
+    phase: Literal["profile", "prefill", "decode", "capture", "sampler"],
+    *,
+    batch_size: int | None = None,
+    tokens: int | None = None,
+) -> AbstractContextManager[None]:
+    """Mark one part of the warm-up that the caller is inside."""
+
+    def reader(call: Call) -> Around:
+        if phase not in (allowed := registry.ATTRIBUTES[attr.PHASE].values):
+            raise ValueError(f"the phase {phase!r} is not one of {', '.join(allowed)}")
+        if place.current.get().task is None:
+            raise ValueError("warmup_phase() belongs inside warmup() or Engine.warmup()")
+        yield from phases.around(call, phase, batch_size, tokens)
+
+    return _watching("api.warmup_phase", reader, _UNLOCKED)
+
+
+class Engine:
+    """One scheduler and its KV cache. Any thread may call it; steps run one at a time.
+
+    Its start-up lasts until its first warm-up ends, or until its first request. In a forked child it
+    is a new engine, with the same KV cache size and no requests.
+    """
+
+    def __init__(self, name: str, *, model: str, version: str = "") -> None:
+        self._identity = name, model, version
+        self._cache: tuple[int, int, int, int] | None = None
+        self._pid = 0
+        self._books: CustomEngine | None = None
+        self._lock = threading.RLock()
+        self._tell("engine", CustomEngine.start)
+
+    def warmup(self) -> AbstractContextManager[None]:
+        """Compiles inside are `warmup`. It may be entered again later."""
+        return _watching("api.warmup", lambda call: _warm_up(call, self._open()), _UNLOCKED)
+
+    def set_kv_cache(self, *, blocks: int, block_size: int, block_bytes: int, host_blocks: int = 0) -> None:
+        """Declare the pools. `block_size` is in tokens; `host_blocks` is the room for swapped blocks."""
+        self._tell("set_kv_cache", CustomEngine.set_kv_cache, blocks, block_size, block_bytes, host_blocks)
+        self._cache = blocks, block_size, block_bytes, host_blocks
+
+    def add_request(self, request_id: str, *, prompt_tokens: int, max_tokens: int | None = None) -> None:
+        """A request has arrived. Its trace joins the span that is active now."""
+        self._tell("add_request", CustomEngine.add_request, request_id, prompt_tokens, max_tokens)
+
+    def set_blocks(self, request_id: str, *, device: Iterable[int] = (), host: Iterable[int] = ()) -> None:
+        """The numbers of all the blocks that the request holds now. Call it when they change."""
+        self._tell("set_blocks", CustomEngine.set_blocks, request_id, device, host)
+
+    def preempt_request(self, request_id: str, *, swap: bool = False) -> None:
+        """The request leaves the batch and its device blocks. After a swap, give its host blocks."""
+        self._tell("preempt_request", CustomEngine.preempt_request, request_id, swap)
+
+    def finish_request(self, request_id: str, *, reason: str = "stop") -> None:
+        """The request ends and its blocks are free. The reason `error` marks its span as failed."""
+        self._tell("finish_request", CustomEngine.finish_request, request_id, reason)
+
+    def step(
+        self, *, prefill: Mapping[str, int] = _NONE, decode: Collection[str] = (), cached: Mapping[str, int] = _NONE
+    ) -> AbstractContextManager[None]:
+        """Wrap one forward pass.
+
+        `prefill` gives the prompt tokens that each request computes in it, and `cached` those that a request
+        joining the batch found in a prefix cache. Each request in `decode` gets one token, as does each
+        whose prefill ends here. Finish requests after the block.
+        """
+
+        def reader(call: Call) -> Around:
+            yield from self._open().step(call, prefill, decode, cached)
+
+        return _watching("api.step", reader, self._own_lock())
+
+    def _own_lock(self) -> AbstractContextManager[Any]:
+        if self._pid != os.getpid():
+            self._pid, self._books, self._lock = os.getpid(), None, threading.RLock()
+        return self._lock
+
+    def _open(self) -> CustomEngine:
+        with self._own_lock():
+            if self._books is None:
+                self._books = CustomEngine(*self._identity)
+                if self._cache is not None:
+                    self._books.set_kv_cache(*self._cache)
+            return self._books
+
+    def _tell(self, name: str, action: Callable[..., None], *arguments: object) -> None:
+        if launch.is_on():
+            with self._own_lock():
+                guard(f"api.{name}").run(lambda: action(self._open(), *arguments))
