@@ -1,4 +1,4 @@
-"""The `otel-llm-inference` command."""
+"""`otel-llm-inference run`."""
 
 import sys
 from contextlib import suppress
@@ -6,24 +6,10 @@ from pathlib import Path
 
 import click
 
-from otel_llm_inference.local.errors import CannotRun
-from otel_llm_inference.local.run import record
-from otel_llm_inference.log import printable
-from otel_llm_inference.version import __version__
+from otel_llm_inference.cli.failure import Failure
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="otel-llm-inference")
-def main() -> None:
-    """See inside an LLM inference engine, with no servers to set up.
-
-    \b
-    Example:
-      otel-llm-inference run -- python serve.py
-    """
-
-
-@main.command(context_settings={"allow_interspersed_args": False})
+@click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
@@ -50,11 +36,13 @@ def run(out: Path | None, max_megabytes: int, command: tuple[str, ...]) -> None:
       otel-llm-inference run -- python serve.py
       otel-llm-inference run --out slow-start -- vllm serve Qwen/Qwen3-0.6B
     """
+    from otel_llm_inference.local.errors import CannotRun
+    from otel_llm_inference.local.run import record
+
     try:
         outcome = record(command, out, max_megabytes << 20)
     except CannotRun as error:
-        click.echo(f"Error: {printable(str(error))}", err=True)
-        sys.exit(error.exit_code)
+        raise Failure(str(error), error.exit_code) from error
     with suppress(OSError):  # a terminal that has hung up must not cost the exit code
         click.echo(outcome.summary, err=True)
     sys.exit(outcome.exit_code)

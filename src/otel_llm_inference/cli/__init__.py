@@ -1,0 +1,17 @@
+"""The `otel-llm-inference` command. Each command has a module, which imports its work only when it is called."""
+
+import click
+
+from otel_llm_inference.cli.run import run
+from otel_llm_inference.version import __version__
+
+
+@click.group(commands=[run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="otel-llm-inference")
+def main() -> None:
+    """See inside an LLM inference engine, with no servers to set up.
+
+    \b
+    Example:
+      otel-llm-inference run -- python serve.py
+    """
