@@ -13,10 +13,11 @@ MOST_SIZES = 64
 class Shape(NamedTuple):
     sizes: Mapping[str, int]  # by the dimension's name
     text: Sequence[str]
+    dynamic: frozenset[str] = frozenset()  # compiled for any size, so never the cause of a later miss
 
 
 def _distance(new: Shape, old: Shape) -> tuple[int, int, float]:
-    shared = new.sizes.keys() & old.sizes.keys()
+    shared = (new.sizes.keys() & old.sizes.keys()) - old.dynamic
     gaps = [abs(math.log((new.sizes[name] + 1) / (old.sizes[name] + 1))) for name in shared]
     return len(new.sizes.keys() ^ old.sizes.keys()), sum(map(bool, gaps)), sum(gaps)
 
@@ -28,7 +29,7 @@ def explain(new: Shape, warmed: Sequence[Shape]) -> dict[str, AttributeValue]:
     differing = {
         name: {old.sizes[name] for old in warmed if name in old.sizes}
         for name, size in new.sizes.items()
-        if nearest.sizes.get(name, size) != size
+        if nearest.sizes.get(name, size) != size and name not in nearest.dynamic
     }
     if not differing:
         return {attr.NEAREST: list(nearest.text)}

@@ -18,15 +18,19 @@ _SOURCE_MARKS = re.compile(r"^[LG]_|_$")
 traced: WeakKeyDictionary[Compile, misses.Shape] = WeakKeyDictionary()
 
 
+def _name(node: Any) -> str:
+    return _SOURCE_MARKS.sub("", str(node.target))[-80:]
+
+
 def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
     torch = sys.modules["torch"]
-    names = [str(node.target) for node in graph.graph.nodes if node.op == "placeholder"]
+    nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
     tensors = {
-        _SOURCE_MARKS.sub("", name)[-80:]: example
-        for name, example in zip(names, examples, strict=False)
+        _name(node): example
+        for node, example in zip(nodes, examples, strict=False)
         if isinstance(example, torch.Tensor)
         and not isinstance(example, torch.nn.Parameter)
-        and not _WEIGHT.search(name)
+        and not _WEIGHT.search(str(node.target))
     }
     sizes = {
         f"{name}.shape[{at}]": known
@@ -34,7 +38,14 @@ def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
         for at, size in enumerate(tensor.shape)
         if isinstance(known := shapes.hinted(size), int)
     }
-    return misses.Shape(sizes, shapes.fold(shapes.describe(each.shape, each.dtype) for each in tensors.values()))
+    dynamic = frozenset(
+        f"{_name(node)}.shape[{at}]"
+        for node in nodes
+        for at, size in enumerate(getattr(node.meta.get("example_value"), "shape", ()))
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_number
+    )
+    text = shapes.fold(shapes.describe(each.shape, each.dtype) for each in tensors.values())
+    return misses.Shape(sizes, text, dynamic)
 
 
 def note_break(compile: Compile, cause: str, stack: Sequence[Any] | None) -> None:
