@@ -21,7 +21,7 @@ class HookChanged(NamedTuple):
 
 class EngineSeen(NamedTuple):
     engine: str  # the key that later facts use
-    instance: str  # shared by a front end and its data-parallel engines
+    instance: str  # shared by a front end and its data-parallel engines, or by lanes: batches that run side by side
     name: str
     version: str
     model: str
@@ -38,6 +38,7 @@ class StartupEnded(NamedTuple):
     trace_id: int
     engine: str | None
     error: Sequence[str] | None  # type and message, here and below
+    end: int | None = None  # if not now
 
 
 class TaskBegan(NamedTuple):
@@ -126,6 +127,7 @@ class StepCompleted(NamedTuple):
     joined: Sequence[str]
     left: Sequence[str]
     output_tokens: int
+    skipped: int = 0  # step numbers since its last step that went to the engine's other lanes
 
 
 class QueuesChanged(NamedTuple):
@@ -147,7 +149,7 @@ class RequestReceived(NamedTuple):
 
     engine: str
     request: str
-    client_id: str
+    client_id: str | None
     arrival: int
     trace_headers: Mapping[str, str] | None
 
@@ -166,7 +168,7 @@ class RequestQueued(NamedTuple):
     engine: str
     request: str
     operation: str
-    prompt_tokens: int
+    prompt_tokens: int | None  # none if it is only told at the end
     max_tokens: int | None
 
 
@@ -190,6 +192,18 @@ class RequestPreempted(NamedTuple):
     largest_holder_blocks: int | None
 
 
+class RequestMeasured(NamedTuple):
+    """Told just before the end, by an engine that keeps its counts on the device. Its steps count no output."""
+
+    engine: str
+    request: str
+    prompt_tokens: int | None
+    output_tokens: int
+    last_token: int | None
+    device_bytes: int | None  # the most that it held
+    host_bytes: int | None
+
+
 class RequestFinished(NamedTuple):
     engine: str
     request: str
@@ -211,6 +225,14 @@ class PoolChanged(NamedTuple):
     free: int
     reserved: int
     fill: float | None = None
+
+
+class CacheBytesChanged(NamedTuple):
+    """A cache that has no blocks and no limit."""
+
+    engine: str
+    device: int
+    host: int | None
 
 
 class HoldingsChanged(NamedTuple):
@@ -246,8 +268,10 @@ Fact = (
     | RequestQueued
     | RequestAdmitted
     | RequestPreempted
+    | RequestMeasured
     | RequestFinished
     | PoolChanged
+    | CacheBytesChanged
     | HoldingsChanged
     | BlocksMoved
 )

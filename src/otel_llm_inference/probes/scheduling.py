@@ -25,7 +25,7 @@ class SchedulerProbe:
     def __init__(self, engine: str) -> None:
         self.engine = engine
         self.scheduled_steps = 0
-        self._completed_steps = 0
+        self._completed_steps = self._skipped = 0
         self._gaps = launch.gaps()
         self._peaks: dict[str, tuple[int, int]] = {}
         self._forget()
@@ -44,6 +44,11 @@ class SchedulerProbe:
         launch.emit(facts.Resynchronised(self.engine, list(live_requests)))
         return True
 
+    def skip_to(self, number: int) -> None:
+        """For a lane with no step in flight: its next has this number, and other lanes took those between."""
+        self._skipped = number - 1 - self.scheduled_steps
+        self.scheduled_steps = self._completed_steps = number - 1
+
     def step_scheduled(self, batch: list[str], prefill_tokens: int, decode_tokens: int) -> None:
         self.scheduled_steps += 1
         joined, left = self._batch.change(batch)
@@ -57,7 +62,7 @@ class SchedulerProbe:
         """Steps complete in the order in which they were scheduled."""
         self._completed_steps += 1
         joined, left = self._receivers.change(receivers)
-        launch.emit(facts.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens))
+        launch.emit(facts.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens, self._skipped))
 
     def queues(self, running: int, waiting: int, swapped: int | None = None) -> None:
         fact = facts.QueuesChanged(self.engine, running, waiting, swapped)
@@ -86,7 +91,7 @@ class SchedulerProbe:
                 (device, _, host), (most_device, most_host) = blocks[request], self._peaks[request]
                 self._peaks[request] = max(device, most_device), max(host, most_host)
 
-    def queued(self, request: str, operation: str, prompt_tokens: int, max_tokens: int | None) -> None:
+    def queued(self, request: str, operation: str, prompt_tokens: int | None, max_tokens: int | None) -> None:
         launch.emit(facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens))
         if launch.settings.log_requests:
             self._peaks[request] = 0, 0
@@ -115,11 +120,11 @@ class SchedulerProbe:
         launch.emit(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
         if request in self._peaks:
             device, host = self._peaks.pop(request)
+            on_host = f"peak CPU blocks {host}" if "host" in self._stated else "no CPU tier"
             logger.info(
-                "request %s finished (%s) after %d tokens: peak GPU blocks %d, %s",
+                "request %s finished (%s) after %d tokens%s",
                 printable(request[:200]),
                 reason,
                 output_tokens,
-                device,
-                f"peak CPU blocks {host}" if "host" in self._stated else "no CPU tier",
+                f": peak GPU blocks {device}, {on_host}" if "device" in self._stated else "",
             )

@@ -1,6 +1,7 @@
 """The start-up trace, which all of an engine's processes share, and this process's stage."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ IDS_VARIABLE = "_OTEL_LLM_INFERENCE_STARTUP"
 stage = "unknown"
 _root: SpanIds | None = None
 _first_of_process = True
+_first_request = threading.Lock()
 _import_clock: ImportClock | None = None
 # Work done before it was certain that an engine would start: span name -> start and end.
 _prelude: dict[str, tuple[int, int]] = {}
@@ -42,12 +44,15 @@ def _note_imports() -> None:
         _prelude[span.IMPORTS] = stretch
 
 
-def begin() -> SpanIds:
+def inherited() -> SpanIds | None:
+    return SpanIds(*map(int, os.environ[IDS_VARIABLE].split())) if IDS_VARIABLE in os.environ else None
+
+
+def begin(engine: str | None = None) -> SpanIds:
     """Say that an engine is starting, in this process or in the parent that started it."""
     global _root, _first_of_process, stage
     _note_imports()
-    if _root is None and IDS_VARIABLE in os.environ:
-        _root = SpanIds(*map(int, os.environ[IDS_VARIABLE].split()))
+    _root = _root or inherited()
     if _root is None:
         _root = ids.new_trace()
         starts = [time.monotonic_ns(), *(start for start, _ in _prelude.values())]
@@ -59,10 +64,20 @@ def begin() -> SpanIds:
     while _prelude:
         name, (start, end) = _prelude.popitem()
         done = ids.child_of(_root)
-        launch.emit(TaskBegan(*done, _root.span_id, name, start, None, None))
+        launch.emit(TaskBegan(*done, _root.span_id, name, start, engine, None))
         launch.emit(TaskEnded(done.span_id, end, {}, None))
     patcher.report_moved_modules()
     return _root
+
+
+def ready_since_loading(engine: str) -> None:
+    """For an engine with no start of its own, which is first seen at its first request, maybe much later."""
+    with _first_request:
+        if span.MODEL_LOAD in _prelude and _root is None:
+            loaded = _prelude[span.MODEL_LOAD][1]
+            launch.emit(StartupEnded(begin(engine).trace_id, engine, None, loaded))
+            forget()
+            serving()
 
 
 def serving() -> None:

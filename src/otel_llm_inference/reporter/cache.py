@@ -35,6 +35,7 @@ class Cache:
         self._holders: dict[str, Sequence[int]] = {}
         self._retained: dict[str, _Retained] = {}
         self._now = 0
+        self.bytes: facts.CacheBytesChanged | None = None
         self.moved: facts.BlocksMoved | None = None
         metrics.observe(self._observe)
 
@@ -92,6 +93,9 @@ class Cache:
         self._spans.send(span.KV_CACHE_RETAINED, ids.new_trace(), None, retained.since, time, attributes, links=links)
 
     def _observe(self) -> Iterator[Reading]:
+        for tier, size in zip(("device", "host"), self.bytes[1:] if self.bytes else (), strict=False):
+            if isinstance(size, int):
+                yield metric.KV_MEMORY_USAGE, self._engine.labelled((attr.TIER, tier), (attr.KV_STATE, "active")), size
         if not self._pools:
             return
         labelled, labels = self._engine.labelled, self._engine.labels

@@ -79,5 +79,8 @@ class Metrics:
                 values.setdefault(histogram, {})[labels] = copy
             for observer in self._observers:
                 for observed, labels, value in observer():
-                    values.setdefault(observed, {})[labels] = value
+                    series = values.setdefault(observed, {})
+                    # The lanes of one engine have the same labels, and each has its part of a total.
+                    rest = series.get(labels) if observed.kind == "up-down counter" else None
+                    series[labels] = value + rest if isinstance(rest, int | float) else value
         return values

@@ -31,7 +31,7 @@ class Outputs:
         # A known receiver without a first token is a new request that reuses an id.
         reused = [id for id in self._prefilling if id in self._receivers and self._is_new(id)]
         steady = len(self._receivers) - len(reused)
-        if steady and fact.number == self._last_number + 1:
+        if steady and fact.number == self._last_number + 1 + fact.skipped:
             example = self._requests.get(next(iter(self._receivers)))
             self._record_gap(time - self._last_time, example, steady)
         self._receivers.update(fact.joined)

@@ -32,6 +32,7 @@ class Request:
         self.client_id: str | None = None
         self.queued: facts.RequestQueued | None = None
         self.answered: facts.RequestAnswered | None = None
+        self.measured: facts.RequestMeasured | None = None
         self.finished: facts.RequestFinished | None = None
         self.end: int | None = None
         self.first_token: int | None = None
@@ -146,6 +147,12 @@ class Request:
                 attr.PREEMPTIONS: self.preemptions,
                 attr.COMPILE_WAIT_SECONDS: self._settle_waits(end),
                 **self._block_attributes(end),
+            }
+        if self.measured is not None:
+            known |= {
+                attr.INPUT_TOKENS: self.measured.prompt_tokens,
+                attr.DEVICE_BYTES_PEAK: self.measured.device_bytes,
+                attr.HOST_BYTES_PEAK: self.measured.host_bytes,
             }
         return self.engine.attributes | {key: value for key, value in known.items() if value is not None}
 

@@ -45,7 +45,7 @@ class Requests:
     def admitted(self, request: Request, fact: facts.RequestAdmitted, time: int) -> None:
         if request.first_step is None:
             request.first_step, request.cached_tokens = fact.step, fact.cached_tokens
-            self._count_tokens(request, "input", request.queued.prompt_tokens if request.queued else 0)
+            self._count_tokens(request, "input", (request.queued and request.queued.prompt_tokens) or 0)
             self._count_tokens(request, "cached", fact.cached_tokens)
         else:
             request.resume(fact.cached_tokens)
@@ -59,6 +59,11 @@ class Requests:
         request.preemptions += 1
         self._count_tokens(request, "recomputed", request.stop_computing(computed_tokens))
         request.enter(span.REQUEST_PREEMPTED, time, attributes)
+
+    def measured(self, request: Request, fact: facts.RequestMeasured) -> None:
+        request.measured = fact
+        self._count_tokens(request, "input", fact.prompt_tokens or 0)
+        self._count_tokens(request, "output", fact.output_tokens)
 
     def finished(self, request: Request, fact: facts.RequestFinished, time: int) -> None:
         request.finished = fact
@@ -129,7 +134,8 @@ class Requests:
         record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, request.ids)
         tokens = request.output_tokens or 0
         if request.first_token is not None and tokens > 1 and not failure and request.reason != "abort":
-            seconds = (end - request.first_token) / 1e9 / (tokens - 1)
+            last_token = (request.measured and request.measured.last_token) or end
+            seconds = max(0, last_token - request.first_token) / 1e9 / (tokens - 1)
             record(metric.TIME_PER_OUTPUT_TOKEN, labels, seconds, request.ids)
         for tier in request.engine.tiers:
             peak = request.occupancy.device_peak if tier == "device" else request.occupancy.host_peak

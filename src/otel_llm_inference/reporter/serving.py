@@ -35,6 +35,8 @@ class Serving:
                 self._outputs.step_completed(fact, time)
             case facts.PoolChanged():
                 self.cache.pool_changed(fact)
+            case facts.CacheBytesChanged():
+                self.cache.bytes = fact
             case facts.HoldingsChanged():
                 for id, blocks in fact.blocks.items():
                     self.cache.holding_changed(id, blocks, time)
@@ -70,6 +72,9 @@ class Serving:
                     self._outputs.expect(fact.request, fact.step)
             case facts.RequestPreempted():
                 self._preempted(fact, time)
+            case facts.RequestMeasured():
+                if measured := self._request(fact.request):
+                    self.requests.measured(measured, fact)
             case facts.RequestFinished():
                 self._finished(fact, time)
 

@@ -1,5 +1,6 @@
 """The start-up trace: its root, and the tasks under it."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from otel_llm_inference.reporter.engine import Engine, whereabouts
 from otel_llm_inference.reporter.metrics import Metrics
 from otel_llm_inference.reporter.spans import UNFINISHED, Spans
 from otel_llm_inference.schema import attr, metric, span
+
+MOST_REMEMBERED = 256  # a program may start an engine for each batch
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Startups:
         self._engines = engines
         self._startups: dict[int, _Startup] = {}
         self._tasks: dict[int, _Task] = {}
-        self._over: set[int] = set()
+        self._over: deque[int] = deque(maxlen=MOST_REMEMBERED)
 
     def is_open(self, task_id: int | None) -> bool:
         return task_id in self._tasks
@@ -48,7 +51,7 @@ class Startups:
     def ended(self, fact: facts.StartupEnded, time: int, pid: int) -> None:
         if startup := self._startups.get(fact.trace_id):  # with several front ends, the first to be ready
             startup.engine = fact.engine or startup.engine
-            self._close(startup, time, fact.error)
+            self._close(startup, fact.end or time, fact.error)
 
     def task_began(self, fact: facts.TaskBegan, time: int, pid: int) -> None:
         self._tasks[fact.span_id] = _Task(fact, pid)
@@ -89,7 +92,7 @@ class Startups:
 
     def _close(self, startup: _Startup, time: int, error: Sequence[str] | None) -> None:
         began = self._startups.pop(startup.began.trace_id).began
-        self._over.add(began.trace_id)
+        self._over.append(began.trace_id)
         engine = self._engines.get(startup.engine or "")
         attributes = {**engine.attributes, attr.ENGINE_VERSION: engine.version} if engine else {}
         self._spans.send(
