@@ -22,7 +22,9 @@ PADDED_SIZE = attribute("batch.padded_size", "int", "Rows in the batch after pad
 PADDING_TOKENS = attribute("batch.padding_tokens", "int", "Tokens computed for padding alone.")
 BLOCK_REFERENCES = attribute("batch.block_references", "int", "Entries in the padded batch's block tables.")
 DISTINCT_BLOCKS = attribute("batch.distinct_blocks", "int", "Different blocks among them.")
-PADDING_BLOCKS = attribute("batch.padding_blocks", "int", "Entries that came from padding rows; 0 when all is well.")
+PADDING_BLOCKS = attribute(
+    "batch.padding_blocks", "int", "Entries that came from padding rows; sound padding has at most one a row."
+)
 
 BUCKET_FAMILY = attribute("bucket.family", "string", "A set of buckets, such as `prefill` or `decode`.")
 BUCKET_SHAPE = attribute("bucket.shape", "string", "Such as `batch=4 query=1`. In metrics, `other` past 64 of them.")
