@@ -26,31 +26,38 @@ class StoreProducer(export.MetricProducer):
         self._wants_exemplars = os.environ.get("OTEL_METRICS_EXEMPLAR_FILTER", "").strip() != "always_off"
         self._last: Snapshot = {}
         self._last_time = 0
+        self._starts: dict[tuple[Metric, Labels], int] = {}
 
     def produce(self, timeout_millis: float = 10_000) -> Iterable[export.ScopeMetrics]:
         store = self._find_store()
         if store is None:
             return []
         if store.start_time > self._last_time:
-            self._last, self._last_time = {}, store.start_time
+            self._last, self._starts, self._last_time = {}, {}, store.start_time
         now, snapshot = time.time_ns(), store.snapshot()
+        # A series starts at the export before its first. A backend that puts a zero there then counts its first
+        # values in rates, however long after start-up they come.
+        keys = [(each, labels) for each, series in snapshot.items() for labels in series]
+        self._starts = {key: self._starts.get(key, self._last_time) for key in keys}
         metrics = [
-            export.Metric(each.name, each.description, each.unit, self._data(each, series, store.start_time, now))
+            export.Metric(each.name, each.description, each.unit, self._data(each, series, now))
             for each, series in snapshot.items()
         ]
         self._last, self._last_time = snapshot, now
         return [export.ScopeMetrics(_SCOPE, metrics, "")] if metrics else []
 
     def _data(
-        self, metric: Metric, series: dict[Labels, float | Distribution], start: int, now: int
+        self, metric: Metric, series: dict[Labels, float | Distribution], now: int
     ) -> export.Sum | export.Gauge | export.Histogram:
         temporality = AggregationTemporality.CUMULATIVE
         earlier: dict[Labels, float | Distribution] = {}
-        if self._wants_deltas and metric.kind in ("counter", "histogram"):
-            temporality, earlier, start = AggregationTemporality.DELTA, self._last.get(metric, {}), self._last_time
+        as_deltas = self._wants_deltas and metric.kind in ("counter", "histogram")
+        if as_deltas:
+            temporality, earlier = AggregationTemporality.DELTA, self._last.get(metric, {})
         numbers, distributions = [], []
         for labels, value in series.items():
             before = earlier.get(labels)
+            start = self._last_time if as_deltas else self._starts[metric, labels]
             if isinstance(value, Distribution):
                 since = before if isinstance(before, Distribution) else None
                 distributions.append(self._distribution(metric, labels, value, since, start, now))
