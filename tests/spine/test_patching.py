@@ -1,4 +1,6 @@
+import copy
 import importlib
+import pickle
 import sys
 
 import pytest
@@ -85,3 +87,15 @@ def test_a_moved_target_is_named_and_fails_no_import(load, caplog, options, caus
     assert load().Engine().step(1) == 1
     assert guard.states() == {"toy": "missing"}
     assert cause in caplog.text
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_hooked_methods_can_be_copied_and_pickled(load, duplicate):
+    seen = []
+    hook(lambda call: seen.append(call.instance))
+    engine = load().Engine()
+    engine.kept = engine.step
+    twin = duplicate(engine)
+    assert twin.kept("batch") == "batch"
+    assert duplicate(load().Engine.step)(engine, "batch") == "batch"
+    assert seen == [twin, engine]

@@ -12,6 +12,7 @@ import wrapt
 from otel_llm_inference.patching import guard as guards
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Hook, positions, watcher
+from otel_llm_inference.patching.wrapper import Wrapper
 
 _applied: dict[tuple[Any, Hook], tuple[str, Any]] = {}
 _awaited: set[Hook] = set()
@@ -73,7 +74,7 @@ def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
         _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
         return None
     wrapper = watcher(hook.reader, guard(hook.name), parameters, only)
-    handle = wrapt.wrap_function_wrapper(holder, path, wrapper)
+    handle = wrapt.wrap_object(holder, path, Wrapper, (wrapper,))
     guard(hook.name).applied()
     return handle
 
