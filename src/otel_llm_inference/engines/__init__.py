@@ -11,6 +11,7 @@ from otel_llm_inference.probes import startup
 # One whose hooks depend on the release also has `hooks_for(package)`.
 ADAPTERS = {
     "torch": f"{__name__}.torch",
+    "transformers": f"{__name__}.transformers",
     "triton": f"{__name__}.triton",
     "vllm": f"{__name__}.vllm",
     "vllm_gaudi": f"{__name__}.vllm.plugins.gaudi",

@@ -1,0 +1,26 @@
+"""Who asked for the work that the running code is about to hand to an engine."""
+
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from otel_llm_inference.facts import RequestReceived
+from otel_llm_inference.probes import front_end
+
+
+class Caller(NamedTuple):
+    client_id: str | None
+    arrival: int
+    trace_headers: Mapping[str, str] | None
+    announced_as: str | None = None  # the id under which another process has told of the request
+
+    def asks_for(self, engine: str, request: str) -> RequestReceived:
+        return RequestReceived(engine, request, self.client_id, self.arrival, self.trace_headers)
+
+
+from_server: ContextVar[Caller | None] = ContextVar("otel_llm_inference.transformers.caller", default=None)
+
+
+def current() -> Caller:
+    return from_server.get() or Caller(None, time.monotonic_ns(), front_end.caller_context(None))

@@ -1,0 +1,176 @@
+"""One `generate()` call: a batch that keeps its members from its first step to its last."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from otel_llm_inference import launch
+from otel_llm_inference.engines.transformers import cache_bytes, lanes, sequences
+from otel_llm_inference.engines.transformers.callers import Caller
+from otel_llm_inference.engines.transformers.lanes import Lane
+from otel_llm_inference.facts import CacheBytesChanged, RequestAnswered, RequestMeasured
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Call
+from otel_llm_inference.probes import startup
+
+MEASURE_NANOSECONDS = 250_000_000
+_ABORTS = ("_GenerationCancelled", "KeyboardInterrupt")
+_cache_guard = guard("transformers.generate.kv_cache")
+
+
+def borrow_lane(model: Any) -> Lane:
+    return lanes.borrow(model, "generate", as_one_engine=True)
+
+
+def _prompt(model: Any, input_ids: Any, config: Any, arguments: Mapping[str, Any]) -> tuple[int, Any]:
+    """The padded prompts' length, and their mask unless the engine has found it to be all ones."""
+    mask = arguments.get("attention_mask")
+    if mask is not None and mask.ndim == 2:
+        return mask.shape[1], mask
+    if model.config.is_encoder_decoder:
+        return arguments["encoder_outputs"][0].shape[1], None
+    embeddings = arguments.get("inputs_embeds")
+    given = input_ids.shape[1] if embeddings is None else embeddings.shape[1]
+    return max(given, getattr(config, "_mask_length", 0)), None
+
+
+class Generation:
+    def __init__(self, model: Any, call: Call, caller: Caller, has_beams: bool) -> None:
+        self.model = model
+        self.criteria = call["stopping_criteria"]
+        input_ids, config = call["input_ids"], call["generation_config"]
+        self._config = config
+        self._rows, self._start = input_ids.shape[:2]
+        self._beams = config.num_beams if has_beams else None
+        self._width, self._mask = _prompt(model, input_ids, config, call.kwargs)
+        self._most = config.max_length - self._start
+        self._cache, self._device_type = cache_bytes.find(call.kwargs), model.device.type
+        self._bytes: tuple[int, int | None] | None = None
+        self._measure_due = 0
+        self._verdicts: list[Any] = []
+        self._latest = input_ids
+        self._token_times: list[int] = []
+        self._has_sampled = self._is_admitted = False
+        self._step: tuple[Call, Iterator[None]] | None = None
+        count = self._rows // self._beams * config.num_return_sequences if self._beams else self._rows
+        self._lane = borrow_lane(model)
+        self._requests = self._announce(caller, count)
+
+    def _announce(self, caller: Caller, count: int) -> list[str]:
+        lane, probe = self._lane, self._lane.probe
+        startup.ready_since_loading(lane.key)
+        number = next(lane.call_numbers)
+        requests = [f"gen_{number}_{row}" for row in range(count)]
+        if caller.announced_as is not None:
+            requests[0] = caller.announced_as
+        probe.resynchronise(())
+        for request in requests:
+            if request != caller.announced_as:
+                launch.emit(caller.asks_for(lane.key, request))
+            probe.queued(request, "text_completion", None, self._most)
+        probe.queues(count, 0)
+        return requests
+
+    def inputs_ready(self, inputs: Mapping[str, Any]) -> None:
+        """A forward pass follows. An open step was a chunk of the prompt, and gave no token."""
+        self._end_step(None)
+        names = ("decoder_input_ids", "inputs_embeds", "input_ids")
+        length = next(inputs[name] for name in names if inputs.get(name) is not None).shape[1]
+        lane, probe = self._lane, self._lane.probe
+        if probe.resynchronise(self._requests):
+            probe.queues(len(self._requests), 0)
+        probe.skip_to(next(lane.step_numbers))
+        if not self._is_admitted:
+            self._is_admitted = True
+            sees_whole_prompt = self._config.prefill_chunk_size is None and not self.model.config.is_encoder_decoder
+            for request in self._requests:
+                probe.admitted(request, max(0, self._width - length) if sees_whole_prompt else 0)
+        prefill = 0 if self._token_times else min(length, self._width)
+        probe.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows)
+        lane.steps.number = probe.scheduled_steps - 1
+        lane.steps.begin()
+        outcome = Call(None, (), {}, {})
+        self._step = outcome, lane.steps.during(outcome, is_last=True)
+        next(self._step[1])
+
+    def judged(self, input_ids: Any, verdict: Any) -> None:
+        self._has_sampled, self._latest = True, input_ids
+        if self._beams is None and self._rows > 1:
+            self._verdicts.append(verdict)
+
+    def turn_ended(self) -> None:
+        if self._has_sampled:
+            self._end_step(None)
+
+    def _end_step(self, error: BaseException | None) -> None:
+        step, has_sampled, self._step, self._has_sampled = self._step, self._has_sampled, None, False
+        if step is None:
+            return
+        step[0].error = error
+        next(step[1], None)
+        step[0].error = None
+        self._lane.probe.step_completed(self._requests if has_sampled else [], 0)
+        now = time.monotonic_ns()
+        if has_sampled:
+            self._token_times.append(now)
+        if now >= self._measure_due:
+            self._measure_due = now + MEASURE_NANOSECONDS
+            _cache_guard.run(self._measure)
+
+    def _measure(self) -> None:
+        self._bytes = cache_bytes.measure(self._cache, self._device_type)
+        if self._bytes is not None:
+            launch.emit(CacheBytesChanged(self._lane.key, *self._bytes))
+
+    def end(self, result: Any, error: BaseException | None) -> None:
+        failure = None if error is None else type(error).__name__
+        self._end_step(None if failure in _ABORTS else error)
+        _cache_guard.run(self._measure)
+        if self._bytes is not None:
+            launch.emit(CacheBytesChanged(self._lane.key, 0, None if self._bytes[1] is None else 0))
+        tensors = guard("transformers.generate.sequences").run(self._tensors, result, error)
+        self._cache = self._latest = self._mask = None
+        self._verdicts = []
+        if tensors is None:
+            self._finish(failure, None)
+        else:
+            sequences.when_on_host(tensors, partial(self._finish, failure))
+
+    def _tensors(self, result: Any, error: BaseException | None) -> list[Any]:
+        whole = self._latest if error is not None else getattr(result, "sequences", result)
+        return [
+            whole[: len(self._requests), self._start :],
+            sys.modules["torch"].stack(self._verdicts, dim=1) if self._verdicts else None,
+            None if self._mask is None else self._mask.sum(dim=1),
+            self._config._eos_token_tensor,
+            self._config._pad_token_tensor,
+        ]
+
+    def _finish(self, failure: str | None, values: list[Any] | None) -> None:
+        lane, count = self._lane, len(self._requests)
+        try:
+            endings, prompts = self._outcomes(values)
+            shares = [None if size is None else size // count for size in self._bytes or (None, None)]
+            for request, (tokens, reason), prompt in zip(self._requests, endings, prompts, strict=True):
+                reason = reason if failure is None else "abort" if failure in _ABORTS else "error"
+                last_token = max(self._token_times[:tokens], default=None)
+                launch.emit(RequestMeasured(lane.key, request, prompt, tokens, last_token, shares[0], shares[1]))
+                launch.emit(RequestAnswered(lane.key, request, reason, tokens, failure if reason == "error" else None))
+                lane.probe.finished(request, reason, tokens, 0)
+            lane.probe.queues(0, 0)
+        finally:
+            lane.hand_back()
+
+    def _outcomes(self, values: list[Any] | None) -> tuple[list[sequences.Ending], list[int | None]]:
+        count = len(self._requests)
+        if values is None:
+            return [sequences.Ending(len(self._token_times), "stop")] * count, [None] * count
+        tokens, stops, prompts, end_ids, padding = values
+        prompts, end_ids = prompts or [self._width] * self._rows, set(end_ids or ())
+        if self._beams is None:
+            return sequences.of_rows(tokens, stops or [[]] * count, end_ids, self._most), prompts
+        prompts = [each for each in prompts[:: self._beams] for _ in range(self._config.num_return_sequences)]
+        padding = padding[0] if isinstance(padding, list) else padding
+        return sequences.of_beams(tokens, end_ids, padding, self._most), prompts

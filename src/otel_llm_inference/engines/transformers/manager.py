@@ -1,0 +1,78 @@
+"""A continuous-batching manager's life: built, warmed up, given requests, and run on its thread."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from otel_llm_inference.engines.transformers import scheduler, session
+from otel_llm_inference.engines.transformers.session import Session
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.probes import place, startup
+from otel_llm_inference.probes.place import Place
+
+_sessions: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
+
+
+def _build(call: Call) -> Around:
+    manager, own = call.instance, Session(call["model"], call["continuous_batching_config"])
+    weakref.finalize(manager, own.rest)
+    startup.begin(own.lane.key)
+    yield
+    if call.error is not None:
+        own.ready(call.error)
+        own.rest()
+        return
+    group = manager.distributed_helper
+    own.rank, own.ranks, own.is_driver = group.global_rank, group.tp_size, manager.is_tp_driver
+    _sessions[manager] = own
+    # Only here is it known both that the request was accepted and what its id is, before the loop can take it.
+    patcher.apply_to_object(manager.input_queue, [Hook("transformers.batching.submit", "put", partial(_submit, own))])
+
+
+def _submit(own: Session, call: Call) -> Around:
+    request = str(call.first.request_id)
+    own.submitted(request)
+    yield
+    if call.error is not None:
+        own.answered(request, "error", 0, type(call.error).__name__)
+        own.forget(request)
+
+
+@contextmanager
+def _at_work(own: Session) -> Iterator[None]:
+    ours, here = session.running.set(own), place.current.set(Place(own.lane.key, own.rank))
+    try:
+        yield
+    finally:
+        place.current.reset(here)
+        session.running.reset(ours)
+
+
+def _warm_up(call: Call) -> Around:
+    if own := _sessions.get(call.instance):
+        with _at_work(own):
+            yield
+        if call.error is not None:
+            own.ready(call.error)
+
+
+def _loop(call: Call) -> Around:
+    if own := _sessions.get(call.instance):
+        try:
+            with _at_work(own), scheduler.watching(own):
+                yield
+            own.ready(call.error or call.instance.background_thread_status.fatal_error)
+        finally:
+            own.rest()
+
+
+_MANAGER = "transformers.generation.continuous_batching.continuous_api:ContinuousBatchingManager"
+HOOKS = [
+    Hook("transformers.batching.manager", f"{_MANAGER}.__init__", _build, ("model", "continuous_batching_config")),
+    Hook("transformers.batching.prepare", f"{_MANAGER}.warmup", _warm_up),
+    Hook("transformers.batching.loop", f"{_MANAGER}._run_generation_loop", _loop),
+]

@@ -1,0 +1,234 @@
+"""The continuous-batching loop: steps, and each request's way through them. All of it is on one thread."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from otel_llm_inference.engines.transformers.batch import Batch, host_side
+from otel_llm_inference.engines.transformers.session import Session
+from otel_llm_inference.engines.transformers.tables import Tables
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call, Hook
+
+# The cache's classes change more than the rest, so its figures may fail alone.
+_cache_guard = guard("transformers.batching.kv_cache")
+
+
+def _prompt_tokens(state: Any) -> int:
+    """A soft reset moves the output so far into the prompt."""
+    return int(state._true_initial_tokens or len(state.initial_tokens))
+
+
+def _finish_reason(state: Any) -> str:
+    if state.status.name != "FINISHED":
+        return "abort"
+    return "stop" if state._eos_token_ids.intersection(state.generated_tokens[-1:]) else "length"
+
+
+class _Watch:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.lane = session.lane
+        self.probe = self.lane.probe
+        self.processor: Any = None
+        self.tables: Tables | None = None
+        self.live: dict[str, Any] = {}
+        self.awaiting_admission: set[str] = set()
+        self.prefilling: set[str] = set()
+        self.coming_back: set[str] = set()  # preempted, and about to be queued again
+        self.maybe_finished: dict[str, str | None] = {}  # with the error's type, if it failed
+        self.in_flight: deque[Batch] = deque()
+
+    def adopt(self, processor: Any) -> None:
+        self.processor = processor
+        self.tables = _cache_guard.run(Tables, processor, self.lane)
+
+    def queue(self, state: Any) -> None:
+        id = str(state.request_id)
+        if id in self.coming_back:
+            self.coming_back.remove(id)
+        else:
+            self.session.taken(id)
+            self.probe.queued(id, "text_completion", _prompt_tokens(state), state.max_new_tokens)
+        self.live[id] = state
+        self.awaiting_admission.add(id)
+        if not state.is_cpu_offloaded:
+            self.prefilling.add(id)
+
+    def schedule(self, batch: Batch) -> None:
+        for id, entry in batch.among(self.awaiting_admission):
+            self.awaiting_admission.remove(id)
+            self.probe.admitted(id, entry.state.position_offset - entry.query_length)
+            if self.tables is not None:
+                self.tables.left_host(id, is_restored=True)
+        prefill_tokens = 0
+        for id, entry in batch.among(self.prefilling):
+            prefill_tokens += entry.query_length
+            if entry.has_new_token:
+                self.prefilling.remove(id)
+        self.in_flight.append(batch)
+        self.probe.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens)
+
+    def abandon_steps(self) -> None:
+        """These failed, or ran ahead for requests that have since ended."""
+        while self.in_flight:
+            self.in_flight.popleft()
+            self.probe.step_completed([], 0)
+
+    def settle(self) -> None:
+        """Holdings go first: what a request holds when its end is reported counts as retained."""
+        scheduler, offloader = self.processor.scheduler, self.processor.offloading_manager
+        ended = {}
+        while self.maybe_finished:
+            id, error_type = self.maybe_finished.popitem()
+            key = self.live[id].request_id if id in self.live else None
+            if key is not None and key not in scheduler.active_requests and key not in scheduler.waiting_requests:
+                ended[id] = error_type
+        if self.tables is not None:
+            for id in ended:
+                self.tables.left_host(id, is_restored=False)
+            _cache_guard.run(self.tables.report)
+        for id, error_type in ended.items():
+            self._finish(id, error_type)
+        swapped = len(offloader._request_id_to_cpu_blocks)
+        running, waiting = len(scheduler.active_requests), len(scheduler.waiting_requests) - swapped
+        self.probe.queues(running, waiting, None if offloader._cpu_pool is None else swapped)
+
+    def _finish(self, id: str, error_type: str | None) -> None:
+        state = self.live.pop(id)
+        self.awaiting_admission.discard(id)
+        self.prefilling.discard(id)
+        reason = "error" if error_type else _finish_reason(state)
+        tokens = len(state.initial_tokens) + len(state.generated_tokens) - _prompt_tokens(state)
+        self.session.answered(id, reason, tokens, error_type)
+        self.probe.finished(id, reason, tokens, state.position_offset)
+        self.session.forget(id)
+
+
+_current: ContextVar[_Watch | None] = ContextVar("otel_llm_inference.transformers.watch", default=None)
+
+
+@contextmanager
+def watching(session: Session) -> Iterator[None]:
+    """With tensor parallelism every rank runs the scheduler, and the driver alone reports it."""
+    watch = _Watch(session)
+    token = _current.set(watch)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+    if watch.processor is not None:
+        watch.abandon_steps()
+        watch.settle()
+
+
+def _attached() -> _Watch | None:
+    watch = _current.get()
+    return watch if watch is not None and watch.processor is not None else None
+
+
+def _prepare(call: Call) -> Around:
+    if (watch := _current.get()) is None:
+        return
+    watch.session.ready(None)
+    if not watch.session.is_driver:
+        return
+    if watch.processor is None:
+        watch.adopt(call.instance)
+    if watch.probe.resynchronise(watch.live) and watch.tables is not None:
+        watch.tables.restate_all()
+    yield
+    if call.result:
+        watch.schedule(Batch(call.instance))
+    elif not call.instance.has_pending_requests():
+        watch.abandon_steps()
+    watch.settle()
+
+
+def _step(call: Call) -> Around:
+    if (watch := _attached()) is None or not watch.in_flight:
+        return
+    batch, lane = watch.in_flight[-1], watch.lane
+    lane.steps.begin()
+    for _ in lane.steps.during(call, is_last=True):
+        if batch.bucket is not None:
+            lane.buckets[batch.family].chosen(batch.bucket, None, batch.bucket[0] - batch.tokens)
+        yield
+
+
+def _update(call: Call) -> Around:
+    if (watch := _attached()) is None:
+        return
+    scheduler, entries = call.instance.scheduler, host_side(call.instance.inputs_and_outputs).requests_in_batch
+    # With asynchronous batching this is the step before the one that has just been launched.
+    batch = watch.in_flight.popleft() if watch.in_flight and watch.in_flight[0].entries is entries else None
+    lengths, forks = batch.output_lengths() if batch else [], bool(scheduler._requests_to_fork)
+    yield
+    if batch is not None:
+        watch.probe.step_completed(*batch.outcome(lengths))
+    for id, state in scheduler.active_requests.items() if forks else ():
+        if str(id) not in watch.live:
+            watch.queue(state)
+    watch.settle()
+
+
+def _add(call: Call) -> None:
+    if watch := _attached():
+        watch.queue(call.first)
+
+
+def _may_end(call: Call) -> None:
+    if watch := _attached():
+        watch.maybe_finished.setdefault(str(call.first), None)
+
+
+def _fail(call: Call) -> None:
+    if watch := _current.get():
+        id, error_type = str(call["state"].request_id), type(call["error"]).__name__
+        if id in watch.live:
+            watch.maybe_finished[id] = error_type
+        elif watch.session.is_driver:  # it never reached the scheduler
+            watch.session.answered(id, "error", 0, error_type)
+            watch.session.forget(id)
+
+
+def _preempt(call: Call) -> Around:
+    """Called with or without a host pool. Victims that it does not return are reset, to be computed again."""
+    if (watch := _attached()) is None:
+        return
+    tables = watch.tables
+    held = _cache_guard.run(tables.held_before, call["victim_block_tables"]) if tables is not None else None
+    yield
+    for state in call["victims"] if call.error is None else ():
+        is_swapped = state.request_id in call.result
+        watch.probe.preempted(str(state.request_id), "swap" if is_swapped else "recompute", state.position_offset, held)
+        watch.coming_back.add(str(state.request_id))
+        if is_swapped and tables is not None:
+            _cache_guard.run(tables.swapped_out, state.request_id)
+
+
+_PACKAGE = "transformers.generation.continuous_batching"
+_PROCESSOR = f"{_PACKAGE}.continuous_api:ContinuousBatchProcessor"
+_SCHEDULER = f"{_PACKAGE}.scheduler:Scheduler"
+HOOKS = [
+    Hook("transformers.batching.schedule", f"{_PROCESSOR}.prepare_next_batch", _prepare),
+    Hook("transformers.batching.step", f"{_PROCESSOR}._generation_step", _step),
+    Hook("transformers.batching.update", f"{_PROCESSOR}.update_batch", _update),
+    Hook("transformers.batching.add", f"{_SCHEDULER}.add_waiting_request", _add),
+    Hook("transformers.batching.finish", f"{_SCHEDULER}.finish_request", _may_end),
+    Hook("transformers.batching.cancel", f"{_SCHEDULER}.set_request_cancellation", _may_end),
+    Hook(
+        "transformers.batching.fail",
+        f"{_PACKAGE}.continuous_api:OutputRouter.fail_and_deliver",
+        _fail,
+        ("state", "error"),
+    ),
+    Hook(
+        "transformers.batching.preempt",
+        f"{_PACKAGE}.offloading_manager:OffloadingManager._offload_to_cpu",
+        _preempt,
+        ("victims", "victim_block_tables"),
+    ),
+]

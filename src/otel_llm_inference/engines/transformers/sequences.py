@@ -1,0 +1,65 @@
+"""What each sequence of a `generate()` call came to. That is in tensors, which no hook may wait for."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from otel_llm_inference.patching.guard import guard
+
+_guard = guard("transformers.generate.sequences")
+
+
+class Ending(NamedTuple):
+    tokens: int
+    reason: str
+
+
+def when_on_host(tensors: list[Any], then: Callable[[list[Any] | None], None]) -> None:
+    """Call `then` with the tensors as lists, or with none if they cannot be read, as after a device's failure."""
+    started = _guard.run(_start_copies, tensors)
+    if started is None:
+        then(None)
+    elif not started[1]:
+        then(_guard.run(_read, *started))
+    else:
+        threading.Thread(target=lambda: _guard.run(then, _guard.run(_read, *started)), name="otel-tokens").start()
+
+
+def _start_copies(tensors: list[Any]) -> tuple[list[Any], list[Any]]:
+    devices = {each.device for each in tensors if each is not None and not each.is_cpu}
+    copies = [None if each is None else each.to("cpu", non_blocking=True) for each in tensors]
+    return copies, [sys.modules["torch"].accelerator.current_stream(device).record_event() for device in devices]
+
+
+def _read(copies: list[Any], events: list[Any]) -> list[Any]:
+    for event in events:
+        event.synchronize()
+    return [None if each is None else each.tolist() for each in copies]
+
+
+def of_rows(tokens: list[list[int]], stops: list[list[bool]], end_ids: set[int], most: int | None) -> list[Ending]:
+    """`stops` has each row's verdict in each step. A row that has stopped goes on being computed, as padding."""
+    endings = []
+    for row, verdicts in zip(tokens, stops, strict=True):
+        count = min(len(row), verdicts.index(True) + 1) if len(tokens) > 1 and True in verdicts else len(row)
+        endings.append(_ending(row[:count], end_ids, most))
+    return endings
+
+
+def of_beams(tokens: list[list[int]], end_ids: set[int], padding: int | None, most: int | None) -> list[Ending]:
+    """The verdicts were on candidates, so the chosen sequences are read up to their end token or their padding."""
+    endings = []
+    for row in tokens:
+        count = min((row.index(end) + 1 for end in end_ids if end in row), default=None)
+        if count is None:
+            count = len(row)
+            while len(tokens) > 1 and count and row[count - 1] == padding:
+                count -= 1
+        endings.append(_ending(row[:count], end_ids, most))
+    return endings
+
+
+def _ending(row: list[int], end_ids: set[int], most: int | None) -> Ending:
+    ran_out = most is not None and len(row) >= most and not end_ids.intersection(row[-1:])
+    return Ending(len(row), "length" if ran_out else "stop")

@@ -1,0 +1,138 @@
+"""`transformers serve`: brings each request's id, arrival and trace from its HTTP handler to the engine.
+
+Up to 5.24 the engine is a thread of the server. From 5.25 it is a child process that knows requests by
+number, and the reporter joins the two sides: nothing is added to the messages between them.
+"""
+
+import os
+import time
+from collections import deque
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from otel_llm_inference import launch
+from otel_llm_inference.engines.transformers import callers, generation, lanes
+from otel_llm_inference.engines.transformers.callers import Caller
+from otel_llm_inference.facts import RequestAnswered
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.probes import front_end, startup
+
+# For further API servers, which are started after their one model's process.
+KEY_VARIABLE = "_OTEL_LLM_INFERENCE_SERVED_ENGINE"
+
+_keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by the queue to the model's process
+_client: ContextVar[Any] = ContextVar("otel_llm_inference.transformers.client", default=None)
+_waiting: WeakKeyDictionary[Any, deque[Caller | None]] = WeakKeyDictionary()  # by inference thread
+
+
+def _build_server(call: Call) -> Around:
+    """The router is inside all middleware, so the request has its id and any server span is active."""
+    yield
+    if call.error is None:
+        patcher.apply_to_object(call.result.router, [Hook("transformers.serve.request", "middleware_stack", _route)])
+
+
+def _route(call: Call) -> None:
+    scope = call.first
+    if scope["type"] == "http":
+        id = scope.get("state", {}).get("request_id")
+        if id is not None and scope["path"].endswith("/responses"):
+            id = f"resp_{id}"
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        callers.from_server.set(Caller(id, time.monotonic_ns(), front_end.caller_context(headers)))
+
+
+def _submit(call: Call) -> None:
+    _waiting.setdefault(call.instance, deque()).append(callers.from_server.get())
+
+
+def _run_thread(call: Call) -> None:
+    waiting = _waiting.setdefault(call.instance, deque())
+    patcher.apply_to_object(call.instance._queue, [Hook("transformers.serve.take", "get", partial(_take, waiting))])
+
+
+def _take(waiting: deque[Caller | None], call: Call) -> Around:
+    yield
+    callers.from_server.set(waiting.popleft() if waiting else None)
+
+
+def _key(trace_id: int, pid: int) -> str:
+    """Both sides know the model's process, and the start-up trace that it inherits."""
+    return f"{trace_id:032x}"[:12] + f"-{pid}"
+
+
+def _start_process(call: Call) -> Around:
+    root = startup.begin()
+    yield
+    if call.error is None:
+        startup.forget()  # the model's process says when it is ready
+        process, requests, _ = call.result
+        _keys[requests] = os.environ[KEY_VARIABLE] = _key(root.trace_id, process.pid)
+    else:
+        startup.end(None, call.error)
+
+
+def _send(call: Call) -> None:
+    _client.set(call.instance if call["method"] == "generate" else None)
+
+
+def _number(call: Call) -> Around:
+    yield
+    if (client := _client.get()) is not None and call.error is None:
+        key = _keys.get(client.requests_queue) or os.environ[KEY_VARIABLE]
+        launch.emit(callers.current().asks_for(key, str(call.result)))
+
+
+def _build_runner(call: Call) -> None:
+    if (root := startup.inherited()) is None:  # no server started this process
+        return
+    lanes.serve_as(_key(root.trace_id, os.getpid()))
+    if type(call.instance).__name__ == "GenerateRunner":  # with no manager, this is all of its start-up
+        lane = generation.borrow_lane(call["model"])
+        lane.hand_back()
+        startup.begin(lane.key)
+        startup.end(lane.key, None)
+
+
+def _run_requests(call: Call) -> None:
+    if lanes.served_key is not None:
+        hook = Hook("transformers.serve.take", "get", partial(_take_numbered, call.instance))
+        patcher.apply_to_object(call.instance.queue, [hook])
+
+
+def _take_numbered(runner: Any, call: Call) -> Around:
+    if (last := callers.from_server.get()) and last.announced_as is not None:  # it never came to a first step
+        launch.emit(RequestAnswered(lanes.served_key or "", last.announced_as, "error", 0))
+    callers.from_server.set(None)
+    yield
+    if call.error is None and call.result[1].__name__ == "generate_tokens":
+        number = call.result[0]
+        if number in runner.cancelled_request_ids:
+            launch.emit(RequestAnswered(lanes.served_key or "", str(number), "abort", 0))
+        else:
+            callers.from_server.set(Caller(None, time.monotonic_ns(), None, str(number)))
+
+
+def _refuse(call: Call) -> Around:
+    yield
+    if call.error is not None and lanes.served_key is not None:
+        launch.emit(RequestAnswered(lanes.served_key, str(call["request_id"]), "error", 0, type(call.error).__name__))
+
+
+_UTILS = "transformers.cli.serving.utils"
+_MODELS = "transformers.cli.serving.model_manager"
+HOOKS = [
+    Hook("transformers.serve", "transformers.cli.serving.server:build_server", _build_server),
+    Hook("transformers.serve.submit", f"{_UTILS}:InferenceThread.submit", _submit, optional=True),
+    Hook("transformers.serve.submit", f"{_UTILS}:InferenceThread.async_submit", _submit, optional=True),
+    Hook("transformers.serve.thread", f"{_UTILS}:InferenceThread._run", _run_thread, optional=True),
+    Hook("transformers.serve.start", f"{_MODELS}:EngineClient.start_process", _start_process, optional=True),
+    Hook("transformers.serve.send", f"{_MODELS}:EngineClient._send_request", _send, ("method",), optional=True),
+    Hook("transformers.serve.number", f"{_MODELS}:make_request_id", _number, optional=True),
+    Hook("transformers.serve.runner", f"{_UTILS}:GenerateRunner.__init__", _build_runner, ("model",), optional=True),
+    Hook("transformers.serve.thread", f"{_UTILS}:GenerateRunner._process_requests", _run_requests, optional=True),
+    Hook("transformers.serve.refuse", f"{_UTILS}:CBGenerateRunner.generate", _refuse, ("request_id",), optional=True),
+]
