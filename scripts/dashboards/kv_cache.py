@@ -1,0 +1,177 @@
+"""Who holds the KV cache?"""
+
+from grafana_foundation_sdk.builders import common
+from grafana_foundation_sdk.models.common import SortOrder, TooltipDisplayMode
+from panels import (
+    CPU,
+    GPU,
+    HARM,
+    REST,
+    WASTE,
+    Query,
+    chart,
+    events,
+    figure,
+    fixed,
+    jaeger_search,
+    line,
+    ranking,
+    spread,
+)
+from promql import INSTANCE, count_in, equals, in_latest_export, label, legend, rate, select, total
+
+from otel_llm_inference.schema import attr, metric
+
+DEVICE, HOST = equals(attr.TIER, "device"), equals(attr.TIER, "host")
+ACTIVE = equals(attr.KV_STATE, "active")
+NAMED, UNNAMED = (f'{label(attr.REQUEST_ID)}{test}"other"' for test in ("!=", "="))
+STATES = ("active", "cached", "free", "reserved")
+NO_HOST_TIER = "No CPU tier"
+TRACE = jaeger_search(
+    "Its trace in Jaeger, once it has finished",
+    None,
+    {attr.REQUEST_ID: attr.REQUEST_ID, "service.instance.id": INSTANCE},
+)
+
+
+def _share(tier: str, *states: str) -> str:
+    used = total(select(metric.KV_USAGE, tier, equals(attr.KV_STATE, *states)))
+    return f"{used} / ({total(select(metric.KV_LIMIT, tier))} > 0)"
+
+
+def _holders(tier: str) -> str:
+    return in_latest_export(metric.KV_REQUEST_USAGE, tier, NAMED) + " > 0"
+
+
+def _held(tier: str) -> str:
+    return total(in_latest_export(metric.KV_REQUEST_USAGE, tier))
+
+
+def _by_request(title: str, description: str, tier: str, *lines: Query, empty: str = "No data"):
+    requests = Query(_holders(tier), legend(attr.REQUEST_ID), TRACE)
+    rest = Query(total(select(metric.KV_REQUEST_USAGE, tier, UNNAMED)), "other", fixed(REST))
+    panel = chart(title, description, "none", requests, rest, *lines, stacked=True, empty=empty)
+    # Hundreds of ids would drown a legend, so the pointer names the one under it.
+    panel.tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.SINGLE).sort(SortOrder.NONE))
+    return panel.legend(common.VizLegendOptions().show_legend(False)).axis_label("blocks").decimals(0)
+
+
+def _states(title: str, description: str, tier: str, empty: str = "No data"):
+    queries = [
+        Query(total(select(metric.KV_USAGE, tier, equals(attr.KV_STATE, state))), state)
+        for state in ("reserved", "active", "cached", "free")
+    ]
+    return chart(title, description, "none", *queries, names=STATES, stacked=True, empty=empty).axis_label("blocks")
+
+
+PANELS = [
+    figure(
+        "GPU pool in use",
+        "Share of the GPU's blocks that requests hold or the engine reserves.",
+        "percentunit",
+        _share(DEVICE, "active", "reserved"),
+        {0.8: WASTE, 0.9: HARM},
+    ),
+    figure(
+        "CPU pool filled",
+        "Share of the CPU tier that holds swapped or offloaded blocks.",
+        "percentunit",
+        _share(HOST, "active", "cached"),
+    ).no_value(NO_HOST_TIER),
+    figure(
+        "Running",
+        "Requests that the scheduler is running.",
+        "none",
+        total(select(metric.REQUEST_ACTIVE, equals(attr.REQUEST_STATE, "running"))),
+    ),
+    figure(
+        "Waiting",
+        "Requests that are queued, preempted or swapped out.",
+        "none",
+        total(select(metric.REQUEST_ACTIVE, equals(attr.REQUEST_STATE, "waiting", "swapped"))),
+        {1: WASTE},
+    ),
+    figure(
+        "Preemptions in range",
+        "Times that a running request lost its blocks, in the time range shown.",
+        "none",
+        total(count_in("$__range", select(metric.PREEMPTIONS))),
+        {1: HARM},
+    ),
+    figure(
+        "Held by finished requests",
+        "GPU blocks that have outlived their request. A number that stays is a leak.",
+        "none",
+        total(select(metric.KV_RETAINED)),
+        {1: WASTE},
+    ),
+    _by_request(
+        "GPU blocks by request",
+        "One band a request, under the pool's dashed limit. A shared block is in each holder's band, "
+        "and once in the solid line. Click a band for its trace.",
+        DEVICE,
+        Query(total(select(metric.KV_USAGE, DEVICE, ACTIVE)), "in use", line("text")),
+        Query(total(select(metric.KV_LIMIT, DEVICE)) + " > 0", "limit", line(HARM, dashed=True)),
+    )
+    .span(16)
+    .height(10),
+    ranking(
+        "Largest holders now",
+        "The ten requests with most GPU blocks at the end of the time range. Click one for its trace.",
+        "none",
+        Query(f"sort_desc(topk(10, {_holders(DEVICE)}))", legend(attr.REQUEST_ID), TRACE),
+        GPU,
+        "No named request holds blocks",
+    ).height(10),
+    chart(
+        "GPU against CPU",
+        "Live requests' blocks on the GPU, and swapped or offloaded to the CPU, added over the requests.",
+        "none",
+        Query(_held(DEVICE), "GPU"),
+        Query(_held(HOST), "CPU"),
+        names=("GPU", "CPU"),
+    ).axis_label("blocks"),
+    events(
+        "Preemptions",
+        "Requests that lost their blocks: to be computed again, or swapped to the CPU.",
+        Query(
+            total(count_in("$__interval", select(metric.PREEMPTIONS)), attr.PREEMPTION_MODE),
+            legend(attr.PREEMPTION_MODE),
+        ),
+        names=("recompute", "swap"),
+    ),
+    chart(
+        "Swap traffic",
+        "Blocks copied each second between the GPU and the CPU.",
+        "suffix: blocks/s",
+        Query(total(rate(select(metric.KV_IO, equals(attr.DIRECTION, "to_host")))), "to CPU"),
+        Query(total(rate(select(metric.KV_IO, equals(attr.DIRECTION, "to_device")))), "to GPU"),
+        names=("to CPU", "to GPU"),
+        empty=NO_HOST_TIER,
+    ),
+    _states("GPU pool", "Every block by state. Cached blocks are free, but still hold a prefix.", DEVICE),
+    _states("CPU pool", "Every block of the CPU tier by state.", HOST, NO_HOST_TIER),
+    chart(
+        "Pool memory in use",
+        "Bytes in active GPU blocks, and in CPU blocks that hold anything, over all ranks.",
+        "bytes",
+        Query(total(select(metric.KV_MEMORY_USAGE, DEVICE, ACTIVE)), "GPU"),
+        Query(total(select(metric.KV_MEMORY_USAGE, HOST, equals(attr.KV_STATE, "active", "cached"))), "CPU"),
+        Query(total(select(metric.KV_MEMORY_LIMIT, DEVICE)) + " > 0", "GPU limit", line(GPU, dashed=True)),
+        Query(total(select(metric.KV_MEMORY_LIMIT, HOST)) + " > 0", "CPU limit", line(CPU, dashed=True)),
+        names=("GPU", "CPU"),
+    ),
+    _by_request(
+        "CPU blocks by request",
+        "Each live request's blocks that are swapped or offloaded to the CPU. Click a band for its trace.",
+        HOST,
+        empty=NO_HOST_TIER,
+    ).span(12),
+    spread(
+        "Peak GPU blocks of a request",
+        "The most blocks that each request held, as it finishes. A diamond opens that request's trace.",
+        "none",
+        metric.KV_REQUEST_PEAK,
+        DEVICE,
+    ).span(12),
+]

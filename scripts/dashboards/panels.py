@@ -1,0 +1,151 @@
+"""The kinds of panel, the colours and the links that all dashboards share."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import promql
+from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as model
+
+from otel_llm_inference.schema.registry import Metric
+
+PROMETHEUS = options.DataSourceRef("prometheus", "prometheus")
+JAEGER = "http://localhost:16686"
+
+# Blue is the GPU at work and purple the CPU. Green is room to spare, orange is waiting or waste, red is harm.
+GPU, CPU, ROOM, WASTE, HARM, REST = "blue", "purple", "green", "orange", "red", "#8e8e8e"
+COLOURS = {
+    **dict.fromkeys(("GPU", "to GPU", "active", "running", "used", "decode", "output", "p50"), GPU),
+    **dict.fromkeys(("CPU", "to CPU", "swapped", "swap"), CPU),
+    **dict.fromkeys(("cached", "resumed", "prefill", "input"), "super-light-blue"),
+    **dict.fromkeys(("waiting", "unused", "padding"), WASTE),
+    **dict.fromkeys(("serving", "missed", "recompute", "recomputed", "failed", "stopped", "missing"), HARM),
+    **dict.fromkeys(("reserved", "warmup"), REST),
+    "free": ROOM,
+    "p95": "light-blue",
+    "p99": "super-light-blue",
+}
+
+Style = Mapping[str, object]
+
+
+def fixed(colour: str) -> Style:
+    return {"color": {"mode": "fixed", "fixedColor": colour}}
+
+
+def line(colour: str, dashed: bool = False) -> Style:
+    """A plain line over a stack, and no part of it."""
+    return {
+        **fixed(colour),
+        "custom.stacking": {"mode": "none"},
+        "custom.fillOpacity": 0,
+        "custom.lineWidth": 2,
+        "custom.lineStyle": {"fill": "dash", "dash": [10, 10]} if dashed else {"fill": "solid"},
+    }
+
+
+def jaeger_search(title: str, operation: str | None, tags: Mapping[str, str]) -> Style:
+    """Links a series to the traces whose tags equal its labels.
+
+    Jaeger's `tag=key:value` needs no JSON, so percent-encoding alone keeps any request id a value.
+    """
+
+    def value(label: str) -> str:
+        return "${__field.labels." + promql.label(label) + ":percentencode}"
+
+    parameters = [f"service={value(promql.SERVICE)}", *([f"operation={operation}"] if operation else [])]
+    parameters += [f"tag={tag}:{value(label)}" for tag, label in tags.items()]
+    return {"links": [{"title": title, "url": f"{JAEGER}/search?{'&'.join(parameters)}", "targetBlank": True}]}
+
+
+@dataclass(frozen=True)
+class Query:
+    expression: str
+    legend: str = ""
+    style: Style | None = None  # applied by query, never by name: a request may be called anything
+    exemplars: bool = False
+
+
+def _properties(style: Style) -> list[model.DynamicConfigValue]:
+    return [model.DynamicConfigValue(key, value) for key, value in style.items()]
+
+
+def _fill(panel: Any, title: str, description: str, unit: str, queries: Sequence[Query], instant: bool) -> Any:
+    panel.title(title).description(description).unit(unit).datasource(PROMETHEUS).min(0)
+    for ref, query in zip("ABCDEFGH", queries, strict=False):
+        target = prometheus.Dataquery().ref_id(ref).datasource(PROMETHEUS).expr(query.expression)
+        target.legend_format(query.legend or title).exemplar(query.exemplars)
+        panel.with_target(target.instant() if instant else target.range())
+        if query.style:
+            panel.override_by_query(ref, _properties(query.style))
+    return panel
+
+
+def _colour(panel: Any, names: Sequence[str]) -> Any:
+    for name in names:
+        panel.override_by_name(name, _properties(fixed(COLOURS[name])))
+    return panel
+
+
+def _last_value() -> common.ReduceDataOptions:
+    return common.ReduceDataOptions().calcs(["lastNotNull"]).values(False)
+
+
+def figure(
+    title: str, description: str, unit: str, expression: str, limits: Mapping[float, str] | None = None
+) -> stat.Panel:
+    """One number. It takes a colour only from `limits`, so that colour in the top row means trouble."""
+    steps = [model.Threshold(None, "text"), *(model.Threshold(*limit) for limit in (limits or {}).items())]
+    panel = stat.Panel().span(4).height(3).graph_mode(options.BigValueGraphMode.NONE).reduce_options(_last_value())
+    panel.thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps)).no_value("n/a")
+    panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.THRESHOLDS))
+    return _fill(panel, title, description, unit, [Query(expression)], instant=True)
+
+
+def chart(
+    title: str,
+    description: str,
+    unit: str,
+    *queries: Query,
+    names: Sequence[str] = (),
+    stacked: bool = False,
+    empty: str = "No data",
+) -> timeseries.Panel:
+    panel = timeseries.Panel().span(8).height(8).no_value(empty).line_width(1).fill_opacity(60 if stacked else 0)
+    panel.legend(common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST))
+    panel.tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING))
+    # By name, so that a request keeps its colour while others come and go.
+    panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC_BY_NAME))
+    if stacked:
+        panel.stacking(common.StackingConfig().mode(options.StackingMode.NORMAL))
+        panel.line_interpolation(options.LineInterpolation.STEP_AFTER).show_points(options.VisibilityMode.NEVER)
+    return _colour(_fill(panel, title, description, unit, queries, instant=False), names)
+
+
+def events(title: str, description: str, *queries: Query, **settings: Any) -> timeseries.Panel:
+    """Counts of rare things, one bar an interval."""
+    panel = chart(title, description, "none", *queries, stacked=True, **settings)
+    return panel.draw_style(options.GraphDrawStyle.BARS).fill_opacity(100).decimals(0).max_data_points(120)
+
+
+def spread(title: str, description: str, unit: str, histogram: Metric, *matchers: str) -> timeseries.Panel:
+    """Percentiles, with exemplars. Grafana fetches those for only the first query on a metric."""
+    buckets = promql.rate(promql.select(histogram, *matchers, part="_bucket"))
+    queries = [Query(promql.quantile(at / 100, buckets), f"p{at}", exemplars=at == 99) for at in (99, 95, 50)]
+    return chart(title, description, unit, *queries, names=[query.legend for query in queries])
+
+
+def ranking(
+    title: str, description: str, unit: str, query: Query, colour: str, empty: str, names: Sequence[str] = ()
+) -> bargauge.Panel:
+    panel = bargauge.Panel().span(8).height(8).no_value(empty).reduce_options(_last_value())
+    panel.orientation(options.VizOrientation.HORIZONTAL).display_mode(options.BarGaugeDisplayMode.BASIC)
+    panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color(colour))
+    panel.sizing(options.BarGaugeSizing.MANUAL).min_viz_height(16).max_viz_height(32)
+    panel.name_placement(options.BarGaugeNamePlacement.LEFT)
+    # Without a display name, a lone bar is drawn with no name at all.
+    panel.display_name(re.sub(r"\{\{(\w+)\}\}", r"${__field.labels.\1}", query.legend))
+    return _colour(_fill(panel, title, description, unit, [query], instant=True), names)

@@ -1,0 +1,141 @@
+"""Are requests served well, and can these figures be trusted?"""
+
+from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, ranking, spread
+from promql import count_in, equals, label, last_in_range, legend, quantile, rate, select, total
+
+from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.schema.registry import Metric
+
+_FINISHED = select(metric.REQUEST_DURATION, part="_count")
+_FAILED = select(metric.REQUEST_DURATION, f'{label(attr.ERROR_TYPE)}!=""', part="_count")
+
+
+def _p95_in_range(histogram: Metric) -> str:
+    return quantile(0.95, count_in("$__range", select(histogram, part="_bucket")))
+
+
+PANELS = [
+    figure(
+        "Time to first token, p95",
+        "Over the time range shown, estimated from the histogram, which ends at 10 s.",
+        "s",
+        _p95_in_range(metric.TIME_TO_FIRST_TOKEN),
+    ),
+    figure(
+        "Time per token, p95",
+        "Over the time range shown, estimated from the histogram.",
+        "s",
+        _p95_in_range(metric.TIME_PER_OUTPUT_TOKEN),
+    ),
+    figure(
+        "Output now",
+        "Tokens generated each second.",
+        "suffix: tokens/s",
+        total(rate(select(metric.TOKENS, equals(attr.TOKEN_TYPE, "output")))),
+    ).decimals(0),
+    figure(
+        "Failed requests",
+        "Requests that ended in an error, in the time range shown.",
+        "none",
+        f"{total(count_in('$__range', _FAILED))} or 0 * {total(count_in('$__range', _FINISHED))}",
+        {1: HARM},
+    ),
+    figure(
+        "Stuck for",
+        "How long an engine has made no progress. Its `llm_inference.stall` span says where.",
+        "s",
+        f"max({select(metric.STALL_AGE)})",
+        {0.001: HARM},
+    ),
+    figure(
+        "Broken hooks",
+        "Hooks that are missing, failed or stopped. Above 0, some figures are absent.",
+        "none",
+        "sum({}) or 0 * sum({})".format(
+            select(metric.HOOK_STATUS, equals(attr.HOOK_STATE, "missing", "failed", "stopped"), has_model=False),
+            select(metric.HOOK_STATUS, has_model=False),
+        ),
+        {1: HARM},
+    ),
+    spread(
+        "Time to first token",
+        "From arrival, so with the queue. A diamond opens that request's trace.",
+        "s",
+        metric.TIME_TO_FIRST_TOKEN,
+    ),
+    spread(
+        "Time per output token",
+        "Each finished request's mean. A diamond opens that request's trace.",
+        "s",
+        metric.TIME_PER_OUTPUT_TOKEN,
+    ),
+    chart(
+        "Queue",
+        "Requests in the scheduler, by state.",
+        "none",
+        Query(total(select(metric.REQUEST_ACTIVE), attr.REQUEST_STATE), legend(attr.REQUEST_STATE)),
+        names=("running", "waiting", "swapped"),
+        stacked=True,
+    ).decimals(0),
+    chart(
+        "Throughput",
+        "Tokens computed each second. Prefill includes what is computed again after a preemption.",
+        "suffix: tokens/s",
+        Query(total(rate(select(metric.STEP_TOKENS)), attr.PHASE), legend(attr.PHASE)),
+        names=("prefill", "decode"),
+        stacked=True,
+    ),
+    spread("Step time", "Host time of a forward step. A diamond opens that step's trace.", "s", metric.STEP_DURATION),
+    chart(
+        "Batch size",
+        "Mean number of requests in a step.",
+        "none",
+        Query(
+            f"{total(rate(select(metric.STEP_REQUESTS, part='_sum')))}"
+            f" / ({total(rate(select(metric.STEP_REQUESTS, part='_count')))} > 0)",
+            "requests",
+            fixed(GPU),
+        ),
+    ),
+    spread(
+        "Gap between tokens",
+        "Every gap counts, so a pause that a request's mean hides shows here.",
+        "s",
+        metric.INTER_TOKEN_LATENCY,
+    ),
+    spread("Request duration", "From arrival to the end. A diamond opens that trace.", "s", metric.REQUEST_DURATION),
+    chart(
+        "Finished requests",
+        "Requests that end each second, and those of them that failed.",
+        "reqps",
+        Query(total(rate(_FINISHED)), "all", fixed(GPU)),
+        Query(total(rate(_FAILED)), "failed"),
+        names=("failed",),
+    ),
+    ranking(
+        "Our health: hooks that are not active",
+        "What each of these would report is absent. The engine's log says why.",
+        "none",
+        Query(
+            total(
+                last_in_range(
+                    select(metric.HOOK_STATUS, equals(attr.HOOK_STATE, "missing", "failed", "stopped"), has_model=False)
+                ),
+                attr.HOOK_NAME,
+                attr.HOOK_STATE,
+            ),
+            legend(attr.HOOK_NAME, attr.HOOK_STATE),
+        ),
+        HARM,
+        "None",
+    ).span(12),
+    events(
+        "Our health: telemetry dropped",
+        "Facts and spans that were lost or left out, by reason. `rate_cap` loses spans only, never counts.",
+        Query(
+            total(count_in("$__interval", select(metric.DROPPED, has_model=False)), attr.DROP_REASON),
+            legend(attr.DROP_REASON),
+            fixed(WASTE),
+        ),
+    ).span(12),
+]

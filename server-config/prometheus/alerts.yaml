@@ -1,0 +1,76 @@
+groups:
+  - name: llm-inference
+    rules:
+      # The second half is for a counter whose first sample is already above zero, which increase() cannot see.
+      - alert: CompileAfterWarmup
+        expr: |
+          group without (llm_inference_compile_kind, llm_inference_stage) (
+            increase(llm_inference_compiles_total{llm_inference_stage="serving"}[5m]) > 0
+            or (
+              last_over_time(llm_inference_compiles_total{llm_inference_stage="serving"}[5m]) > 0
+              unless last_over_time(llm_inference_compiles_total{llm_inference_stage="serving"}[1h] offset 5m)
+            )
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} compiled after warm-up."
+          runbook: docs/alerts.md#compileafterwarmup
+
+      - alert: PreemptionStorm
+        expr: sum without (llm_inference_preemption_mode) (rate(llm_inference_preemptions_total[2m])) * 60 > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }}
+            preempts {{ printf "%.0f" $value }} requests a minute.
+          runbook: docs/alerts.md#preemptionstorm
+
+      # Averages, because each preemption empties part of a full pool for a moment.
+      - alert: KVCacheExhausted
+        expr: |
+          sum without (llm_inference_tier, llm_inference_kv_cache_state) (avg_over_time(
+            llm_inference_kv_cache_usage{llm_inference_tier="device", llm_inference_kv_cache_state=~"active|reserved"}[2m]
+          ))
+          / sum without (llm_inference_tier) (avg_over_time(llm_inference_kv_cache_limit{llm_inference_tier="device"}[2m]))
+          > 0.9
+          and sum without (llm_inference_request_state) (avg_over_time(
+            llm_inference_request_active{llm_inference_request_state=~"waiting|swapped"}[2m]
+          )) >= 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The KV cache of {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }}
+            is {{ humanizePercentage $value }} full, and requests wait.
+          runbook: docs/alerts.md#kvcacheexhausted
+
+      - alert: KVCacheLeak
+        expr: llm_inference_kv_cache_retained > 0 and llm_inference_kv_cache_retained_age_seconds > 300
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Finished requests still hold {{ $value }} blocks
+            of {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }}.
+          runbook: docs/alerts.md#kvcacheleak
+
+      # The counter keeps the alert up after a stall that ended, or that took the engine with it.
+      - alert: EngineStalled
+        expr: |
+          group without (llm_inference_stall_kind) (
+            llm_inference_stall_age_seconds > 0 or increase(llm_inference_stalls_total[5m]) > 0
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} is stuck, or was in the last 5 minutes."
+          runbook: docs/alerts.md#enginestalled
+
+      - alert: HookBroken
+        expr: llm_inference_hook_status{llm_inference_hook_state!="active"} > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The hook {{ $labels.llm_inference_hook_name }} on {{ $labels.host_name }}
+            is in the state {{ $labels.llm_inference_hook_state }}, so some telemetry is absent.
+          runbook: docs/alerts.md#hookbroken
