@@ -30,6 +30,7 @@ class LLMInferenceConfigurator(_OTelSDKConfigurator):
             super()._configure(**kwargs)  # type: ignore[no-untyped-call]
         except Exception as error:  # raising would stop every instrumentor
             logger.warning("The OpenTelemetry SDK could not be set up: %s", error)
+        sdk_setup.quieten_exporters()
         _bound_shutdown()
 
 

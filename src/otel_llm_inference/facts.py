@@ -28,6 +28,23 @@ class EngineSeen(NamedTuple):
     data_parallel_rank: int = 0
 
 
+class EngineDescribed(NamedTuple):
+    engine: str
+    topic: str  # layout or settings
+    values: Attributes
+
+
+class EngineStopping(NamedTuple):
+    engine: str
+    error_type: str | None
+
+
+class ProcessEnding(NamedTuple):
+    """A process that ends without this was killed."""
+
+    error_type: str | None
+
+
 class StartupBegan(NamedTuple):
     trace_id: int
     span_id: int
@@ -135,6 +152,21 @@ class QueuesChanged(NamedTuple):
     running: int
     waiting: int
     swapped: int | None = None
+    is_resting: bool = False  # it is paused or asleep, or its requests wait for more input
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting or self.swapped) and not self.is_resting
+
+
+class RosterRestated(NamedTuple):
+    """Written now and then, so that the end of a journal can be read without its beginning."""
+
+    engine: str
+    batch: Sequence[str]
+    receivers: Sequence[str]
+    rows: Mapping[str, tuple[int | None, int, int, int]]  # prompt tokens, outputs, device and host blocks
+    outputs_are_tokens: bool
 
 
 class Resynchronised(NamedTuple):
@@ -179,6 +211,7 @@ class RequestAdmitted(NamedTuple):
     request: str
     step: int
     cached_tokens: int  # tokens that it does not have to compute
+    prompt_tokens: int | None = None
 
 
 class RequestPreempted(NamedTuple):
@@ -249,9 +282,12 @@ class BlocksMoved(NamedTuple):
 
 
 # These are kept outside the ring, because everything after them depends on them.
-LastingFact = HookChanged | EngineSeen | StartupBegan | StartupEnded | BlockSized
+LastingFact = HookChanged | EngineSeen | EngineDescribed | StartupBegan | StartupEnded | BlockSized
 Fact = (
     LastingFact
+    | EngineStopping
+    | ProcessEnding
+    | RosterRestated
     | TaskBegan
     | TaskEnded
     | CompileBegan

@@ -1,9 +1,12 @@
 """What the engine's processes and the reporter have in common when they set up an OpenTelemetry SDK."""
 
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable
+
+from otel_llm_inference.log import logger
 
 EXIT_SECONDS = 3.0
 
@@ -30,6 +33,25 @@ def service_is_named() -> bool:
 
 def is_disabled() -> bool:
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
+class _OnceAMinute(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._next = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() >= self._next:
+            self._next = time.monotonic() + 60
+            logger.warning("Telemetry is not getting through; is the collector up? %s", record.getMessage()[:400])
+
+
+def quieten_exporters() -> None:
+    """With the collector down, the exporters would fill the engine's log with a line for every retry."""
+    exporters = logging.getLogger("opentelemetry.exporter")
+    if not exporters.handlers:
+        exporters.addHandler(_OnceAMinute())
+        exporters.propagate = False
 
 
 def run_briefly(*jobs: Callable[[], object], seconds: float = EXIT_SECONDS) -> None:

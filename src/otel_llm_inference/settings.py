@@ -63,11 +63,21 @@ class Settings:
         description="Where spans and metrics are built. A thread shares the GIL of the launching process "
         "and ends with it.",
     )
+    stall_seconds: int = _whole_number(
+        30, 0, 86400, "How long a step may run, or requests wait with none run, before that is a stall. 0 turns it off."
+    )
+    blackbox_dir: str = _setting(
+        "",
+        "a folder",
+        os.path.abspath,
+        "Where the records of crashes and stalls are kept. The default is `otel-llm-inference.<uid>` in `$TMPDIR`, "
+        "or else in `/var/tmp`.",
+    )
     journal_dir: str = _setting(
         "",
         "a folder",
         os.path.abspath,
-        "Where each launch makes its private folder of journals. The default is the temporary folder.",
+        "Where each launch makes its private folder of journals. The default is the black box's folder.",
     )
     journal_megabytes: int = _whole_number(
         8, 1, 1024, "Size of each process's journal. Raise it if `llm_inference.dropped` counts overruns."

@@ -54,10 +54,13 @@ def wait_until(condition, what, seconds=PATIENCE_SECONDS):
 class Launch:
     """A running program. `launcher=False` runs it plain, though still with the collector's address."""
 
-    def __init__(self, folder, command, environment=None, variables=None, launcher=True, protocol="http/protobuf"):
+    def __init__(
+        self, folder, command, environment=None, variables=None, launcher=True, protocol="http/protobuf", fault=None
+    ):
         self.folder = folder
         self.journals = folder / "journals"
-        self.collector = Collector(protocol)
+        self.blackbox = folder / "blackbox"
+        self.collector = Collector(protocol, fault)
         self.telemetry = self.collector.telemetry
         programs = programs_of(environment)
         inherited = {key: value for key, value in os.environ.items() if "OTEL_" not in key}
@@ -69,6 +72,7 @@ class Launch:
             "PYTHONPATH": str(RIG) if environment == "vllm" else "",
             "OTEL_EXPORTER_OTLP_ENDPOINT": self.collector.endpoint,
             "OTEL_METRIC_EXPORT_INTERVAL": "250",
+            "OTEL_LLM_INFERENCE_BLACKBOX_DIR": str(self.blackbox),
             "OTEL_LLM_INFERENCE_JOURNAL_DIR": str(self.journals),
             **({} if protocol == "http/protobuf" else {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol}),
             **(variables or {}),

@@ -3,12 +3,17 @@
 Its options come from the engine's `additional_config`:
 
     buckets    batch sizes compiled in warm-up, through a torch.compile backend of its own
-    step_ms    device time of a step
+    step_ms    device time of a step; compile_seconds, that of a compile
     windows    a sliding window for each layer, or None for full attention
     fatal_size a batch of this many requests raises an error
+    hang_at    in this step the first rank keeps the GIL until the file `go` is in the truth folder
+    kill_at    in this step the first rank kills itself
     truth      a folder in which it writes what the scheduler told it
 """
 
+import ctypes
+import os
+import signal
 import time
 
 import torch
@@ -37,7 +42,7 @@ class RigWorker(WorkerBase):
     def load_model(self, **_):
         def rig_backend(graph, inputs):
             self.truth.compiled(inputs[0].shape)
-            time.sleep(COMPILE_SECONDS)
+            time.sleep(self.options.get("compile_seconds", COMPILE_SECONDS))
             return graph.forward
 
         if self.buckets:
@@ -68,6 +73,12 @@ class RigWorker(WorkerBase):
 
     def run_batch(self, output):
         size = len(output.num_scheduled_tokens)
+        step = len(self.truth.batches)
+        if step == self.options.get("hang_at") and self.rank == 0:
+            ctypes.PyDLL(None).system(f"until [ -e '{self.options['truth']}/go' ]; do sleep 0.1; done".encode())
+        if step == self.options.get("kill_at") and self.rank == 0:
+            self.truth.save()
+            os.kill(os.getpid(), signal.SIGKILL)
         if size == self.options.get("fatal_size"):
             self.truth.save()
             raise FloatingPointError(f"no kernel for a batch of {size}")

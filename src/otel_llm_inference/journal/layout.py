@@ -20,9 +20,13 @@ SUFFIX = ".journal"
 
 # The header is an array of 64-bit words, each of which is written in one store.
 MAGIC_WORD, VERSION_WORD, PID_WORD, CLOSED_WORD, GAPS_WORD, LASTING_HEAD_WORD, RING_HEAD_WORD = range(7)
+RING_BYTES_WORD, EPOCH_WORD, READ_SEQUENCE_WORD = range(7, 10)
+STACKS_ASKED_WORD, STACKS_GIVEN_WORD, TAKES_SIGNAL_WORD = range(10, 13)
+HEADER_WORDS = 13
 HEADER_BYTES = 4096
 LASTING_BYTES = 124 * 1024
 RING_OFFSET = HEADER_BYTES + LASTING_BYTES
+TAIL_BYTES = 1 << 20  # a black box keeps this much of the ring
 
 _MARK = b"\xfa\xc7"
 _FRONT = struct.Struct("<2sI")
@@ -59,5 +63,6 @@ def scan(data: bytes, position: int) -> Iterator[Record]:
             at = data.find(_MARK, at + 1)
             continue
         name, values = json.loads(data[body + _STAMP.size : end])
-        yield Record(time, sequence, _FACT_TYPES[name](*values))
+        if kind := _FACT_TYPES.get(name):  # a later release may have more facts, and more fields
+            yield Record(time, sequence, kind(*values[: len(kind._fields)]))
         at = data.find(_MARK, end)

@@ -17,22 +17,22 @@ class JournalReader:
             if os.fstat(self._fd).st_size <= layout.RING_OFFSET:
                 raise ValueError(f"{path} is too short to be a journal")
             self._map = mmap.mmap(self._fd, 0)
-            self._header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
-            if self._header[layout.MAGIC_WORD] != layout.MAGIC:
+            self.header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
+            if self.header[layout.MAGIC_WORD] != layout.MAGIC:
                 raise ValueError(f"{path} is not a journal")
-            if (version := self._header[layout.VERSION_WORD]) != layout.VERSION:
+            if (version := self.header[layout.VERSION_WORD]) != layout.VERSION:
                 raise ValueError(f"{path} has journal version {version}; this release reads {layout.VERSION}")
         except (OSError, ValueError):
             os.close(self._fd)
             raise
-        self.pid = self._header[layout.PID_WORD]
+        self.pid = self.header[layout.PID_WORD]
         self._ring_bytes = len(self._map) - layout.RING_OFFSET
         self._lasting_cursor = 0
         self._ring_cursor = 0
         self._sequence = 0
 
     def writer_gone(self) -> bool:
-        if self._header[layout.CLOSED_WORD]:
+        if self.header[layout.CLOSED_WORD]:
             return True
         if self.pid == os.getpid():
             return False  # a process never conflicts with its own lock
@@ -49,18 +49,20 @@ class JournalReader:
         lost = 0
         if records:
             lost = records[-1].sequence - self._sequence - len(records)
-            self._sequence = records[-1].sequence
-        if lost:
-            self._header[layout.GAPS_WORD] += 1
+            if lost:
+                self.header[layout.GAPS_WORD] += 1
+            if not self._sequence:  # what an earlier reporter has read is not lost
+                lost -= min(self.header[layout.READ_SEQUENCE_WORD], records[0].sequence - 1)
+            self._sequence = self.header[layout.READ_SEQUENCE_WORD] = records[-1].sequence
         return self._read_lasting() + records, lost
 
     def _read_lasting(self) -> list[Record]:
-        start, self._lasting_cursor = self._lasting_cursor, self._header[layout.LASTING_HEAD_WORD]
+        start, self._lasting_cursor = self._lasting_cursor, self.header[layout.LASTING_HEAD_WORD]
         data = self._map[layout.HEADER_BYTES + start : layout.HEADER_BYTES + self._lasting_cursor]
         return list(layout.scan(data, start))
 
     def _read_ring(self) -> list[Record]:
-        head = self._header[layout.RING_HEAD_WORD]
+        head = self.header[layout.RING_HEAD_WORD]
         position = max(self._ring_cursor, head - self._ring_bytes)
         self._ring_cursor = head
         start = layout.RING_OFFSET + position % self._ring_bytes
@@ -69,6 +71,6 @@ class JournalReader:
         return list(layout.scan(data, position))
 
     def close(self) -> None:
-        self._header.release()
+        self.header.release()
         self._map.close()
         os.close(self._fd)

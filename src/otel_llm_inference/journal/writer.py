@@ -23,10 +23,12 @@ class JournalWriter:
             # The kernel drops this lock when the process dies, however it dies, and a fork does not inherit it.
             fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._map = mmap.mmap(self._fd, size)
-            self._header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
-            self._header[layout.MAGIC_WORD] = layout.MAGIC
-            self._header[layout.VERSION_WORD] = layout.VERSION
-            self._header[layout.PID_WORD] = os.getpid()
+            self.header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
+            self.header[layout.MAGIC_WORD] = layout.MAGIC
+            self.header[layout.VERSION_WORD] = layout.VERSION
+            self.header[layout.PID_WORD] = os.getpid()
+            self.header[layout.RING_BYTES_WORD] = size - layout.RING_OFFSET
+            self.header[layout.EPOCH_WORD] = max(0, time.time_ns() - time.monotonic_ns())
             self.path = Path(draft + layout.SUFFIX)
             os.rename(draft, self.path)
         except OSError:
@@ -34,6 +36,7 @@ class JournalWriter:
             os.unlink(draft)
             raise
         self._ring_bytes = size - layout.RING_OFFSET
+        self._quarter_bytes = min(self._ring_bytes, layout.TAIL_BYTES) // 4
         self._sequence = 0
         self._lasting_sequence = 0
         # Re-entrant, because a signal handler or a finaliser can reach a hook in the middle of an append.
@@ -42,7 +45,12 @@ class JournalWriter:
     @property
     def gaps(self) -> int:
         """How often the reader has found records missing. After a change, restate what it must know."""
-        return self._header[layout.GAPS_WORD]
+        return self.header[layout.GAPS_WORD]
+
+    @property
+    def quarter(self) -> int:
+        """Counts quarters of what a black box would keep. When it changes, restate the roster."""
+        return self.header[layout.RING_HEAD_WORD] // self._quarter_bytes
 
     def append(self, fact: Fact) -> None:
         payload = layout.encode(fact)
@@ -50,7 +58,7 @@ class JournalWriter:
             if type(fact) in _LASTING_TYPES and self._append_lasting(payload):
                 return
             self._sequence += 1
-            head = self._header[layout.RING_HEAD_WORD]
+            head = self.header[layout.RING_HEAD_WORD]
             record = layout.frame(payload, self._sequence, time.monotonic_ns(), head)
             if len(record) > self._ring_bytes // 2:
                 return  # the reader counts the unused sequence number as a loss
@@ -61,22 +69,22 @@ class JournalWriter:
             else:
                 self._map[start:] = record[:room]
                 self._map[layout.RING_OFFSET : layout.RING_OFFSET + len(record) - room] = record[room:]
-            self._header[layout.RING_HEAD_WORD] = head + len(record)
+            self.header[layout.RING_HEAD_WORD] = head + len(record)
 
     def _append_lasting(self, payload: bytes) -> bool:
-        head = self._header[layout.LASTING_HEAD_WORD]
+        head = self.header[layout.LASTING_HEAD_WORD]
         record = layout.frame(payload, self._lasting_sequence + 1, time.monotonic_ns(), head)
         if head + len(record) > layout.LASTING_BYTES:
             return False
         start = layout.HEADER_BYTES + head
         self._map[start : start + len(record)] = record
         self._lasting_sequence += 1
-        self._header[layout.LASTING_HEAD_WORD] = head + len(record)
+        self.header[layout.LASTING_HEAD_WORD] = head + len(record)
         return True
 
     def close(self) -> None:
         """Tell the reader that this is the end. The mapping stays, since other threads may still append."""
-        self._header[layout.CLOSED_WORD] = 1
+        self.header[layout.CLOSED_WORD] = 1
         os.close(self._fd)
 
 

@@ -7,13 +7,18 @@ starts the reporter; its children find the folder through an inherited variable.
 import atexit
 import os
 import shutil
-import tempfile
+import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from otel_llm_inference.facts import BlockSized, EngineSeen, Fact, HookChanged
+from otel_llm_inference.blackbox import location
+from otel_llm_inference.facts import BlockSized, EngineDescribed, EngineSeen, Fact, HookChanged, ProcessEnding
 from otel_llm_inference.journal.writer import JournalWriter
+from otel_llm_inference.launch import folders
+from otel_llm_inference.launch.attendant import Attendant
+from otel_llm_inference.launch.reporter_process import ReporterProcess
 from otel_llm_inference.log import logger
 from otel_llm_inference.patching import guard
 from otel_llm_inference.settings import Settings
@@ -34,8 +39,9 @@ _providers: "tuple[TracerProvider | None, MeterProvider | None]" = (None, None)
 _may_join = False
 _writer: JournalWriter | None = None
 _reporter: _Reporter | None = None
+_attendant: Attendant | None = None
 _joining = threading.RLock()
-_engine_facts: dict[tuple[type, str], EngineSeen | BlockSized] = {}
+_engine_facts: dict[tuple[type, str, str], Fact] = {}
 
 
 def configure(chosen: Settings, tracers: "TracerProvider | None", meters: "MeterProvider | None") -> None:
@@ -58,25 +64,33 @@ def emit(fact: Fact) -> None:
         writer.append(fact)
 
 
-def describe(fact: EngineSeen | BlockSized) -> None:
+def describe(fact: EngineSeen | EngineDescribed | BlockSized) -> None:
     """Emit what others depend on: once, and again in any journal that a fork of this process opens."""
-    if _engine_facts.get((type(fact), fact.engine)) != fact:
+    key = type(fact), fact.engine, getattr(fact, "topic", "")
+    if _engine_facts.get(key) != fact:
         emit(fact)
-        _engine_facts[type(fact), fact.engine] = fact
+        _engine_facts[key] = fact
 
 
 def gaps() -> int:
     return _writer.gaps if _writer is not None else 0
 
 
+def quarter() -> int:
+    return _writer.quarter if _writer is not None else 0
+
+
 def leave() -> None:
     """Close the journal and, in the launching process, wait briefly for the reporter to send what is left."""
-    global _writer, _reporter, _may_join
+    global _writer, _reporter, _attendant, _may_join
     with _joining:
-        writer, reporter = _writer, _reporter
-        _writer, _reporter, _may_join = None, None, False
+        writer, reporter, attendant = _writer, _reporter, _attendant
+        _writer, _reporter, _attendant, _may_join = None, None, None, False
         _engine_facts.clear()
+    if attendant is not None:
+        attendant.stop()
     if writer is not None:
+        writer.append(ProcessEnding(None))
         writer.close()
     if reporter is not None:
         os.environ.pop(FOLDER_VARIABLE, None)
@@ -98,10 +112,11 @@ def _join() -> JournalWriter | None:
                 _may_join = False
                 logger.warning(
                     "This process will send no telemetry: %s. Journals need a writable "
-                    "OTEL_LLM_INFERENCE_JOURNAL_DIR or temporary folder.",
+                    "OTEL_LLM_INFERENCE_BLACKBOX_DIR or temporary folder.",
                     error,
                 )
                 return None
+            _attend(_writer)
             for hook, state in guard.states().items():
                 _report_hook(hook, state)
             for fact in _engine_facts.values():
@@ -109,40 +124,33 @@ def _join() -> JournalWriter | None:
         return _writer
 
 
-def _open_journal(folder: Path) -> JournalWriter:
-    return JournalWriter(folder, settings.journal_megabytes << 20)
-
-
 def _join_inherited() -> JournalWriter | None:
     if not was_inherited() or any(_providers):
         return None
+    folder = Path(os.environ[FOLDER_VARIABLE])
     try:
-        return _open_journal(Path(os.environ[FOLDER_VARIABLE]))
+        return folders.open_journal(folder, settings) if location.is_private(folder) else None
     except FileNotFoundError:  # that launch is over
         return None
 
 
 def _begin_launch() -> JournalWriter:
     global _reporter
-    if settings.journal_dir:
-        os.makedirs(settings.journal_dir, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix="otel-llm-inference-", dir=settings.journal_dir or None))
+    writer = folders.open_first_journal(settings)
     try:
-        writer = _open_journal(folder)
-        _reporter = _start_reporter(folder)
+        _reporter = _start_reporter(writer.path.parent)
     except Exception:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(writer.path.parent, ignore_errors=True)
         raise
-    os.environ[FOLDER_VARIABLE] = str(folder)
+    os.environ[FOLDER_VARIABLE] = str(writer.path.parent)
     return writer
 
 
 def _start_reporter(folder: Path) -> _Reporter:
     if settings.reporter == "process" and not any(_providers):
-        from otel_llm_inference.launch.reporter_process import ReporterProcess
-
         try:
-            return ReporterProcess(folder)
+            (process := ReporterProcess(folder)).start()
+            return process
         except OSError as error:
             logger.warning("The reporter runs on a thread, since its process did not start: %s", error)
     from otel_llm_inference.reporter.thread import ReporterThread
@@ -150,18 +158,37 @@ def _start_reporter(folder: Path) -> _Reporter:
     return ReporterThread(folder, settings, *_providers)
 
 
+def _attend(writer: JournalWriter) -> None:
+    global _attendant
+    with suppress(OSError):
+        _attendant = Attendant(writer, ReporterProcess(writer.path.parent).check)
+    if (util := sys.modules.get("multiprocessing.util")) and _reporter is None:
+        util.Finalize(None, _note_exit, exitpriority=-100)  # a forked child runs these, and no atexit function
+
+
 def _forget_parent() -> None:
-    global _writer, _reporter, _providers, _joining
+    global _writer, _reporter, _attendant, _providers, _joining
     if _writer is not None:
         _providers = (None, None)  # the parent's reporter serves this child too
-    _writer, _reporter, _joining = None, None, threading.RLock()
+    if _attendant is not None:
+        _attendant.stacks.close()
+    _writer, _reporter, _attendant, _joining = None, None, None, threading.RLock()
 
 
-def _leave_if_launcher() -> None:
+def _note_exit() -> None:
+    if _writer is not None:
+        error = sys.exception() or getattr(sys, "last_value", None)
+        _writer.append(ProcessEnding(None if error is None else type(error).__name__))
+
+
+def _at_exit() -> None:
+    _note_exit()
     # Other processes keep their journal open to the last: the reporter sees their end from outside.
     if _reporter is not None:
         leave()
+    elif _attendant is not None:
+        _attendant.stop()
 
 
 os.register_at_fork(after_in_child=_forget_parent)
-atexit.register(_leave_if_launcher)
+atexit.register(_at_exit)

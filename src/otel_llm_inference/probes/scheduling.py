@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from otel_llm_inference import facts, launch
 from otel_llm_inference.log import logger, printable
+from otel_llm_inference.roster import Roster
 
 _NO_CHANGE: tuple[Sequence[str], Sequence[str]] = (), ()
 
@@ -28,6 +29,8 @@ class SchedulerProbe:
         self._completed_steps = self._skipped = 0
         self._gaps = launch.gaps()
         self._peaks: dict[str, tuple[int, int]] = {}
+        self._roster = Roster()
+        self._quarter = launch.quarter()
         self._forget()
 
     def _forget(self) -> None:
@@ -41,7 +44,8 @@ class SchedulerProbe:
             return False
         self._gaps = launch.gaps()
         self._forget()
-        launch.emit(facts.Resynchronised(self.engine, list(live_requests)))
+        self._tell(facts.Resynchronised(self.engine, list(live_requests)))
+        self._quarter = -1
         return True
 
     def skip_to(self, number: int) -> None:
@@ -50,22 +54,26 @@ class SchedulerProbe:
         self.scheduled_steps = self._completed_steps = number - 1
 
     def step_scheduled(self, batch: list[str], prefill_tokens: int, decode_tokens: int) -> None:
+        if self._quarter != launch.quarter():
+            launch.emit(self._roster.restate(self.engine))
+            self._quarter = launch.quarter()
         self.scheduled_steps += 1
         joined, left = self._batch.change(batch)
-        launch.emit(
-            facts.StepScheduled(
-                self.engine, self.scheduled_steps, len(batch), joined, left, prefill_tokens, decode_tokens
-            )
-        )
+        number = self.scheduled_steps
+        fact = facts.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens)
+        self._roster.scheduled(fact)
+        launch.emit(fact)
 
     def step_completed(self, receivers: list[str], output_tokens: int) -> None:
         """Steps complete in the order in which they were scheduled."""
         self._completed_steps += 1
         joined, left = self._receivers.change(receivers)
-        launch.emit(facts.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens, self._skipped))
+        fact = facts.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens, self._skipped)
+        self._roster.completed(fact)
+        launch.emit(fact)
 
-    def queues(self, running: int, waiting: int, swapped: int | None = None) -> None:
-        fact = facts.QueuesChanged(self.engine, running, waiting, swapped)
+    def queues(self, running: int, waiting: int, swapped: int | None = None, is_resting: bool = False) -> None:
+        fact = facts.QueuesChanged(self.engine, running, waiting, swapped, is_resting)
         if not (running or waiting or swapped) and self._stated.get("queues") != fact:
             # An idle engine has no next step in which to restate what an overrun has lost.
             self._stated.pop("queues", None)
@@ -79,26 +87,33 @@ class SchedulerProbe:
     def moved(self, to_host: int, to_device: int) -> None:
         self._state("moved", facts.BlocksMoved(self.engine, to_host, to_device))
 
+    def _tell(self, fact: facts.Fact) -> None:
+        self._roster.feed(fact)
+        launch.emit(fact)
+
     def _state(self, subject: str, fact: facts.Fact) -> None:
         if self._stated.get(subject) != fact:
             self._stated[subject] = fact
             launch.emit(fact)
 
     def holdings(self, blocks: Mapping[str, tuple[int, int, int]]) -> None:
-        launch.emit(facts.HoldingsChanged(self.engine, blocks))
+        fact = facts.HoldingsChanged(self.engine, blocks)
+        self._roster.holdings_changed(fact)
+        launch.emit(fact)
         if self._peaks:
             for request in blocks.keys() & self._peaks.keys():
                 (device, _, host), (most_device, most_host) = blocks[request], self._peaks[request]
                 self._peaks[request] = max(device, most_device), max(host, most_host)
 
     def queued(self, request: str, operation: str, prompt_tokens: int | None, max_tokens: int | None) -> None:
-        launch.emit(facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens))
+        self._tell(facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens))
         if launch.settings.log_requests:
             self._peaks[request] = 0, 0
 
     def admitted(self, request: str, cached_tokens: int) -> None:
         """Call this before `step_scheduled` for the step that admits the request."""
-        launch.emit(facts.RequestAdmitted(self.engine, request, self.scheduled_steps + 1, cached_tokens))
+        prompt_tokens = self._roster.prompts.get(request)
+        launch.emit(facts.RequestAdmitted(self.engine, request, self.scheduled_steps + 1, cached_tokens, prompt_tokens))
 
     def preempted(self, request: str, mode: str, computed_tokens: int, held: Mapping[str, int] | None) -> None:
         """`held` gives each request's device blocks just before the preemption, if they are known."""
@@ -117,7 +132,7 @@ class SchedulerProbe:
         )
 
     def finished(self, request: str, reason: str, output_tokens: int, computed_tokens: int) -> None:
-        launch.emit(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
+        self._tell(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
         if request in self._peaks:
             device, host = self._peaks.pop(request)
             on_host = f"peak CPU blocks {host}" if "host" in self._stated else "no CPU tier"

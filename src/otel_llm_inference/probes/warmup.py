@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from otel_llm_inference import launch
+from otel_llm_inference.facts import EngineDescribed
 from otel_llm_inference.log import logger
 from otel_llm_inference.patching.hook import Call
 from otel_llm_inference.probes import place, shapes, startup
@@ -70,6 +72,9 @@ def note_layout(task: Task, layout: Layout) -> None:
             attr.KV_LAYOUT: folded,
             attr.KV_LAYOUT_SOURCE: layout.source,
         }
+    if engine := place.current.get().engine:
+        known = {name: value for name, value in layout._asdict().items() if value is not None and name != "source"}
+        launch.describe(EngineDescribed(engine, "layout", known | {"tensors": "; ".join(folded) or "unknown"}))
     logger.info(
         "KV cache: %d blocks of %s tokens, %.1f MiB, groups %d, tensors %d: %s",
         layout.blocks,

@@ -31,20 +31,24 @@ class Cache:
         self._engine = engine
         self._top_requests = top_requests
         self._spans = spans
-        self._pools: dict[str, facts.PoolChanged] = {}
+        self.pools: dict[str, facts.PoolChanged] = {}
         self._holders: dict[str, Sequence[int]] = {}
         self._retained: dict[str, _Retained] = {}
         self._now = 0
         self.bytes: facts.CacheBytesChanged | None = None
-        self.moved: facts.BlocksMoved | None = None
+        self._metrics = metrics
+        self._moved = facts.BlocksMoved(engine.key, 0, 0)
         metrics.observe(self._observe)
 
     def pool_changed(self, fact: facts.PoolChanged) -> None:
-        self._pools[fact.tier] = fact
+        self.pools[fact.tier] = fact
         self._engine.tiers.add(fact.tier)
 
     def blocks_moved(self, fact: facts.BlocksMoved) -> None:
-        self.moved = fact
+        before, self._moved = self._moved, fact
+        for direction in registry.ATTRIBUTES[attr.DIRECTION].values:
+            blocks = max(0, getattr(fact, direction) - getattr(before, direction))
+            self._metrics.add(metric.KV_IO, self._engine.labelled((attr.DIRECTION, direction)), blocks)
 
     def holding_changed(self, request: str, blocks: Sequence[int], time: int) -> None:
         if retained := self._retained.get(request):
@@ -96,19 +100,16 @@ class Cache:
         for tier, size in zip(("device", "host"), self.bytes[1:] if self.bytes else (), strict=False):
             if isinstance(size, int):
                 yield metric.KV_MEMORY_USAGE, self._engine.labelled((attr.TIER, tier), (attr.KV_STATE, "active")), size
-        if not self._pools:
+        if not self.pools:
             return
-        labelled, labels = self._engine.labelled, self._engine.labels
-        for pool in self._pools.values():
+        labels = self._engine.labels
+        for pool in self.pools.values():
             yield from self._observe_pool(pool)
         yield from self._observe_holders()
         yield metric.KV_SHARED, labels, sum(held[_SHARED] for held in self._holders.values())
         yield metric.KV_RETAINED, labels, sum(each.blocks for each in self._retained.values())
         oldest = min((each.since for each in self._retained.values()), default=self._now)
         yield metric.KV_RETAINED_AGE, labels, max(0, self._now - oldest) / 1e9
-        if self.moved is not None:
-            yield metric.KV_IO, labelled((attr.DIRECTION, "to_host")), self.moved.to_host
-            yield metric.KV_IO, labelled((attr.DIRECTION, "to_device")), self.moved.to_device
 
     def _observe_pool(self, pool: facts.PoolChanged) -> Iterator[Reading]:
         tier = self._engine.labelled((attr.TIER, pool.tier))
@@ -127,7 +128,7 @@ class Cache:
         holders = self._holders
         named = (request for request in holders if request != OTHER)
         largest = heapq.nlargest(self._top_requests, named, key=lambda id: holders[id][_DEVICE] + holders[id][_HOST])
-        for tier in self._pools:
+        for tier in self.pools:
             column = _DEVICE if tier == "device" else _HOST
             series = {text.name(request): holders[request][column] for request in largest}
             series[OTHER] = sum(held[column] for held in holders.values()) - sum(series.values())

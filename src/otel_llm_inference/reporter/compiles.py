@@ -75,6 +75,9 @@ class Compiles:
             for kind in registry.ATTRIBUTES[attr.COMPILE_KIND].values:
                 self._metrics.add(metric.COMPILES, engine.labelled((attr.STAGE, stage), (attr.COMPILE_KIND, kind)), 0)
 
+    def at_work(self) -> set[tuple[str | None, int]]:
+        return {(compile.began.engine, compile.pid) for compile in self._open.values()}
+
     def began(self, fact: facts.CompileBegan, time: int, pid: int) -> None:
         is_nested, under_task = fact.parent_id in self._open, self._startups.is_open(fact.parent_id)
         if is_nested:

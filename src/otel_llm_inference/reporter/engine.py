@@ -1,6 +1,6 @@
 """An engine's identity, as spans and metrics show it."""
 
-from otel_llm_inference.facts import AttributeValue, EngineSeen
+from otel_llm_inference.facts import Attributes, AttributeValue, EngineSeen
 from otel_llm_inference.reporter import text
 from otel_llm_inference.reporter.metrics import Labels
 from otel_llm_inference.schema import attr
@@ -21,7 +21,11 @@ class Engine:
         self.attributes: dict[str, AttributeValue] = dict(self.labels)
         self.block_bytes: int | None = None
         self.tiers: set[str] = set()
+        self.layout: Attributes = {}
         self.scheduler_pid: int | None = None
+        self.ranks: dict[int, int] = {}  # those on this host, and their processes
+        self.front_end_pids: set[int] = set()
+        self.has_ended = False
 
     def labelled(self, *pairs: tuple[str, str | int]) -> Labels:
         return self.labels + pairs

@@ -2,10 +2,12 @@
 
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
-from otel_llm_inference.journal import layout
+from otel_llm_inference.journal import layout, stacks
 from otel_llm_inference.journal.layout import Record
+from otel_llm_inference.journal.post import Post
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.translator import Translator
@@ -13,15 +15,18 @@ from otel_llm_inference.reporter.translator import Translator
 POLL_SECONDS = 0.05
 # A record is stamped just before it is written, so the newest may still be overtaken from another journal.
 HOLD_BACK_NS = 50_000_000
+_RECORDS_A_BEAT = 2000
 
 
 class Follower:
-    def __init__(self, folder: Path, translator: Translator) -> None:
+    def __init__(self, folder: Path, translator: Translator, post: Post | None = None) -> None:
         self._folder = folder
         self._translator = translator
-        self._readers: dict[Path, JournalReader] = {}
+        self._post = post
+        self._readers: dict[Path, JournalReader] = translator.witness.readers if translator.witness else {}
         self._unreadable: set[Path] = set()
         self._held_back: list[tuple[Record, int]] = []
+        self._reported_by_predecessor = post.read().until if post else 0
 
     @property
     def writers(self) -> set[int]:
@@ -31,21 +36,28 @@ class Follower:
         now = time.monotonic_ns()
         self._open_new_journals()
         gone = [reader for reader in self._readers.values() if reader.writer_gone()]
+        losses = {}
         for reader in self._readers.values():
-            records, lost = reader.read()
-            if lost:
-                self._translator.overrun(reader.pid, lost)
+            records, losses[reader.pid] = reader.read()
             self._held_back += [(record, reader.pid) for record in records]
+            self._note()
         self._held_back.sort(key=lambda entry: entry[0].time)
+        if self._reported_by_predecessor:
+            with self._translator.catching_up():
+                self._feed(self._reported_by_predecessor)
+            self._reported_by_predecessor = 0
+        for pid, lost in losses.items():
+            if lost:
+                self._translator.overrun(pid, lost)
         until = time.monotonic_ns() if gone or not hold_back else now - hold_back
-        due = [entry for entry in self._held_back if entry[0].time <= until]
-        del self._held_back[: len(due)]
-        for record, pid in due:
-            self._translator.feed(record.fact, record.time, pid)
+        self._note(until=until)  # first, so that a successor repeats nothing
+        self._feed(until)
         for reader in gone:
             self._translator.process_ended(reader.pid, until)
+        for reader in gone:  # only now, since a crash keeps them all
             self._readers.pop(reader.path).close()
             reader.path.unlink(missing_ok=True)
+            stacks.path_beside(reader.path).unlink(missing_ok=True)
         self._translator.tick(until)
 
     def finish(self) -> None:
@@ -56,6 +68,19 @@ class Follower:
 
     def remove_folder(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _feed(self, until: int) -> None:
+        due = [entry for entry in self._held_back if entry[0].time <= until]
+        del self._held_back[: len(due)]
+        for count, (record, pid) in enumerate(due, 1):
+            self._translator.feed(record.fact, record.time, pid)
+            if not count % _RECORDS_A_BEAT:
+                self._note()
+
+    def _note(self, **progress: int) -> None:
+        if self._post is not None:
+            with suppress(OSError):
+                self._post.note(**progress)
 
     def _open_new_journals(self) -> None:
         for path in self._folder.glob(f"*{layout.SUFFIX}"):

@@ -63,6 +63,10 @@ class Metrics:
         for listener in self.on_record:
             listener(histogram, labels, value, trace)
 
+    def restart(self) -> None:
+        self._sums = {key: type(total)() for key, total in self._sums.items()}
+        self._distributions.clear()
+
     def observe(self, observer: Callable[[], Iterable[Reading]]) -> None:
         """The observer is asked at each export. A series that it stops giving is gone."""
         self._observers.append(observer)

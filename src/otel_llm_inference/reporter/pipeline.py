@@ -1,6 +1,5 @@
 """The reporter's own SDK, built from the standard `OTEL_*` variables."""
 
-import logging
 import os
 import socket
 import time
@@ -100,6 +99,7 @@ class _CountingExporter(SpanExporter):
     def __init__(self, exporter: SpanExporter, metrics: Metrics) -> None:
         self._exporter = exporter
         self._metrics = metrics
+        self._next_warning = 0.0
         self.taken = 0
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
@@ -110,6 +110,11 @@ class _CountingExporter(SpanExporter):
         finally:
             if result is not SpanExportResult.SUCCESS:
                 self._metrics.dropped("export_failed", len(spans))
+                if time.monotonic() >= self._next_warning:
+                    self._next_warning = time.monotonic() + 600
+                    logger.warning(
+                        "%d spans were dropped. llm_inference.dropped counts these and any more.", len(spans)
+                    )
         return result
 
     def shutdown(self) -> None:
@@ -135,19 +140,3 @@ class _CountingProcessor(BatchSpanProcessor):
             return
         self._given += 1
         super().on_end(span)
-
-
-class _OnceAMinute(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._next = 0.0
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if time.monotonic() >= self._next:
-            self._next = time.monotonic() + 60
-            logger.warning("Telemetry is not getting through; is the collector up? %s", record.getMessage()[:400])
-
-
-def quieten_exporters() -> None:
-    """With the collector down, the exporters would fill the engine's log with a line for every retry."""
-    logging.getLogger("opentelemetry.exporter").addHandler(_OnceAMinute())

@@ -4,19 +4,23 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
-from otel_llm_inference import log, settings
+from otel_llm_inference import log, sdk_setup, settings
+from otel_llm_inference.blackbox import salvage
+from otel_llm_inference.journal.post import Post
 from otel_llm_inference.reporter.follower import POLL_SECONDS, Follower
-from otel_llm_inference.reporter.pipeline import Pipeline, quieten_exporters
+from otel_llm_inference.reporter.pipeline import Pipeline
 from otel_llm_inference.reporter.translator import Translator
+from otel_llm_inference.reporter.witness import Witness
 
 # A supervisor signals all processes at once, and the engine needs a moment to write its last facts.
 SIGNAL_GRACE_SECONDS = 8.0
 
 
-def main(folder: str, launcher_pid: str, sent_fd: str) -> None:
+def main(folder: str, post_fd: str) -> None:
     deadline = math.inf
 
     def stop_soon(*_: object) -> None:
@@ -25,22 +29,30 @@ def main(folder: str, launcher_pid: str, sent_fd: str) -> None:
 
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
         signal.signal(number, stop_soon)
+    post = Post(int(post_fd))
+    post.note(pid=os.getpid())
+    launcher = post.read().launcher
     chosen = settings.read()
     log.set_level(chosen.log_level)
-    quieten_exporters()
-    pipeline = Pipeline(int(launcher_pid))
-    follower = Follower(Path(folder), Translator(chosen, pipeline.spans, pipeline.metrics))
-    launcher_waits = True
+    sdk_setup.quieten_exporters()
+    pipeline = Pipeline(launcher)
+    translator = Translator(chosen, pipeline.spans, pipeline.metrics, Witness(Path(folder), chosen))
+    follower = Follower(Path(folder), translator, post)
     follower.poll()
+    sweeper = threading.Thread(target=salvage.sweep, args=(chosen,), daemon=True)
+    sweeper.start()
     while follower.writers and time.monotonic() < deadline:
-        if launcher_waits and int(launcher_pid) not in follower.writers:
+        if launcher not in follower.writers and not post.read().launcher_sent:
             pipeline.flush()
-            os.close(int(sent_fd))
-            launcher_waits = False
+            post.note(launcher_sent=1)
         time.sleep(POLL_SECONDS)
         follower.poll()
-    follower.finish()
-    pipeline.shut_down()
-    follower.remove_folder()
+    if follower.writers:  # the engine goes on, and will start a successor
+        pipeline.shut_down()
+    else:
+        follower.finish()
+        pipeline.shut_down()
+        sweeper.join(1)
+        follower.remove_folder()
     sys.stdout.flush()
     os._exit(0)  # an exporter that is still retrying must not keep us

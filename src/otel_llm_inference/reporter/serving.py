@@ -1,6 +1,9 @@
 """Routes one engine's serving facts to the subjects that they concern."""
 
+from collections.abc import Sequence
+
 from otel_llm_inference import facts
+from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.reporter.cache import Cache
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Metrics
@@ -8,7 +11,9 @@ from otel_llm_inference.reporter.outputs import Outputs
 from otel_llm_inference.reporter.request import Request
 from otel_llm_inference.reporter.requests import Requests
 from otel_llm_inference.reporter.spans import Spans
-from otel_llm_inference.reporter.steps import Preemption, Steps
+from otel_llm_inference.reporter.steps import Preemption, Step, Steps, id_list
+from otel_llm_inference.roster import Roster
+from otel_llm_inference.schema import attr
 from otel_llm_inference.settings import Settings
 
 
@@ -19,16 +24,21 @@ class Serving:
         self.steps = Steps(engine, settings.step_spans, spans, metrics)
         self.cache = Cache(engine, settings.top_requests, spans, metrics)
         self._outputs = Outputs(engine, requests.live, metrics)
-        self._has_gap = False
+        self.roster = Roster()
+        self._metrics = metrics
+        self._has_gap = self._has_had_gap = False
 
     def feed(self, fact: facts.Fact, time: int, pid: int) -> None:
+        self.roster.feed(fact)
         match fact:
             case facts.StepScheduled():
+                self.engine.scheduler_pid = pid
                 for request in filter(None, map(self.requests.live.get, fact.left)):
                     if request.first_step is not None:  # else it only has the id of the one that left
                         request.last_step = fact.number - 1
                 self.steps.scheduled(fact, time)
             case facts.StepExecuted():
+                self.engine.ranks[fact.rank] = pid
                 self.steps.executed(fact)
             case facts.StepCompleted():
                 self.steps.completed(fact.number, time)
@@ -44,7 +54,7 @@ class Serving:
                         held.occupancy.change(time, blocks)
             case facts.QueuesChanged():
                 self.engine.scheduler_pid = pid
-                self.steps.queues_changed(fact)
+                self.steps.queues_changed(fact, time)
                 if self._has_gap and not (fact.running or fact.waiting or fact.swapped):
                     self._resynchronise(set(), time)  # an idle engine has no next step in which to restate
             case facts.BlocksMoved():
@@ -53,6 +63,8 @@ class Serving:
                 self.steps.coverage.declared(fact)
             case facts.BucketWarmed():
                 self.steps.coverage.warmed(fact)
+            case facts.EngineDescribed(topic="layout"):
+                self.engine.layout = fact.values
             case facts.BlockSized():
                 self.engine.block_bytes = fact.bytes
             case facts.Resynchronised():
@@ -60,6 +72,7 @@ class Serving:
                 self.steps.forget_batch()
                 self._outputs.forget_receivers()
             case facts.RequestReceived():
+                self.engine.front_end_pids.add(pid)
                 self.requests.received(self.engine, fact, time)
             case facts.RequestAnswered():
                 self.requests.answered(fact, time)
@@ -78,8 +91,36 @@ class Serving:
             case facts.RequestFinished():
                 self._finished(fact, time)
 
+    def running_step(self) -> Step | None:
+        """The oldest step that something waits for. Asynchronous scheduling can leave a spare one in flight."""
+        for step in self.steps.in_flight.values():
+            if not step.returned or not self.roster.prompts.keys().isdisjoint(step.requests):
+                return step
+        return None
+
+    def ranks_in(self, step: Step) -> list[int]:
+        return sorted(self.engine.ranks.keys() - step.returned)
+
+    def describe(self, step: Step) -> dict[str, AttributeValue]:
+        known = step.describe() | (self.describe_requests(step.requests) if step.requests else {})
+        known[attr.STEP_NUMBER] = step.scheduled.number
+        if missing := self.ranks_in(step):
+            known[attr.RANKS_NOT_RETURNED] = missing
+        return known
+
+    def describe_requests(self, requests: Sequence[str]) -> dict[str, AttributeValue]:
+        known = id_list(requests)
+        omitted = known.get(attr.REQUEST_IDS_OMITTED)
+        rows = [self.roster.row(id) for id in (requests[:-omitted] if isinstance(omitted, int) else requests)]
+        known[attr.PROMPT_LENGTHS] = [-1 if row.prompt_tokens is None else row.prompt_tokens for row in rows]
+        known[attr.OUTPUT_LENGTHS] = [row.outputs for row in rows]
+        if "device" in self.engine.tiers:
+            known[attr.HELD_BLOCKS] = [row.device_blocks for row in rows]
+        return known
+
     def overrun(self) -> None:
-        self._has_gap = True
+        self.steps.in_flight.clear()  # their ends may be among what was lost
+        self._has_gap = self._has_had_gap = True
         for request in self.requests.live.values():
             request.incomplete = True
 
@@ -107,6 +148,8 @@ class Serving:
             if fact.request in self.steps.batch and request.first_step is not None:
                 request.last_step = self.steps.number
             self.requests.finished(request, fact, time)
+        elif request is None and self._has_had_gap:
+            self._metrics.dropped("request_lost")
 
     def _resynchronise(self, alive: set[str], time: int) -> None:
         self._has_gap = False

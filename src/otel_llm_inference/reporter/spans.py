@@ -50,6 +50,7 @@ class Spans:
         # Set on our scope's tracer alone, so a caller's provider is otherwise untouched.
         vars(self._tracer).update(id_generator=self._ids, sampler=sampling.ALWAYS_ON)
         self._epoch = 0
+        self.is_muted = False
 
     def wall_time(self, monotonic: int) -> int:
         """The offset is kept until the wall clock really moves, so that children stay inside their parents."""
@@ -79,6 +80,8 @@ class Spans:
         links: Sequence[SpanIds] = (),
         state: trace.TraceState | None = None,
     ) -> None:
+        if self.is_muted:
+            return
         context = Context()
         if parent_id is not None:
             parent = trace.SpanContext(span_ids.trace_id, parent_id, False, _SAMPLED, state)

@@ -42,6 +42,9 @@ class Startups:
     def is_open(self, task_id: int | None) -> bool:
         return task_id in self._tasks
 
+    def at_work(self) -> set[tuple[str | None, int]]:
+        return {(task.began.engine, task.pid) for task in self._tasks.values()}
+
     def is_over(self, trace_id: int) -> bool:
         return trace_id in self._over
 
@@ -55,6 +58,8 @@ class Startups:
 
     def task_began(self, fact: facts.TaskBegan, time: int, pid: int) -> None:
         self._tasks[fact.span_id] = _Task(fact, pid)
+        if fact.rank is not None and (engine := self._engines.get(fact.engine or "")):
+            engine.ranks[fact.rank] = pid
 
     def task_ended(self, fact: facts.TaskEnded, time: int, pid: int) -> None:
         task = self._tasks.pop(fact.span_id, None)

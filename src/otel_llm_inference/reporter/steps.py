@@ -31,6 +31,8 @@ class Step:
     end: int = 0
     error: Sequence[str] | None = None
     compiles: int = 0
+    has_stalled: bool = False
+    returned: set[int] = field(default_factory=set)
     wait: CompileWait | None = None
     buckets: Sequence[facts.BucketUse] = ()
 
@@ -94,6 +96,9 @@ class Steps:
         self.batch: dict[str, None] = {}
         self.in_flight: dict[int, Step] = {}
         self.queues: facts.QueuesChanged | None = None
+        self.last_progress = self.has_had_work_since = 0
+        self.failed: Step | None = None  # unless a later step has gone well
+        self._unsent: deque[tuple[Step, int, int]] = deque(maxlen=RECENT_STEPS)
         self._requests: tuple[str, ...] = ()
         self._preemptions: list[Preemption] = []
         self._recent_preemptions: deque[Preemption] = deque()
@@ -103,6 +108,10 @@ class Steps:
         self._telling_cap = RateCap(step_sampler.TELLING_A_SECOND)
         self._preemption_cap = RateCap(PREEMPTIONS_A_SECOND)
         metrics.observe(self._observe)
+
+    @property
+    def last_failure(self) -> str | None:
+        return self.failed.error[0] if self.failed and self.failed.error else None
 
     def scheduled(self, fact: facts.StepScheduled, time: int) -> None:
         if fact.joined or fact.left:
@@ -125,15 +134,19 @@ class Steps:
         if step := self.in_flight.get(fact.number):
             step.start = fact.start if step.start is None else min(step.start, fact.start)
             step.end = max(step.end, fact.end)
+            step.returned.add(fact.rank)
             if fact.buckets and not step.buckets:  # every rank pads alike
                 step.buckets = fact.buckets
                 self.coverage.used(fact.buckets)
             if fact.error is not None or step.is_plain:
-                step.error = fact.error
+                step.error, self.last_progress = fact.error, fact.end
+                self.failed = (self.failed or step) if fact.error else None
                 self._finish(fact.number, fact.end)
 
     def completed(self, number: int, time: int) -> None:
+        self.last_progress = time
         if number in self.in_flight:
+            self.failed = None
             self._finish(number, time)
 
     def preempted(self, preemption: Preemption) -> None:
@@ -147,7 +160,9 @@ class Steps:
     def preemptions_shortly_before(self, number: int) -> list[Preemption]:
         return [each for each in self._recent_preemptions if 0 <= number - each.fact.step <= RECENT_STEPS]
 
-    def queues_changed(self, fact: facts.QueuesChanged) -> None:
+    def queues_changed(self, fact: facts.QueuesChanged, time: int) -> None:
+        if not (self.queues and self.queues.has_work):
+            self.has_had_work_since = time
         if self.queues is None:
             for mode in ("recompute",) if fact.swapped is None else ("recompute", "swap"):
                 self._metrics.add(metric.PREEMPTIONS, self._engine.labelled((attr.PREEMPTION_MODE, mode)), 0)
@@ -155,6 +170,14 @@ class Steps:
 
     def forget_batch(self) -> None:
         self.batch, self._requests = {}, ()
+
+    def crashed(self, error: Sequence[str], time: int) -> None:
+        """Send the last steps that sampling left out, and close those in flight as errors."""
+        while self._unsent and self.sends_spans:
+            self._send(*self._unsent.popleft(), "crash")
+        for number, step in list(self.in_flight.items()):
+            step.error, step.end = error, time
+            self._finish(number, time)
 
     def close(self, time: int) -> None:
         for number, step in list(self.in_flight.items()):
@@ -174,30 +197,37 @@ class Steps:
         kept = self._reason_to_keep(step, end - start, end)
         step_ids = ids.of_step(self._engine.key, number) if kept else None
         self._metrics.record(metric.STEP_DURATION, self._engine.labels, (end - start) / 1e9, step_ids)
-        if kept and step_ids:
-            scheduled = step.scheduled
-            attributes = self._engine.attributes | step.describe()
-            attributes |= {attr.STEP_NUMBER: number, attr.STEP_KEPT: kept}
-            if scheduled.prefill_tokens is not None and scheduled.decode_tokens is not None:
-                attributes[attr.PREFILL_TOKENS] = scheduled.prefill_tokens
-                attributes[attr.DECODE_TOKENS] = scheduled.decode_tokens
-            if step.compiles:
-                attributes[attr.COMPILE_COUNT] = step.compiles
-            if any(shape for _, shape, _, _ in step.buckets):
-                attributes[attr.PADDING_TOKENS] = sum(tokens for *_, tokens in step.buckets)
-            if padded_size := sum(size or 0 for _, _, size, _ in step.buckets):
-                attributes[attr.PADDED_SIZE] = padded_size
-            self._spans.send(span.STEP, step_ids, None, start, end, attributes, step.error)
+        if kept:
+            self._send(step, start, end, kept)
+        else:
+            self._unsent.append((step, start, end))
         if self._preemptions:
             self._send_preemptions(number, step_ids)
+
+    def _send(self, step: Step, start: int, end: int, kept: str) -> None:
+        scheduled = step.scheduled
+        attributes = self._engine.attributes | step.describe()
+        attributes |= {attr.STEP_NUMBER: scheduled.number, attr.STEP_KEPT: kept}
+        if scheduled.prefill_tokens is not None and scheduled.decode_tokens is not None:
+            attributes[attr.PREFILL_TOKENS] = scheduled.prefill_tokens
+            attributes[attr.DECODE_TOKENS] = scheduled.decode_tokens
+        if step.compiles:
+            attributes[attr.COMPILE_COUNT] = step.compiles
+        if any(shape for _, shape, _, _ in step.buckets):
+            attributes[attr.PADDING_TOKENS] = sum(tokens for *_, tokens in step.buckets)
+        if padded_size := sum(size or 0 for _, _, size, _ in step.buckets):
+            attributes[attr.PADDED_SIZE] = padded_size
+        self._spans.send(
+            span.STEP, ids.of_step(self._engine.key, scheduled.number), None, start, end, attributes, step.error
+        )
 
     def _reason_to_keep(self, step: Step, duration: int, time: int) -> str | None:
         if not self.sends_spans:
             return None
         scheduled = step.scheduled
         is_outlier = self._outliers.includes(step.tokens or scheduled.size or 0, duration)
-        if step.compiles:
-            return "error" if step.error else "compile"  # never capped: the compile's span needs its parent
+        if step.compiles or step.has_stalled:  # never capped, since other spans point to it
+            return "error" if step.error else "compile" if step.compiles else "stall"
         preempted = self._preemptions and self._preemptions[0].fact.step <= scheduled.number
         telling = "error" if step.error else "preemption" if preempted else "outlier" if is_outlier else None
         if self._mode == "all":

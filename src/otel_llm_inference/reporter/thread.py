@@ -6,6 +6,8 @@ from pathlib import Path
 
 from opentelemetry import metrics, trace
 
+from otel_llm_inference.blackbox import salvage
+from otel_llm_inference.journal.post import Post
 from otel_llm_inference.reporter import producer
 from otel_llm_inference.reporter.follower import POLL_SECONDS, Follower
 from otel_llm_inference.reporter.instruments import mirror_on_instruments
@@ -13,6 +15,7 @@ from otel_llm_inference.reporter.metrics import Metrics
 from otel_llm_inference.reporter.pipeline import Pipeline
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.reporter.translator import Translator
+from otel_llm_inference.reporter.witness import Witness
 from otel_llm_inference.sdk_setup import EXIT_SECONDS
 from otel_llm_inference.settings import Settings
 
@@ -32,12 +35,16 @@ class ReporterThread:
             spans, store = Spans(tracers or trace.get_tracer_provider()), Metrics()
             if not producer.offer(store):
                 mirror_on_instruments(store, meters or metrics.get_meter_provider())
-        self._follower = Follower(folder, Translator(settings, spans, store))
+        self._settings = settings
+        self._post = Post.of(folder)
+        self._post.take()
+        self._follower = Follower(folder, Translator(settings, spans, store, Witness(folder, settings)), self._post)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otel-llm-inference reporter", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
+        salvage.sweep(self._settings)
         while not self._stop.wait(POLL_SECONDS):
             self._follower.poll()
         self._follower.finish()
@@ -46,5 +53,6 @@ class ReporterThread:
         self._stop.set()
         self._thread.join(EXIT_SECONDS)
         self._follower.remove_folder()
+        self._post.close()
         if self._pipeline is not None:
             self._pipeline.shut_down()

@@ -1,17 +1,21 @@
 """Facts in, spans and metrics out. It needs no journal, so a list of facts is enough to test it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from otel_llm_inference import facts
 from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.compiles import Compiles
+from otel_llm_inference.reporter.crashes import KILLED, Crashes
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Metrics, Reading
 from otel_llm_inference.reporter.requests import Requests
 from otel_llm_inference.reporter.serving import Serving
 from otel_llm_inference.reporter.spans import Spans
+from otel_llm_inference.reporter.stalls import Stalls
 from otel_llm_inference.reporter.startups import Startups
+from otel_llm_inference.reporter.witness import Witness
 from otel_llm_inference.schema import attr, metric, registry
 from otel_llm_inference.settings import Settings
 
@@ -19,7 +23,8 @@ _HOOK_STATES_BEST_FIRST = registry.ATTRIBUTES[attr.HOOK_STATE].values
 
 
 class Translator:
-    def __init__(self, settings: Settings, spans: Spans, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, spans: Spans, metrics: Metrics, witness: Witness | None = None) -> None:
+        self.witness = witness
         self._settings = settings
         self._spans = spans
         self._metrics = metrics
@@ -27,12 +32,17 @@ class Translator:
         self._serving: dict[str, Serving] = {}
         self._requests: dict[str, Requests] = {}  # by instance
         self._hooks: dict[str, str] = {}
+        self._stalls: dict[str, Stalls] = {}
+        self._crashes = Crashes(spans, metrics, witness)
+        self._endings: dict[int, str | None] = {}
         self._has_warned = False
         self._startups = Startups(spans, metrics, self._engines)
         self._compiles = Compiles(spans, metrics, self._serving, self._startups)
         self._handlers: dict[type, Callable[[Any, int, int], None]] = {
             facts.HookChanged: self._hook_changed,
             facts.EngineSeen: self._engine_seen,
+            facts.EngineStopping: self._engine_stopping,
+            facts.ProcessEnding: self._process_ending,
             facts.StartupBegan: self._startups.began,
             facts.StartupEnded: self._startups.ended,
             facts.TaskBegan: self._startups.task_began,
@@ -48,6 +58,16 @@ class Translator:
     def tick(self, time: int) -> None:
         self._contain(self._tick, time)
 
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """Facts fed in this block only rebuild the state: an earlier reporter has sent them."""
+        with self._metrics.lock:
+            self._spans.is_muted = self._crashes.is_muted = True
+            yield
+            self._spans.is_muted = self._crashes.is_muted = False
+            self._metrics.restart()
+            self._metrics.dropped("reporter_replaced")
+
     def overrun(self, pid: int, lost: int) -> None:
         self._metrics.dropped("overrun", lost)
         for serving in self._serving.values():
@@ -55,6 +75,8 @@ class Translator:
                 self._contain(serving.overrun)
 
     def process_ended(self, pid: int | None, time: int) -> None:
+        if pid is not None:
+            self._contain(self._look_for_crash, pid, time)
         self._contain(self._compiles.process_ended, pid, time)
         self._contain(self._startups.process_ended, pid, time)
         for serving in self._serving.values():
@@ -85,8 +107,21 @@ class Translator:
         self._compiles.tick(time)
         for requests in self._requests.values():
             requests.tick(time)
-        for serving in self._serving.values():
+        preparing = {engine for engine, _ in self._startups.at_work() | self._compiles.at_work()}
+        for key, serving in self._serving.items():
             serving.cache.tick(time)
+            self._stalls[key].tick(time, key in preparing)
+
+    def _process_ending(self, fact: facts.ProcessEnding, time: int, pid: int) -> None:
+        self._endings[pid] = self._endings.get(pid) or fact.error_type
+
+    def _engine_stopping(self, fact: facts.EngineStopping, time: int, pid: int) -> None:
+        self._crashes.engine_stopping(self._serving[fact.engine], fact.error_type, pid, time)
+
+    def _look_for_crash(self, pid: int, time: int) -> None:
+        ending, preparing = self._endings.pop(pid, KILLED), self._startups.at_work() | self._compiles.at_work()
+        for key, serving in self._serving.items():
+            self._crashes.process_ended(serving, pid, ending, (key, pid) in preparing, time)
 
     def _engine_seen(self, fact: facts.EngineSeen, time: int, pid: int) -> None:
         if fact.engine in self._engines:
@@ -95,7 +130,10 @@ class Translator:
             self._requests[fact.instance] = Requests(self._spans, self._metrics)
         engine = self._engines[fact.engine] = Engine(fact, list(self._requests).index(fact.instance))
         requests = self._requests[fact.instance]
-        self._serving[fact.engine] = Serving(engine, requests, self._settings, self._spans, self._metrics)
+        serving = self._serving[fact.engine] = Serving(engine, requests, self._settings, self._spans, self._metrics)
+        seconds = self._settings.stall_seconds
+        self._stalls[fact.engine] = Stalls(serving, seconds, self._spans, self._metrics, self.witness)
+        self._metrics.add(metric.CRASHES, engine.labels, 0)
         self._compiles.start_at_zero(engine)
 
     def _hook_changed(self, fact: facts.HookChanged, time: int, pid: int) -> None:

@@ -10,7 +10,9 @@ MODEL = attribute("gen_ai.request.model", "string", "The name under which the mo
 RANK = attribute("rank", "int", "The worker's rank in its engine.")
 PID = attribute("process.pid", "int", "The process that did the work.")
 ERROR_TYPE = attribute(
-    "error.type", "string", "An exception's class, `engine_error`, or `unfinished` if the process ended first."
+    "error.type",
+    "string",
+    "An exception's class, `engine_error`, `stalled`, `killed`, or `unfinished` if the process ended first.",
 )
 
 PHASE = attribute("phase", "string", "What is warmed up.", "profile", "prefill", "decode", "capture", "sampler")
@@ -108,7 +110,17 @@ STACKTRACE = attribute("code.stacktrace", "string", "The caller's stack, innermo
 
 STEP_NUMBER = attribute("step.number", "int", "The engine's forward steps, counting from 1.")
 STEP_KEPT = attribute(
-    "step.kept", "string", "Why this step is a span.", "error", "compile", "preemption", "outlier", "sample", "all"
+    "step.kept",
+    "string",
+    "Why this step is a span.",
+    "error",
+    "crash",
+    "stall",
+    "compile",
+    "preemption",
+    "outlier",
+    "sample",
+    "all",
 )
 REQUEST_IDS = attribute("request.ids", "string[]", "The requests in the step, up to 6 KB of ids.")
 REQUEST_IDS_OMITTED = attribute("request.ids.omitted", "int", "Ids that did not fit.")
@@ -164,6 +176,16 @@ TOKENS_LOST = attribute("preemption.tokens_lost", "int", "Computed tokens that i
 LARGEST_HOLDER = attribute("preemption.largest_holder.id", "string", "Who held the most device blocks just then.")
 LARGEST_HOLDER_BLOCKS = attribute("preemption.largest_holder.blocks", "int", "How many it held.")
 
+STALL_RECOVERED = attribute("stall.recovered", "boolean", "True on a second span, sent when the stall is over.")
+RANKS_NOT_RETURNED = attribute("step.ranks_not_returned", "int[]", "This host's ranks that have not finished the step.")
+PROMPT_LENGTHS = attribute("request.prompt_tokens", "int[]", "For each of `request.ids`; -1 if not known.")
+OUTPUT_LENGTHS = attribute(
+    "request.generated_tokens", "int[]", "For each of `request.ids`, so far. A lower bound with speculative decoding."
+)
+HELD_BLOCKS = attribute("request.device_blocks", "int[]", "For each of `request.ids`.")
+BLOCKS_NEEDED = attribute("stall.blocks_needed", "int", "More blocks that the oldest request needs, with no cache hit.")
+BLOCKS_FREE = attribute("stall.blocks_free", "int", "Free and cached blocks.")
+BLACKBOX_PATH = attribute("blackbox.path", "string", "The record that was kept, on the engine's host.")
 STALL_KIND = attribute(
     "stall.kind", "string", "`step`: a step does not end. `starved`: requests wait and none is run.", "step", "starved"
 )
@@ -176,13 +198,15 @@ DROP_REASON = attribute(
     "dropped.reason",
     "string",
     "`overrun`: facts overwritten in a journal; `error`: facts that the reporter failed on; `rate_cap`, "
-    "`queue_full`, `export_failed`: spans; `request_lost`: requests whose end was never seen.",
+    "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; `reporter_replaced`: "
+    "reporters that died, each with what it had not yet exported.",
     "overrun",
     "error",
     "rate_cap",
     "queue_full",
     "export_failed",
     "request_lost",
+    "reporter_replaced",
 )
 
 # Any span or metric about an engine carries these.

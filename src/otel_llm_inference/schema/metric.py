@@ -149,6 +149,7 @@ TIME_PER_OUTPUT_TOKEN = metric(
 )
 
 STALLS = metric("stalls", "counter", "{stall}", "Times that the engine was stuck. Starts at 0.", attr.STALL_KIND)
+CRASHES = metric("crashes", "counter", "{crash}", "Times that the engine died at work. Starts at 0.")
 STALL_AGE = metric("stall.age", "gauge", "s", "How long the engine has been stuck; 0 when it is not.")
 
 HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by state.", attr.HOOK_NAME, attr.HOOK_STATE)

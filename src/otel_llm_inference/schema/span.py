@@ -154,14 +154,28 @@ REQUEST_COMPILE_WAIT = span(
     attr.STEP_NUMBER,
     attr.COMPILE_COUNT,
 )
+_INCIDENT = (
+    attr.STEP_NUMBER,
+    *_BATCH,
+    *_IDS,
+    attr.PROMPT_LENGTHS,
+    attr.OUTPUT_LENGTHS,
+    attr.HELD_BLOCKS,
+    attr.RANKS_NOT_RETURNED,
+    attr.BLACKBOX_PATH,
+)
 STALL = span(
     "stall",
     "The engine makes no progress. Sent while it is still stuck.",
     attr.STALL_KIND,
-    attr.STEP_NUMBER,
-    *_IDS,
+    attr.STALL_RECOVERED,
+    *_INCIDENT,
+    attr.REQUEST_ID,
+    attr.BLOCKS_NEEDED,
+    attr.BLOCKS_FREE,
     attr.STACKTRACE,
 )
+CRASH = span("crash", "A process of the engine ended in the middle of its work.", attr.PID, *_INCIDENT)
 KV_CACHE_RETAINED = span(
     "kv_cache.retained",
     "Device blocks outlived their request by over 5 s. Sent then, and again when they are released.",

@@ -38,7 +38,11 @@ class _Watch:
             for ending in self.finished:
                 self.probe.finished(*ending)
             self.finished.clear()
-        self.probe.queues(*scheduler.get_request_counts())
+        self.count_queues(scheduler)
+
+    def count_queues(self, scheduler: Any) -> None:
+        running, waiting = scheduler.get_request_counts()
+        self.probe.queues(running, waiting, None, not scheduler.get_num_unfinished_requests())
 
 
 _watches: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()
@@ -73,7 +77,7 @@ def _add(call: Call) -> Around:
     watch.probe.queued(request.request_id, operation, request.num_prompt_tokens, most)
     watch.awaiting_admission.add(request.request_id)
     yield
-    watch.probe.queues(*scheduler.get_request_counts())
+    watch.count_queues(scheduler)
 
 
 def _schedule(call: Call) -> Around:
@@ -167,6 +171,7 @@ SCHEDULER_HOOKS = [
     Hook("vllm.scheduler.preempt", "_preempt_request", _preempt),
     Hook("vllm.scheduler.free", "_free_request", _free),
     Hook("vllm.scheduler.abort", "finish_requests", _settle_afterwards),
+    Hook("vllm.scheduler.pause", "set_pause_state", _settle_afterwards, optional=True),
     Hook("vllm.scheduler.reset", "reset_prefix_cache", _settle_afterwards),
 ]
 HOOKS = [Hook("vllm.scheduler.init", "vllm.v1.core.sched.scheduler:Scheduler.__init__", _build, ("vllm_config",))]

@@ -1,6 +1,10 @@
 """Where a vLLM start-up begins and ends, in the front end and in the engine core."""
 
-from otel_llm_inference.engines.vllm import front_end, identity, scheduler
+import sys
+
+from otel_llm_inference import launch
+from otel_llm_inference.engines.vllm import described, front_end, identity, scheduler
+from otel_llm_inference.facts import EngineStopping
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import place, startup
 from otel_llm_inference.schema import span
@@ -29,7 +33,15 @@ def _core(call: Call) -> Around:
     yield from _part_of_startup(call)
     startup.serving()
     if call.error is None:
-        scheduler.adopt(call.instance.scheduler)
+        engine = scheduler.adopt(call.instance.scheduler).probe.engine
+        described.report_settings(engine, call.instance.vllm_config)
+
+
+def _shut_down(call: Call) -> None:
+    # The core's own process calls this on its way out, with any fatal error still in flight.
+    error = sys.exception() if hasattr(call.instance, "run_busy_loop") else None
+    engine = identity.introduce(call.instance.vllm_config)
+    launch.emit(EngineStopping(engine, None if error is None else type(error).__name__))
 
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
@@ -42,4 +54,5 @@ HOOKS = [
     Hook("vllm.async_client", f"{_CLIENT}.make_async_mp_client", _part_of_startup, optional=True),
     Hook("vllm.core_launch", "vllm.v1.engine.utils:CoreEngineProcManager.__init__", _part_of_startup, optional=True),
     Hook("vllm.core", "vllm.v1.engine.core:EngineCore.__init__", _core),
+    Hook("vllm.core.shutdown", "vllm.v1.engine.core:EngineCore.shutdown", _shut_down),
 ]

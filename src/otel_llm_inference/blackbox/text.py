@@ -1,0 +1,76 @@
+"""A record as text for a terminal or a bug report."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from otel_llm_inference.blackbox import history
+from otel_llm_inference.blackbox.history import History, Step
+from otel_llm_inference.blackbox.record import Record
+from otel_llm_inference.log import printable
+
+
+def render(record: Record, steps: int) -> str:
+    return "\n".join(map(printable, _lines(record, steps)))
+
+
+def _lines(record: Record, steps: int) -> Iterator[str]:
+    incident = record.incident
+    if incident:
+        yield f"{str(incident.get('kind')).capitalize()} at {incident.get('time')}: {incident.get('cause')}"
+    else:
+        yield "Journals that no reporter has closed: the engine is running, or was killed together with its reporter."
+    yield f"Record: {record.folder}"
+    for engine in history.of_engines(record.journals, steps):
+        yield ""
+        yield from _engine(engine)
+    if incident.get("stacks"):
+        yield from ["", "Stacks", *str(incident["stacks"]).splitlines()]
+
+
+def _engine(engine: History) -> Iterator[str]:
+    seen = engine.seen
+    rank = f", data-parallel rank {seen.data_parallel_rank}" if seen.data_parallel_rank else ""
+    yield f"Engine    {seen.name} {seen.version}, model {seen.model}{rank}"
+    for topic, values in engine.topics.items():
+        yield f"{topic.capitalize():<10}{', '.join(f'{name}={value}' for name, value in values.items())}"
+    for tier, pool in engine.pools.items():
+        yield f"Pool      {tier}: {pool.active} active, {pool.cached} cached, {pool.free} free, {pool.reserved} reserved"
+    if queues := engine.queues:
+        swapped = "" if queues.swapped is None else f", {queues.swapped} swapped"
+        yield f"Requests  {queues.running} running, {queues.waiting} waiting{swapped}"
+    if engine.open_work:
+        yield f"Inside    {' > '.join(name.removeprefix('llm_inference.') for name in engine.open_work.values())}"
+    if not engine.steps:
+        yield "No step had been scheduled."
+    for step in engine.steps.values():
+        yield ""
+        yield from _step(step, engine)
+
+
+def _outcome(step: Step, ranks: set[int]) -> str:
+    if step.error:
+        return f"FAILED with {step.error}"
+    if step.is_complete:
+        return f"took {max(step.returned.values()) / 1e6:.1f} ms" if step.returned else "completed"
+    missing = ", ".join(map(str, sorted(ranks - step.returned.keys())))
+    return f"DID NOT END; ranks that had not returned: {missing}" if missing else "DID NOT END"
+
+
+def _step(step: Step, engine: History) -> Iterator[str]:
+    scheduled = step.scheduled
+    parts = [f"Step {scheduled.number} at {datetime.fromtimestamp(step.time / 1e9, UTC):%H:%M:%S.%f}"[:-3]]
+    if scheduled.size is not None:
+        parts.append(f"batch of {scheduled.size}")
+    if scheduled.prefill_tokens is not None:
+        parts.append(f"{scheduled.prefill_tokens} prefill and {scheduled.decode_tokens} decode tokens")
+    yield f"{', '.join(parts)}: {_outcome(step, engine.ranks)}"
+    if step.preempted:
+        yield f"  preempted: {', '.join(id[:200] for id in step.preempted)}"
+    if not step.rows:
+        return
+    generated = "generated" if engine.roster.outputs_are_tokens else "generated, at least"
+    columns = ["prompt", generated, *(f"{tier} blocks" for tier in ("device", "host") if tier in engine.pools)]
+    yield f"  {'  '.join(columns)}  request"
+    for id, row in step.rows.items():
+        cells = (f"{'?' if cell is None else cell:>{len(name)}}" for name, cell in zip(columns, row, strict=False))
+        yield f"  {'  '.join(cells)}  {id[:200]}"

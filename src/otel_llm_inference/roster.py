@@ -1,0 +1,106 @@
+"""An engine's live requests with their lengths and blocks, kept from facts at no cost in a steady step.
+
+The engine's process keeps one to restate from. The reporter, and the reader of a black box, rebuild it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from otel_llm_inference import facts
+
+
+class Row(NamedTuple):
+    prompt_tokens: int | None
+    outputs: int  # the steps that have given it tokens
+    device_blocks: int
+    host_blocks: int
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.prompts: dict[str, int | None] = {}
+        self.batch: set[str] = set()
+        self.outputs_are_tokens = True  # until a step gives a request several
+        self._held: dict[str, Sequence[int]] = {}
+        self._outputs: dict[str, int] = {}
+        self._receiving_since: dict[str, int] = {}
+        self._completed = 0
+
+    def row(self, id: str) -> Row:
+        device, _, host = self._held.get(id, (0, 0, 0))
+        running = self._completed - self._receiving_since.get(id, self._completed)
+        return Row(self.prompts.get(id), self._outputs.get(id, 0) + running, device, host)
+
+    def queued(self, fact: facts.RequestQueued) -> None:
+        self.prompts[fact.request] = fact.prompt_tokens
+        if fact.request in self._receiving_since:  # the id is being used again
+            self._receiving_since[fact.request] = self._completed
+
+    def admitted(self, fact: facts.RequestAdmitted) -> None:
+        self.prompts.setdefault(fact.request, fact.prompt_tokens)
+
+    def scheduled(self, fact: facts.StepScheduled) -> None:
+        if fact.left or fact.joined:
+            self.batch.difference_update(fact.left)
+            self.batch.update(fact.joined)
+
+    def completed(self, fact: facts.StepCompleted) -> None:
+        for id in fact.left:
+            self._stop_receiving(id)
+        for id in fact.joined:
+            self._receiving_since.setdefault(id, self._completed)
+        self._completed += 1
+        if fact.output_tokens > len(self._receiving_since):
+            self.outputs_are_tokens = False
+
+    def holdings_changed(self, fact: facts.HoldingsChanged) -> None:
+        for id in fact.blocks.keys() & self.prompts.keys():
+            self._held[id] = fact.blocks[id]
+
+    def finished(self, id: str) -> None:
+        for table in self.prompts, self._held, self._outputs:
+            table.pop(id, None)
+
+    def resynchronised(self, fact: facts.Resynchronised) -> None:
+        for id in list(self._receiving_since):
+            self._stop_receiving(id)
+        for id in self.prompts.keys() - set(fact.requests):
+            self.finished(id)
+        self.batch.clear()
+
+    def restate(self, engine: str) -> facts.RosterRestated:
+        started = (self.batch | self._held.keys() | self._outputs.keys()) & self.prompts.keys()
+        rows = {id: self.row(id) for id in started}
+        return facts.RosterRestated(
+            engine, list(self.batch), list(self._receiving_since), rows, self.outputs_are_tokens
+        )
+
+    def restated(self, fact: facts.RosterRestated) -> None:
+        self.batch, self.outputs_are_tokens = set(fact.batch), fact.outputs_are_tokens
+        self._receiving_since = dict.fromkeys(fact.receivers, self._completed)
+        for id, (prompt_tokens, outputs, device, host) in fact.rows.items():
+            self.prompts[id], self._outputs[id], self._held[id] = prompt_tokens, outputs, (device, 0, host)
+
+    def feed(self, fact: facts.Fact) -> None:
+        match fact:
+            case facts.StepScheduled():
+                self.scheduled(fact)
+            case facts.StepCompleted():
+                self.completed(fact)
+            case facts.HoldingsChanged():
+                self.holdings_changed(fact)
+            case facts.RequestQueued():
+                self.queued(fact)
+            case facts.RequestAdmitted():
+                self.admitted(fact)
+            case facts.RequestFinished():
+                self.finished(fact.request)
+            case facts.Resynchronised():
+                self.resynchronised(fact)
+            case facts.RosterRestated():
+                self.restated(fact)
+
+    def _stop_receiving(self, id: str) -> None:
+        since = self._receiving_since.pop(id, self._completed)
+        if id in self.prompts:
+            self._outputs[id] = self._outputs.get(id, 0) + self._completed - since
