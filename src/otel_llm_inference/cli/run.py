@@ -1,6 +1,7 @@
 """`otel-llm-inference run`."""
 
 import sys
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,9 +27,9 @@ from otel_llm_inference.cli.failure import Failure
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(out: Path | None, max_megabytes: int, command: tuple[str, ...]) -> None:
-    """Run COMMAND instrumented, record its telemetry and print a summary.
+    """Run COMMAND instrumented, record its telemetry and print a report.
 
-    The recording is OTLP/JSON lines, as the Collector's file exporter writes them, and the summary goes
+    The recording is OTLP/JSON lines, as the Collector's file exporter writes them, and the report goes
     to stderr. Signals are passed on to COMMAND, and its exit code becomes this command's.
 
     \b
@@ -43,6 +44,12 @@ def run(out: Path | None, max_megabytes: int, command: tuple[str, ...]) -> None:
         outcome = record(command, out, max_megabytes << 20)
     except CannotRun as error:
         raise Failure(str(error), error.exit_code) from error
-    with suppress(OSError):  # a terminal that has hung up must not cost the exit code
-        click.echo(outcome.summary, err=True)
-    sys.exit(outcome.exit_code)
+    try:
+        from otel_llm_inference.local import ending
+
+        with suppress(OSError, KeyboardInterrupt):  # a terminal that has hung up, or a user who will not wait
+            ending.show(outcome)
+    except Exception:
+        traceback.print_exc()
+    finally:  # nothing that happens to the report may cost the command's exit code
+        sys.exit(outcome.exit_code)

@@ -8,8 +8,10 @@ from otel_llm_inference.patching import patcher
 from otel_llm_inference.probes import startup
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
-# One whose hooks depend on the release also has `hooks_for(package)`.
+# One whose hooks depend on the release also has `hooks_for(package)`. `doctor` calls that with a stand-in that
+# has only `__name__`, `__path__` and `__version__`, and then `later_hooks(hooks)` if there is one.
 ADAPTERS = {
+    "rtp_llm": f"{__name__}.rtp_llm",
     "torch": f"{__name__}.torch",
     "transformers": f"{__name__}.transformers",
     "triton": f"{__name__}.triton",

@@ -1,1 +1,1 @@
-"""Telemetry with no servers: an embedded receiver, recordings, and what is read from them."""
+"""Telemetry with no servers: an embedded receiver, and the recording that it writes."""

@@ -63,7 +63,7 @@ class Recording:
                 self.over_cap.add(1, len(line))
                 return
             _write(segment, line)
-        except OSError as error:  # a full disk must not take the engine or the summary with it
+        except OSError as error:  # a full disk must not take the engine with it
             self.write_error = error.strerror
             self.unwritten.add(1, len(line))
         else:

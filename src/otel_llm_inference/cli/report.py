@@ -1,0 +1,87 @@
+"""`otel-llm-inference report`."""
+
+import codecs
+import sys
+from pathlib import Path
+
+import click
+
+from otel_llm_inference.cli.failure import Failure
+from otel_llm_inference.log import printable
+from otel_llm_inference.report.finding_names import ANY, NAMES
+
+
+def _finding_names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> set[str]:
+    choice = click.Choice([*NAMES, ANY])
+    return {choice.convert(name.strip(), option, context) for value in values for name in value.split(",")}
+
+
+@click.command(
+    epilog="\b\nFindings:\n" + "\n".join("  " + ", ".join(NAMES[at : at + 4]) for at in range(0, len(NAMES), 4))
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings and the data as JSON.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print every request as CSV.")
+@click.option(
+    "--html",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Where the page goes.  [default: report.html in the folder; no page with --json or --csv]",
+)
+@click.option(
+    "--fail-on",
+    multiple=True,
+    callback=_finding_names,
+    metavar="FINDING,...",
+    help=f"Exit 1 if one of these is found. `{ANY}` is any error or warning.",
+)
+@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="DIR_OR_FILE...")
+def report(as_json: bool, as_csv: bool, html: Path | None, fail_on: set[str], paths: tuple[Path, ...]) -> None:
+    """Say what is wrong in a recording, and write its HTML page.
+
+    Reads the folders that `run` makes and the Collector's file exporter output: OTLP/JSON, plain or gzip,
+    up to 2 GiB of text. Exits 2 if that cannot be read.
+
+    \b
+    Examples:
+      otel-llm-inference report recordings/20260101-120000
+      otel-llm-inference report --fail-on late-compile,leak traces.json.gz
+    """
+    if as_json and as_csv:
+        raise click.UsageError("Give --json or --csv, not both.")
+    from otel_llm_inference.report import data, findings, page, recorded, terminal
+    from otel_llm_inference.report.errors import CannotReport
+
+    try:
+        found = recorded.read(paths)
+        diagnosis = findings.diagnose(found)
+        if html:
+            page.write(html, found, diagnosis)
+    except CannotReport as error:
+        raise Failure(str(error)) from error
+    for warning in found.warnings:
+        _warn(warning)
+    if as_json:
+        data.write_json(sys.stdout, found, diagnosis)
+    elif as_csv:
+        data.write_csv(codecs.getwriter("utf-8")(sys.stdout.buffer), found)
+    else:
+        console = terminal.open_console()
+        terminal.show(console, found, diagnosis)
+        if not html and (html := page.default_path(paths)):
+            try:
+                page.write(html, found, diagnosis)
+            except CannotReport as error:  # a folder that is read-only must not cost the diagnosis
+                _warn(str(error))
+                html = None
+        if html:
+            console.print()
+            terminal.show_sections(console, [("Page", [str(html)])])
+    if failed := [
+        each.name for each in diagnosis if each.name in fail_on or (ANY in fail_on and each.severity != "note")
+    ]:
+        click.echo(f"Failed on: {', '.join(failed)}", err=True)
+        sys.exit(1)
+
+
+def _warn(message: str) -> None:
+    click.echo(f"Warning: {printable(message)}", err=True)

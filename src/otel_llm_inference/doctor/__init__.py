@@ -1,0 +1,1 @@
+"""Answers "why do I see nothing?" without importing an engine or touching a device."""

@@ -1,0 +1,1 @@
+"""A diagnosis from recorded telemetry: files -> `Recorded` -> findings -> terminal, page, JSON or CSV."""

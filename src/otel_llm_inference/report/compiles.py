@@ -1,0 +1,41 @@
+"""What is asked of compile spans in more than one place."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from otel_llm_inference.report.telemetry import Span
+from otel_llm_inference.schema import attr, span
+
+
+def stage(compile: Span) -> str:
+    found = compile.attributes.text(attr.STAGE)
+    return found if found in ("warmup", "serving") else "unknown"
+
+
+def outcome(compile: Span) -> str:
+    if compile.name == span.COMPILE_RUNNING:
+        return "running"
+    return compile.attributes.text(attr.COMPILE_OUTCOME) or "compiled"
+
+
+def subject(compile: Span) -> str:
+    known = compile.attributes
+    kind = {"cuda_graph": "a CUDA graph", "vendor": "the model's graph"}.get(known.text(attr.COMPILE_KIND) or "")
+    return known.text(attr.FUNCTION) or kind or "a function"
+
+
+def without_notices_of_finished(compiles: Sequence[Span]) -> list[Span]:
+    """A `compile.running` span stands for its compile only if that was never seen to end."""
+    finished = {(each.trace_id, each.span_id) for each in compiles if each.name == span.COMPILE}
+    kept = (each for each in compiles if each.name == span.COMPILE or (each.trace_id, each.parent_id) not in finished)
+    return sorted(kept, key=lambda each: each.start)
+
+
+def elapsed(spans: Iterable[Span]) -> float:
+    """Seconds in which any of them ran, summed over launches: ranks work side by side, and compiles nest."""
+    reached: defaultdict[int, int] = defaultdict(int)
+    total = 0
+    for each in sorted(spans, key=lambda each: each.start):
+        total += max(0, each.end - max(each.start, reached[each.launch]))
+        reached[each.launch] = max(reached[each.launch], each.end)
+    return total / 1e9

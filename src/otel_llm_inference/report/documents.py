@@ -1,0 +1,108 @@
+"""Reads JSON documents one after another, each on a line or spread over many, in bounded memory."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from otel_llm_inference.report import files
+from otel_llm_inference.report.errors import CannotReport
+
+MOST_IN_ALL = 2 << 30  # characters, after decompression
+MOST_IN_DOCUMENT = 64 << 20
+_CHUNK = 1 << 20
+# Joining files with `cat` leaves byte-order marks between documents.
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+_NOT_UTF8 = re.compile(r"[\udc80-\udcff]")
+_BEGUN_WORD = re.compile(r"[-+.\w\\]{0,8}")
+_decode = json.JSONDecoder().raw_decode
+
+
+class Documents:
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._left = MOST_IN_ALL
+
+    def of(self, path: Path) -> Iterator[tuple[int, object]]:
+        """Each document, with the line on which it starts."""
+        try:
+            with files.open_text(path) as (stream, unzipped):
+                yield from self._parse(path, stream)
+                if unzipped and unzipped.was_cut:
+                    self.warnings.append(f"{path}: the gzip file has no end. What it holds so far was read.")
+        except (OSError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or f"the gzip data is damaged ({error})"
+            raise CannotReport(f"{path}: {cause}.") from error
+
+    def _parse(self, path: Path, stream: TextIO) -> Iterator[tuple[int, object]]:
+        text, at, line, has_ended = "", 0, 1, False
+        while True:
+            found = _NOT_BLANK.search(text, at)
+            start = found.start() if found else len(text)
+            line, at = line + text.count("\n", at, start), start
+            if found:
+                try:
+                    document, end = _decode(text, at)
+                except json.JSONDecodeError as error:
+                    if not _ran_out(text, at, error):
+                        raise _not_json(path, line, text, at, error) from None
+                except (RecursionError, ValueError):
+                    raise CannotReport(f"{path}, line {line}: the JSON is too deep, or a number too long.") from None
+                else:
+                    _check(path, line, text, at, end)
+                    yield line, document
+                    line, at = line + text.count("\n", at, end), end
+                    continue
+            if has_ended:
+                if found:
+                    self._skip_torn(path, line, text[at:].rstrip())
+                return
+            _check_size(path, line, len(text) - at)
+            more = self._read(path, stream, max(_CHUNK, len(text) - at))
+            text, at, has_ended = text[at:] + more, 0, not more
+
+    def _read(self, path: Path, stream: TextIO, size: int) -> str:
+        more = stream.read(size)
+        self._left -= len(more)
+        if self._left < 0:
+            raise CannotReport(f"{path}: the input is over the limit of {MOST_IN_ALL >> 20:,} MiB. Give fewer files.")
+        return more
+
+    def _skip_torn(self, path: Path, line: int, rest: str) -> None:
+        if "\n" in rest or not rest.startswith("{"):
+            raise CannotReport(f"{path}, line {line}: the JSON that starts here is never closed.")
+        self.warnings.append(f"{path}, line {line}: the last line is cut short, and was skipped.")
+
+
+def _ran_out(text: str, start: int, error: json.JSONDecodeError) -> bool:
+    """Whether more text could mend the error. A torn line may have been given a newline since."""
+    if text[start] not in "{[":
+        return False
+    return error.msg.startswith("Unterminated string") or bool(_BEGUN_WORD.fullmatch(text[error.pos :].rstrip()))
+
+
+def _not_json(path: Path, line: int, text: str, start: int, error: json.JSONDecodeError) -> CannotReport:
+    first_line = text[start : start + _CHUNK].partition("\n")[0].rstrip()
+    if text[start] not in "{[":
+        return CannotReport(f"{path}, line {line}: this is not JSON. It starts with {first_line[:30]!r}.")
+    if len(first_line) > 2 and error.pos >= start + len(first_line) and first_line[-1] not in "{[":
+        return CannotReport(f"{path}, line {line}: the JSON on this line is cut short, and it is not the last line.")
+    line += text.count("\n", start, error.pos)
+    return CannotReport(f"{path}, line {line}: invalid JSON in column {error.colno}: {error.msg.removesuffix(' at')}.")
+
+
+def _check(path: Path, line: int, text: str, start: int, end: int) -> None:
+    _check_size(path, line, end - start)
+    if not text.isascii() and (found := _NOT_UTF8.search(text, start, end)):
+        line += text.count("\n", start, found.start())
+        raise CannotReport(f"{path}, line {line}: byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8.")
+
+
+def _check_size(path: Path, line: int, size: int) -> None:
+    if size > MOST_IN_DOCUMENT:
+        raise CannotReport(
+            f"{path}, line {line}: one JSON document is over the limit of {MOST_IN_DOCUMENT >> 20} MiB. "
+            "Put each export on a line of its own."
+        )

@@ -1,0 +1,129 @@
+"""The KV cache: what preemptions cost, who held the most, and blocks that outlived their request."""
+
+import heapq
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+
+from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.requests import Request, largest_first
+from otel_llm_inference.report.telemetry import EngineKey, Span
+from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
+from otel_llm_inference.schema import attr, metric, span
+
+MOST_LISTED = 3
+_OUTSIZED = 2  # times the median peak
+
+
+def preemptions(recorded: Recorded) -> Finding | None:
+    count = recorded.preemption_count
+    if not count:
+        return None
+    events, victims = recorded.spans(span.PREEMPTION), [each for each in recorded.requests if each.preemptions]
+    hit = max(len(victims), len({(each.engine, each.attributes.text(attr.REQUEST_ID)) for each in events}))
+    longest = max((each.preempted_seconds or 0 for each in victims), default=0)
+    summary = counted(count, "preemption")
+    if hit:
+        is_floor = max(len(events), sum(each.preemptions or 0 for each in victims)) < count
+        of_all = (
+            f" of {recorded.request_count:,} requests" if recorded.request_count > hit else " request" + "s" * (hit > 1)
+        )
+        summary += f" paused {'at least ' * is_floor}{hit:,}{of_all}"
+    if longest:
+        summary += f" for {'up to ' * (hit > 1)}{duration(longest)}"
+    recomputed = max(
+        recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE).get("recomputed", 0),
+        sum(each.recomputed_tokens or 0 for each in victims),
+    )
+    if recomputed:
+        computed = recorded.totals.sum(metric.STEP_TOKENS)
+        summary += f", and {counted(recomputed, 'token')} had to be computed again"
+        summary += f" ({share(recomputed, computed)} of all tokens computed)" if computed >= recomputed else ""
+    advice = "Give the KV cache more memory, or run fewer requests at once"
+    if any(each.name == "vllm" for each in recorded.engines.values()):
+        advice += " (in vLLM: --gpu-memory-utilization, --max-num-seqs)"
+    evidence = list(_preemption_evidence(recorded, events, victims))
+    waiting = sum(each.preempted_seconds or 0 for each in victims)
+    return Finding(
+        "preemption", "warning", f"{summary}.", evidence, f"{advice}.", count, longest or None, None, waiting
+    )
+
+
+def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[Request]) -> Iterator[str]:
+    if events:
+        first = events[0].attributes
+        line = f"The first, in step {first.integer(attr.STEP_NUMBER) or 0:,}"
+        line += f", took {counted(first.integer(attr.BLOCKS_RELEASED) or 0, 'block')}"
+        line += f" from {shortened(first.text(attr.REQUEST_ID) or 'a request')}"
+        if (engine := recorded.engines.get(events[0].engine)) and engine.device_blocks:
+            line += f"; the pool has {counted(engine.device_blocks, 'block')}"
+            line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
+        yield f"{line}."
+    modes = recorded.totals.by(metric.PREEMPTIONS, attr.PREEMPTION_MODE) or Counter(
+        each.attributes.text(attr.PREEMPTION_MODE) or "" for each in events
+    )
+    if swaps := modes.get("swap"):
+        dropped = f"; {modes['recompute']:,} dropped them" if modes.get("recompute") else ""
+        yield f"{swaps:,} swapped the request's blocks to the CPU, which loses no work{dropped}."
+    most = max(victims, key=lambda each: each.preemptions or 0, default=None)
+    if most and (most.preemptions or 0) > 1:
+        yield f"{shortened(most.id)} was preempted {most.preemptions:,} times."
+
+
+def large_holders(recorded: Recorded) -> Finding | None:
+    """Worth saying when blocks ran out, or when one request alone came close to making them."""
+    holders = [each for each in recorded.requests if each.device_blocks_peak]
+    if len(holders) < 2:
+        return None
+    largest = heapq.nsmallest(MOST_LISTED, holders, key=largest_first)
+    peak, median = (
+        largest[0].device_blocks_peak or 0,
+        statistics.median_low(each.device_blocks_peak or 0 for each in holders),
+    )
+    engine = recorded.engines.get(EngineKey(*largest[0].engine))
+    pool = engine.device_blocks if engine else None
+    is_outsized = peak >= _OUTSIZED * median
+    if not recorded.preemption_count and not (is_outsized and pool and peak >= pool / 2):
+        return None
+    of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
+    summary = f"The largest cache holder, {shortened(largest[0].id)}, peaked at {counted(peak, 'GPU block')}{of_pool}"
+    if is_outsized:
+        advice = "A few long requests crowd out the rest: cap prompt and output length, or serve them apart."
+    else:
+        advice = "Capping long requests would gain little, as none stands out. Grow the pool, or admit fewer at once."
+    evidence = [_holding(each) for each in largest]
+    return Finding("large-holder", "note", f"{summary}; the median is {median:,}.", evidence, advice, len(largest))
+
+
+def _holding(request: Request) -> str:
+    line = f"{shortened(request.id)}: {counted(request.device_blocks_peak or 0, 'block')}"
+    if request.input_tokens is not None and request.output_tokens is not None:
+        line += f" for {request.input_tokens:,} prompt and {request.output_tokens:,} output tokens"
+    return f"{line}, {request.block_seconds:,.1f} block-seconds." if request.block_seconds else f"{line}."
+
+
+def leaks(recorded: Recorded) -> Finding | None:
+    # The span that tells of the release ends later, so it replaces the first.
+    retained = {
+        (each.engine, each.attributes.text(attr.REQUEST_ID)): each for each in recorded.spans(span.KV_CACHE_RETAINED)
+    }
+    held = [each for each in retained.values() if each.attributes.get(attr.RETENTION_ENDED) is not True]
+    owners = sorted(held or retained.values(), key=lambda each: -(each.attributes.integer(attr.KV_BLOCKS) or 0))
+    if not owners:
+        return None
+    blocks = [each.attributes.integer(attr.KV_BLOCKS) or 0 for each in owners]
+    names = (
+        f"{shortened(each.attributes.text(attr.REQUEST_ID) or '?', 40)} ({n:,})"
+        for each, n in zip(owners, blocks, strict=True)
+    )
+    what = f"{counted(len(owners), 'finished request')} kept {counted(sum(blocks), 'GPU block')}"
+    evidence = [f"Owners, with their blocks: {listed(names, MOST_LISTED)}."]
+    if not held:
+        summary = f"{what} for up to {duration(max(each.seconds for each in owners))} before letting go."
+        advice = "A KV connector holds blocks until their transfer ends: check that its peer keeps up."
+        return Finding("leak", "warning", summary, evidence, advice, len(owners))
+    if len(retained) > len(held):
+        evidence.append(f"Another {len(retained) - len(held):,} released theirs late.")
+    advice = "Look for a KV transfer that never completes, or an abort that skips freeing the request's blocks."
+    return Finding("leak", "error", f"{what} and never released them.", evidence, advice, len(owners))

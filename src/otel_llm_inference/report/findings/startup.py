@@ -1,0 +1,106 @@
+"""Start-up: whether it ended, where its time went, and how well warm-up fitted the traffic."""
+
+from otel_llm_inference.report import startup_time
+from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
+from otel_llm_inference.schema import attr, metric, span
+
+SLOW_SECONDS = 30
+_ADVICE = {
+    "compiling": "Keep the compile cache between starts, and warm only the shapes that traffic uses.",
+    "imports": "Python is reading or compiling source. Put .pyc files in the image, and keep it on a local disk.",
+    "model load": "Keep the weights on a local disk, downloaded beforehand.",
+    "warm-up": "Warm fewer or smaller shapes. The page's waterfall has the time of each.",
+    "configuration": "vLLM inspects the model in a subprocess when VLLM_CACHE_ROOT is empty: keep that folder.",
+    startup_time.UNEXPLAINED: "That time is in no phase that we see: look at the program's own code before the engine.",
+}
+
+
+def failed_startups(recorded: Recorded) -> Finding | None:
+    failed = [each for each in recorded.startups if each.root.attributes.text(attr.ERROR_TYPE)]
+    if failed:
+        root, parts, _ = failed[-1]
+        error = shortened(root.attributes[attr.ERROR_TYPE])
+        cause = "the process ended" if error == "unfinished" else f"it raised {error}"
+        summary = f"The engine never became ready: after {duration(root.seconds)} {cause}."
+        evidence, seconds = (
+            [shortened(root.message, 300)] if root.message and error != "unfinished" else [],
+            root.seconds,
+        )
+    else:
+        parts, evidence, seconds = recorded.spans(*startup_time.WORK), [], None
+        has_begun = any(each.name not in (span.COMPILE, span.WARMUP, span.WARMUP_PHASE) for each in parts)
+        if not has_begun or recorded.startups or recorded.request_count or recorded.step_count or recorded.steps:
+            return None
+        summary = "The engine had not become ready when the recording ended."
+    if broken := [each for each in parts if each.attributes.text(attr.ERROR_TYPE)]:
+        evidence.append(f"It was in: {startup_time.label(max(broken, key=lambda each: each.start))}.")
+    elif parts:
+        evidence.append(f"The last part to end: {startup_time.label(max(parts, key=lambda each: each.end))}.")
+    advice = "Read the engine's own log from that point. The page's waterfall shows how far start-up got."
+    return Finding("failed-startup", "error", summary, evidence, advice, len(failed) or 1, seconds)
+
+
+def slow_startup(recorded: Recorded) -> Finding | None:
+    slow = [each for each in recorded.startups if each.root.seconds >= SLOW_SECONDS]
+    slow = [each for each in slow if attr.ERROR_TYPE not in each.root.attributes]
+    if not slow:
+        return None
+    root, _, seconds_by_work = max(slow, key=lambda each: each.root.seconds)
+    (largest, seconds), *others = seconds_by_work.items()
+    rest = [f"{work} {duration(time)}" for work, time in others[:4] if time >= root.seconds / 50]
+    return Finding(
+        "slow-startup",
+        "note",
+        f"Start-up took {duration(root.seconds)}; the largest part was {largest.replace(': ', ' for ')}, "
+        f"at {duration(seconds)} ({share(seconds, root.seconds)}).",
+        [f"Then {listed(rest)}."] if rest else [],
+        _ADVICE.get(largest.partition(":")[0], "The page's waterfall shows that part for each process."),
+        len(slow),
+        root.seconds,
+    )
+
+
+def warmup_gaps(recorded: Recorded) -> Finding | None:
+    warmups = recorded.spans(span.WARMUP, span.WARMUP_PHASE)
+    gaps = list(
+        dict.fromkeys(shortened(gap, 200) for each in warmups for gap in each.attributes.texts(attr.WARMUP_GAPS))
+    )
+    if not gaps:
+        return None
+    return Finding(
+        "warmup-gap",
+        "warning",
+        f"Warm-up does not cover all that the scheduler may send: {gaps[0]}.",
+        [f"Also: {gap}." for gap in gaps[1:6]],
+        "Raise the largest bucket to the scheduler's limit, or lower that limit. "
+        "A step beyond the buckets compiles while requests wait, or runs without its graph.",
+        len(gaps),
+    )
+
+
+def unused_buckets(recorded: Recorded) -> Finding | None:
+    counts = {"warmed": 0, "unused": 0}
+    for point in recorded.totals.at_the_end(metric.BUCKETS):
+        if (state := point.attributes.text(attr.BUCKET_STATE)) in counts:
+            counts[state] += round(point.value)
+    if not counts["unused"] or not recorded.step_count:
+        return None
+    costs = sorted(recorded.totals.at_the_end(metric.BUCKET_UNUSED_TIME), key=lambda each: -each.value)
+    seconds = sum(each.value for each in costs)
+    dearest = [
+        f"{each.attributes.text(attr.BUCKET_FAMILY)} {shape} ({duration(each.value)})"
+        for each in costs
+        if (shape := each.attributes.text(attr.BUCKET_SHAPE)) != "other"
+    ]
+    return Finding(
+        "unused-bucket",
+        "note",
+        f"{counts['unused']:,} of {counted(counts['warmed'], 'warmed bucket')} went unused in "
+        f"{counted(recorded.step_count, 'step')}, and cost {duration(seconds)} of start-up.",
+        [f"The costliest: {listed(dearest[:3])}."] if dearest else [],
+        "If this traffic is typical, take them out of warm-up. Keep the largest of each kind, to pad up to.",
+        counts["unused"],
+        seconds,
+    )

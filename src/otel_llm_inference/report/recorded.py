@@ -1,0 +1,186 @@
+"""What the files say about their engines, gathered from exports that come in any order."""
+
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from otel_llm_inference.report import compiles, files, startup_time, telemetry
+from otel_llm_inference.report.documents import Documents
+from otel_llm_inference.report.errors import CannotReport, NoEngineData
+from otel_llm_inference.report.requests import Request, Requests
+from otel_llm_inference.report.telemetry import Attributes, EngineKey, Point, Span
+from otel_llm_inference.report.totals import Totals
+from otel_llm_inference.schema import attr, metric, span
+
+REPORT_FORMAT = "otel-llm-inference.report"
+
+
+@dataclass
+class Engine:
+    name: str
+    model: str
+    version: str | None = None
+    device_blocks: int | None = None
+    host_blocks: int | None = None
+    layout: Span | None = None  # the last `kv_cache.init`
+
+    @property
+    def block_size(self) -> int | None:
+        return self.layout.attributes.integer(attr.KV_BLOCK_SIZE) if self.layout else None
+
+
+class Step(NamedTuple):
+    start: int
+    seconds: float
+    number: int | None
+    batch_size: int | None
+    kind: str  # compile, prefill or decode
+
+
+class Recorded:
+    """Call `add` for every export before reading a property."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.engines: dict[EngineKey, Engine] = {}
+        self.steps: list[Step] = []
+        self.first_time = sys.maxsize
+        self.totals = Totals(
+            *(metric.STEP_DURATION, metric.STEP_REQUESTS, metric.STEP_TOKENS, metric.PADDING_TOKENS),
+            *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
+            *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
+            *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED),
+        )
+        self._requests = Requests()
+        self._seen: set[int] = set()
+        whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
+        self._spans: dict[str, list[Span]] = {name: [] for name in (*whole, span.STALL, span.CRASH)}
+        self._takers: dict[str, Callable[[Span], None]] = {
+            **dict.fromkeys(self._spans, self._keep),
+            span.STEP: self._add_step,
+            span.REQUEST: self._requests.add,
+            span.REQUEST_QUEUE: self._requests.add_wait,
+            span.REQUEST_PREEMPTED: self._requests.add_wait,
+        }
+
+    def add(self, document: object) -> None:
+        export = telemetry.check_is_export(document)
+        for found in telemetry.spans(export, self._takers):
+            # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
+            if (identity := hash((found.trace_id, found.span_id, found.start))) not in self._seen:
+                self._seen.add(identity)
+                self.first_time = min(self.first_time, found.start)
+                self._note_engine(found)
+                self._takers[found.name](found)
+        for point in telemetry.points(export, self.totals):
+            self.first_time = min(self.first_time, point.time)
+            self._note_engine(point)
+            self.totals.add(point)
+
+    def finish(self) -> None:
+        self.steps.sort(key=lambda each: each.start)
+        for spans in self._spans.values():
+            spans.sort(key=lambda each: (each.start, each.end))
+        for each in self.spans(span.STARTUP):
+            if engine := self.engines.get(each.engine):
+                engine.version = each.attributes.text(attr.ENGINE_VERSION)
+        for each in self.spans(span.KV_CACHE_INIT):
+            if (engine := self.engines.get(each.engine)) and (blocks := each.attributes.integer(attr.KV_BLOCKS)):
+                engine.layout, engine.device_blocks = each, blocks
+        for each in self.spans(span.KV_CACHE_INIT, span.SCHEDULER_INIT):
+            if engine := self.engines.get(each.engine):
+                engine.host_blocks = each.attributes.integer(attr.HOST_BLOCKS) or engine.host_blocks
+        for point in self.totals.series(metric.KV_LIMIT):
+            tier = point.attributes.text(attr.TIER)
+            if (engine := self.engines.get(point.engine)) and tier in ("device", "host"):
+                setattr(engine, f"{tier}_blocks", round(point.value))
+
+    def spans(self, *names: str) -> list[Span]:
+        return [each for name in names for each in self._spans[name]]
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return self._requests.by_arrival()
+
+    @cached_property
+    def compiles(self) -> list[Span]:
+        return compiles.without_notices_of_finished(self.spans(span.COMPILE, span.COMPILE_RUNNING))
+
+    def compiles_in(self, stage: str) -> list[Span]:
+        return [each for each in self.compiles if compiles.stage(each) == stage]
+
+    @cached_property
+    def startups(self) -> list[startup_time.Startup]:
+        return startup_time.startups(self.spans(span.STARTUP), self.spans(*startup_time.WORK))
+
+    # Metrics count what sampling or a size cap left out; spans may be ahead of the metrics' last export.
+    @property
+    def request_count(self) -> int:
+        return max(self.totals.samples(metric.REQUEST_DURATION), len(self.requests))
+
+    @property
+    def step_count(self) -> int:
+        return max(self.totals.samples(metric.STEP_REQUESTS), self.totals.samples(metric.STEP_DURATION))
+
+    @property
+    def preemption_count(self) -> int:
+        of_requests = sum(each.preemptions or 0 for each in self.requests)
+        return max(round(self.totals.sum(metric.PREEMPTIONS)), len(self.spans(span.PREEMPTION)), of_requests)
+
+    def compile_count(self, stage: str) -> int:
+        return max(self.totals.by(metric.COMPILES, attr.STAGE).get(stage, 0), len(self.compiles_in(stage)))
+
+    def _note_engine(self, found: Span | Point) -> None:
+        if (name := found.attributes.text(attr.ENGINE_NAME)) and found.engine not in self.engines:
+            self.engines[found.engine] = Engine(name, found.attributes.text(attr.MODEL) or "unknown")
+
+    def _keep(self, found: Span) -> None:
+        # Thousands of these may be kept, with the same keys and often the same stack.
+        shared = Attributes((_interned(key), _interned(value)) for key, value in found.attributes.items())
+        found.attributes.clear()
+        found.attributes.update(shared)
+        self._spans[found.name].append(found)
+
+    def _add_step(self, found: Span) -> None:
+        number = found.attributes.integer
+        kind = "compile" if number(attr.COMPILE_COUNT) else "prefill" if number(attr.PREFILL_TOKENS) else "decode"
+        self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), number(attr.BATCH_SIZE), kind))
+
+
+def _interned(value: Any) -> Any:
+    return sys.intern(value) if type(value) is str else value
+
+
+def read(paths: Sequence[Path]) -> Recorded:
+    recorded, documents, found = Recorded(), Documents(), files.find(paths)
+    # Parsing makes millions of short-lived objects with no cycle among them, and collecting would double its time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for file in found:
+            _read_file(file, documents, recorded, was_named=file in paths)
+    finally:
+        if was_collecting:
+            gc.enable()
+    recorded.warnings = [*documents.warnings, *files.gaps(found)]
+    if recorded.first_time == sys.maxsize:
+        names = ", ".join(map(str, paths))
+        message = f"{names}: there is no span or metric from an engine here. `otel-llm-inference doctor` can say why."
+        raise NoEngineData(" ".join([message, *documents.warnings]))
+    recorded.finish()
+    return recorded
+
+
+def _read_file(file: Path, documents: Documents, recorded: Recorded, was_named: bool) -> None:
+    for line, document in documents.of(file):
+        if not was_named and isinstance(document, dict) and document.get("format") == REPORT_FORMAT:
+            continue  # the output of --json, saved in the recording's folder
+        try:
+            for export in document if isinstance(document, list) else [document]:
+                recorded.add(export)
+        except telemetry.Malformed as error:
+            raise CannotReport(f"{file}, line {line}: {error}.") from None

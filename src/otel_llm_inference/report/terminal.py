@@ -1,0 +1,86 @@
+"""The report in a terminal. Text is escaped here, whoever wrote it, and is never read as markup."""
+
+import heapq
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from otel_llm_inference.log import printable
+from otel_llm_inference.report import findings as diagnosis
+from otel_llm_inference.report import overview
+from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.requests import known_columns, largest_first
+from otel_llm_inference.report.wording import figure, shortened
+
+MOST_ROWS = 10
+_WIDEST = 120
+_MARGIN = 11
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+
+
+def open_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console.width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
+    return console
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def show(console: Console, recorded: Recorded, findings: list[Finding]) -> None:
+    style = "bold green" if diagnosis.is_healthy(findings) else "bold"
+    console.print(plain(diagnosis.verdict(recorded, findings), style))
+    for finding in findings:
+        console.print()
+        _show_finding(console, finding)
+    console.print()
+    show_sections(console, overview.sections(recorded))
+    if recorded.requests:
+        console.print()
+        _show_requests(console, recorded)
+
+
+def show_row(console: Console, label: Text, text: str, style: str = "") -> None:
+    """The text wraps beside its label. A word is never broken, so that a path can be copied."""
+    width = max(20, console.width - _MARGIN)
+    for line in textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False):
+        console.print(Text.assemble(label, " " * (_MARGIN - len(label)), (line, style)), soft_wrap=True)
+        label = Text()
+
+
+def show_sections(console: Console, sections: Iterable[tuple[str, Sequence[str]]]) -> None:
+    for heading, lines in sections:
+        for index, line in enumerate(lines):
+            show_row(console, plain("" if index else heading, "dim"), line)
+
+
+def _show_finding(console: Console, finding: Finding) -> None:
+    label = plain(finding.severity.upper(), _COLOURS[finding.severity])
+    show_row(console, label, f"{finding.summary} [{finding.name}]", "bold")
+    for line in finding.evidence:
+        show_row(console, plain("         -", "dim"), line)
+    show_row(console, plain("      Fix:", "green"), finding.advice)
+
+
+def _show_requests(console: Console, recorded: Recorded) -> None:
+    requests, columns = recorded.requests, known_columns(recorded.requests)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
+    table.add_column("Request", overflow="fold")
+    for column in columns:
+        # Headings of two short lines let the table fit in 80 columns.
+        heading = column.heading.replace(" blocks", "\nblocks").replace(" compiles", "\ncompiles")
+        table.add_column(
+            heading.replace("-", "-\n").replace("Preemptions", "Pre-\nempted"), justify="right", no_wrap=True
+        )
+    for request in heapq.nsmallest(MOST_ROWS, requests, key=largest_first):
+        cells = (plain(figure(getattr(request, column.field), column.unit)) for column in columns)
+        table.add_row(plain(shortened(request.id, 48), "red" if request.error_type else ""), *cells)
+    console.print(table)
+    if len(requests) > MOST_ROWS:
+        console.print(plain(f"The {MOST_ROWS} largest of {len(requests):,} requests. `report --csv` gives all.", "dim"))

@@ -1,0 +1,55 @@
+"""How figures read, in the terminal and on the page."""
+
+from collections.abc import Iterable
+
+from otel_llm_inference.log import printable
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 99.95:
+        return f"{seconds:,.0f} s"
+    if seconds >= 0.9995:
+        return f"{seconds:.1f} s"
+    if seconds >= 0.00995 or not seconds:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds * 1000:.1f} ms" if seconds >= 0.00005 else "<0.1 ms"
+
+
+def share(part: float, whole: float) -> str:
+    fraction = part / whole if whole else 0
+    return "under 1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
+
+
+def figure(value: float | None, unit: str) -> str:
+    """A cell of the request table."""
+    if value is None:
+        return "-"
+    if unit == "s":
+        return duration(value) if value else "0"
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
+
+
+def size(bytes: int) -> str:
+    for unit, shift in ("GiB", 30), ("MiB", 20), ("KiB", 10):
+        if bytes >= 1 << shift:
+            return f"{bytes / (1 << shift):,.1f} {unit}"
+    return f"{bytes} B"
+
+
+def shortened(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def listed(things: Iterable[object], most: int = 6, last: str = " and ") -> str:
+    words = [shortened(str(each)) for each in things]
+    if len(words) > most:
+        return f"{', '.join(words[:most])} and {len(words) - most:,} more"
+    return last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.strip("\n").split("\n")))
