@@ -20,9 +20,12 @@ class Configurator:
 
 def test_two_engines_and_one_created_twice_stay_apart(tmp_path):
     code = """
-other = Engine('toy', model='toy')
+def another():
+    (made := Engine('toy', model='toy')).set_kv_cache(blocks=64, block_size=4, block_bytes=16)
+    return made
+other = another()
 serve(['same'], at(4, lambda: serve(['same', 'more'], engine=other)))
-serve(['same'], engine=Engine('toy', model='toy'))
+serve(['same'], engine=another())
 """
     telemetry = Toy(tmp_path, code).finish().telemetry
     tokens = {point["engine.index"]: point.value for point in telemetry.points("tokens", {"token.type": "output"})}

@@ -17,7 +17,7 @@ from harness.collector import Collector
 CHECKOUT = Path(__file__).parents[2]
 PROGRAMS = CHECKOUT / "tests/programs"
 RIG = CHECKOUT / "tests/rig"
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = int(os.environ.get("PATIENCE_SECONDS", 600))
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

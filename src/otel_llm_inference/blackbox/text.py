@@ -1,5 +1,6 @@
 """A record as text for a terminal or a bug report."""
 
+import textwrap
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -30,11 +31,13 @@ def _lines(record: Record, steps: int) -> Iterator[str]:
 def _engine(engine: History) -> Iterator[str]:
     seen = engine.seen
     rank = f", data-parallel rank {seen.data_parallel_rank}" if seen.data_parallel_rank else ""
-    yield f"Engine    {seen.name} {seen.version}, model {seen.model}{rank}"
+    yield f"Engine    {f'{seen.name} {seen.version}'.strip()}, model {seen.model}{rank}"
     for topic, values in engine.topics.items():
-        yield f"{topic.capitalize():<10}{', '.join(f'{name}={value}' for name, value in values.items())}"
+        text = ", ".join(f"{name}={value}" for name, value in values.items())
+        yield from textwrap.wrap(text, 110, initial_indent=f"{topic.capitalize():<10}", subsequent_indent=" " * 10)
     for tier, pool in engine.pools.items():
-        yield f"Pool      {tier}: {pool.active} active, {pool.cached} cached, {pool.free} free, {pool.reserved} reserved"
+        states = (f"{getattr(pool, state)} {state}" for state in ("active", "cached", "free", "reserved"))
+        yield f"Pool      {tier}: {', '.join(states)}"
     if queues := engine.queues:
         swapped = "" if queues.swapped is None else f", {queues.swapped} swapped"
         yield f"Requests  {queues.running} running, {queues.waiting} waiting{swapped}"

@@ -1,17 +1,21 @@
 """The engine's side of a journal. Appending makes no system call and never waits for the reader."""
 
 import fcntl
+import hashlib
 import mmap
 import os
 import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
+from otel_llm_inference import facts
 from otel_llm_inference.facts import Fact, LastingFact
 from otel_llm_inference.journal import layout
 
+LONGEST_ID = 1024
+_WITH_LONG_TEXT = (facts.CompileBegan, facts.CompileEnded, facts.TaskEnded)
 _LASTING_TYPES = frozenset(get_args(LastingFact))
 
 
@@ -37,6 +41,7 @@ class JournalWriter:
             raise
         self._ring_bytes = size - layout.RING_OFFSET
         self._quarter_bytes = min(self._ring_bytes, layout.TAIL_BYTES) // 4
+        self._has_long_ids = False
         self._sequence = 0
         self._lasting_sequence = 0
         # Re-entrant, because a signal handler or a finaliser can reach a hook in the middle of an append.
@@ -54,6 +59,10 @@ class JournalWriter:
 
     def append(self, fact: Fact) -> None:
         payload = layout.encode(fact)
+        if len(payload) > LONGEST_ID and type(fact) not in _WITH_LONG_TEXT:
+            self._has_long_ids |= type(fact) in (facts.RequestReceived, facts.RequestQueued)
+            if self._has_long_ids:
+                payload = layout.encode(type(fact)(*_shorten(fact)))
         with self._lock:
             if type(fact) in _LASTING_TYPES and self._append_lasting(payload):
                 return
@@ -86,6 +95,15 @@ class JournalWriter:
         """Tell the reader that this is the end. The mapping stays, since other threads may still append."""
         self.header[layout.CLOSED_WORD] = 1
         os.close(self._fd)
+
+
+def _shorten(value: Any) -> Any:
+    """Clients choose request ids, and a few huge ones would fill the ring."""
+    if isinstance(value, str) and len(value) > LONGEST_ID:
+        return f"{value[:180]}~{hashlib.blake2b(value.encode(errors='surrogatepass'), digest_size=8).hexdigest()}"
+    if isinstance(value, dict):
+        return {_shorten(key): each for key, each in value.items()}
+    return list(map(_shorten, value)) if isinstance(value, list | tuple) else value
 
 
 def _reserve(fd: int, size: int) -> None:

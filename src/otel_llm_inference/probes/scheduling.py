@@ -55,7 +55,8 @@ class SchedulerProbe:
 
     def step_scheduled(self, batch: list[str], prefill_tokens: int, decode_tokens: int) -> None:
         if self._quarter != launch.quarter():
-            launch.emit(self._roster.restate(self.engine))
+            for told in self._roster.restate(self.engine), *self._stated.values():
+                launch.emit(told)
             self._quarter = launch.quarter()
         self.scheduled_steps += 1
         joined, left = self._batch.change(batch)
@@ -105,8 +106,10 @@ class SchedulerProbe:
                 (device, _, host), (most_device, most_host) = blocks[request], self._peaks[request]
                 self._peaks[request] = max(device, most_device), max(host, most_host)
 
-    def queued(self, request: str, operation: str, prompt_tokens: int | None, max_tokens: int | None) -> None:
-        self._tell(facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens))
+    def queued(
+        self, request: str, operation: str, prompt_tokens: int | None, max_tokens: int | None, is_session: bool = False
+    ) -> None:
+        self._tell(facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session))
         if launch.settings.log_requests:
             self._peaks[request] = 0, 0
 

@@ -92,11 +92,13 @@ class Serving:
                 self._finished(fact, time)
 
     def running_step(self) -> Step | None:
-        """The oldest step that something waits for. Asynchronous scheduling can leave a spare one in flight."""
-        for step in self.steps.in_flight.values():
-            if not step.returned or not self.roster.prompts.keys().isdisjoint(step.requests):
-                return step
-        return None
+        """The step that the engine is in. Asynchronous scheduling has two in flight, and can leave a spare one."""
+        awaited = [
+            step
+            for step in self.steps.in_flight.values()
+            if not step.returned or not self.roster.prompts.keys().isdisjoint(step.requests)
+        ]
+        return next((step for step in awaited if self.ranks_in(step)), awaited[0] if awaited else None)
 
     def ranks_in(self, step: Step) -> list[int]:
         return sorted(self.engine.ranks.keys() - step.returned)

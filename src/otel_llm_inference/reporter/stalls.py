@@ -48,9 +48,10 @@ class Stalls:
         step, has_work = self._serving.running_step(), steps.queues is not None and steps.queues.has_work
         if stall := self._stall:
             moved = steps.last_progress > stall.since and not (stall.step and stall.step.is_plain)
-            if self._engine.has_ended:
+            is_over = stall.step.scheduled.number not in steps.in_flight if stall.step else not has_work
+            if self._engine.has_ended and (steps.failed or not moved):
                 self._stall = None
-            elif moved or (stall.step.scheduled.number not in steps.in_flight if stall.step else not has_work):
+            elif moved or is_over:
                 self._recover(stall, time)
         elif is_preparing or self._engine.has_ended or not (step or has_work):
             self._excused_until = time

@@ -17,6 +17,8 @@ ANSWER_SECONDS = 1.2
 MOST_FRAMES = 14
 MOST_BYTES = 1 << 18
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x\w+.*:$", re.MULTILINE)
+_LIBRARY_PATH = re.compile(r'"[^"]*(-packages|/lib/python[\d.]+)/')
+_PLUMBING = re.compile(r'otel_llm_inference/|"threading\.py".* in (_bootstrap|run)')
 _OUR_THREADS = re.compile(r"launch/attendant\.py|reporter/thread\.py|opentelemetry/sdk/")
 
 
@@ -70,7 +72,7 @@ def _read(reader: JournalReader) -> str:
     lines = []
     threads = [thread for thread in reversed(_THREAD.split(dump)[1:]) if not _OUR_THREADS.search(thread)]
     for number, thread in enumerate(threads):
-        frames = [re.sub(r'"[^"]*-packages/', '"', each) for each in thread.splitlines() if "File " in each]
-        theirs = [frame for frame in frames if "otel_llm_inference/" not in frame][:MOST_FRAMES]
+        frames = [_LIBRARY_PATH.sub('"', each) for each in thread.splitlines() if "File " in each]
+        theirs = [frame for frame in frames if not _PLUMBING.search(frame)][:MOST_FRAMES]
         lines += [f" Thread {number}", *reversed(theirs)] if theirs else []
     return "\n".join(lines) or " no answer"

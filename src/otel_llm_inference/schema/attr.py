@@ -129,7 +129,9 @@ REQUEST_ID = attribute("request.id", "string", "The engine's own id.")
 REQUEST_STATE = attribute("request.state", "string", "The scheduler's queue.", "waiting", "running", "swapped")
 RESPONSE_ID = attribute("gen_ai.response.id", "string", "The id that the client saw.")
 FINISH_REASONS = attribute("gen_ai.response.finish_reasons", "string[]", "As the client was told.")
-OPERATION = attribute("gen_ai.operation.name", "string", "The kind of request.", "text_completion", "embeddings")
+OPERATION = attribute(
+    "gen_ai.operation.name", "string", "The kind of request.", "chat", "text_completion", "embeddings"
+)
 PROVIDER = attribute("gen_ai.provider.name", "string", "The engine's name.")
 MAX_TOKENS = attribute("gen_ai.request.max_tokens", "int", "The most tokens that it may generate.")
 INPUT_TOKENS = attribute("gen_ai.usage.input_tokens", "int", "Tokens in the prompt.")
@@ -198,8 +200,9 @@ DROP_REASON = attribute(
     "dropped.reason",
     "string",
     "`overrun`: facts overwritten in a journal; `error`: facts that the reporter failed on; `rate_cap`, "
-    "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; `reporter_replaced`: "
-    "reporters that died, each with what it had not yet exported.",
+    "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; "
+    "`reporter_replaced`: reporters that died, each with what it had not yet exported; "
+    "`dump_queue_full`, `dump_write_failed`: records of the input dump.",
     "overrun",
     "error",
     "rate_cap",
@@ -207,6 +210,8 @@ DROP_REASON = attribute(
     "export_failed",
     "request_lost",
     "reporter_replaced",
+    "dump_queue_full",
+    "dump_write_failed",
 )
 
 # Any span or metric about an engine carries these.

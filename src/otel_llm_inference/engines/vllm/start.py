@@ -40,8 +40,9 @@ def _core(call: Call) -> Around:
 def _shut_down(call: Call) -> None:
     # The core's own process calls this on its way out, with any fatal error still in flight.
     error = sys.exception() if hasattr(call.instance, "run_busy_loop") else None
-    engine = identity.introduce(call.instance.vllm_config)
-    launch.emit(EngineStopping(engine, None if error is None else type(error).__name__))
+    if hasattr(call.instance, "scheduler"):  # by now the configuration may have a new instance id
+        engine = scheduler.adopt(call.instance.scheduler).probe.engine
+        launch.emit(EngineStopping(engine, None if error is None else type(error).__name__))
 
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"

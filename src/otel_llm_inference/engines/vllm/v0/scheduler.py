@@ -54,7 +54,8 @@ class _Watch:
 
     def report_queues(self) -> None:
         lengths = ((len(each.running), len(each.waiting), len(each.swapped)) for each in self._schedulers)
-        self.probe.queues(*map(sum, zip(*lengths, strict=True)))
+        running, waiting, swapped = map(sum, zip(*lengths, strict=True))
+        self.probe.queues(running, waiting, swapped)
 
     def _finish(self, id: str, group: Any) -> None:
         del self.live[id]
