@@ -52,6 +52,8 @@ class Startups:
         self._startups[fact.trace_id] = _Startup(fact, pid, time)
 
     def ended(self, fact: facts.StartupEnded, time: int, pid: int) -> None:
+        if fact.error is None and (engine := self._engines.get(fact.engine or "")):
+            engine.has_ended = False  # a program may start an engine again after it has died
         if startup := self._startups.get(fact.trace_id):  # with several front ends, the first to be ready
             startup.engine = fact.engine or startup.engine
             self._close(startup, fact.end or time, fact.error)

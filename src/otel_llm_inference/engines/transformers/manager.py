@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from otel_llm_inference import launch
 from otel_llm_inference.engines.transformers import scheduler, session
 from otel_llm_inference.engines.transformers.session import Session
+from otel_llm_inference.facts import EngineStopping
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import place, startup
@@ -70,9 +72,15 @@ def _loop(call: Call) -> Around:
             own.rest()
 
 
+def _die(call: Call) -> None:
+    if (own := session.running.get()) and not own.is_starting:
+        launch.emit(EngineStopping(own.lane.key, type(call["error"]).__name__))
+
+
 _MANAGER = "transformers.generation.continuous_batching.continuous_api:ContinuousBatchingManager"
 HOOKS = [
     Hook("transformers.batching.manager", f"{_MANAGER}.__init__", _build, ("model", "continuous_batching_config")),
     Hook("transformers.batching.prepare", f"{_MANAGER}.warmup", _warm_up),
     Hook("transformers.batching.loop", f"{_MANAGER}._run_generation_loop", _loop),
+    Hook("transformers.batching.fatal", f"{_MANAGER}._handle_critical_error", _die, ("error",)),
 ]

@@ -79,8 +79,7 @@ class _Watch:
 
     def settle(self) -> None:
         """Holdings go first: what a request holds when its end is reported counts as retained."""
-        scheduler, offloader = self.processor.scheduler, self.processor.offloading_manager
-        ended = {}
+        scheduler, ended = self.processor.scheduler, {}
         while self.maybe_finished:
             id, error_type = self.maybe_finished.popitem()
             key = self.live[id].request_id if id in self.live else None
@@ -92,9 +91,13 @@ class _Watch:
             _cache_guard.run(self.tables.report)
         for id, error_type in ended.items():
             self._finish(id, error_type)
+        self.report_queues()
+
+    def report_queues(self, is_paused: bool = False) -> None:
+        scheduler, offloader = self.processor.scheduler, self.processor.offloading_manager
         swapped = len(offloader._request_id_to_cpu_blocks)
         running, waiting = len(scheduler.active_requests), len(scheduler.waiting_requests) - swapped
-        self.probe.queues(running, waiting, None if offloader._cpu_pool is None else swapped)
+        self.probe.queues(running, waiting, None if offloader._cpu_pool is None else swapped, is_paused)
 
     def _finish(self, id: str, error_type: str | None) -> None:
         state = self.live.pop(id)
@@ -174,6 +177,13 @@ def _update(call: Call) -> Around:
     watch.settle()
 
 
+def _pause(call: Call) -> Around:
+    if watch := _attached():
+        watch.report_queues(is_paused=True)
+        yield
+        watch.report_queues()
+
+
 def _add(call: Call) -> None:
     if watch := _attached():
         watch.queue(call.first)
@@ -216,6 +226,7 @@ HOOKS = [
     Hook("transformers.batching.schedule", f"{_PROCESSOR}.prepare_next_batch", _prepare),
     Hook("transformers.batching.step", f"{_PROCESSOR}._generation_step", _step),
     Hook("transformers.batching.update", f"{_PROCESSOR}.update_batch", _update),
+    Hook("transformers.batching.pause", f"{_PACKAGE}.continuous_api:BackgroundThreadStatus.pause_and_wait", _pause),
     Hook("transformers.batching.add", f"{_SCHEDULER}.add_waiting_request", _add),
     Hook("transformers.batching.finish", f"{_SCHEDULER}.finish_request", _may_end),
     Hook("transformers.batching.cancel", f"{_SCHEDULER}.set_request_cancellation", _may_end),

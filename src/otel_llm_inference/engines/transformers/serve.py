@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from otel_llm_inference import launch
 from otel_llm_inference.engines.transformers import callers, generation, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
-from otel_llm_inference.facts import RequestAnswered
+from otel_llm_inference.facts import EngineStopping, RequestAnswered
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import front_end, startup
@@ -75,6 +75,13 @@ def _start_process(call: Call) -> Around:
         startup.end(None, call.error)
 
 
+def _shut_down(call: Call) -> None:
+    """The model's process is about to be terminated, which is no crash even if it has requests."""
+    client = call.instance
+    if client.managed_process is not None and not client.is_dead and (key := _keys.get(client.requests_queue)):
+        launch.emit(EngineStopping(key, None))
+
+
 def _send(call: Call) -> None:
     _client.set(call.instance if call["method"] == "generate" else None)
 
@@ -130,6 +137,7 @@ HOOKS = [
     Hook("transformers.serve.submit", f"{_UTILS}:InferenceThread.async_submit", _submit, optional=True),
     Hook("transformers.serve.thread", f"{_UTILS}:InferenceThread._run", _run_thread, optional=True),
     Hook("transformers.serve.start", f"{_MODELS}:EngineClient.start_process", _start_process, optional=True),
+    Hook("transformers.serve.stop", f"{_MODELS}:EngineClient.shutdown", _shut_down, optional=True),
     Hook("transformers.serve.send", f"{_MODELS}:EngineClient._send_request", _send, ("method",), optional=True),
     Hook("transformers.serve.number", f"{_MODELS}:make_request_id", _number, optional=True),
     Hook("transformers.serve.runner", f"{_UTILS}:GenerateRunner.__init__", _build_runner, ("model",), optional=True),
