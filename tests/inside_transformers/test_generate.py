@@ -1,0 +1,203 @@
+"""`generate()` on a real model, against its results and the forward calls that it really made."""
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+from rig_transformers import prompts, tiny_model
+from transformers import AutoModelForSeq2SeqLM, DynamicCache, StoppingCriteria, T5Config
+
+import otel_llm_inference
+from otel_llm_inference.engines.transformers import cache_bytes, sequences
+
+ENDS = [5, 9, 17, 23]
+
+
+def padded(lengths):
+    ids = torch.tensor(
+        [[0] * (max(lengths) - n) + row[:n] for n, row in zip(lengths, prompts(len(lengths), 20), strict=True)]
+    )
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def size_of(cache):
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+
+def by_row(seen):
+    return sorted(seen.spans("request"), key=lambda span: span["request.id"])
+
+
+GENERATIONS = {
+    "greedy": ([6, 9, 4, 7], {}),
+    "sampled twice": ([6, 9], {"do_sample": True, "num_return_sequences": 2}),
+    "beams": ([6, 9], {"num_beams": 3, "num_return_sequences": 2}),
+    "static cache": ([6, 9], {"cache_implementation": "static"}),
+    "prompt in chunks": ([9], {"prefill_chunk_size": 4}),
+    "no cache": ([6], {"use_cache": False}),
+    "draft model": ([6], {"assistant_model": True}),
+}
+
+
+@pytest.mark.parametrize("case", GENERATIONS)
+def test_requests_steps_and_bytes_equal_the_engines(reporter, case):
+    (lengths, options), model, calls, sizes = GENERATIONS[case], tiny_model(), [], []
+    if "assistant_model" in options:
+        options = {"assistant_model": tiny_model(layers=1)}
+
+    def on_forward(module, args, kwargs, output):
+        calls.append(kwargs["input_ids"].numel())
+        reported = reporter.read().points("kv_cache.memory.usage")
+        assert [point.value for point in reported] == sizes[-1:] or case == "draft model"  # which crops its cache
+        sizes.extend(size_of(cache) for cache in output.values() if hasattr(cache, "layers"))
+
+    model.register_forward_hook(on_forward, with_kwargs=True)
+    result = model.generate(**padded(lengths), max_new_tokens=12, eos_token_id=ENDS, **options)
+    seen, rows = reporter.read(), result[:, max(lengths) :].tolist()
+    outputs = [next((at + 1 for at, token in enumerate(row) if token in ENDS), len(row)) for row in rows]
+    requests = by_row(seen)
+    assert [each["gen_ai.usage.output_tokens"] for each in requests] == outputs
+    inputs = [length for length in lengths for _ in range(options.get("num_return_sequences", 1))]
+    assert [each["gen_ai.usage.input_tokens"] for each in requests] == inputs
+    reasons = [["stop" if set(row) & set(ENDS) else "length"] for row in rows]
+    assert [each["gen_ai.response.finish_reasons"] for each in requests] == reasons
+    assert case != "greedy" or len(set(outputs)) > 1
+    assert [step["batch.tokens"] for step in seen.spans("step")] == calls
+    assert seen.spans("step")[0]["batch.prefill_tokens"] > 0 == seen.spans("step")[-1]["batch.prefill_tokens"]
+    assert [seen.total("tokens", {"token.type": kind}) for kind in ("input", "output")] == [sum(inputs), sum(outputs)]
+    assert seen.samples("gen_ai.server.time_to_first_token") == len(rows)
+    if case != "draft model":
+        assert {each.get("request.device_bytes.peak") for each in requests} == {
+            sizes[-1] // len(rows) if sizes else None
+        }
+    assert not [
+        point.name for point in seen.exports[-1] if "kv_cache" in point.name and "memory.usage" not in point.name
+    ]
+    assert not [key for key in requests[0].attributes if "block" in key]
+
+
+def test_a_stopping_criterion_of_the_users_ends_one_row(reporter):
+    class FirstRow(StoppingCriteria):
+        def __call__(self, input_ids, scores, **_):
+            return torch.tensor([input_ids.shape[1] >= 8, False])
+
+    tiny_model().generate(**padded([5, 5]), max_new_tokens=6, stopping_criteria=[FirstRow()])
+    endings = [
+        (each["gen_ai.usage.output_tokens"], *each["gen_ai.response.finish_reasons"])
+        for each in by_row(reporter.read())
+    ]
+    assert endings == [(3, "stop"), (6, "length")]
+
+
+def test_a_cache_from_an_earlier_turn_counts_as_cached(reporter):
+    model, cache = tiny_model(), DynamicCache()
+    first = model.generate(**padded([5]), max_new_tokens=3, past_key_values=cache)
+    known = cache.get_seq_length()
+    model.generate(torch.cat([first, first], dim=1), max_new_tokens=2, past_key_values=cache)
+    second = by_row(reporter.read())[1]
+    assert (second["gen_ai.usage.input_tokens"], second["gen_ai.usage.cache_read.input_tokens"]) == (16, known)
+
+
+def test_an_encoder_decoder_counts_the_encoders_prompt_and_both_caches(reporter):
+    config = T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    model = AutoModelForSeq2SeqLM.from_config(config).eval()
+    result = model.generate(**padded([7]), max_new_tokens=4, min_new_tokens=4, return_dict_in_generate=True)
+    (cache,) = {each for each in result.values() if hasattr(each, "cross_attention_cache")}
+    request = reporter.read().span("request")
+    assert (request["gen_ai.usage.input_tokens"], request["gen_ai.usage.output_tokens"]) == (7, 4)
+    assert request["request.device_bytes.peak"] == size_of(cache.self_attention_cache) + size_of(
+        cache.cross_attention_cache
+    )
+
+
+def test_threads_share_one_engine_and_keep_their_own_batches(reporter):
+    model, together, running = tiny_model(), threading.Barrier(3, timeout=60), []
+
+    class InStep:
+        def put(self, tokens):
+            if together.wait() == 0:
+                running.append(
+                    sum(point.value for point in reporter.read().points("request.active")) if tokens.ndim == 1 else None
+                )
+            together.wait()
+
+        def end(self):
+            pass
+
+    model.generate(**padded([2]), max_new_tokens=1)
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(2):
+            list(
+                pool.map(
+                    lambda rows: model.generate(**padded([4] * rows), max_new_tokens=5, streamer=InStep()), [1, 2, 3]
+                )
+            )
+    seen = reporter.read()
+    assert set(running) == {None, 6}
+    assert {point.get("engine.index", 0) for point in seen.exports[-1]} == {0}
+    assert sorted(step["step.number"] for step in seen.spans("step")) == list(range(1, 32))
+    for request in seen.spans("request"):
+        steps = [step for step in seen.spans("step") if request["request.id"] in step["request.ids"]]
+        assert len(steps) == request["gen_ai.usage.output_tokens"]
+        assert [request["request.first_step"], request["request.last_step"]] == [
+            steps[0]["step.number"],
+            steps[-1]["step.number"],
+        ]
+        assert len({id.rpartition("_")[0] for step in steps for id in step["request.ids"]}) == 1
+    assert seen.samples("inter_token_latency") == 2 * 6 * 4
+    assert seen.total("request.active") == seen.total("kv_cache.memory.usage") == 0
+
+
+def test_a_failure_ends_its_step_and_requests_and_the_next_call_is_sound(reporter):
+    model, countdown = tiny_model(), iter([1, 1, 0])
+    handle = model.register_forward_hook(lambda *_: 1 / next(countdown) and None)
+    with pytest.raises(ZeroDivisionError):
+        model.generate(**padded([4, 4]), max_new_tokens=5)
+    handle.remove()
+    model.generate(**padded([4]), max_new_tokens=1)
+    seen = reporter.read()
+    assert [(each.get("error.type"), each["gen_ai.usage.output_tokens"]) for each in by_row(seen)] == [
+        ("ZeroDivisionError", 2),
+        ("ZeroDivisionError", 2),
+        (None, 1),
+    ]
+    assert [step.get("error.type") for step in seen.spans("step")] == [None, None, "ZeroDivisionError", None]
+
+
+def test_a_call_inside_warm_up_is_no_request(reporter):
+    with otel_llm_inference.warmup():
+        tiny_model().generate(**padded([4]), max_new_tokens=2)
+    assert [span.name for span in reporter.read().all_spans if "step" in span.name or "request" in span.name] == []
+
+
+def test_a_model_that_keeps_its_own_methods_can_be_copied(reporter):
+    model = tiny_model()
+    model.plain_generate = model.generate
+    copy.deepcopy(model).plain_generate(**padded([4]), max_new_tokens=2)
+    assert reporter.read().span("request")["gen_ai.usage.output_tokens"] == 2
+
+
+def test_offloaded_layers_are_on_the_host():
+    """A stand-in: `meta` tensors are the accelerator's, and cannot be moved, so the layer is made on the host."""
+    cache = DynamicCache()
+    for layer, device in enumerate(["meta", "cpu", "cpu"]):
+        cache.update(*[torch.empty(1, 2, 5, 8, device=device)] * 2, layer)
+    assert cache_bytes.measure(cache, "cuda") == (640, 1280)
+    assert cache_bytes.measure(cache, "cpu") == (1920, None)
+
+
+def test_an_accelerators_tensors_are_waited_for_on_another_thread():
+    """A stand-in for a device tensor, and for its stream's event."""
+    copied, results, done = threading.Event(), [], threading.Event()
+    tensor = SimpleNamespace(is_cpu=False, device="cuda", to=lambda device, non_blocking: torch.tensor([non_blocking]))
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=copied.wait))
+    with patch("torch.accelerator.current_stream", lambda device: stream):
+        sequences.when_on_host([tensor, None], lambda values: (results.append(values), done.set()))
+    assert results == []
+    copied.set()
+    assert done.wait(60)
+    assert results == [[[True], None]]
