@@ -32,16 +32,25 @@ def test_counts_equal_the_backends_calls(run):
 
 def test_reasons_equal_torchs_recompile_log(run):
     recompiles = [span for span in run.telemetry.spans("compile") if span.get("compile.reason")]
-    assert len(recompiles) == len(run.result["log"])
-    for span, message in zip(recompiles, run.result["log"], strict=True):
+    # The one that `error_on_recompile` refuses is logged, but torch raises instead of returning its reasons.
+    log = [message for message in run.result["log"] if "'second secret'" not in message]
+    assert len(recompiles) == len(log) == len(run.result["log"]) - 1
+    for span, message in zip(recompiles, log, strict=True):
         assert message.startswith(f"Recompiling function {span['code.function.name']} ")
-        if span["code.function.name"] != "prompted":
+        if not span["code.function.name"].startswith("prompted"):
             assert span["compile.reason"].splitlines() == re.findall(r"^ +- (\d+/\d+: .*?) *$", message, re.MULTILINE)
 
 
-def test_a_guard_on_a_string_does_not_give_the_string_away(run):
-    assert compiles(run, "prompted")[1]["compile.reason"]
-    assert "secret" not in str([span.attributes for span in run.telemetry.all_spans] + run.log)
+def test_neither_a_guard_nor_an_error_gives_a_prompt_away(run):
+    for function in "prompted", "prompted_otherwise", "prompted_by_key":
+        assert compiles(run, function)[1]["compile.reason"]
+    assert compiles(run, "prompted_aloud")[0].error
+    assert compiles(run, "prompted")[2].error
+    assert "secret" not in str([(span.attributes, span.error) for span in run.telemetry.all_spans] + run.log)
+
+
+def test_compiled_modules_can_be_traced_into_one_full_graph(run):
+    assert [span["compile.outcome"] for span in compiles(run, "nesting")] == ["compiled"]
 
 
 def test_a_new_shape_is_set_beside_the_nearest_earlier_one(run):

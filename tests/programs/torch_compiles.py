@@ -1,9 +1,11 @@
 """Compiles of many kinds, with no engine. It prints what torch itself counted and logged."""
 
+import contextlib
 import copy
 import json
 import logging
 import pickle
+import re
 import time
 
 import torch
@@ -14,7 +16,7 @@ backend_calls, recompile_log = [], []
 
 class Log(logging.Handler):
     def emit(self, record):
-        recompile_log.append(record.getMessage())
+        recompile_log.append(re.sub(r"\d{9,}", "ADDRESS", record.getMessage()))
 
 
 def backend(graph, inputs, options=None):
@@ -50,6 +52,23 @@ def prompted(batch, prompt):
     return batch + 1 if prompt == "first secret" else batch - 1
 
 
+def prompted_otherwise(batch, value, known):
+    return batch + 1 if value in known else batch - 1
+
+
+def prompted_by_key(batch, table):
+    return batch + len([key for key in table if table[key]])
+
+
+def prompted_aloud(batch, prompt):
+    print(prompt)
+    return batch + 1
+
+
+def nesting(batch):
+    return module(batch) + in_place(batch)
+
+
 def refused(batch):
     return batch.tan()
 
@@ -79,6 +98,23 @@ for rows in 2, 3:
     torch.compile(wide, backend=backend, dynamic=False)([torch.ones(rows, 2 + at) for at in range(500)])
 for prompt in "first secret", "second secret":
     torch.compile(prompted, backend=backend)(torch.ones(2), prompt)
+for value, known in (
+    (b"secret", ()),
+    (b"other", ()),
+    ("a secret", {"a secret": 1}),
+    ("a secret", {}),
+    ("a secret", {"a secret"}),
+    ("a secret", {"more secret"}),
+    (("secret", "words"), ()),
+    (("other", "words"), ()),
+):
+    torch.compile(prompted_otherwise, backend=backend)(torch.ones(2), value, known)
+for table in {"a secret": True}, {"a secret": False}, {"more secret": True}:
+    torch.compile(prompted_by_key, backend=backend)(torch.ones(2), table)
+with contextlib.suppress(torch._dynamo.exc.Unsupported):
+    torch.compile(prompted_aloud, backend=backend, fullgraph=True)(torch.ones(2), "a secret")
+with torch._dynamo.config.patch(error_on_recompile=True), contextlib.suppress(torch._dynamo.exc.RecompileError):
+    torch.compile(prompted, backend=backend)(torch.ones(2), "third secret")
 try:
     torch.compile(refused, backend=refusing_backend)(torch.ones(2))
 except torch._dynamo.exc.BackendCompilerFailed as error:
@@ -89,6 +125,9 @@ torch.compile(untouched, backend=backend)(1)
 torch.manual_seed(0)
 module = torch.compile(torch.nn.Linear(4, 2), backend="eager", fullgraph=True)
 outputs = [each(torch.ones(4)).tolist() for each in (module, pickle.loads(pickle.dumps(module)), copy.deepcopy(module))]
+in_place = torch.nn.Linear(4, 2)
+in_place.compile(backend="eager")
+outputs.append(torch.compile(nesting, backend="eager", fullgraph=True)(torch.ones(4)).tolist())
 counted = {group: dict(counters[group]) for group in ("frames", "stats")}
 result = {"calls": backend_calls, "log": recompile_log, "failure": failure, "outputs": outputs, "counters": counted}
 print("RESULT", json.dumps(result))

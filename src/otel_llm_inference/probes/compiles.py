@@ -85,12 +85,20 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
         with place.inside(compile, engine, rank):
             yield compile
     finally:
-        error, compile.error = place.describe_error(compile.error), None
+        error, compile.error = _describe_error(kind, compile.error), None
         compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
         launch.emit(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error, compile.parts))
         if compile.counted:
             seconds = (time.monotonic_ns() - start) / 1e9
             _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
+
+
+def _describe_error(kind: str, error: BaseException | None) -> tuple[str, str] | None:
+    """torch quotes values after the first line. A vendor's compile is a forward call, which may quote tokens."""
+    if error is None:
+        return None
+    message = "" if kind == "vendor" else str(getattr(error, "inner_exception", error))
+    return type(error).__name__, message.strip().partition("\n")[0][: place.MESSAGE_CHARACTERS]
 
 
 def _log(

@@ -41,7 +41,8 @@ def summary(known: Mapping[str, Any]) -> str:
         size, warmed = known[attr.MISS_SIZE], known[attr.MISS_WARMED_SIZES]
         nearest = min(warmed, key=lambda each: abs(each - size))
         how = "beyond the largest warmed," if known[attr.MISS_BEYOND_LARGEST] else "and the nearest warmed is"
-        parts.append(f"{known[attr.MISS_DIMENSION]} is {size}, {how} {nearest}")
+        how = "which was warmed, but not with the rest of this shape" if nearest == size else f"{how} {nearest}"
+        parts.append(f"{known[attr.MISS_DIMENSION]} is {size}, {how}")
     elif attr.COMPILE_REASON in known:
         parts.append(known[attr.COMPILE_REASON].partition("\n")[0][:200])
     if attr.RECENT_PREEMPTIONS in known:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from otel_llm_inference.engines.torch import graphs
+from otel_llm_inference.engines.torch import graphs, guards
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import compiles
@@ -16,7 +16,6 @@ from otel_llm_inference.schema import attr, span
 
 REASON_CHARACTERS = 1500
 _CACHE_COUNTERS = {"inductor": "fxgraph_cache", "aot_autograd": "autograd_cache"}
-_COMPARED_TEXT = re.compile(r"""(==\s*)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\[(][\d, ]{12,}[\])])""")
 
 
 def _backend_name(backend: Any) -> str:
@@ -106,8 +105,7 @@ def _load(call: Call) -> Around:
 def _failed_guards(call: Call) -> Around:
     yield
     if (compile := compiles.current()) and call.result:
-        # A guard on a string or a list quotes its value, which may be a prompt or its tokens.
-        reasons = [_COMPARED_TEXT.sub(r"\1...", reason.partition("\n")[0].strip()) for reason in call.result]
+        reasons = map(guards.without_values, call.result)
         compile.attributes[attr.COMPILE_REASON] = "\n".join(reasons)[:REASON_CHARACTERS]
 
 
