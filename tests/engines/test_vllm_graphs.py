@@ -46,12 +46,23 @@ def test_warm_up_warns_of_batches_that_no_graph_covers(run):
     assert sum(gap in line for line in run.log) == 1
 
 
+def test_the_warning_counts_speculative_tokens(run):
+    assert run.truth()["speculative_mode"] == "NONE"
+    gap = "piecewise buckets reach tokens=4, but the scheduler may send tokens=6"
+    assert sum(line.endswith(gap) for line in run.log) == 1
+
+
 def test_triton_compiles_equal_those_that_vllms_own_hook_still_sees(run):
-    first, late, woken = spans = run.telemetry.spans("compile", {"compile.kind": "triton"})
+    first, late, _, woken = spans = run.telemetry.spans("compile", {"compile.kind": "triton"})
     assert len(spans) == len(run.truth()["triton_hook_calls"])
-    assert [span["compile.cache"] for span in spans] == ["miss", "miss", "hit"]
+    assert [span["compile.cache"] for span in spans] == ["miss", "miss", "miss", "hit"]
     assert (first["stage"], late["stage"], woken["stage"]) == ("warmup", "serving", "warmup")
     assert (late["compile.miss.dimension"], late["compile.miss.size"], len(late["request.ids"])) == ("BLOCK", 64, 3)
+
+
+def test_a_triton_compile_for_no_new_constant_is_explained(run):
+    _, span = run.telemetry.spans("compile", {"compile.kind": "triton", "stage": "serving"})
+    assert span["compile.summary"].startswith("count is i32 (no multiple of 16), and was i32 (a multiple of 16); ")
 
 
 def test_waking_is_warm_up_again(run):

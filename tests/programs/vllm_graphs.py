@@ -10,4 +10,5 @@ lengths = [SamplingParams(max_tokens=count, ignore_eos=True, detokenize=False) f
 llm.generate([{"prompt_token_ids": [5] * 9}] * 6, lengths, use_tqdm=False)
 llm.collective_rpc("sleep")
 llm.collective_rpc("wake_up")
+llm.collective_rpc("capture_for_speculation")
 llm.collective_rpc("save_truth")

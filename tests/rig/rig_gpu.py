@@ -16,8 +16,8 @@ from vllm.v1.worker.gpu import cudagraph_utils, dp_utils
 
 
 @triton.jit
-def clear(pointer, BLOCK: tl.constexpr):
-    tl.store(pointer + tl.arange(0, BLOCK), 0.0)
+def clear(pointer, count, BLOCK: tl.constexpr):
+    tl.store(pointer + tl.arange(0, BLOCK), 0.0, tl.arange(0, BLOCK) < count)
 
 
 def stub_the_driver():
@@ -47,14 +47,24 @@ class GraphWorker(RigWorker):
             self.vllm_config, self.device, CUDAGraphMode.FULL_AND_PIECEWISE, {1: 256}
         )
 
-    def run_kernel(self, block):
-        clear.warmup(torch.float32, BLOCK=block, grid=(1,))
+    def run_kernel(self, block, count=16):
+        clear.warmup(torch.float32, count, BLOCK=block, grid=(1,))
+
+    def capture(self, graphs):
+        state = MagicMock(prepare_dummy_inputs=lambda *_: {})
+        model, tables = lambda **_: torch.zeros(1, 8), MagicMock(cp_size=1)
+        graphs.capture(model, state, MagicMock(), None, tables, [], MagicMock())
+
+    def capture_for_speculation(self):
+        """Two requests of three tokens each fit no graph of four tokens."""
+        self.vllm_config.scheduler_config.max_num_seqs = 2
+        mode = CUDAGraphMode.PIECEWISE
+        self.capture(graphs := cudagraph_utils.ModelCudaGraphManager(self.vllm_config, self.device, mode, {3: 2}))
+        self.truth.speculative_mode = graphs.dispatch(2, 6, 3, 0).cg_mode.name
 
     def compile_or_warm_up_model(self):
         self.run_kernel(16)
-        state = MagicMock(prepare_dummy_inputs=lambda *_: {})
-        model, tables = lambda **_: torch.zeros(1, 8), MagicMock(cp_size=1)
-        self.graphs.capture(model, state, MagicMock(), None, tables, [], MagicMock())
+        self.capture(self.graphs)
         self.truth.full_graphs = compilation_counter.num_cudagraph_captured
         return super().compile_or_warm_up_model()
 
@@ -62,7 +72,7 @@ class GraphWorker(RigWorker):
         size, tokens = len(output.num_scheduled_tokens), output.total_num_scheduled_tokens
         chosen, _ = dp_utils.dispatch_cg_and_sync_dp(self.graphs, size, tokens, 1 if size == tokens else None, 1, 0)
         self.truth.dispatches.append([chosen.cg_mode.name, chosen.num_tokens, tokens])
-        self.run_kernel(64 if size == 3 else 16)
+        self.run_kernel(64 if size == 3 else 16, 15 if size == 2 else 16)
 
     def sleep(self, *_, **__):
         clear.device_caches.clear()

@@ -1,9 +1,42 @@
 """Triton's just-in-time compiles. Its own hook slots hold one function each, so they are left to the engine."""
 
+from collections import deque
+from types import CodeType
+from weakref import WeakKeyDictionary
+
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import compiles, misses, shapes
 from otel_llm_inference.schema import attr
+
+MOST_REMEMBERED = 256
+MOST_DIFFERENCES = 8
+_variants: WeakKeyDictionary[CodeType, deque[dict[str, str]]] = WeakKeyDictionary()
+
+
+def _variant(call: Call) -> dict[str, str]:
+    """All that Triton compiles anew for: types, constants, and whether a number or an address is a multiple of 16."""
+    names, options = call.instance.arg_names, call["options"]
+    variant = {name: str(kind)[:40] for name, kind in call["signature"].items()}
+    for (at, *inside), value in call["constexprs"].items():
+        if not inside:
+            variant[names[at]] = str(value)[:40]
+    for (at, *inside), marks in call["attrs"].items():
+        if not inside and call["signature"][names[at]].startswith(("i", "u", "*")):
+            is_multiple = any(name == "tt.divisibility" for name, _ in marks)
+            variant[names[at]] += " (a multiple of 16)" if is_multiple else " (no multiple of 16)"
+    return variant | {name: str(getattr(options, name, None)) for name in ("num_warps", "num_stages")}
+
+
+def _reason(code: CodeType, variant: dict[str, str]) -> dict[str, AttributeValue]:
+    earlier = _variants.setdefault(code, deque(maxlen=MOST_REMEMBERED))
+    differences = (
+        [f"{name} is {now}, and was {old.get(name)}" for name, now in variant.items() if old.get(name) != now]
+        for old in earlier
+    )
+    fewest = min(differences, key=len, default=None)
+    earlier.append(variant)
+    return {attr.COMPILE_REASON: "; ".join(fewest[:MOST_DIFFERENCES])} if fewest else {}
 
 
 def _specialisation(call: Call) -> misses.Shape:
@@ -17,7 +50,7 @@ def _specialisation(call: Call) -> misses.Shape:
 def _compile(call: Call) -> Around:
     code, shape = call.instance.fn.__code__, _specialisation(call)
     known: dict[str, AttributeValue] = {**compiles.source_of(code), attr.COMPILE_INPUTS: shape.text}
-    with compiles.compiling("triton", known) as compile:
+    with compiles.compiling("triton", known | _reason(code, _variant(call))) as compile:
         compile.compare_with_warmed(code, shape)
         yield
         compile.error = call.error
@@ -37,7 +70,7 @@ HOOKS = [
         "triton.compile",
         "triton.runtime.jit:JITFunction._do_compile",
         _compile,
-        ("signature", "constexprs"),
+        ("signature", "constexprs", "options", "attrs"),
         optional=True,
     ),
     Hook("triton.compile.cache", "triton.compiler.compiler:ASTSource.make_ir", _lower, optional=True),

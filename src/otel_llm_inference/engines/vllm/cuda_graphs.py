@@ -30,11 +30,16 @@ class _Graphs:
         if located:
             located[0][0].declare(bucket for _, bucket in located)
 
-    def check_coverage(self, most_requests: int) -> None:
+    def check_coverage(self, most_requests: int, most_tokens: int) -> None:
         """Long prefills run without a graph by design, so only the largest decode batch is checked."""
-        if max((tokens for (tokens,) in self._piecewise.warmed), default=0) < most_requests:
-            family, dimension = (self._full, "batch") if self._full.warmed else (self._piecewise, "tokens")
-            family.check_coverage({dimension: most_requests})
+        if any(tokens >= most_tokens for (tokens,) in self._piecewise.warmed):
+            return
+        if not self._full.warmed:
+            self._piecewise.check_coverage({"tokens": most_tokens})
+        elif max(self._full.warmed)[0] < most_requests:
+            self._full.check_coverage({"batch": most_requests})
+        else:
+            self._full.check_coverage({"tokens": most_tokens})
 
     def chosen(self, mode: Any, size: Any, tokens: int) -> None:
         if mode.name == "NONE":
@@ -98,7 +103,9 @@ def _capture_all(call: Call) -> Around:
     loop.close(call.error)
     only_measures_memory = getattr(manager, "_max_full_descs_to_capture", None) is not None
     if call.error is None and not only_measures_memory:
-        graphs.check_coverage(manager.max_num_reqs)
+        # With speculative decoding, a request decodes several tokens at once.
+        limits = getattr(manager, "decode_max_reqs", None) or {manager.decode_query_len: manager.max_num_reqs}
+        graphs.check_coverage(manager.max_num_reqs, max(query * requests for query, requests in limits.items()))
 
 
 def _prepare_size(call: Call) -> None:
@@ -132,7 +139,8 @@ def _capture_size(call: Call) -> Around:
 def _check_coverage(call: Call) -> Around:
     yield
     if call.error is None and (graphs := _graphs.get(call.instance)):
-        graphs.check_coverage(call.instance.max_num_reqs)
+        requests = call.instance.max_num_reqs
+        graphs.check_coverage(requests, requests * call.instance.uniform_decode_query_len)
 
 
 def _pad(call: Call) -> Around:
