@@ -25,8 +25,9 @@ processors:
     decision_cache:
       sampled_cache_size: 500000
     policies:
-      # All but ordinary steps and requests: start-ups, compiles, preemptions, stalls and leaks,
-      # and with them the requests that were preempted or waited for a compile.
+      # All but ordinary steps and requests: start-ups, compiles, preemptions, stalls, crashes and leaks,
+      # and with them the requests that were preempted or waited for a compile, and the steps that stalled or
+      # led up to a crash.
       - name: telling
         type: ottl_condition
         ottl_condition:
@@ -35,6 +36,8 @@ processors:
             - IsMatch(span.name, "^llm_inference\\.")
               and not IsMatch(span.name, "^llm_inference\\.(step|request|request\\.(queue|prefill|decode))$")
             - span.attributes["llm_inference.request.preemptions"] > 0
+            - span.attributes["llm_inference.step.kept"] == "stall"
+            - span.attributes["llm_inference.step.kept"] == "crash"
       - name: errors
         type: status_code
         status_code:

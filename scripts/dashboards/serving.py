@@ -1,9 +1,9 @@
 """Are requests served well, and can these figures be trusted?"""
 
-from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, ranking, spread
-from promql import count_in, equals, label, last_in_range, legend, quantile, rate, select, total
+from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, jaeger_search, ranking, spread
+from promql import INSTANCE, SERVICE, count_in, equals, label, last_in_range, legend, quantile, rate, select, total
 
-from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.schema.registry import Metric
 
 _FINISHED = select(metric.REQUEST_DURATION, part="_count")
@@ -12,6 +12,12 @@ _FAILED = select(metric.REQUEST_DURATION, f'{label(attr.ERROR_TYPE)}!=""', part=
 
 def _p95_in_range(histogram: Metric) -> str:
     return quantile(0.95, count_in("$__range", select(histogram, part="_bucket")))
+
+
+def _incidents(counter: Metric, name: str, operation: str, colour: str) -> Query:
+    link = jaeger_search(f"This engine's {name} in Jaeger", operation, {"service.instance.id": INSTANCE})
+    counts = total(count_in("$__interval", select(counter)), SERVICE, INSTANCE)
+    return Query(f"{counts} > 0", f"{name}: {legend(INSTANCE)}", {**fixed(colour), **link})
 
 
 PANELS = [
@@ -39,14 +45,21 @@ PANELS = [
         "none",
         f"{total(count_in('$__range', _FAILED))} or 0 * {total(count_in('$__range', _FINISHED))}",
         {1: HARM},
-    ),
+    ).span(3),
+    figure(
+        "Crashes",
+        "Times that an engine died at work, in the time range shown.",
+        "none",
+        total(count_in("$__range", select(metric.CRASHES))),
+        {1: HARM},
+    ).span(3),
     figure(
         "Stuck for",
-        "How long an engine has made no progress. Its `llm_inference.stall` span says where.",
+        "How long an engine has made no progress, outside compiles. Its `llm_inference.stall` span says where.",
         "s",
         f"max({select(metric.STALL_AGE)})",
         {0.001: HARM},
-    ),
+    ).span(3),
     figure(
         "Broken hooks",
         "Hooks that are missing, failed or stopped. Above 0, some figures are absent.",
@@ -56,7 +69,7 @@ PANELS = [
             select(metric.HOOK_STATUS, has_model=False),
         ),
         {1: HARM},
-    ),
+    ).span(3),
     spread(
         "Time to first token",
         "From arrival, so with the queue. A diamond opens that request's trace.",
@@ -112,6 +125,13 @@ PANELS = [
         Query(total(rate(_FAILED)), "failed"),
         names=("failed",),
     ),
+    events(
+        "Stalls and crashes",
+        "Empty is good. Click a bar for the span, with the step, its requests and the black box's path.",
+        _incidents(metric.STALLS, "stalls", span.STALL, WASTE),
+        _incidents(metric.CRASHES, "crashes", span.CRASH, HARM),
+        empty="None in this range",
+    ),
     ranking(
         "Our health: hooks that are not active",
         "What each of these would report is absent. The engine's log says why.",
@@ -128,7 +148,7 @@ PANELS = [
         ),
         HARM,
         "None",
-    ).span(12),
+    ),
     events(
         "Our health: telemetry dropped",
         "Facts and spans that were lost or left out, by reason. `rate_cap` loses spans only, never counts.",
@@ -137,5 +157,5 @@ PANELS = [
             legend(attr.DROP_REASON),
             fixed(WASTE),
         ),
-    ).span(12),
+    ),
 ]

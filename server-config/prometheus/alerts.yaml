@@ -1,11 +1,13 @@
 groups:
   - name: llm-inference
     rules:
-      # The second half is for a counter whose first sample is already above zero, which increase() cannot see.
+      # A compile is counted only when it ends, and is never a stall, so its age must raise the alert until then.
+      # The last part is for a counter whose first sample is already above zero, which increase() cannot see.
       - alert: CompileAfterWarmup
         expr: |
           group without (llm_inference_compile_kind, llm_inference_stage) (
             increase(llm_inference_compiles_total{llm_inference_stage="serving"}[5m]) > 0
+            or llm_inference_compile_age_seconds{llm_inference_stage="serving"} > 5
             or (
               last_over_time(llm_inference_compiles_total{llm_inference_stage="serving"}[5m]) > 0
               unless last_over_time(llm_inference_compiles_total{llm_inference_stage="serving"}[1h] offset 5m)
@@ -64,6 +66,21 @@ groups:
         annotations:
           summary: "{{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} is stuck, or was in the last 5 minutes."
           runbook: docs/alerts.md#enginestalled
+
+      # As with compiles, the first sample may already be above zero.
+      - alert: EngineCrashed
+        expr: |
+          group without () (
+            increase(llm_inference_crashes_total[5m]) > 0
+            or (
+              last_over_time(llm_inference_crashes_total[5m]) > 0
+              unless last_over_time(llm_inference_crashes_total[1h] offset 5m)
+            )
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} crashed in the last 5 minutes."
+          runbook: docs/alerts.md#enginecrashed
 
       - alert: HookBroken
         expr: llm_inference_hook_status{llm_inference_hook_state!="active"} > 0

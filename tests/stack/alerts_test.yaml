@@ -23,6 +23,19 @@ tests:
             exp_annotations: {summary: m on born compiled after warm-up., runbook: "docs/alerts.md#compileafterwarmup"}
       - {eval_time: 15m30s, alertname: CompileAfterWarmup}
 
+  - name: a compile that never ends fires, though it is never counted
+    interval: 30s
+    input_series:
+      - {series: 'llm_inference_compile_age_seconds{host_name="h", gen_ai_request_model="m", llm_inference_stage="serving"}', values: 0 0+30x30}
+      - {series: 'llm_inference_compile_age_seconds{host_name="warming", llm_inference_stage="warmup"}', values: 0+30x30}
+    alert_rule_test:
+      - {eval_time: 30s, alertname: CompileAfterWarmup}
+      - eval_time: 1m
+        alertname: CompileAfterWarmup
+        exp_alerts:
+          - exp_labels: {host_name: h, gen_ai_request_model: m, severity: warning}
+            exp_annotations: {summary: m on h compiled after warm-up., runbook: "docs/alerts.md#compileafterwarmup"}
+
   - name: neither a gap in telemetry nor a restart is a compile
     interval: 30s
     input_series:
@@ -107,6 +120,23 @@ tests:
           - exp_labels: {host_name: brief, gen_ai_request_model: m, severity: critical}
             exp_annotations: {summary: "m on brief is stuck, or was in the last 5 minutes.", runbook: "docs/alerts.md#enginestalled"}
       - {eval_time: 15m, alertname: EngineStalled, exp_alerts: [*long]}
+
+  - name: a crash fires though it is the engine's last word, or its only one, and a shutdown does not
+    interval: 30s
+    input_series:
+      - {series: 'llm_inference_crashes_total{host_name="last", gen_ai_request_model="m"}', values: 0x19 1}
+      - {series: 'llm_inference_crashes_total{host_name="only", gen_ai_request_model="m"}', values: _x20 1}
+      - {series: 'llm_inference_crashes_total{host_name="stopped"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 9m30s, alertname: EngineCrashed}
+      - eval_time: 14m
+        alertname: EngineCrashed
+        exp_alerts:
+          - exp_labels: {host_name: last, gen_ai_request_model: m, severity: critical}
+            exp_annotations: {summary: m on last crashed in the last 5 minutes., runbook: "docs/alerts.md#enginecrashed"}
+          - exp_labels: {host_name: only, gen_ai_request_model: m, severity: critical}
+            exp_annotations: {summary: m on only crashed in the last 5 minutes., runbook: "docs/alerts.md#enginecrashed"}
+      - {eval_time: 15m30s, alertname: EngineCrashed}
 
   - name: a hook that is not active fires
     interval: 30s

@@ -5,6 +5,7 @@ A scripted engine supplies what needs a GPU, V0 or a fault.
 """
 
 import json
+import signal
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -29,7 +30,7 @@ class Engines:
     def __init__(self, folders, cleanup):
         self._folders, self._cleanup = folders, cleanup
 
-    def start(self, collector, service, instance, *command, environment=None, grpc=False, held=False):
+    def start(self, collector, service, instance, *command, environment=None, grpc=False, held=False, **more):
         folder = self._folders.mktemp(service)
         if not held:
             (folder / "go-on").touch()
@@ -40,11 +41,16 @@ class Engines:
             "OTEL_SERVICE_NAME": service,
             "OTEL_RESOURCE_ATTRIBUTES": instance and f"service.instance.id={instance}",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            **more,
         }
         return self._cleanup.enter_context(Launch(folder, ["python", *command], environment, variables))
 
     def scripted(self, collector, service, instance, model="tiny", holder="holder", ordinary=0, **options):
         return self.start(collector, service, instance, HERE / "scripted_facts.py", model, holder, ordinary, **options)
+
+    def crash(self, collector):
+        script = HERE / "scripted_crash.py"
+        self.start(collector, "doomed", "doomed", script, OTEL_LLM_INFERENCE_STALL_SECONDS="1").finish(-signal.SIGKILL)
 
 
 def go_on(*launches):
@@ -89,6 +95,7 @@ def played(tmp_path_factory):
 
         engines.start(stack.gateway, "stuck", "stuck", HERE / "scripted_stall.py", "well").finish()
         undecided_until = time.time() + DECISION_SECONDS + 3
+        engines.crash(stack.gateway)
         overfill = CHECKOUT / "examples/gaudi_padding/overfill.py"
         gaudi = engines.start(stack.collector, "gaudi", None, overfill, ".", environment="vllm").finish()
 

@@ -63,7 +63,7 @@ def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_or_a_fault
     }
     assert {title for _, title in grafana.PANELS} - filled <= {
         *("Padding", "Padding waste", "Bucket coverage", "Buckets to add", "Buckets to drop"),
-        *("Steps without a CUDA graph", "Stuck for", "Our health: hooks that are not active"),
+        *("Steps without a CUDA graph", "Stuck for", "Stalls and crashes", "Our health: hooks that are not active"),
     }
 
 
@@ -76,7 +76,7 @@ def test_variables_list_what_was_sent_and_narrow_each_other(run, name):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", text).groups()
         return set(run.stack.api(f"label/{label}/values", **{"match[]": series}, **run.span))
 
-    assert options("service") == {"shared", "gaudi", "fleet", "restarted"}
+    assert options("service") == {"shared", "gaudi", "fleet", "restarted", "doomed"}
     assert options("model", service="fleet") == {ODD_MODEL}
     assert options("instance", model=ODD_MODEL) == {"far"}
     assert options("instance", service="shared") == {"twin", run.instance}
@@ -232,6 +232,20 @@ def test_the_gateway_keeps_every_telling_trace_whole_and_few_others(run):
     assert len(spans_of(traces, "request.queue")) == len(requests)
     assert len(spans_of(traces, "startup")) == len(spans_of(traces, "preemption")) == 1
     assert sorted(span["stage"] for span in spans_of(traces, "compile")) == ["serving", "warmup"]
+
+
+def test_a_crash_is_on_the_dashboard_and_raises_its_alert(run):
+    assert run.stack.value(grafana.query("serving", "Crashes"), run.span["end"]) == 1
+    fired = 'last_over_time(ALERTS{alertname="EngineCrashed"}[1h])'
+    [(labels, _)] = wait_until(lambda: run.stack.samples(fired), "the alert", 60)
+    assert labels["instance"] == "doomed"
+
+
+def test_the_gateway_keeps_a_crash_with_the_steps_before_it_and_the_one_that_stalled(run):
+    traces = run.stack.traces("doomed")
+    [crash] = spans_of(traces, "crash")
+    assert (crash["error.type"], crash["step.number"]) == ("killed", 20)
+    assert {span["step.number"] for span in spans_of(traces, "step")} >= {1, *range(12, 21)}
 
 
 def test_the_gateway_keeps_a_stall_in_a_trace_that_it_had_given_up(run):
