@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 EXAMPLES = int(os.environ.get("EXAMPLES", "25"))  # for each scenario; raise it for a longer search
 MOST_TOKENS = 64
-FULL, SLIDING, MIXED = (None, None), (8, 8), (None, 8)
+FULL, SLIDING, MIXED, MAMBA = (None, None), (8, 8), (None, 8), (None, "mamba")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Reset:
 class Case:
     arrivals: list[Arrival]
     resets: tuple[Reset, ...] = ()
-    windows: tuple[int | None, ...] = FULL
+    windows: tuple[int | str | None, ...] = FULL
     block_size: int = 4
     spare_blocks: int = 1000  # beyond what the longest request needs
     token_budget: int = 4096

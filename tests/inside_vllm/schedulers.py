@@ -33,7 +33,7 @@ def _core():
 
 def _configure(config, case):
     groups = len(set(case.windows))
-    config.additional_config["windows"] = case.windows
+    config.additional_config.update(windows=case.windows, draft_tokens=case.draft_tokens)
     config.model_config.runner_type = "pooling" if case.pooling else "generate"
     config.cache_config.block_size = case.block_size
     config.cache_config.enable_prefix_caching = case.prefix_caching

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from vllm.v1.request import RequestStatus
 
-from inside_vllm.cases import FULL, MIXED, SLIDING, Arrival, Case, cases, seeded
+from inside_vllm.cases import FULL, MAMBA, MIXED, SLIDING, Arrival, Case, cases, seeded
 from inside_vllm.comparison import check_cache, check_counters, check_traces
 from inside_vllm.reporting import attributes, reporting
 from inside_vllm.traffic import Traffic
+from otel_llm_inference.engines.vllm import tables
 
 pytestmark = pytest.mark.engine
 
@@ -20,6 +21,7 @@ OFFLOADING = DECODING | {"null blocks", "host copies", "copy under way", "host f
 SCENARIOS = {
     "full attention": (cases(windows=[FULL]), DECODING | {"other", "reset while running"}),
     "windows": (cases(windows=[MIXED, SLIDING]), DECODING | {"null blocks", "reset while running"}),
+    "mamba": (cases(windows=[MAMBA]), DECODING | {"null blocks"}),
     "pooling": (cases(pooling=[True], draft_tokens=[0]), COMMON | {"ended by stop"}),
     "native offload": (cases(connector=["native", "native in chunks"]), OFFLOADING),
     "simple offload": (
@@ -63,6 +65,12 @@ def test_figures_equal_a_direct_count(scenario):
     check()
     print(f"Cases that reached each situation: {dict(reached)}")
     assert situations - reached.keys() == set()
+
+
+def test_a_manager_that_we_do_not_know_is_counted_exactly_too(monkeypatch):
+    monkeypatch.setattr(tables, "_APPENDING", set())
+    arrivals = [Arrival(turn, common_tokens=12, own_tokens=1 + turn, max_tokens=26, n=2) for turn in range(4)]
+    assert {"preemption", "null blocks", "sharing"} <= play_and_check(Case(arrivals, (), MIXED, spare_blocks=0)).keys()
 
 
 def test_a_load_that_fails_and_begins_again_within_one_step():

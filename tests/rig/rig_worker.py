@@ -4,7 +4,8 @@ Its options come from the engine's `additional_config`:
 
     buckets    batch sizes compiled in warm-up, through a torch.compile backend of its own
     step_ms    device time of a step; compile_seconds, that of a compile
-    windows    a sliding window for each layer, or None for full attention
+    windows    a sliding window for each layer, None for full attention, or "mamba" (vLLM 0.35)
+    slow_id    the first step of a request whose id starts with this takes SLOW_SECONDS
     fatal_size a batch of this many requests raises an error
     hang_at    in this step the first rank keeps the GIL until the file `go` is in the truth folder
     kill_at    in this step the first rank kills itself
@@ -25,6 +26,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 COMPILE_SECONDS = 0.3
+SLOW_SECONDS = 4.5
 
 
 def tiny_model(batch):
@@ -84,6 +86,8 @@ class RigWorker(WorkerBase):
             raise FloatingPointError(f"no kernel for a batch of {size}")
         if self.buckets:
             self.forward(torch.zeros(next((bucket for bucket in self.buckets if bucket >= size), size), 8))
+        if any(new.req_id.startswith(self.options.get("slow_id", ())) for new in output.scheduled_new_reqs):
+            time.sleep(SLOW_SECONDS)
         time.sleep(self.options.get("step_ms", 0) / 1000)
 
     def next_tokens(self, output):
@@ -116,8 +120,19 @@ class RigWorker(WorkerBase):
             kind = managers.SlidingWindowManager if window else managers.FullAttentionManager
             return kv.ManagerConfig(kind, kind.Params(sliding_window=window) if window else kind.Params())
 
+        def mamba(shape):
+            state = kv.AttentionSpec(**shape).page_size_bytes // 4
+            return managers.MambaManager.layer_config(
+                kv.MambaSpec(block_size=shape["block_size"], shapes=((state,),), dtypes=(torch.float32,)),
+                enable_prefix_caching=self.cache_config.enable_prefix_caching,
+                num_speculative_blocks=self.options.get("draft_tokens", 0),
+            )
+
+        def attention(window, shape):
+            return kv.KVCacheLayerConfig(manager(window), kv.AttentionSpec(**shape))
+
         return {
-            name: kv.KVCacheLayerConfig(manager(window), kv.AttentionSpec(**shape))
+            name: mamba(shape) if window == "mamba" else attention(window, shape)
             for name, window, shape in self.layers()
         }
 

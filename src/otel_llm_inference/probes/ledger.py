@@ -30,6 +30,19 @@ class BlockLedger:
             del self.held[request]
             self._shared_counts.pop(request, None)
 
+    def add(self, request: str, block: int) -> None:
+        """`grow` for one block, which it may hold already. This runs in every step, so it builds no set."""
+        if block not in self.in_use:
+            self.in_use[block] = request
+            self.held[request].add(block)
+            self.changed_blocks.add(block)
+            self.changed_requests.add(request)
+        elif block not in self.held[request]:
+            self.grow(request, {block})
+
+    def drop(self, request: str, block: int) -> None:
+        self._take_from(request, {block})
+
     def grow(self, request: str, blocks: set[int]) -> None:
         """The request gains blocks that it did not hold."""
         if not blocks:

@@ -1,6 +1,7 @@
 """Reports a V1 scheduler's KV cache: its pools, and each request's blocks on both tiers."""
 
 import time
+from itertools import compress
 from typing import Any
 
 from otel_llm_inference.engines.vllm import offload
@@ -28,15 +29,16 @@ class CacheWatch:
 
     def scheduled(self, output: Any, joined: list[str]) -> None:
         self._tables.stale.update(joined)
-        self._tables.grew(output.scheduled_cached_reqs)
+        running = output.scheduled_cached_reqs
+        if grown := list(compress(running.req_ids, running.new_block_ids)):
+            self._tables.grew(grown)
         if self._host is not None:
             _host_guard.run(self._host.scheduled, [self._requests[id] for id in joined], output.kv_connector_metadata)
 
     def before_preempting(self, request: str) -> dict[str, int]:
-        # It may have gained a block earlier in this same step, evicting a cached one.
-        self._pool.suspects |= self._tables.blocks_of(request)
+        sizes = self._tables.sizes()
         self._tables.stale.add(request)
-        return self._tables.sizes()
+        return sizes
 
     def loads_failed(self, requests: set[str]) -> None:
         """In one step, and in no batch, these may give up their blocks and get others for another try."""

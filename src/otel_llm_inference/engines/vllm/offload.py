@@ -99,7 +99,7 @@ class SimpleTier:
         return self._pool.cached_block_hash_to_block.get_one_block(key) is not None
 
     def count(self) -> tuple[int, int, int, int]:
-        return self._count.count(())
+        return self._count.count({})
 
     def moved(self, orders: Any) -> tuple[int, int]:
         return len(orders.store_gpu_blocks), len(orders.load_gpu_blocks)

@@ -1,6 +1,5 @@
 """Counts a vLLM block pool by state. vLLM itself does not tell cached blocks from free ones."""
 
-from collections.abc import Container
 from operator import attrgetter
 from typing import Any
 
@@ -37,7 +36,7 @@ class PoolCount:
     def _reset(self, call: Call) -> None:
         self.suspects |= self._cached
 
-    def count(self, held: Container[int]) -> tuple[int, int, int, int]:
+    def count(self, held: dict[int, str]) -> tuple[int, int, int, int]:
         """Active, cached, free and reserved blocks. `held` are those in requests' tables."""
         if self.suspects or self._pinned:
             blocks, suspects = self._pool.blocks, self.suspects | self._pinned
@@ -45,9 +44,7 @@ class PoolCount:
             self._cached -= suspects
             self._pinned = set()
             self.suspects.clear()
-            for id in suspects:
-                if id in held:
-                    continue
+            for id in suspects.difference(held):  # given a plain dict, this goes through the set and not the dict
                 if blocks[id].ref_cnt:
                     self._pinned.add(id)
                 elif blocks[id].block_hash is not None:

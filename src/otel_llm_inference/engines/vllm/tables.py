@@ -1,8 +1,12 @@
-"""Keeps a ledger equal to the V1 block tables, reading a request's table only when it has changed."""
+"""Keeps a ledger equal to the V1 block tables, with work in proportion to the blocks that changed.
+
+A table is read whole when its request joins the batch. After that it gains slots at its end, and loses
+blocks by having their slots set to null.
+"""
 
 from collections.abc import Iterable, Mapping
-from itertools import chain, compress
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, ne
 from typing import Any
 
 from otel_llm_inference.engines.vllm.pool import block_id
@@ -12,6 +16,15 @@ from otel_llm_inference.probes.ledger import BlockLedger
 
 # Managers whose tables have a slot for every token, null or not.
 _POSITIONAL = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
+# With any other, which might put a block in an old slot, a table that changes is read whole.
+_APPENDING = _POSITIONAL | {
+    "CircularBufferManager",
+    "CrossAttentionManager",
+    "DFlashSlidingWindowManager",
+    "MambaManager",
+    "RSWAManager",
+    "SinkFullAttentionManager",
+}
 _computed_tokens = attrgetter("num_computed_tokens")
 
 
@@ -20,59 +33,99 @@ class Tables:
         pool = cache_manager.block_pool
         self._managers = [each for each in cache_manager.coordinator.single_type_managers if each.block_pool is pool]
         self._tables: list[dict[str, list[Any]]] = [each.req_to_blocks for each in self._managers]
+        self._slots_read: list[dict[str, int]] = [{} for _ in self._tables]
         self._null = pool.null_block.block_id
         kinds = {type(each).__name__ for each in self._managers}
-        self._only_grow = kinds == {"FullAttentionManager"}
+        self._slides = kinds != {"FullAttentionManager"}
+        self._appends = kinds <= _APPENDING
         self._is_positional = kinds <= _POSITIONAL
+        # Block -> its slot times the number of groups, plus its group. All its holders have it in the same place.
+        self._places: dict[int, int] = {}
+        self._freed: list[Any] = []
         self.ledger = BlockLedger()
-        self.stale: set[str] = set()
-        if not self._only_grow:
-            patcher.apply_to_object(pool, [Hook("vllm.pool.free", "free_blocks", self._freed)])
+        self.stale: set[str] = set()  # requests whose tables are to be read whole
+        if self._slides:
+            patcher.apply_to_object(pool, [Hook("vllm.pool.free", "free_blocks", self._note_freed)])
 
     def __len__(self) -> int:
         return len(self._tables)
 
-    def _freed(self, call: Call) -> None:
+    def _note_freed(self, call: Call) -> None:
         # A window that slides passes a list. A whole table comes as an iterator, which must not be consumed.
-        if isinstance(call.first, list):
-            for block in map(block_id, call.first):
-                self.stale.update(self.ledger.holders(block))
+        if isinstance(blocks := call.first, list):
+            self._freed += blocks
 
-    def grew(self, running: Any) -> None:
-        for id, groups in compress(zip(running.req_ids, running.new_block_ids, strict=True), running.new_block_ids):
-            if self._only_grow and id in self.ledger.held and id not in self.stale:
-                self.ledger.grow(id, set(chain.from_iterable(groups)))
-            else:
-                self.stale.add(id)
+    def _drop_slid(self) -> None:
+        """The pool is not told who let go of a block, and it may have been a copy's pin: the slot tells."""
+        freed, self._freed = set(map(block_id, self._freed)), []
+        ledger, tables = self.ledger, self._tables
+        for block in freed & ledger.in_use.keys():
+            if not self._appends:
+                self.stale.update(ledger.holders(block))
+                continue
+            slot, group = divmod(self._places[block], len(tables))
+            for request in tuple(ledger.holders(block)):
+                blocks = tables[group].get(request, ())
+                if slot >= len(blocks) or blocks[slot].block_id != block:
+                    ledger.drop(request, block)
 
-    def blocks_of(self, request: str) -> set[int]:
-        blocks = {*chain.from_iterable(map(block_id, table.get(request, ())) for table in self._tables)}
-        blocks.discard(self._null)
-        return blocks
+    def grew(self, requests: Iterable[str]) -> None:
+        if self._freed:  # first, since a block that slid out may have a new place already
+            self._drop_slid()
+        grown = set(requests)
+        known = (self.ledger.held.keys() & grown) - self.stale if self._appends else set()
+        if len(known) != len(grown):
+            self.stale |= grown - known
+        add, null, groups = self.ledger.add, self._null, len(self._tables)
+        for group, table in enumerate(self._tables):
+            slots_read = self._slots_read[group]
+            for request in known:
+                blocks = table.get(request, ())
+                for slot in range(slots_read[request], len(blocks)):
+                    if (block := blocks[slot].block_id) != null:
+                        add(request, block)
+                        if self._slides:
+                            self._places[block] = slot * groups + group
+                slots_read[request] = len(blocks)
 
     def sizes(self) -> dict[str, int]:
-        if self._only_grow:
-            return {id: sum(len(table.get(id, ())) for table in self._tables) for id in self._tables[0]}
-        return {id: len(self.blocks_of(id)) for id in self._holders()}
-
-    def _holders(self) -> set[str]:
-        return set().union(*self._tables)
+        """Each request's blocks in the middle of a step, before the step's output tells who grew."""
+        grown: set[str] = set()
+        for table, slots_read in zip(self._tables, self._slots_read, strict=True):
+            grown.update(compress(table, map(ne, map(len, table.values()), map(slots_read.get, table))))
+        may_yet_change = self.stale.copy()
+        self.grew(grown)
+        self.refresh()
+        self.stale |= may_yet_change
+        return dict(zip(self.ledger.held, map(len, self.ledger.held.values()), strict=True))
 
     def refresh(self) -> None:
+        if self._freed:
+            self._drop_slid()
         ledger = self.ledger
         # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
         if self.stale or len(self._tables[0]) != len(ledger.held):
-            holders = self._holders()
+            holders = set().union(*self._tables)
             for request in ledger.held.keys() - holders:
                 ledger.release(request)
+                for slots_read in self._slots_read:
+                    del slots_read[request]
             due = (self.stale & holders) | (holders - ledger.held.keys())
-            self.stale = self._restate(due)
+            for request in due:
+                self._read_whole(request)
+            # An empty table can gain blocks with no other sign.
+            self.stale = {request for request in due if not ledger.held[request]}
 
-    def _restate(self, requests: Iterable[str]) -> set[str]:
-        """Return those with an empty table: they can gain blocks with no other sign."""
-        for request in requests:
-            self.ledger.restate(request, self.blocks_of(request))
-        return {request for request in requests if not self.ledger.held[request]}
+    def _read_whole(self, request: str) -> None:
+        held: set[int] = set()
+        for group, table in enumerate(self._tables):
+            blocks = list(map(block_id, table.get(request, ())))
+            held.update(blocks)
+            self._slots_read[group][request] = len(blocks)
+            if self._slides:
+                self._places.update(zip(blocks, count(group, len(self._tables))))
+        held.discard(self._null)
+        self.ledger.restate(request, held)
 
     def fill(self, requests: Mapping[str, Any]) -> float | None:
         """A shared block is always full, so the empty slots of different requests never overlap."""
