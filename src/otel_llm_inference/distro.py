@@ -4,6 +4,7 @@ Another installed distro may be chosen in place of these, so nothing of ours dep
 """
 
 import atexit
+import copy
 import os
 import sys
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 from opentelemetry import _logs, metrics, trace
 from opentelemetry.instrumentation.distro import BaseDistro
 from opentelemetry.sdk._configuration import _OTelSDKConfigurator
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerProvider
 
-from otel_llm_inference import sdk_setup
+from otel_llm_inference import destinations, sdk_setup
 from otel_llm_inference.log import logger
 
 
@@ -27,11 +29,40 @@ class LLMInferenceDistro(BaseDistro):
 class LLMInferenceConfigurator(_OTelSDKConfigurator):
     def _configure(self, **kwargs: Any) -> None:
         try:
-            super()._configure(**kwargs)  # type: ignore[no-untyped-call]
+            with destinations.ours_in_force():
+                super()._configure(**kwargs)  # type: ignore[no-untyped-call]
         except Exception as error:  # raising would stop every instrumentor
             logger.warning("The OpenTelemetry SDK could not be set up: %s", error)
         sdk_setup.quieten_exporters()
+        if isinstance(provider := trace.get_tracer_provider(), TracerProvider):
+            provider.add_span_processor(relay := _Relay())
+            destinations.relay = relay.connect
         _bound_shutdown()
+
+
+class _Relay(SpanProcessor):
+    """Passes spans on to an engine's provider, which would have been the global one but for ours."""
+
+    def __init__(self) -> None:
+        self._has_been_asked = False
+        self._tracer: Tracer | None = None
+
+    def connect(self, endpoint: str, tracer: Tracer) -> None:
+        if self._has_been_asked:  # only the first provider becomes the global one
+            return
+        self._has_been_asked = True
+        we_send_otlp = "otlp" in sdk_setup.setting("OTEL_TRACES_EXPORTER")
+        if not (we_send_otlp and destinations.are_one_collector(endpoint, destinations.our_endpoint())):
+            self._tracer = tracer
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if self._tracer is not None:
+            theirs = copy.copy(span)
+            theirs._resource = self._tracer.resource
+            self._tracer.span_processor.on_end(theirs)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return self._tracer is None or self._tracer.span_processor.force_flush(timeout_millis)
 
 
 def _bound_shutdown() -> None:

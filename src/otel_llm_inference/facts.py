@@ -184,6 +184,7 @@ class RequestReceived(NamedTuple):
     client_id: str | None
     arrival: int
     trace_headers: Mapping[str, str] | None
+    operation: str | None = None  # where it knows better than the scheduler
 
 
 class RequestAnswered(NamedTuple):
@@ -194,6 +195,8 @@ class RequestAnswered(NamedTuple):
     reason: str
     output_tokens: int | None
     error_type: str | None = None
+    input_tokens: int | None = None  # of all a session's chunks
+    is_refusal: bool = False  # no scheduler has it, or will get it
 
 
 class RequestQueued(NamedTuple):
@@ -202,6 +205,7 @@ class RequestQueued(NamedTuple):
     operation: str
     prompt_tokens: int | None  # none if it is only told at the end
     max_tokens: int | None
+    is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
 
 
 class RequestAdmitted(NamedTuple):

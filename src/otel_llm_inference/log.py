@@ -4,6 +4,10 @@ import logging
 import sys
 
 logger = logging.getLogger("otel_llm_inference")
+# By default dictConfig disables every logger that it does not name, and the launcher has made ours before then.
+# A level still silences it.
+_never = property(lambda _: False, lambda _, __: None)
+logger.__class__ = type(type(logger).__name__, (type(logger),), {"disabled": _never})
 
 
 def printable(text: str) -> str:

@@ -46,7 +46,12 @@ def test_both_sequences_of_a_request_join_the_active_span_and_share_blocks(run):
 
 def test_an_unsampled_request_is_counted_but_not_traced(run):
     assert not spans_of(run, "unsampled")
-    assert run.telemetry.samples("gen_ai.server.request.duration") == 5
+    assert run.telemetry.samples("gen_ai.server.request.duration") == 6
+
+
+def test_a_chat_is_told_from_a_completion(run):
+    operations = [span["gen_ai.operation.name"] for name in ("alone", "chat") for span in spans_of(run, name)]
+    assert operations == ["text_completion", "chat"]
 
 
 def test_a_stop_string_is_no_abort(run):

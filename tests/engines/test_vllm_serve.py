@@ -1,6 +1,7 @@
 """`vllm serve` with two tensor-parallel workers and the simple CPU offload connector, ended by SIGTERM."""
 
 import json
+import re
 import signal
 import urllib.request
 
@@ -11,12 +12,27 @@ from rig.rig_engine import model_with_tokenizer
 
 pytestmark = pytest.mark.engine
 TRACE, PARENT = "12" * 16, "34" * 8
+MESSAGES = [{"role": "user", "content": "w7 w8"}]
+# Name -> the path, the body, the operation, and how many requests the server makes of it.
+ENDPOINTS = {
+    "prompts-1": ("completions", {"prompt": ["w7", "w8"], "max_tokens": 2, "stream": True}, "text_completion", 2),
+    "talk": ("chat/completions", {"messages": MESSAGES, "max_tokens": 2}, "chat", 1),
+    "flow": ("chat/completions", {"messages": MESSAGES, "max_tokens": 2, "stream": True}, "chat", 1),
+    "batch": ("chat/completions/batch", {"messages": [MESSAGES] * 2, "max_tokens": 2}, "chat", 2),
+    "turns": ("responses", {"input": "w7", "max_output_tokens": 2, "stream": True}, "chat", 1),
+}
+SUB_REQUESTS = sum(count for *_, count in ENDPOINTS.values())
+
+
+def post(port, name, path, body, headers=None):
+    headers = {"Content-Type": "application/json", "X-Request-Id": name, **(headers or {})}
+    url = f"http://127.0.0.1:{port}/v1/{path}"
+    return urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
 
 
 def complete(port, name, words, headers=None, **options):
-    body = json.dumps({"prompt": "w7 " * words, "max_tokens": 6, "ignore_eos": True, **options}).encode()
-    headers = {"Content-Type": "application/json", "X-Request-Id": name, **(headers or {})}
-    return urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/v1/completions", body, headers))
+    body = {"prompt": "w7 " * words, "max_tokens": 6, "ignore_eos": True, **options}
+    return post(port, name, "completions", body, headers)
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +45,7 @@ def run(tmp_path_factory):
     command += ["--dtype", "float32", "--enforce-eager", "--block-size", 32, "--max-model-len", 4096]
     command += ["--tensor-parallel-size", 2, "--distributed-executor-backend", "mp", "--additional-config", options]
     command += ["--num-gpu-blocks-override", 200, "--kv-transfer-config", json.dumps(connector)]
+    command += ["--shutdown-timeout", 20]  # else vLLM may kill its workers before they have saved their truth
     with Launch(folder, command, "vllm") as run:
         run.wait_for(lambda: "Application startup complete" in run.output, "the server")
         run.answers = {
@@ -39,9 +56,13 @@ def run(tmp_path_factory):
                 ("plain", 10, {}),
             ]
         }
+        run.ids = {
+            name: re.search(r'"id": ?"(.+?)"', post(port, name, path, body).read().decode())[1]
+            for name, (path, body, *_) in ENDPOINTS.items()
+        }
         with complete(port, "dropped", 10, max_tokens=4000, stream=True) as stream:
             stream.readline()
-        run.wait_for(lambda: len(run.telemetry.spans("request")) == 3, "the aborted request")
+        run.wait_for(lambda: len(run.telemetry.spans("request")) == 3 + SUB_REQUESTS, "the aborted request")
         run.process.send_signal(signal.SIGTERM)
         return run.finish()
 
@@ -64,7 +85,7 @@ def test_a_request_joins_its_traceparent_and_follows_its_sampling(run):
     assert (traced.trace_id, traced.parent_id) == (TRACE, PARENT)
     assert not request(run, "plain").parent_id
     assert "56" * 16 not in {span.trace_id for span in run.telemetry.all_spans}
-    assert run.telemetry.samples("gen_ai.server.request.duration") == 4
+    assert run.telemetry.samples("gen_ai.server.request.duration") == 4 + SUB_REQUESTS
 
 
 def test_a_request_has_the_id_and_usage_that_the_client_saw(run):
@@ -72,6 +93,18 @@ def test_a_request_has_the_id_and_usage_that_the_client_saw(run):
     assert span["gen_ai.response.id"] == answer["id"]
     assert span["gen_ai.usage.input_tokens"] == answer["usage"]["prompt_tokens"]
     assert span["gen_ai.usage.output_tokens"] == answer["usage"]["completion_tokens"]
+
+
+@pytest.mark.parametrize("name", ENDPOINTS)
+def test_each_endpoints_requests_have_its_response_id_and_operation(run, name):
+    *_, operation, count = ENDPOINTS[name]
+    spans = run.telemetry.spans("request", {"gen_ai.response.id": run.ids[name]})
+    assert [span["gen_ai.operation.name"] for span in spans] == [operation] * count
+
+
+def test_chats_are_apart_in_the_metrics(run):
+    chats = sum(count for *_, operation, count in ENDPOINTS.values() if operation == "chat")
+    assert run.telemetry.samples("gen_ai.server.time_to_first_token", {"gen_ai.operation.name": "chat"}) == chats
 
 
 def test_a_client_that_hangs_up_leaves_an_aborted_request(run):

@@ -39,6 +39,8 @@ with tracers.get_tracer("app").start_as_current_span("caller"):
 with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(1, 2, is_remote=True))):
     answers["unsampled"] = generate(9)
 answers["stopped"] = generate(10, max_tokens=50, stop="w20")
+[chat] = llm.chat([{"role": "user", "content": "w7 w8"}], SamplingParams(max_tokens=2), use_tqdm=False)
+answers["chat"] = {"id": chat.request_id}
 llm.collective_rpc("save_truth")
 steps = len(json.loads(Path(sys.argv[1], "truth-0.json").read_text())["batches"])
 LLMInferenceInstrumentor().uninstrument()

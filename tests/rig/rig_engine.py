@@ -26,5 +26,7 @@ def model_with_tokenizer(folder):
     vocabulary = {"type": "WordLevel", "vocab": {f"w{id}": id for id in range(1000)}, "unk_token": "w0"}
     tokenizer = {"version": "1.0", "added_tokens": [], "model": vocabulary, "pre_tokenizer": {"type": "Whitespace"}}
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (model / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    template = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (model / "tokenizer_config.json").write_text(json.dumps(options))
     return {"model": str(model), "skip_tokenizer_init": False}

@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import importlib
 import pickle
@@ -16,6 +17,8 @@ class Engine:
         if fail:
             raise fail
         return batch
+    async def step_later(self, batch, fail=None):
+        return self.step(batch, fail=fail)
 """
 
 
@@ -99,3 +102,21 @@ def test_hooked_methods_can_be_copied_and_pickled(load, duplicate):
     assert twin.kept("batch") == "batch"
     assert duplicate(load().Engine.step)(engine, "batch") == "batch"
     assert seen == [twin, engine]
+
+
+def test_an_awaited_hook_sees_the_outcome_and_stops_if_it_keeps_failing(load):
+    seen, error = [], ValueError()
+
+    def reader(call):
+        yield
+        seen.append((call.result, call.error))
+        raise RuntimeError("ours")
+
+    hook(reader, "toy:Engine.step_later", awaited=True)
+    engine = load().Engine()
+    with pytest.raises(type(error)) as caught:
+        asyncio.run(engine.step_later(0, error))
+    assert caught.value is error
+    assert [asyncio.run(engine.step_later(batch)) for batch in (1, 2, 3)] == [1, 2, 3]
+    assert seen == [(None, error), (1, None), (2, None)]
+    assert guard.states()["toy"] == "stopped"

@@ -50,6 +50,7 @@ class Hook:
     reader: Reader
     needs: tuple[str, ...] = ()  # parameters that the reader asks for by name
     optional: bool = False  # only some versions or devices have the target
+    awaited: bool = False  # the target is a coroutine function, and the reader goes round its whole run
 
 
 def positions(function: Any, is_method: bool) -> dict[str, int]:
@@ -92,5 +93,32 @@ def watcher(reader: Reader, guard: Guard, parameters: Mapping[str, int], only: t
             except Exception as error:
                 guard.failed(error)
             call.error = None  # else a cycle through the traceback would keep the engine's tensors alive
+
+    return watch
+
+
+def awaiting_watcher(reader: Reader, guard: Guard, parameters: Mapping[str, int]) -> Callable[..., Any]:
+    """Like `watcher`, but `result` and `error` are those of the awaited call."""
+
+    async def watch(wrapped: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, failures = Call(instance, args, kwargs, parameters), guard.failures_in_a_row
+        rest = guard.run(reader, call)
+        if rest is not None:
+            guard.failures_in_a_row = failures  # nothing has succeeded until the reader's end
+            try:
+                next(rest, None)
+            except Exception as error:
+                guard.failed(error)
+                rest = None
+        try:
+            call.result = await wrapped(*args, **kwargs)
+            return call.result
+        except BaseException as error:
+            call.error = error
+            raise
+        finally:
+            if rest is not None:
+                guard.run(next, rest, None)
+            call.error = None
 
     return watch

@@ -11,7 +11,7 @@ import wrapt
 
 from otel_llm_inference.patching import guard as guards
 from otel_llm_inference.patching.guard import guard
-from otel_llm_inference.patching.hook import Hook, positions, watcher
+from otel_llm_inference.patching.hook import Hook, awaiting_watcher, positions, watcher
 from otel_llm_inference.patching.wrapper import Wrapper
 
 _applied: dict[tuple[Any, Hook], tuple[str, Any]] = {}
@@ -73,7 +73,8 @@ def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
     if absent := [name for name in hook.needs if name not in parameters]:
         _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
         return None
-    wrapper = watcher(hook.reader, guard(hook.name), parameters, only)
+    watched = hook.reader, guard(hook.name), parameters
+    wrapper = awaiting_watcher(*watched) if hook.awaited else watcher(*watched, only)
     handle = wrapt.wrap_object(holder, path, Wrapper, (wrapper,))
     guard(hook.name).applied()
     return handle

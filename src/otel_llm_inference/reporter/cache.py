@@ -97,6 +97,8 @@ class Cache:
         self._spans.send(span.KV_CACHE_RETAINED, ids.new_trace(), None, retained.since, time, attributes, links=links)
 
     def _observe(self) -> Iterator[Reading]:
+        if self._engine.is_replaced:
+            return
         for tier, size in zip(("device", "host"), self.bytes[1:] if self.bytes else (), strict=False):
             if isinstance(size, int):
                 yield metric.KV_MEMORY_USAGE, self._engine.labelled((attr.TIER, tier), (attr.KV_STATE, "active")), size

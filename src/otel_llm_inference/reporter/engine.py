@@ -26,6 +26,7 @@ class Engine:
         self.ranks: dict[int, int] = {}  # those on this host, and their processes
         self.front_end_pids: set[int] = set()
         self.has_ended = False
+        self.is_replaced = False
 
     def labelled(self, *pairs: tuple[str, str | int]) -> Labels:
         return self.labels + pairs

@@ -38,10 +38,10 @@ class Outputs:
         for request in filter(None, map(self._requests.get, [*fact.joined, *reused])):
             if request.first_token is None:
                 request.first_token = time
-                if not request.incomplete:
+                if not request.incomplete and not request.was_given_up:
                     seconds = (time - request.arrival) / 1e9
                     self._metrics.record(metric.TIME_TO_FIRST_TOKEN, gen_ai_labels(request), seconds, request.ids)
-            elif request.last_token is not None and not request.incomplete:
+            elif request.last_token is not None and not request.incomplete and not request.is_session:
                 self._record_gap(time - request.last_token, request, 1)
         self._last_time, self._last_number = time, fact.number
         self._end_prefills(fact.number, time)

@@ -13,7 +13,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from otel_llm_inference import sdk_setup
+from otel_llm_inference import destinations, sdk_setup
 from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.instruments import mirror_on_instruments
 from otel_llm_inference.reporter.metrics import Metrics
@@ -30,8 +30,9 @@ class Pipeline:
         resource = _resource(launcher_pid)
         self.metrics = Metrics()
         tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
-        for exporter in _exporters("traces"):
-            tracers.add_span_processor(_CountingProcessor(exporter, self.metrics))
+        with destinations.ours_in_force():
+            for exporter in _exporters("traces"):
+                tracers.add_span_processor(_CountingProcessor(exporter, self.metrics))
         self.spans = Spans(tracers)
         self._providers: list[TracerProvider | MeterProvider] = [tracers]
         for exporter in _exporters("metrics"):

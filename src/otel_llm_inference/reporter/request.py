@@ -30,6 +30,7 @@ class Request:
         self.arrival = arrival
         self.trace = trace
         self.client_id: str | None = None
+        self.operation: str | None = None
         self.queued: facts.RequestQueued | None = None
         self.answered: facts.RequestAnswered | None = None
         self.measured: facts.RequestMeasured | None = None
@@ -40,7 +41,7 @@ class Request:
         self.first_step: int | None = None
         self.last_step: int | None = None
         self.cached_tokens = self.resumed_tokens = self.recomputed_tokens = self.preemptions = 0
-        self.incomplete = False
+        self.incomplete = self.is_sent = False
         self.occupancy = Occupancy()
         self.omitted_stretches = 0
         self.stretch = Stretch(span.REQUEST_QUEUE, arrival, arrival, {})
@@ -104,12 +105,32 @@ class Request:
         return {None: "unfinished", "error": "engine_error"}.get(self.reason)
 
     @property
+    def was_refused(self) -> bool:
+        return self.queued is None and self.answered is not None and self.answered.is_refusal
+
+    @property
+    def was_given_up(self) -> bool:
+        return self.answered is not None and self.answered.reason == "abort"
+
+    @property
+    def is_session(self) -> bool:
+        """Its scheduler knows one chunk at a time, and takes its end for an abort."""
+        return self.queued is not None and self.queued.is_session
+
+    @property
+    def input_tokens(self) -> int | None:
+        if self.answered and self.answered.input_tokens is not None:
+            return self.answered.input_tokens
+        return self.queued.prompt_tokens if self.queued and not self.is_session else None
+
+    @property
     def output_tokens(self) -> int | None:
         if self.answered and self.answered.output_tokens is not None:
             return self.answered.output_tokens
-        return self.finished.output_tokens if self.finished else None
+        return self.finished.output_tokens if self.finished and not self.is_session else None
 
     def send(self, spans: Spans, end: int) -> None:
+        self.is_sent = True
         if self.trace is None:
             return
         parent, state = self.trace.ids, self.trace.state
@@ -126,11 +147,14 @@ class Request:
                 spans.send(name, child, parent.span_id, start, min(stop, end), attributes, None, links, state)
 
     def _attributes(self, end: int) -> dict[str, AttributeValue]:
+        reason = None if self.is_session and self.answered is None else self.reason
         known: dict[str, AttributeValue | None] = {
             attr.REQUEST_ID: text.name(self.id),
             attr.PROVIDER: self.engine.name,
             attr.RESPONSE_ID: self.client_id and text.name(self.client_id),
-            attr.FINISH_REASONS: self.reason and [self.reason],
+            attr.FINISH_REASONS: reason and [reason],
+            attr.OPERATION: self.operation,
+            attr.INPUT_TOKENS: self.input_tokens,
             attr.OUTPUT_TOKENS: self.output_tokens,
             attr.FIRST_STEP: self.first_step,
             attr.LAST_STEP: self.last_step,
@@ -138,9 +162,7 @@ class Request:
         }
         if self.queued is not None:
             known |= {
-                attr.OPERATION: self.queued.operation,
-                attr.INPUT_TOKENS: self.queued.prompt_tokens,
-                attr.MAX_TOKENS: self.queued.max_tokens,
+                attr.MAX_TOKENS: None if self.is_session else self.queued.max_tokens,
                 attr.CACHED_TOKENS: self.cached_tokens,
                 attr.RESUMED_TOKENS: self.resumed_tokens,
                 attr.RECOMPUTED_TOKENS: self.recomputed_tokens,

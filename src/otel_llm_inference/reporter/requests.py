@@ -1,5 +1,6 @@
 """The live requests of one front end and its engines: their lifetimes, and the metrics made at their end."""
 
+from collections import OrderedDict
 from collections.abc import Collection
 
 from otel_llm_inference import facts
@@ -9,13 +10,16 @@ from otel_llm_inference.reporter.request import Request
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.schema import attr, metric, span
 
-# How long a request that has ended on one side waits for the other side's word.
+# How long a request that has ended on one side waits for the other side's word. The wait begins again for as
+# long as the scheduler is held up, until our patience ends.
 GRACE_NS = 3_000_000_000
+PATIENCE_NS = 300_000_000_000
 MOST_REQUESTS = 250_000
+MOST_UNQUEUED = 10_000
 
 
 def gen_ai_labels(request: Request) -> Labels:
-    operation = request.queued.operation if request.queued else "text_completion"
+    operation = request.operation or "text_completion"
     return request.engine.labelled((attr.OPERATION, operation), (attr.PROVIDER, request.engine.name))
 
 
@@ -25,22 +29,30 @@ class Requests:
         self._metrics = metrics
         self.live: dict[str, Request] = {}
         self._ending: dict[str, Request] = {}
+        # Sent before any scheduler here had told of them. One may yet do so, and that is no new request.
+        self._unqueued: OrderedDict[str, Request] = OrderedDict()
+        self._last_held_up = 0
 
     def received(self, engine: Engine, fact: facts.RequestReceived, time: int) -> None:
         if fact.request in self.live:  # the id is being used again
             self._close(self.live[fact.request], time)
         trace = self._spans.sample(span.REQUEST, fact.trace_headers)
-        self._add(Request(fact.request, engine, min(fact.arrival, time), trace), time).client_id = fact.client_id
+        request = self._add(Request(fact.request, engine, min(fact.arrival, time), trace), time)
+        request.client_id, request.operation = fact.client_id, fact.operation
+        self._unqueued.pop(fact.request, None)
 
     def queued(self, engine: Engine, fact: facts.RequestQueued, time: int) -> None:
         request = self.live.get(fact.request)
         if request is not None and request.queued is not None:
             self._close(request, time)
             request = None
+        if late := self._unqueued.pop(fact.request, None):
+            request = self._add(late, time)
         request = request or self._add(
             Request(fact.request, engine, time, self._spans.sample(span.REQUEST, None)), time
         )
         request.engine, request.queued = engine, fact
+        request.operation = request.operation or fact.operation
 
     def admitted(self, request: Request, fact: facts.RequestAdmitted, time: int) -> None:
         if request.first_step is None:
@@ -74,12 +86,15 @@ class Requests:
         request = self.live.get(fact.request)
         if request is not None and request.answered is None:
             request.answered = fact
-            self._end(request, time, is_whole=request.finished is not None)
+            self._end(request, time, is_whole=request.finished is not None or request.was_refused)
 
-    def tick(self, time: int) -> None:
+    def tick(self, time: int, is_held_up: bool) -> None:
+        if is_held_up:
+            self._last_held_up = time
         while self._ending:
             oldest = next(iter(self._ending.values()))
-            if time - (oldest.end or 0) < GRACE_NS:
+            end = oldest.end or 0
+            if time - max(end, self._last_held_up) < GRACE_NS and time - end < PATIENCE_NS:
                 return
             self._close(oldest, time)
 
@@ -122,17 +137,28 @@ class Requests:
             self._metrics.dropped("request_lost")
             return
         end = request.end or time
-        request.send(self._spans, end)
+        if not request.is_sent:
+            request.send(self._spans, end)
         if request.omitted_stretches:
             self._metrics.dropped("rate_cap", request.omitted_stretches)
-        if request.queued is not None:  # only the scheduler's host counts, so that nothing counts twice
+        # Only the scheduler's host counts a request that has one, so that nothing counts twice.
+        if request.queued is not None or request.was_refused:
             self._measure(request, end)
+        elif request.answered is not None:
+            self._unqueued[request.id] = request
+            if len(self._unqueued) > MOST_UNQUEUED:
+                self._unqueued.popitem(last=False)
 
     def _measure(self, request: Request, end: int) -> None:
         labels, record = gen_ai_labels(request), self._metrics.record
         failure: Labels = ((attr.ERROR_TYPE, request.error_type),) if request.error_type else ()
         record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, request.ids)
-        tokens = request.output_tokens or 0
+        if request.queued is None:
+            return
+        if request.is_session and request.first_step is not None and request.input_tokens is not None:
+            self._count_tokens(request, "input", request.input_tokens - (request.queued.prompt_tokens or 0))
+        # Between a session's tokens lies the wait for its input.
+        tokens = 0 if request.is_session else request.output_tokens or 0
         if request.first_token is not None and tokens > 1 and not failure and request.reason != "abort":
             last_token = (request.measured and request.measured.last_token) or end
             seconds = max(0, last_token - request.first_token) / 1e9 / (tokens - 1)

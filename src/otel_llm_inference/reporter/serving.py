@@ -16,6 +16,8 @@ from otel_llm_inference.roster import Roster
 from otel_llm_inference.schema import attr
 from otel_llm_inference.settings import Settings
 
+HELD_UP_NS = 1_000_000_000
+
 
 class Serving:
     def __init__(self, engine: Engine, requests: Requests, settings: Settings, spans: Spans, metrics: Metrics) -> None:
@@ -27,12 +29,13 @@ class Serving:
         self.roster = Roster()
         self._metrics = metrics
         self._has_gap = self._has_had_gap = False
+        self._last_heard = 0
 
     def feed(self, fact: facts.Fact, time: int, pid: int) -> None:
         self.roster.feed(fact)
         match fact:
             case facts.StepScheduled():
-                self.engine.scheduler_pid = pid
+                self.engine.scheduler_pid, self._last_heard = pid, time
                 for request in filter(None, map(self.requests.live.get, fact.left)):
                     if request.first_step is not None:  # else it only has the id of the one that left
                         request.last_step = fact.number - 1
@@ -53,7 +56,7 @@ class Serving:
                     if (held := self._request(id)) and held.finished is None:
                         held.occupancy.change(time, blocks)
             case facts.QueuesChanged():
-                self.engine.scheduler_pid = pid
+                self.engine.scheduler_pid, self._last_heard = pid, time
                 self.steps.queues_changed(fact, time)
                 if self._has_gap and not (fact.running or fact.waiting or fact.swapped):
                     self._resynchronise(set(), time)  # an idle engine has no next step in which to restate
@@ -99,6 +102,12 @@ class Serving:
             if not step.returned or not self.roster.prompts.keys().isdisjoint(step.requests)
         ]
         return next((step for step in awaited if self.ranks_in(step)), awaited[0] if awaited else None)
+
+    def is_held_up(self, time: int) -> bool:
+        """Its scheduler has work and is silent, so it has not read what the front end has sent meanwhile."""
+        if self.engine.has_ended or time - self._last_heard < HELD_UP_NS:
+            return False
+        return self.running_step() is not None or (self.steps.queues is not None and self.steps.queues.has_work)
 
     def ranks_in(self, step: Step) -> list[int]:
         return sorted(self.engine.ranks.keys() - step.returned)

@@ -258,7 +258,7 @@ class Steps:
             )
 
     def _observe(self) -> Iterator[Reading]:
-        if self.queues is not None:
+        if self.queues is not None and not self._engine.is_replaced:
             for state in "running", "waiting", "swapped":
                 if (count := getattr(self.queues, state)) is not None:
                     yield metric.REQUEST_ACTIVE, self._engine.labelled((attr.REQUEST_STATE, state)), count

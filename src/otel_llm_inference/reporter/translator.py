@@ -15,6 +15,7 @@ from otel_llm_inference.reporter.serving import Serving
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.reporter.stalls import Stalls
 from otel_llm_inference.reporter.startups import Startups
+from otel_llm_inference.reporter.succession import Succession
 from otel_llm_inference.reporter.witness import Witness
 from otel_llm_inference.schema import attr, metric, registry
 from otel_llm_inference.settings import Settings
@@ -35,6 +36,7 @@ class Translator:
         self._stalls: dict[str, Stalls] = {}
         self._crashes = Crashes(spans, metrics, witness)
         self._endings: dict[int, str | None] = {}
+        self._succession = Succession()
         self._has_warned = False
         self._startups = Startups(spans, metrics, self._engines)
         self._compiles = Compiles(spans, metrics, self._serving, self._startups)
@@ -105,8 +107,10 @@ class Translator:
 
     def _tick(self, time: int) -> None:
         self._compiles.tick(time)
-        for requests in self._requests.values():
-            requests.tick(time)
+        self._succession.tick(time)
+        held_up = {serving.engine.instance for serving in self._serving.values() if serving.is_held_up(time)}
+        for instance, requests in self._requests.items():
+            requests.tick(time, instance in held_up)
         preparing = {engine for engine, _ in self._startups.at_work() | self._compiles.at_work()}
         for key, serving in self._serving.items():
             serving.cache.tick(time)
@@ -129,6 +133,7 @@ class Translator:
         if fact.instance not in self._requests:
             self._requests[fact.instance] = Requests(self._spans, self._metrics)
         engine = self._engines[fact.engine] = Engine(fact, list(self._requests).index(fact.instance))
+        self._succession.started(engine)
         requests = self._requests[fact.instance]
         serving = self._serving[fact.engine] = Serving(engine, requests, self._settings, self._spans, self._metrics)
         seconds = self._settings.stall_seconds

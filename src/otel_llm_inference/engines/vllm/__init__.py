@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from otel_llm_inference.engines.vllm import dump, front_end, scheduler, start, worker
+from otel_llm_inference.engines.vllm import dump, front_end, own_tracing, responses, scheduler, start, worker
 from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.probes import input_dump
 
-HOOKS = [*start.HOOKS, *front_end.HOOKS, *scheduler.HOOKS, *worker.HOOKS]
+HOOKS = [*start.HOOKS, *own_tracing.HOOKS, *responses.HOOKS, *front_end.HOOKS, *scheduler.HOOKS, *worker.HOOKS]
 FIRST_SUPPORTED_V1 = (0, 10)
 
 

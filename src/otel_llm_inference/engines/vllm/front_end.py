@@ -3,71 +3,139 @@
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
-from otel_llm_inference.engines.vllm import identity
+from otel_llm_inference.engines.vllm import responses
 from otel_llm_inference.facts import RequestAnswered, RequestReceived
+from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes.front_end import caller_context, since_wall_time
 
-_engines: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-# vLLM discards a request's trace headers unless its own tracing is on.
-_headers: ContextVar[tuple[str, Mapping[str, str] | None]] = ContextVar("vllm.headers", default=("", None))
+
+@dataclass
+class _Ask:
+    """A call of an engine's `add_request`."""
+
+    id: str
+    response: responses.Response
+    headers: Mapping[str, str] | None  # vLLM discards them unless its own tracing is on
+    is_received: bool = False
+
+
+class _Session:
+    """A request whose input comes in chunks. vLLM keeps no finish reason for it."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+        self.last_reason: Any = None
+        hook = Hook("vllm.request.chunk", "make_request_output", self._note_output, ("finish_reason",))
+        patcher.apply_to_object(state, [hook])
+
+    def _note_output(self, call: Call) -> None:
+        self.last_reason = call["finish_reason"]
+
+
+@dataclass
+class _FrontEnd:
+    engine: str
+    sessions: dict[str, _Session] = field(default_factory=dict)
+
+    def answer(self, request: str, reason: str, state: Any = None, error_type: str | None = None) -> None:
+        input_tokens = None
+        if session := self.sessions.pop(request, None):
+            state, input_tokens = session.state, session.state.prompt_len
+        count_tokens = state and getattr(state.detokenizer, "num_output_tokens", None)
+        tokens = count_tokens() if count_tokens else None
+        launch.emit(RequestAnswered(self.engine, request, reason, tokens, error_type, input_tokens))
+
+
+_front_ends: WeakKeyDictionary[Any, _FrontEnd] = WeakKeyDictionary()
+_ask: ContextVar[_Ask | None] = ContextVar("vllm.ask", default=None)
 
 
 def adopt(output_processor: Any, engine: str) -> None:
-    _engines[output_processor] = engine
+    _front_ends[output_processor] = _FrontEnd(engine)
 
 
-def _keep_headers(call: Call) -> None:
-    _headers.set((call["request_id"], call.get("trace_headers")))
-
-
-def _received(call: Call) -> None:
-    engine, request = _engines.get(call.instance), call["request"]
-    if engine is None or request.request_id in call.instance.request_states:  # more input for a live request
+def _asked(call: Call) -> Around:
+    arrival, id = time.monotonic_ns(), str(call["request_id"])
+    _ask.set(ask := _Ask(id, responses.claim(id), call.get("trace_headers")))
+    yield
+    _ask.set(None)
+    outputs = call.instance.output_processor
+    if call.error is None or ask.is_received or (front_end := _front_ends.get(outputs)) is None:
         return
-    client_id = getattr(request, "external_req_id", None) or request.request_id
-    kept_for, kept = _headers.get()
-    headers = getattr(request, "trace_headers", None) or (kept if kept_for == client_id else None)
-    client_id = identity.response_id(client_id)
+    if id in outputs.request_states:  # it was refused for having the id of a live request
+        id += "-refused"
+    operation = "embeddings" if type(call["params"]).__name__ == "PoolingParams" else ask.response.operation
+    context = caller_context(ask.headers)
+    launch.emit(RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation))
+    has_failed = isinstance(call.error, Exception)  # else its caller gave up
+    reason, error_type = ("error", type(call.error).__name__) if has_failed else ("abort", None)
+    launch.emit(RequestAnswered(front_end.engine, id, reason, None, error_type, is_refusal=True))
+
+
+def caller_of(request: Any) -> dict[str, str] | None:
+    ask = _ask.get()
+    return caller_context(getattr(request, "trace_headers", None) or (ask.headers if ask else None))
+
+
+def _received(call: Call) -> Around:
+    front_end, request = _front_ends.get(call.instance), call["request"]
+    id = request.request_id
+    if front_end is None or id in call.instance.request_states:  # more input for a live request
+        return
+    response = responses.Response(getattr(request, "external_req_id", None) or id)
+    if (ask := _ask.get()) is not None:
+        ask.is_received, response = True, ask.response
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
-    launch.emit(RequestReceived(engine, request.request_id, client_id, arrival, caller_context(headers)))
+    context = caller_of(request)
+    launch.emit(RequestReceived(front_end.engine, id, response.id, arrival, context, response.operation))
+    if getattr(request, "resumable", False):
+        yield
+        if call.error is None:
+            front_end.sessions[id] = _Session(call.instance.request_states[id])
 
 
 def _answered(call: Call) -> None:
-    if engine := _engines.get(call.instance):
-        state = call["req_state"]
-        count_tokens = getattr(state.detokenizer, "num_output_tokens", None)
-        tokens = count_tokens() if count_tokens else None
-        launch.emit(RequestAnswered(engine, state.request_id, str(call["finish_reason"]), tokens))
+    if front_end := _front_ends.get(call.instance):
+        front_end.answer(call["req_state"].request_id, str(call["finish_reason"]), call["req_state"])
+
+
+def _forgotten(call: Call) -> None:
+    """A session whose input ends after its last output ends only here, and its scheduler is told to abort it."""
+    front_end, state = _front_ends.get(call.instance), call["req_state"]
+    if front_end and (session := front_end.sessions.get(state.request_id)):
+        reason = str(session.last_reason)
+        is_in_a_chunk = state.streaming_input and state.input_chunk_queue is not None
+        has_failed = session.last_reason is None or (is_in_a_chunk and reason != "abort")
+        front_end.answer(state.request_id, "error" if has_failed else reason)
 
 
 def _aborted(call: Call) -> Around:
     yield
-    if engine := _engines.get(call.instance):
+    if front_end := _front_ends.get(call.instance):
         for request in call.result or ():
-            launch.emit(RequestAnswered(engine, request, "abort", None))
+            front_end.answer(request, "abort")
 
 
 def _engine_died(call: Call) -> None:
-    if engine := _engines.get(call.instance):
+    if front_end := _front_ends.get(call.instance):
         for request in list(call.instance.request_states):
-            launch.emit(RequestAnswered(engine, request, "error", None, type(call.first).__name__))
+            front_end.answer(request, "error", error_type=type(call.first).__name__)
 
 
+_ASK = ("request_id", "params", "trace_headers")
 _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
 HOOKS = [
-    Hook(
-        "vllm.request.headers",
-        "vllm.v1.engine.async_llm:AsyncLLM.add_request",
-        _keep_headers,
-        ("request_id", "trace_headers"),
-    ),
+    Hook("vllm.request.asked", "vllm.v1.engine.llm_engine:LLMEngine.add_request", _asked, _ASK),
+    Hook("vllm.request.asked_async", "vllm.v1.engine.async_llm:AsyncLLM.add_request", _asked, _ASK, awaited=True),
     Hook("vllm.request.received", f"{_OUTPUTS}.add_request", _received, ("request",)),
     Hook("vllm.request.answered", f"{_OUTPUTS}._update_stats_from_finished", _answered, ("req_state", "finish_reason")),
+    Hook("vllm.request.forgotten", f"{_OUTPUTS}._finish_request", _forgotten, ("req_state",), optional=True),
     Hook("vllm.request.aborted", f"{_OUTPUTS}.abort_requests", _aborted),
     Hook("vllm.request.failed", f"{_OUTPUTS}.propagate_error", _engine_died),
 ]

@@ -74,7 +74,8 @@ def _add(call: Call) -> Around:
         return
     is_pooling = getattr(request, "pooling_params", None) is not None
     operation, most = ("embeddings", None) if is_pooling else ("text_completion", request.max_tokens)
-    watch.probe.queued(request.request_id, operation, request.num_prompt_tokens, most)
+    is_session = bool(getattr(request, "resumable", False))
+    watch.probe.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session)
     watch.awaiting_admission.add(request.request_id)
     yield
     watch.count_queues(scheduler)

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
-from otel_llm_inference.engines.vllm.identity import response_id
+from otel_llm_inference.engines.vllm import responses
 from otel_llm_inference.engines.vllm.v0 import scheduler
 from otel_llm_inference.facts import RequestAnswered, RequestReceived
 from otel_llm_inference.patching import patcher
@@ -57,14 +57,15 @@ def _context(call: Call) -> dict[str, str] | None:
 
 
 def _report_received(key: str, call: Call, arrival: int, context: dict[str, str] | None) -> None:
+    response = responses.claim(call["request_id"])
     for id in _engine_ids(call["request_id"], call["params"]):
-        launch.emit(RequestReceived(key, id, response_id(call["request_id"]), arrival, context))
+        launch.emit(RequestReceived(key, id, response.id, arrival, context, response.operation))
 
 
 def _report_refused(key: str, call: Call) -> None:
     if call.error is not None:
         for id in _engine_ids(call["request_id"], call["params"]):
-            launch.emit(RequestAnswered(key, id, "error", None, type(call.error).__name__))
+            launch.emit(RequestAnswered(key, id, "error", None, type(call.error).__name__, is_refusal=True))
 
 
 def _received(call: Call) -> Around:
@@ -137,6 +138,7 @@ ASYNC_ENGINE_HOOKS = [
     Hook("vllm.v0.async_engine.failed", "set_errored", _loop_died),
 ]
 HOOKS = [
+    *responses.V0_HOOKS,
     Hook("vllm.v0.async_engine", "vllm.engine.async_llm_engine:AsyncLLMEngine.__init__", _wrap_asynchronously),
     Hook("vllm.v0.served_engine", "vllm.engine.multiprocessing.engine:MQLLMEngine.__init__", _serve_remote_client),
     Hook(
