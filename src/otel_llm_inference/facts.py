@@ -143,7 +143,7 @@ class StepCompleted(NamedTuple):
     number: int
     joined: Sequence[str]
     left: Sequence[str]
-    output_tokens: int
+    output_tokens: int | None  # none where sampling is out of sight
     skipped: int = 0  # step numbers since its last step that went to the engine's other lanes
 
 
@@ -285,6 +285,14 @@ class BlocksMoved(NamedTuple):
     to_device: int
 
 
+class DumpWorked(NamedTuple):
+    """A process's totals: its engine threads' time in the input dump, and the records that were dropped."""
+
+    nanoseconds: int
+    queue_full: int
+    write_failed: int
+
+
 # These are kept outside the ring, because everything after them depends on them.
 LastingFact = HookChanged | EngineSeen | EngineDescribed | StartupBegan | StartupEnded | BlockSized
 Fact = (
@@ -314,4 +322,5 @@ Fact = (
     | CacheBytesChanged
     | HoldingsChanged
     | BlocksMoved
+    | DumpWorked
 )

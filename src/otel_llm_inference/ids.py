@@ -27,3 +27,9 @@ def of_step(engine: str, number: int) -> SpanIds:
     """The same in every process, with nothing passed between them."""
     digest = hashlib.blake2b(f"{engine}/{number}".encode(), digest_size=24).digest()
     return SpanIds(int.from_bytes(digest[:16]), int.from_bytes(digest[16:]))
+
+
+def trace_of_request(instance: str, request: str) -> int:
+    """For a request with no caller, so that the input dump can name its trace before the reporter has made it."""
+    name = f"{instance}/request/{request}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(name, digest_size=16).digest())

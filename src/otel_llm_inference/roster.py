@@ -50,7 +50,7 @@ class Roster:
         for id in fact.joined:
             self._receiving_since.setdefault(id, self._completed)
         self._completed += 1
-        if fact.output_tokens > len(self._receiving_since):
+        if (fact.output_tokens or 0) > len(self._receiving_since):
             self.outputs_are_tokens = False
 
     def holdings_changed(self, fact: facts.HoldingsChanged) -> None:

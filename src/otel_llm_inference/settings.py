@@ -82,6 +82,17 @@ class Settings:
     journal_megabytes: int = _whole_number(
         8, 1, 1024, "Size of each process's journal. Raise it if `llm_inference.dropped` counts overruns."
     )
+    dump_dir: str = _setting(
+        "",
+        "a folder",
+        os.path.abspath,
+        "Turns the input dump on, and is where it is written. **The dump holds prompts and outputs.**",
+    )
+    dump_file_megabytes: int = _whole_number(64, 1, 4096, "Size at which the input dump begins a new file.")
+    dump_backups: int = _whole_number(4, 1, 10_000, "How many earlier files an engine's input dump keeps.")
+    dump_total_megabytes: int = _whole_number(
+        2048, 2, 1 << 24, "Cap on all input dumps in the folder, earlier launches' included. The oldest files go first."
+    )
 
 
 VARIABLES = {PREFIX + setting.name.upper(): setting for setting in fields(Settings)}

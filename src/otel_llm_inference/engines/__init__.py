@@ -5,7 +5,7 @@ from importlib import import_module
 
 from otel_llm_inference.engines import outside
 from otel_llm_inference.patching import patcher
-from otel_llm_inference.probes import startup
+from otel_llm_inference.probes import dump_channel, startup
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
 # One whose hooks depend on the release also has `hooks_for(package)`. `doctor` calls that with a stand-in that
@@ -39,3 +39,4 @@ def uninstall() -> None:
     outside.uninstall()
     patcher.remove_all()
     startup.forget()
+    dump_channel.close()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from otel_llm_inference import launch
 from otel_llm_inference.facts import BlockSized, EngineSeen, RequestAnswered, RequestReceived
 from otel_llm_inference.patching.hook import Around, Call
-from otel_llm_inference.probes import compiles, startup, warmup
+from otel_llm_inference.probes import compiles, input_dump, startup, warmup
 from otel_llm_inference.probes.execution import WorkerSteps
 from otel_llm_inference.probes.front_end import caller_context
 from otel_llm_inference.probes.ledger import BlockLedger
@@ -28,6 +28,7 @@ class CustomEngine:
         self.key = os.urandom(8).hex()
         launch.describe(EngineSeen(self.key, self.key, str(name)[:100], str(version)[:100], str(model)))
         compiles.home = Place(self.key)
+        input_dump.does_not_cover("an engine that describes itself through the API")
         self._probe = SchedulerProbe(self.key)
         self._steps = WorkerSteps(self.key, 0)
         self._prompts: dict[str, int] = {}  # every live request

@@ -103,6 +103,8 @@ class Cache:
             if isinstance(size, int):
                 yield metric.KV_MEMORY_USAGE, self._engine.labelled((attr.TIER, tier), (attr.KV_STATE, "active")), size
         if not self.pools:
+            if self._holders:  # an engine may show who holds blocks, and not its pool
+                yield from self._observe_holders()
             return
         labels = self._engine.labels
         for pool in self.pools.values():
@@ -130,7 +132,7 @@ class Cache:
         holders = self._holders
         named = (request for request in holders if request != OTHER)
         largest = heapq.nlargest(self._top_requests, named, key=lambda id: holders[id][_DEVICE] + holders[id][_HOST])
-        for tier in self.pools:
+        for tier in self.pools or ["device"]:
             column = _DEVICE if tier == "device" else _HOST
             series = {text.name(request): holders[request][column] for request in largest}
             series[OTHER] = sum(held[column] for held in holders.values()) - sum(series.values())

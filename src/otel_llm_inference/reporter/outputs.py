@@ -24,7 +24,8 @@ class Outputs:
         self._prefilling[request] = step
 
     def step_completed(self, fact: facts.StepCompleted, time: int) -> None:
-        self._metrics.add(metric.TOKENS, self._engine.labelled((attr.TOKEN_TYPE, "output")), fact.output_tokens)
+        if fact.output_tokens is not None:
+            self._metrics.add(metric.TOKENS, self._engine.labelled((attr.TOKEN_TYPE, "output")), fact.output_tokens)
         self._receivers.difference_update(fact.left)
         for request in filter(None, map(self._requests.get, fact.left)):
             request.last_token = self._last_time

@@ -1,13 +1,13 @@
 """The live requests of one front end and its engines: their lifetimes, and the metrics made at their end."""
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from otel_llm_inference import facts
+from otel_llm_inference import facts, ids
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Labels, Metrics
 from otel_llm_inference.reporter.request import Request
-from otel_llm_inference.reporter.spans import Spans
+from otel_llm_inference.reporter.spans import Sampled, Spans
 from otel_llm_inference.schema import attr, metric, span
 
 # How long a request that has ended on one side waits for the other side's word. The wait begins again for as
@@ -24,7 +24,8 @@ def gen_ai_labels(request: Request) -> Labels:
 
 
 class Requests:
-    def __init__(self, spans: Spans, metrics: Metrics) -> None:
+    def __init__(self, spans: Spans, metrics: Metrics, is_dumped: bool = False) -> None:
+        self._is_dumped = is_dumped
         self._spans = spans
         self._metrics = metrics
         self.live: dict[str, Request] = {}
@@ -36,7 +37,7 @@ class Requests:
     def received(self, engine: Engine, fact: facts.RequestReceived, time: int) -> None:
         if fact.request in self.live:  # the id is being used again
             self._close(self.live[fact.request], time)
-        trace = self._spans.sample(span.REQUEST, fact.trace_headers)
+        trace = self._sample(engine, fact.request, fact.trace_headers)
         request = self._add(Request(fact.request, engine, min(fact.arrival, time), trace), time)
         request.client_id, request.operation = fact.client_id, fact.operation
         self._unqueued.pop(fact.request, None)
@@ -49,7 +50,7 @@ class Requests:
         if late := self._unqueued.pop(fact.request, None):
             request = self._add(late, time)
         request = request or self._add(
-            Request(fact.request, engine, time, self._spans.sample(span.REQUEST, None)), time
+            Request(fact.request, engine, time, self._sample(engine, fact.request, None)), time
         )
         request.engine, request.queued = engine, fact
         request.operation = request.operation or fact.operation
@@ -114,6 +115,11 @@ class Requests:
     def close(self, time: int) -> None:
         for request in list(self.live.values()):
             self._close(request, time)
+
+    def _sample(self, engine: Engine, request: str, headers: Mapping[str, str] | None) -> Sampled | None:
+        # Only with the dump on, because requests that use the same id then share a trace.
+        own_trace = ids.trace_of_request(engine.instance, request) if self._is_dumped else None
+        return self._spans.sample(span.REQUEST, headers, own_trace)
 
     def _add(self, request: Request, time: int) -> Request:
         if len(self.live) >= MOST_REQUESTS:

@@ -59,10 +59,11 @@ class Spans:
             self._epoch = epoch
         return self._epoch + monotonic
 
-    def sample(self, name: str, headers: Mapping[str, str] | None) -> Sampled | None:
+    def sample(self, name: str, headers: Mapping[str, str] | None, own_trace: int | None = None) -> Sampled | None:
         context = TraceContextTextMapPropagator().extract(headers) if headers else Context()
         caller = trace.get_current_span(context).get_span_context()
-        chosen = ids.child_of(SpanIds(caller.trace_id, caller.span_id) if caller.is_valid else None)
+        trace_id = caller.trace_id if caller.is_valid else own_trace
+        chosen = ids.child_of(SpanIds(trace_id, caller.span_id) if trace_id else None)
         result = self._sampler.should_sample(context, chosen.trace_id, name)
         if not result.decision.is_sampled():  # type: ignore[no-untyped-call]
             return None

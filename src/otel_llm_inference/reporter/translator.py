@@ -9,6 +9,7 @@ from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.compiles import Compiles
 from otel_llm_inference.reporter.crashes import KILLED, Crashes
 from otel_llm_inference.reporter.engine import Engine
+from otel_llm_inference.reporter.input_dump import DumpCosts
 from otel_llm_inference.reporter.metrics import Metrics, Reading
 from otel_llm_inference.reporter.requests import Requests
 from otel_llm_inference.reporter.serving import Serving
@@ -45,6 +46,7 @@ class Translator:
             facts.EngineSeen: self._engine_seen,
             facts.EngineStopping: self._engine_stopping,
             facts.ProcessEnding: self._process_ending,
+            facts.DumpWorked: DumpCosts(metrics).worked,
             facts.StartupBegan: self._startups.began,
             facts.StartupEnded: self._startups.ended,
             facts.TaskBegan: self._startups.task_began,
@@ -131,7 +133,7 @@ class Translator:
         if fact.engine in self._engines:
             return
         if fact.instance not in self._requests:
-            self._requests[fact.instance] = Requests(self._spans, self._metrics)
+            self._requests[fact.instance] = Requests(self._spans, self._metrics, bool(self._settings.dump_dir))
         engine = self._engines[fact.engine] = Engine(fact, list(self._requests).index(fact.instance))
         self._succession.started(engine)
         requests = self._requests[fact.instance]

@@ -152,5 +152,6 @@ STALLS = metric("stalls", "counter", "{stall}", "Times that the engine was stuck
 CRASHES = metric("crashes", "counter", "{crash}", "Times that the engine died at work. Starts at 0.")
 STALL_AGE = metric("stall.age", "gauge", "s", "How long the engine has been stuck; 0 when it is not.")
 
+DUMP_TIME = metric("input_dump.time", "counter", "s", "Time that the input dump has taken on the engine's thread.")
 HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by state.", attr.HOOK_NAME, attr.HOOK_STATE)
 DROPPED = metric("dropped", "counter", "{item}", "What we lost or left out. Starts at 0.", attr.DROP_REASON)

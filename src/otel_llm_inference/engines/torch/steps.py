@@ -10,7 +10,7 @@ from otel_llm_inference import launch
 from otel_llm_inference.facts import EngineSeen, StepExecuted, StepScheduled
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import compiles, place
+from otel_llm_inference.probes import compiles, input_dump, place
 from otel_llm_inference.probes.place import Place
 
 _engines: dict[tuple[int, str], tuple[str, "itertools.count[int]"]] = {}  # by process and class
@@ -19,6 +19,7 @@ _engines: dict[tuple[int, str], tuple[str, "itertools.count[int]"]] = {}  # by p
 def _engine_of(module: Any) -> tuple[str, "itertools.count[int]"]:
     name = type(getattr(module, "_orig_mod", module)).__name__
     if (os.getpid(), name) not in _engines:
+        input_dump.does_not_cover("a plain torch module")
         _engines.setdefault((os.getpid(), name), (os.urandom(8).hex(), itertools.count(1)))
     key, numbers = _engines[os.getpid(), name]
     launch.describe(EngineSeen(key, key, "torch", str(sys.modules["torch"].__version__), name))

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from otel_llm_inference.engines.transformers import generate, lanes, manager, scheduler, serve, start
+from otel_llm_inference.engines.transformers import dump, generate, lanes, manager, scheduler, serve, start
 from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.probes import input_dump
 
 HOOKS = [*start.HOOKS, *manager.HOOKS, *scheduler.HOOKS, *generate.HOOKS, *serve.HOOKS]
 FIRST_SUPPORTED = (5, 19)
@@ -14,4 +15,6 @@ def hooks_for(package: Any) -> list[Hook]:
     """An older release gets no hooks and no warning: most often it is only there for another engine."""
     lanes.forget()  # instrumentation is starting afresh, with a reporter that knows none of them
     release = tuple(map(int, re.findall(r"\d+", str(getattr(package, "__version__", "")))[:2]))
-    return HOOKS if release >= FIRST_SUPPORTED else []
+    if release < FIRST_SUPPORTED:
+        return input_dump.if_on(dump.GENERATE_HOOKS)
+    return [*HOOKS, *input_dump.if_on(dump.HOOKS)]

@@ -63,6 +63,9 @@ class Session:
     def answered(self, request: str, reason: str, tokens: int | None, error_type: str | None) -> None:
         launch.emit(RequestAnswered(self.lane.key, request, reason, tokens, error_type))
 
+    def caller_of(self, request: str) -> Caller | None:
+        return self._callers.get(request)
+
     def forget(self, request: str) -> None:
         self._callers.pop(request, None)
 

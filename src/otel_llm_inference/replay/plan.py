@@ -1,0 +1,111 @@
+"""What can be replayed of a dump, found out before any engine is started."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from otel_llm_inference.dump import reader
+from otel_llm_inference.dump.reader import Dump, End, Event, Failure, Gap, Output, Step
+from otel_llm_inference.dump.state import Request
+
+ENGINES = "vllm", "transformers"
+_NOT_REPLAYED = {
+    "multimodal": "images, audio or video",
+    "lora": "LoRA adapters",
+    "extra_args": "extra_args",
+    "streaming_input": "later parts of streamed input",
+}
+
+
+class CannotReplay(Exception):
+    pass
+
+
+@dataclass
+class Stretch:
+    """Events with no gap among them."""
+
+    start: int
+    events: int = 0
+    steps: int = 0
+    first_step: int = 0
+    last_step: int = 0
+    restated: int = 0
+    failure: Failure | None = None
+    unfinished: dict[int, set[str]] = field(default_factory=dict)  # steps with no output, and their live requests
+    features: set[str] = field(default_factory=set)
+    is_cut: bool = False
+
+    def add(self, event: Event) -> None:
+        self.events += 1
+        match event:
+            case Step():
+                self.first_step = self.first_step if self.steps else event.number
+                self.steps, self.last_step = self.steps + 1, event.number
+                self.unfinished[event.number] = {row.request.id for row in event.rows}
+            case Output():
+                self.unfinished = {number: ids for number, ids in self.unfinished.items() if number > event.number}
+            case End():
+                for ids in self.unfinished.values():
+                    ids.discard(event.request)
+            case Request():
+                self.restated += event.is_restated
+                self.features.update(event.extras, ["prompt_embeds"] * (event.prompt is None))
+            case Failure():
+                self.failure = self.failure or event
+
+    @property
+    def stopped_in(self) -> int | None:
+        """The step that the engine never finished, where the dump does not say why."""
+        steps = [number for number, ids in self.unfinished.items() if ids]
+        return min(steps) if steps and self.failure is None and not self.is_cut else None
+
+
+@dataclass
+class Plan:
+    dump: Dump
+    stretch: Stretch
+    remarks: list[str]
+
+
+def events_of(dump: Dump, start: int, count: int) -> Iterator[Event]:
+    return islice(dump.events(), start, start + count)
+
+
+def make(path: Path) -> Plan:
+    """Choose the last stretch that has steps: the end of a dump is what matters most."""
+    dump = reader.find(path)
+    if dump.header["engine"] not in ENGINES:
+        raise CannotReplay(
+            f"a dump of {dump.header['engine'][:100]} cannot be replayed, only one of {' or '.join(ENGINES)}. "
+            "--print-steps shows it"
+        )
+    chosen, current, gaps, steps = None, Stretch(0), [], 0
+    for index, event in enumerate(dump.events()):
+        if isinstance(event, Gap):
+            gaps.append(event.description)
+            current.is_cut, current = True, Stretch(index + 1)
+        else:
+            current.add(event)
+            steps += isinstance(event, Step)
+            chosen = current if current.steps else chosen
+    if chosen is None:
+        raise CannotReplay(f"{path} has no step to replay" + (f": {gaps[0]}" if gaps else ""))
+    if refused := chosen.features & {"pooling", "prompt_embeds"}:
+        raise CannotReplay(f"requests with {min(refused)} cannot be replayed. --print-steps shows them")
+    return Plan(dump, chosen, [*dump.remarks, *_remarks(chosen, gaps, steps)])
+
+
+def _remarks(stretch: Stretch, gaps: list[str], steps: int) -> Iterator[str]:
+    if gaps:
+        count = "a gap" if len(gaps) == 1 else f"{len(gaps)} gaps; at the last"
+        yield f"The dump has {count}: {gaps[-1]}. Its last unbroken {stretch.steps} of {steps} steps are replayed."
+    if stretch.restated:
+        yield (
+            f"The replay starts at step {stretch.first_step}, without the steps before it. The {stretch.restated} "
+            "requests that were live are caught up first. Block ids, the prefix cache and random state are not "
+            "as they were, so batches may differ."
+        )
+    if missing := [what for feature, what in _NOT_REPLAYED.items() if feature in stretch.features]:
+        yield f"Requests are replayed without their {'; '.join(missing)}."
