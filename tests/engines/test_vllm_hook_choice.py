@@ -28,3 +28,20 @@ def test_hooks_follow_the_engines_in_the_wheel(tmp_path, monkeypatch, version, h
         (tmp_path / "core/scheduler.py").touch()
     package = SimpleNamespace(__path__=[str(tmp_path)], __version__=version)
     assert vllm.hooks_for(package) == [hook for table in tables for hook in table.HOOKS]
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["openai/serving_engine"], "openai.serving_engine"),
+        (["openai/engine/serving"], "openai.engine.serving"),
+        (["openai/engine/serving", "serve/engine/serving"], "serve.engine.serving"),
+    ],
+)
+def test_a_moved_target_is_hooked_once_at_its_newest_place(tmp_path, files, chosen):
+    for name in files:
+        (file := tmp_path / f"entrypoints/{name}.py").parent.mkdir(parents=True)
+        file.touch()
+    hooks = vllm.hooks_for(SimpleNamespace(__path__=[str(tmp_path)], __version__="0.20.0"))
+    [target] = [hook.target for hook in hooks if hook.name == "vllm.response.base_id"]
+    assert target.startswith(f"vllm.entrypoints.{chosen}:")

@@ -58,7 +58,8 @@ def note_break(compile: Compile, cause: str, stack: Sequence[Any] | None) -> Non
 
 def _graph(call: Call) -> None:
     if compile := compiles.current():
-        traced[compile] = describe_inputs(call["gm"], call["example_inputs"])
+        examples = call.get("example_inputs")  # not passed before torch 2.8
+        traced[compile] = describe_inputs(call["gm"], call.instance.example_inputs() if examples is None else examples)
         compile.attributes[attr.COMPILE_INPUTS] = traced[compile].text
 
 
@@ -70,6 +71,6 @@ def _subgraph(call: Call) -> None:
 
 _OUTPUT = "torch._dynamo.output_graph:OutputGraph"
 HOOKS = [
-    Hook("torch.compile.graph", f"{_OUTPUT}.call_user_compiler", _graph, ("gm", "example_inputs")),
+    Hook("torch.compile.graph", f"{_OUTPUT}.call_user_compiler", _graph, ("gm",)),
     Hook("torch.compile.graph_break", f"{_OUTPUT}.compile_subgraph", _subgraph, ("reason",)),
 ]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from otel_llm_inference.engines.vllm import dump, front_end, own_tracing, responses, scheduler, start, worker
+from otel_llm_inference.engines.vllm import dump, front_end, moved, own_tracing, responses, scheduler, start, worker
 from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.probes import input_dump
 
@@ -15,16 +15,16 @@ FIRST_SUPPORTED_V1 = (0, 10)
 
 def hooks_for(package: Any) -> list[Hook]:
     """`HOOKS` is for V1. V0 is recognised by its files, since a fork's version number can be anything."""
+    v1 = [*moved.aimed_at(package.__path__, HOOKS), *input_dump.if_on(dump.HOOKS)]
     if not any(Path(folder, "core", "scheduler.py").exists() for folder in package.__path__):
-        return [*HOOKS, *input_dump.if_on(dump.HOOKS)]
+        return v1
     from otel_llm_inference.engines.vllm import v0
     from otel_llm_inference.engines.vllm.v0 import early_v1
 
     release = tuple(map(int, re.findall(r"\d+", str(getattr(package, "__version__", "")))[:2]))
     if release < FIRST_SUPPORTED_V1:
         return [*v0.HOOKS, *early_v1.HOOKS, *input_dump.if_on(dump.V0_HOOKS + dump.EARLY_V1_HOOKS)]
-    v1 = [] if os.environ.get("VLLM_USE_V1") == "0" else [*HOOKS, *input_dump.if_on(dump.HOOKS)]
-    return [*v0.HOOKS, *input_dump.if_on(dump.V0_HOOKS), *v1]
+    return [*v0.HOOKS, *input_dump.if_on(dump.V0_HOOKS), *([] if os.environ.get("VLLM_USE_V1") == "0" else v1)]
 
 
 def later_hooks(hooks: list[Hook]) -> list[Hook]:

@@ -1,5 +1,6 @@
 """Counts a vLLM block pool by state. vLLM itself does not tell cached blocks from free ones."""
 
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -28,7 +29,10 @@ class PoolCount:
         )
 
     def _touched(self, call: Call) -> None:
-        self.suspects.update(map(block_id, call.first))
+        blocks = call.first
+        if blocks and isinstance(blocks[0], list | tuple):  # until vLLM 0.13, one for each group
+            blocks = chain.from_iterable(blocks)
+        self.suspects.update(map(block_id, blocks))
 
     def _evicted(self, call: Call) -> None:
         self.suspects.update(call.first)
