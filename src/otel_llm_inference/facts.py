@@ -30,7 +30,7 @@ class EngineSeen(NamedTuple):
 
 class EngineDescribed(NamedTuple):
     engine: str
-    topic: str  # layout or settings
+    topic: str  # layout, settings, or where its `ranks` or data-parallel `engines` are
     values: Attributes
 
 
@@ -134,6 +134,7 @@ class StepExecuted(NamedTuple):
     end: int
     error: Sequence[str] | None
     buckets: Sequence[BucketUse] = ()
+    tokens: int = 0
 
 
 class StepCompleted(NamedTuple):

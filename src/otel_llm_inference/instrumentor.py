@@ -7,6 +7,7 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
 from otel_llm_inference import launch, log, sdk_setup, settings
 from otel_llm_inference.engines import install, uninstall
+from otel_llm_inference.launch import carried
 from otel_llm_inference.log import logger
 
 
@@ -42,7 +43,15 @@ class LLMInferenceInstrumentor(BaseInstrumentor):
 
 
 def follow_parent() -> None:
-    """vLLM calls this in each of its processes: a spawned child of a parent instrumented from code joins it."""
-    instrumentor = LLMInferenceInstrumentor()  # type: ignore[no-untyped-call]
-    if launch.was_inherited() and not instrumentor.is_instrumented_by_opentelemetry:
-        instrumentor.instrument()
+    """vLLM calls this in each of its processes: a Ray actor, or a spawned child, joins an instrumented parent."""
+    try:
+        carried.unpack()
+        instrumentor = LLMInferenceInstrumentor()  # type: ignore[no-untyped-call]
+        if launch.was_inherited() and not instrumentor.is_instrumented_by_opentelemetry:
+            instrumentor.instrument()
+        if launch.was_inherited() and launch.is_on():
+            from otel_llm_inference.engines.vllm import under_way
+
+            under_way.catch_up()
+    except Exception as error:  # vLLM would not start
+        logger.warning("Instrumentation could not be turned on: %r", error)

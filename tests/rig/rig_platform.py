@@ -6,6 +6,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 class RigPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"
+    ray_device_key = "GPU"  # a test's Ray nodes declare some
 
     @classmethod
     def check_and_update_config(cls, config):

@@ -6,6 +6,7 @@ Its options come from the engine's `additional_config`:
     step_ms    device time of a step; compile_seconds, that of a compile
     windows    a sliding window for each layer, None for full attention, or "mamba" (vLLM 0.35)
     slow_id    the first step of a request whose id starts with this takes SLOW_SECONDS
+    slow_rank  this rank takes 20 ms more in each step, and 300 ms more in the 30th
     fatal_size a batch of this many requests raises an error
     hang_at    in this step the first rank keeps the GIL until the file `go` is in the truth folder
     kill_at    in this step the first rank kills itself
@@ -89,6 +90,8 @@ class RigWorker(WorkerBase):
         if any(new.req_id.startswith(self.options.get("slow_id", ())) for new in output.scheduled_new_reqs):
             time.sleep(SLOW_SECONDS)
         time.sleep(self.options.get("step_ms", 0) / 1000)
+        if self.rank == self.options.get("slow_rank"):
+            time.sleep(0.3 if step == 30 else 0.02)
 
     def next_tokens(self, output):
         """A token that depends on its position, for each request that has reached the end of its prefill."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Protocol
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.facts import BlockSized, EngineDescribed, EngineSeen, Fact, HookChanged, ProcessEnding
 from otel_llm_inference.journal.writer import JournalWriter
-from otel_llm_inference.launch import folders
+from otel_llm_inference.launch import folders, other_host
 from otel_llm_inference.launch.attendant import Attendant
 from otel_llm_inference.launch.reporter_process import ReporterProcess
 from otel_llm_inference.log import logger
@@ -136,9 +136,13 @@ def _join_inherited() -> JournalWriter | None:
 
 def _begin_launch() -> JournalWriter:
     global _reporter
-    writer = folders.open_first_journal(settings)
+    shared = None
+    if was_inherited() and not any(_providers):  # the launch began on another host, or is over
+        other_host.prepare_reporter()
+        shared = other_host.open_journal(os.environ[FOLDER_VARIABLE], settings)
+    writer, is_first = shared or (folders.open_first_journal(settings), True)
     try:
-        _reporter = _start_reporter(writer.path.parent)
+        _reporter = _start_reporter(writer.path.parent) if is_first else None
     except Exception:
         shutil.rmtree(writer.path.parent, ignore_errors=True)
         raise

@@ -28,14 +28,14 @@ def open_journal(folder: Path, settings: Settings) -> JournalWriter:
 def open_first_journal(settings: Settings) -> JournalWriter:
     """Make the launch's folder, with this process's journal in it."""
     try:
-        return _open_under(lambda: _chosen_parent(settings), settings)
+        return _open_under(lambda: chosen_parent(settings), settings)
     except OSError as error:
         writer = _open_under(lambda: Path(tempfile.gettempdir()), settings)
         logger.warning("Journals go to the temporary folder, since their own cannot be used: %s", error)
         return writer
 
 
-def _chosen_parent(settings: Settings) -> Path:
+def chosen_parent(settings: Settings) -> Path:
     if not settings.journal_dir:
         return location.make(settings)
     os.makedirs(settings.journal_dir, 0o700, exist_ok=True)

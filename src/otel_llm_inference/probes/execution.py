@@ -18,7 +18,7 @@ class WorkerSteps:
         self.rank = rank
         self.number = 0
         self.is_open = False
-        self._start = self._end = 0
+        self._start = self._end = self._tokens = 0
         self._buckets: list[BucketUse] = []
         self._is_warming = True
 
@@ -27,7 +27,7 @@ class WorkerSteps:
         self._is_warming = True
         startup.warm_again()
 
-    def begin(self) -> None:
+    def begin(self, tokens: int = 0) -> None:
         if self.is_open:
             self.end()
         if self._is_warming:
@@ -35,7 +35,7 @@ class WorkerSteps:
             startup.serving()
         self.number += 1
         self.is_open = True
-        self._buckets = []
+        self._buckets, self._tokens = [], tokens
         self._start = self._end = time.monotonic_ns()
 
     def during(self, call: Call, is_last: bool) -> Iterator[None]:
@@ -51,4 +51,5 @@ class WorkerSteps:
         self.is_open = False
         # Only the type: a step's error message can quote token ids.
         failure = None if error is None else (type(error).__name__, "")
-        launch.emit(StepExecuted(self.engine, self.number, self.rank, self._start, self._end, failure, self._buckets))
+        times = self._start, self._end
+        launch.emit(StepExecuted(self.engine, self.number, self.rank, *times, failure, self._buckets, self._tokens))

@@ -48,6 +48,13 @@ class SchedulerProbe:
         self._quarter = -1
         return True
 
+    def missed_an_end(self, live_requests: Collection[str]) -> bool:
+        """More requests are told of than the engine has, so a hook is off. If so, `resynchronise` will act."""
+        if len(self._roster.prompts) <= len(live_requests):
+            return False
+        self._gaps, self._peaks = -1, {id: peaks for id, peaks in self._peaks.items() if id in live_requests}
+        return True
+
     def skip_to(self, number: int) -> None:
         """For a lane with no step in flight: its next has this number, and other lanes took those between."""
         self._skipped = number - 1 - self.scheduled_steps

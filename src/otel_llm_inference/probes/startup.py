@@ -63,11 +63,15 @@ def begin(engine: str | None = None) -> SpanIds:
     _first_of_process, stage = False, "warmup"
     while _prelude:
         name, (start, end) = _prelude.popitem()
-        done = ids.child_of(_root)
-        launch.emit(TaskBegan(*done, _root.span_id, name, start, engine, None))
-        launch.emit(TaskEnded(done.span_id, end, {}, None))
+        past_task(_root, name, start, end, engine, None)
     patcher.report_moved_modules()
     return _root
+
+
+def past_task(above: SpanIds, name: str, start: int, end: int, engine: str | None, rank: int | None) -> None:
+    done = ids.child_of(above)
+    launch.emit(TaskBegan(*done, above.span_id, name, start, engine, rank))
+    launch.emit(TaskEnded(done.span_id, end, {}, None))
 
 
 def ready_since_loading(engine: str) -> None:

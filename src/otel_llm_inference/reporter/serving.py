@@ -8,6 +8,7 @@ from otel_llm_inference.reporter.cache import Cache
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Metrics
 from otel_llm_inference.reporter.outputs import Outputs
+from otel_llm_inference.reporter.ranks import Ranks
 from otel_llm_inference.reporter.request import Request
 from otel_llm_inference.reporter.requests import Requests
 from otel_llm_inference.reporter.spans import Spans
@@ -26,6 +27,7 @@ class Serving:
         self.steps = Steps(engine, settings.step_spans, spans, metrics)
         self.cache = Cache(engine, settings.top_requests, spans, metrics)
         self._outputs = Outputs(engine, requests.live, metrics)
+        self._ranks = Ranks(engine, settings.step_spans, spans, metrics)
         self.roster = Roster()
         self._metrics = metrics
         self._has_gap = self._has_had_gap = False
@@ -43,6 +45,7 @@ class Serving:
             case facts.StepExecuted():
                 self.engine.ranks[fact.rank] = pid
                 self.steps.executed(fact)
+                self._ranks.executed(fact, pid)
             case facts.StepCompleted():
                 self.steps.completed(fact.number, time)
                 self._outputs.step_completed(fact, time)
@@ -99,7 +102,8 @@ class Serving:
         awaited = [
             step
             for step in self.steps.in_flight.values()
-            if not step.returned or not self.roster.prompts.keys().isdisjoint(step.requests)
+            if (not step.returned and self.steps.workers_are_heard)
+            or not self.roster.prompts.keys().isdisjoint(step.requests)
         ]
         return next((step for step in awaited if self.ranks_in(step)), awaited[0] if awaited else None)
 

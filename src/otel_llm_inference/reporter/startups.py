@@ -8,6 +8,7 @@ from otel_llm_inference import facts
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.reporter.engine import Engine, whereabouts
 from otel_llm_inference.reporter.metrics import Metrics
+from otel_llm_inference.reporter.roll_call import RollCall
 from otel_llm_inference.reporter.spans import UNFINISHED, Spans
 from otel_llm_inference.schema import attr, metric, span
 
@@ -35,6 +36,7 @@ class Startups:
         self._spans = spans
         self._metrics = metrics
         self._engines = engines
+        self.roll_call = RollCall(engines)
         self._startups: dict[int, _Startup] = {}
         self._tasks: dict[int, _Task] = {}
         self._over: deque[int] = deque(maxlen=MOST_REMEMBERED)
@@ -102,6 +104,7 @@ class Startups:
         self._over.append(began.trace_id)
         engine = self._engines.get(startup.engine or "")
         attributes = {**engine.attributes, attr.ENGINE_VERSION: engine.version} if engine else {}
+        attributes |= self.roll_call.describe(engine) if engine else {}
         self._spans.send(
             span.STARTUP, SpanIds(began.trace_id, began.span_id), None, began.start, time, attributes, error
         )

@@ -1,5 +1,6 @@
 """One engine's forward steps: all of them in metrics, the telling ones as spans."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from otel_llm_inference import facts, ids
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.ids import SpanIds
-from otel_llm_inference.reporter import step_sampler, text
+from otel_llm_inference.reporter import ranks, step_sampler, text
 from otel_llm_inference.reporter.buckets import Coverage
 from otel_llm_inference.reporter.compile_wait import CompileWait
 from otel_llm_inference.reporter.engine import Engine
@@ -19,6 +20,7 @@ from otel_llm_inference.schema import attr, metric, span
 ID_LIST_CHARACTERS = 6000
 MOST_IN_FLIGHT = 64
 PREEMPTIONS_A_SECOND = 200
+RANKS_WAIT_NS = 1_000_000_000
 RECENT_STEPS = 8
 
 
@@ -32,7 +34,7 @@ class Step:
     error: Sequence[str] | None = None
     compiles: int = 0
     has_stalled: bool = False
-    returned: set[int] = field(default_factory=set)
+    returned: dict[int, int] = field(default_factory=dict)  # rank -> its time
     wait: CompileWait | None = None
     buckets: Sequence[facts.BucketUse] = ()
 
@@ -98,6 +100,9 @@ class Steps:
         self.queues: facts.QueuesChanged | None = None
         self.last_progress = self.has_had_work_since = 0
         self.failed: Step | None = None  # unless a later step has gone well
+        self.workers_are_heard = True  # of the last step that completed
+        # Only one rank answers the scheduler, so a step can complete before the slowest has returned.
+        self._completed: dict[int, tuple[Step, int]] = {}
         self._unsent: deque[tuple[Step, int, int]] = deque(maxlen=RECENT_STEPS)
         self._requests: tuple[str, ...] = ()
         self._preemptions: list[Preemption] = []
@@ -123,7 +128,7 @@ class Steps:
         # After a gap the members are not known until the scheduler restates them.
         self.in_flight[fact.number] = Step(fact, time, self._requests if len(self.batch) == fact.size else ())
         if len(self.in_flight) > MOST_IN_FLIGHT:
-            self._finish(next(iter(self.in_flight)), None)
+            self._finish(self.in_flight.pop(next(iter(self.in_flight))), None)
         if fact.size is not None:
             self._metrics.record(metric.STEP_REQUESTS, self._engine.labels, fact.size)
         for phase, tokens in ("prefill", fact.prefill_tokens), ("decode", fact.decode_tokens):
@@ -131,23 +136,35 @@ class Steps:
                 self._metrics.add(metric.STEP_TOKENS, self._engine.labelled((attr.PHASE, phase)), tokens)
 
     def executed(self, fact: facts.StepExecuted) -> None:
-        if step := self.in_flight.get(fact.number):
+        if step := self.in_flight.get(fact.number) or self._completed.get(fact.number, (None,))[0]:
             step.start = fact.start if step.start is None else min(step.start, fact.start)
             step.end = max(step.end, fact.end)
-            step.returned.add(fact.rank)
+            step.returned[fact.rank] = fact.end - fact.start
             if fact.buckets and not step.buckets:  # every rank pads alike
                 step.buckets = fact.buckets
                 self.coverage.used(fact.buckets)
             if fact.error is not None or step.is_plain:
                 step.error, self.last_progress = fact.error, fact.end
                 self.failed = (self.failed or step) if fact.error else None
-                self._finish(fact.number, fact.end)
+                self._completed.pop(fact.number, None)
+                self._finish(self.in_flight.pop(fact.number, step), fact.end)
+            elif step.returned.keys() >= self._engine.ranks.keys():
+                self.last_progress = max(self.last_progress, fact.end)
+                if completed := self._completed.pop(fact.number, None):
+                    self._finish(*completed)
 
     def completed(self, number: int, time: int) -> None:
         self.last_progress = time
-        if number in self.in_flight:
-            self.failed = None
-            self._finish(number, time)
+        if step := self.in_flight.pop(number, None):
+            self.failed, self.workers_are_heard = None, bool(step.returned)
+            if step.returned and self._engine.ranks.keys() - step.returned:
+                self._completed[number] = step, time
+            else:
+                self._finish(step, time)
+
+    def stop_waiting_for_ranks(self, time: float = math.inf) -> None:
+        for number in [number for number, (_, since) in self._completed.items() if time - since > RANKS_WAIT_NS]:
+            self._finish(*self._completed.pop(number))
 
     def preempted(self, preemption: Preemption) -> None:
         preemption.batch_size_before = len(self.batch)
@@ -173,21 +190,23 @@ class Steps:
 
     def crashed(self, error: Sequence[str], time: int) -> None:
         """Send the last steps that sampling left out, and close those in flight as errors."""
+        self.stop_waiting_for_ranks()
         while self._unsent and self.sends_spans:
             self._send(*self._unsent.popleft(), "crash")
         for number, step in list(self.in_flight.items()):
             step.error, step.end = error, time
-            self._finish(number, time)
+            self._finish(self.in_flight.pop(number), time)
 
     def close(self, time: int) -> None:
+        self.stop_waiting_for_ranks()
         for number, step in list(self.in_flight.items()):
             if step.start is None and step.compiles:
                 step.error = UNFINISHED
-            self._finish(number, time if step.error else None)
+            self._finish(self.in_flight.pop(number), time if step.error else None)
         self._send_preemptions(self.number + 1, None)
 
-    def _finish(self, number: int, completion: int | None) -> None:
-        step = self.in_flight.pop(number)
+    def _finish(self, step: Step, completion: int | None) -> None:
+        number = step.scheduled.number
         if step.start is not None:
             start, end = step.start, step.end
         elif completion is not None:  # no worker on this host: the scheduler's wait stands in
@@ -206,7 +225,7 @@ class Steps:
 
     def _send(self, step: Step, start: int, end: int, kept: str) -> None:
         scheduled = step.scheduled
-        attributes = self._engine.attributes | step.describe()
+        attributes = self._engine.attributes | step.describe() | ranks.describe(step.returned)
         attributes |= {attr.STEP_NUMBER: scheduled.number, attr.STEP_KEPT: kept}
         if scheduled.prefill_tokens is not None and scheduled.decode_tokens is not None:
             attributes[attr.PREFILL_TOKENS] = scheduled.prefill_tokens

@@ -105,6 +105,8 @@ class Translator:
     def _serve(self, fact: Any, time: int, pid: int) -> None:
         if type(fact) is facts.StepExecuted and fact.number == 1:
             self._startups.engine_works(fact.engine)
+        elif type(fact) is facts.EngineDescribed:
+            self._startups.roll_call.take(fact, is_repeated=self._spans.is_muted)
         self._serving[fact.engine].feed(fact, time, pid)
 
     def _tick(self, time: int) -> None:
@@ -116,6 +118,7 @@ class Translator:
         preparing = {engine for engine, _ in self._startups.at_work() | self._compiles.at_work()}
         for key, serving in self._serving.items():
             serving.cache.tick(time)
+            serving.steps.stop_waiting_for_ranks(time)
             self._stalls[key].tick(time, key in preparing)
 
     def _process_ending(self, fact: facts.ProcessEnding, time: int, pid: int) -> None:

@@ -8,6 +8,8 @@ ENGINE_VERSION = attribute("engine.version", "string", "The engine's version.")
 DATA_PARALLEL_RANK = attribute("engine.data_parallel_rank", "int", "Given for ranks above 0.")
 MODEL = attribute("gen_ai.request.model", "string", "The name under which the model is served.")
 RANK = attribute("rank", "int", "The worker's rank in its engine.")
+SILENT_RANKS = attribute("ranks.silent", "string[]", "Ranks on this host that send no telemetry.")
+REMOTE_RANKS = attribute("ranks.remote", "string[]", "Ranks on other hosts, which send their own.")
 PID = attribute("process.pid", "int", "The process that did the work.")
 ERROR_TYPE = attribute(
     "error.type",
@@ -122,6 +124,9 @@ STEP_KEPT = attribute(
     "sample",
     "all",
 )
+STEP_RANKS = attribute("step.ranks", "int[]", "The ranks on the scheduler's host that ran the step, if several did.")
+RANK_SECONDS = attribute("step.rank_seconds", "double[]", "The host time of each of those.")
+SLOWEST_RANK = attribute("step.slowest_rank", "int", "The one that took longest.")
 REQUEST_IDS = attribute("request.ids", "string[]", "The requests in the step, up to 6 KB of ids.")
 REQUEST_IDS_OMITTED = attribute("request.ids.omitted", "int", "Ids that did not fit.")
 

@@ -104,6 +104,7 @@ WARMUP_DURATION = metric(
 )
 
 STEP_DURATION = metric("step.duration", "histogram", "s", "Host time of each step.", buckets=_STEP_SECONDS)
+STEP_RANK_TIME = metric("step.rank_time", "counter", "s", "Each rank's host time in steps, on every host.", attr.RANK)
 STEP_REQUESTS = metric("step.requests", "histogram", "{request}", "Requests in each step.", buckets=_doubling(1, 12))
 STEP_TOKENS = metric("step.tokens", "counter", "{token}", "Tokens computed, as prefill or decode.", attr.PHASE)
 PADDING_TOKENS = metric(

@@ -15,7 +15,13 @@ _PREEMPTION = (
     attr.LARGEST_HOLDER_BLOCKS,
 )
 
-STARTUP = span("startup", "Root of one trace, from process start until the engine is ready.", attr.ENGINE_VERSION)
+STARTUP = span(
+    "startup",
+    "Root of one trace, from process start until the engine is ready.",
+    attr.ENGINE_VERSION,
+    attr.SILENT_RANKS,
+    attr.REMOTE_RANKS,
+)
 IMPORTS = span("imports", "A process imports torch and the engine.", attr.PID)
 ENGINE_CONFIG = span("engine.config", "The engine inspects the model and settles its configuration.", attr.PID)
 WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE)
@@ -106,7 +112,17 @@ STEP = span(
     attr.PADDED_SIZE,
     attr.PADDING_TOKENS,
     attr.COMPILE_COUNT,
+    attr.STEP_RANKS,
+    attr.RANK_SECONDS,
+    attr.SLOWEST_RANK,
     *_IDS,
+)
+STEP_RANK = span(
+    "step.rank",
+    "A slow or failed part of a step, on a host other than the scheduler's. Under the step, if that was kept.",
+    *_WHERE,
+    attr.STEP_NUMBER,
+    attr.STEP_KEPT,
 )
 PREEMPTION = span(
     "preemption",

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import compiles, place
 from otel_llm_inference.probes.compiles import Compile
@@ -13,6 +14,8 @@ _open: WeakKeyDictionary[Any, tuple[ExitStack, Compile]] = WeakKeyDictionary()
 
 
 def _enter(call: Call) -> Around:
+    if guard("torch.cuda_graph.end").state in ("missing", "stopped"):  # nothing would end the compile
+        return
     task = place.current.get().task
     # An engine that captures a model in pieces makes dozens of graphs for each size.
     if isinstance(task, Compile) or (task is not None and task.attributes.get(attr.PHASE) == "capture"):

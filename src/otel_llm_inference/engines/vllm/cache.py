@@ -53,6 +53,13 @@ class CacheWatch:
         """Those with no blocks too: the reporter may have missed that they let go of them."""
         self._tables.ledger.changed_requests.update(self._requests)
 
+    def reread(self) -> None:
+        """For when a change may have gone unseen, as a hook is off."""
+        self._tables.stale.update(self._requests)
+        if self._host is not None:
+            for request in self._host.counts.keys() - self._requests.keys():
+                self._host.forget(request)
+
     def report(self) -> None:
         if not self._tables:  # a model with no KV cache
             return

@@ -17,6 +17,7 @@ from otel_llm_inference.schema import span
 _outputs, _new_tokens, _request_id = attrgetter("outputs"), attrgetter("new_token_ids"), attrgetter("request_id")
 # Block tables change more often between releases than the rest, so they may fail alone.
 _cache_guard = guard("vllm.kv_cache")
+_schedule_guard = guard("vllm.scheduler.schedule")
 
 
 class _Watch:
@@ -29,6 +30,8 @@ class _Watch:
         self.prefilling: set[str] = set()
         self.finished: list[tuple[str, str, int, int]] = []
         self.is_updating = False
+        # A pause that cannot be seen must not pass for a stall.
+        self._sees_pauses = not hasattr(scheduler, "pause_state") or guard("vllm.scheduler.pause").state is not None
 
     def settle(self, scheduler: Any) -> None:
         """Holdings go first: what a request holds when its end is reported counts as retained."""
@@ -38,11 +41,29 @@ class _Watch:
             for ending in self.finished:
                 self.probe.finished(*ending)
             self.finished.clear()
+        if self.probe.missed_an_end(scheduler.requests):
+            self.awaiting_admission &= scheduler.requests.keys()
+            self.prefilling &= scheduler.requests.keys()
+            self.reread()
+            self.resynchronise(scheduler)
+            self.settle(scheduler)
         self.count_queues(scheduler)
 
+    def reread(self) -> None:
+        if self.cache is not None:
+            _cache_guard.run(self.cache.reread)
+
+    def resynchronise(self, scheduler: Any) -> None:
+        if self.probe.resynchronise(scheduler.requests):
+            # A request that a connector keeps may have ended unseen, and would pass for a live holder.
+            self.finished += [_ending(request) for request in scheduler.requests.values() if request.is_finished()]
+            if self.cache is not None:
+                self.cache.restate_all()
+
     def count_queues(self, scheduler: Any) -> None:
-        running, waiting = scheduler.get_request_counts()
-        self.probe.queues(running, waiting, None, not scheduler.get_num_unfinished_requests())
+        # In the middle of an update, requests that have ended are still in the queues.
+        running, waiting = scheduler.get_request_counts() if scheduler.requests else (0, 0)
+        self.probe.queues(running, waiting, None, not (self._sees_pauses and scheduler.get_num_unfinished_requests()))
 
 
 _watches: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()
@@ -84,11 +105,7 @@ def _add(call: Call) -> Around:
 def _schedule(call: Call) -> Around:
     scheduler = call.instance
     watch = adopt(scheduler)
-    if watch.probe.resynchronise(scheduler.requests):
-        # A request that a connector keeps may have ended unseen, and would pass for a live holder.
-        watch.finished += [_ending(request) for request in scheduler.requests.values() if request.is_finished()]
-        if watch.cache is not None:
-            watch.cache.restate_all()
+    watch.resynchronise(scheduler)
     if watch.cache is not None and (failed := getattr(scheduler, "failed_recving_kv_req_ids", None)):
         watch.cache.loads_failed(failed)
     yield
@@ -125,14 +142,19 @@ def _prefill_tokens(watch: _Watch, requests: dict[str, Any], tokens: dict[str, i
 
 def _update(call: Call) -> Around:
     watch = adopt(call.instance)
+    if _schedule_guard.state != "active":  # nothing has told us which tables grew
+        watch.reread()
+        watch.settle(call.instance)
     watch.is_updating = True
     yield
     watch.is_updating = False
-    if call.error is None and call.first.total_num_scheduled_tokens:
-        outputs = list(chain.from_iterable(map(_outputs, call.result.values())))
-        counts = list(map(len, map(_new_tokens, outputs)))
-        watch.probe.step_completed(list(compress(map(_request_id, outputs), counts)), sum(counts))
-    watch.settle(call.instance)
+    try:
+        if call.error is None and call.first.total_num_scheduled_tokens:
+            outputs = list(chain.from_iterable(map(_outputs, call.result.values())))
+            counts = list(map(len, map(_new_tokens, outputs)))
+            watch.probe.step_completed(list(compress(map(_request_id, outputs), counts)), sum(counts))
+    finally:
+        watch.settle(call.instance)
 
 
 def _preempt(call: Call) -> None:
@@ -148,7 +170,7 @@ def _ending(request: Any) -> tuple[str, str, int, int]:
     return request.request_id, reason, request.num_output_tokens, request.num_computed_tokens
 
 
-def _free(call: Call) -> None:
+def _free(call: Call) -> Around | None:
     watch, request = adopt(call.instance), call.first
     id = request.request_id
     watch.finished.append(_ending(request))
@@ -156,12 +178,15 @@ def _free(call: Call) -> None:
     watch.prefilling.discard(id)
     if watch.cache is not None:
         watch.cache.finished(id)
+    return None if watch.is_updating else _settle_afterwards(call)  # its caller's hook is off
 
 
 def _settle_afterwards(call: Call) -> Around:
     watch = adopt(call.instance)
-    yield
     if not watch.is_updating:
+        watch.is_updating = True
+        yield
+        watch.is_updating = False
         watch.settle(call.instance)
 
 

@@ -1,6 +1,7 @@
 """Where a vLLM start-up begins and ends, in the front end and in the engine core."""
 
 import sys
+from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.engines.vllm import described, front_end, identity, scheduler
@@ -8,6 +9,8 @@ from otel_llm_inference.facts import EngineStopping
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import place, startup
 from otel_llm_inference.schema import span
+
+_is_core_unseen = False
 
 
 def _configure(call: Call) -> Around:
@@ -33,8 +36,28 @@ def _core(call: Call) -> Around:
     yield from _part_of_startup(call)
     startup.serving()
     if call.error is None:
-        engine = scheduler.adopt(call.instance.scheduler).probe.engine
-        described.report_settings(engine, call.instance.vllm_config)
+        _adopt(call.instance.scheduler)
+
+
+def _adopt(made: Any) -> None:
+    described.report_settings(scheduler.adopt(made).probe.engine, made.vllm_config)
+
+
+def join_building() -> None:
+    """For a process that is inside the core's constructor already."""
+    global _is_core_unseen
+    if startup.stage != "warmup":
+        _is_core_unseen = True
+        startup.begin()
+
+
+def _scheduler_made(call: Call) -> None:
+    """The core's constructor calls this next, so it stands in for that constructor's end."""
+    global _is_core_unseen
+    if _is_core_unseen:
+        _is_core_unseen = False
+        startup.serving()
+        _adopt(call.instance)
 
 
 def _shut_down(call: Call) -> None:
@@ -55,5 +78,6 @@ HOOKS = [
     Hook("vllm.async_client", f"{_CLIENT}.make_async_mp_client", _part_of_startup, optional=True),
     Hook("vllm.core_launch", "vllm.v1.engine.utils:CoreEngineProcManager.__init__", _part_of_startup, optional=True),
     Hook("vllm.core", "vllm.v1.engine.core:EngineCore.__init__", _core),
+    Hook("vllm.core.joined", "vllm.v1.core.sched.scheduler:Scheduler.get_kv_connector", _scheduler_made, optional=True),
     Hook("vllm.core.shutdown", "vllm.v1.engine.core:EngineCore.shutdown", _shut_down),
 ]

@@ -1,14 +1,15 @@
 """Any worker's start-up and steps, seen from the wrapper that vLLM puts round every one."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.engines.vllm import cuda_graphs, identity, layout, runner
+from otel_llm_inference.engines.vllm import cuda_graphs, executor, identity, layout, runner
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import compiles, startup, warmup
+from otel_llm_inference.probes import compiles, place, startup, warmup
 from otel_llm_inference.probes.execution import WorkerSteps
 from otel_llm_inference.probes.place import Place
 from otel_llm_inference.schema import attr, span
@@ -25,6 +26,7 @@ class _Worker:
 
 
 _workers: WeakKeyDictionary[Any, _Worker] = WeakKeyDictionary()
+_unseen_builds: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # wrapper -> when we joined
 
 
 def _rank(wrapper: Any) -> int:
@@ -39,22 +41,49 @@ def _build(call: Call) -> Around:
     with startup.task(span.WORKER_INIT, engine, _rank(wrapper)) as task:
         yield
         task.error = call.error
+    if call.error is None:
+        _adopt(wrapper)
+
+
+def join_building(wrapper: Any) -> None:
+    """For a process that is inside `init_worker` already."""
+    if place.current.get().task is None:
+        _unseen_builds[wrapper] = time.monotonic_ns()
+        startup.begin()
+
+
+def _adopt(wrapper: Any) -> _Worker:
+    """Either of the first two calls will do, so that one moved function does not silence the worker."""
+    if wrapper.worker not in _workers:
+        known = _workers[wrapper.worker] = _Worker(WorkerSteps(identity.introduce(wrapper.vllm_config), _rank(wrapper)))
+        compiles.home = Place(*known.where)
+        patcher.apply_to_class_of(wrapper.worker, WORKER_HOOKS)
+        # Ray's compiled graph calls this, and from there the model runner, in place of `execute_model`.
+        if hasattr(type(wrapper), "execute_model_ray"):
+            patcher.apply_to_object(wrapper, [Hook("vllm.ray.execute", "execute_model_ray", _execute_in_graph)])
+    return _workers[wrapper.worker]
+
+
+def _adopt_runner(worker: Any) -> None:
+    if model_runner := getattr(worker, "model_runner", None):
+        runner.adopt(model_runner)
 
 
 def _init_device(call: Call) -> Around:
-    wrapper = call.instance
-    known = _workers[wrapper.worker] = _Worker(WorkerSteps(identity.introduce(wrapper.vllm_config), _rank(wrapper)))
-    patcher.apply_to_class_of(wrapper.worker, WORKER_HOOKS)
+    wrapper, root = call.instance, startup.begin()
+    known = _adopt(wrapper)
+    if since := _unseen_builds.pop(wrapper, None):
+        startup.past_task(root, span.WORKER_INIT, since, time.monotonic_ns(), *known.where)
     with startup.task(span.DEVICE_INIT, *known.where) as task:
         yield
         task.error = call.error
-    if model_runner := getattr(wrapper.worker, "model_runner", None):
-        runner.adopt(model_runner)
+    _adopt_runner(wrapper.worker)
 
 
 def _task(name: str) -> Callable[[Call], Around]:
     def reader(call: Call) -> Around:
         if known := _workers.get(call.instance):
+            _adopt_runner(call.instance)
             with startup.task(name, *known.where) as task:
                 yield
                 task.error = call.error
@@ -77,8 +106,8 @@ def _allocate_cache(call: Call) -> Around:
 
 
 def _resize_cache(call: Call) -> Around:
-    if known := _workers.get(call.instance.worker):
-        yield from _cache_task(call, known, call.first)
+    if (known := _workers.get(call.instance.worker)) and known.cache_config is not None:
+        yield from _cache_task(call, known, int(call.first))
 
 
 def _cache_task(call: Call, known: _Worker, blocks: int) -> Around:
@@ -93,9 +122,16 @@ def _cache_task(call: Call, known: _Worker, blocks: int) -> Around:
 
 def _execute(call: Call) -> Around:
     known = _workers.get(call.instance.worker)
-    if known is not None and call.first.total_num_scheduled_tokens:
-        known.steps.begin()
+    if known is not None and (tokens := call.first.total_num_scheduled_tokens):
+        known.steps.begin(tokens)
         yield from known.steps.during(call, is_last=False)
+
+
+def _execute_in_graph(call: Call) -> Around:
+    known = _workers.get(call.instance.worker)
+    if known is not None and (tokens := call.first[0].total_num_scheduled_tokens):
+        known.steps.begin(tokens)
+        yield from known.steps.during(call, is_last=True)
 
 
 def _sample(call: Call) -> Around:
@@ -133,4 +169,5 @@ HOOKS = [
     Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", _execute),
     Hook("vllm.compile_cache", "vllm.compilation.backends:CompilerManager.load", _own_cache_lookup, optional=True),
     *cuda_graphs.HOOKS,
+    *executor.HOOKS,
 ]
