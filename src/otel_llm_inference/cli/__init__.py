@@ -7,10 +7,13 @@ from otel_llm_inference.cli.doctor import doctor
 from otel_llm_inference.cli.replay import replay
 from otel_llm_inference.cli.report import report
 from otel_llm_inference.cli.run import run
+from otel_llm_inference.cli.stack import stack
 from otel_llm_inference.version import __version__
 
 
-@click.group(commands=[run, report, doctor, blackbox, replay], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, report, doctor, blackbox, replay, stack], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="otel-llm-inference")
 def main() -> None:
     """See inside an LLM inference engine, with no servers to set up.
