@@ -1,0 +1,28 @@
+"""Prints the table in docs/performance.md, and profiles to stderr. Arguments choose parts of it."""
+
+import sys
+
+import own_costs
+
+import engines
+
+PARTS = [
+    engines.gil_share,
+    engines.hook_time,
+    engines.throughput,
+    engines.input_dump,
+    engines.alternatives,
+    engines.transformers,
+    engines.cpu_model,
+    own_costs.reporter,
+    own_costs.import_cost,
+    own_costs.soak,
+]
+
+by_name = {part.__name__: part for part in PARTS}
+if unknown := set(sys.argv[1:]) - by_name.keys():
+    sys.exit(f"There is no benchmark {unknown.pop()!r}. They are: {', '.join(by_name)}.")
+print("| Figure | Result |\n| --- | --- |")
+for name in sys.argv[1:] or by_name:
+    for figure, result in by_name[name]():
+        print(f"| {figure} | {result} |", flush=True)

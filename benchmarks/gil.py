@@ -1,0 +1,41 @@
+"""Telemetry's share of the time for which a process holds the GIL, from py-spy's samples."""
+
+import math
+import re
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+TELEMETRY = re.compile(r"/otel_llm_inference/|/opentelemetry/|/vllm/tracing/|do_tracing")
+ENGINE = re.compile(r"/(vllm|transformers|torch|rig|programs)/")
+
+
+def owner(stack):
+    """The telemetry frame that a sample is charged to. A library's time goes to whoever called it."""
+    for frame in reversed(stack.split(";")):
+        if TELEMETRY.search(frame):
+            return re.sub(r"\(.*?(otel_llm_inference|-packages)/(?!.*otel_llm_inference/)", "(", frame)
+        if ENGINE.search(frame):
+            break
+    return None
+
+
+def share(engine, batch, seconds, pid=None):
+    """Returns the share with its 95% interval as text, and the frames that make it up."""
+    samples = engine.run.folder / "samples.txt"
+    engine.order(batch, seconds + 1)
+    time.sleep(1)
+    options = ["--gil", "--nonblocking", "--full-filenames", "--function", "--format", "raw", "--rate", "700"]
+    command = [Path(sys.executable).with_name("py-spy"), "record", *options, "-d", seconds, "-o", samples]
+    subprocess.run([*map(str, command), "--pid", str(pid or engine.pid)], check=True, capture_output=True)
+    engine.answer()
+    frames = Counter()
+    for line in samples.read_text().splitlines():
+        stack, _, count = line.rpartition(" ")
+        frames[owner(stack)] += int(count)
+    total = frames.total()
+    part = 1 - frames.pop(None) / total
+    margin = 1.96 * math.sqrt(part * (1 - part) / total)
+    return f"{part:.1%} ± {margin:.1%}", [(frame, count / total) for frame, count in frames.most_common(25)]

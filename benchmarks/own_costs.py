@@ -1,0 +1,66 @@
+"""What we use outside the engine's steps: the reporter, importing, and growth over a million requests."""
+
+import os
+import resource
+import statistics
+import subprocess
+import time
+
+import environments
+from running import cpu_seconds, launched, megabytes, reporter_of
+
+from harness.launching import programs_of
+
+
+def _losses(run):
+    lost = {point["dropped.reason"]: point.value for point in run.telemetry.points("dropped") if point.value}
+    lost.pop("rate_cap", None)  # step spans left out by design
+    return lost or "nothing"
+
+
+def reporter():
+    with launched("steady_traffic.py", 40) as run:
+        pid = reporter_of(run)
+        time.sleep(5)
+        before = cpu_seconds(pid)
+        time.sleep(30)
+        cores, peak = (cpu_seconds(pid) - before) / 30, megabytes(pid, "VmHWM")
+        run.finish(healthy=False)
+    label = "Reporter at 200 requests, 500 steps and 25,000 tokens a second"
+    yield label, f"{cores:.2f} core, {peak:.0f} MB, dropped: {_losses(run)}"
+
+
+def _launch_seconds(programs):
+    variables = {"PATH": str(programs), "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(["opentelemetry-instrument", "python", "-c", "pass"], env=variables, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def import_cost():
+    ours, stock = programs_of("benchmarks"), programs_of("stock")
+    environments._uv("pip", "uninstall", "--python", stock / "python", "otel-llm-inference")
+    pairs = [(_launch_seconds(ours), _launch_seconds(stock)) for _ in range(41)][1:]
+    extra = statistics.median(first / second for first, second in pairs) - 1
+    stock_ms = statistics.median(second for _, second in pairs) * 1000
+    yield "Import cost with no engine, over the stock distro", f"{extra:+.1%} of {stock_ms:.0f} ms"
+
+
+def soak():
+    total = int(os.environ.get("SOAK_REQUESTS", 1_000_000))
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "OTEL_TRACES_SAMPLER": "traceidratio"}
+    variables |= {"OTEL_TRACES_SAMPLER_ARG": 0.02}
+    with launched("vllm_soak.py", total, environment="vllm", variables=variables) as run:
+        readings = []
+        for tenth in range(1, 11):
+            run.wait_for((run.folder / f"tenth-{tenth}").exists, "the next tenth")
+            disk = sum(path.stat().st_size for path in run.journals.glob("*/*")) / 2**20
+            series = len(run.telemetry.exports[-1])
+            readings.append((megabytes(run.process.pid), megabytes(reporter_of(run)), disk, series))
+        run.finish(healthy=False)
+    names = "engine's memory, MB", "reporter's memory, MB", "disk, MB", "series"
+    for name, first, last in zip(names, readings[0], readings[-1], strict=True):
+        yield f"Soak, after a tenth and at the end: {name}", f"{first:.0f}, {last:.0f}"
+    counted = run.telemetry.samples("gen_ai.server.request.duration")
+    yield "Soak: requests counted", f"{counted:,} of {total:,}, dropped: {_losses(run)}"

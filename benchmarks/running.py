@@ -1,0 +1,72 @@
+"""Starts benchmark programs through the tests' launcher, and reads what their processes use."""
+
+import json
+import os
+import tempfile
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from harness.launching import RIG, Launch
+from otel_llm_inference.journal.post import Post
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+@contextmanager
+def launched(program, *arguments, environment=None, variables=None, launcher=True):
+    chosen = {
+        "PYTHONPATH": f"{PROGRAMS}{os.pathsep}{RIG}" if environment == "vllm" else PROGRAMS,
+        "OTEL_METRIC_EXPORT_INTERVAL": None,
+        "VLLM_ALLOW_INSECURE_SERIALIZATION": 1,  # to ask the engine's process for its id
+        **(variables or {}),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for pipe in "orders", "answers":
+            os.mkfifo(Path(folder, pipe))
+        with Launch(Path(folder), ["python", PROGRAMS / program, *arguments], environment, chosen, launcher) as run:
+            run.telemetry.add_spans = lambda request: None  # received and acknowledged, but not kept
+            yield run
+
+
+class Loaded:
+    """An engine that runs rounds of load when told to."""
+
+    def __init__(self, run, stack: ExitStack):
+        self.run = run
+        self._orders = stack.enter_context(open(os.open(run.folder / "orders", os.O_RDWR), "w", buffering=1))  # noqa: SIM115
+        self._answers = stack.enter_context(open(os.open(run.folder / "answers", os.O_RDWR | os.O_NONBLOCK)))  # noqa: SIM115
+        self.pid = self.answer()
+
+    def order(self, batch, seconds):
+        print(json.dumps({"batch": batch, "seconds": seconds}), file=self._orders)
+
+    def answer(self):
+        return json.loads(self.run.wait_for(self._answers.readline, "an answer"))
+
+
+@contextmanager
+def loaded(*arguments, **options):
+    with launched(*arguments, **options) as run:
+        with ExitStack() as stack:
+            yield Loaded(run, stack)
+        run.finish()
+
+
+def reporter_of(run):
+    def pid():
+        for post in run.journals.glob("*/reporter"):
+            with closing(Post.of(post.parent)) as opened:
+                return opened.read().pid
+        return None
+
+    return run.wait_for(pid, "the reporter")
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def megabytes(pid, kind="VmRSS"):
+    [line] = [line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith(kind)]
+    return int(line.split()[1]) / 1024
