@@ -25,12 +25,16 @@ def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True, stdout=sys.stderr, cwd=CHECKOUT, env=variables)
 
 
-def _uv(*arguments: str | Path) -> None:
+def uv_program() -> Path:
     home = CACHE / f"uv-{UV_VERSION}"
     if not (home / "bin/uv").exists():
         _run(sys.executable, "-m", "venv", home)
         _run(home / "bin/python", "-m", "pip", "install", "-q", "--disable-pip-version-check", f"uv=={UV_VERSION}")
-    _run(home / "bin/uv", "--quiet", *arguments)
+    return home / "bin/uv"
+
+
+def _uv(*arguments: str | Path) -> None:
+    _run(uv_program(), "--quiet", *arguments)
 
 
 def _is_current(stamp: Path, content: bytes) -> bool:

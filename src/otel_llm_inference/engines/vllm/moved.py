@@ -7,7 +7,7 @@ from pathlib import Path
 from otel_llm_inference.patching.hook import Hook
 
 # A hook's name -> its earlier targets, newest first.
-_EARLIER = {
+EARLIER = {
     "vllm.server": ["vllm.entrypoints.openai.api_server:setup_server"],
     "vllm.response.base_id": [
         "vllm.entrypoints.openai.engine.serving:OpenAIServing._base_request_id",
@@ -24,8 +24,8 @@ def aimed_at(folders: Sequence[str], hooks: list[Hook]) -> list[Hook]:
         return any(Path(folder, *parts).with_suffix(".py").exists() for folder in folders)
 
     return [
-        replace(hook, target=next(filter(is_there, [hook.target, *_EARLIER[hook.name]]), hook.target))
-        if hook.name in _EARLIER
+        replace(hook, target=next(filter(is_there, [hook.target, *EARLIER[hook.name]]), hook.target))
+        if hook.name in EARLIER
         else hook
         for hook in hooks
     ]
