@@ -6,7 +6,8 @@ journal's format: add new fields last, with a default.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 AttributeValue = str | bool | int | float | Sequence[str] | Sequence[int] | Sequence[float]
 Attributes = Mapping[str, AttributeValue]
@@ -14,12 +15,20 @@ Attributes = Mapping[str, AttributeValue]
 BucketUse = tuple[str, str | None, int | None, int]
 
 
-class HookChanged(NamedTuple):
+class Fact(Struct, array_like=True, frozen=True, gc=False):
+    """A struct, because one is built and encoded without running any Python."""
+
+
+class LastingFact(Fact):
+    """Kept outside the ring, because everything after it depends on it."""
+
+
+class HookChanged(LastingFact):
     hook: str
     state: str
 
 
-class EngineSeen(NamedTuple):
+class EngineSeen(LastingFact):
     engine: str  # the key that later facts use
     instance: str  # shared by a front end and its data-parallel engines, or by lanes: batches that run side by side
     name: str
@@ -28,37 +37,37 @@ class EngineSeen(NamedTuple):
     data_parallel_rank: int = 0
 
 
-class EngineDescribed(NamedTuple):
+class EngineDescribed(LastingFact):
     engine: str
     topic: str  # layout, settings, or where its `ranks` or data-parallel `engines` are
     values: Attributes
 
 
-class EngineStopping(NamedTuple):
+class EngineStopping(Fact):
     engine: str
     error_type: str | None
 
 
-class ProcessEnding(NamedTuple):
+class ProcessEnding(Fact):
     """A process that ends without this was killed."""
 
     error_type: str | None
 
 
-class StartupBegan(NamedTuple):
+class StartupBegan(LastingFact):
     trace_id: int
     span_id: int
     start: int
 
 
-class StartupEnded(NamedTuple):
+class StartupEnded(LastingFact):
     trace_id: int
     engine: str | None
     error: Sequence[str] | None  # type and message, here and below
     end: int | None = None  # if not now
 
 
-class TaskBegan(NamedTuple):
+class TaskBegan(Fact):
     """A stretch of start-up or warm-up work, which becomes one span."""
 
     trace_id: int
@@ -70,14 +79,14 @@ class TaskBegan(NamedTuple):
     rank: int | None
 
 
-class TaskEnded(NamedTuple):
+class TaskEnded(Fact):
     span_id: int
     end: int
     attributes: Attributes
     error: Sequence[str] | None
 
 
-class CompileBegan(NamedTuple):
+class CompileBegan(Fact):
     trace_id: int
     span_id: int
     parent_id: int | None
@@ -90,7 +99,7 @@ class CompileBegan(NamedTuple):
     attributes: Attributes
 
 
-class CompileEnded(NamedTuple):
+class CompileEnded(Fact):
     span_id: int
     counted: bool  # false when the compiler looked at the code and left it alone
     attributes: Attributes
@@ -98,13 +107,13 @@ class CompileEnded(NamedTuple):
     parts: Sequence[tuple[str, int]] = ()  # a span's name and start; each lasts until the next
 
 
-class BucketsDeclared(NamedTuple):
+class BucketsDeclared(Fact):
     engine: str
     family: str
     shapes: Sequence[str]
 
 
-class BucketWarmed(NamedTuple):
+class BucketWarmed(Fact):
     engine: str
     rank: int | None
     family: str
@@ -112,7 +121,7 @@ class BucketWarmed(NamedTuple):
     nanoseconds: int
 
 
-class StepScheduled(NamedTuple):
+class StepScheduled(Fact):
     """The batch is given as a change from the step before, so a steady step costs the same at any size."""
 
     engine: str
@@ -124,7 +133,7 @@ class StepScheduled(NamedTuple):
     decode_tokens: int | None
 
 
-class StepExecuted(NamedTuple):
+class StepExecuted(Fact):
     """One worker's host time for a step."""
 
     engine: str
@@ -137,7 +146,7 @@ class StepExecuted(NamedTuple):
     tokens: int = 0
 
 
-class StepCompleted(NamedTuple):
+class StepCompleted(Fact):
     """The scheduler has a step's output. `joined` and `left` change the set of requests that got tokens."""
 
     engine: str
@@ -148,7 +157,7 @@ class StepCompleted(NamedTuple):
     skipped: int = 0  # step numbers since its last step that went to the engine's other lanes
 
 
-class QueuesChanged(NamedTuple):
+class QueuesChanged(Fact):
     engine: str
     running: int
     waiting: int
@@ -160,7 +169,7 @@ class QueuesChanged(NamedTuple):
         return bool(self.running or self.waiting or self.swapped) and not self.is_resting
 
 
-class RosterRestated(NamedTuple):
+class RosterRestated(Fact):
     """Written now and then, so that the end of a journal can be read without its beginning."""
 
     engine: str
@@ -170,14 +179,14 @@ class RosterRestated(NamedTuple):
     outputs_are_tokens: bool
 
 
-class Resynchronised(NamedTuple):
+class Resynchronised(Fact):
     """After a gap: these requests are alive, and batches and holdings are about to be restated in full."""
 
     engine: str
     requests: Sequence[str]
 
 
-class RequestReceived(NamedTuple):
+class RequestReceived(Fact):
     """The front end's view of a new request."""
 
     engine: str
@@ -188,7 +197,7 @@ class RequestReceived(NamedTuple):
     operation: str | None = None  # where it knows better than the scheduler
 
 
-class RequestAnswered(NamedTuple):
+class RequestAnswered(Fact):
     """The front end's view of a request's end. To the scheduler, a stop string looks like an abort."""
 
     engine: str
@@ -200,7 +209,7 @@ class RequestAnswered(NamedTuple):
     is_refusal: bool = False  # no scheduler has it, or will get it
 
 
-class RequestQueued(NamedTuple):
+class RequestQueued(Fact):
     engine: str
     request: str
     operation: str
@@ -209,7 +218,7 @@ class RequestQueued(NamedTuple):
     is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
 
 
-class RequestAdmitted(NamedTuple):
+class RequestAdmitted(Fact):
     """The request joins the batch: for the first time, or again after a preemption."""
 
     engine: str
@@ -219,7 +228,7 @@ class RequestAdmitted(NamedTuple):
     prompt_tokens: int | None = None
 
 
-class RequestPreempted(NamedTuple):
+class RequestPreempted(Fact):
     engine: str
     request: str
     step: int
@@ -230,7 +239,7 @@ class RequestPreempted(NamedTuple):
     largest_holder_blocks: int | None
 
 
-class RequestMeasured(NamedTuple):
+class RequestMeasured(Fact):
     """Told just before the end, by an engine that keeps its counts on the device. Its steps count no output."""
 
     engine: str
@@ -242,7 +251,7 @@ class RequestMeasured(NamedTuple):
     host_bytes: int | None
 
 
-class RequestFinished(NamedTuple):
+class RequestFinished(Fact):
     engine: str
     request: str
     reason: str
@@ -250,12 +259,12 @@ class RequestFinished(NamedTuple):
     computed_tokens: int
 
 
-class BlockSized(NamedTuple):
+class BlockSized(LastingFact):
     engine: str
     bytes: int  # of one block, summed over the engine's ranks
 
 
-class PoolChanged(NamedTuple):
+class PoolChanged(Fact):
     engine: str
     tier: str
     active: int
@@ -265,7 +274,7 @@ class PoolChanged(NamedTuple):
     fill: float | None = None
 
 
-class CacheBytesChanged(NamedTuple):
+class CacheBytesChanged(Fact):
     """A cache that has no blocks and no limit."""
 
     engine: str
@@ -273,12 +282,12 @@ class CacheBytesChanged(NamedTuple):
     host: int | None
 
 
-class HoldingsChanged(NamedTuple):
+class HoldingsChanged(Fact):
     engine: str
     blocks: Mapping[str, Sequence[int]]  # request -> its device, shared and host blocks now
 
 
-class BlocksMoved(NamedTuple):
+class BlocksMoved(Fact):
     """Totals since the engine started."""
 
     engine: str
@@ -286,42 +295,9 @@ class BlocksMoved(NamedTuple):
     to_device: int
 
 
-class DumpWorked(NamedTuple):
+class DumpWorked(Fact):
     """A process's totals: its engine threads' time in the input dump, and the records that were dropped."""
 
     nanoseconds: int
     queue_full: int
     write_failed: int
-
-
-# These are kept outside the ring, because everything after them depends on them.
-LastingFact = HookChanged | EngineSeen | EngineDescribed | StartupBegan | StartupEnded | BlockSized
-Fact = (
-    LastingFact
-    | EngineStopping
-    | ProcessEnding
-    | RosterRestated
-    | TaskBegan
-    | TaskEnded
-    | CompileBegan
-    | CompileEnded
-    | BucketsDeclared
-    | BucketWarmed
-    | StepScheduled
-    | StepExecuted
-    | StepCompleted
-    | QueuesChanged
-    | Resynchronised
-    | RequestReceived
-    | RequestAnswered
-    | RequestQueued
-    | RequestAdmitted
-    | RequestPreempted
-    | RequestMeasured
-    | RequestFinished
-    | PoolChanged
-    | CacheBytesChanged
-    | HoldingsChanged
-    | BlocksMoved
-    | DumpWorked
-)

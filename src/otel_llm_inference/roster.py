@@ -40,9 +40,8 @@ class Roster:
         self.prompts.setdefault(fact.request, fact.prompt_tokens)
 
     def scheduled(self, fact: facts.StepScheduled) -> None:
-        if fact.left or fact.joined:
-            self.batch.difference_update(fact.left)
-            self.batch.update(fact.joined)
+        self.batch.difference_update(fact.left)
+        self.batch.update(fact.joined)
 
     def completed(self, fact: facts.StepCompleted) -> None:
         for id in fact.left:
@@ -54,8 +53,9 @@ class Roster:
             self.outputs_are_tokens = False
 
     def holdings_changed(self, fact: facts.HoldingsChanged) -> None:
-        for id in fact.blocks.keys() & self.prompts.keys():
-            self._held[id] = fact.blocks[id]
+        for id, blocks in fact.blocks.items():
+            if id in self.prompts:
+                self._held[id] = blocks
 
     def finished(self, id: str) -> None:
         for table in self.prompts, self._held, self._outputs:

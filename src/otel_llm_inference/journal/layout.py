@@ -1,7 +1,7 @@
 """The journal file: a header, an area for lasting facts, and a ring for the rest.
 
 A record is MARK, a CRC-32, the payload's length, a sequence number, a monotonic time and the payload:
-ASCII JSON, `[fact name, [fields]]`. The CRC is seeded with the record's position in the endless stream,
+JSON in UTF-8, `[fact name, [fields]]`. The CRC is seeded with the record's position in the endless stream,
 so bytes left from an earlier lap of the ring never pass as a record. Integers are little-endian.
 """
 
@@ -10,9 +10,11 @@ import operator
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from otel_llm_inference.facts import Fact
+import msgspec
+
+from otel_llm_inference.facts import Fact, LastingFact
 
 MAGIC = int.from_bytes(b"LLMJRNL\0", "little")
 VERSION = 1
@@ -31,9 +33,8 @@ TAIL_BYTES = 1 << 20  # a black box keeps this much of the ring
 _MARK = b"\xfa\xc7"
 _FRONT = struct.Struct("<2sI")
 _STAMP = struct.Struct("<IQQ")
-_FACT_TYPES = {kind.__name__: kind for kind in get_args(Fact)}
-# `default` admits numpy's integers, which engines use freely.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=operator.index).encode
+_FACT_TYPES = {kind.__name__: kind for base in (Fact, LastingFact) for kind in base.__subclasses__()}
+_to_json = msgspec.json.Encoder().encode
 
 
 class Record(NamedTuple):
@@ -43,7 +44,10 @@ class Record(NamedTuple):
 
 
 def encode(fact: Fact) -> bytes:
-    return _to_json((type(fact).__name__, fact)).encode("ascii")
+    try:
+        return _to_json((type(fact).__name__, fact))
+    except (TypeError, UnicodeEncodeError):  # numpy's numbers, a subclass of str, or half of a surrogate pair
+        return json.dumps((type(fact).__name__, msgspec.structs.astuple(fact)), default=operator.index).encode()
 
 
 def frame(payload: bytes, sequence: int, time: int, position: int) -> bytes:
@@ -64,5 +68,5 @@ def scan(data: bytes, position: int) -> Iterator[Record]:
             continue
         name, values = json.loads(data[body + _STAMP.size : end])
         if kind := _FACT_TYPES.get(name):  # a later release may have more facts, and more fields
-            yield Record(time, sequence, kind(*values[: len(kind._fields)]))
+            yield Record(time, sequence, kind(*values[: len(kind.__struct_fields__)]))
         at = data.find(_MARK, end)

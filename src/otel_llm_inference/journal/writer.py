@@ -8,15 +8,17 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
+
+from msgspec.structs import astuple
 
 from otel_llm_inference import facts
 from otel_llm_inference.facts import Fact, LastingFact
 from otel_llm_inference.journal import layout
 
 LONGEST_ID = 1024
+_HEAD = layout.RING_HEAD_WORD
 _WITH_LONG_TEXT = (facts.CompileBegan, facts.CompileEnded, facts.TaskEnded)
-_LASTING_TYPES = frozenset(get_args(LastingFact))
 
 
 class JournalWriter:
@@ -39,8 +41,10 @@ class JournalWriter:
             os.close(self._fd)
             os.unlink(draft)
             raise
-        self._ring_bytes = size - layout.RING_OFFSET
+        self._ring = memoryview(self._map)[layout.RING_OFFSET :]
+        self._ring_bytes = len(self._ring)
         self._quarter_bytes = min(self._ring_bytes, layout.TAIL_BYTES) // 4
+        self.quarter = 0  # counts quarters of what a black box would keep. When it changes, restate the roster
         self._has_long_ids = False
         self._sequence = 0
         self._lasting_sequence = 0
@@ -52,33 +56,33 @@ class JournalWriter:
         """How often the reader has found records missing. After a change, restate what it must know."""
         return self.header[layout.GAPS_WORD]
 
-    @property
-    def quarter(self) -> int:
-        """Counts quarters of what a black box would keep. When it changes, restate the roster."""
-        return self.header[layout.RING_HEAD_WORD] // self._quarter_bytes
-
     def append(self, fact: Fact) -> None:
         payload = layout.encode(fact)
-        if len(payload) > LONGEST_ID and type(fact) not in _WITH_LONG_TEXT:
-            self._has_long_ids |= type(fact) in (facts.RequestReceived, facts.RequestQueued)
-            if self._has_long_ids:
-                payload = layout.encode(type(fact)(*_shorten(fact)))
+        if len(payload) > LONGEST_ID:
+            payload = self._without_long_ids(fact, payload)
         with self._lock:
-            if type(fact) in _LASTING_TYPES and self._append_lasting(payload):
+            if isinstance(fact, LastingFact) and self._append_lasting(payload):
                 return
             self._sequence += 1
-            head = self.header[layout.RING_HEAD_WORD]
+            head = self.header[_HEAD]
             record = layout.frame(payload, self._sequence, time.monotonic_ns(), head)
-            if len(record) > self._ring_bytes // 2:
+            length, ring_bytes = len(record), self._ring_bytes
+            if 2 * length > ring_bytes:
                 return  # the reader counts the unused sequence number as a loss
-            start = layout.RING_OFFSET + head % self._ring_bytes
-            room = len(self._map) - start
-            if len(record) <= room:
-                self._map[start : start + len(record)] = record
+            start = head % ring_bytes
+            if start + length <= ring_bytes:
+                self._ring[start : start + length] = record
             else:
-                self._map[start:] = record[:room]
-                self._map[layout.RING_OFFSET : layout.RING_OFFSET + len(record) - room] = record[room:]
-            self.header[layout.RING_HEAD_WORD] = head + len(record)
+                room = ring_bytes - start
+                self._ring[start:], self._ring[: length - room] = record[:room], record[room:]
+            self.header[_HEAD] = head + length
+            self.quarter = head // self._quarter_bytes
+
+    def _without_long_ids(self, fact: Fact, payload: bytes) -> bytes:
+        self._has_long_ids |= type(fact) in (facts.RequestReceived, facts.RequestQueued)
+        if not self._has_long_ids or type(fact) in _WITH_LONG_TEXT:
+            return payload
+        return layout.encode(type(fact)(*_shorten(astuple(fact))))
 
     def _append_lasting(self, payload: bytes) -> bool:
         head = self.header[layout.LASTING_HEAD_WORD]

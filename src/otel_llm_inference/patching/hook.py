@@ -5,23 +5,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from otel_llm_inference.patching.guard import Guard
 
 
-class Call:
+class Call(Struct, eq=False):
     """One call, as a reader sees it. `result` or `error` is set by the time the reader resumes."""
 
-    __slots__ = ("_parameters", "args", "error", "instance", "kwargs", "result")
-
-    def __init__(
-        self, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any], parameters: Mapping[str, int]
-    ) -> None:
-        self.instance = instance
-        self.args = args
-        self.kwargs = kwargs
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._parameters = parameters
+    instance: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    _parameters: Mapping[str, int]
+    result: Any = None
+    error: BaseException | None = None
 
     def __getitem__(self, name: str) -> Any:
         return self.kwargs[name] if name in self.kwargs else self.args[self._parameters[name]]
@@ -51,6 +48,7 @@ class Hook:
     needs: tuple[str, ...] = ()  # parameters that the reader asks for by name
     optional: bool = False  # only some versions or devices have the target
     awaited: bool = False  # the target is a coroutine function, and the reader goes round its whole run
+    hot: bool = False  # a method that is called for every step or request: see `wrapper.PlainMethod`
 
 
 def positions(function: Any, is_method: bool) -> dict[str, int]:

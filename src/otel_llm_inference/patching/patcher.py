@@ -12,7 +12,7 @@ import wrapt
 from otel_llm_inference.patching import guard as guards
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Hook, awaiting_watcher, positions, watcher
-from otel_llm_inference.patching.wrapper import Wrapper
+from otel_llm_inference.patching.wrapper import PlainMethod, Wrapper
 
 _applied: dict[tuple[Any, Hook], tuple[str, Any]] = {}
 _awaited: set[Hook] = set()
@@ -61,7 +61,7 @@ def _apply(hook: Hook, path: str, only: type | None, holder: Any) -> None:
 
 def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
     try:
-        parent, _, original = wrapt.resolve_path(holder, path)
+        parent, name, original = wrapt.resolve_path(holder, path)
         parameters = positions(
             getattr(original, "__func__", original),
             is_method=inspect.ismethod(original)
@@ -75,7 +75,10 @@ def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
         return None
     watched = hook.reader, guard(hook.name), parameters
     wrapper = awaiting_watcher(*watched) if hook.awaited else watcher(*watched, only)
-    handle = wrapt.wrap_object(holder, path, Wrapper, (wrapper,))
+    if hook.hot and inspect.isclass(parent) and inspect.isfunction(original):
+        handle: Any = PlainMethod(parent, name, original, wrapper)
+    else:
+        handle = wrapt.wrap_object(holder, path, Wrapper, (wrapper,))
     guard(hook.name).applied()
     return handle
 
@@ -106,14 +109,22 @@ def _exists(module: str) -> bool:
     return True
 
 
+def _unwrap(holder: Any, path: str, handle: Any) -> bool:
+    if type(handle) is PlainMethod:
+        return handle.remove()
+    try:
+        wrapt.unwrap_object(holder, path, handle, missing_ok=True)
+    except wrapt.WrapperNotOutermostError:
+        return False
+    return True
+
+
 def remove_all() -> None:
     global _generation
     _generation += 1
     guards.reset()
     for (holder, hook), (path, handle) in reversed(_applied.items()):
-        try:
-            wrapt.unwrap_object(holder, path, handle, missing_ok=True)
-        except wrapt.WrapperNotOutermostError:
+        if not _unwrap(holder, path, handle):
             guard(hook.name).stopped = True  # someone has wrapped our wrapper: leave it, as a pass-through
     _applied.clear()
     _awaited.clear()

@@ -19,6 +19,7 @@ class WorkerSteps:
         self.number = 0
         self.is_open = False
         self._start = self._end = self._tokens = 0
+        self._place = place.NOWHERE
         self._buckets: list[BucketUse] = []
         self._is_warming = True
 
@@ -36,11 +37,12 @@ class WorkerSteps:
         self.number += 1
         self.is_open = True
         self._buckets, self._tokens = [], tokens
+        self._place = Place(self.engine, self.rank, self.number, None, self._buckets)
         self._start = self._end = time.monotonic_ns()
 
     def during(self, call: Call, is_last: bool) -> Iterator[None]:
         """Wrap one of the calls that make up the open step. One that returns a result or fails ends it."""
-        token = place.current.set(Place(self.engine, self.rank, self.number, None, self._buckets))
+        token = place.current.set(self._place)
         yield
         self._end = time.monotonic_ns()
         place.current.reset(token)
@@ -51,5 +53,8 @@ class WorkerSteps:
         self.is_open = False
         # Only the type: a step's error message can quote token ids.
         failure = None if error is None else (type(error).__name__, "")
-        times = self._start, self._end
-        launch.emit(StepExecuted(self.engine, self.number, self.rank, *times, failure, self._buckets, self._tokens))
+        launch.emit(
+            StepExecuted(
+                self.engine, self.number, self.rank, self._start, self._end, failure, self._buckets, self._tokens
+            )
+        )

@@ -1,6 +1,6 @@
 """Which requests hold which blocks, kept up to date from changes so that a step need not count them all."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 
 class BlockLedger:
@@ -15,6 +15,14 @@ class BlockLedger:
     def counts(self, request: str) -> tuple[int, int]:
         """Its blocks, and how many of them another request also holds."""
         return len(self.held.get(request, ())), self._shared_counts.get(request, 0)
+
+    def take_changes(self, on_host: Mapping[str, int]) -> dict[str, tuple[int, int, int]]:
+        """The `counts` and host blocks of each request that has changed since the last call."""
+        changes, held, shared = {}, self.held, self._shared_counts
+        for request in self.changed_requests:
+            changes[request] = len(held.get(request, ())), shared.get(request, 0), on_host.get(request, 0)
+        self.changed_requests.clear()
+        return changes
 
     def holders(self, block: int) -> Collection[str]:
         return self._sharers.get(block) or ((self.in_use[block],) if block in self.in_use else ())

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
 
+from msgspec import Struct, structs
 from opentelemetry import context, trace
 
 from otel_llm_inference.facts import AttributeValue, BucketUse
@@ -14,7 +14,7 @@ from otel_llm_inference.ids import SpanIds
 MESSAGE_CHARACTERS = 600
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True):
     engine: str | None = None
     rank: int | None = None
     step: int | None = None
@@ -53,7 +53,7 @@ def as_parent(ids: SpanIds) -> Iterator[None]:
 
 @contextmanager
 def inside(task: Task, engine: str | None, rank: int | None) -> Iterator[None]:
-    token = current.set(current.get()._replace(engine=engine, rank=rank, task=task))
+    token = current.set(structs.replace(current.get(), engine=engine, rank=rank, task=task))
     try:
         with as_parent(task.ids):
             yield

@@ -14,12 +14,15 @@ class _Membership:
 
     def __init__(self) -> None:
         self._last: list[str] = []
+        self._members: set[str] = set()
 
     def change(self, members: list[str]) -> tuple[Sequence[str], Sequence[str]]:
         if members == self._last:
             return _NO_CHANGE
-        now, before, self._last = set(members), set(self._last), members
-        return list(now - before), list(before - now)
+        before, now = self._members, set(members)
+        self._last, self._members = members, now
+        joined = now - before
+        return list(joined), () if len(before) + len(joined) == len(now) else list(before - now)
 
 
 class SchedulerProbe:
@@ -44,7 +47,9 @@ class SchedulerProbe:
             return False
         self._gaps = launch.gaps()
         self._forget()
-        self._tell(facts.Resynchronised(self.engine, list(live_requests)))
+        fact = facts.Resynchronised(self.engine, list(live_requests))
+        self._roster.resynchronised(fact)
+        launch.emit(fact)
         self._quarter = -1
         return True
 
@@ -69,7 +74,8 @@ class SchedulerProbe:
         joined, left = self._batch.change(batch)
         number = self.scheduled_steps
         fact = facts.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens)
-        self._roster.scheduled(fact)
+        if joined or left:
+            self._roster.scheduled(fact)
         launch.emit(fact)
 
     def step_completed(self, receivers: list[str], output_tokens: int) -> None:
@@ -82,7 +88,9 @@ class SchedulerProbe:
 
     def queues(self, running: int, waiting: int, swapped: int | None = None, is_resting: bool = False) -> None:
         fact = facts.QueuesChanged(self.engine, running, waiting, swapped, is_resting)
-        if not (running or waiting or swapped) and self._stated.get("queues") != fact:
+        if self._stated.get("queues") == fact:
+            return
+        if not (running or waiting or swapped):
             # An idle engine has no next step in which to restate what an overrun has lost.
             self._stated.pop("queues", None)
             for stated in self._stated.values():
@@ -94,10 +102,6 @@ class SchedulerProbe:
 
     def moved(self, to_host: int, to_device: int) -> None:
         self._state("moved", facts.BlocksMoved(self.engine, to_host, to_device))
-
-    def _tell(self, fact: facts.Fact) -> None:
-        self._roster.feed(fact)
-        launch.emit(fact)
 
     def _state(self, subject: str, fact: facts.Fact) -> None:
         if self._stated.get(subject) != fact:
@@ -116,7 +120,9 @@ class SchedulerProbe:
     def queued(
         self, request: str, operation: str, prompt_tokens: int | None, max_tokens: int | None, is_session: bool = False
     ) -> None:
-        self._tell(facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session))
+        fact = facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session)
+        self._roster.queued(fact)
+        launch.emit(fact)
         if launch.settings.log_requests:
             self._peaks[request] = 0, 0
 
@@ -142,7 +148,8 @@ class SchedulerProbe:
         )
 
     def finished(self, request: str, reason: str, output_tokens: int, computed_tokens: int) -> None:
-        self._tell(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
+        self._roster.finished(request)
+        launch.emit(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
         if request in self._peaks:
             device, host = self._peaks.pop(request)
             on_host = f"peak CPU blocks {host}" if "host" in self._stated else "no CPU tier"

@@ -99,7 +99,7 @@ class Cache:
     def _observe(self) -> Iterator[Reading]:
         if self._engine.is_replaced:
             return
-        for tier, size in zip(("device", "host"), self.bytes[1:] if self.bytes else (), strict=False):
+        for tier, size in (("device", self.bytes.device), ("host", self.bytes.host)) if self.bytes else ():
             if isinstance(size, int):
                 yield metric.KV_MEMORY_USAGE, self._engine.labelled((attr.TIER, tier), (attr.KV_STATE, "active")), size
         if not self.pools:

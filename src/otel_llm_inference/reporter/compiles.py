@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from otel_llm_inference import facts
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.ids import SpanIds, child_of, new_trace
@@ -82,10 +84,10 @@ class Compiles:
         is_nested, under_task = fact.parent_id in self._open, self._startups.is_open(fact.parent_id)
         if is_nested:
             above = self._open[fact.parent_id or 0].began
-            fact = fact._replace(stage=above.stage, trace_id=above.trace_id)
+            fact = replace(fact, stage=above.stage, trace_id=above.trace_id)
         elif fact.stage == "warmup" and self._startups.is_over(fact.trace_id) and not under_task:
             # A worker in its own process learns that the engine is ready only from its first step.
-            fact = fact._replace(stage="serving", parent_id=None, trace_id=new_trace().trace_id)
+            fact = replace(fact, stage="serving", parent_id=None, trace_id=new_trace().trace_id)
         serving = self._serving.get(fact.engine or "")
         step = serving.steps.in_flight.get(fact.step or 0) if serving else None
         compile = self._open[fact.span_id] = _Compile(fact, pid, serving, step, is_nested)

@@ -21,14 +21,15 @@ class CacheWatch:
         self._probe = probe
         self._requests = scheduler.requests
         self._tables = Tables(scheduler.kv_cache_manager)
-        self._pool = PoolCount(scheduler.kv_cache_manager.block_pool)
+        self._pool = PoolCount(scheduler.kv_cache_manager.block_pool, self._tables.ledger.changed_blocks)
         tier = offload.find_tier(scheduler)
         self._host = None if isinstance(tier, str) else _host_guard.run(HostCopies, tier)
         self._fill: float | None = None
         self._fill_due = 0.0
 
     def scheduled(self, output: Any, joined: list[str]) -> None:
-        self._tables.stale.update(joined)
+        if joined:
+            self._tables.stale.update(joined)
         running = output.scheduled_cached_reqs
         if grown := list(compress(running.req_ids, running.new_block_ids)):
             self._tables.grew(grown)
@@ -61,22 +62,18 @@ class CacheWatch:
                 self._host.forget(request)
 
     def report(self) -> None:
-        if not self._tables:  # a model with no KV cache
+        if not self._tables.exist:
             return
         self._tables.refresh()
         ledger, host = self._tables.ledger, self._host
         if host is not None:
             _host_guard.run(self._report_host, host)
         if ledger.changed_requests:
-            copies = host.counts if host is not None else {}
-            self._probe.holdings({id: (*ledger.counts(id), copies.get(id, 0)) for id in ledger.changed_requests})
-            ledger.changed_requests.clear()
-        if ledger.changed_blocks:
-            self._pool.suspects |= ledger.changed_blocks
-            ledger.changed_blocks.clear()
+            self._probe.holdings(ledger.take_changes(host.counts if host is not None else {}))
         if (now := time.monotonic()) >= self._fill_due or (self._fill is None) == bool(ledger.in_use):
             self._fill, self._fill_due = self._tables.fill(self._requests), now + FILL_SECONDS
-        self._probe.pool("device", *self._pool.count(ledger.in_use), self._fill)
+        active, cached, free, reserved = self._pool.count(ledger.in_use)
+        self._probe.pool("device", active, cached, free, reserved, self._fill)
 
     def _report_host(self, host: HostCopies) -> None:
         self._tables.ledger.changed_requests |= host.refresh()

@@ -140,16 +140,16 @@ def _not_covered(call: Call) -> None:
 
 
 SCHEDULER_HOOKS = [
-    Hook("vllm.dump.add", "add_request", _add),
-    Hook("vllm.dump.schedule", "schedule", _schedule),
-    Hook("vllm.dump.update", "update_from_output", _update),
-    Hook("vllm.dump.free", "_free_request", _free),
+    Hook("vllm.dump.add", "add_request", _add, hot=True),
+    Hook("vllm.dump.schedule", "schedule", _schedule, hot=True),
+    Hook("vllm.dump.update", "update_from_output", _update, hot=True),
+    Hook("vllm.dump.free", "_free_request", _free, hot=True),
 ]
 _CORE = "vllm.v1.engine.core:EngineCore"
 HOOKS = [
     Hook("vllm.dump.start", f"{_CORE}.__init__", _start),
-    Hook("vllm.dump.failure", f"{_CORE}.step", _run_step),
-    Hook("vllm.dump.failure", f"{_CORE}.step_with_batch_queue", _run_step),
+    Hook("vllm.dump.failure", f"{_CORE}.step", _run_step, hot=True),
+    Hook("vllm.dump.failure", f"{_CORE}.step_with_batch_queue", _run_step, hot=True),
     Hook("vllm.dump.trace", "vllm.v1.engine.output_processor:OutputProcessor.add_request", _carry_trace, ("request",)),
 ]
 V0_HOOKS = [Hook("vllm.dump.v0", "vllm.engine.llm_engine:LLMEngine.__init__", _not_covered)]

@@ -69,7 +69,7 @@ class SimpleTier:
         self.was_reset = False
 
     def watch(self) -> None:
-        self._count = PoolCount(self._pool)
+        self._count = PoolCount(self._pool, set())
         hooks = [
             Hook("vllm.offload.allocate", "get_new_blocks", self._allocated),
             Hook("vllm.offload.reset", "reset_prefix_cache", self._reset),

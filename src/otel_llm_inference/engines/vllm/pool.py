@@ -13,9 +13,9 @@ block_id = attrgetter("block_id")
 class PoolCount:
     """Looks only at blocks that may have changed: those put in `suspects`, and those that are pinned."""
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: Any, suspects: set[int]) -> None:
         self._pool = pool
-        self.suspects: set[int] = set()
+        self.suspects = suspects
         self._cached: set[int] = set()
         self._pinned: set[int] = set()  # in use but in no request's table, as during a copy
         self._reserved = pool.num_gpu_blocks - pool.get_num_free_blocks()
@@ -43,15 +43,19 @@ class PoolCount:
     def count(self, held: dict[int, str]) -> tuple[int, int, int, int]:
         """Active, cached, free and reserved blocks. `held` are those in requests' tables."""
         if self.suspects or self._pinned:
-            blocks, suspects = self._pool.blocks, self.suspects | self._pinned
-            suspects.discard(self._pool.null_block.block_id)
+            blocks, suspects = self._pool.blocks, self.suspects
+            if self._pinned:
+                suspects |= self._pinned
+                self._pinned.clear()
             self._cached -= suspects
-            self._pinned = set()
-            self.suspects.clear()
             for id in suspects.difference(held):  # given a plain dict, this goes through the set and not the dict
-                if blocks[id].ref_cnt:
+                block = blocks[id]
+                if block is self._pool.null_block:
+                    continue
+                if block.ref_cnt:
                     self._pinned.add(id)
-                elif blocks[id].block_hash is not None:
+                elif block.block_hash is not None:
                     self._cached.add(id)
+            suspects.clear()
         unused, cached = self._pool.get_num_free_blocks(), len(self._cached)
         return self._pool.num_gpu_blocks - unused - self._reserved, cached, unused - cached, self._reserved

@@ -56,6 +56,6 @@ RUNNER_HOOKS = [
     Hook("vllm.runner.dummy_run", "_dummy_run", _dummy_run, ("num_tokens",), optional=True),
     Hook("vllm.runner.sampler", "_dummy_sampler_run", _sampler, optional=True),
     Hook("vllm.runner.capture", "capture_model", _capture, optional=True),
-    Hook("vllm.runner.execute", "execute_model", _execute, optional=True),
+    Hook("vllm.runner.execute", "execute_model", _execute, optional=True, hot=True),
     Hook("vllm.runner.batch", "_determine_batch_execution_and_padding", _batch_chosen, _BATCH, optional=True),
 ]

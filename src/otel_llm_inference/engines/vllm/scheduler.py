@@ -191,11 +191,11 @@ def _settle_afterwards(call: Call) -> Around:
 
 
 SCHEDULER_HOOKS = [
-    Hook("vllm.scheduler.add", "add_request", _add),
-    Hook("vllm.scheduler.schedule", "schedule", _schedule),
-    Hook("vllm.scheduler.update", "update_from_output", _update),
+    Hook("vllm.scheduler.add", "add_request", _add, hot=True),
+    Hook("vllm.scheduler.schedule", "schedule", _schedule, hot=True),
+    Hook("vllm.scheduler.update", "update_from_output", _update, hot=True),
     Hook("vllm.scheduler.preempt", "_preempt_request", _preempt),
-    Hook("vllm.scheduler.free", "_free_request", _free),
+    Hook("vllm.scheduler.free", "_free_request", _free, hot=True),
     Hook("vllm.scheduler.abort", "finish_requests", _settle_afterwards),
     Hook("vllm.scheduler.pause", "set_pause_state", _settle_afterwards, optional=True),
     Hook("vllm.scheduler.reset", "reset_prefix_cache", _settle_afterwards),

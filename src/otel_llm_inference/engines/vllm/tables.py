@@ -4,9 +4,9 @@ A table is read whole when its request joins the batch. After that it gains slot
 blocks by having their slots set to null.
 """
 
-from collections.abc import Iterable, Mapping
-from itertools import compress, count
-from operator import attrgetter, ne
+from collections.abc import Collection, Mapping
+from itertools import compress, count, repeat
+from operator import attrgetter, contains, ne
 from typing import Any
 
 from otel_llm_inference.engines.vllm.pool import block_id
@@ -33,6 +33,7 @@ class Tables:
         pool = cache_manager.block_pool
         self._managers = [each for each in cache_manager.coordinator.single_type_managers if each.block_pool is pool]
         self._tables: list[dict[str, list[Any]]] = [each.req_to_blocks for each in self._managers]
+        self.exist = bool(self._tables)  # a model may have no KV cache
         self._slots_read: list[dict[str, int]] = [{} for _ in self._tables]
         self._null = pool.null_block.block_id
         kinds = {type(each).__name__ for each in self._managers}
@@ -46,9 +47,6 @@ class Tables:
         self.stale: set[str] = set()  # requests whose tables are to be read whole
         if self._slides:
             patcher.apply_to_object(pool, [Hook("vllm.pool.free", "free_blocks", self._note_freed)])
-
-    def __len__(self) -> int:
-        return len(self._tables)
 
     def _note_freed(self, call: Call) -> None:
         # A window that slides passes a list. A whole table comes as an iterator, which must not be consumed.
@@ -69,24 +67,23 @@ class Tables:
                 if slot >= len(blocks) or blocks[slot].block_id != block:
                     ledger.drop(request, block)
 
-    def grew(self, requests: Iterable[str]) -> None:
+    def grew(self, requests: Collection[str]) -> None:
         if self._freed:  # first, since a block that slid out may have a new place already
             self._drop_slid()
-        grown = set(requests)
-        known = (self.ledger.held.keys() & grown) - self.stale if self._appends else set()
-        if len(known) != len(grown):
-            self.stale |= grown - known
-        add, null, groups = self.ledger.add, self._null, len(self._tables)
+        add, stale = self.ledger.add, self.stale
         for group, table in enumerate(self._tables):
             slots_read = self._slots_read[group]
-            for request in known:
-                blocks = table.get(request, ())
-                for slot in range(slots_read[request], len(blocks)):
-                    if (block := blocks[slot].block_id) != null:
+            for request in requests:
+                if request in stale or request not in slots_read or not self._appends:
+                    stale.add(request)
+                    continue
+                blocks, read = table.get(request, ()), slots_read[request]
+                slots_read[request] = len(blocks)
+                for slot in range(read, len(blocks)):
+                    if (block := blocks[slot].block_id) != self._null:
                         add(request, block)
                         if self._slides:
-                            self._places[block] = slot * groups + group
-                slots_read[request] = len(blocks)
+                            self._places[block] = slot * len(self._tables) + group
 
     def sizes(self) -> dict[str, int]:
         """Each request's blocks in the middle of a step, before the step's output tells who grew."""
@@ -102,21 +99,22 @@ class Tables:
     def refresh(self) -> None:
         if self._freed:
             self._drop_slid()
-        ledger = self.ledger
-        # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
-        if self.stale or len(self._tables[0]) != len(ledger.held):
-            holders = set().union(*self._tables)
-            for request in ledger.held.keys() - holders:
-                ledger.release(request)
-                for slots_read in self._slots_read:
-                    del slots_read[request]
-            due = (self.stale & holders) | (holders - ledger.held.keys())
+        first, held = self._tables[0], self.ledger.held
+        if self.stale or len(first) != len(held):
+            due, self.stale = self.stale, set()
             for request in due:
                 self._read_whole(request)
-            # An empty table can gain blocks with no other sign.
-            self.stale = {request for request in due if not ledger.held[request]}
+            # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
+            if first.keys() != held.keys():
+                for request in held.keys() ^ set().union(*self._tables):
+                    self._read_whole(request)
 
     def _read_whole(self, request: str) -> None:
+        if not any(map(contains, self._tables, repeat(request))):
+            self.ledger.release(request)
+            for slots_read in self._slots_read:
+                slots_read.pop(request, None)
+            return
         held: set[int] = set()
         for group, table in enumerate(self._tables):
             blocks = list(map(block_id, table.get(request, ())))
@@ -126,6 +124,8 @@ class Tables:
                 self._places.update(zip(blocks, count(group, len(self._tables))))
         held.discard(self._null)
         self.ledger.restate(request, held)
+        if not held:  # an empty table can gain blocks with no other sign
+            self.stale.add(request)
 
     def fill(self, requests: Mapping[str, Any]) -> float | None:
         """A shared block is always full, so the empty slots of different requests never overlap."""

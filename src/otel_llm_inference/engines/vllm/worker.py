@@ -157,7 +157,7 @@ WORKER_HOOKS = [
     Hook("vllm.worker.warmup", "compile_or_warm_up_model", _task(span.WARMUP)),
     Hook("vllm.worker.sleep", "sleep", _sleep, optional=True),
     Hook("vllm.worker.wake_up", "wake_up", _task(span.WARMUP), optional=True),
-    Hook("vllm.worker.sample", "sample_tokens", _sample, optional=True),
+    Hook("vllm.worker.sample", "sample_tokens", _sample, optional=True, hot=True),
 ]
 
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
@@ -166,7 +166,7 @@ HOOKS = [
     Hook("vllm.worker.device", f"{_WRAPPER}.init_device", _init_device),
     Hook("vllm.worker.kv_cache", f"{_WRAPPER}.initialize_from_config", _allocate_cache, ("kv_cache_configs",)),
     Hook("vllm.worker.kv_resize", f"{_WRAPPER}.extend_kv_cache", _resize_cache, optional=True),
-    Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", _execute),
+    Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", _execute, hot=True),
     Hook("vllm.compile_cache", "vllm.compilation.backends:CompilerManager.load", _own_cache_lookup, optional=True),
     *cuda_graphs.HOOKS,
     *executor.HOOKS,
