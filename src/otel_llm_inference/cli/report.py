@@ -65,14 +65,15 @@ def report(as_json: bool, as_csv: bool, html: Path | None, fail_on: set[str], pa
     elif as_csv:
         data.write_csv(codecs.getwriter("utf-8")(sys.stdout.buffer), found)
     else:
-        console = terminal.open_console()
-        terminal.show(console, found, diagnosis)
+        # The page comes first, so that it is written even if a reader such as `head` hangs up.
         if not html and (html := page.default_path(paths)):
             try:
                 page.write(html, found, diagnosis)
             except CannotReport as error:  # a folder that is read-only must not cost the diagnosis
                 _warn(str(error))
                 html = None
+        console = terminal.open_console()
+        terminal.show(console, found, diagnosis)
         if html:
             console.print()
             terminal.show_sections(console, [("Page", [str(html)])])

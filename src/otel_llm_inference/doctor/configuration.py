@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from otel_llm_inference import sdk_setup, settings
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.doctor.check import Check
-from otel_llm_inference.log import logger
 
 _SECRET = re.compile(r"HEADERS|KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
 _IN_URL = re.compile(r"(?<=//)[^/\s]*(?=@)|(?<=\?)[^\s)]+")
@@ -37,10 +36,8 @@ def overheard(source: logging.Logger) -> Iterator[list[str]]:
         source.removeHandler(listener)
 
 
-def checks(given: Mapping[str, str]) -> Iterator[Check]:
+def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str, str]) -> Iterator[Check]:
     """`given` is the environment before any distro added its defaults."""
-    with overheard(logger) as complaints:
-        chosen = settings.read()
     for complaint in complaints:
         yield Check("problem", complaint, "Correct the variable, or unset it.")
     yield _journal_folder(chosen)

@@ -11,13 +11,14 @@ from otel_llm_inference.doctor.check import Check
 from otel_llm_inference.doctor.hooks import EngineResult, check_engines
 from otel_llm_inference.doctor.source import Source
 from otel_llm_inference.engines import ADAPTERS, outside
+from otel_llm_inference.settings import Settings
 
 _PACKAGES = list(dict.fromkeys(package.partition(".")[0] for package in ADAPTERS))
 _COUNTED = {"missing": "missing", "skipped": "optional and not in this release", "unknown": "not checkable in source"}
 
 
-def checks(every_hook: bool) -> Iterator[Check]:
-    results = list(check_engines(_installed_source()))
+def checks(settings: Settings, every_hook: bool) -> Iterator[Check]:
+    results = list(check_engines(_installed_source(), settings))
     for result in results:
         yield from _describe(result, every_hook)
     others = entry_points(group=outside.GROUP)

@@ -6,9 +6,11 @@ from importlib.metadata import Distribution
 from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
+from otel_llm_inference import launch
 from otel_llm_inference.doctor.source import Absent, Module, Opaque, Source
 from otel_llm_inference.engines import ADAPTERS
 from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.settings import Settings
 
 
 class HookResult(NamedTuple):
@@ -25,8 +27,8 @@ class EngineResult(NamedTuple):
     hooks: list[HookResult]
 
 
-def check_engines(source: Source) -> Iterator[EngineResult]:
-    """One result for each adapter whose package is in the source."""
+def check_engines(source: Source, settings: Settings | None = None) -> Iterator[EngineResult]:
+    """One result for each adapter whose package is in the source. Some hooks apply only under a setting."""
     for package, adapter_name in ADAPTERS.items():
         try:
             module = source.module(package)
@@ -36,7 +38,7 @@ def check_engines(source: Source) -> Iterator[EngineResult]:
             continue
         owner = _distribution(source, source.module(package.partition(".")[0]))
         name, version = (owner.metadata["Name"], owner.version) if owner else (None, None)
-        hooks = _hooks(adapter_name, module, version)
+        hooks = _hooks(adapter_name, module, version, settings or Settings())
         yield EngineResult(package, name, version, [check_hook(source, hook) for hook in hooks])
 
 
@@ -52,11 +54,15 @@ def check_hook(source: Source, hook: Hook) -> HookResult:
     return HookResult(hook, "found")
 
 
-def _hooks(adapter_name: str, module: Module, version: str | None) -> list[Hook]:
+def _hooks(adapter_name: str, module: Module, version: str | None, settings: Settings) -> list[Hook]:
     adapter = import_module(adapter_name)
     # With no metadata, the source is most likely a checkout of a recent release.
     stand_in = SimpleNamespace(__name__=module.name, __path__=module.folders, __version__=version or "999.0")
-    hooks: list[Hook] = adapter.hooks_for(stand_in) if hasattr(adapter, "hooks_for") else adapter.HOOKS
+    before, launch.settings = launch.settings, settings
+    try:
+        hooks: list[Hook] = adapter.hooks_for(stand_in) if hasattr(adapter, "hooks_for") else adapter.HOOKS
+    finally:
+        launch.settings = before
     return [*hooks, *adapter.later_hooks(hooks)] if hasattr(adapter, "later_hooks") else hooks
 
 

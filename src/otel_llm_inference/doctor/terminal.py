@@ -4,7 +4,9 @@ import os
 import platform
 import sys
 
+from otel_llm_inference import settings
 from otel_llm_inference.doctor import configuration, endpoint, engines, launcher
+from otel_llm_inference.log import logger
 from otel_llm_inference.report.terminal import open_console, plain, show_row
 from otel_llm_inference.report.wording import counted
 from otel_llm_inference.version import __version__
@@ -17,11 +19,13 @@ def examine(every_hook: bool) -> int:
     console, problems = open_console(), 0
     title = f"otel-llm-inference {__version__}, Python {platform.python_version()} at {sys.executable}"
     console.print(plain(title), soft_wrap=True)
+    with configuration.overheard(logger) as complaints:
+        chosen = settings.read()
     # These are generators, which run in this order: the launcher's distro sets defaults for the two after it.
     sections = {
-        "Engines": engines.checks(every_hook),
+        "Engines": engines.checks(chosen, every_hook),
         "Launcher": launcher.checks(),
-        "Settings": configuration.checks(dict(os.environ)),
+        "Settings": configuration.checks(chosen, complaints, dict(os.environ)),
         "Endpoint": endpoint.checks(),
     }
     for heading, checks in sections.items():

@@ -36,13 +36,14 @@ def _report(console: Console, folder: Path) -> list[_Section]:
     except CannotReport as error:
         return [("No report", [str(error)])]
     diagnosis = findings.diagnose(found)
-    terminal.show(console, found, diagnosis)
-    console.print()
     try:
         page.write(folder / page.NAME, found, diagnosis)
+        last = "Page", [str(folder / page.NAME)]
     except CannotReport as error:
-        return [("No page", [str(error)])]
-    return [("Page", [str(folder / page.NAME)])]
+        last = "No page", [str(error)]
+    terminal.show(console, found, diagnosis)
+    console.print()
+    return [last]
 
 
 def _no_data(recording: Recording) -> _Section:

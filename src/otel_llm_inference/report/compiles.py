@@ -1,9 +1,10 @@
 """What is asked of compile spans in more than one place."""
 
-from collections import defaultdict
+import re
 from collections.abc import Iterable, Sequence
 
 from otel_llm_inference.report.telemetry import Span
+from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr, span
 
 
@@ -21,7 +22,17 @@ def outcome(compile: Span) -> str:
 def subject(compile: Span) -> str:
     known = compile.attributes
     kind = {"cuda_graph": "a CUDA graph", "vendor": "the model's graph"}.get(known.text(attr.COMPILE_KIND) or "")
-    return known.text(attr.FUNCTION) or kind or "a function"
+    return function_name(known.text(attr.FUNCTION) or kind or "a function")
+
+
+def function_name(qualified: str) -> str:
+    return qualified.replace(".<locals>", "")
+
+
+def failed_guard(compile: Span) -> str | None:
+    """The first guard that failed, without torch's compile id before it or the line of source after it."""
+    first = (compile.attributes.text(attr.COMPILE_REASON) or "").partition("\n")[0]
+    return shortened(re.sub(r"^\d+/\d+: ", "", first).partition("  # ")[0].strip(), 140) or None
 
 
 def without_notices_of_finished(compiles: Sequence[Span]) -> list[Span]:
@@ -32,10 +43,9 @@ def without_notices_of_finished(compiles: Sequence[Span]) -> list[Span]:
 
 
 def elapsed(spans: Iterable[Span]) -> float:
-    """Seconds in which any of them ran, summed over launches: ranks work side by side, and compiles nest."""
-    reached: defaultdict[int, int] = defaultdict(int)
-    total = 0
+    """Seconds in which any of them ran: ranks and hosts work side by side, and compiles nest."""
+    total = reached = 0
     for each in sorted(spans, key=lambda each: each.start):
-        total += max(0, each.end - max(each.start, reached[each.launch]))
-        reached[each.launch] = max(reached[each.launch], each.end)
+        total += max(0, each.end - max(each.start, reached))
+        reached = max(reached, each.end)
     return total / 1e9

@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -13,15 +13,18 @@ from otel_llm_inference.report.errors import CannotReport
 MOST_IN_ALL = 2 << 30  # characters, after decompression
 MOST_IN_DOCUMENT = 64 << 20
 _CHUNK = 1 << 20
+_LONGEST_READ = 8 << 20
 # Joining files with `cat` leaves byte-order marks between documents.
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _NOT_UTF8 = re.compile(r"[\udc80-\udcff]")
 _BEGUN_WORD = re.compile(r"[-+.\w\\]{0,8}")
-_decode = json.JSONDecoder().raw_decode
+_DECODER = json.JSONDecoder()
 
 
 class Documents:
-    def __init__(self) -> None:
+    def __init__(self, from_line: Callable[[str], object]) -> None:
+        """`from_line` is a quicker reader of a document that fills one line. It returns None to decline."""
+        self._from_line = from_line
         self.warnings: list[str] = []
         self._left = MOST_IN_ALL
 
@@ -44,7 +47,7 @@ class Documents:
             line, at = line + text.count("\n", at, start), start
             if found:
                 try:
-                    document, end = _decode(text, at)
+                    document, end = self._decode(text, at)
                 except json.JSONDecodeError as error:
                     if not _ran_out(text, at, error):
                         raise _not_json(path, line, text, at, error) from None
@@ -63,8 +66,15 @@ class Documents:
             more = self._read(path, stream, max(_CHUNK, len(text) - at))
             text, at, has_ended = text[at:] + more, 0, not more
 
+    def _decode(self, text: str, start: int) -> tuple[object, int]:
+        end = text.find("\n", start) if start == 0 or text[start - 1] == "\n" else -1
+        if end > 0 and (document := self._from_line(text[start:end])) is not None:
+            return document, end
+        return _DECODER.raw_decode(text, start)
+
     def _read(self, path: Path, stream: TextIO, size: int) -> str:
-        more = stream.read(size)
+        """Up to the end of a line, so that a line is parsed once."""
+        more = stream.read(size) + stream.readline(_LONGEST_READ)
         self._left -= len(more)
         if self._left < 0:
             raise CannotReport(f"{path}: the input is over the limit of {MOST_IN_ALL >> 20:,} MiB. Give fewer files.")

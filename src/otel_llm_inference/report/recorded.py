@@ -1,6 +1,5 @@
 """What the files say about their engines, gathered from exports that come in any order."""
 
-import gc
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_llm_inference.report import compiles, files, startup_time, telemetry
+from otel_llm_inference.report import compiles, files, otlp, startup_time, telemetry
 from otel_llm_inference.report.documents import Documents
 from otel_llm_inference.report.errors import CannotReport, NoEngineData
 from otel_llm_inference.report.requests import Request, Requests
@@ -67,8 +66,7 @@ class Recorded:
             span.REQUEST_PREEMPTED: self._requests.add_wait,
         }
 
-    def add(self, document: object) -> None:
-        export = telemetry.check_is_export(document)
+    def add(self, export: otlp.Export) -> None:
         for found in telemetry.spans(export, self._takers):
             # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
             if (identity := hash((found.trace_id, found.span_id, found.start))) not in self._seen:
@@ -140,9 +138,7 @@ class Recorded:
 
     def _keep(self, found: Span) -> None:
         # Thousands of these may be kept, with the same keys and often the same stack.
-        shared = Attributes((_interned(key), _interned(value)) for key, value in found.attributes.items())
-        found.attributes.clear()
-        found.attributes.update(shared)
+        found.attributes = Attributes({_interned(key): _interned(value) for key, value in found.attributes.items()})
         self._spans[found.name].append(found)
 
     def _add_step(self, found: Span) -> None:
@@ -156,16 +152,9 @@ def _interned(value: Any) -> Any:
 
 
 def read(paths: Sequence[Path]) -> Recorded:
-    recorded, documents, found = Recorded(), Documents(), files.find(paths)
-    # Parsing makes millions of short-lived objects with no cycle among them, and collecting would double its time.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for file in found:
-            _read_file(file, documents, recorded, was_named=file in paths)
-    finally:
-        if was_collecting:
-            gc.enable()
+    recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
+    for file in found:
+        _read_file(file, documents, recorded, was_named=file in paths)
     recorded.warnings = [*documents.warnings, *files.gaps(found)]
     if recorded.first_time == sys.maxsize:
         names = ", ".join(map(str, paths))
@@ -180,7 +169,7 @@ def _read_file(file: Path, documents: Documents, recorded: Recorded, was_named: 
         if not was_named and isinstance(document, dict) and document.get("format") == REPORT_FORMAT:
             continue  # the output of --json, saved in the recording's folder
         try:
-            for export in document if isinstance(document, list) else [document]:
-                recorded.add(export)
-        except telemetry.Malformed as error:
+            for each in document if isinstance(document, list) else [document]:
+                recorded.add(each if isinstance(each, otlp.Export) else otlp.from_json(each))
+        except otlp.Malformed as error:
             raise CannotReport(f"{file}, line {line}: {error}.") from None

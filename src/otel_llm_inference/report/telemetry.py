@@ -1,19 +1,15 @@
-"""Our own spans and metric points, read out of an OTLP/JSON export. Other scopes' are passed over."""
+"""Our own spans and metric points, read out of an export. Other scopes' are passed over."""
 
-import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from otel_llm_inference.report import otlp
 from otel_llm_inference.schema import attr, registry
 
-_DELTA = (1, "AGGREGATION_TEMPORALITY_DELTA")
-_EXPORT_FIELDS = frozenset({"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"})
-_Json = Mapping[str, Any]
-
-
-class Malformed(Exception):
-    """The message continues "file, line N: "."""
+_DELTA = (1, "1", "AGGREGATION_TEMPORALITY_DELTA")
+# OTLP allows NaN and infinities. No figure of ours is one, and JSON could not carry it on.
+_HUGE = float(1 << 63)
 
 
 class Attributes(dict[str, Any]):
@@ -50,7 +46,7 @@ class EngineKey(NamedTuple):
     number: int | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     name: str
     launch: int
@@ -87,119 +83,55 @@ class Point:
         return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
 
 
-def check_is_export(document: object) -> _Json:
-    if not isinstance(document, dict):
-        raise Malformed("this is JSON, but not an object, so not an OTLP export")
-    if document and _EXPORT_FIELDS.isdisjoint(document):
-        found = ", ".join(key[:30] for key in list(document)[:3])
-        raise Malformed(
-            f"this is JSON, but not an OTLP export: it has {found}, and no resourceSpans or resourceMetrics"
-        )
-    return document
-
-
-def spans(export: _Json, names: Container[str]) -> Iterator[Span]:
-    for launch, scoped in _our_scopes(export, "Spans"):
-        for span in _objects(scoped, "spans"):
-            if (name := _text(span, "name")) in names:
-                start, end = _whole(span, "startTimeUnixNano"), _whole(span, "endTimeUnixNano")
+def spans(export: otlp.Export, names: Container[str]) -> Iterator[Span]:
+    for launch, scoped in _our_scopes(export.resource_spans):
+        for span in scoped.spans:
+            if span.name in names:
+                start, end = span.start_time_unix_nano, span.end_time_unix_nano
                 if not start or not end:
-                    raise Malformed(f"a {name} span has no startTimeUnixNano or no endTimeUnixNano")
-                ids = _text(span, "traceId"), _text(span, "spanId"), _text(span, "parentSpanId")
-                message = _text(_object(span, "status"), "message")
-                yield Span(name, launch, *ids, start, max(start, end), _attributes(span), message)
+                    raise otlp.Malformed(f"a {span.name} span has no startTimeUnixNano or no endTimeUnixNano")
+                ids, attributes = (span.trace_id, span.span_id, span.parent_span_id), _attributes(span.attributes)
+                yield Span(span.name, launch, *ids, start, max(start, end), attributes, span.status.message)
 
 
-def points(export: _Json, names: Container[str]) -> Iterator[Point]:
-    for launch, scoped in _our_scopes(export, "Metrics"):
-        for metric in _objects(scoped, "metrics"):
-            if (name := _text(metric, "name")) not in names:
+def points(export: otlp.Export, names: Container[str]) -> Iterator[Point]:
+    for launch, scoped in _our_scopes(export.resource_metrics):
+        for metric in scoped.metrics:
+            data = metric.sum or metric.gauge or metric.histogram or metric.exponential_histogram
+            if metric.name not in names or data is None:
                 continue
-            kinds = ("sum", "gauge", "histogram", "exponentialHistogram")
-            data = _object(metric, next((kind for kind in kinds if kind in metric), "sum"))
-            is_delta = data.get("aggregationTemporality") in _DELTA
-            for point in _objects(data, "dataPoints"):
-                value = _real(point.get("asInt") or point.get("asDouble") or point.get("sum") or 0)
-                start, time = _whole(point, "startTimeUnixNano"), _whole(point, "timeUnixNano")
-                if value is not None:
-                    yield Point(name, launch, _attributes(point), start, time, is_delta, value, _whole(point, "count"))
+            is_delta = data.aggregation_temporality in _DELTA
+            for point in data.data_points:
+                if abs(value := point.as_int or point.as_double or point.sum) < _HUGE:
+                    times, attributes = (
+                        (point.start_time_unix_nano, point.time_unix_nano),
+                        _attributes(point.attributes),
+                    )
+                    yield Point(metric.name, launch, attributes, *times, is_delta, value, point.count)
 
 
-def _our_scopes(export: _Json, kind: str) -> Iterator[tuple[int, _Json]]:
-    for of_resource in _objects(export, f"resource{kind}"):
-        for scoped in _objects(of_resource, f"scope{kind}"):
-            scope = _object(scoped, "scope")
-            if scope.get("name") != registry.SCOPE:
+def _our_scopes(resources: tuple[otlp.OfResource, ...]) -> Iterator[tuple[int, otlp.OfScope]]:
+    for of_resource in resources:
+        for scoped in (*of_resource.scope_spans, *of_resource.scope_metrics):
+            if scoped.scope.name != registry.SCOPE:
                 continue
-            if (version := _attributes(scope).integer(registry.VERSION_KEY) or 0) > registry.VERSION:
-                raise Malformed(
+            if (version := _attributes(scoped.scope.attributes).integer(registry.VERSION_KEY) or 0) > registry.VERSION:
+                raise otlp.Malformed(
                     f"this was recorded with schema version {version}, and this release reads up to "
                     f"{registry.VERSION}. Upgrade otel-llm-inference"
                 )
-            yield hash(frozenset(_attributes(_object(of_resource, "resource")).items())), scoped
+            yield hash(frozenset(_attributes(of_resource.resource.attributes).items())), scoped
 
 
-def _objects(owner: _Json, field: str) -> list[_Json]:
-    value = owner.get(field)
-    if value is None:
-        return []
-    if type(value) is not list or not {dict}.issuperset(map(type, value)):
-        raise Malformed(f"{field} is not a list of objects")
-    return value
+def _attributes(pairs: tuple[otlp.Pair, ...]) -> Attributes:
+    return Attributes({pair.key: pair.value.string_value or _value(pair.value) for pair in pairs})
 
 
-def _object(owner: _Json, field: str) -> _Json:
-    value = owner.get(field) or {}
-    if type(value) is not dict:
-        raise Malformed(f"{field} is not an object")
-    return value
-
-
-def _text(owner: _Json, field: str) -> str:
-    value = owner.get(field) or ""
-    if type(value) is not str:
-        raise Malformed(f"{field} is not a string")
-    return value
-
-
-def _whole(owner: _Json, field: str) -> int:
-    try:
-        if 0 <= (value := int(owner.get(field) or 0)) < 1 << 63:
-            return value
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise Malformed(f"{field} is {owner[field]!r:.40}, which is not a whole number from 0 to 2**63")
-
-
-def _real(value: Any) -> float | None:
-    """OTLP allows NaN and infinities. No figure of ours is one, and JSON could not carry it on."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise Malformed(f"{value!r:.40} is given where a number should be") from None
-    return number if math.isfinite(number) and abs(number) < 1 << 63 else None
-
-
-def _attributes(owner: _Json) -> Attributes:
-    found = Attributes()
-    for pair in _objects(owner, "attributes"):
-        try:
-            found[pair["key"]] = _value(pair.get("value") or {})
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError):
-            raise Malformed(f"the attribute {pair!r:.120} is not a key with a typed value") from None
-    return found
-
-
-def _value(any_value: _Json) -> object:
-    if "intValue" in any_value:
-        if abs(number := int(any_value["intValue"])) >= 1 << 63:
-            raise OverflowError
-        return number
-    if "doubleValue" in any_value:
-        return _real(any_value["doubleValue"])
-    if "arrayValue" in any_value:
-        return tuple(map(_value, any_value["arrayValue"].get("values") or ()))
-    value = any_value.get("stringValue", any_value.get("boolValue"))
-    if isinstance(value, list | dict):
-        raise TypeError
-    return value
+def _value(value: otlp.Value) -> object:
+    if value.int_value is not None:
+        return value.int_value
+    if value.double_value is not None:
+        return value.double_value if abs(value.double_value) < _HUGE else None
+    if value.array_value is not None:
+        return tuple([each.int_value or _value(each) for each in value.array_value.values])
+    return value.bool_value if value.string_value is None else value.string_value

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from otel_llm_inference.engines.vllm import runner, scheduler, worker
+from otel_llm_inference.engines.vllm import dump, runner, scheduler, worker
 from otel_llm_inference.engines.vllm.v0 import front_end as v0_front_end
 from otel_llm_inference.engines.vllm.v0 import runner as v0_runner
 from otel_llm_inference.engines.vllm.v0 import scheduler as v0_scheduler
@@ -24,6 +24,7 @@ _POOL = [
 ]
 # Optional here, as few engines offload.
 _OFFLOAD = _bound(True, offload_evict="prepare_store", offload_store="complete_store", offload_reset="reset_cache")
+_STREAMED = [replace(*_bound(True, request_chunk="make_request_output"), needs=("finish_reason",))]
 
 # The hook whose reader applies more -> each table that it applies, by the stock class.
 _APPLIED_BY = {
@@ -31,12 +32,15 @@ _APPLIED_BY = {
         "vllm.v1.worker.gpu_worker:Worker": worker.WORKER_HOOKS,
         "vllm.v1.worker.gpu_model_runner:GPUModelRunner": runner.RUNNER_HOOKS,
         "vllm.v1.worker.gpu.model_runner:GPUModelRunner": runner.RUNNER_HOOKS,
+        "vllm.v1.executor.ray_utils:RayWorkerWrapper": _bound(True, ray_execute="execute_model_ray"),
     },
     "vllm.scheduler.init": {
         "vllm.v1.core.sched.scheduler:Scheduler": scheduler.SCHEDULER_HOOKS,
         "vllm.v1.core.block_pool:BlockPool": _POOL,
         "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager": _OFFLOAD,
     },
+    "vllm.request.received": {"vllm.v1.engine.output_processor:RequestState": _STREAMED},
+    "vllm.dump.start": {"vllm.v1.core.sched.scheduler:Scheduler": dump.SCHEDULER_HOOKS},
     "vllm.v0.worker.init": {
         "vllm.worker.worker:Worker": v0_worker.WORKER_HOOKS,
         "vllm.worker.model_runner:ModelRunner": v0_runner.RUNNER_HOOKS,

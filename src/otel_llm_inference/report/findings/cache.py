@@ -87,13 +87,14 @@ def large_holders(recorded: Recorded) -> Finding | None:
     if not recorded.preemption_count and not (is_outsized and pool and peak >= pool / 2):
         return None
     of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
-    summary = f"The largest cache holder, {shortened(largest[0].id)}, peaked at {counted(peak, 'GPU block')}{of_pool}"
-    if is_outsized:
-        advice = "A few long requests crowd out the rest: cap prompt and output length, or serve them apart."
-    else:
-        advice = "Capping long requests would gain little, as none stands out. Grow the pool, or admit fewer at once."
+    figures = f"{shortened(largest[0].id)}, peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}."
+    if not is_outsized:
+        advice = "Capping long requests would gain little. Grow the pool, or admit fewer at once."
+        return Finding("large-holder", "note", f"No cache holder stands out. The largest, {figures}", [], advice, 0)
+    advice = "A few long requests crowd out the rest: cap prompt and output length, or serve them apart."
+    count = sum((each.device_blocks_peak or 0) >= _OUTSIZED * median for each in holders)
     evidence = [_holding(each) for each in largest]
-    return Finding("large-holder", "note", f"{summary}; the median is {median:,}.", evidence, advice, len(largest))
+    return Finding("large-holder", "note", f"The largest cache holder, {figures}", evidence, advice, count)
 
 
 def _holding(request: Request) -> str:

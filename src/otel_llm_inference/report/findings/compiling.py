@@ -1,7 +1,7 @@
 """What else goes wrong in compiling: code left to run eagerly, recompiles, and a cold compile cache."""
 
 from otel_llm_inference.report import compiles
-from otel_llm_inference.report.findings.finding import Finding, Severity
+from otel_llm_inference.report.findings.finding import Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
@@ -15,27 +15,36 @@ def eager_fallbacks(recorded: Recorded) -> Finding | None:
     for each in recorded.compiles:
         if compiles.outcome(each) in first:
             first[compiles.outcome(each)].setdefault(compiles.subject(each), each)
-    at_limit = list(dict.fromkeys([*first["limit"], *recorded.totals.by(metric.EAGER_FALLBACK, attr.FUNCTION)]))
-    given_up = [name for name in first["eager"] if name not in at_limit]
-    if not at_limit and not given_up:
+    in_metrics = map(compiles.function_name, recorded.totals.by(metric.EAGER_FALLBACK, attr.FUNCTION))
+    if at_limit := list(dict.fromkeys([*first["limit"], *in_metrics])):
+        return _at_limit(at_limit, list(first["limit"].values()))
+    if not first["eager"]:
         return None
-    evidence = [_where_and_why(each) for each in [*first["limit"].values(), *first["eager"].values()][:MOST_LISTED]]
-    if at_limit:
-        summary = (
-            f"{listed(at_limit, 3)} hit torch's recompile limit, so every new shape now runs uncompiled, silently."
-        )
-        advice = (
-            "Pad inputs to fewer shapes or mark the changing dimension dynamic. "
-            "If all of the shapes are meant, raise torch._dynamo.config.recompile_limit."
-        )
-        if given_up:
-            evidence.append(f"torch also gave up on {listed(given_up, 3)}.")
+    # torch skips wrappers and small helpers as a matter of course, whereas the limit is always a loss.
+    return Finding(
+        "eager-fallback",
+        "note",
+        f"torch gave up compiling {listed(first['eager'], 3)}, which therefore ran uncompiled.",
+        [_where_and_why(each) for each in first["eager"].values()][:MOST_LISTED],
+        "If that code is on the hot path, run with TORCH_LOGS=graph_breaks to see what torch cannot trace.",
+        len(first["eager"]),
+    )
+
+
+def _at_limit(names: list[str], spans: list[Span]) -> Finding:
+    guards = list(filter(None, map(compiles.failed_guard, spans)))
+    if guards and not any("size" in guard or "shape" in guard for guard in guards):
+        advice = "It is compiled again for each value that the guard tests. Move that value out of the compiled code"
     else:
-        summary = f"torch gave up compiling {listed(given_up, 3)}, which therefore ran uncompiled."
-        advice = "If that code is on the hot path, run with TORCH_LOGS=graph_breaks to see what torch cannot trace."
-    # torch skips small helpers as a matter of course, whereas the limit is always a loss.
-    severity: Severity = "warning" if at_limit else "note"
-    return Finding("eager-fallback", severity, summary, evidence, advice, len(at_limit) + len(given_up))
+        advice = "Pad inputs to fewer shapes or mark the changing dimension dynamic"
+    return Finding(
+        "eager-fallback",
+        "warning",
+        f"{listed(names, 3)} hit torch's recompile limit: each new variant now runs uncompiled, with no warning.",
+        [_where_and_why(each) for each in spans[:MOST_LISTED]],
+        f"{advice}, or raise torch._dynamo.config.recompile_limit.",
+        len(names),
+    )
 
 
 def _where_and_why(compile: Span) -> str:
@@ -44,13 +53,16 @@ def _where_and_why(compile: Span) -> str:
         line += f" ({shortened(file, 120)}:{known.integer(attr.LINE) or '?'})"
     if (step := known.integer(attr.STEP_NUMBER)) is not None:
         line += f", in step {step:,}"
-    why = known.text(attr.COMPILE_REASON) or next(iter(known.texts(attr.GRAPH_BREAKS)), None)
-    return f"{line}: {shortened(why.splitlines()[0], 160)}" if why else line
+    if guard := compiles.failed_guard(compile):
+        return f"{line}; the guard that failed: {guard}"
+    breaks = known.texts(attr.GRAPH_BREAKS)
+    return f"{line}; a graph break at {shortened(breaks[0], 160)}" if breaks else line
 
 
 def recompiles(recorded: Recorded) -> Finding | None:
     """With no warm-up to tell early from late, a function's second compile is the one that was not planned."""
     again = [each for each in recorded.compiles_in("unknown") if each.attributes.text(attr.COMPILE_REASON)]
+    again = [each for each in again if compiles.outcome(each) not in ("limit", "eager")]
     if not again:
         return None
     seconds, names = compiles.elapsed(again), dict.fromkeys(map(compiles.subject, again))

@@ -22,8 +22,9 @@ class _Miss(NamedTuple):
 
     @property
     def words(self) -> str:
-        is_plural = len(self.sizes) > 1 and self.noun in ("batch size", "token count")
-        return f"{self.noun}{'s' * is_plural} {listed(self.sizes)}"
+        if self.noun.endswith("="):
+            return f"{self.noun}{listed(self.sizes)}"
+        return f"{self.noun}{'s' * (len(self.sizes) > 1)} {listed(self.sizes)}"
 
 
 def late_compiles(recorded: Recorded) -> Finding | None:
@@ -72,12 +73,13 @@ def _misses(late: list[Span]) -> list[_Miss]:
         dimension, size = each.attributes.text(attr.MISS_DIMENSION), each.attributes.integer(attr.MISS_SIZE)
         if dimension and size is not None and size not in each.attributes.integers(attr.MISS_WARMED_SIZES):
             groups[compiles.subject(each), dimension].append(each)
-    misses: dict[str, _Miss] = {}
+    misses: dict[tuple[int, ...], _Miss] = {}
     for (_, dimension), group in sorted(groups.items(), key=lambda item: -compiles.elapsed(item[1])):
         sizes = {each.attributes[attr.MISS_SIZE] for each in group}
         warmed = {size for each in group for size in each.attributes.integers(attr.MISS_WARMED_SIZES)}
         miss = _Miss(_noun(dimension, group), sorted(sizes), sorted(warmed - sizes))
-        misses.setdefault(miss.words, miss)  # after a graph break, each part misses the same sizes
+        # After graph breaks, each part misses the same sizes under a name of its own.
+        misses.setdefault((*miss.sizes, -1, *miss.warmed), miss)
     return list(misses.values())
 
 
@@ -89,7 +91,7 @@ def _noun(dimension: str, group: list[Span]) -> str:
 
     if dimension == "batch" or (dimension.endswith("[0]") and always_equals(attr.BATCH_SIZE, attr.PADDED_SIZE)):
         return "batch size"
-    return "token count" if always_equals(attr.BATCH_TOKENS) else f"{shortened(dimension)} ="
+    return "token count" if always_equals(attr.BATCH_TOKENS) else f"{shortened(dimension)}="
 
 
 def _causes(late: list[Span], misses: list[_Miss]) -> Iterator[str]:
@@ -101,8 +103,8 @@ def _causes(late: list[Span], misses: list[_Miss]) -> Iterator[str]:
         return
     slowest = max(late, key=lambda each: each.seconds)
     subject = shortened(compiles.subject(slowest))
-    if reason := slowest.attributes.text(attr.COMPILE_REASON):
-        yield f"{subject} was compiled again because a guard failed ({shortened(reason.splitlines()[0], 140)})"
+    if guard := compiles.failed_guard(slowest):
+        yield f"{subject} was compiled again because a guard failed ({guard})"
     elif attr.NEAREST in slowest.attributes:
         yield f"warm-up never ran {subject} with this combination of sizes"
     else:
@@ -172,5 +174,5 @@ def _advice(late: list[Span], misses: list[_Miss]) -> str:
     else:
         advice = "Make the same call in warm-up. The page has each compile's inputs and stack."
     if _with_padding_blocks(late):
-        return f"Fix the model runner's padding, whose rows should refer to no blocks. Or: {advice}"
+        return f"Make the model runner's padding rows refer to no blocks. Failing that, {advice[0].lower()}{advice[1:]}"
     return advice

@@ -26,8 +26,14 @@ def lost_data(recorded: Recorded) -> Finding | None:
         losses.append(f"{counted(len(hooks), 'hook')} did not work")
         evidence.append(f"{listed(f'{hook} ({state})' for hook, state in hooks.items())}.")
         advice.append("Run `otel-llm-inference doctor`.")
+    silent = [rank for each in recorded.startups for rank in each.root.attributes.texts(attr.SILENT_RANKS)]
+    if silent:
+        losses.append(f"{counted(len(silent), 'rank')} sent nothing")
+        evidence.append(f"Silent: {listed(silent)}.")
+        advice.append("Start every worker instrumented, with the same variables.")
     dropped = recorded.totals.by(metric.DROPPED, attr.DROP_REASON)
-    dropped.pop("rate_cap", None)  # by design, and the metrics count what it leaves out
+    # The rate cap is by design, and the metrics count what it leaves out. No report reads the input dump.
+    dropped = {reason: n for reason, n in dropped.items() if reason != "rate_cap" and not reason.startswith("dump_")}
     for reason, count in dropped.items():
         noun, why, fix = _DROPPED.get(reason, ("item", f"({shortened(reason)})", ""))
         losses.append(f"we lost {counted(count, noun)} {why}")
@@ -38,4 +44,6 @@ def lost_data(recorded: Recorded) -> Finding | None:
         evidence.append(f"The figures of {counted(touched, 'request')} may be low.")
     summary = f"This report may miss things: {'; '.join(losses)}."
     fixes = " ".join(filter(None, advice)) or "Read the warnings from otel-llm-inference in the engine's log."
-    return Finding("incomplete-data", "warning", summary, evidence, fixes, len(hooks) + sum(dropped.values()))
+    return Finding(
+        "incomplete-data", "warning", summary, evidence, fixes, len(hooks) + len(silent) + sum(dropped.values())
+    )

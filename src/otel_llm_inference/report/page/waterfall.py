@@ -1,6 +1,7 @@
 """Each start-up as rows of bars."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from otel_llm_inference.schema import attr, span
 
 MOST_STARTUPS = 4
 MOST_ROWS = 40
+MOST_ALIKE = 5  # more parts of one kind in one process share a row
+MOST_BARS = 200
 _COLOURS = {span.COMPILE: "compile", span.WARMUP: "warmup", span.WARMUP_PHASE: "warmup", span.MODEL_LOAD: "load"}
 
 
@@ -21,8 +24,7 @@ class Row(NamedTuple):
     detail: str
     depth: int
     colour: str
-    left: float  # percent, as is the width
-    width: float
+    bars: list[tuple[float, float]]  # left and width, in percent
     seconds: float
 
 
@@ -31,38 +33,52 @@ class Waterfall(NamedTuple):
     seconds: float
     error_type: str | None
     rows: list[Row]
-    part_count: int
+    omitted: int
 
 
 def build(recorded: Recorded) -> list[Waterfall]:
-    return [
-        Waterfall(
-            each.root.attributes.text(attr.MODEL),
-            each.root.seconds,
-            each.root.attributes.text(attr.ERROR_TYPE),
-            list(_rows(each)),
-            len(each.parts),
-        )
-        for each in recorded.startups[:MOST_STARTUPS]
-    ]
+    return [_waterfall(each) for each in recorded.startups[:MOST_STARTUPS]]
 
 
-def _rows(startup: Startup) -> Iterator[Row]:
-    root, whole = startup.root, max(1, startup.root.end - startup.root.start)
-    longest = heapq.nlargest(MOST_ROWS, startup.parts, key=lambda each: each.seconds)
-    parts = sorted(longest, key=lambda each: (each.start, -each.end))
-    has_ranks = len({each.attributes.integer(attr.RANK) for each in parts} - {None}) > 1
-    for index, part in enumerate(parts):
-        # By time and process: the chain of parents runs through the engine's own spans, which are not read.
-        process = part.attributes.integer(attr.PID)
-        depth = sum(above.end >= part.end and above.attributes.integer(attr.PID) == process for above in parts[:index])
+def _waterfall(startup: Startup) -> Waterfall:
+    root = startup.root
+    alike: defaultdict[tuple[str, int | None], list[Span]] = defaultdict(list)
+    for part in startup.parts:
+        alike[startup_time.label(part), _process(part)].append(part)
+    groups = [parts for parts in alike.values() if len(parts) > MOST_ALIKE]
+    groups += [[part] for parts in alike.values() if len(parts) <= MOST_ALIKE for part in parts]
+    shown = heapq.nlargest(MOST_ROWS, groups, key=compiles.elapsed)
+    shown.sort(key=lambda parts: (parts[0].start, -parts[-1].end))
+    has_ranks = len({each.attributes.integer(attr.RANK) for each in startup.parts} - {None}) > 1
+    rows = [_row(root, parts, shown[:index], has_ranks) for index, parts in enumerate(shown)]
+    known = root.attributes
+    return Waterfall(known.text(attr.MODEL), root.seconds, known.text(attr.ERROR_TYPE), rows, len(groups) - len(shown))
+
+
+def _process(part: Span) -> int | None:
+    return part.attributes.integer(attr.PID)
+
+
+def _row(root: Span, parts: list[Span], earlier: list[list[Span]], has_ranks: bool) -> Row:
+    first, whole = parts[0], max(1, root.end - root.start)
+    # By time and process: the chain of parents runs through the engine's own spans, which are not read.
+    depth = sum(
+        any(_process(each) == _process(first) and each.start <= first.start <= first.end <= each.end for each in above)
+        for above in earlier
+    )
+    bars = []
+    for part in heapq.nlargest(MOST_BARS, parts, key=lambda each: each.seconds):
         start, end = (min(max(time - root.start, 0), whole) * 100 / whole for time in (part.start, part.end))
-        colour = "failed" if attr.ERROR_TYPE in part.attributes else _COLOURS.get(part.name, "other")
-        label, detail = startup_time.label(part), ", ".join(_details(part, has_ranks))
-        yield Row(label, detail, min(depth, 4), colour, round(start, 2), round(end - start, 2), part.seconds)
+        bars.append((round(start, 2), round(end - start, 2)))
+    details = list(_details(first)) if len(parts) == 1 else [f"{len(parts):,} times"]
+    if has_ranks and (rank := first.attributes.integer(attr.RANK)) is not None:
+        details.append(f"rank {rank}")
+    has_failed = any(attr.ERROR_TYPE in each.attributes for each in parts)
+    colour = "failed" if has_failed else _COLOURS.get(first.name, "other")
+    return Row(startup_time.label(first), ", ".join(details), min(depth, 4), colour, bars, compiles.elapsed(parts))
 
 
-def _details(part: Span, has_ranks: bool) -> Iterator[str]:
+def _details(part: Span) -> Iterator[str]:
     known = part.attributes
     if part.name == span.COMPILE:
         yield shortened(compiles.subject(part))
@@ -72,7 +88,5 @@ def _details(part: Span, has_ranks: bool) -> Iterator[str]:
         yield shortened(shape)
     elif size := known.integer(attr.BATCH_SIZE):
         yield f"batch {size:,}"
-    elif part.name == span.IMPORTS and (process := known.integer(attr.PID)):
+    elif part.name == span.IMPORTS and (process := _process(part)):
         yield f"process {process}"
-    if has_ranks and (rank := known.integer(attr.RANK)) is not None:
-        yield f"rank {rank}"

@@ -20,7 +20,8 @@ function duration(seconds) {
 const moment = (seconds) => `${seconds.toLocaleString("en", { maximumFractionDigits: 3 })} s`;
 const seriesVariable = (index) => (data.hasRest && index === 0 ? "rest" : `series-${index % 10}`);
 
-function drawMarks(plot) {
+// Bands go under the data, so that they do not tint it. Lines and flags go over it.
+function drawMarks(plot, isUnderData) {
   const { ctx, bbox } = plot, pixel = devicePixelRatio;
   ctx.save();
   ctx.beginPath();
@@ -33,9 +34,10 @@ function drawMarks(plot) {
     for (const mark of marks) {
       const left = plot.valToPos(mark.start, "x", true);
       const width = Math.max(pixel, plot.valToPos(mark.end, "x", true) - left);
-      ctx.globalAlpha = isCrowded ? 0.12 : kind === "preemption" ? 0.75 : 0.2;
-      ctx.fillRect(left, bbox.top, width, bbox.height);
+      ctx.globalAlpha = isCrowded ? 0.12 : kind === "preemption" ? 0.8 : 0.2;
+      if (isUnderData !== (kind === "preemption")) ctx.fillRect(left, bbox.top, width, bbox.height);
       ctx.globalAlpha = 1;
+      if (isUnderData) continue;
       if (kind === "preemption") {
         const half = (isCrowded ? 2 : 4.5) * pixel, tip = left + pixel / 2;
         ctx.fill(new Path2D(`M${tip} ${bbox.top} l${-half} ${-1.7 * half} h${2 * half} z`));
@@ -86,7 +88,7 @@ function addPlot(element, columns, { height, series, scale, axis, describe, afte
   const plot = new uPlot({
     width: element.clientWidth,
     height,
-    padding: [12, 16, 0, 0],
+    padding: [12, 26, 0, 0],
     legend: { show: false },
     cursor: { y: false, points: { show: false }, sync: { key: "time" }, bind: { dblclick: () => resetZoom } },
     scales: { x: { time: false, min: 0, max: data.length, range: (_, min, max) => [min, max] }, y: scale },
@@ -95,7 +97,11 @@ function addPlot(element, columns, { height, series, scale, axis, describe, afte
       { ...look, size: 56, space: 24, ...axis },
     ],
     series: [{}, ...series],
-    hooks: { draw: [drawMarks, afterDraw], setCursor: [(self) => showTooltip(self, describe)] },
+    hooks: {
+      drawAxes: [(self) => drawMarks(self, true)],
+      draw: [(self) => drawMarks(self, false), afterDraw],
+      setCursor: [(self) => showTooltip(self, describe)],
+    },
   }, columns, element);
   plot.over.addEventListener("mouseleave", () => { tooltip.hidden = true; });
   plots.push(plot);
