@@ -24,6 +24,6 @@ for step in range(500 * int(sys.argv[1])):
             engine.set_blocks(name, device=range(slot * 16, slot * 16 + (PROMPT + step - first) // BLOCK + 1))
     with engine.step(prefill=prefill, decode=decode):
         pass
-    for slot, (name, first) in list(slots.items()):
+    for slot, (_, first) in list(slots.items()):
         if step - first + 1 == OUTPUT:
             engine.finish_request(slots.pop(slot)[0])

@@ -16,12 +16,11 @@ def run_round(batch, seconds):
 
     for tokens in rounds.first_lengths(batch):
         add(tokens)
-    meter, tokens = rounds.Meter(seconds), 0
-    for output in manager:
+    meter = rounds.Meter(seconds)
+    for tokens, output in enumerate(manager, 1):
         if output.request_id in live and output.is_finished():
             live.remove(output.request_id)
             add(rounds.OUTPUT_TOKENS)
-        tokens += 1
         if tokens % batch == 0 and not meter.goes_on(batch):
             break
     for name in live:
