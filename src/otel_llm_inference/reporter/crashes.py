@@ -54,7 +54,7 @@ class Crashes:
         if step is not None:
             cause += f" in step {step.scheduled.number}, with a batch of {step.scheduled.size or 'unknown size'}"
             links.append(ids.of_step(engine.key, step.scheduled.number))
-        steps.crashed((error_type, cause), time)
+        steps.crashed(step, (error_type, cause), time)
         if kept := self._witness and self._witness.keep("crash", cause):
             attributes[attr.BLACKBOX_PATH] = str(kept)
         self._spans.send(span.CRASH, ids.new_trace(), None, time, time, attributes, (error_type, cause), links)

@@ -90,7 +90,7 @@ class Stalls:
         logger.warning("the stall is over, after %.0f s", (time - stall.since) / 1e9)
 
     def _describe_step(self, step: Step) -> tuple[dict[str, AttributeValue], str]:
-        step.has_stalled = True
+        step.incident = "stall"
         known, missing = self._serving.describe(step), self._serving.ranks_in(step)
         what = f"step {step.scheduled.number} with a batch of {step.scheduled.size or 'unknown size'} has not ended"
         return known, f"{what} (ranks not returned: {', '.join(map(str, missing))})" if missing else what

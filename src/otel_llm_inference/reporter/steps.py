@@ -33,7 +33,7 @@ class Step:
     end: int = 0
     error: Sequence[str] | None = None
     compiles: int = 0
-    has_stalled: bool = False
+    incident: str | None = None  # stall or crash
     returned: dict[int, int] = field(default_factory=dict)  # rank -> its time
     wait: CompileWait | None = None
     buckets: Sequence[facts.BucketUse] = ()
@@ -188,13 +188,15 @@ class Steps:
     def forget_batch(self) -> None:
         self.batch, self._requests = {}, ()
 
-    def crashed(self, error: Sequence[str], time: int) -> None:
-        """Send the last steps that sampling left out, and close those in flight as errors."""
+    def crashed(self, fatal: Step | None, error: Sequence[str], time: int) -> None:
+        """Send the last steps that sampling left out, and close the fatal one and any after it as errors."""
         self.stop_waiting_for_ranks()
         while self._unsent and self.sends_spans:
             self._send(*self._unsent.popleft(), "crash")
         for number, step in list(self.in_flight.items()):
-            step.error, step.end = error, time
+            if fatal is not None and number >= fatal.scheduled.number:
+                step.error, step.end = error, time
+            step.incident = "crash"
             self._finish(self.in_flight.pop(number), time)
 
     def close(self, time: int) -> None:
@@ -245,8 +247,8 @@ class Steps:
             return None
         scheduled = step.scheduled
         is_outlier = self._outliers.includes(step.tokens or scheduled.size or 0, duration)
-        if step.compiles or step.has_stalled:  # never capped, since other spans point to it
-            return "error" if step.error else "compile" if step.compiles else "stall"
+        if step.compiles or step.incident:  # never capped, since other spans point to it
+            return "error" if step.error else "compile" if step.compiles else step.incident
         preempted = self._preemptions and self._preemptions[0].fact.step <= scheduled.number
         telling = "error" if step.error else "preemption" if preempted else "outlier" if is_outlier else None
         if self._mode == "all":
