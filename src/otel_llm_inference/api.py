@@ -1,6 +1,6 @@
 """For engines that have no adapter. With instrumentation off, every call here does nothing.
 
-Nothing here raises: a mistake in the arguments is logged once, with its cause.
+Nothing here raises: each call's first mistake is logged, with its cause, and later calls go on working.
 """
 
 import os
@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from otel_llm_inference import launch
-from otel_llm_inference.engines.custom import CustomEngine
+from otel_llm_inference.engines.custom import CustomEngine, warn_once
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.probes import place, startup
@@ -22,6 +22,19 @@ _NONE: Mapping[str, int] = MappingProxyType({})
 _UNLOCKED = nullcontext()
 
 
+def _forgiving(name: str, work: Callable[[], object]) -> bool:
+    """Whether the work was done. A guard stops what keeps failing, and a caller's mistakes must not count to that."""
+
+    def attempt() -> bool:
+        try:
+            return work() is None
+        except (TypeError, ValueError) as mistake:
+            warn_once(name, mistake)
+            return False
+
+    return bool(guard(f"api.{name}").run(attempt))
+
+
 @contextmanager
 def _watching(name: str, reader: Callable[[Call], Around], lock: AbstractContextManager[Any]) -> Iterator[None]:
     if not launch.is_on():
@@ -30,7 +43,7 @@ def _watching(name: str, reader: Callable[[Call], Around], lock: AbstractContext
     call = Call(None, (), {}, {})
     rest = reader(call)
     with lock:
-        is_watched = guard(name).run(next, rest, call) is None
+        is_watched = _forgiving(name, lambda: next(rest, call))
     try:
         yield
     except BaseException as error:
@@ -39,7 +52,7 @@ def _watching(name: str, reader: Callable[[Call], Around], lock: AbstractContext
     finally:
         if is_watched:
             with lock:
-                guard(name).run(next, rest, None)
+                _forgiving(name, lambda: next(rest, None))
         call.error = None
 
 
@@ -58,7 +71,7 @@ def _warm_up(call: Call, engine: CustomEngine | None) -> Around:
 
 def warmup() -> AbstractContextManager[None]:
     """Mark a plain torch program's warm-up. Compiles inside are `warmup`, and later ones are `serving`."""
-    return _watching("api.warmup", lambda call: _warm_up(call, None), _UNLOCKED)
+    return _watching("warmup", lambda call: _warm_up(call, None), _UNLOCKED)
 
 
 def warmup_phase(
@@ -73,17 +86,17 @@ def warmup_phase(
         if phase not in (allowed := registry.ATTRIBUTES[attr.PHASE].values):
             raise ValueError(f"the phase {phase!r} is not one of {', '.join(allowed)}")
         if place.current.get().task is None:
-            raise ValueError("warmup_phase() belongs inside warmup() or Engine.warmup()")
+            raise ValueError("it belongs inside warmup() or Engine.warmup()")
         yield from phases.around(call, phase, batch_size, tokens)
 
-    return _watching("api.warmup_phase", reader, _UNLOCKED)
+    return _watching("warmup_phase", reader, _UNLOCKED)
 
 
 class Engine:
-    """One scheduler and its KV cache. Any thread may call it; steps run one at a time.
+    """One scheduler and its KV cache. Any thread may call it, but its steps must not overlap.
 
-    Its start-up lasts until its first warm-up ends, or until its first request. In a forked child it
-    is a new engine, with the same KV cache size and no requests.
+    Its start-up lasts until its first warm-up ends, or until its first request. A copy of it, or the one
+    in a child process, is a new engine, with the same KV cache size and no requests.
     """
 
     def __init__(self, name: str, *, model: str, version: str = "") -> None:
@@ -94,9 +107,12 @@ class Engine:
         self._lock = threading.RLock()
         self._tell("engine", CustomEngine.start)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pid": 0, "_books": None, "_lock": None}
+
     def warmup(self) -> AbstractContextManager[None]:
-        """Compiles inside are `warmup`. It may be entered again later."""
-        return _watching("api.warmup", lambda call: _warm_up(call, self._open()), _UNLOCKED)
+        """Compiles inside are `warmup`, and requests added inside are not reported. It may be entered again."""
+        return _watching("warmup", lambda call: _warm_up(call, self._open()), _UNLOCKED)
 
     def set_kv_cache(self, *, blocks: int, block_size: int, block_bytes: int, host_blocks: int = 0) -> None:
         """Declare the pools. `block_size` is in tokens; `host_blocks` is the room for swapped blocks."""
@@ -126,17 +142,17 @@ class Engine:
 
         `prefill` gives the prompt tokens that each request computes in it, and `cached` those that a request
         joining the batch found in a prefix cache. Each request in `decode` gets one token, as does each
-        whose prefill ends here. Finish requests after the block.
+        whose prefill ends here. A request that is finished inside the block ends with it.
         """
 
         def reader(call: Call) -> Around:
             yield from self._open().step(call, prefill, decode, cached)
 
-        return _watching("api.step", reader, self._own_lock())
+        return _watching("step", reader, self._own_lock())
 
     def _own_lock(self) -> AbstractContextManager[Any]:
         if self._pid != os.getpid():
-            self._pid, self._books, self._lock = os.getpid(), None, threading.RLock()
+            self._books, self._lock, self._pid = None, threading.RLock(), os.getpid()
         return self._lock
 
     def _open(self) -> CustomEngine:
@@ -150,4 +166,4 @@ class Engine:
     def _tell(self, name: str, action: Callable[..., None], *arguments: object) -> None:
         if launch.is_on():
             with self._own_lock():
-                guard(f"api.{name}").run(lambda: action(self._open(), *arguments))
+                _forgiving(name, lambda: action(self._open(), *arguments))

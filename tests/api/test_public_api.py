@@ -32,6 +32,40 @@ try:
 except OverflowError:
     engine.finish_request("recomputed", reason="error")
 """
+UNTIDY = """
+import copy, pickle
+from otel_llm_inference import Engine
+
+class Scalar:  # as a tensor's element is: no int, and equal to nothing else
+    def __init__(self, value): self.value = value
+    def __index__(self): return self.value
+    def __lt__(self, other): return self.value < other
+
+class Table(list):
+    def tolist(self): return [each.value for each in self]
+
+engine = Engine("toy", model="m")
+engine.set_kv_cache(blocks=Scalar(8), block_size=4, block_bytes=Scalar(10))
+with engine.warmup():
+    engine.add_request("dummy", prompt_tokens=4)
+    engine.set_blocks("dummy", device=[0])
+    with engine.step(prefill={"dummy": 4}): pass
+    engine.finish_request("dummy")
+for _ in range(5):
+    engine.finish_request("gone")
+for id in "early", "late":
+    engine.add_request(id, prompt_tokens=4)
+    engine.set_blocks(id, device=Table([Scalar(0)]))
+with engine.step(prefill={"early": Scalar(4), "late": 4}):
+    engine.finish_request("early")
+for _ in range(5):
+    with engine.step(decode=["early", "late"]): pass
+engine.finish_request("late")
+copied = pickle.loads(pickle.dumps(copy.deepcopy(engine)))
+copied.add_request("copied", prompt_tokens=1)
+copied.finish_request("copied")
+"""
+OVERLAP = "with engine.step(prefill={'a': 1}), engine.step(prefill={'a': 1}): pass"
 ADAPTER = """
 import wrapt
 from otel_llm_inference import Engine
@@ -103,6 +137,20 @@ def test_sharing_swapping_recomputing_and_failing(tmp_path):
     assert telemetry.span("step", {"error.type": "OverflowError"})["step.number"] == 4
 
 
+def test_an_untidy_engine_keeps_exact_figures(tmp_path):
+    run = run_script(tmp_path, UNTIDY, healthy=False)
+    seen, requests = run.telemetry, {span["request.id"]: span for span in run.telemetry.spans("request")}
+    outputs = {id: span["gen_ai.usage.output_tokens"] for id, span in requests.items()}
+    assert outputs == {"early": 1, "late": 6, "copied": 0}
+    assert seen.samples("step.duration") == 6
+    assert seen.total("step.tokens", {"phase": "prefill"}) == 8
+    assert requests["late"]["request.shared_blocks.peak"] == 1
+    assert requests["late"]["engine.index"] != requests["copied"]["engine.index"]
+    assert seen.span("startup").end >= seen.span("warmup").end
+    assert re.findall(r"WARNING .*] (\w+)\(\)", run.output) == ["finish_request", "step"]
+    assert {point["hook.state"] for point in seen.points("hook.status")} == {"active"}
+
+
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
@@ -116,6 +164,13 @@ def test_a_mistake_is_logged_once_and_raises_nothing(tmp_path, mistake, cause):
     script = f"from otel_llm_inference import *\nengine = Engine('toy', model='m')\n{mistake}\n{mistake}\n"
     [message] = run_script(tmp_path, script, healthy=False).log
     assert cause in message
+
+
+def test_steps_that_overlap_are_a_mistake(tmp_path):
+    script = "from otel_llm_inference import *\nengine = Engine('toy', model='m')\n"
+    script += "engine.add_request('a', prompt_tokens=2)\n" + OVERLAP
+    [message] = run_script(tmp_path, script, healthy=False).log
+    assert "the step before has not ended" in message
 
 
 def test_an_outside_package_registers_adapters_and_a_broken_one_fails_alone(tmp_path):

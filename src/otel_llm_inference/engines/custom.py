@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from otel_llm_inference import launch
 from otel_llm_inference.facts import BlockSized, EngineSeen, RequestAnswered, RequestReceived
+from otel_llm_inference.log import logger, printable
 from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.probes import compiles, input_dump, startup, warmup
 from otel_llm_inference.probes.execution import WorkerSteps
@@ -16,11 +17,28 @@ from otel_llm_inference.probes.place import Place
 from otel_llm_inference.probes.scheduling import SchedulerProbe
 from otel_llm_inference.schema import attr, span
 
+_warned: set[str] = set()
+
+
+def warn_once(call: str, cause: object) -> None:
+    if call not in _warned:
+        _warned.add(call)
+        logger.warning("%s(): %s. Further mistakes in this call are not logged.", call, printable(str(cause)))
+
 
 def _count(name: str, value: int) -> int:
     if not hasattr(value, "__index__") or value < 0:
         raise ValueError(f"{name} must be a whole number, 0 or more, not {value!r}")
     return int(value)
+
+
+def _numbers(blocks: Iterable[int]) -> set[int]:
+    """A tensor's elements would each hash as a new block."""
+    return set(blocks.tolist() if hasattr(blocks, "tolist") else blocks)
+
+
+def _unknown(id: str) -> str:
+    return f"request {id!r:.200} was not added, or has finished"
 
 
 class CustomEngine:
@@ -36,6 +54,9 @@ class CustomEngine:
         self._generated: Counter[str] = Counter()
         self._waiting: set[str] = set()
         self._swapped: set[str] = set()
+        self._rehearsed: set[str] = set()  # added inside warm-up, so no requests
+        self._batch: list[str] = []  # of the open step
+        self._ending: dict[str, str] = {}  # finished inside that step, with the reason
         self._limits: dict[str, int] = {}
         self._ledgers = {"device": BlockLedger(), "host": BlockLedger()}
         self._to_host = self._to_device = 0
@@ -51,12 +72,11 @@ class CustomEngine:
             startup.end(self.key, error)
 
     def set_kv_cache(self, blocks: int, block_size: int, block_bytes: int, host_blocks: int) -> None:
-        self._limits = {"device": _count("blocks", blocks)}
-        if _count("host_blocks", host_blocks):
-            self._limits["host"] = host_blocks
-        launch.describe(BlockSized(self.key, _count("block_bytes", block_bytes)))
+        blocks, host_blocks = _count("blocks", blocks), _count("host_blocks", host_blocks)
+        size, block_bytes = _count("block_size", block_size), _count("block_bytes", block_bytes)
+        self._limits = {"device": blocks, "host": host_blocks} if host_blocks else {"device": blocks}
+        launch.describe(BlockSized(self.key, block_bytes))
         with startup.task(span.KV_CACHE_INIT, self.key, None) as task:
-            size = _count("block_size", block_size)
             warmup.note_layout(task, warmup.Layout(blocks, size, 1, blocks * block_bytes, (), "spec"))
             if host_blocks:
                 task.attributes[attr.HOST_BLOCKS] = host_blocks
@@ -66,6 +86,10 @@ class CustomEngine:
         if not isinstance(id, str) or id in self._prompts:
             raise ValueError(f"a request's id must be a string that no live request has, not {id!r:.200}")
         most = None if max_tokens is None else _count("max_tokens", max_tokens)
+        if warmup.open_task() is not None:
+            self._rehearsed.add(id)
+            return
+        self._rehearsed.discard(id)
         self.ready()
         self._prompts[id] = _count("prompt_tokens", prompt_tokens)
         self._waiting.add(id)
@@ -74,8 +98,9 @@ class CustomEngine:
         self._report()
 
     def set_blocks(self, id: str, device: Iterable[int], host: Iterable[int]) -> None:
-        self._require_live([id])
-        held = {"device": set(device), "host": set(host)}
+        if not self._is_reported(id):
+            return
+        held = {"device": _numbers(device), "host": _numbers(host)}
         for tier, blocks in held.items():
             if blocks and tier not in self._limits:
                 raise ValueError(f"set_kv_cache() has declared no {tier} blocks")
@@ -87,17 +112,28 @@ class CustomEngine:
         self._report()
 
     def preempt_request(self, id: str, swap: bool) -> None:
-        self._require_live([id])
+        if not self._is_reported(id):
+            return
         held = {request: len(blocks) for request, blocks in self._ledgers["device"].held.items()}
         self._probe.preempted(id, "swap" if swap else "recompute", self._computed(id), held)
         self._ledgers["device"].release(id)
-        (self._swapped if swap else self._waiting).add(id)
-        if not swap:
+        if swap and id not in self._waiting:
+            self._swapped.add(id)
+        else:
+            self._swapped.discard(id)
+            self._waiting.add(id)
             self._prefilled.pop(id, None)
         self._report()
 
     def finish_request(self, id: str, reason: str) -> None:
-        self._require_live([id])
+        if not self._is_reported(id):
+            self._rehearsed.remove(id)
+        elif id in self._batch:
+            self._ending.setdefault(id, reason)
+        else:
+            self._finish(id, reason)
+
+    def _finish(self, id: str, reason: str) -> None:
         ending = str(reason)[:100], self._generated[id]
         computed = self._computed(id)
         for ledger in self._ledgers.values():
@@ -115,21 +151,29 @@ class CustomEngine:
         self, call: Call, prefill: Mapping[str, int], decode: Collection[str], cached: Mapping[str, int]
     ) -> Around:
         decoding = list(decode)
-        batch = [*prefill, *decoding]
-        self._require_live(batch)
-        if not batch:
+        prefill = {id: _count("prefill", tokens) for id, tokens in prefill.items()}
+        cached = {id: _count("cached", tokens) for id, tokens in cached.items()}
+        if unknown := {*prefill, *decoding}.difference(self._prompts):  # the others still make progress
+            if (mistaken := unknown - self._rehearsed) and warmup.open_task() is None:
+                warn_once("step", _unknown(mistaken.pop()))
+            prefill = {id: tokens for id, tokens in prefill.items() if id not in unknown}
+            decoding = [id for id in decoding if id not in unknown]
+        if not (batch := [*prefill, *decoding]):
             return
+        if self._batch:
+            warn_once("step", "the step before has not ended, so the times of both are wrong")
+        self._batch = batch
         self.ready()
         if self._probe.resynchronise(self._prompts):
             self._ledgers["device"].changed_requests.update(self._prompts)
         for id in self._waiting.intersection(batch) if self._waiting else ():
             self._waiting.remove(id)
-            self._prefilled[id] = _count("cached", cached.get(id, 0))
+            self._prefilled[id] = cached.get(id, 0)
             self._probe.admitted(id, self._prefilled[id])
         for id in self._swapped.intersection(batch) if self._swapped else ():
             self._swapped.remove(id)
             self._probe.admitted(id, self._computed(id))
-        receivers = [id for id, tokens in prefill.items() if self._advance(id, _count("prefill", tokens))] + decoding
+        receivers = [id for id, tokens in prefill.items() if self._advance(id, tokens)] + decoding
         self._probe.step_scheduled(batch, sum(prefill.values()), len(decoding))
         self._report()
         self._steps.begin()
@@ -137,6 +181,9 @@ class CustomEngine:
         receivers = receivers if call.error is None else []
         self._generated.update(receivers)
         self._probe.step_completed(receivers, len(receivers))
+        self._batch = []
+        while self._ending:
+            self._finish(*self._ending.popitem())
 
     def _advance(self, id: str, tokens: int) -> bool:
         """Return whether these tokens end the request's prefill, so that it gets a token."""
@@ -151,9 +198,10 @@ class CustomEngine:
             return 0
         return self._prefilled.get(id, self._prompts[id] + self._generated[id] - 1)
 
-    def _require_live(self, ids: Iterable[str]) -> None:
-        if unknown := set(ids).difference(self._prompts):
-            raise ValueError(f"request {unknown.pop()!r:.200} was not added, or has finished")
+    def _is_reported(self, id: str) -> bool:
+        if id not in self._prompts and id not in self._rehearsed:
+            raise ValueError(_unknown(id))
+        return id in self._prompts
 
     def _report(self) -> None:
         self._report_blocks()
