@@ -1,5 +1,6 @@
 """Real transformers, oldest and newest, through the launcher: a script, and then its own server."""
 
+import hashlib
 import http.client
 import json
 import signal
@@ -7,11 +8,12 @@ from contextlib import suppress
 
 import pytest
 
-from harness.launching import PROGRAMS, Launch, free_port
+from harness.launching import CHECKOUT, PROGRAMS, RIG, Launch, free_port, programs_of
 
 pytestmark = pytest.mark.engine
-OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "OMP_NUM_THREADS": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "USE_HUB_KERNELS": "0", "OMP_NUM_THREADS": "1"}
 TRACE = "ab" * 16
+PROGRAM = PROGRAMS / "transformers_offline.py"
 
 
 @pytest.fixture(scope="module", params=["transformers", "transformers-oldest"])
@@ -20,8 +22,17 @@ def environment(request):
 
 
 def run_program(folder, environment, launcher):
-    command = ["python", PROGRAMS / "transformers_offline.py"]
-    return Launch(folder, command, environment, OFFLINE, launcher).finish()
+    return Launch(folder, ["python", PROGRAM], environment, OFFLINE, launcher).finish()
+
+
+def check_against_uninstrumented(result, folder, environment):
+    """That run has none of our code in it, so its result is kept until its program or packages change."""
+    inputs = PROGRAM, RIG / "rig_transformers.py", CHECKOUT / f"requirements/{environment}.txt"
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
+    kept = programs_of(environment).parent / f"uninstrumented-{digest[:16]}.json"
+    if not kept.exists() or kept.read_text() != json.dumps(result):
+        kept.write_text(json.dumps(run_program(folder, environment, launcher=False).result))
+    assert result == json.loads(kept.read_text())
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +41,7 @@ def run(environment, tmp_path_factory):
 
 
 def test_tokens_graphs_and_recompiles_equal_an_uninstrumented_run(run, environment, tmp_path):
-    assert run.result == run_program(tmp_path, environment, launcher=False).result
+    check_against_uninstrumented(run.result, tmp_path, environment)
     assert set(run.result["graphs"]) == {"batching", "generate", "beams"}
 
 
@@ -73,11 +84,11 @@ def test_requests_join_their_callers_trace_and_swaps_differ_from_resets(run):
     assert seen.span("request", {"request.id": reset["request.id"]})["request.recomputed_tokens"] > 0
 
 
-def ask(port, id, **body):
+def ask(port, id, path="chat/completions", **body):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
     headers = {"x-request-id": id, "traceparent": f"00-{TRACE}-{'cd' * 8}-01", "content-type": "application/json"}
-    body = {"model": "tiny", "messages": [{"role": "user", "content": "w3 w4 w5"}], "max_tokens": 4, **body}
-    connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
+    chat = {} if "prompt" in body else {"messages": [{"role": "user", "content": "w3 w4 w5"}]}
+    connection.request("POST", f"/v1/{path}", json.dumps({"model": "tiny", "max_tokens": 4, **chat, **body}), headers)
     response = connection.getresponse()
     assert response.status == 200, response.read()
     return response.read()
@@ -103,7 +114,8 @@ def test_the_server_passes_on_the_clients_id_and_trace(run, environment, tmp_pat
         server.wait_for(lambda: is_up(port), "the server")
         usage = json.loads(ask(port, "whole"))["usage"]
         ask(port, "streamed", stream=True)
-        server.wait_for(lambda: len(server.telemetry.spans("request")) == 2, "the requests' spans")
+        ask(port, "completed", "completions", prompt="w3 w4")
+        server.wait_for(lambda: len(server.telemetry.spans("request")) == 3, "the requests' spans")
         server.process.send_signal(signal.SIGTERM)
         server.finish(server.process.wait(60))
     seen = server.telemetry
@@ -114,6 +126,9 @@ def test_the_server_passes_on_the_clients_id_and_trace(run, environment, tmp_pat
         assert request["gen_ai.usage.output_tokens"] == usage["completion_tokens"]
         assert [len(seen.children(request, f"request.{part}")) for part in ("queue", "prefill", "decode")] == [1, 1, 1]
         assert request.get("request.device_blocks.peak") == (1 if flags else None)
+    operations = {each["gen_ai.response.id"]: each["gen_ai.operation.name"] for each in seen.spans("request")}
+    assert operations == {"whole": "chat", "streamed": "chat", "completed": "text_completion"}
+    assert seen.samples("gen_ai.server.time_to_first_token", {"gen_ai.operation.name": "chat"}) == 2
     assert seen.span("startup").error is None
     assert seen.span("model.load").parent_id == seen.span("startup").id
     assert {point.get("engine.index", 0) for point in seen.exports[-1]} == {0}

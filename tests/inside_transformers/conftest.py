@@ -26,6 +26,7 @@ from otel_llm_inference.reporter.translator import Translator
 from otel_llm_inference.settings import Settings
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "rig"))
+gc.disable()  # while the tests import torch
 
 
 class Reporter:
@@ -56,6 +57,7 @@ class Reporter:
 def _quick_collections():
     """The engine collects garbage whenever it stops, which takes half a second with torch's objects in it."""
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture

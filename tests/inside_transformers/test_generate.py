@@ -9,7 +9,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from rig_transformers import prompts, tiny_model
-from transformers import AutoModelForSeq2SeqLM, DynamicCache, StoppingCriteria, T5Config
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    DynamicCache,
+    StoppingCriteria,
+    T5Config,
+)
 
 import otel_llm_inference
 from otel_llm_inference.engines.transformers import cache_bytes, sequences
@@ -91,6 +98,30 @@ def test_a_stopping_criterion_of_the_users_ends_one_row(reporter):
         for each in by_row(reporter.read())
     ]
     assert endings == [(3, "stop"), (6, "length")]
+
+
+@pytest.mark.parametrize("calls_the_mixin", [False, True])
+def test_a_model_that_prepares_its_own_inputs_has_one_step_for_each_pass(reporter, calls_the_mixin):
+    config = AutoConfig.for_model("openai-gpt", vocab_size=64, n_embd=8, n_layer=1, n_head=2)
+    model, calls = tiny_model() if calls_the_mixin else AutoModelForCausalLM.from_config(config).eval(), []
+
+    class Overriding(type(model)):
+        def prepare_inputs_for_generation(self, *args, **kwargs):
+            return super().prepare_inputs_for_generation(*args, **kwargs)
+
+    if calls_the_mixin:
+        model.__class__ = Overriding
+    model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs["input_ids"].numel()), with_kwargs=True)
+    model.generate(torch.tensor(prompts(1, 5)), max_new_tokens=3)
+    seen = reporter.read()
+    assert [step["batch.tokens"] for step in seen.spans("step")] == calls
+    assert (len(calls), seen.samples("gen_ai.server.time_to_first_token")) == (3, 1)
+
+
+def test_a_mask_of_floats_gives_whole_and_exact_counts(reporter):
+    ids = torch.tensor([[0, *prompts(1, 301)[0]]])
+    tiny_model().generate(ids, attention_mask=(ids != 0).bfloat16(), max_new_tokens=1)
+    assert repr(reporter.read().span("request")["gen_ai.usage.input_tokens"]) == "301"
 
 
 def test_a_cache_from_an_earlier_turn_counts_as_cached(reporter):
@@ -193,11 +224,13 @@ def test_offloaded_layers_are_on_the_host():
 def test_an_accelerators_tensors_are_waited_for_on_another_thread():
     """A stand-in for a device tensor, and for its stream's event."""
     copied, results, done = threading.Event(), [], threading.Event()
-    tensor = SimpleNamespace(is_cpu=False, device="cuda", to=lambda device, non_blocking: torch.tensor([non_blocking]))
+    device = torch.device("cuda:3")
+    tensor = SimpleNamespace(is_cpu=False, device=device, to=lambda device, non_blocking: torch.tensor([non_blocking]))
     stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=copied.wait))
-    with patch("torch.accelerator.current_stream", lambda device: stream):
+    with patch("torch.accelerator.current_stream", lambda device: stream), patch("torch.cuda.set_device") as choose:
         sequences.when_on_host([tensor, None], lambda values: (results.append(values), done.set()))
-    assert results == []
-    copied.set()
-    assert done.wait(60)
+        assert results == []
+        copied.set()
+        assert done.wait(60)
+    choose.assert_called_once_with(device)
     assert results == [[[True], None]]

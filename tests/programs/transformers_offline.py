@@ -1,5 +1,6 @@
 """Compiled continuous batching that swaps, then a compiled `generate()`. It leaves its model for a server to load."""
 
+import gc
 import json
 import sys
 from collections import Counter
@@ -32,6 +33,7 @@ def save():
     tiny_model(layers=1).save_pretrained("tiny")
 
 
+gc.freeze()  # the engine and Dynamo collect garbage, and torch's objects make that slow
 save()
 model = AutoModelForCausalLM.from_pretrained("tiny")
 # The engine's compiled step stays, but the model is left out of it: tracing that takes 20 graph breaks and 10 s.

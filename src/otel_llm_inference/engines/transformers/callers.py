@@ -14,9 +14,10 @@ class Caller(NamedTuple):
     arrival: int
     trace_headers: Mapping[str, str] | None
     announced_as: str | None = None  # the id under which another process has told of the request
+    operation: str | None = None  # the scheduler cannot tell a chat from a completion
 
     def asks_for(self, engine: str, request: str) -> RequestReceived:
-        return RequestReceived(engine, request, self.client_id, self.arrival, self.trace_headers)
+        return RequestReceived(engine, request, self.client_id, self.arrival, self.trace_headers, self.operation)
 
 
 from_server: ContextVar[Caller | None] = ContextVar("otel_llm_inference.transformers.caller", default=None)

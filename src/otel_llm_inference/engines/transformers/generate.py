@@ -6,6 +6,7 @@ from functools import partial
 from otel_llm_inference.engines.transformers import callers
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.generation import Generation
+from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import place
 
@@ -32,6 +33,7 @@ def _decode(call: Call, has_beams: bool) -> Around:
     invocation = _invocation.get()
     if invocation is None or invocation.caller is None or invocation.generation is not None:
         return
+    _follow_own_inputs(call.instance)
     generation = invocation.generation = Generation(call.instance, call, invocation.caller, has_beams)
     if invocation.caller.announced_as is not None:
         callers.from_server.set(None)  # any further call for the same request is a request of its own
@@ -47,9 +49,16 @@ def _running() -> Generation | None:
 
 def _prepare_inputs(call: Call) -> Around:
     if (generation := _running()) and call.instance is generation.model:
+        before = generation.passes
         yield
-        if call.error is None:
+        if call.error is None and generation.passes == before:
             generation.inputs_ready(call.result)
+
+
+def _follow_own_inputs(model: object) -> None:
+    """Some models, and much remote code, prepare their inputs without calling the mixin."""
+    if sum(_OWN_INPUTS.target in vars(each) for each in type(model).__mro__) > 1:
+        patcher.apply_to_class_of(model, [_OWN_INPUTS])
 
 
 def _judge(call: Call) -> Around:
@@ -65,6 +74,7 @@ def _next_turn(call: Call) -> None:
 
 
 _MIXIN = "transformers.generation.utils:GenerationMixin"
+_OWN_INPUTS = Hook("transformers.generate.inputs", "prepare_inputs_for_generation", _prepare_inputs)
 _NEEDS = ("input_ids", "stopping_criteria", "generation_config")
 HOOKS = [
     Hook("transformers.generate", f"{_MIXIN}.generate", _generate),

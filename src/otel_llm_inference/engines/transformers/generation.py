@@ -52,7 +52,8 @@ class Generation:
         self._verdicts: list[Any] = []
         self._latest = input_ids
         self._token_times: list[int] = []
-        self._has_sampled = self._is_admitted = False
+        self._has_sampled = False
+        self.passes = 0
         self._step: tuple[Call, Iterator[None]] | None = None
         count = self._rows // self._beams * config.num_return_sequences if self._beams else self._rows
         self._lane = borrow_lane(model)
@@ -82,8 +83,8 @@ class Generation:
         if probe.resynchronise(self._requests):
             probe.queues(len(self._requests), 0)
         probe.skip_to(next(lane.step_numbers))
-        if not self._is_admitted:
-            self._is_admitted = True
+        self.passes += 1
+        if self.passes == 1:
             sees_whole_prompt = self._config.prefill_chunk_size is None and not self.model.config.is_encoder_decoder
             for request in self._requests:
                 probe.admitted(request, max(0, self._width - length) if sees_whole_prompt else 0)
@@ -143,7 +144,7 @@ class Generation:
         return [
             whole[: len(self._requests), self._start :],
             sys.modules["torch"].stack(self._verdicts, dim=1) if self._verdicts else None,
-            None if self._mask is None else self._mask.sum(dim=1),
+            None if self._mask is None else self._mask.count_nonzero(dim=1),  # a mask may be of floats
             self._config._eos_token_tensor,
             self._config._pad_token_tensor,
         ]

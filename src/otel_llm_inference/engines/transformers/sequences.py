@@ -26,14 +26,17 @@ def when_on_host(tensors: list[Any], then: Callable[[list[Any] | None], None]) -
         threading.Thread(target=lambda: _guard.run(then, _guard.run(_read, *started)), name="otel-tokens").start()
 
 
-def _start_copies(tensors: list[Any]) -> tuple[list[Any], list[Any]]:
+def _start_copies(tensors: list[Any]) -> tuple[list[Any], dict[Any, Any]]:
     devices = {each.device for each in tensors if each is not None and not each.is_cpu}
     copies = [None if each is None else each.to("cpu", non_blocking=True) for each in tensors]
-    return copies, [sys.modules["torch"].accelerator.current_stream(device).record_event() for device in devices]
+    stream_of = sys.modules["torch"].accelerator.current_stream
+    return copies, {device: stream_of(device).record_event() for device in devices}
 
 
-def _read(copies: list[Any], events: list[Any]) -> list[Any]:
-    for event in events:
+def _read(copies: list[Any], events: dict[Any, Any]) -> list[Any]:
+    for device, event in events.items():
+        if device.type == "cuda":  # a new thread is on GPU 0, where freeing the event could open a context
+            sys.modules["torch"].cuda.set_device(device)
         event.synchronize()
     return [None if each is None else each.tolist() for each in copies]
 

@@ -42,7 +42,8 @@ def _route(call: Call) -> None:
         if id is not None and scope["path"].endswith("/responses"):
             id = f"resp_{id}"
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        callers.from_server.set(Caller(id, time.monotonic_ns(), front_end.caller_context(headers)))
+        operation = "chat" if scope["path"].endswith(("/chat/completions", "/responses")) else None
+        callers.from_server.set(Caller(id, time.monotonic_ns(), front_end.caller_context(headers), None, operation))
 
 
 def _submit(call: Call) -> None:
