@@ -70,6 +70,18 @@ def test_only_what_is_silent_on_this_host_is_warned_of(caplog):
     ]
 
 
+def test_a_front_end_that_stops_excuses_the_killing_of_all_its_engines():
+    translation = Translation()
+    translation.feed(facts.EngineSeen("e.1", ENGINE, "toy", "1", "model", 1))
+    translation.feed(facts.RequestReceived(ENGINE, "a", "a", translation.now, None), pid=1)
+    translation.feed(facts.QueuesChanged(ENGINE, 1, 0), pid=2)
+    translation.feed(facts.QueuesChanged("e.1", 1, 0), pid=3)
+    translation.feed(facts.EngineStopping(ENGINE, None), pid=1)
+    for pid in 2, 3:
+        translation.translator.process_ended(pid, translation.now)
+    assert translation.read().total("crashes") == 0
+
+
 def test_variables_reach_an_actor_without_secrets_and_leave_no_trace(monkeypatch):
     plain = {"OTEL_SERVICE_NAME": "a&b=${HOME}", "_OTEL_LLM_INFERENCE_LAUNCH": "/a", "OTEL_TRACES_SAMPLER": "always_on"}
     secret = {"OTEL_EXPORTER_OTLP_HEADERS": "key=hidden", "OTEL_EXPORTER_OTLP_ENDPOINT": "http://me:hidden@collector"}

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlencode
 # Set only while actors are made, and removed on arrival: vLLM objects to such names as it reads its arguments.
 VARIABLE = "VLLM_OTEL_LLM_INFERENCE"
 _OURS = re.compile(r"_?OTEL_")
-# Ray logs an actor's variables, and shows them on its dashboard.
+# These become part of an actor's runtime environment, which Ray keeps, shows and may log.
 _SECRET_NAME = re.compile(r"HEADERS|TOKEN|SECRET|PASSWORD")
 _SECRET_IN_URL = re.compile(r"://[^/]*@|://.*\?")
 _WITHHELD = "withheld"

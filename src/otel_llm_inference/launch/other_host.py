@@ -39,4 +39,4 @@ def prepare_reporter() -> None:
             os.environ[_RESOURCE] = ",".join(pairs)
     if carried.withheld:
         names = ", ".join(carried.withheld)
-        logger.warning("Set %s on this host too: Ray would log what may be a secret, so it was not passed on.", names)
+        logger.warning("Set %s on this host too: Ray would show what may be a secret, so it was not passed on.", names)

@@ -47,6 +47,9 @@ class Outputs:
         self._last_time, self._last_number = time, fact.number
         self._end_prefills(fact.number, time)
 
+    def request_finished(self, request: str) -> None:
+        self._prefilling.pop(request, None)
+
     def forget_receivers(self) -> None:
         self._receivers.clear()
 

@@ -39,7 +39,7 @@ class RollCall:
         if silent and not is_repeated:
             logger.warning(
                 "No telemetry from %s, on this host. A process that Ray starts needs this package installed, "
-                "`otel_llm_inference` in VLLM_PLUGINS if that is set, and the same user as the engine.",
+                "`otel_llm_inference` in VLLM_PLUGINS if that is set, and the engine's user and journal folder.",
                 ", ".join(silent),
             )
 

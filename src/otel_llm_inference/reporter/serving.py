@@ -99,12 +99,7 @@ class Serving:
 
     def running_step(self) -> Step | None:
         """The step that the engine is in. Asynchronous scheduling has two in flight, and can leave a spare one."""
-        awaited = [
-            step
-            for step in self.steps.in_flight.values()
-            if (not step.returned and self.steps.workers_are_heard)
-            or not self.roster.prompts.keys().isdisjoint(step.requests)
-        ]
+        awaited = list(filter(self._is_awaited, self.steps.in_flight.values()))
         return next((step for step in awaited if self.ranks_in(step)), awaited[0] if awaited else None)
 
     def is_held_up(self, time: int) -> bool:
@@ -145,6 +140,14 @@ class Serving:
         self.cache.keep_only(set())
         self.requests.scheduler_ended(self.engine, time)
 
+    def _is_awaited(self, step: Step) -> bool:
+        if not step.returned and self.steps.workers_are_heard:
+            return True
+        is_resting = self.steps.queues is not None and self.steps.queues.is_resting
+        if is_resting and not (step.returned and self.ranks_in(step)):  # its output is read when the pause ends
+            return False
+        return not self.roster.prompts.keys().isdisjoint(step.requests)
+
     def _request(self, id: str) -> Request | None:
         request = self.requests.live.get(id)
         return request if request is not None and request.queued is not None else None
@@ -158,6 +161,7 @@ class Serving:
 
     def _finished(self, fact: facts.RequestFinished, time: int) -> None:
         request = self._request(fact.request)
+        self._outputs.request_finished(fact.request)
         self.cache.request_finished(fact.request, request.ids if request else None, time)
         if request is not None and request.finished is None:  # an end is told again after a gap
             if fact.request in self.steps.batch and request.first_step is not None:

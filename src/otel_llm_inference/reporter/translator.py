@@ -125,7 +125,11 @@ class Translator:
         self._endings[pid] = self._endings.get(pid) or fact.error_type
 
     def _engine_stopping(self, fact: facts.EngineStopping, time: int, pid: int) -> None:
-        self._crashes.engine_stopping(self._serving[fact.engine], fact.error_type, pid, time)
+        engine = self._engines[fact.engine]
+        is_for_all = pid in engine.front_end_pids and pid != engine.scheduler_pid  # its data-parallel engines too
+        for serving in self._serving.values():
+            if serving.engine is engine or (is_for_all and serving.engine.instance == engine.instance):
+                self._crashes.engine_stopping(serving, fact.error_type, pid, time)
 
     def _look_for_crash(self, pid: int, time: int) -> None:
         ending, preparing = self._endings.pop(pid, KILLED), self._startups.at_work() | self._compiles.at_work()

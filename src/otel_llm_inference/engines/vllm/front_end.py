@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
 from otel_llm_inference.engines.vllm import responses
-from otel_llm_inference.facts import RequestAnswered, RequestReceived
+from otel_llm_inference.facts import EngineStopping, RequestAnswered, RequestReceived
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes.front_end import caller_context, since_wall_time
@@ -128,11 +128,19 @@ def _engine_died(call: Call) -> None:
             front_end.answer(request, "error", error_type=type(call.first).__name__)
 
 
+def _shut_down(call: Call) -> None:
+    """By default the server then kills its cores at once, in the middle of a step or not."""
+    front_end = _front_ends.get(getattr(call.instance, "output_processor", call.instance))
+    if front_end and not call.instance.errored:
+        launch.emit(EngineStopping(front_end.engine, None))
+
+
 _ASK = ("request_id", "params", "trace_headers")
 _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
 HOOKS = [
     Hook("vllm.request.asked", "vllm.v1.engine.llm_engine:LLMEngine.add_request", _asked, _ASK),
     Hook("vllm.request.asked_async", "vllm.v1.engine.async_llm:AsyncLLM.add_request", _asked, _ASK, awaited=True),
+    Hook("vllm.async_shutdown", "vllm.v1.engine.async_llm:AsyncLLM.shutdown", _shut_down),
     Hook("vllm.request.received", f"{_OUTPUTS}.add_request", _received, ("request",)),
     Hook("vllm.request.answered", f"{_OUTPUTS}._update_stats_from_finished", _answered, ("req_state", "finish_reason")),
     Hook("vllm.request.forgotten", f"{_OUTPUTS}._finish_request", _forgotten, ("req_state",), optional=True),

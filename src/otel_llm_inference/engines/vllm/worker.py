@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.engines.vllm import cuda_graphs, executor, identity, layout, runner
 from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import compiles, place, startup, warmup
 from otel_llm_inference.probes.execution import WorkerSteps
@@ -27,6 +28,7 @@ class _Worker:
 
 _workers: WeakKeyDictionary[Any, _Worker] = WeakKeyDictionary()
 _unseen_builds: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # wrapper -> when we joined
+_sample_guard = guard("vllm.worker.sample")  # without that hook, nothing later would end a step
 
 
 def _rank(wrapper: Any) -> int:
@@ -124,7 +126,7 @@ def _execute(call: Call) -> Around:
     known = _workers.get(call.instance.worker)
     if known is not None and (tokens := call.first.total_num_scheduled_tokens):
         known.steps.begin(tokens)
-        yield from known.steps.during(call, is_last=False)
+        yield from known.steps.during(call, is_last=_sample_guard.state in (None, "stopped"))
 
 
 def _execute_in_graph(call: Call) -> Around:
