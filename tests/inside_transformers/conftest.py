@@ -54,7 +54,7 @@ class Reporter:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _quick_collections():
+def quick_collections():
     """The engine collects garbage whenever it stops, which takes half a second with torch's objects in it."""
     gc.freeze()
     gc.enable()
