@@ -15,7 +15,7 @@ Attributes = Mapping[str, AttributeValue]
 BucketUse = tuple[str, str | None, int | None, int]
 
 
-class Fact(Struct, array_like=True, frozen=True, gc=False):
+class Fact(Struct, array_like=True, tag=True, frozen=True, gc=False):
     """A struct, because one is built and encoded without running any Python."""
 
 

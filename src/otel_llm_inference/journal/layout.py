@@ -1,7 +1,7 @@
 """The journal file: a header, an area for lasting facts, and a ring for the rest.
 
-A record is MARK, a CRC-32, the payload's length, a sequence number, a monotonic time and the payload:
-JSON in UTF-8, `[fact name, [fields]]`. The CRC is seeded with the record's position in the endless stream,
+A record is MARK, an Adler-32, the payload's length, a sequence number, a monotonic time and the payload:
+JSON in UTF-8, `[fact name, fields...]`. The checksum is seeded with the record's position in the endless stream,
 so bytes left from an earlier lap of the ring never pass as a record. Integers are little-endian.
 """
 
@@ -9,7 +9,7 @@ import json
 import operator
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -34,7 +34,7 @@ _MARK = b"\xfa\xc7"
 _FRONT = struct.Struct("<2sI")
 _STAMP = struct.Struct("<IQQ")
 _FACT_TYPES = {kind.__name__: kind for base in (Fact, LastingFact) for kind in base.__subclasses__()}
-_to_json = msgspec.json.Encoder().encode
+encode = msgspec.json.Encoder().encode
 
 
 class Record(NamedTuple):
@@ -43,16 +43,15 @@ class Record(NamedTuple):
     fact: Fact
 
 
-def encode(fact: Fact) -> bytes:
-    try:
-        return _to_json((type(fact).__name__, fact))
-    except (TypeError, UnicodeEncodeError):  # numpy's numbers, a subclass of str, or half of a surrogate pair
-        return json.dumps((type(fact).__name__, msgspec.structs.astuple(fact)), default=operator.index).encode()
+def encode_leniently(name: str, fields: Iterable[object]) -> bytes:
+    """For what `encode` refuses: numpy's numbers, a subclass of str, or half of a surrogate pair."""
+    return json.dumps([name, *fields], separators=(",", ":"), default=operator.index).encode()
 
 
 def frame(payload: bytes, sequence: int, time: int, position: int) -> bytes:
     body = _STAMP.pack(len(payload), sequence, time) + payload
-    return _FRONT.pack(_MARK, zlib.crc32(body, position & 0xFFFFFFFF)) + body
+    # A CRC's tables would have to be fetched from memory for each record.
+    return _FRONT.pack(_MARK, zlib.adler32(body, position & 0xFFFFFFFF)) + body
 
 
 def scan(data: bytes, position: int) -> Iterator[Record]:
@@ -63,10 +62,10 @@ def scan(data: bytes, position: int) -> Iterator[Record]:
         length, sequence, time = _STAMP.unpack_from(data, body)
         end = body + _STAMP.size + length
         checksum = _FRONT.unpack_from(data, at)[1]
-        if end > len(data) or zlib.crc32(data[body:end], (position + at) & 0xFFFFFFFF) != checksum:
+        if end > len(data) or zlib.adler32(data[body:end], (position + at) & 0xFFFFFFFF) != checksum:
             at = data.find(_MARK, at + 1)
             continue
-        name, values = json.loads(data[body + _STAMP.size : end])
+        name, *values = json.loads(data[body + _STAMP.size : end])
         if kind := _FACT_TYPES.get(name):  # a later release may have more facts, and more fields
             yield Record(time, sequence, kind(*values[: len(kind.__struct_fields__)]))
         at = data.find(_MARK, end)

@@ -57,7 +57,10 @@ class JournalWriter:
         return self.header[layout.GAPS_WORD]
 
     def append(self, fact: Fact) -> None:
-        payload = layout.encode(fact)
+        try:
+            payload = layout.encode(fact)
+        except (TypeError, UnicodeEncodeError):
+            payload = layout.encode_leniently(type(fact).__name__, astuple(fact))
         if len(payload) > LONGEST_ID:
             payload = self._without_long_ids(fact, payload)
         with self._lock:
@@ -82,7 +85,7 @@ class JournalWriter:
         self._has_long_ids |= type(fact) in (facts.RequestReceived, facts.RequestQueued)
         if not self._has_long_ids or type(fact) in _WITH_LONG_TEXT:
             return payload
-        return layout.encode(type(fact)(*_shorten(astuple(fact))))
+        return layout.encode_leniently(type(fact).__name__, _shorten(astuple(fact)))
 
     def _append_lasting(self, payload: bytes) -> bool:
         head = self.header[layout.LASTING_HEAD_WORD]

@@ -29,13 +29,14 @@ class BlockLedger:
 
     def restate(self, request: str, blocks: set[int]) -> None:
         before = self.held.setdefault(request, set())
-        self._take_from(request, before - blocks)
-        self.grow(request, blocks - before)
+        if before:
+            self._take_from(request, before - blocks)
+            blocks = blocks - before
+        self.grow(request, blocks)
 
     def release(self, request: str) -> None:
         if request in self.held:
-            self._take_from(request, set(self.held[request]))
-            del self.held[request]
+            self._let_go(request, self.held.pop(request))
             self._shared_counts.pop(request, None)
 
     def add(self, request: str, block: int) -> None:
@@ -67,6 +68,10 @@ class BlockLedger:
         self.changed_requests.add(request)
 
     def _take_from(self, request: str, blocks: set[int]) -> None:
+        self.held[request] -= blocks
+        self._let_go(request, blocks)
+
+    def _let_go(self, request: str, blocks: set[int]) -> None:
         if not blocks:
             return
         for block in blocks:
@@ -79,7 +84,6 @@ class BlockLedger:
             self.in_use[block] = next(iter(others))
             if len(others) == 1:
                 self._count_shared(self._sharers.pop(block).pop(), -1)
-        self.held[request] -= blocks
         self.changed_blocks |= blocks
         self.changed_requests.add(request)
 

@@ -40,6 +40,7 @@ class SchedulerProbe:
         self._batch = _Membership()
         self._receivers = _Membership()
         self._stated: dict[str, facts.Fact] = {}
+        self._readings: dict[str, tuple[object, ...]] = {}  # the same as plain tuples, which compare faster
 
     def resynchronise(self, live_requests: Collection[str]) -> bool:
         """If the reporter has missed facts, start afresh and return true: the caller restates all holdings."""
@@ -87,26 +88,27 @@ class SchedulerProbe:
         launch.emit(fact)
 
     def queues(self, running: int, waiting: int, swapped: int | None = None, is_resting: bool = False) -> None:
-        fact = facts.QueuesChanged(self.engine, running, waiting, swapped, is_resting)
-        if self._stated.get("queues") == fact:
+        reading = running, waiting, swapped, is_resting
+        if reading == self._readings.get("queues"):
             return
         if not (running or waiting or swapped):
             # An idle engine has no next step in which to restate what an overrun has lost.
             self._stated.pop("queues", None)
             for stated in self._stated.values():
                 launch.emit(stated)
-        self._state("queues", fact)
+        self._state("queues", reading, facts.QueuesChanged(self.engine, running, waiting, swapped, is_resting))
 
     def pool(self, tier: str, active: int, cached: int, free: int, reserved: int, fill: float | None = None) -> None:
-        self._state(tier, facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill))
+        if (reading := (active, cached, free, reserved, fill)) != self._readings.get(tier):
+            self._state(tier, reading, facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill))
 
     def moved(self, to_host: int, to_device: int) -> None:
-        self._state("moved", facts.BlocksMoved(self.engine, to_host, to_device))
+        if (reading := (to_host, to_device)) != self._readings.get("moved"):
+            self._state("moved", reading, facts.BlocksMoved(self.engine, to_host, to_device))
 
-    def _state(self, subject: str, fact: facts.Fact) -> None:
-        if self._stated.get(subject) != fact:
-            self._stated[subject] = fact
-            launch.emit(fact)
+    def _state(self, subject: str, reading: tuple[object, ...], fact: facts.Fact) -> None:
+        self._readings[subject], self._stated[subject] = reading, fact
+        launch.emit(fact)
 
     def holdings(self, blocks: Mapping[str, tuple[int, int, int]]) -> None:
         fact = facts.HoldingsChanged(self.engine, blocks)

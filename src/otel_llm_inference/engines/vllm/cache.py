@@ -31,8 +31,8 @@ class CacheWatch:
         if joined:
             self._tables.stale.update(joined)
         running = output.scheduled_cached_reqs
-        if grown := list(compress(running.req_ids, running.new_block_ids)):
-            self._tables.grew(grown)
+        if any(running.new_block_ids):
+            self._tables.grew(list(compress(running.req_ids, running.new_block_ids)))
         if self._host is not None:
             _host_guard.run(self._host.scheduled, [self._requests[id] for id in joined], output.kv_connector_metadata)
 

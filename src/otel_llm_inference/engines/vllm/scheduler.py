@@ -1,6 +1,6 @@
 """The V1 scheduler: steps, and each request's way through them."""
 
-from itertools import chain, compress
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from otel_llm_inference.probes import startup
 from otel_llm_inference.probes.scheduling import SchedulerProbe
 from otel_llm_inference.schema import span
 
-_outputs, _new_tokens, _request_id = attrgetter("outputs"), attrgetter("new_token_ids"), attrgetter("request_id")
+_new_tokens, _request_id = attrgetter("new_token_ids"), attrgetter("request_id")
 # Block tables change more often between releases than the rest, so they may fail alone.
 _cache_guard = guard("vllm.kv_cache")
 _schedule_guard = guard("vllm.scheduler.schedule")
@@ -113,7 +113,7 @@ def _schedule(call: Call) -> Around:
     if output is None:
         return
     tokens, running = output.num_scheduled_tokens, output.scheduled_cached_reqs
-    joined = [new.req_id for new in output.scheduled_new_reqs]
+    joined = [new.req_id for new in output.scheduled_new_reqs] if output.scheduled_new_reqs else []
     if watch.awaiting_admission and hasattr(running, "resumed_req_ids"):
         joined += running.resumed_req_ids
     for id in joined:
@@ -150,9 +150,12 @@ def _update(call: Call) -> Around:
     watch.is_updating = False
     try:
         if call.error is None and call.first.total_num_scheduled_tokens:
-            outputs = list(chain.from_iterable(map(_outputs, call.result.values())))
+            outputs: list[Any] = []
+            for each_client in call.result.values():
+                outputs += each_client.outputs
             counts = list(map(len, map(_new_tokens, outputs)))
-            watch.probe.step_completed(list(compress(map(_request_id, outputs), counts)), sum(counts))
+            receivers = outputs if all(counts) else compress(outputs, counts)
+            watch.probe.step_completed(list(map(_request_id, receivers)), sum(counts))
     finally:
         watch.settle(call.instance)
 

@@ -122,11 +122,12 @@ def _cache_task(call: Call, known: _Worker, blocks: int) -> Around:
         warmup.note_layout(task, layout.with_tensors(allocated, call.instance.worker))
 
 
-def _execute(call: Call) -> Around:
+def _execute(call: Call) -> Around | None:
     known = _workers.get(call.instance.worker)
-    if known is not None and (tokens := call.first.total_num_scheduled_tokens):
-        known.steps.begin(tokens)
-        yield from known.steps.during(call, is_last=_sample_guard.state in (None, "stopped"))
+    if known is None or not (tokens := call.first.total_num_scheduled_tokens):
+        return None
+    known.steps.begin(tokens)
+    return known.steps.during(call, is_last=_sample_guard.state in (None, "stopped"))
 
 
 def _execute_in_graph(call: Call) -> Around:
@@ -136,10 +137,9 @@ def _execute_in_graph(call: Call) -> Around:
         yield from known.steps.during(call, is_last=True)
 
 
-def _sample(call: Call) -> Around:
+def _sample(call: Call) -> Around | None:
     known = _workers.get(call.instance)
-    if known is not None and known.steps.is_open:
-        yield from known.steps.during(call, is_last=True)
+    return known.steps.during(call, is_last=True) if known is not None and known.steps.is_open else None
 
 
 def _sleep(call: Call) -> None:
