@@ -1,7 +1,10 @@
 """The command, against made-up installations and endpoints on loopback ports that the tests open."""
 
+import json
 import os
+import shutil
 import socket
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager
@@ -13,10 +16,16 @@ from click.testing import CliRunner
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from harness.collector import Collector
+from harness.launching import PROGRAMS
 from otel_llm_inference.cli import main
 
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 REJECTION = ExportTraceServiceResponse(partial_success={"rejected_spans": 1, "error_message": "over quota"})
+# A Triton that fails if it is imported. Both of its hooks are optional.
+ONE_ENGINE = {
+    "triton/__init__.py": "raise SystemExit(9)",
+    "triton-3.1.dist-info/METADATA": "Name: triton\nVersion: 3.1",
+}
 
 
 def install(folder, files):
@@ -25,16 +34,23 @@ def install(folder, files):
         (folder / name).write_text(text)
 
 
+@pytest.fixture(scope="module")
+def own_endpoint():
+    collector = Collector()
+    yield collector.endpoint
+    collector.stop()
+
+
 @pytest.fixture
-def doctor(tmp_path, monkeypatch):
-    """Runs it where the one engine is a Triton that fails if it is imported. Both of its hooks are optional."""
-    files = {"triton/__init__.py": "raise SystemExit(9)", "triton-3.1.dist-info/METADATA": "Name: triton\nVersion: 3.1"}
-    install(tmp_path, files)
+def doctor(tmp_path, monkeypatch, own_endpoint):
+    """It always has an endpoint: with none, it would send to whatever has this machine's standard port."""
+    install(tmp_path, ONE_ENGINE)
     monkeypatch.syspath_prepend(tmp_path)
 
     def run(*arguments, **variables):
         base = {"PATH": os.path.dirname(sys.executable), "OTEL_LLM_INFERENCE_JOURNAL_DIR": str(tmp_path)}
-        with mock.patch.dict(os.environ, base | variables, clear=True):
+        with mock.patch.dict(os.environ, base | {ENDPOINT: own_endpoint} | variables, clear=True):
+            assert os.environ[ENDPOINT].startswith("http://127.0.0.1:")
             result = CliRunner().invoke(main, ["doctor", *arguments], catch_exceptions=False)
         return result.exit_code, " ".join(result.stdout.split())
 
@@ -72,11 +88,32 @@ def test_a_sound_set_up(doctor, protocol):
     assert f"accepted a test span, in trace {span.trace_id}" in text
 
 
-def test_with_no_endpoint_nothing_is_sent(doctor):
-    with mock.patch("otel_llm_inference.doctor.endpoint._try") as send:
-        code, text = doctor()
-    assert (code, send.called) == (0, False)
-    assert "No endpoint is set" in text
+@pytest.fixture(scope="module")
+def with_nothing_set(tmp_path_factory):
+    """The standard ports are opened only in a network namespace of the test's own."""
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("A network namespace cannot be made here.")
+    folder = tmp_path_factory.mktemp("alone")
+    install(folder, ONE_ENGINE)
+    variables = {"PATH": os.defpath, "TMPDIR": str(folder), "PYTHONPATH": f"{folder}:{PROGRAMS.parent}"}
+    command = [shutil.which("unshare"), *isolated[1:], sys.executable, PROGRAMS / "doctor_alone.py"]
+    return json.loads(subprocess.check_output(command, env=variables, timeout=120))
+
+
+@pytest.mark.parametrize(("protocol", "port"), [("http/protobuf", 4318), ("grpc", 4317)])
+def test_with_no_endpoint_the_span_goes_to_the_standard_port(with_nothing_set, protocol, port):
+    code, text, (trace_id,) = with_nothing_set[protocol]
+    assert code == 0, text
+    assert f"http://localhost:{port} ({protocol}, the default) accepted a test span, in trace {trace_id}" in text
+
+
+def test_with_no_endpoint_and_no_collector(with_nothing_set):
+    code, text, _ = with_nothing_set["down"]
+    assert code == 1
+    assert "http://localhost:4318 (http/protobuf, the default) did not accept a test span" in text
+    assert f"Fix: Start a collector on this host, or set {ENDPOINT}" in text
+    assert "`otel-llm-inference run` needs none" in text
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from harness.telemetry import Telemetry
 
 
 class Collector:
-    def __init__(self, protocol="http/protobuf", fault=None):
+    def __init__(self, protocol="http/protobuf", fault=None, port=0):
         self.telemetry = Telemetry()
         self.protocol = protocol
         self.fault = fault
@@ -27,7 +27,7 @@ class Collector:
             self._reserved.bind(("127.0.0.1", 0))
             self._port, self._stop = self._reserved.getsockname()[1], self._reserved.close
         else:
-            self._port = self._serve(0)
+            self._port = self._serve(port)
         self.endpoint = f"http://127.0.0.1:{self._port}"
 
     def recover(self):

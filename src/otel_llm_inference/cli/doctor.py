@@ -11,8 +11,8 @@ def doctor(hooks: bool) -> None:
     """Find out why no telemetry shows, and how to fix it.
 
     Checks the installed engines and our hooks in their source, the launcher, the settings, and whether the
-    configured endpoint accepts a test span. Run it with the engine's Python and variables; it needs no device.
-    Exits 1 on a problem.
+    endpoint (localhost:4318, if none is set) accepts a test span. Run it with the engine's Python and variables;
+    it needs no device. Exits 1 on a problem.
 
     \b
     Example:

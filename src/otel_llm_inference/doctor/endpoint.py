@@ -1,4 +1,4 @@
-"""Sends one span to the configured endpoint with the SDK's own exporter, and reads the answer itself.
+"""Sends one span to the endpoint in force with the SDK's own exporter, and reads the answer itself.
 
 The HTTP exporter takes any status under 400 for success, so a login page or a web UI would pass.
 """
@@ -25,6 +25,10 @@ SECONDS = 5.0
 _ENDPOINT, _PROTOCOL = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_PROTOCOL"
 _PORTS = "By convention port 4318 is for http/protobuf, and 4317 for grpc."
 _OTLP_PORT = f"Set the endpoint to the collector's OTLP port. {_PORTS}"
+_START = "Start the collector, or correct the endpoint"
+_NO_COLLECTOR = (
+    f"Start a collector on this host, or set {_ENDPOINT} to one elsewhere. `otel-llm-inference run` needs none."
+)
 
 
 def checks() -> Iterator[Check]:
@@ -35,10 +39,6 @@ def checks() -> Iterator[Check]:
     endpoint, protocol = _for_traces(_ENDPOINT), _for_traces(_PROTOCOL) or sdk_setup.DEFAULTS[_PROTOCOL]
     if protocol not in ("http/protobuf", "grpc"):
         yield Check("problem", f"The OTLP protocol {protocol!r} is not supported.", f"Set {_PROTOCOL}=http/protobuf.")
-    elif not endpoint:
-        port = 4317 if protocol == "grpc" else 4318
-        text = f"No endpoint is set, so no test span was sent. `run` needs none; the launcher uses localhost:{port}."
-        yield Check("note", text, f"To test a collector, set {_ENDPOINT}.")
     else:
         yield _try(endpoint, protocol)
 
@@ -68,14 +68,18 @@ def _exporters() -> Iterator[Check]:
 
 
 def _try(endpoint: str, protocol: str) -> Check:
-    span, where = _test_span(), f"{redacted(endpoint)} ({protocol})"
+    """The exporter finds the endpoint itself, as it does in the engine. `endpoint` is only for the words."""
+    default = f"http://localhost:{4317 if protocol == 'grpc' else 4318} ({protocol}, the default)"
+    span, where = _test_span(), f"{redacted(endpoint)} ({protocol})" if endpoint else default
     with overheard(logging.getLogger("opentelemetry")) as logged:
         try:
             failure = _send_by_grpc(span, logged) if protocol == "grpc" else _send_by_http(span, logged)
         except Exception as error:
             failure = f"the exporter could not be set up: {error}", "Correct the OTEL_EXPORTER_OTLP_* variables."
     if failure:
-        return Check("problem", f"{where} did not accept a test span: {redacted(failure[0])}.", failure[1])
+        cause, fix = failure
+        fix = _NO_COLLECTOR if not endpoint and fix.startswith(_START) else fix
+        return Check("problem", f"{where} did not accept a test span: {redacted(cause)}.", fix)
     trace_id = span.context.trace_id if span.context else 0
     return Check("ok", f"{where} accepted a test span, in trace {trace_id:032x}")
 
@@ -151,7 +155,7 @@ def _judge_error(error: Exception) -> tuple[str, str]:
         return f"the proxy failed: {words}", "Add the collector's host to NO_PROXY."
     if isinstance(error, ValueError):
         return "it is not a URL", "Write the endpoint as http://HOST:4318."
-    return words, f"Start the collector, or correct the endpoint. {_PORTS}"
+    return words, f"{_START}. {_PORTS}"
 
 
 def _send_by_grpc(span: ReadableSpan, logged: list[str]) -> tuple[str, str] | None:
@@ -163,7 +167,7 @@ def _send_by_grpc(span: ReadableSpan, logged: list[str]) -> tuple[str, str] | No
     exporter.shutdown()
     if result is SpanExportResult.SUCCESS:
         return None
-    fix = f"Start the collector, or correct the endpoint; without TLS it starts with http://. {_PORTS}"
+    fix = f"{_START}; without TLS it starts with http://. {_PORTS}"
     return logged[-1].rstrip(".")[:300] if logged else "it failed", fix
 
 
