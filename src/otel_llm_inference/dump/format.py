@@ -43,9 +43,10 @@ def _lengths(value: Any) -> bool:
 _text, _integer, _table = _is(str), _is(int), _is(dict)
 _texts, _block_tables = _list_of(_text), _list_of(_integers)
 
-# Other fields and other types are passed over, so that a later release may add some within a version.
+# Other fields are passed over, so that a later release may add some within a version.
 _FIELDS: dict[str, dict[str, _Check]] = {
     "header": {
+        "version": _integer,
         "dump": _text,
         "file": _integer,
         "engine": _text,
@@ -100,7 +101,9 @@ def parse(line: bytes) -> Record:
 
 
 def check(record: Record) -> Record:
-    for name, is_valid in _FIELDS.get(record["type"], {}).items():
+    if record["type"] not in _FIELDS:
+        raise BadRecord(f"{record['type']!r:.100} is not a type of record")
+    for name, is_valid in _FIELDS[record["type"]].items():
         if not is_valid(record.get(name)):
             raise BadRecord(f"the {record['type']} record's {name} is missing or not valid")
     return record

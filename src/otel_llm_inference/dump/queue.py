@@ -1,17 +1,17 @@
 """Carries messages to the writer's process. One that has been put outlives the sender, however that ends.
 
-Messages lie in a ring of shared memory, and a pipe tells where each is. The sender never waits.
+Messages lie in a ring of shared memory, each after its length, so putting one makes no system call. Nothing is
+ever written to the pipe: the kernel closes it when the sender ends.
 """
 
 import mmap
 import os
-import struct
+import select
 import tempfile
 from collections.abc import Iterator
 
-_NOTICE = struct.Struct("QQ")  # a message's position and length; a pipe writes so little all at once
-_HEADER_BYTES = 8  # the position up to which the receiver has read
-_WARM_BYTES = 1 << 20  # an empty ring starts over past this, so that the rest is never paged in
+_WORD_BYTES = 8
+_HEAD, _TAIL = range(2)  # the bytes put and the bytes taken so far
 
 
 def _memory(size: int) -> int:
@@ -20,46 +20,39 @@ def _memory(size: int) -> int:
     else:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
-    os.ftruncate(fd, _HEADER_BYTES + size)
+    os.ftruncate(fd, 2 * _WORD_BYTES + size)
     return fd
 
 
-class _Ring:
-    def __init__(self, memory: int) -> None:
-        whole = memoryview(mmap.mmap(memory, 0))
-        self.tail, self.data = whole[:_HEADER_BYTES].cast("Q"), whole[_HEADER_BYTES:]
+def _open(memory: int) -> tuple[memoryview, memoryview]:
+    # Paged in now, since a first touch costs a step more than the copy does.
+    whole = memoryview(mmap.mmap(memory, 0, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)))
+    return whole[: 2 * _WORD_BYTES].cast("Q"), whole[2 * _WORD_BYTES :]
 
 
 class Sender:
     def __init__(self, size: int) -> None:
         memory = _memory(size)
-        self._ring = _Ring(memory)
-        # The reading end stays open here too: else a writer that has died would be a SIGPIPE.
-        notices, self._pipe = os.pipe()
-        os.set_blocking(self._pipe, False)
-        self.receiver_fds = memory, notices
-        self._head = self._start_over = 0
+        self._words, self._ring = _open(memory)
+        lifeline, self._pipe = os.pipe()
+        self.receiver_fds = memory, lifeline
         self.is_open = True
 
     @property
     def is_empty(self) -> bool:
-        return self._ring.tail[0] == self._head
+        return self._words[_TAIL] == self._words[_HEAD]
 
     def put(self, message: bytes) -> bool:
-        size, start = len(self._ring.data), self._head
-        fits, is_empty = start % size + len(message) <= size, self.is_empty
-        if not fits or (is_empty and start % size > _WARM_BYTES):
-            start += -start % size
-        if is_empty:
-            self._start_over = start
-        if not self.is_open or start + len(message) - max(self._ring.tail[0], self._start_over) > size:
+        frame, ring, head = len(message).to_bytes(_WORD_BYTES) + message, self._ring, self._words[_HEAD]
+        if not self.is_open or head + len(frame) - self._words[_TAIL] > len(ring):
             return False
-        self._ring.data[start % size : start % size + len(message)] = message
-        try:
-            os.write(self._pipe, _NOTICE.pack(start, len(message)))
-        except BlockingIOError:
-            return False
-        self._head = start + len(message)
+        start = head % len(ring)
+        room = len(ring) - start
+        if len(frame) <= room:
+            ring[start : start + len(frame)] = frame
+        else:
+            ring[start:], ring[: len(frame) - room] = frame[:room], frame[room:]
+        self._words[_HEAD] = head + len(frame)
         return True
 
     def close(self) -> None:
@@ -70,17 +63,23 @@ class Sender:
 
 
 class Receiver:
-    def __init__(self, memory: int, notices: int) -> None:
-        self._ring = _Ring(memory)
-        self._notices = notices
+    def __init__(self, memory: int, lifeline: int) -> None:
+        self._words, self._ring = _open(memory)
+        self._lifeline = select.poll()
+        self._lifeline.register(lifeline, select.POLLIN)
         self.has_ended = False
 
-    def take(self) -> Iterator[bytes]:
-        """Wait for some messages, or for the sender's end."""
-        notices = os.read(self._notices, 64 * _NOTICE.size)
-        self.has_ended = not notices
-        for start, length in _NOTICE.iter_unpack(notices):
-            offset = start % len(self._ring.data)
-            message = bytes(self._ring.data[offset : offset + length])
-            self._ring.tail[0] = start + length
+    def take(self, pause_milliseconds: int) -> Iterator[bytes]:
+        """Give what was put before the pause: on ARM a new head may be seen sooner than the bytes that it covers."""
+        head = self._words[_HEAD]
+        if self._lifeline.poll(pause_milliseconds):
+            self.has_ended, head = True, self._words[_HEAD]
+        while (tail := self._words[_TAIL]) < head:
+            message = self._read(tail + _WORD_BYTES, int.from_bytes(self._read(tail, _WORD_BYTES)))
+            self._words[_TAIL] = tail + _WORD_BYTES + len(message)
             yield message
+
+    def _read(self, position: int, length: int) -> bytes:
+        start = position % len(self._ring)
+        first = bytes(self._ring[start : start + length])
+        return first + self._ring[: length - len(first)]

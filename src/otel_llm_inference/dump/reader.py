@@ -144,9 +144,9 @@ def _header(path: Path) -> Record:
         record = format.parse(line)
     if record.get("type") != "header" or record.get("format") != format.NAME or b"\0" in line:
         raise DumpError(f"{path} is not an input dump: its first line is not a dump's header in UTF-8 JSON")
-    if record.get("version") != format.VERSION:
+    if type(record.get("version")) is int and record["version"] != format.VERSION:
         raise DumpError(
-            f"{path} is a dump of version {record.get('version')!r:.40}, and this release reads version "
+            f"{path} is a dump of version {record['version']!s:.40}, and this release reads version "
             f"{format.VERSION}. Use the release of otel-llm-inference that wrote it, or a later one"
         )
     try:

@@ -3,7 +3,6 @@
 import json
 import marshal
 import os
-import select
 import signal
 import time
 from contextlib import suppress
@@ -15,8 +14,7 @@ from otel_llm_inference.dump.queue import Receiver
 from otel_llm_inference.dump.series import Series
 
 FLUSH_SECONDS = 1.0
-# Sleeping here, and not on the pipe, spares the engine the cost of waking this process at every step.
-_PAUSE_SECONDS = 0.02
+_PAUSE_MILLISECONDS = 10
 
 
 class Writer:
@@ -73,17 +71,12 @@ class Writer:
 def main(directory: str, *numbers: str) -> None:
     for ending in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:  # it ends when the engine's process has
         signal.signal(ending, signal.SIG_IGN)
-    memory, notices, *limits = map(int, numbers)
-    receiver, writer = Receiver(memory, notices), Writer(Path(directory), Limits(*limits))
+    memory, lifeline, *limits = map(int, numbers)
+    receiver, writer = Receiver(memory, lifeline), Writer(Path(directory), Limits(*limits))
     next_flush = time.monotonic() + FLUSH_SECONDS
-    pipe = select.poll()
-    pipe.register(notices, select.POLLIN)
     while not receiver.has_ended:
-        if not pipe.poll(0):
-            time.sleep(_PAUSE_SECONDS)
-        if pipe.poll(FLUSH_SECONDS * 1000):
-            for message in receiver.take():
-                writer.take(*marshal.loads(message))
+        for message in receiver.take(_PAUSE_MILLISECONDS):
+            writer.take(*marshal.loads(message))
         if receiver.has_ended:
             writer.close()
         if receiver.has_ended or time.monotonic() >= next_flush:

@@ -18,6 +18,7 @@ from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.probes import dump_channel, place
 
 RESTATE_SECONDS = 1.0
+_SCALARS = frozenset((bool, int, float, str))
 
 
 def is_on() -> bool:
@@ -51,12 +52,12 @@ def own_trace(instance: str, request: str) -> str:
 
 def plain(value: Any) -> Any:
     """A copy that JSON can hold. A tensor is given by shape and dtype, and any other object by its type."""
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in _SCALARS:
         return value
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return list(map(plain, value))
     if isinstance(value, Mapping):
         return {str(key): plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(map(plain, value))
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         if not value.shape and not hasattr(value, "is_cuda"):  # one of NumPy's numbers
             return value.item()
@@ -68,7 +69,11 @@ def plain(value: Any) -> Any:
 
 
 def fields(holder: Any, names: Iterable[str]) -> dict[str, Any]:
-    return {name: plain(value) for name in names if (value := getattr(holder, name, None)) is not None}
+    return {
+        name: value if type(value) in _SCALARS else plain(value)
+        for name in names
+        if (value := getattr(holder, name, None)) is not None
+    }
 
 
 class InputDump:

@@ -27,6 +27,7 @@ _SAMPLING = (
     "ignore_eos stop stop_token_ids logprobs prompt_logprobs logit_bias allowed_token_ids bad_words "
     "skip_reading_prefix_cache thinking_token_budget"
 )
+_SAMPLING_NAMES = _SAMPLING.split()
 _GRAMMAR = "json regex choice grammar json_object structural_tag disable_any_whitespace whitespace_pattern"
 # A cache salt is a secret, and all that matters here is which requests share one.
 _SALT_KEY = os.urandom(16)
@@ -56,9 +57,9 @@ def unrecorded(config: Any) -> list[str]:
 
 
 def request(instance: str, live: Any) -> Record:
-    sampling = fields(live.sampling_params, _SAMPLING.split())
-    if grammar := fields(getattr(live.sampling_params, "structured_outputs", None), _GRAMMAR.split()):
-        sampling["structured_outputs"] = grammar
+    sampling = fields(live.sampling_params, _SAMPLING_NAMES)
+    if (grammar := getattr(live.sampling_params, "structured_outputs", None)) is not None:
+        sampling["structured_outputs"] = fields(grammar, _GRAMMAR.split())
     callers, prompt = (getattr(live, "trace_headers", None) or {}).get(TRACE_HEADER), live.prompt_token_ids
     return {
         "id": live.request_id,
