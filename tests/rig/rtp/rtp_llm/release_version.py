@@ -1,0 +1,1 @@
+RELEASE_VERSION = "0.2.0"
