@@ -4,8 +4,8 @@ from functools import partial
 from importlib import import_module
 
 from otel_llm_inference.engines import outside
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.probes import dump_channel, startup
+from otel_llm_inference.patching import import_clock
+from otel_llm_inference.patching.imports import when_imported
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
 # One whose hooks depend on the release also has `hooks_for(package)`. `doctor` calls that with a stand-in that
@@ -24,18 +24,23 @@ ADAPTERS = {
 
 
 def install() -> None:
-    startup.time_imports(list(ADAPTERS))
+    import_clock.start(list(ADAPTERS))
     for package, adapter in ADAPTERS.items():
-        patcher.when_imported(package, package, partial(_load, adapter))
+        when_imported(package, package, partial(_load, adapter))
     outside.install()
 
 
 def _load(adapter: str, package: object) -> None:
+    from otel_llm_inference.patching import patcher  # here and below: a process with no engine need not load these
+
     module = import_module(adapter)
     patcher.apply_on_import(module.hooks_for(package) if hasattr(module, "hooks_for") else module.HOOKS)
 
 
 def uninstall() -> None:
+    from otel_llm_inference.patching import patcher
+    from otel_llm_inference.probes import dump_channel, startup
+
     outside.uninstall()
     patcher.remove_all()
     startup.forget()

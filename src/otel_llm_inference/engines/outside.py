@@ -5,8 +5,8 @@ from functools import partial
 from importlib.metadata import EntryPoint
 from types import ModuleType
 
-from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.imports import when_imported
 
 try:  # the launcher has already paid for this one's scan of the installed packages
     from opentelemetry.util._importlib_metadata import entry_points
@@ -21,7 +21,7 @@ _undoers: list[tuple[str, Callable[[], object]]] = []
 def install() -> None:
     """An entry point's name is the module to wait for, and its function is called with that module."""
     for entry in entry_points(group=GROUP):
-        patcher.when_imported(entry.name, f"adapter.{entry.name}", partial(_apply, entry))
+        when_imported(entry.name, f"adapter.{entry.name}", partial(_apply, entry))
 
 
 def _apply(entry: EntryPoint, module: ModuleType) -> None:

@@ -1,24 +1,19 @@
 """This process's part in a launch: one program's processes on one host, and their one reporter.
 
 Nothing is started until the first fact. The first process to have one makes the launch's folder and
-starts the reporter; its children find the folder through an inherited variable.
+starts the reporter; its children find the folder through an inherited variable. Every process imports
+this module, so the modules that only an engine's process needs are imported late.
 """
+
+from __future__ import annotations
 
 import atexit
 import os
-import shutil
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from otel_llm_inference.blackbox import location
-from otel_llm_inference.facts import BlockSized, EngineDescribed, EngineSeen, Fact, HookChanged, ProcessEnding
-from otel_llm_inference.journal.writer import JournalWriter
-from otel_llm_inference.launch import folders, other_host
-from otel_llm_inference.launch.attendant import Attendant
-from otel_llm_inference.launch.reporter_process import ReporterProcess
 from otel_llm_inference.log import logger
 from otel_llm_inference.patching import guard
 from otel_llm_inference.settings import Settings
@@ -27,24 +22,24 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
+    from otel_llm_inference.facts import BlockSized, EngineDescribed, EngineSeen, Fact
+    from otel_llm_inference.journal.writer import JournalWriter
+    from otel_llm_inference.launch.attendant import Attendant
+    from otel_llm_inference.launch.joining import Providers, Reporter
+
 FOLDER_VARIABLE = "_OTEL_LLM_INFERENCE_LAUNCH"
 
-
-class _Reporter(Protocol):
-    def finish(self) -> None: ...
-
-
 settings = Settings()
-_providers: "tuple[TracerProvider | None, MeterProvider | None]" = (None, None)
+_providers: Providers = (None, None)
 _may_join = False
 _writer: JournalWriter | None = None
-_reporter: _Reporter | None = None
+_reporter: Reporter | None = None
 _attendant: Attendant | None = None
 _joining = threading.RLock()
 _engine_facts: dict[tuple[type, str, str], Fact] = {}
 
 
-def configure(chosen: Settings, tracers: "TracerProvider | None", meters: "MeterProvider | None") -> None:
+def configure(chosen: Settings, tracers: TracerProvider | None, meters: MeterProvider | None) -> None:
     global settings, _providers, _may_join
     settings, _providers, _may_join = chosen, (tracers, meters), True
     guard.listen(_report_hook)
@@ -90,7 +85,7 @@ def leave() -> None:
     if attendant is not None:
         attendant.stop()
     if writer is not None:
-        writer.append(ProcessEnding(None))
+        _note_ending(writer, None)
         writer.close()
     if reporter is not None:
         os.environ.pop(FOLDER_VARIABLE, None)
@@ -99,15 +94,19 @@ def leave() -> None:
 
 def _report_hook(hook: str, state: str) -> None:
     if _writer is not None:
+        from otel_llm_inference.facts import HookChanged
+
         _writer.append(HookChanged(hook, state))
 
 
 def _join() -> JournalWriter | None:
-    global _writer, _may_join
+    global _writer, _reporter, _may_join
     with _joining:
         if _writer is None and _may_join:
             try:
-                _writer = _join_inherited() or _begin_launch()
+                from otel_llm_inference.launch import joining
+
+                _writer, _reporter = joining.join(os.environ.get(FOLDER_VARIABLE), settings, _providers)
             except Exception as error:
                 _may_join = False
                 logger.warning(
@@ -116,6 +115,7 @@ def _join() -> JournalWriter | None:
                     error,
                 )
                 return None
+            os.environ[FOLDER_VARIABLE] = str(_writer.path.parent)
             _attend(_writer)
             for hook, state in guard.states().items():
                 _report_hook(hook, state)
@@ -124,46 +124,11 @@ def _join() -> JournalWriter | None:
         return _writer
 
 
-def _join_inherited() -> JournalWriter | None:
-    if not was_inherited() or any(_providers):
-        return None
-    folder = Path(os.environ[FOLDER_VARIABLE])
-    try:
-        return folders.open_journal(folder, settings) if location.is_private(folder) else None
-    except FileNotFoundError:  # that launch is over
-        return None
-
-
-def _begin_launch() -> JournalWriter:
-    global _reporter
-    shared = None
-    if was_inherited() and not any(_providers):  # the launch began on another host, or is over
-        other_host.prepare_reporter()
-        shared = other_host.open_journal(os.environ[FOLDER_VARIABLE], settings)
-    writer, is_first = shared or (folders.open_first_journal(settings), True)
-    try:
-        _reporter = _start_reporter(writer.path.parent) if is_first else None
-    except Exception:
-        shutil.rmtree(writer.path.parent, ignore_errors=True)
-        raise
-    os.environ[FOLDER_VARIABLE] = str(writer.path.parent)
-    return writer
-
-
-def _start_reporter(folder: Path) -> _Reporter:
-    if settings.reporter == "process" and not any(_providers):
-        try:
-            (process := ReporterProcess(folder)).start()
-            return process
-        except OSError as error:
-            logger.warning("The reporter runs on a thread, since its process did not start: %s", error)
-    from otel_llm_inference.reporter.thread import ReporterThread
-
-    return ReporterThread(folder, settings, *_providers)
-
-
 def _attend(writer: JournalWriter) -> None:
     global _attendant
+    from otel_llm_inference.launch.attendant import Attendant
+    from otel_llm_inference.launch.reporter_process import ReporterProcess
+
     with suppress(OSError):
         _attendant = Attendant(writer, ReporterProcess(writer.path.parent).check)
     if (util := sys.modules.get("multiprocessing.util")) and _reporter is None:
@@ -181,8 +146,13 @@ def _forget_parent() -> None:
 
 def _note_exit() -> None:
     if _writer is not None:
-        error = sys.exception() or getattr(sys, "last_value", None)
-        _writer.append(ProcessEnding(None if error is None else type(error).__name__))
+        _note_ending(_writer, sys.exception() or getattr(sys, "last_value", None))
+
+
+def _note_ending(writer: JournalWriter, error: BaseException | None) -> None:
+    from otel_llm_inference.facts import ProcessEnding
+
+    writer.append(ProcessEnding(None if error is None else type(error).__name__))
 
 
 def _at_exit() -> None:

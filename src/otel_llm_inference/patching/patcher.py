@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from importlib.machinery import PathFinder
 from typing import Any
@@ -12,26 +12,11 @@ import wrapt
 from otel_llm_inference.patching import guard as guards
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Hook, awaiting_watcher, positions, watcher
+from otel_llm_inference.patching.imports import stop_waiting, when_imported
 from otel_llm_inference.patching.wrapper import PlainMethod, Wrapper
 
 _applied: dict[tuple[Any, Hook], tuple[str, Any]] = {}
 _awaited: set[Hook] = set()
-# wrapt cannot withdraw an import callback, so one from before `remove_all` is told apart by this.
-_generation = 0
-
-
-def when_imported(module: str, name: str, action: Callable[[Any], None]) -> None:
-    """Run `action` once `module` is imported, or now if it has been. Its errors never fail the import."""
-    generation = _generation
-
-    def contained(imported: Any) -> None:
-        if generation == _generation:
-            try:
-                action(imported)
-            except Exception as error:
-                guard(name).failed(error)
-
-    wrapt.register_post_import_hook(contained, module)
 
 
 def apply_on_import(hooks: Iterable[Hook]) -> None:
@@ -120,8 +105,7 @@ def _unwrap(holder: Any, path: str, handle: Any) -> bool:
 
 
 def remove_all() -> None:
-    global _generation
-    _generation += 1
+    stop_waiting()
     guards.reset()
     for (holder, hook), (path, handle) in reversed(_applied.items()):
         if not _unwrap(holder, path, handle):

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from otel_llm_inference import ids, launch
 from otel_llm_inference.facts import AttributeValue, StartupBegan, StartupEnded, TaskBegan, TaskEnded
 from otel_llm_inference.ids import SpanIds
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.import_clock import ImportClock
+from otel_llm_inference.patching import import_clock, patcher
 from otel_llm_inference.probes import place
 from otel_llm_inference.probes.place import Task
 from otel_llm_inference.schema import span
@@ -21,14 +20,8 @@ stage = "unknown"
 _root: SpanIds | None = None
 _first_of_process = True
 _first_request = threading.Lock()
-_import_clock: ImportClock | None = None
 # Work done before it was certain that an engine would start: span name -> start and end.
 _prelude: dict[str, tuple[int, int]] = {}
-
-
-def time_imports(packages: list[str]) -> None:
-    global _import_clock
-    _import_clock = _import_clock or ImportClock(packages)
 
 
 def note_prelude(name: str) -> Iterator[None]:
@@ -40,7 +33,7 @@ def note_prelude(name: str) -> Iterator[None]:
 
 
 def _note_imports() -> None:
-    if _import_clock is not None and (stretch := _import_clock.stop()):
+    if stretch := import_clock.stop():
         _prelude[span.IMPORTS] = stretch
 
 
@@ -139,9 +132,8 @@ def _process_start() -> int:
             ticks = int(stat.read().rpartition(b")")[2].split()[19])
         age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
     except (OSError, AttributeError):  # not Linux
-        return _LOADED
-    return min(_LOADED, time.monotonic_ns() - age)
+        return import_clock.LOADED
+    return min(import_clock.LOADED, time.monotonic_ns() - age)
 
 
-_LOADED = time.monotonic_ns()
 os.register_at_fork(after_in_child=_prelude.clear)
