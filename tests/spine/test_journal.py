@@ -73,6 +73,21 @@ def test_a_fact_too_large_for_the_ring_is_counted_as_lost():
     assert ([record.fact for record in records], lost) == ([numbered(2)], 1)
 
 
+def test_an_engines_own_kinds_of_number_and_text_are_written_as_plain_ones():
+    class Count:
+        def __index__(self):
+            return 7
+
+    class Name(str):
+        pass
+
+    with journal() as (writer, reader):
+        for fact in numbered(Count()), numbered(1, Name("\u00e9")), numbered(1 << 127, "\ud800"), numbered(1 << 127):
+            writer.append(fact)
+        read = [record.fact for record in reader.read()[0]]
+    assert read == [numbered(7), numbered(1, "\u00e9"), numbered(1 << 127, "\ud800"), numbered(1 << 127)]
+
+
 def test_only_its_owner_can_read_a_journal():
     with journal() as (writer, _):
         assert stat.S_IMODE(writer.path.stat().st_mode) == 0o600

@@ -10,7 +10,7 @@ from otel_llm_inference import settings
 IDLE = """
 import os, sys
 from pathlib import Path
-assert not {"torch", "vllm", "click", "otel_llm_inference.reporter"} & sys.modules.keys()
+assert not {"torch", "vllm", "click", "msgspec", "otel_llm_inference.reporter"} & sys.modules.keys()
 assert not Path(os.environ["OTEL_LLM_INFERENCE_JOURNAL_DIR"]).exists()
 try:
     os.waitpid(-1, os.WNOHANG)

@@ -1,6 +1,8 @@
 import asyncio
 import copy
+import functools
 import importlib
+import inspect
 import pickle
 import sys
 
@@ -19,6 +21,8 @@ class Engine:
         return batch
     async def step_later(self, batch, fail=None):
         return self.step(batch, fail=fail)
+class Plugin(Engine):
+    pass
 """
 
 
@@ -31,12 +35,16 @@ def load(tmp_path, monkeypatch):
     sys.modules.pop("toy", None)
 
 
-def hook(reader, target="toy:Engine.step", name="toy", **options):
-    patcher.apply_on_import([Hook(name, target, reader, **options)])
+@pytest.fixture(params=[False, True], ids=["wrapt", "hot"])
+def hook(request):
+    def apply(reader, target="toy:Engine.step", name="toy", **options):
+        patcher.apply_on_import([Hook(name, target, reader, hot=request.param, **options)])
+
+    return apply
 
 
 @pytest.mark.parametrize("imported_first", [False, True])
-def test_a_reader_sees_arguments_and_results_until_it_is_removed(load, imported_first):
+def test_a_reader_sees_arguments_and_results_until_it_is_removed(load, hook, imported_first):
     seen = []
 
     def reader(call):
@@ -54,7 +62,7 @@ def test_a_reader_sees_arguments_and_results_until_it_is_removed(load, imported_
 
 
 @pytest.mark.parametrize("error", [ValueError(), KeyboardInterrupt()])
-def test_the_engines_exception_passes_unchanged(load, error):
+def test_the_engines_exception_passes_unchanged(load, hook, error):
     def reader(call):
         yield
         raise RuntimeError("ours")
@@ -65,7 +73,7 @@ def test_the_engines_exception_passes_unchanged(load, error):
     assert caught.value is error
 
 
-def test_a_failing_hook_warns_once_and_stops_alone(load, caplog):
+def test_a_failing_hook_warns_once_and_stops_alone(load, hook, caplog):
     attempts, others = [], []
     hook(lambda call: attempts.append(1) or 1 / 0)
     hook(others.append, name="other")
@@ -75,7 +83,7 @@ def test_a_failing_hook_warns_once_and_stops_alone(load, caplog):
     assert len(caplog.records) == 1
 
 
-def test_an_exit_raised_inside_a_reader_is_not_swallowed(load):
+def test_an_exit_raised_inside_a_reader_is_not_swallowed(load, hook):
     hook(lambda call: sys.exit(3))
     with pytest.raises(SystemExit):
         load().Engine().step(1)
@@ -85,7 +93,7 @@ def test_an_exit_raised_inside_a_reader_is_not_swallowed(load):
     ("options", "cause"),
     [({"target": "toy:Engine.gone"}, "no function Engine.gone"), ({"needs": ("size",)}, "no parameter size")],
 )
-def test_a_moved_target_is_named_and_fails_no_import(load, caplog, options, cause):
+def test_a_moved_target_is_named_and_fails_no_import(load, hook, caplog, options, cause):
     hook(print, **options)
     assert load().Engine().step(1) == 1
     assert guard.states() == {"toy": "missing"}
@@ -93,7 +101,7 @@ def test_a_moved_target_is_named_and_fails_no_import(load, caplog, options, caus
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
-def test_hooked_methods_can_be_copied_and_pickled(load, duplicate):
+def test_hooked_methods_can_be_copied_and_pickled(load, hook, duplicate):
     seen = []
     hook(lambda call: seen.append(call.instance))
     engine = load().Engine()
@@ -104,7 +112,7 @@ def test_hooked_methods_can_be_copied_and_pickled(load, duplicate):
     assert seen == [twin, engine]
 
 
-def test_an_awaited_hook_sees_the_outcome_and_stops_if_it_keeps_failing(load):
+def test_an_awaited_hook_sees_the_outcome_and_stops_if_it_keeps_failing(load, hook):
     seen, error = [], ValueError()
 
     def reader(call):
@@ -120,3 +128,23 @@ def test_an_awaited_hook_sees_the_outcome_and_stops_if_it_keeps_failing(load):
     assert [asyncio.run(engine.step_later(batch)) for batch in (1, 2, 3)] == [1, 2, 3]
     assert seen == [(None, error), (1, None), (2, None)]
     assert guard.states()["toy"] == "stopped"
+
+
+def test_a_hook_on_an_inherited_method_pickles_and_leaves_no_trace(load, hook):
+    seen, plugin = [], load().Plugin
+    hook(lambda call: seen.append(call.first), "toy:Plugin.step")
+    load().Engine().step("base")
+    assert pickle.loads(pickle.dumps(plugin.step))(plugin(), "own") == "own"
+    assert list(inspect.signature(plugin().step).parameters) == ["batch", "fail"]
+    patcher.remove_all()
+    assert seen == ["own"]
+    assert "step" not in vars(plugin)
+
+
+def test_a_hook_that_someone_has_wrapped_falls_silent_and_leaves_them_in_place(load, hook):
+    seen, engine = [], load().Engine
+    hook(seen.append)
+    ours = engine.step
+    engine.step = functools.wraps(ours)(lambda self, batch: ours(self, batch) + 1)
+    patcher.remove_all()
+    assert (engine().step(1), seen) == (2, [])

@@ -72,7 +72,7 @@ def _stage(here: Place) -> str:
 def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     """`known` is what can be said before the compile starts. The caller adds the rest as it learns it."""
     here, above = place.current.get(), startup.parent()
-    engine, rank = here[:2] if here.engine is not None else home[:2]
+    engine, rank = (here.engine, here.rank) if here.engine is not None else (home.engine, home.rank)
     stage, stack = _stage(here), call_stack.capture()
     compile = Compile(ids.child_of(above), stage)
     known = {**known, attr.STACKTRACE: call_stack.as_traceback(stack)}

@@ -1,5 +1,7 @@
 """The input dump's own cost and losses."""
 
+from msgspec.structs import astuple
+
 from otel_llm_inference.facts import DumpWorked
 from otel_llm_inference.reporter.metrics import Metrics
 from otel_llm_inference.schema import metric
@@ -12,7 +14,8 @@ class DumpCosts:
 
     def worked(self, fact: DumpWorked, time: int, pid: int) -> None:
         before = self._totals.get(pid, DumpWorked(0, 0, 0))
-        self._totals[pid] = now = DumpWorked(*map(max, before, fact))  # two threads tell them, in any order
+        # Two threads tell them, in any order.
+        self._totals[pid] = now = DumpWorked(*map(max, astuple(before), astuple(fact)))
         self._metrics.add(metric.DUMP_TIME, (), (now.nanoseconds - before.nanoseconds) / 1e9)
         self._metrics.dropped("dump_queue_full", now.queue_full - before.queue_full)
         self._metrics.dropped("dump_write_failed", now.write_failed - before.write_failed)
