@@ -1,12 +1,12 @@
 import asyncio
 import copy
-import functools
 import importlib
 import inspect
 import pickle
 import sys
 
 import pytest
+import wrapt
 
 from otel_llm_inference.patching import guard, patcher
 from otel_llm_inference.patching.hook import Hook
@@ -141,10 +141,10 @@ def test_a_hook_on_an_inherited_method_pickles_and_leaves_no_trace(load, hook):
     assert "step" not in vars(plugin)
 
 
-def test_a_hook_that_someone_has_wrapped_falls_silent_and_leaves_them_in_place(load, hook):
+def test_a_hook_that_someone_has_wrapped_can_be_removed_and_applied_again(load, hook):
     seen, engine = [], load().Engine
-    hook(seen.append)
-    ours = engine.step
-    engine.step = functools.wraps(ours)(lambda self, batch: ours(self, batch) + 1)
+    hook(lambda call: seen.append("first"))
+    wrapt.wrap_function_wrapper(engine, "step", lambda wrapped, _, args, kwargs: wrapped(*args) + 1)
     patcher.remove_all()
-    assert (engine().step(1), seen) == (2, [])
+    hook(lambda call: seen.append("second"))
+    assert (engine().step(1), seen) == (2, ["second"])

@@ -94,21 +94,16 @@ def _exists(module: str) -> bool:
     return True
 
 
-def _unwrap(holder: Any, path: str, handle: Any) -> bool:
-    if type(handle) is PlainMethod:
-        return handle.remove()
-    try:
-        wrapt.unwrap_object(holder, path, handle, missing_ok=True)
-    except wrapt.WrapperNotOutermostError:
-        return False
-    return True
-
-
 def remove_all() -> None:
     stop_waiting()
     guards.reset()
     for (holder, hook), (path, handle) in reversed(_applied.items()):
-        if not _unwrap(holder, path, handle):
+        if type(handle) is PlainMethod:
+            handle.remove()
+            continue
+        try:
+            wrapt.unwrap_object(holder, path, handle, missing_ok=True)
+        except wrapt.WrapperNotOutermostError:
             guard(hook.name).stopped = True  # someone has wrapped our wrapper: leave it, as a pass-through
     _applied.clear()
     _awaited.clear()

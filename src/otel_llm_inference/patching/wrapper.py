@@ -38,20 +38,19 @@ class PlainMethod:
 
         @functools.wraps(original)
         def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return watch(bind(instance), instance, args, kwargs)
+            return self._watch(bind(instance), instance, args, kwargs)
 
         # Pickle looks a function up by these, and the original may be inherited.
         method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
-        self._owner, self._name, self._method = owner, name, method
+        self._owner, self._name, self._method, self._watch = owner, name, method, watch
         self._replaced = vars(owner).get(name)
         setattr(owner, name, method)
 
-    def remove(self) -> bool:
-        """False if someone has wrapped it since."""
+    def remove(self) -> None:
+        self._watch = lambda wrapped, instance, args, kwargs: wrapped(*args, **kwargs)
         if vars(self._owner).get(self._name) is not self._method:
-            return False
+            return  # someone has wrapped it since
         if self._replaced is None:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._replaced)
-        return True
