@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import select
 import signal
 import termios
 
@@ -90,6 +91,16 @@ def test_in_the_foreground_interrupts_are_left_to_the_terminal(tmp_path):
     os.close(keyboard)
     os.close(terminal)
     assert (result.returncode, result.stdout) == (3, "interrupted\n")
+
+
+def test_a_signal_on_the_heels_of_another_is_passed_on(tmp_path):
+    with start(tmp_path, *shell(f"trap '' USR2; trap 'echo marker' USR1; {WAIT}")) as process:
+        assert process.stdout.readline() == "ready\n"
+        for _ in range(15):
+            process.send_signal(signal.SIGUSR2)
+            process.send_signal(signal.SIGUSR1)
+            assert select.select([process.stdout], [], [], 60)[0]
+            assert process.stdout.readline() == "marker\n"
 
 
 def test_a_reporter_that_never_finishes_is_given_up_on(tmp_path):

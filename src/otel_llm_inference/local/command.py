@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from otel_llm_inference.local.errors import NOT_EXECUTABLE, NOT_FOUND, CannotRun
 
@@ -44,7 +44,10 @@ class Command:
             raise CannotRun(f"{self._words[0]} did not start: {error.strerror}.", NOT_EXECUTABLE) from error
         for number in self._early_signals:
             self._process.send_signal(number)
-        code = self._process.wait()
+        # A signal that lands on another thread would not end a plain wait, and so would not be passed on.
+        while (code := self._process.poll()) is None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
         return code if code >= 0 else 128 - code
 
     def _pass_on(self, number: int, _frame: object) -> None:
