@@ -70,6 +70,7 @@ class Launch:
             **QUIET,
             "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(RIG) if environment == "vllm" else "",
+            "VLLM_CACHE_ROOT": programs.parent / "vllm-cache",  # versions would overwrite each other's
             "OTEL_EXPORTER_OTLP_ENDPOINT": self.collector.endpoint,
             "OTEL_METRIC_EXPORT_INTERVAL": "250",
             "OTEL_LLM_INFERENCE_BLACKBOX_DIR": str(self.blackbox),
