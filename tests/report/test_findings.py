@@ -9,13 +9,15 @@ LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "for
 MISS = {"compile.miss.dimension": "x.shape[1]", "compile.miss.size": 3, "compile.miss.warmed_sizes": [2, 4]}
 STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["a", "b"], "stall.recovered": False}
 STACKS = """Process 5 (rank 0)
-Thread 0x1 (most recent call first):
-  File "/lib/threading.py", line 3 in wait
-
-Thread 0x2 (most recent call first):
-  File "/site/torch/distributed/c10d.py", line 20 in all_reduce
-  File "/site/otel_llm_inference/patching/hook.py", line 84 in watch
-"""
+ Thread 0
+  File "/app/serve.py", line 8 in main
+  File "threading.py", line 3 in wait
+ Thread 1
+  File "vllm/worker.py", line 84 in execute_model
+  File "torch/distributed/c10d.py", line 20 in all_reduce
+Process 6 (rank 1, returned)
+ Thread 0
+  File "vllm/shm.py", line 9 in dequeue"""
 READY = span("startup", -50, 0)
 BROKEN = span("startup", 0, 8, {"error.type": "MemoryError"})
 UNFINISHED = span("compile", 0, 9, LATE)
@@ -77,7 +79,7 @@ CASES = {
     ),
     "eager-fallback": (
         [point("compile.eager_fallback", 1, {"code.function.name": "forward"})],
-        ["forward hit torch's recompile limit"],
+        ["forward hit torch's recompile limit: each new variant now runs uncompiled."],
     ),
     "eager-fallback on a guard that is no shape": (
         [span("compile", 0, 1, {"compile.outcome": "limit", "compile.reason": "17/7: self.layer_idx == 7  # source"})],
@@ -118,6 +120,10 @@ CASES = {
         ["r80, peaked at 80 GPU blocks (80% of the pool); the median is 3."],
     ),
     "leak": ([span("kv_cache.retained", 0, 5, RETAINED)], ["error", "kept 12 GPU blocks and never released them"]),
+    "leak in the metrics only": (
+        [point("kv_cache.retained.age", 60, time=2), point("kv_cache.retained.age", 0, time=3)],
+        ["kept its GPU blocks for at least 60.0 s"],
+    ),
     "leak that ended": (
         [
             span("kv_cache.retained", 0, 9, RETAINED | {"kv_cache.retained.released": True}),
@@ -129,9 +135,16 @@ CASES = {
         [span("stall", 0, 30, STUCK | {"code.stacktrace": STACKS, "step.ranks_not_returned": [0]})],
         [
             "stuck in step 9 for at least 30.0 s, holding up 2 requests, and did not recover.",
-            "waits in all_reduce",
-            "Rank 0",
+            "['It was in all_reduce (torch/distributed/c10d.py:20).', 'Rank 0",
         ],
+    ),
+    "stall that went on after its notice": (
+        [span("stall", 10, 40, STUCK), *(point("stall.age", age, time=10 + at) for age, at in [(600, 601), (0, 605)])],
+        ["for at least 600 s"],
+    ),
+    "stall with every thread waiting": (
+        [span("stall", 0, 30, STUCK | {"code.stacktrace": STACKS.partition("\n Thread 1")[0]})],
+        ["It was in main (/app/serve.py:8)."],
     ),
     "stall that ended": (
         [
@@ -205,6 +218,7 @@ def test_all_together_come_worst_first_and_have_the_public_names(tmp_path):
 
 def test_a_healthy_run_says_so_in_a_line(tmp_path):
     routine = point("dropped", 9, {"dropped.reason": "rate_cap"}), point("compiles", 0, {"stage": "serving"})
+    routine += (point("kv_cache.retained.age", 0.1),)
     result = report("--fail-on", "any", write(tmp_path, span("startup", -5, 0), request("a", 0, 1, 3), *routine))
     assert result.exit_code == 0
     assert result.stdout.startswith("Healthy: no late compile, preemption, leak or stall in 1 request.\n\nEngine")

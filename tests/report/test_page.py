@@ -126,3 +126,9 @@ def test_many_requests_are_summarised_and_it_says_how(opened, tmp_path):
         assert "of 2,001 requests: the top 50 of every column" in page.inner_text("#requests")
         assert page.inner_text("#requests td") == "largest"
         assert ": 20 GPU blocks" in hover(page, 0, 0.2)
+
+
+def test_a_stalled_threads_innermost_frame_is_in_view(opened, tmp_path):
+    stack = "Process 5 (rank 0)\n Thread 0" + '\n  File "worker.py", line 1 in step' * 14
+    with opened(write(tmp_path, span("stall", 0, 30, {"code.stacktrace": stack}))) as page:
+        assert page.locator(".finding .stack").evaluate("(box) => box.scrollHeight <= box.clientHeight")

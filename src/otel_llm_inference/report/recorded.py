@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_llm_inference.report import compiles, files, otlp, startup_time, telemetry
+from otel_llm_inference.report import compiles, files, otlp, stalls, startup_time, telemetry
 from otel_llm_inference.report.documents import Documents
 from otel_llm_inference.report.errors import CannotReport, NoEngineData
 from otel_llm_inference.report.requests import Request, Requests
@@ -48,13 +48,16 @@ class Recorded:
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
         self.first_time = sys.maxsize
+        self.longest_retention = 0.0
         self.totals = Totals(
             *(metric.STEP_DURATION, metric.STEP_REQUESTS, metric.STEP_TOKENS, metric.PADDING_TOKENS),
             *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
             *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
             *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED),
+            *(metric.STALL_AGE, metric.KV_RETAINED_AGE),
         )
         self._requests = Requests()
+        self._stall_ages: list[Point] = []
         self._seen: set[int] = set()
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
         self._spans: dict[str, list[Span]] = {name: [] for name in (*whole, span.STALL, span.CRASH)}
@@ -78,6 +81,11 @@ class Recorded:
             self.first_time = min(self.first_time, point.time)
             self._note_engine(point)
             self.totals.add(point)
+            # These gauges go back to 0 when the engine ends, so their last points say nothing.
+            if point.metric == metric.KV_RETAINED_AGE.name:
+                self.longest_retention = max(self.longest_retention, point.value)
+            elif point.value and point.metric == metric.STALL_AGE.name:
+                self._stall_ages.append(point)
 
     def finish(self) -> None:
         self.steps.sort(key=lambda each: each.start)
@@ -110,6 +118,10 @@ class Recorded:
 
     def compiles_in(self, stage: str) -> list[Span]:
         return [each for each in self.compiles if compiles.stage(each) == stage]
+
+    @cached_property
+    def stalls(self) -> list[Span]:
+        return stalls.whole(self.spans(span.STALL), self._stall_ages)
 
     @cached_property
     def startups(self) -> list[startup_time.Startup]:

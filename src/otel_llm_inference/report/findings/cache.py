@@ -13,6 +13,7 @@ from otel_llm_inference.report.wording import counted, duration, listed, share, 
 from otel_llm_inference.schema import attr, metric, span
 
 MOST_LISTED = 3
+LEAK_SECONDS = 5  # as for the span that announces one
 _OUTSIZED = 2  # times the median peak
 
 
@@ -112,7 +113,7 @@ def leaks(recorded: Recorded) -> Finding | None:
     held = [each for each in retained.values() if each.attributes.get(attr.RETENTION_ENDED) is not True]
     owners = sorted(held or retained.values(), key=lambda each: -(each.attributes.integer(attr.KV_BLOCKS) or 0))
     if not owners:
-        return None
+        return _leak_in_metrics(recorded)
     blocks = [each.attributes.integer(attr.KV_BLOCKS) or 0 for each in owners]
     names = (
         f"{shortened(each.attributes.text(attr.REQUEST_ID) or '?', 40)} ({n:,})"
@@ -128,3 +129,11 @@ def leaks(recorded: Recorded) -> Finding | None:
         evidence.append(f"Another {len(retained) - len(held):,} released theirs late.")
     advice = "Look for a KV transfer that never completes, or an abort that skips freeing the request's blocks."
     return Finding("leak", "error", f"{what} and never released them.", evidence, advice, len(owners))
+
+
+def _leak_in_metrics(recorded: Recorded) -> Finding | None:
+    if recorded.longest_retention <= LEAK_SECONDS:
+        return None
+    summary = f"A finished request kept its GPU blocks for at least {duration(recorded.longest_retention)}."
+    advice = "Include the traces in the report to see whose they are, and whether they were released."
+    return Finding("leak", "warning", summary, ["Only the metrics show it."], advice, 1)

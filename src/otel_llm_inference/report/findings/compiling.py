@@ -40,7 +40,7 @@ def _at_limit(names: list[str], spans: list[Span]) -> Finding:
     return Finding(
         "eager-fallback",
         "warning",
-        f"{listed(names, 3)} hit torch's recompile limit: each new variant now runs uncompiled, with no warning.",
+        f"{listed(names, 3)} hit torch's recompile limit: each new variant now runs uncompiled.",
         [_where_and_why(each) for each in spans[:MOST_LISTED]],
         f"{advice}, or raise torch._dynamo.config.recompile_limit.",
         len(names),

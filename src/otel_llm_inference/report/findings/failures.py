@@ -1,19 +1,18 @@
 """Crashes, stalls and requests that did not succeed."""
 
-import re
 import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.report.findings.finding import Finding, Severity
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.telemetry import EngineKey, Span
+from otel_llm_inference.report.stalls import has_recovered, places
+from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
 from otel_llm_inference.schema import attr, metric, span
 
 _NO_SPAN = "Only the metrics show it. Include the traces in the report to see where."
-_HOOK_FILE = "otel_llm_inference/patching/hook.py"
-_FRAME = re.compile(r'File "(.{1,500}?)", line (\d{1,9}) in (\S+)')
+MOST_PLACES = 3
 
 
 def _in_step(found: Span) -> str:
@@ -62,50 +61,48 @@ def crashes(recorded: Recorded) -> Finding | None:
             f"failed with {shortened(error or 'an error')}",
             "The traceback is at the end of the engine's log.",
         )
+    stuck = (each for each in recorded.stalls if each.engine == first.engine and not has_recovered(each))
+    if stall := next(stuck, None):
+        summary += f", after a stall of at least {duration(stall.seconds)}"
+        advice = "Start with the stall: whoever stops a stuck engine, such as you or a health check, causes this."
+        advice = advice if error == "killed" else "Start with the stall. The traceback is in the engine's log."
     summary += f": {f'process {pid}' if pid else 'a process'} {how}."
     evidence = [*_circumstances(first), *[f"That is the first of {count:,} crashes."] * (count > 1)]
     return Finding("crash", "error", summary, evidence, " ".join(filter(None, [advice, _black_box(first)])), count)
 
 
 def stalls(recorded: Recorded) -> Finding | None:
-    notices: defaultdict[tuple[EngineKey, int], list[Span]] = defaultdict(list)
-    for each in recorded.spans(span.STALL):  # one while it is stuck, and a longer one if it recovers
-        notices[each.engine, each.start].append(each)
-    count = max(len(notices), round(recorded.totals.sum(metric.STALLS)))
-    if not notices:
+    count = max(len(recorded.stalls), round(recorded.totals.sum(metric.STALLS)))
+    if not recorded.stalls:
         return (
             Finding("stall", "error", f"The engine was stuck {counted(count, 'time')}.", [], _NO_SPAN, count)
             if count
             else None
         )
-    worst = max(notices.values(), key=lambda spans: (not _has_recovered(spans[-1]), spans[-1].seconds))
-    first, last, known = worst[0], worst[-1], worst[0].attributes
-    time = duration(last.seconds) if _has_recovered(last) else f"at least {duration(last.seconds)}"
-    stack = known.text(attr.STACKTRACE)
-    if known.text(attr.STALL_KIND) == "starved":
+    worst = max(recorded.stalls, key=lambda each: (not has_recovered(each), each.seconds))
+    time = duration(worst.seconds) if has_recovered(worst) else f"at least {duration(worst.seconds)}"
+    stack = worst.attributes.text(attr.STACKTRACE)
+    if worst.attributes.text(attr.STALL_KIND) == "starved":
         summary = f"The scheduler ran nothing for {time} while requests waited"
-        evidence, advice = _why_starved(first)
+        evidence, advice = _why_starved(worst)
     else:
-        summary = f"The engine was stuck{_in_step(first)} for {time}"
-        summary += f", holding up {counted(_batch(first), 'request')}" if _batch(first) else ""
-        evidence = [*_innermost_frame(stack or "")]
-        advice = "See where the stack waits. If it is in a collective, another rank has died or is out of step."
-    summary += ", and then went on." if _has_recovered(last) else ", and did not recover."
-    evidence += [*_circumstances(first), *[f"That is the worst of {count:,} stalls."] * (count > 1)]
-    seconds = sum(spans[-1].seconds for spans in notices.values())
-    advice = " ".join(filter(None, [advice, _black_box(first)]))
+        summary = f"The engine was stuck{_in_step(worst)} for {time}"
+        summary += f", holding up {counted(_batch(worst), 'request')}" if _batch(worst) else ""
+        evidence = [*_where_stuck(stack or "")]
+        advice = "See what that code waits for; the page has the stacks." if evidence else "Read the engine's log."
+        advice += " If it is in a collective, another rank has died or is out of step."
+    summary += ", and then went on." if has_recovered(worst) else ", and did not recover."
+    evidence += [*_circumstances(worst), *[f"That is the worst of {count:,} stalls."] * (count > 1)]
+    seconds = sum(each.seconds for each in recorded.stalls)
+    advice = " ".join(filter(None, [advice, _black_box(worst)]))
     return Finding("stall", "error", summary, evidence, advice, count, seconds, stack)
 
 
-def _has_recovered(stall: Span) -> bool:
-    return stall.attributes.get(attr.STALL_RECOVERED) is True
-
-
-def _innermost_frame(stacks: str) -> Iterator[str]:
-    """Of all the threads that faulthandler lists, the one in the step is the first with a hook of ours on it."""
-    thread = next((each for each in re.split(r"\n(?=Thread |Current thread )", stacks) if _HOOK_FILE in each), "")
-    if frame := _FRAME.search(thread):
-        yield f"It waits in {shortened(frame[3])} ({'/'.join(frame[1].split('/')[-3:])}:{frame[2]})."
+def _where_stuck(stacks: str) -> Iterator[str]:
+    frames = places(stacks)
+    for file, line, function in frames[:MOST_PLACES]:
+        who = "It" if len(frames) == 1 else "A thread"
+        yield f"{who} was in {shortened(function)} ({'/'.join(file.split('/')[-3:])}:{line})."
 
 
 def _why_starved(stall: Span) -> tuple[list[str], str]:
@@ -131,6 +128,8 @@ def failed_requests(recorded: Recorded) -> Finding | None:
     if errors.keys() == {"unfinished"}:
         summary = f"{of_all} had not finished when the engine's process ended."
         advice = "That is expected if it was stopped under load. If not, read the end of its log."
+        if recorded.spans(span.CRASH) or not all(map(has_recovered, recorded.stalls)):
+            advice = f"Start with the {'crash' if recorded.spans(span.CRASH) else 'stall'} above."
         return Finding("failed-request", "warning", summary, evidence, advice, errors.total())
     kinds = listed(f"{count:,} with {shortened(kind, 40)}" for kind, count in errors.most_common())
     severity: Severity = "error" if "engine_error" in errors else "warning"

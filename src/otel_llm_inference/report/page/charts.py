@@ -26,7 +26,7 @@ def build(recorded: Recorded) -> dict[str, Any] | None:
         return None
     events = {
         "compile": recorded.compiles_in("serving"),
-        "stall": recorded.spans(span.STALL),
+        "stall": recorded.stalls,
         "preemption": recorded.spans(span.PREEMPTION),
     }
     lasting = [(each.start, each.seconds) for each in holders] + [(each.start, each.seconds) for each in recorded.steps]
