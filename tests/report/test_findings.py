@@ -230,3 +230,9 @@ def test_what_is_not_known_is_not_a_zero(tmp_path):
     text = words(report(path).stdout)
     assert "CPU" not in text
     assert "9 requests, 1 of them traced" in text
+
+
+def test_a_pause_too_short_for_a_stall_is_still_named(tmp_path):
+    steps = span("step", 0, 20, {"step.number": 3}), span("step", 20, 20.1, {"step.number": 4})
+    path = write(tmp_path, *steps, point("step.requests", 9, count=9))
+    assert "the slowest traced: step 3, 20.0 s" in words(report(path).stdout)

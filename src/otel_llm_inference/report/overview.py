@@ -80,6 +80,10 @@ def _steps(recorded: Recorded) -> Iterator[str]:
         parts.append(f"mean host time {duration(totals.sum(metric.STEP_DURATION) / timed)}")
     tokens = totals.by(metric.STEP_TOKENS, attr.PHASE) | {"padding": round(totals.sum(metric.PADDING_TOKENS))}
     yield _with_tokens(", ".join(parts), tokens)
+    # A pause that is too short to be a stall is lost in the mean.
+    if (slowest := max(recorded.steps, key=lambda each: each.seconds, default=None)) and slowest.number is not None:
+        work = {"compile": ", with a compile", "prefill": ", with prefill"}.get(slowest.kind, "")
+        yield f"the slowest traced: step {slowest.number:,}, {duration(slowest.seconds)}{work}"
 
 
 def _requests(recorded: Recorded) -> Iterator[str]:
