@@ -22,9 +22,18 @@ READY = span("startup", -50, 0)
 BROKEN = span("startup", 0, 8, {"error.type": "MemoryError"})
 UNFINISHED = span("compile", 0, 9, LATE)
 RETAINED = {"request.id": "a", "kv_cache.blocks": 12, "kv_cache.retained.released": False}
+QUEUED = span("request", 0, 10, {"request.id": "a"})
 DECODE = {"bucket.family": "decode"}
 
 CASES = {
+    "slow-step": (
+        [span("step", at, at + length, {"step.number": at}) for at, length in enumerate([0.25, 0.25, 6], 1)],
+        ["1 decode step took up to 6.0 s", "the usual one takes 250 ms", "Step 3 took"],
+    ),
+    "queueing": (
+        [QUEUED, span("request.queue", 0, 8, parent=QUEUED)],
+        ["Requests spent 80% of their time queued", "8.0 s, for a"],
+    ),
     "late-compile on two ranks": (
         [span("compile", rank, 10 + rank, LATE | {"rank": rank, "request.ids": ["a", "b"]}) for rank in (0, 1)],
         ["2 compiles after warm-up stalled 2 requests for 11.0 s", "Each of 2 ranks"],

@@ -1,11 +1,13 @@
 """The findings' names, which are public. Apart from the findings, so that `--help` imports little."""
 
 # Within a severity, these come first, in this order. The rest go by the waiting that they caused.
-GRAVEST = ("crash", "failed-startup", "stall", "leak", "eager-fallback")
+GRAVEST = ("crash", "failed-startup", "stall", "leak")
 NAMES = (
     *GRAVEST,
     "late-compile",
+    "eager-fallback",
     "recompile",
+    "slow-step",
     "preemption",
     "failed-request",
     "warmup-gap",
@@ -14,5 +16,6 @@ NAMES = (
     "slow-startup",
     "unused-bucket",
     "large-holder",
+    "queueing",
 )
 ANY = "any"

@@ -1,7 +1,7 @@
 """Findings in plain words, worst first."""
 
 from otel_llm_inference.report.finding_names import GRAVEST
-from otel_llm_inference.report.findings import cache, compiling, failures, late_compiles, lost_data, startup
+from otel_llm_inference.report.findings import cache, compiling, failures, late_compiles, lost_data, startup, waiting
 from otel_llm_inference.report.findings.finding import SEVERITIES, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed
@@ -22,6 +22,8 @@ _DETECTORS = (
     cache.leaks,
     cache.preemptions,
     cache.large_holders,
+    waiting.slow_steps,
+    waiting.queueing,
     lost_data.lost_data,
 )
 
