@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from opentelemetry import _logs, metrics, trace
+from opentelemetry import logs, metrics, trace
 from opentelemetry.instrumentation.distro import BaseDistro
 from opentelemetry.sdk._configuration import _OTelSDKConfigurator
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerProvider
@@ -66,7 +66,7 @@ class _Relay(SpanProcessor):
 
 
 def _bound_shutdown() -> None:
-    providers = trace.get_tracer_provider(), metrics.get_meter_provider(), _logs.get_logger_provider()
+    providers = trace.get_tracer_provider(), metrics.get_meter_provider(), logs.get_logger_provider()
     shutdowns = [provider.shutdown for provider in providers if hasattr(provider, "shutdown")]
     for shutdown in shutdowns:
         atexit.unregister(shutdown)
