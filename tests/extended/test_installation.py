@@ -126,5 +126,5 @@ def test_the_core_passes(python, resolution, protobuf, wheel, tmp_path):
         versions = environment.versions()
         assert [name for name, floor in floors.items() if Version(versions[name]) != Version(floor)] == [], versions
     options = ["-q", "-m", "not engine", "--tb=short", "--continue-on-collection-errors"]
-    options += ["-p", "no:cacheprovider", "--basetemp", tmp_path / "tests"]
+    options += ["-p", "extended.old_click", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests"]
     call(environment.python, "-m", "pytest", *options, *(f"tests/{name}" for name in CORE), folder=CHECKOUT)
