@@ -8,6 +8,7 @@ from otel_llm_inference.engines.vllm import identity
 from otel_llm_inference.facts import EngineDescribed
 from otel_llm_inference.launch import carried
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.probes import startup
 
 
 def _ranks_here(executor: Any) -> list[int] | None:
@@ -27,6 +28,7 @@ def _ranks_here(executor: Any) -> list[int] | None:
 
 
 def _started(call: Call) -> Around:
+    startup.begin()  # a headless node has nothing else above its workers, to give them one launch
     yield
     if call.error is None and (here := _ranks_here(call.instance)) is not None:
         config = call.instance.vllm_config

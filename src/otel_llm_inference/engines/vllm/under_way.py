@@ -25,8 +25,8 @@ def catch_up() -> None:
 
 def _hook_rays_copies(actor: Any, base: str, hooks: list[Hook]) -> None:
     """Ray gives an actor's class a copy of every method, which no hook on a base class sees."""
-    if "__ray_actor_class__" in vars(type(actor)):
-        targets = [(hook, *hook.target.partition(":")[2].rpartition(".")[::2]) for hook in hooks]
-        patcher.apply_to_object(
-            actor, [replace(hook, target=name) for hook, owner, name in targets if owner == base and name != "__init__"]
-        )
+    for hook in hooks if "__ray_actor_class__" in vars(type(actor)) else ():
+        owner, _, name = hook.target.partition(":")[2].rpartition(".")
+        # Asked of the class: a wrapper that has no worker yet recurses without end on a name that it lacks.
+        if owner == base and name != "__init__" and hasattr(type(actor), name):
+            patcher.apply_to_object(actor, [replace(hook, target=name)])
