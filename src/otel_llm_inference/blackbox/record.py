@@ -1,5 +1,6 @@
 """A record on disk: `incident.json`, and the end of each process's journal, gzipped."""
 
+import fcntl
 import gzip
 import io
 import json
@@ -51,7 +52,8 @@ def keep(launch: Path, box: Path, kind: str, cause: str, stacks: str = "", when:
 
 
 def _is_ours(folder: Path) -> bool:
-    return location.is_private(folder) and (folder / INCIDENT).is_file()
+    """By its name, since a reporter that was killed while it wrote has left no incident."""
+    return location.is_private(folder) and re.fullmatch(r"\w+-\d{8}-\d{6}-\w{8}", folder.name) is not None
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -70,6 +72,17 @@ def find(folder: Path, depth: int = 2) -> Iterator[Path]:
     elif depth:
         for inner in sorted(folder.glob("*/")):
             yield from find(inner, depth - 1)
+
+
+def is_running(folder: Path) -> bool:
+    """Another process holds a journal's lock. Its id would not tell: each container counts from 1."""
+    for path in folder.glob(f"*{layout.SUFFIX}"):
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError:
+                return True
+    return False
 
 
 def recency(folder: Path) -> str:
@@ -96,7 +109,7 @@ def load(folder: Path) -> Record:
             with path.open("rb") as file:
                 source = _inflate(file, path, record.problems) if path.suffix == ".gz" else file
                 record.journals.append(tail.read(source))
-        except (OSError, ValueError, TypeError, zlib.error) as error:
+        except (OSError, ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
             record.problems.append(f"{path.name} is skipped: {error}")
     return record
 

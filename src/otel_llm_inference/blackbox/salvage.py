@@ -8,15 +8,17 @@ from otel_llm_inference.blackbox import history, location, record
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.post import Post
 from otel_llm_inference.journal.reader import JournalReader
+from otel_llm_inference.log import logger, printable
 from otel_llm_inference.settings import Settings
 
 
-def sweep(settings: Settings) -> None:
+def sweep(settings: Settings, own: Path) -> None:
+    """`own` is this reporter's launch. A process cannot see its own lock, and drops it by looking."""
     roots = {location.path(settings), Path(settings.journal_dir or location.path(settings))}
     name = f"{location.LAUNCH_PREFIX}*"
     for launch in [each for root in roots for pattern in (name, f"{name}/{name}") for each in root.glob(pattern)]:
         with suppress(OSError, ValueError):  # it is another release's, or another reporter has just removed it
-            if location.is_private(launch):
+            if launch.name != own.name and location.is_private(launch) and _is_abandoned(launch):
                 _salvage(launch, settings)
                 if launch.parent not in roots:
                     launch.parent.rmdir()
@@ -25,10 +27,8 @@ def sweep(settings: Settings) -> None:
 def _is_abandoned(launch: Path) -> bool:
     journals = list(launch.glob(f"*{layout.SUFFIX}"))
     for path in journals:
-        with closing(JournalReader(path)) as reader:
-            if not reader.writer_gone():
-                return False
-    return bool(journals)
+        JournalReader(path).close()  # it refuses another release's
+    return bool(journals) and not record.is_running(launch)
 
 
 def _salvage(launch: Path, settings: Settings) -> None:
@@ -39,5 +39,6 @@ def _salvage(launch: Path, settings: Settings) -> None:
         if any(engine.was_at_work for engine in history.of_engines(journals, 1)):
             last = max(journal.epoch + each.time for journal in journals for each in journal.records)
             cause = "the engine was killed together with its reporter"
-            record.keep(launch, location.make(settings), "crash", cause, when=last / 1e9)
+            kept = record.keep(launch, location.make(settings), "crash", cause, when=last / 1e9)
+            logger.warning("%s", printable(f"In an earlier launch {cause}. See: otel-llm-inference blackbox {kept}"))
         shutil.rmtree(launch)

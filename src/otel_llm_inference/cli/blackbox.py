@@ -14,8 +14,9 @@ from otel_llm_inference.log import printable
 def blackbox(folder: Path | None, steps: int) -> None:
     """Print a crashed or stalled engine's last steps, KV layout and settings.
 
-    DIR is a record, or a folder of records, of which the newest is printed. The default is
-    OTEL_LLM_INFERENCE_BLACKBOX_DIR, or this user's black box.
+    DIR is a record, or a folder of records, of which the newest is printed. A running engine's journals
+    are printed only if there is no record. The default is OTEL_LLM_INFERENCE_BLACKBOX_DIR, or this user's
+    black box.
 
     \b
     Example:
@@ -26,7 +27,7 @@ def blackbox(folder: Path | None, steps: int) -> None:
 
     folder = folder or location.path(settings.read())
     try:
-        found = sorted(record.find(folder), key=record.recency)
+        found = sorted(record.find(folder), key=lambda each: (not record.is_running(each), record.recency(each)))
         if not found:
             raise Failure(f"{folder} has no black box record" if folder.exists() else f"{folder} does not exist")
         newest = record.load(found.pop())
@@ -36,6 +37,10 @@ def blackbox(folder: Path | None, steps: int) -> None:
         raise Failure(f"{newest.folder} cannot be read: {'; '.join(newest.problems)}")
     for problem in newest.problems:
         click.echo(printable(f"Warning: {problem}"), err=True)
-    click.echo(text.render(newest, steps))
+    try:
+        rendered = text.render(newest, steps)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Failure(f"{newest.folder} cannot be read: a journal's values make no sense ({error})") from error
+    click.echo(rendered)
     if found:
         click.echo("\n".join(["", "Other records", *(printable(f"  {each}") for each in reversed(found))]))

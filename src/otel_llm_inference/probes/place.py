@@ -1,6 +1,7 @@
 """Where the running code is: in which engine and rank, and under which task or step."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -62,4 +63,8 @@ def inside(task: Task, engine: str | None, rank: int | None) -> Iterator[None]:
 
 
 def describe_error(error: BaseException | None) -> tuple[str, str] | None:
-    return None if error is None else (type(error).__name__, str(error)[:MESSAGE_CHARACTERS])
+    if error is None:
+        return None
+    # A failed download or connection quotes its URL, with any password or signature.
+    message = re.sub(r"(://)[^/\s]*@", r"\1...@", str(error)[: 10 * MESSAGE_CHARACTERS])
+    return type(error).__name__, re.sub(r"(://[^?\s]*\?)\S+", r"\1...", message)[:MESSAGE_CHARACTERS]

@@ -27,6 +27,8 @@ class Follower:
         self._unreadable: set[Path] = set()
         self._held_back: list[tuple[Record, int]] = []
         self._reported_by_predecessor = post.read().until if post else 0
+        if translator.witness:
+            translator.witness.show_life = self._note
 
     @property
     def writers(self) -> set[int]:

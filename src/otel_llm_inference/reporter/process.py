@@ -39,7 +39,7 @@ def main(folder: str, post_fd: str) -> None:
     translator = Translator(chosen, pipeline.spans, pipeline.metrics, Witness(Path(folder), chosen))
     follower = Follower(Path(folder), translator, post)
     follower.poll()
-    sweeper = threading.Thread(target=salvage.sweep, args=(chosen,), daemon=True)
+    sweeper = threading.Thread(target=salvage.sweep, args=(chosen, Path(folder)), daemon=True)
     sweeper.start()
     while follower.writers and time.monotonic() < deadline:
         if launcher not in follower.writers and not post.read().launcher_sent:

@@ -1,7 +1,9 @@
 """Notices that an engine makes no progress, and says so while it lasts."""
 
 import math
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from otel_llm_inference import ids
@@ -36,7 +38,8 @@ class Stalls:
         self._metrics = metrics
         self._witness = witness
         self._stall: _Stall | None = None
-        self._excused_until = self._now = self._records = 0
+        self._excused_until = self._now = 0
+        self._records: list[Path] = []
         for kind in "step", "starved":
             metrics.add(metric.STALLS, self._engine.labelled((attr.STALL_KIND, kind)), 0)
         metrics.add(metric.STALL_AGE, self._engine.labels, 0.0)
@@ -46,9 +49,13 @@ class Stalls:
         """`is_preparing`: the engine is compiling or warming up, which is reported as that."""
         self._now, steps = time, self._serving.steps
         step, has_work = self._serving.running_step(), steps.queues is not None and steps.queues.has_work
+        if has_work and steps.failed and self._serving.ranks_in(steps.failed):
+            step = steps.failed  # one rank raised, and the others wait for it in a collective
         if stall := self._stall:
             moved = steps.last_progress > stall.since and not (stall.step and stall.step.is_plain)
-            is_over = stall.step.scheduled.number not in steps.in_flight if stall.step else not has_work
+            is_over = not has_work
+            if stall.step:
+                is_over = stall.step is not step and stall.step.scheduled.number not in steps.in_flight
             if self._engine.has_ended and (steps.failed or not moved):
                 self._stall = None
             elif moved or is_over:
@@ -74,8 +81,10 @@ class Stalls:
         if self._witness is not None:
             stacks = self._witness.stacks(self._processes(step))
             attributes[attr.STACKTRACE] = stacks[:STACK_CHARACTERS]
-            self._records += 1
-            if self._records <= MOST_RECORDS and (kept := self._witness.keep("stall", cause, stacks)):
+            if len(self._records) == MOST_RECORDS:  # the newest stall is the one that may never end
+                shutil.rmtree(self._records.pop(0), ignore_errors=True)
+            if kept := self._witness.keep("stall", cause, stacks):
+                self._records.append(kept)
                 attributes[attr.BLACKBOX_PATH] = str(kept)
         attributes[attr.STALL_RECOVERED] = False
         links = [ids.of_step(self._engine.key, step.scheduled.number)] if step else []
@@ -93,6 +102,7 @@ class Stalls:
         step.incident = "stall"
         known, missing = self._serving.describe(step), self._serving.ranks_in(step)
         what = f"step {step.scheduled.number} with a batch of {step.scheduled.size or 'unknown size'} has not ended"
+        what += f" since a rank raised {step.error[0]}" if step.error else ""
         return known, f"{what} (ranks not returned: {', '.join(map(str, missing))})" if missing else what
 
     def _describe_queue(self) -> tuple[dict[str, AttributeValue], str]:

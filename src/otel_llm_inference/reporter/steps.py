@@ -152,11 +152,15 @@ class Steps:
                 self.last_progress = max(self.last_progress, fact.end)
                 if completed := self._completed.pop(fact.number, None):
                     self._finish(*completed)
+        elif self.failed and self.failed.scheduled.number == fact.number:
+            self.failed.returned[fact.rank] = fact.end - fact.start
 
     def completed(self, number: int, time: int) -> None:
         self.last_progress = time
         if step := self.in_flight.pop(number, None):
-            self.failed, self.workers_are_heard = None, bool(step.returned)
+            self.workers_are_heard = bool(step.returned)
+            if self.failed and self.failed.scheduled.number < number:  # workers run ahead of the scheduler
+                self.failed = None
             if step.returned and self._engine.ranks.keys() - step.returned:
                 self._completed[number] = step, time
             else:

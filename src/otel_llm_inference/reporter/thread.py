@@ -35,7 +35,7 @@ class ReporterThread:
             spans, store = Spans(tracers or trace.get_tracer_provider()), Metrics()
             if not producer.offer(store):
                 mirror_on_instruments(store, meters or metrics.get_meter_provider())
-        self._settings = settings
+        self._settings, self._folder = settings, folder
         self._post = Post.of(folder)
         self._post.take()
         self._follower = Follower(folder, Translator(settings, spans, store, Witness(folder, settings)), self._post)
@@ -44,7 +44,7 @@ class ReporterThread:
         self._thread.start()
 
     def _run(self) -> None:
-        salvage.sweep(self._settings)
+        salvage.sweep(self._settings, self._folder)
         while not self._stop.wait(POLL_SECONDS):
             self._follower.poll()
         self._follower.finish()

@@ -115,11 +115,13 @@ class Translator:
         held_up = {serving.engine.instance for serving in self._serving.values() if serving.is_held_up(time)}
         for instance, requests in self._requests.items():
             requests.tick(time, instance in held_up)
-        preparing = {engine for engine, _ in self._startups.at_work() | self._compiles.at_work()}
+        warming = {key for key, _ in self._startups.at_work()}
+        # Data-parallel ranks may step together, so that all wait for the one that compiles.
+        compiling = {self._engines[key].instance for key, _ in self._compiles.at_work() if key in self._engines}
         for key, serving in self._serving.items():
             serving.cache.tick(time)
             serving.steps.stop_waiting_for_ranks(time)
-            self._stalls[key].tick(time, key in preparing)
+            self._stalls[key].tick(time, key in warming or serving.engine.instance in compiling)
 
     def _process_ending(self, fact: facts.ProcessEnding, time: int, pid: int) -> None:
         self._endings[pid] = self._endings.get(pid) or fact.error_type

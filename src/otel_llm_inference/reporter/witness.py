@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,11 +25,14 @@ _OUR_THREADS = re.compile(r"launch/attendant\.py|reporter/thread\.py|opentelemet
 class Witness:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.readers: dict[Path, JournalReader] = {}
+        # Many engines that hang together keep us here for so long that we would be killed as stuck ourselves.
+        self.show_life: Callable[[], None] = lambda: None
         self._folder = folder
         self._settings = settings
 
     def stacks(self, titles: Mapping[int, str]) -> str:
         """The threads of these processes, in the order given."""
+        self.show_life()
         by_pid = {reader.pid: reader for reader in self.readers.values()}
         asked = {pid: by_pid[pid] for pid in titles if pid in by_pid}
         for reader in asked.values():
@@ -53,6 +56,7 @@ class Witness:
         return "\n".join(f"Process {pid} ({titles[pid]}){note[pid]}\n{_read(asked[pid])}" for pid in asked)
 
     def keep(self, kind: str, cause: str, stacks: str = "") -> Path | None:
+        self.show_life()
         try:
             return record.keep(self._folder, location.make(self._settings), kind, cause, stacks)
         except OSError as error:
@@ -64,13 +68,19 @@ def _has_answered(reader: JournalReader) -> bool:
     return reader.header[layout.STACKS_GIVEN_WORD] == reader.header[layout.STACKS_ASKED_WORD]
 
 
+def _is_ours(thread: str) -> bool:
+    """By where it began: the engine's own thread can be stuck inside the SDK."""
+    frames = [each for each in thread.splitlines() if "File " in each and '/threading.py"' not in each]
+    return bool(frames and _OUR_THREADS.search(frames[-1]))
+
+
 def _read(reader: JournalReader) -> str:
     """faulthandler lists the main thread last, and each thread's innermost frame first. Both are turned round."""
     dump = ""
     with suppress(OSError), stacks.path_beside(reader.path).open(errors="replace") as file:
         dump = file.read(MOST_BYTES)
     lines = []
-    threads = [thread for thread in reversed(_THREAD.split(dump)[1:]) if not _OUR_THREADS.search(thread)]
+    threads = [thread for thread in reversed(_THREAD.split(dump)[1:]) if not _is_ours(thread)]
     for number, thread in enumerate(threads):
         frames = [_LIBRARY_PATH.sub('"', each) for each in thread.splitlines() if "File " in each]
         theirs = [frame for frame in frames if not _PLUMBING.search(frame)][:MOST_FRAMES]
