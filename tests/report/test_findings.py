@@ -9,20 +9,31 @@ LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "for
 MISS = {"compile.miss.dimension": "x.shape[1]", "compile.miss.size": 3, "compile.miss.warmed_sizes": [2, 4]}
 STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["a", "b"], "stall.recovered": False}
 STACKS = """Process 5 (rank 0)
-Thread 0x1 (most recent call first):
-  File "/lib/threading.py", line 3 in wait
-
-Thread 0x2 (most recent call first):
-  File "/site/torch/distributed/c10d.py", line 20 in all_reduce
-  File "/site/otel_llm_inference/patching/hook.py", line 84 in watch
-"""
+ Thread 0
+  File "/app/serve.py", line 8 in main
+  File "threading.py", line 3 in wait
+ Thread 1
+  File "vllm/worker.py", line 84 in execute_model
+  File "torch/distributed/c10d.py", line 20 in all_reduce
+Process 6 (rank 1, returned)
+ Thread 0
+  File "vllm/shm.py", line 9 in dequeue"""
 READY = span("startup", -50, 0)
 BROKEN = span("startup", 0, 8, {"error.type": "MemoryError"})
 UNFINISHED = span("compile", 0, 9, LATE)
 RETAINED = {"request.id": "a", "kv_cache.blocks": 12, "kv_cache.retained.released": False}
+QUEUED = span("request", 0, 10, {"request.id": "a"})
 DECODE = {"bucket.family": "decode"}
 
 CASES = {
+    "slow-step": (
+        [span("step", at, at + length, {"step.number": at}) for at, length in enumerate([0.25, 0.25, 6], 1)],
+        ["1 decode step took up to 6.0 s", "the usual one takes 250 ms", "Step 3 took"],
+    ),
+    "queueing": (
+        [QUEUED, span("request.queue", 0, 8, parent=QUEUED)],
+        ["Requests spent 80% of their time queued", "8.0 s, for a"],
+    ),
     "late-compile on two ranks": (
         [span("compile", rank, 10 + rank, LATE | {"rank": rank, "request.ids": ["a", "b"]}) for rank in (0, 1)],
         ["2 compiles after warm-up stalled 2 requests for 11.0 s", "Each of 2 ranks"],
@@ -77,7 +88,7 @@ CASES = {
     ),
     "eager-fallback": (
         [point("compile.eager_fallback", 1, {"code.function.name": "forward"})],
-        ["forward hit torch's recompile limit"],
+        ["forward hit torch's recompile limit: each new variant now runs uncompiled."],
     ),
     "eager-fallback on a guard that is no shape": (
         [span("compile", 0, 1, {"compile.outcome": "limit", "compile.reason": "17/7: self.layer_idx == 7  # source"})],
@@ -118,6 +129,10 @@ CASES = {
         ["r80, peaked at 80 GPU blocks (80% of the pool); the median is 3."],
     ),
     "leak": ([span("kv_cache.retained", 0, 5, RETAINED)], ["error", "kept 12 GPU blocks and never released them"]),
+    "leak in the metrics only": (
+        [point("kv_cache.retained.age", 60, time=2), point("kv_cache.retained.age", 0, time=3)],
+        ["kept its GPU blocks for at least 60.0 s"],
+    ),
     "leak that ended": (
         [
             span("kv_cache.retained", 0, 9, RETAINED | {"kv_cache.retained.released": True}),
@@ -129,9 +144,16 @@ CASES = {
         [span("stall", 0, 30, STUCK | {"code.stacktrace": STACKS, "step.ranks_not_returned": [0]})],
         [
             "stuck in step 9 for at least 30.0 s, holding up 2 requests, and did not recover.",
-            "waits in all_reduce",
-            "Rank 0",
+            "['It was in all_reduce (torch/distributed/c10d.py:20).', 'Rank 0",
         ],
+    ),
+    "stall that went on after its notice": (
+        [span("stall", 10, 40, STUCK), *(point("stall.age", age, time=10 + at) for age, at in [(600, 601), (0, 605)])],
+        ["for at least 600 s"],
+    ),
+    "stall with every thread waiting": (
+        [span("stall", 0, 30, STUCK | {"code.stacktrace": STACKS.partition("\n Thread 1")[0]})],
+        ["It was in main (/app/serve.py:8)."],
     ),
     "stall that ended": (
         [
@@ -205,6 +227,7 @@ def test_all_together_come_worst_first_and_have_the_public_names(tmp_path):
 
 def test_a_healthy_run_says_so_in_a_line(tmp_path):
     routine = point("dropped", 9, {"dropped.reason": "rate_cap"}), point("compiles", 0, {"stage": "serving"})
+    routine += (point("kv_cache.retained.age", 0.1),)
     result = report("--fail-on", "any", write(tmp_path, span("startup", -5, 0), request("a", 0, 1, 3), *routine))
     assert result.exit_code == 0
     assert result.stdout.startswith("Healthy: no late compile, preemption, leak or stall in 1 request.\n\nEngine")
@@ -216,3 +239,9 @@ def test_what_is_not_known_is_not_a_zero(tmp_path):
     text = words(report(path).stdout)
     assert "CPU" not in text
     assert "9 requests, 1 of them traced" in text
+
+
+def test_a_pause_too_short_for_a_stall_is_still_named(tmp_path):
+    steps = span("step", 0, 20, {"step.number": 3}), span("step", 20, 20.1, {"step.number": 4})
+    path = write(tmp_path, *steps, point("step.requests", 9, count=9))
+    assert "the slowest traced: step 3, 20.0 s" in words(report(path).stdout)
