@@ -12,9 +12,14 @@ ROUNDS, T_VALUE = 12, 2.20  # Student's t for a 95% interval
 IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
 
 
-def _share(label, engine, batch, seconds=30, pid=None):
-    figure, profile = gil.share(engine, batch, seconds, pid)
-    print(f"{label}, batch {batch}", *(f"  {part:.2%} {frame}" for frame, part in profile), sep="\n", file=sys.stderr)
+def _share(label, engine, batch, seconds=30, pid=None, of_which=None):
+    frames, samples = gil.profile(engine, batch, seconds, pid)
+    largest = [f"  {part:.2%} {frame}" for frame, part in frames.items()][:25]
+    print(f"{label}, batch {batch}", *largest, sep="\n", file=sys.stderr)
+    figure = gil.as_text(sum(frames.values()), samples)
+    if of_which:
+        own = sum(part for frame, part in frames.items() if of_which in frame)
+        figure += f", of which the {of_which}'s own code {gil.as_text(own, samples)}"
     return f"GIL share: {label}, batch {batch}", figure
 
 
@@ -60,7 +65,7 @@ def hook_time():
 def input_dump():
     with loaded("vllm_load.py", environment="vllm", variables={"OTEL_LLM_INFERENCE_DUMP_DIR": "dump"}) as engine:
         for batch in 64, 256:
-            yield _share("vLLM core, input dump on", engine, batch, 20)
+            yield _share("vLLM core, input dump on", engine, batch, 20, of_which="dump")
 
 
 def alternatives():

@@ -22,8 +22,13 @@ def owner(stack):
     return None
 
 
-def share(engine, batch, seconds, pid=None):
-    """Returns the share with its 95% interval as text, and the frames that make it up."""
+def as_text(part, samples):
+    """With its 95% interval."""
+    return f"{part:.1%} ± {1.96 * math.sqrt(part * (1 - part) / samples):.1%}"
+
+
+def profile(engine, batch, seconds, pid=None):
+    """Returns each telemetry frame's share, and the number of samples."""
     samples = engine.run.folder / "samples.txt"
     engine.order(batch, seconds + 1)
     time.sleep(1)
@@ -36,6 +41,4 @@ def share(engine, batch, seconds, pid=None):
         stack, _, count = line.rpartition(" ")
         frames[owner(stack)] += int(count)
     total = frames.total()
-    part = 1 - frames.pop(None) / total
-    margin = 1.96 * math.sqrt(part * (1 - part) / total)
-    return f"{part:.1%} ± {margin:.1%}", [(frame, count / total) for frame, count in frames.most_common(25)]
+    return {frame: count / total for frame, count in frames.most_common() if frame}, total
