@@ -4,6 +4,7 @@ import os
 import resource
 import statistics
 import subprocess
+import sys
 import time
 
 import environments
@@ -56,8 +57,9 @@ def soak():
         for tenth in range(1, 11):
             run.wait_for((run.folder / f"tenth-{tenth}").exists, "the next tenth")
             disk = sum(path.stat().st_size for path in run.journals.glob("*/*")) / 2**20
-            series = len(run.telemetry.exports[-1])
+            series = len(run.wait_for(lambda: run.telemetry.exports, "an export")[-1])
             readings.append((megabytes(run.process.pid), megabytes(reporter_of(run)), disk, series))
+            print(f"soak, tenth {tenth}:", *map(round, readings[-1]), file=sys.stderr)
         run.finish(healthy=False)
     names = "engine's memory, MB", "reporter's memory, MB", "disk, MB", "series"
     for name, first, last in zip(names, readings[0], readings[-1], strict=True):

@@ -223,12 +223,12 @@ _PACKAGE = "transformers.generation.continuous_batching"
 _PROCESSOR = f"{_PACKAGE}.continuous_api:ContinuousBatchProcessor"
 _SCHEDULER = f"{_PACKAGE}.scheduler:Scheduler"
 HOOKS = [
-    Hook("transformers.batching.schedule", f"{_PROCESSOR}.prepare_next_batch", _prepare),
-    Hook("transformers.batching.step", f"{_PROCESSOR}._generation_step", _step),
-    Hook("transformers.batching.update", f"{_PROCESSOR}.update_batch", _update),
+    Hook("transformers.batching.schedule", f"{_PROCESSOR}.prepare_next_batch", _prepare, hot=True),
+    Hook("transformers.batching.step", f"{_PROCESSOR}._generation_step", _step, hot=True),
+    Hook("transformers.batching.update", f"{_PROCESSOR}.update_batch", _update, hot=True),
     Hook("transformers.batching.pause", f"{_PACKAGE}.continuous_api:BackgroundThreadStatus.pause_and_wait", _pause),
-    Hook("transformers.batching.add", f"{_SCHEDULER}.add_waiting_request", _add),
-    Hook("transformers.batching.finish", f"{_SCHEDULER}.finish_request", _may_end),
+    Hook("transformers.batching.add", f"{_SCHEDULER}.add_waiting_request", _add, hot=True),
+    Hook("transformers.batching.finish", f"{_SCHEDULER}.finish_request", _may_end, hot=True),
     Hook("transformers.batching.cancel", f"{_SCHEDULER}.set_request_cancellation", _may_end),
     Hook(
         "transformers.batching.fail",
