@@ -16,7 +16,8 @@ for first in range(0, total, WAVE):
     for number in range(first, first + WAVE):
         prompt = [3 + number % 7] * 16 + [3 + number // 900**power % 900 for power in range(3)] * 6
         core.add_request(Request(f"request-{number}", prompt, sampling, None, block_hasher=core.request_block_hasher))
-    core.step_fn()
+    while len(core.scheduler.requests) > WAVE:  # a queue that grew would pass for a leak
+        core.step_fn()
     if (first + WAVE) % (total // 10) == 0:
         Path(f"tenth-{(first + WAVE) * 10 // total}").touch()
 while core.scheduler.has_requests():
