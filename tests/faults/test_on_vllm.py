@@ -86,7 +86,8 @@ class TestServer:
             run.collector.recover()
             ask("back")
             run.wait_for(lambda: cls.requests(run, "back") and run.telemetry.exports, "export to resume")
-            run.wait_for(lambda: run.telemetry.total("tokens", {"token.type": "output"}) == 4, "the counts")
+            outputs = {"token.type": "output"}  # the first export may be an old one, with no tokens yet
+            run.wait_for(lambda: [each.value for each in run.telemetry.points("tokens", outputs)] == [4], "the counts")
             os.kill(first := reporter(), signal.SIGKILL)
             ask("orphaned")
             run.wait_for(lambda: reporter() not in (0, first), "another reporter")

@@ -37,4 +37,6 @@ class Truth:
 
     def save(self):
         if self._path:
-            self._path.write_text(json.dumps({key: value for key, value in vars(self).items() if key[0] != "_"}))
+            draft = self._path.with_suffix(".draft")  # vLLM may kill the worker as it writes
+            draft.write_text(json.dumps({key: value for key, value in vars(self).items() if key[0] != "_"}))
+            draft.rename(self._path)

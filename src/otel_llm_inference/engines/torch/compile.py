@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -93,7 +93,8 @@ def _ahead_of_time(call: Call) -> Around:
 
 
 def _load(call: Call) -> Around:
-    with compiles.compiling("aot_load", {}) as compile:
+    engines_own = compiles.current()  # an engine may still reject what is loaded, so its adapter opens the span
+    with nullcontext(engines_own) if engines_own else compiles.compiling("aot_load", {}) as compile:
         yield
         compile.error = call.error
         compile.note_cache(hit=call.error is None)

@@ -1,6 +1,7 @@
 """Any worker's start-up and steps, seen from the wrapper that vLLM puts round every one."""
 
 import time
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -147,6 +148,14 @@ def _sleep(call: Call) -> None:
         known.steps.warm_again()
 
 
+def _load_saved_model(call: Call) -> Around:
+    if os.path.exists(call["aot_compilation_path"]):
+        with compiles.compiling("aot_load", {}) as compile:
+            yield
+            compile.error = call.error
+            compile.note_cache(hit=call.result is not None)
+
+
 def _own_cache_lookup(call: Call) -> Around:
     yield
     if (compile := compiles.current()) and not call.instance.disable_cache:
@@ -170,6 +179,13 @@ HOOKS = [
     Hook("vllm.worker.kv_resize", f"{_WRAPPER}.extend_kv_cache", _resize_cache, optional=True),
     Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", _execute, hot=True),
     Hook("vllm.compile_cache", "vllm.compilation.backends:CompilerManager.load", _own_cache_lookup, optional=True),
+    Hook(
+        "vllm.compile_cache.aot",
+        "vllm.compilation.decorators:_try_load_aot_compiled_fn",
+        _load_saved_model,
+        ("aot_compilation_path",),
+        optional=True,
+    ),
     *cuda_graphs.HOOKS,
     *executor.HOOKS,
 ]
