@@ -70,7 +70,7 @@ def _bound_shutdown() -> None:
     shutdowns = [provider.shutdown for provider in providers if hasattr(provider, "shutdown")]
     for shutdown in shutdowns:
         atexit.unregister(shutdown)
-    atexit.register(sdk_setup.run_briefly, *shutdowns)
+    atexit.register(sdk_setup.run_at_exit, *shutdowns)
 
     def flush_when_child_returns() -> None:
         # A forked multiprocessing child leaves through os._exit, after its own finalisers but no atexit.

@@ -4,11 +4,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from otel_llm_inference.log import logger
 
-EXIT_SECONDS = 3.0
+EXIT_SECONDS = 3.0  # for one wait
+_exit_seconds_left = 4.0  # for all of a process's waits together
 
 DEFAULTS = {
     "OTEL_TRACES_EXPORTER": "otlp",
@@ -52,6 +54,22 @@ def quieten_exporters() -> None:
     if not exporters.handlers:
         exporters.addHandler(_OnceAMinute())
         exporters.propagate = False
+
+
+@contextmanager
+def exit_wait() -> Iterator[float]:
+    """The seconds that this wait may take. A dead collector holds up each one in turn, so they share a limit."""
+    global _exit_seconds_left
+    began = time.monotonic()
+    try:
+        yield max(0.0, min(EXIT_SECONDS, _exit_seconds_left))
+    finally:
+        _exit_seconds_left -= time.monotonic() - began
+
+
+def run_at_exit(*jobs: Callable[[], object]) -> None:
+    with exit_wait() as seconds:
+        run_briefly(*jobs, seconds=seconds)
 
 
 def run_briefly(*jobs: Callable[[], object], seconds: float = EXIT_SECONDS) -> None:

@@ -13,6 +13,17 @@ pause('first')
 serve(['kept'])
 pause('second')
 """
+NOTING_WAITS = """
+from opentelemetry import trace
+from otel_llm_inference import sdk_setup
+from otel_llm_inference.launch.reporter_process import ReporterProcess
+def note_waits(finish=ReporterProcess.finish, run=sdk_setup.run_briefly):
+    ReporterProcess.finish = lambda self, seconds: (print('WAIT', seconds), finish(self, seconds))
+    sdk_setup.run_briefly = lambda *jobs, seconds: (print('WAIT', seconds), run(*jobs, seconds=seconds))
+note_waits()
+serve()
+trace.get_tracer('app').start_span('theirs').end()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +56,10 @@ def test_exit_does_not_wait_for_the_exporters_timeout(tmp_path, tokens, protocol
         run.release("second")
         assert run.finish(healthy=False).result == tokens
     run.wait_until_nothing_is_left()
+
+
+def test_the_waits_for_the_reporter_and_the_programs_own_sdk_share_one_limit(tmp_path):
+    """Reads what each wait is allowed, and no clock: a slow machine only leaves the second less."""
+    run = Toy(tmp_path, NOTING_WAITS, fault="silent").finish(healthy=False)
+    first, second = (float(line.split()[1]) for line in run.output.splitlines() if line.startswith("WAIT"))
+    assert first + second < 5

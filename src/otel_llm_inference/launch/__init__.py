@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from otel_llm_inference.log import logger
 from otel_llm_inference.patching import guard
+from otel_llm_inference.sdk_setup import EXIT_SECONDS, exit_wait
 from otel_llm_inference.settings import Settings
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def quarter() -> int:
     return _writer.quarter if _writer is not None else 0
 
 
-def leave() -> None:
+def leave(seconds: float = EXIT_SECONDS) -> None:
     """Close the journal and, in the launching process, wait briefly for the reporter to send what is left."""
     global _writer, _reporter, _attendant, _may_join
     with _joining:
@@ -89,7 +90,7 @@ def leave() -> None:
         writer.close()
     if reporter is not None:
         os.environ.pop(FOLDER_VARIABLE, None)
-        reporter.finish()
+        reporter.finish(seconds)
 
 
 def _report_hook(hook: str, state: str) -> None:
@@ -159,7 +160,8 @@ def _at_exit() -> None:
     _note_exit()
     # Other processes keep their journal open to the last: the reporter sees their end from outside.
     if _reporter is not None:
-        leave()
+        with exit_wait() as seconds:
+            leave(seconds)
     elif _attendant is not None:
         _attendant.stop()
 

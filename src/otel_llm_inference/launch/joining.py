@@ -19,7 +19,7 @@ Providers = tuple["TracerProvider | None", "MeterProvider | None"]
 
 
 class Reporter(Protocol):
-    def finish(self) -> None: ...
+    def finish(self, seconds: float) -> None: ...
 
 
 def join(inherited: str | None, settings: Settings, providers: Providers) -> tuple[JournalWriter, Reporter | None]:

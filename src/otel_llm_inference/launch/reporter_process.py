@@ -11,7 +11,6 @@ from pathlib import Path
 
 from otel_llm_inference.journal.post import Post, Progress
 from otel_llm_inference.log import logger
-from otel_llm_inference.sdk_setup import EXIT_SECONDS
 
 SILENT_CHECKS = 20  # counted in checks and not in seconds, so that a suspended machine is no silence
 # The first process leaves at once, so the second is nobody's child. Arguments: folder, post, path.
@@ -53,9 +52,9 @@ class ReporterProcess:
             elif self._silent_checks == SILENT_CHECKS and progress.pid and not post.take():
                 os.kill(progress.pid, signal.SIGKILL)
 
-    def finish(self) -> None:
+    def finish(self, seconds: float) -> None:
         """Wait, briefly, until this process's facts are sent."""
-        deadline = time.monotonic() + EXIT_SECONDS
+        deadline = time.monotonic() + seconds
         with suppress(OSError):  # the folder is gone once all is sent
             self.start()
             while time.monotonic() < deadline:

@@ -53,8 +53,8 @@ class Pipeline:
     def flush(self) -> None:
         sdk_setup.run_briefly(*(provider.force_flush for provider in self._providers), seconds=2.5)
 
-    def shut_down(self) -> None:
-        sdk_setup.run_briefly(*(provider.shutdown for provider in self._providers), seconds=2.5)
+    def shut_down(self, seconds: float = 2.5) -> None:
+        sdk_setup.run_briefly(*(provider.shutdown for provider in self._providers), seconds=seconds)
 
 
 def _resource(launcher_pid: int) -> Resource:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from pathlib import Path
 
 from opentelemetry import metrics, trace
@@ -16,7 +17,6 @@ from otel_llm_inference.reporter.pipeline import Pipeline
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.reporter.translator import Translator
 from otel_llm_inference.reporter.witness import Witness
-from otel_llm_inference.sdk_setup import EXIT_SECONDS
 from otel_llm_inference.settings import Settings
 
 
@@ -49,10 +49,11 @@ class ReporterThread:
             self._follower.poll()
         self._follower.finish()
 
-    def finish(self) -> None:
+    def finish(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         self._stop.set()
-        self._thread.join(EXIT_SECONDS)
+        self._thread.join(seconds)
         self._follower.remove_folder()
         self._post.close()
         if self._pipeline is not None:
-            self._pipeline.shut_down()
+            self._pipeline.shut_down(deadline - time.monotonic())
