@@ -1,5 +1,6 @@
 """Every way of making a process, and of leaving one."""
 
+import json
 import os
 import signal
 import subprocess
@@ -31,13 +32,14 @@ for number in range(30):
     assert os.waitpid(child, 0)[1] == 0
 """
 HANDLERS = """
-import signal
-before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+import re, signal
 signal.signal(signal.SIGUSR1, lambda *_: print('handled'))
 serve()
 signal.raise_signal(signal.SIGUSR1)
-assert [number for number in before if signal.getsignal(number) != before[number]] == [signal.SIGUSR1]
-assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+masks = re.findall(r'Sig(?:Blk|Ign|Cgt):\\s*(\\w+)', Path('/proc/self/status').read_text())
+def state(number):  # the kernel's masks show handlers that Python does not know of
+    return [repr(signal.getsignal(number)).partition(' at ')[0], *(int(mask, 16) >> number - 1 & 1 for mask in masks)]
+Path('signals.json').write_text(json.dumps({int(number): state(number) for number in signal.valid_signals()}))
 """
 
 
@@ -84,7 +86,13 @@ def test_ctrl_c_in_a_step_is_no_crash(tmp_path):
 
 
 def test_the_engines_signal_handlers_stay(tmp_path):
-    assert "handled" in Toy(tmp_path, HANDLERS).finish().output
+    def signals(name, launcher):
+        (folder := tmp_path / name).mkdir()
+        assert "handled" in Toy(folder, HANDLERS, launcher=launcher).finish().output
+        return json.loads((folder / "signals.json").read_text())
+
+    plain, ours = signals("plain", launcher=False), signals("ours", launcher=True)
+    assert [int(number) for number in plain if ours[number] != plain[number]] == [signal.SIGRTMIN + 9]
 
 
 def test_as_a_containers_first_process(tmp_path):
