@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -64,3 +65,18 @@ while not Path('end.go').exists():
         run.finish(healthy=False)
     assert run.telemetry.total("dropped", {"dropped.reason": "overrun"}) > 0
     assert run.telemetry.total("dropped", {"dropped.reason": "error"}) == 0
+
+
+def test_one_that_is_stopped_as_the_engine_exits_is_not_left_behind(tmp_path):
+    """It would hold the engine's stdout open for ever, with nobody left to replace it."""
+    with Toy(tmp_path, "serve(); pause('end')") as run:
+        run.reach("end")
+        os.kill(reporter := run.reporter(), signal.SIGSTOP)
+        run.release("end")
+        run.process.wait()
+        try:
+            run.wait_until_nothing_is_left()
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(reporter, signal.SIGCONT)
+        assert request_ids(run.finish()) == ["a", "b", "c"]

@@ -57,11 +57,18 @@ class ReporterProcess:
         deadline = time.monotonic() + seconds
         with suppress(OSError):  # the folder is gone once all is sent
             self.start()
+            self._wake()
             while time.monotonic() < deadline:
                 with self._post() as post:
                     if post.read().launcher_sent or post.take():
                         return
                 time.sleep(0.02)
+
+    def _wake(self) -> None:
+        """Nobody would be left to replace a stopped reporter, and it holds the engine's stdout open."""
+        with self._post() as post:
+            if pid := post.read().pid:
+                os.kill(pid, signal.SIGCONT)
 
     @contextmanager
     def _post(self) -> Iterator[Post]:
