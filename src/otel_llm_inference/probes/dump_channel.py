@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from pathlib import Path
 
-from otel_llm_inference import launch
+from otel_llm_inference import launch, sdk_setup
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.dump.queue import Sender
 from otel_llm_inference.facts import DumpWorked
@@ -86,7 +86,8 @@ class Channel:
         with self._lock:
             self._sender.close()
         if wait:
-            self._listener.join(_EXIT_SECONDS)
+            with sdk_setup.exit_wait() as seconds:
+                self._listener.join(min(seconds, _EXIT_SECONDS))
             self._report()
 
     def _listen(self) -> None:

@@ -1,7 +1,7 @@
 """Any worker's start-up and steps, seen from the wrapper that vLLM puts round every one."""
 
-import time
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
