@@ -97,7 +97,9 @@ class TestServer:
                 stream.readline()
                 run.wait_for(lambda: is_generating(run), "the long request")
                 os.killpg(run.process.pid, signal.SIGTERM)
-                wait_for_every_process(run)
+                # vLLM does not always end the stream, and its HTTP server waits for every client to hang up.
+                wait_until(lambda: "Shutting down" in run.output, "the HTTP server's shutdown")
+            wait_for_every_process(run)
             return run.finish(code=0, healthy=False)
 
     @staticmethod
