@@ -90,6 +90,12 @@ def test_a_strangers_text_stays_text(copy):
     assert not {"\x1b", "\a"} & set(show(copy).output)
 
 
+def test_a_crash_is_newer_than_a_stall_in_the_same_second(tmp_path):
+    for kind in "crash", "stall":
+        shutil.copytree(SAMPLE, tmp_path / f"{kind}-20260101-000000-x")
+    assert f"Record: {tmp_path}/crash-" in show(tmp_path).output
+
+
 def test_an_empty_folder(tmp_path):
     assert "has no black box record" in show(tmp_path).output
 

@@ -85,11 +85,12 @@ def is_running(folder: Path) -> bool:
     return False
 
 
-def recency(folder: Path) -> str:
-    """By the time in a record's name, which copying keeps; else by its last write."""
+def recency(folder: Path) -> tuple[str, bool]:
+    """By the time in a record's name, which copying keeps, or else its last write. In one second, a crash is last."""
     if named := re.search(r"-(\d{8}-\d{6})-", folder.name):
-        return named[1]
-    return time.strftime("%Y%m%d-%H%M%S", time.gmtime(max(each.stat().st_mtime for each in journals_in(folder))))
+        return named[1], folder.name.startswith("crash-")
+    written = max(each.stat().st_mtime for each in journals_in(folder))
+    return time.strftime("%Y%m%d-%H%M%S", time.gmtime(written)), False
 
 
 def load(folder: Path) -> Record:
