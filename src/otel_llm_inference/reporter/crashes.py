@@ -17,7 +17,6 @@ class Crashes:
         self._spans = spans
         self._metrics = metrics
         self._witness = witness
-        self.is_muted = False
 
     def engine_stopping(self, serving: Serving, error_type: str | None, pid: int, time: int) -> None:
         """The engine's own word. An orderly stop excuses whatever happens to its processes afterwards."""
@@ -43,7 +42,7 @@ class Crashes:
     def _report(self, serving: Serving, pid: int, error_type: str, time: int) -> None:
         engine, steps = serving.engine, serving.steps
         engine.has_ended = True
-        if self.is_muted:
+        if self._spans.is_muted:
             return
         step = steps.failed or serving.running_step()
         attributes = engine.attributes | (serving.describe(step) if step else {})

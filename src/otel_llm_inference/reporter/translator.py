@@ -66,9 +66,9 @@ class Translator:
     def catching_up(self) -> Iterator[None]:
         """Facts fed in this block only rebuild the state: an earlier reporter has sent them."""
         with self._metrics.lock:
-            self._spans.is_muted = self._crashes.is_muted = True
+            self._spans.is_muted = True
             yield
-            self._spans.is_muted = self._crashes.is_muted = False
+            self._spans.is_muted = False
             self._metrics.restart()
             self._metrics.dropped("reporter_replaced")
 
