@@ -8,7 +8,7 @@ import sys
 import time
 
 import environments
-from running import cpu_seconds, launched, megabytes, reporter_of
+from running import cpu_seconds, launched, megabytes
 
 from harness.launching import programs_of
 
@@ -21,7 +21,7 @@ def _losses(run):
 
 def reporter():
     with launched("steady_traffic.py", 40) as run:
-        pid = reporter_of(run)
+        pid = run.reporter()
         time.sleep(5)
         before = cpu_seconds(pid)
         time.sleep(30)
@@ -58,7 +58,7 @@ def soak():
             run.wait_for((run.folder / f"tenth-{tenth}").exists, "the next tenth")
             disk = sum(path.stat().st_size for path in run.journals.glob("*/*")) / 2**20
             series = len(run.wait_for(lambda: run.telemetry.exports, "an export")[-1])
-            readings.append((megabytes(run.process.pid), megabytes(reporter_of(run)), disk, series))
+            readings.append((megabytes(run.process.pid), megabytes(run.reporter()), disk, series))
             print(f"soak, tenth {tenth}:", *map(round, readings[-1]), file=sys.stderr)
         run.finish(healthy=False)
     names = "engine's memory, MB", "reporter's memory, MB", "disk, MB", "series"

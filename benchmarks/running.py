@@ -3,11 +3,10 @@
 import json
 import os
 import tempfile
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from harness.launching import RIG, Launch
-from otel_llm_inference.journal.post import Post
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -50,16 +49,6 @@ def loaded(*arguments, **options):
         with ExitStack() as stack:
             yield Loaded(run, stack)
         run.finish()
-
-
-def reporter_of(run):
-    def pid():
-        for post in run.journals.glob("*/reporter"):
-            with closing(Post.of(post.parent)) as opened:
-                return opened.read().pid
-        return None
-
-    return run.wait_for(pid, "the reporter")
 
 
 def cpu_seconds(pid):

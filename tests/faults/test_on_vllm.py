@@ -4,13 +4,11 @@ import json
 import os
 import signal
 import urllib.request
-from contextlib import closing
 
 import pytest
 
 from faults.toy import processes_naming
 from harness.launching import PROGRAMS, RIG, Launch, free_port, programs_of, wait_until
-from otel_llm_inference.journal.post import Post
 from rig.rig_engine import model_with_tokenizer
 
 pytestmark = pytest.mark.engine
@@ -74,10 +72,6 @@ class TestServer:
         def ask(name):
             run.answers[name[:8]] = json.load(complete(name))["choices"][0]["text"].split()
 
-        def reporter():
-            with closing(Post.of(next(run.journals.glob("otel-llm-inference-*")))) as post:
-                return post.read().pid
-
         with Launch(folder, command, "vllm", variables, fault="down") as run:
             run.answers = {}
             run.wait_for(lambda: "Application startup complete" in run.output, "the server")
@@ -88,9 +82,9 @@ class TestServer:
             run.wait_for(lambda: cls.requests(run, "back") and run.telemetry.exports, "export to resume")
             outputs = {"token.type": "output"}  # the first export may be an old one, with no tokens yet
             run.wait_for(lambda: [each.value for each in run.telemetry.points("tokens", outputs)] == [4], "the counts")
-            os.kill(first := reporter(), signal.SIGKILL)
+            os.kill(first := run.reporter(), signal.SIGKILL)
             ask("orphaned")
-            run.wait_for(lambda: reporter() not in (0, first), "another reporter")
+            run.reporter(other_than=first)
             ask("huge" * 10_000)
             run.wait_for(lambda: cls.requests(run, "huge") and not is_generating(run), "the last answer")
             with complete("cut", max_tokens=4000, stream=True) as stream:

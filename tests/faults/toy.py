@@ -1,11 +1,9 @@
 """Runs the toy engine, and finds its reporter."""
 
 import subprocess
-from contextlib import closing
 from pathlib import Path
 
 from harness.launching import PROGRAMS, Launch, programs_of, wait_until
-from otel_llm_inference.journal.post import Post
 
 
 class Toy(Launch):
@@ -20,13 +18,6 @@ class Toy(Launch):
 
     def release(self, name):
         (self.folder / f"{name}.go").touch()
-
-    def reporter(self, other_than=0):
-        def pid():
-            with closing(Post.of(next(self.journals.glob("otel-llm-inference-*")))) as post:
-                return post.read().pid not in (0, other_than) and post.read().pid
-
-        return self.wait_for(pid, "a reporter")
 
     def wait_until_nothing_is_left(self):
         wait_until(lambda: not processes_naming(self.folder), "every process to end", 30)

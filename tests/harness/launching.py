@@ -13,6 +13,7 @@ from pathlib import Path
 
 from harness import soundness
 from harness.collector import Collector
+from otel_llm_inference.journal.post import Post
 
 CHECKOUT = Path(__file__).parents[2]
 PROGRAMS = CHECKOUT / "tests/programs"
@@ -112,6 +113,15 @@ class Launch:
             return result
 
         return wait_until(check, what)
+
+    def reporter(self, other_than=0):
+        def pid():
+            for path in self.journals.glob("otel-llm-inference-*/reporter"):
+                with contextlib.closing(Post.of(path.parent)) as post:
+                    return (found := post.read().pid) not in (0, other_than) and found
+            return None
+
+        return self.wait_for(pid, "a reporter")
 
     def finish(self, code=0, healthy=True):
         try:

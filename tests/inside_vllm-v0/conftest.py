@@ -6,17 +6,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from harness.in_memory import InMemoryReporter
 from otel_llm_inference import engines, launch
 from otel_llm_inference.engines.vllm.v0 import cache
 from otel_llm_inference.patching import guard
 from otel_llm_inference.reporter.follower import Follower
-from otel_llm_inference.reporter.metrics import Metrics
-from otel_llm_inference.reporter.spans import Spans
-from otel_llm_inference.reporter.translator import Translator
 from otel_llm_inference.settings import Settings
 
 # vLLM looks for its platform as it is imported.
@@ -26,14 +21,12 @@ os.environ.update(VLLM_USE_V1="0", VLLM_LOGGING_LEVEL="CRITICAL")
 PREFIX = "llm_inference."
 
 
-class Reported:
+class Reported(InMemoryReporter):
     """What the real reporter makes of the real journal, read only when the test says so."""
 
     def __init__(self, folder, settings):
-        self._store, self._sent = Metrics(), InMemorySpanExporter()
-        provider = TracerProvider(shutdown_on_exit=False)
-        provider.add_span_processor(SimpleSpanProcessor(self._sent))
-        self.follower = Follower(Path(folder), Translator(settings, Spans(provider), self._store))
+        super().__init__(settings)
+        self.follower = Follower(Path(folder), self.translator)
 
     def catch_up(self):
         self.follower.poll(hold_back=0)

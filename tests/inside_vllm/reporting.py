@@ -5,34 +5,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-
+from harness.in_memory import InMemoryReporter
 from otel_llm_inference import launch
 from otel_llm_inference.engines.vllm import cache, scheduler
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.writer import JournalWriter
 from otel_llm_inference.patching import guard, patcher
 from otel_llm_inference.reporter.follower import Follower
-from otel_llm_inference.reporter.metrics import Metrics
-from otel_llm_inference.reporter.spans import Spans
-from otel_llm_inference.reporter.translator import Translator
 from otel_llm_inference.settings import Settings
 
 PREFIX = "llm_inference."
 
 
-class Reporter:
+class Reporter(InMemoryReporter):
     def __init__(self, folder, settings):
-        self._exporter, self._metrics = InMemorySpanExporter(), Metrics()
-        tracers = TracerProvider(shutdown_on_exit=False)
-        tracers.add_span_processor(SimpleSpanProcessor(self._exporter))
-        self.follower = Follower(folder, Translator(settings, Spans(tracers), self._metrics))
+        super().__init__(settings)
+        self.follower = Follower(folder, self.translator)
 
     def read(self):
         self.follower.poll(hold_back=0)
-        self._values = {each.name.removeprefix(PREFIX): series for each, series in self._metrics.snapshot().items()}
+        self._values = {each.name.removeprefix(PREFIX): series for each, series in self._store.snapshot().items()}
 
     def series(self, name, *keys):
         """A metric's values by the given attributes."""
@@ -46,7 +38,7 @@ class Reporter:
         return self.series(name).get(())
 
     def spans(self, name):
-        return [span for span in self._exporter.get_finished_spans() if span.name == PREFIX + name]
+        return [span for span in self._sent.get_finished_spans() if span.name == PREFIX + name]
 
 
 def attributes(span):
