@@ -57,9 +57,10 @@ def throughput():
 def hook_time():
     with launched("vllm_steady.py", environment="vllm", variables=IN_ONE_PROCESS) as run:
         times = run.finish().result
-    for spread, label in enumerate(["no block fills", "1 request in 16 gains a block"]):
-        figures = " / ".join(f"{times[f'{batch} {spread}']:.0f}" for batch in (1, 64, 256))
-        yield f"Hook time in a decode step at batch 1 / 64 / 256: {label}", f"{figures} µs"
+    for step_ms in 10, 0:
+        for spread, label in enumerate(["no block fills", "1 request in 16 gains a block"]):
+            figures = " / ".join(f"{times[f'{batch} {spread} {step_ms}']:.0f}" for batch in (1, 64, 256))
+            yield f"Hook time in a {step_ms} ms decode step at batch 1 / 64 / 256: {label}", f"{figures} µs"
 
 
 def input_dump():

@@ -10,15 +10,19 @@ from pathlib import Path
 
 TELEMETRY = re.compile(r"/otel_llm_inference/|/opentelemetry/|/vllm/tracing/|do_tracing")
 ENGINE = re.compile(r"/(vllm|transformers|torch|rig|programs)/")
+# Frames below these are the engine's own work. Any other call that we make into the engine is our cost.
+WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/patching/|/vllm/tracing/|/opentelemetry/")
 
 
 def owner(stack):
     """The telemetry frame that a sample is charged to. A library's time goes to whoever called it."""
+    is_in_engine = False
     for frame in reversed(stack.split(";")):
         if TELEMETRY.search(frame):
+            if is_in_engine and WRAPPER.search(frame):
+                return None
             return re.sub(r"\(.*?(otel_llm_inference|-packages)/(?!.*otel_llm_inference/)", "(", frame)
-        if ENGINE.search(frame):
-            break
+        is_in_engine |= bool(ENGINE.search(frame))
     return None
 
 
@@ -32,7 +36,8 @@ def profile(engine, batch, seconds, pid=None):
     samples = engine.run.folder / "samples.txt"
     engine.order(batch, seconds + 1)
     time.sleep(1)
-    options = ["--gil", "--nonblocking", "--full-filenames", "--function", "--format", "raw", "--rate", "700"]
+    # It pauses the process for each sample. Read from a running one, a sixth of the stacks fail and others are torn.
+    options = ["--gil", "--full-filenames", "--function", "--format", "raw", "--rate", "300"]
     command = [Path(sys.executable).with_name("py-spy"), "record", *options, "-d", seconds, "-o", samples]
     subprocess.run([*map(str, command), "--pid", str(pid or engine.pid)], check=True, capture_output=True)
     engine.answer()

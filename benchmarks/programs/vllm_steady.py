@@ -1,5 +1,6 @@
 """Times our hooks in decode steps: a clock outside each hook, less one inside it, less the same with no hooks."""
 
+import itertools
 import json
 import statistics
 import time
@@ -36,7 +37,7 @@ class TimedWorker(RigWorker):
     sample_tokens = timed(RigWorker.sample_tokens, -1)
 
 
-def microseconds_a_step(batch, spread):
+def microseconds_a_step(batch, spread, step_ms):
     """With prompts of equal length, most steps fill no block. Spread out, one request in 16 gains one in each."""
     global spent
     names = [f"request-{at:08}" for at in range(batch)]
@@ -44,6 +45,7 @@ def microseconds_a_step(batch, spread):
         prompt = {"prompt_token_ids": [3 + at] * (80 + spread * at % 16)}
         engine.add_request(name, prompt, SamplingParams(max_tokens=900, ignore_eos=True, detokenize=False))
     wrapper = core.model_executor.driver_worker
+    wrapper.worker.options["step_ms"] = step_ms
     hooked = [(core.scheduler, "schedule"), (core.scheduler, "update_from_output")]
     hooked += [(wrapper, "execute_model"), (wrapper.worker, "sample_tokens")]
     for holder, name in hooked:
@@ -60,11 +62,12 @@ def microseconds_a_step(batch, spread):
 
 
 def measure():
-    return {f"{batch} {spread}": microseconds_a_step(batch, spread) for batch in (1, 64, 256) for spread in (0, 1)}
+    cases = itertools.product((1, 64, 256), (0, 1), (10, 0))
+    return {" ".join(map(str, case)): microseconds_a_step(*case) for case in cases}
 
 
 classes = {"scheduler_cls": TimedScheduler, "worker_cls": "__main__.TimedWorker"}
-options = {"block_size": 16, "num_gpu_blocks_override": 8192, "additional_config": {"step_ms": 10}}
+options = {"block_size": 16, "num_gpu_blocks_override": 8192}
 engine = LLMEngine.from_engine_args(EngineArgs(**ARGUMENTS | classes | options))
 core = engine.engine_core.engine_core
 ours = measure()
