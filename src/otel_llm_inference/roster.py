@@ -33,6 +33,7 @@ class Roster:
 
     def queued(self, fact: facts.RequestQueued) -> None:
         self.prompts[fact.request] = fact.prompt_tokens
+        self._held.pop(fact.request, None)
         if fact.request in self._receiving_since:  # the id is being used again
             self._receiving_since[fact.request] = self._completed
 
@@ -53,13 +54,14 @@ class Roster:
             self.outputs_are_tokens = False
 
     def holdings_changed(self, fact: facts.HoldingsChanged) -> None:
-        for id, blocks in fact.blocks.items():
-            if id in self.prompts:
-                self._held[id] = blocks
+        self._held.update(fact.blocks)
+        if len(self._held) > len(self.prompts):  # requests that have ended can keep blocks
+            self._held = {id: blocks for id, blocks in self._held.items() if id in self.prompts}
 
     def finished(self, id: str) -> None:
-        for table in self.prompts, self._held, self._outputs:
-            table.pop(id, None)
+        self.prompts.pop(id, None)
+        self._held.pop(id, None)
+        self._outputs.pop(id, None)
 
     def resynchronised(self, fact: facts.Resynchronised) -> None:
         for id in list(self._receiving_since):

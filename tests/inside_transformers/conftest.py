@@ -11,8 +11,9 @@ from harness import soundness
 from harness.in_memory import InMemoryReporter
 from harness.telemetry import Telemetry
 from otel_llm_inference import engines, launch
-from otel_llm_inference.engines.transformers import generation, tables
+from otel_llm_inference.engines.transformers import generation
 from otel_llm_inference.patching import guard
+from otel_llm_inference.probes import fill
 from otel_llm_inference.reporter.follower import Follower
 from otel_llm_inference.settings import Settings
 
@@ -49,7 +50,7 @@ def reporter():
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, {launch.FOLDER_VARIABLE: folder}),
-        patch.object(tables, "FILL_SECONDS", 0),
+        patch.object(fill, "SECONDS", 0),
         patch.object(generation, "MEASURE_NANOSECONDS", 0),
     ):
         launch.configure(settings, None, None)

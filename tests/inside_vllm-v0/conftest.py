@@ -9,8 +9,8 @@ import pytest
 
 from harness.in_memory import InMemoryReporter
 from otel_llm_inference import engines, launch
-from otel_llm_inference.engines.vllm.v0 import cache
 from otel_llm_inference.patching import guard
+from otel_llm_inference.probes import fill
 from otel_llm_inference.reporter.follower import Follower
 from otel_llm_inference.settings import Settings
 
@@ -48,7 +48,7 @@ def _instrumented():
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, {launch.FOLDER_VARIABLE: folder}),
-        patch.object(cache, "FILL_SECONDS", 0),
+        patch.object(fill, "SECONDS", 0),
     ):
         launch.configure(settings, None, None)
         engines.install()

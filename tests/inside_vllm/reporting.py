@@ -7,10 +7,11 @@ from unittest.mock import patch
 
 from harness.in_memory import InMemoryReporter
 from otel_llm_inference import launch
-from otel_llm_inference.engines.vllm import cache, scheduler
+from otel_llm_inference.engines.vllm import scheduler
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.writer import JournalWriter
 from otel_llm_inference.patching import guard, patcher
+from otel_llm_inference.probes import fill
 from otel_llm_inference.reporter.follower import Follower
 from otel_llm_inference.settings import Settings
 
@@ -48,7 +49,7 @@ def attributes(span):
 @contextmanager
 def reporting(top_requests=32, ring_bytes=1 << 17):
     settings = Settings(top_requests=top_requests, step_spans="none")
-    with tempfile.TemporaryDirectory() as folder, patch.object(cache, "FILL_SECONDS", 0):
+    with tempfile.TemporaryDirectory() as folder, patch.object(fill, "SECONDS", 0):
         launch.configure(settings, None, None)
         launch._writer = JournalWriter(Path(folder), layout.RING_OFFSET + ring_bytes)
         patcher.apply_on_import(scheduler.HOOKS)

@@ -110,7 +110,7 @@ class Run:
             if {state: usage.get(("device", state)) for state in counted} != counted:
                 self.wrong_pools.append((usage, counted))
             bounded = {id(serving.steps.in_flight) for serving in self._translator._serving.values()}
-            self.kept_ids = ids_under([scheduler._watches.get(idle_scheduler), self._translator], bounded)
+            self.kept_ids = ids_under([scheduler._watches.get(id(idle_scheduler)), self._translator], bounded)
 
     def figures(self):
         series, tokens = self.reporter.series, self.reporter.series("tokens", "token.type")

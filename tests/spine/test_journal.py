@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_llm_inference.facts import HookChanged, RequestFinished
+from otel_llm_inference.facts import HookChanged, RequestFinished, RequestQueued
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.journal.writer import JournalWriter
@@ -55,6 +55,37 @@ def test_damage_loses_only_the_records_that_it_touches(offset, junk):
         read = [record.fact for record in reader.read()[0]]
     assert read == [fact for fact in written if fact in read]
     assert len(read) >= len(written) - 2
+
+
+@seeded
+@given(st.lists(st.lists(any_text, min_size=1, max_size=5), min_size=1, max_size=3))
+def test_facts_written_together_are_read_in_order_with_none_lost(groups):
+    written = [[numbered(at, text) for at, text in enumerate(texts)] for texts in groups]
+    with journal() as (writer, reader):
+        for group in written:
+            writer.append(group)
+            records, lost = reader.read()
+            assert ([record.fact for record in records], lost) == (group, 0)
+
+
+def test_facts_that_are_too_large_together_are_written_one_by_one():
+    written = [numbered(at, "x" * 300) for at in range(4)]
+    with journal() as (writer, reader):
+        writer.append(written)
+        records, lost = reader.read()
+    assert ([record.fact for record in records], lost) == (written, 0)
+
+
+def test_a_huge_id_is_shortened_alike_alone_and_among_other_facts():
+    id = "x" * 5000
+    with journal() as (writer, reader):
+        writer.append([RequestQueued("engine", id, "chat", 1, 1), numbered(1)])
+        writer.append([numbered(2), numbered(3, id)])
+        writer.append(numbered(4, id))
+        ids = [record.fact.request for record in reader.read()[0]]
+    assert ids == [ids[0], "", "", ids[0], ids[0]]
+    assert ids[0].startswith("x" * 100)
+    assert len(ids[0]) < 200
 
 
 def test_lasting_facts_outlive_any_overrun():

@@ -9,7 +9,8 @@ import pytest
 import wrapt
 
 from otel_llm_inference.patching import guard, patcher
-from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.hook import Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 
 SOURCE = """
 calls = []
@@ -35,10 +36,26 @@ def load(tmp_path, monkeypatch):
     sys.modules.pop("toy", None)
 
 
+def in_halves(reader):
+    """The same reader as a `Hot` one."""
+
+    def before(instance, first):
+        call = Call(instance, (first,), {}, {"batch": 0})
+        rest = reader(call)
+        return (call, rest, next(rest)) if inspect.isgenerator(rest) else None
+
+    def after(state, instance, first, result, error):
+        call, rest, _ = state
+        call.result, call.error = result, error
+        next(rest, None)
+
+    return Hot(before, after)
+
+
 @pytest.fixture(params=[False, True], ids=["wrapt", "hot"])
 def hook(request):
     def apply(reader, target="toy:Engine.step", name="toy", **options):
-        patcher.apply_on_import([Hook(name, target, reader, hot=request.param, **options)])
+        patcher.apply_on_import([Hook(name, target, in_halves(reader) if request.param else reader, **options)])
 
     return apply
 
@@ -110,6 +127,28 @@ def test_hooked_methods_can_be_copied_and_pickled(load, hook, duplicate):
     assert twin.kept("batch") == "batch"
     assert duplicate(load().Engine.step)(engine, "batch") == "batch"
     assert seen == [twin, engine]
+
+
+def test_someone_elses_wrapper_under_ours_still_gets_the_instance(load, hook):
+    theirs, ours = [], []
+
+    def wrapper(wrapped, instance, args, kwargs):
+        theirs.append((instance, args))
+        return wrapped(*args, **kwargs)
+
+    engine = load().Engine()
+    wrapt.wrap_function_wrapper("toy", "Engine.step", wrapper)
+    hook(lambda call: ours.append((call.instance, (call.first,))))
+    assert engine.step(1) == 1
+    assert theirs == ours == [(engine, (1,))]
+
+
+def test_what_is_kept_about_an_object_goes_with_it(load):
+    kept, engine = ById(), load().Engine()
+    kept.attach(engine, "state")
+    assert kept == {id(engine): "state"}
+    del engine
+    assert kept == {}
 
 
 def test_an_awaited_hook_sees_the_outcome_and_stops_if_it_keeps_failing(load, hook):

@@ -177,7 +177,7 @@ class CustomEngine:
         self._probe.step_scheduled(batch, sum(prefill.values()), len(decoding))
         self._report()
         self._steps.begin()
-        yield from self._steps.during(call, is_last=True)
+        yield from self._steps.during(call)
         receivers = receivers if call.error is None else []
         self._generated.update(receivers)
         self._probe.step_completed(receivers, len(receivers))

@@ -114,7 +114,7 @@ def _step(call: Call, engine: _Engine, batches: Sequence[Any]) -> Around:
                 _dump(engine.dump, engine.steps.number, "draft" if is_draft else "target", inputs)
     engine.is_in_forward = True
     try:
-        yield from [None] if is_draft else engine.steps.during(call, is_last=True)
+        yield from [None] if is_draft else engine.steps.during(call)
     finally:
         engine.is_in_forward = False
     if engine.leads and not is_draft and call.error is None:

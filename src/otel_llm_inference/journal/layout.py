@@ -1,15 +1,15 @@
 """The journal file: a header, an area for lasting facts, and a ring for the rest.
 
 A record is MARK, an Adler-32, the payload's length, a sequence number, a monotonic time and the payload:
-JSON in UTF-8, `[fact name, fields...]`. The checksum is seeded with the record's position in the endless stream,
-so bytes left from an earlier lap of the ring never pass as a record. Integers are little-endian.
+JSON in UTF-8, `[fact name, fields...]` or a list of such. The checksum is seeded with the record's position in the
+endless stream, so bytes left from an earlier lap of the ring never pass as a record. Integers are little-endian.
 """
 
 import json
 import operator
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -38,9 +38,18 @@ encode = msgspec.json.Encoder().encode
 
 
 class Record(NamedTuple):
+    """One fact. Those that were written together have the same time and sequence number."""
+
     time: int
     sequence: int
     fact: Fact
+
+
+def check_header(words: Sequence[int]) -> None:
+    if len(words) < HEADER_WORDS or words[MAGIC_WORD] != MAGIC:
+        raise ValueError("it is not a journal")
+    if (version := words[VERSION_WORD]) != VERSION:
+        raise ValueError(f"it has journal version {version}, and this release reads version {VERSION}")
 
 
 def encode_leniently(name: str, fields: Iterable[object]) -> bytes:
@@ -65,7 +74,8 @@ def scan(data: bytes, position: int) -> Iterator[Record]:
         if end > len(data) or zlib.adler32(data[body:end], (position + at) & 0xFFFFFFFF) != checksum:
             at = data.find(_MARK, at + 1)
             continue
-        name, *values = json.loads(data[body + _STAMP.size : end])
-        if kind := _FACT_TYPES.get(name):  # a later release may have more facts, and more fields
-            yield Record(time, sequence, kind(*values[: len(kind.__struct_fields__)]))
+        told = json.loads(data[body + _STAMP.size : end])
+        for name, *values in told if isinstance(told[0], list) else [told]:
+            if kind := _FACT_TYPES.get(name):  # a later release may have more facts, and more fields
+                yield Record(time, sequence, kind(*values[: len(kind.__struct_fields__)]))
         at = data.find(_MARK, end)

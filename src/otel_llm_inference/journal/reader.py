@@ -15,13 +15,10 @@ class JournalReader:
         self._fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
         try:
             if os.fstat(self._fd).st_size <= layout.RING_OFFSET:
-                raise ValueError(f"{path} is too short to be a journal")
+                raise ValueError("it is too short to be a journal")
             self._map = mmap.mmap(self._fd, 0)
             self.header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
-            if self.header[layout.MAGIC_WORD] != layout.MAGIC:
-                raise ValueError(f"{path} is not a journal")
-            if (version := self.header[layout.VERSION_WORD]) != layout.VERSION:
-                raise ValueError(f"{path} has journal version {version}; this release reads {layout.VERSION}")
+            layout.check_header(self.header)
         except (OSError, ValueError):
             os.close(self._fd)
             raise
@@ -48,7 +45,7 @@ class JournalReader:
         records = self._read_ring()
         lost = 0
         if records:
-            lost = records[-1].sequence - self._sequence - len(records)
+            lost = records[-1].sequence - self._sequence - len({record.sequence for record in records})
             if lost:
                 self.header[layout.GAPS_WORD] += 1
             if not self._sequence:  # what an earlier reporter has read is not lost

@@ -16,10 +16,8 @@ class Tail(NamedTuple):
 
 
 def _header(data: bytes) -> tuple[int, ...]:
-    if len(data) < _HEADER.size or (words := _HEADER.unpack_from(data))[layout.MAGIC_WORD] != layout.MAGIC:
-        raise ValueError("it is not a journal")
-    if (version := words[layout.VERSION_WORD]) != layout.VERSION:
-        raise ValueError(f"it has journal version {version}, and this release reads version {layout.VERSION}")
+    words = _HEADER.unpack_from(data) if len(data) >= _HEADER.size else ()
+    layout.check_header(words)
     return words
 
 

@@ -18,6 +18,7 @@ from otel_llm_inference.journal import layout
 
 LONGEST_ID = 1024
 _HEAD = layout.RING_HEAD_WORD
+_ARRIVALS = frozenset((facts.RequestReceived, facts.RequestQueued))
 _WITH_LONG_TEXT = (facts.CompileBegan, facts.CompileEnded, facts.TaskEnded)
 
 
@@ -41,9 +42,9 @@ class JournalWriter:
             os.close(self._fd)
             os.unlink(draft)
             raise
-        self._ring = memoryview(self._map)[layout.RING_OFFSET :]
-        self._ring_bytes = len(self._ring)
+        self._size, self._ring_bytes = size, size - layout.RING_OFFSET
         self._quarter_bytes = min(self._ring_bytes, layout.TAIL_BYTES) // 4
+        self._head = 0
         self.quarter = 0  # counts quarters of what a black box would keep. When it changes, restate the roster
         self._has_long_ids = False
         self._sequence = 0
@@ -56,36 +57,50 @@ class JournalWriter:
         """How often the reader has found records missing. After a change, restate what it must know."""
         return self.header[layout.GAPS_WORD]
 
-    def append(self, fact: Fact) -> None:
+    def append(self, told: Fact | list[Fact]) -> None:
+        """A list of facts, none of them lasting, costs little more than one."""
         try:
-            payload = layout.encode(fact)
+            payload: bytes | None = layout.encode(told)
         except (TypeError, UnicodeEncodeError):
-            payload = layout.encode_leniently(type(fact).__name__, astuple(fact))
-        if len(payload) > LONGEST_ID:
-            payload = self._without_long_ids(fact, payload)
+            payload = None
+        if payload is None or len(payload) > LONGEST_ID:
+            payload = self._with_care(told, payload)
+            if payload is None:
+                return
         with self._lock:
-            if isinstance(fact, LastingFact) and self._append_lasting(payload):
+            if isinstance(told, LastingFact) and self._append_lasting(payload):
                 return
             self._sequence += 1
-            head = self.header[_HEAD]
+            head = self._head
             record = layout.frame(payload, self._sequence, time.monotonic_ns(), head)
-            length, ring_bytes = len(record), self._ring_bytes
-            if 2 * length > ring_bytes:
+            length = len(record)
+            if 2 * length > self._ring_bytes:
                 return  # the reader counts the unused sequence number as a loss
-            start = head % ring_bytes
-            if start + length <= ring_bytes:
-                self._ring[start : start + length] = record
+            start = layout.RING_OFFSET + head % self._ring_bytes
+            if (room := self._size - start) >= length:
+                self._map[start : start + length] = record
             else:
-                room = ring_bytes - start
-                self._ring[start:], self._ring[: length - room] = record[:room], record[room:]
-            self.header[_HEAD] = head + length
+                self._map[start:] = record[:room]
+                self._map[layout.RING_OFFSET : layout.RING_OFFSET + length - room] = record[room:]
+            self.header[_HEAD] = self._head = head + length
             self.quarter = head // self._quarter_bytes
 
-    def _without_long_ids(self, fact: Fact, payload: bytes) -> bytes:
-        self._has_long_ids |= type(fact) in (facts.RequestReceived, facts.RequestQueued)
-        if not self._has_long_ids or type(fact) in _WITH_LONG_TEXT:
-            return payload
-        return layout.encode_leniently(type(fact).__name__, _shorten(astuple(fact)))
+    def _with_care(self, told: Fact | list[Fact], payload: bytes | None) -> bytes | None:
+        """The payload for what is long or could not be encoded. None if it has been written fact by fact."""
+        if isinstance(told, list):
+            fits = payload is not None and len(payload) < self._quarter_bytes
+            if fits and not self._has_long_ids and _ARRIVALS.isdisjoint(map(type, told)):
+                return payload
+            for fact in told:
+                self.append(fact)
+            return None
+        name = type(told).__name__
+        payload = payload or layout.encode_leniently(name, astuple(told))
+        if len(payload) > LONGEST_ID and type(told) not in _WITH_LONG_TEXT:
+            self._has_long_ids |= type(told) in _ARRIVALS
+            if self._has_long_ids:
+                return layout.encode_leniently(name, _shorten(astuple(told)))
+        return payload
 
     def _append_lasting(self, payload: bytes) -> bool:
         head = self.header[layout.LASTING_HEAD_WORD]

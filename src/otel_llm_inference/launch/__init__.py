@@ -54,10 +54,10 @@ def was_inherited() -> bool:
     return FOLDER_VARIABLE in os.environ
 
 
-def emit(fact: Fact) -> None:
+def emit(told: Fact | list[Fact]) -> None:
     writer = _writer or _join()
     if writer is not None:
-        writer.append(fact)
+        writer.append(told)
 
 
 def describe(fact: EngineSeen | EngineDescribed | BlockSized) -> None:

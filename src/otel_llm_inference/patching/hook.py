@@ -48,7 +48,6 @@ class Hook:
     needs: tuple[str, ...] = ()  # parameters that the reader asks for by name
     optional: bool = False  # only some versions or devices have the target
     awaited: bool = False  # the target is a coroutine function, and the reader goes round its whole run
-    hot: bool = False  # a method that is called for every step or request: see `wrapper.PlainMethod`
 
 
 def positions(function: Any, is_method: bool) -> dict[str, int]:

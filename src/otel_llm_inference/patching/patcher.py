@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable
 from functools import partial
 from importlib.machinery import PathFinder
+from types import FunctionType
 from typing import Any
 
 import wrapt
@@ -12,8 +13,9 @@ import wrapt
 from otel_llm_inference.patching import guard as guards
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Hook, awaiting_watcher, positions, watcher
+from otel_llm_inference.patching.hot import Hot, HotMethod
 from otel_llm_inference.patching.imports import stop_waiting, when_imported
-from otel_llm_inference.patching.wrapper import PlainMethod, Wrapper
+from otel_llm_inference.patching.wrapper import Wrapper
 
 _applied: dict[tuple[Any, Hook], tuple[str, Any]] = {}
 _awaited: set[Hook] = set()
@@ -58,11 +60,13 @@ def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
     if absent := [name for name in hook.needs if name not in parameters]:
         _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
         return None
-    watched = hook.reader, guard(hook.name), parameters
-    wrapper = awaiting_watcher(*watched) if hook.awaited else watcher(*watched, only)
-    if hook.hot and inspect.isclass(parent) and inspect.isfunction(original):
-        handle: Any = PlainMethod(parent, name, original, wrapper)
+    # Not `isfunction`, which takes another wrapt wrapper for one. That has to be bound to learn its instance.
+    is_plain_method = inspect.isclass(parent) and type(original) is FunctionType and not hook.awaited
+    if is_plain_method and isinstance(hook.reader, Hot):
+        handle: Any = HotMethod(parent, name, original, hook.reader, guard(hook.name), only)
     else:
+        watched = hook.reader, guard(hook.name), parameters
+        wrapper = awaiting_watcher(*watched) if hook.awaited else watcher(*watched, only)
         handle = wrapt.wrap_object(holder, path, Wrapper, (wrapper,))
     guard(hook.name).applied()
     return handle
@@ -98,7 +102,7 @@ def remove_all() -> None:
     stop_waiting()
     guards.reset()
     for (holder, hook), (path, handle) in reversed(_applied.items()):
-        if type(handle) is PlainMethod:
+        if type(handle) is HotMethod:
             handle.remove()
             continue
         try:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextvars import Token
 
 from otel_llm_inference import launch
 from otel_llm_inference.facts import BucketUse, StepExecuted
@@ -40,14 +41,21 @@ class WorkerSteps:
         self._place = Place(self.engine, self.rank, self.number, None, self._buckets)
         self._start = self._end = time.monotonic_ns()
 
-    def during(self, call: Call, is_last: bool) -> Iterator[None]:
-        """Wrap one of the calls that make up the open step. One that returns a result or fails ends it."""
-        token = place.current.set(self._place)
-        yield
+    def enter(self) -> Token[Place]:
+        """Before one of the calls that make up the open step."""
+        return place.current.set(self._place)
+
+    def leave(self, token: Token[Place], ends_step: bool, error: BaseException | None) -> None:
         self._end = time.monotonic_ns()
         place.current.reset(token)
-        if is_last or call.result is not None or call.error is not None:
-            self.end(call.error)
+        if ends_step or error is not None:
+            self.end(error)
+
+    def during(self, call: Call) -> Iterator[None]:
+        """For a step that is one call."""
+        token = self.enter()
+        yield
+        self.leave(token, True, call.error)
 
     def end(self, error: BaseException | None = None) -> None:
         self.is_open = False

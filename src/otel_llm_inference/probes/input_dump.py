@@ -112,10 +112,13 @@ class InputDump:
             self._lost, self._cause = self._lost + 1, "hook failed"
         self._channel.spent(self._entered, time.perf_counter_ns())
 
+    @property
+    def is_broken(self) -> bool:
+        return bool(self._lost) or self._id in self._channel.to_restate
+
     def mend(self, live_requests: Callable[[], Iterable[Record]]) -> None:
         """Call this before a step is scheduled. After a loss, it marks the gap and restates the live requests."""
-        is_broken = self._lost or self._id in self._channel.to_restate
-        if is_broken and self._channel.has_caught_up and time.monotonic() >= self._next_restatement:
+        if self.is_broken and self._channel.has_caught_up and time.monotonic() >= self._next_restatement:
             self._next_restatement = time.monotonic() + RESTATE_SECONDS
             gap = {"type": "gap", "records": self._lost, "cause": self._cause if self._lost else "write failed"}
             restated = [{"type": "request", "restated": True, **request} for request in live_requests()]

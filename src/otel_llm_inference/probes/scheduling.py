@@ -1,33 +1,32 @@
 """A scheduler's side of steps, requests and blocks. Only what has changed is written."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from otel_llm_inference import facts, launch
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.roster import Roster
 
-_NO_CHANGE: tuple[Sequence[str], Sequence[str]] = (), ()
+_NOBODY: Sequence[str] = ()
 
 
 class _Membership:
-    """Turns a series of id lists into who joined and who left, with no Python loop over a list."""
+    """Turns a series of groups of ids into who joined and who left, with no Python loop over a group."""
 
     def __init__(self) -> None:
-        self._last: list[str] = []
-        self._members: set[str] = set()
+        self.members: set[str] = set()
 
-    def change(self, members: list[str]) -> tuple[Sequence[str], Sequence[str]]:
-        if members == self._last:
-            return _NO_CHANGE
-        before, now = self._members, set(members)
-        self._last, self._members = members, now
-        joined = now - before
-        return list(joined), () if len(before) + len(joined) == len(now) else list(before - now)
+    def change(self, members: Collection[str]) -> tuple[Sequence[str], Sequence[str]]:
+        before, now = self.members, set(members)
+        self.members, joined = now, [*(now - before)]
+        return joined, _NOBODY if len(before) + len(joined) == len(now) else [*(before - now)]
 
 
 class SchedulerProbe:
-    def __init__(self, engine: str) -> None:
+    def __init__(self, engine: str, holds_back: bool = False) -> None:
+        """One that holds its facts back writes them at each `flush`, as one record."""
         self.engine = engine
+        self._unwritten: list[facts.Fact] = []
+        self._tell: Callable[[facts.Fact], None] = self._unwritten.append if holds_back else launch.emit
         self.scheduled_steps = 0
         self._completed_steps = self._skipped = 0
         self._gaps = launch.gaps()
@@ -40,7 +39,13 @@ class SchedulerProbe:
         self._batch = _Membership()
         self._receivers = _Membership()
         self._stated: dict[str, facts.Fact] = {}
-        self._readings: dict[str, tuple[object, ...]] = {}  # the same as plain tuples, which compare faster
+
+    def flush(self) -> None:
+        if self._unwritten:
+            try:
+                launch.emit(self._unwritten)
+            finally:
+                self._unwritten.clear()
 
     def resynchronise(self, live_requests: Collection[str]) -> bool:
         """If the reporter has missed facts, start afresh and return true: the caller restates all holdings."""
@@ -50,7 +55,7 @@ class SchedulerProbe:
         self._forget()
         fact = facts.Resynchronised(self.engine, list(live_requests))
         self._roster.resynchronised(fact)
-        launch.emit(fact)
+        self._tell(fact)
         self._quarter = -1
         return True
 
@@ -66,54 +71,53 @@ class SchedulerProbe:
         self._skipped = number - 1 - self.scheduled_steps
         self.scheduled_steps = self._completed_steps = number - 1
 
-    def step_scheduled(self, batch: list[str], prefill_tokens: int, decode_tokens: int) -> None:
+    def step_scheduled(self, batch: Collection[str], prefill_tokens: int, decode_tokens: int) -> None:
         if self._quarter != launch.quarter():
+            self._roster.batch = self._batch.members.copy()
             for told in self._roster.restate(self.engine), *self._stated.values():
-                launch.emit(told)
+                self._tell(told)
             self._quarter = launch.quarter()
         self.scheduled_steps += 1
         joined, left = self._batch.change(batch)
         number = self.scheduled_steps
-        fact = facts.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens)
-        if joined or left:
-            self._roster.scheduled(fact)
-        launch.emit(fact)
+        self._tell(facts.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens))
 
-    def step_completed(self, receivers: list[str], output_tokens: int) -> None:
+    def step_completed(self, receivers: Collection[str], output_tokens: int) -> None:
         """Steps complete in the order in which they were scheduled."""
         self._completed_steps += 1
         joined, left = self._receivers.change(receivers)
         fact = facts.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens, self._skipped)
         self._roster.completed(fact)
-        launch.emit(fact)
+        self._tell(fact)
 
     def queues(self, running: int, waiting: int, swapped: int | None = None, is_resting: bool = False) -> None:
-        reading = running, waiting, swapped, is_resting
-        if reading == self._readings.get("queues"):
+        fact = facts.QueuesChanged(self.engine, running, waiting, swapped, is_resting)
+        if fact == self._stated.get("queues"):
             return
         if not (running or waiting or swapped):
             # An idle engine has no next step in which to restate what an overrun has lost.
             self._stated.pop("queues", None)
             for stated in self._stated.values():
-                launch.emit(stated)
-        self._state("queues", reading, facts.QueuesChanged(self.engine, running, waiting, swapped, is_resting))
+                self._tell(stated)
+        self._stated["queues"] = fact
+        self._tell(fact)
 
     def pool(self, tier: str, active: int, cached: int, free: int, reserved: int, fill: float | None = None) -> None:
-        if (reading := (active, cached, free, reserved, fill)) != self._readings.get(tier):
-            self._state(tier, reading, facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill))
+        if (fact := facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill)) != self._stated.get(
+            tier
+        ):
+            self._stated[tier] = fact
+            self._tell(fact)
 
     def moved(self, to_host: int, to_device: int) -> None:
-        if (reading := (to_host, to_device)) != self._readings.get("moved"):
-            self._state("moved", reading, facts.BlocksMoved(self.engine, to_host, to_device))
-
-    def _state(self, subject: str, reading: tuple[object, ...], fact: facts.Fact) -> None:
-        self._readings[subject], self._stated[subject] = reading, fact
-        launch.emit(fact)
+        if (fact := facts.BlocksMoved(self.engine, to_host, to_device)) != self._stated.get("moved"):
+            self._stated["moved"] = fact
+            self._tell(fact)
 
     def holdings(self, blocks: Mapping[str, tuple[int, int, int]]) -> None:
         fact = facts.HoldingsChanged(self.engine, blocks)
         self._roster.holdings_changed(fact)
-        launch.emit(fact)
+        self._tell(fact)
         if self._peaks:
             for request in blocks.keys() & self._peaks.keys():
                 (device, _, host), (most_device, most_host) = blocks[request], self._peaks[request]
@@ -124,19 +128,19 @@ class SchedulerProbe:
     ) -> None:
         fact = facts.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session)
         self._roster.queued(fact)
-        launch.emit(fact)
+        self._tell(fact)
         if launch.settings.log_requests:
             self._peaks[request] = 0, 0
 
     def admitted(self, request: str, cached_tokens: int) -> None:
         """Call this before `step_scheduled` for the step that admits the request."""
         prompt_tokens = self._roster.prompts.get(request)
-        launch.emit(facts.RequestAdmitted(self.engine, request, self.scheduled_steps + 1, cached_tokens, prompt_tokens))
+        self._tell(facts.RequestAdmitted(self.engine, request, self.scheduled_steps + 1, cached_tokens, prompt_tokens))
 
     def preempted(self, request: str, mode: str, computed_tokens: int, held: Mapping[str, int] | None) -> None:
         """`held` gives each request's device blocks just before the preemption, if they are known."""
         largest = max(held, key=held.__getitem__) if held else None
-        launch.emit(
+        self._tell(
             facts.RequestPreempted(
                 self.engine,
                 request,
@@ -151,7 +155,7 @@ class SchedulerProbe:
 
     def finished(self, request: str, reason: str, output_tokens: int, computed_tokens: int) -> None:
         self._roster.finished(request)
-        launch.emit(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
+        self._tell(facts.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
         if request in self._peaks:
             device, host = self._peaks.pop(request)
             on_host = f"peak CPU blocks {host}" if "host" in self._stated else "no CPU tier"

@@ -91,4 +91,4 @@ class Follower:
                     self._readers[path] = JournalReader(path)
                 except (OSError, ValueError) as error:
                     self._unreadable.add(path)
-                    logger.warning("A journal is skipped: %s", error)
+                    logger.warning("The journal %s is skipped: %s", path, error)

@@ -93,7 +93,7 @@ class Generation:
         lane.steps.number = probe.scheduled_steps - 1
         lane.steps.begin()
         outcome = Call(None, (), {}, {})
-        self._step = outcome, lane.steps.during(outcome, is_last=True)
+        self._step = outcome, lane.steps.during(outcome)
         next(self._step[1])
 
     def judged(self, input_ids: Any, verdict: Any) -> None:

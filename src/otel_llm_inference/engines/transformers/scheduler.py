@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import Any
 
 from otel_llm_inference.engines.transformers.batch import Batch, host_side
@@ -11,6 +11,8 @@ from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import Hot
+from otel_llm_inference.probes.place import Place
 
 # The cache's classes change more than the rest, so its figures may fail alone.
 _cache_guard = guard("transformers.batching.kv_cache")
@@ -110,6 +112,8 @@ class _Watch:
         self.session.forget(id)
 
 
+_InStep = tuple[_Watch, Token[Place]]
+_InUpdate = tuple[_Watch, Batch | None, list[int], bool]
 _current: ContextVar[_Watch | None] = ContextVar("otel_llm_inference.transformers.watch", default=None)
 
 
@@ -132,46 +136,57 @@ def _attached() -> _Watch | None:
     return watch if watch is not None and watch.processor is not None else None
 
 
-def _prepare(call: Call) -> Around:
+def _prepare(processor: Any, _: Any) -> _Watch | None:
     if (watch := _current.get()) is None:
-        return
+        return None
     watch.session.ready(None)
     if not watch.session.is_driver:
-        return
+        return None
     if watch.processor is None:
-        watch.adopt(call.instance)
+        watch.adopt(processor)
     if watch.probe.resynchronise(watch.live) and watch.tables is not None:
         watch.tables.restate_all()
-    yield
-    if call.result:
-        watch.schedule(Batch(call.instance))
-    elif not call.instance.has_pending_requests():
+    return watch
+
+
+def _prepared(watch: _Watch, processor: Any, _: Any, has_batch: Any, error: BaseException | None) -> None:
+    if has_batch:
+        watch.schedule(Batch(processor))
+    elif not processor.has_pending_requests():
         watch.abandon_steps()
     watch.settle()
 
 
-def _step(call: Call) -> Around:
+def _step(processor: Any, _: Any) -> _InStep | None:
     if (watch := _attached()) is None or not watch.in_flight:
-        return
+        return None
     batch, lane = watch.in_flight[-1], watch.lane
     lane.steps.begin()
-    for _ in lane.steps.during(call, is_last=True):
-        if batch.bucket is not None:
-            lane.buckets[batch.family].chosen(batch.bucket, None, batch.bucket[0] - batch.tokens)
-        yield
+    token = lane.steps.enter()
+    if batch.bucket is not None:
+        lane.buckets[batch.family].chosen(batch.bucket, None, batch.bucket[0] - batch.tokens)
+    return watch, token
 
 
-def _update(call: Call) -> Around:
+def _stepped(state: _InStep, processor: Any, _: Any, result: Any, error: BaseException | None) -> None:
+    watch, token = state
+    watch.lane.steps.leave(token, True, error)
+
+
+def _update(processor: Any, _: Any) -> _InUpdate | None:
     if (watch := _attached()) is None:
-        return
-    scheduler, entries = call.instance.scheduler, host_side(call.instance.inputs_and_outputs).requests_in_batch
+        return None
+    entries = host_side(processor.inputs_and_outputs).requests_in_batch
     # With asynchronous batching this is the step before the one that has just been launched.
     batch = watch.in_flight.popleft() if watch.in_flight and watch.in_flight[0].entries is entries else None
-    lengths, forks = batch.output_lengths() if batch else [], bool(scheduler._requests_to_fork)
-    yield
+    return watch, batch, batch.output_lengths() if batch else [], bool(processor.scheduler._requests_to_fork)
+
+
+def _updated(before: _InUpdate, processor: Any, _: Any, result: Any, error: BaseException | None) -> None:
+    watch, batch, lengths, forks = before
     if batch is not None:
         watch.probe.step_completed(*batch.outcome(lengths))
-    for id, state in scheduler.active_requests.items() if forks else ():
+    for id, state in processor.scheduler.active_requests.items() if forks else ():
         if str(id) not in watch.live:
             watch.queue(state)
     watch.settle()
@@ -184,14 +199,14 @@ def _pause(call: Call) -> Around:
         watch.report_queues()
 
 
-def _add(call: Call) -> None:
+def _add(scheduler: Any, state: Any) -> None:
     if watch := _attached():
-        watch.queue(call.first)
+        watch.queue(state)
 
 
-def _may_end(call: Call) -> None:
+def _may_end(scheduler: Any, request: Any) -> None:
     if watch := _attached():
-        watch.maybe_finished.setdefault(str(call.first), None)
+        watch.maybe_finished.setdefault(str(request), None)
 
 
 def _fail(call: Call) -> None:
@@ -223,13 +238,13 @@ _PACKAGE = "transformers.generation.continuous_batching"
 _PROCESSOR = f"{_PACKAGE}.continuous_api:ContinuousBatchProcessor"
 _SCHEDULER = f"{_PACKAGE}.scheduler:Scheduler"
 HOOKS = [
-    Hook("transformers.batching.schedule", f"{_PROCESSOR}.prepare_next_batch", _prepare, hot=True),
-    Hook("transformers.batching.step", f"{_PROCESSOR}._generation_step", _step, hot=True),
-    Hook("transformers.batching.update", f"{_PROCESSOR}.update_batch", _update, hot=True),
+    Hook("transformers.batching.schedule", f"{_PROCESSOR}.prepare_next_batch", Hot(_prepare, _prepared)),
+    Hook("transformers.batching.step", f"{_PROCESSOR}._generation_step", Hot(_step, _stepped)),
+    Hook("transformers.batching.update", f"{_PROCESSOR}.update_batch", Hot(_update, _updated)),
     Hook("transformers.batching.pause", f"{_PACKAGE}.continuous_api:BackgroundThreadStatus.pause_and_wait", _pause),
-    Hook("transformers.batching.add", f"{_SCHEDULER}.add_waiting_request", _add, hot=True),
-    Hook("transformers.batching.finish", f"{_SCHEDULER}.finish_request", _may_end, hot=True),
-    Hook("transformers.batching.cancel", f"{_SCHEDULER}.set_request_cancellation", _may_end),
+    Hook("transformers.batching.add", f"{_SCHEDULER}.add_waiting_request", Hot(_add)),
+    Hook("transformers.batching.finish", f"{_SCHEDULER}.finish_request", Hot(_may_end)),
+    Hook("transformers.batching.cancel", f"{_SCHEDULER}.set_request_cancellation", Hot(_may_end)),
     Hook(
         "transformers.batching.fail",
         f"{_PACKAGE}.continuous_api:OutputRouter.fail_and_deliver",

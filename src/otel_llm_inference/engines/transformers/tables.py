@@ -5,7 +5,6 @@ their numbers of layers do. Everything is counted in the largest size that divid
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Mapping
 from itertools import compress, repeat
@@ -13,9 +12,9 @@ from operator import attrgetter, mul, ne, sub
 from typing import Any
 
 from otel_llm_inference.engines.transformers.lanes import Lane
+from otel_llm_inference.probes.fill import Fill
 from otel_llm_inference.probes.ledger import BlockLedger
 
-FILL_SECONDS = 0.25
 _offset = attrgetter("position_offset")
 
 
@@ -63,8 +62,7 @@ class Tables:
         self._sector: int = self._cache.bytes_per_sector // unit
         self._on_host: dict[str, int] = {}
         self._changed: set[str] = set()
-        self._fill: float | None = None
-        self._fill_due = 0.0
+        self._fill = Fill()
 
     def _count(self, blocks: Mapping[str, list[int]]) -> int:
         return sum(len(each) * self._groups[name].weight for name, each in blocks.items())
@@ -101,14 +99,15 @@ class Tables:
         cached = sum(len(group.allocator.ledger.cached_blocks) * group.weight for group in groups)
         used, free, reserved = self._pool(self._cache.pool)
         active = used - cached
-        if (now := time.monotonic()) >= self._fill_due or (self._fill is None) == bool(active):
-            empty = sum(group.empty_blocks(self._scheduler.active_requests) for group in groups)
-            self._fill, self._fill_due = 1 - empty / active if active else None, now + FILL_SECONDS
-        probe.pool("device", active, cached, free, reserved, self._fill)
+        fill = self._fill.read(bool(active), lambda: 1 - self._empty_blocks() / active)
+        probe.pool("device", active, cached, free, reserved, fill)
         if self._offloader._cpu_pool is not None:
             used, free, reserved = self._pool(self._offloader._cpu_pool)
             probe.pool("host", used, 0, free, reserved)
             probe.moved(self._lane.to_host, self._lane.to_device)
+
+    def _empty_blocks(self) -> float:
+        return sum(group.empty_blocks(self._scheduler.active_requests) for group in self._groups.values())
 
     def _holding(self, request: str) -> tuple[int, int, int]:
         device = shared = 0

@@ -1,6 +1,5 @@
 """Reports a V1 scheduler's KV cache: its pools, and each request's blocks on both tiers."""
 
-import time
 from itertools import compress
 from typing import Any
 
@@ -9,10 +8,9 @@ from otel_llm_inference.engines.vllm.host_copies import HostCopies
 from otel_llm_inference.engines.vllm.pool import PoolCount
 from otel_llm_inference.engines.vllm.tables import Tables
 from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.probes.fill import Fill
 from otel_llm_inference.probes.scheduling import SchedulerProbe
 
-# The fill moves with every token, so it is read on a clock and not in every step.
-FILL_SECONDS = 0.25
 _host_guard = guard("vllm.kv_cache.host")
 
 
@@ -20,12 +18,11 @@ class CacheWatch:
     def __init__(self, scheduler: Any, probe: SchedulerProbe) -> None:
         self._probe = probe
         self._requests = scheduler.requests
-        self._tables = Tables(scheduler.kv_cache_manager)
+        self._tables = Tables(scheduler)
         self._pool = PoolCount(scheduler.kv_cache_manager.block_pool, self._tables.ledger.changed_blocks)
         tier = offload.find_tier(scheduler)
         self._host = None if isinstance(tier, str) else _host_guard.run(HostCopies, tier)
-        self._fill: float | None = None
-        self._fill_due = 0.0
+        self._fill = Fill()
 
     def scheduled(self, output: Any, joined: list[str]) -> None:
         if joined:
@@ -70,10 +67,10 @@ class CacheWatch:
             _host_guard.run(self._report_host, host)
         if ledger.changed_requests:
             self._probe.holdings(ledger.take_changes(host.counts if host is not None else {}))
-        if (now := time.monotonic()) >= self._fill_due or (self._fill is None) == bool(ledger.in_use):
-            self._fill, self._fill_due = self._tables.fill(self._requests), now + FILL_SECONDS
         active, cached, free, reserved = self._pool.count(ledger.in_use)
-        self._probe.pool("device", active, cached, free, reserved, self._fill)
+        self._probe.pool(
+            "device", active, cached, free, reserved, self._fill.read(bool(ledger.in_use), self._tables.fill)
+        )
 
     def _report_host(self, host: HostCopies) -> None:
         self._tables.ledger.changed_requests |= host.refresh()

@@ -1,15 +1,16 @@
 """The input dump of V1. Workers build their inputs on the device, so the scheduler's orders are recorded."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.engines.vllm import dump_values, front_end, identity
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 from otel_llm_inference.probes import input_dump
 from otel_llm_inference.probes.input_dump import InputDump
 
@@ -36,7 +37,7 @@ class _Watch:
         return (self.restated(scheduler, each) for each in scheduler.requests.values() if not each.is_finished())
 
 
-_watches: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()
+_watches: ById[_Watch] = ById()
 
 
 def _start(call: Call) -> Around:
@@ -46,28 +47,29 @@ def _start(call: Call) -> Around:
 
 
 def adopt(scheduler: Any) -> None:
-    _watches[scheduler] = _Watch(scheduler)
+    _watches.attach(scheduler, _Watch(scheduler))
     patcher.apply_to_class_of(scheduler, SCHEDULER_HOOKS)
 
 
-def _add(call: Call) -> None:
-    watch = _watches.get(call.instance)
-    if watch is not None and call.first.request_id not in call.instance.requests:
+def _add(scheduler: Any, request: Any) -> None:
+    watch = _watches.get(id(scheduler))
+    if watch is not None and request.request_id not in scheduler.requests:
         with watch.dump:
-            watch.dump.write("request", **dump_values.request(watch.instance, call.first))
+            watch.dump.write("request", **dump_values.request(watch.instance, request))
 
 
-def _schedule(call: Call) -> Around:
-    scheduler = call.instance
-    if (watch := _watches.get(scheduler)) is None:
-        return
-    with watch.dump:
-        watch.dump.mend(lambda: watch.live(scheduler))
-    yield
-    if call.error is None and call.result.num_scheduled_tokens:
+def _schedule(scheduler: Any, _: Any) -> _Watch | None:
+    if (watch := _watches.get(id(scheduler))) is not None and watch.dump.is_broken:
+        with watch.dump:
+            watch.dump.mend(partial(watch.live, scheduler))
+    return watch
+
+
+def _scheduled(watch: _Watch, scheduler: Any, _: Any, output: Any, error: BaseException | None) -> None:
+    if error is None and output.num_scheduled_tokens:
         watch.scheduled += 1
         with watch.dump:
-            _write_step(watch, scheduler, call.result)
+            _write_step(watch, scheduler, output)
 
 
 def _write_step(watch: _Watch, scheduler: Any, output: Any) -> None:
@@ -94,37 +96,42 @@ def _write_step(watch: _Watch, scheduler: Any, output: Any) -> None:
     )
 
 
-def _update(call: Call) -> Around:
-    if (watch := _watches.get(call.instance)) is None:
-        return
-    ends = watch.ends = []
-    yield
-    watch.ends = None
+def _update(scheduler: Any, _: Any) -> _Watch | None:
+    if (watch := _watches.get(id(scheduler))) is not None:
+        watch.ends = []
+    return watch
+
+
+def _updated(watch: _Watch, scheduler: Any, step: Any, by_client: Any, error: BaseException | None) -> None:
+    ends, watch.ends = watch.ends, None
     with watch.dump:
-        if call.error is None and call.first.total_num_scheduled_tokens:
+        if error is None and step.total_num_scheduled_tokens:
             watch.completed += 1
-            outputs = list(chain.from_iterable(map(_outputs, call.result.values())))
+            outputs = list(chain.from_iterable(map(_outputs, by_client.values())))
             requests, tokens = list(map(_request_id, outputs)), list(map(_new_tokens, outputs))
             watch.dump.write("output", step=watch.completed, requests=requests, tokens=tokens)
-        for id, reason in ends:
+        for id, reason in ends or ():
             watch.dump.write("end", id=id, reason=reason)
 
 
-def _free(call: Call) -> None:
-    if (watch := _watches.get(call.instance)) is None:
+def _free(scheduler: Any, request: Any) -> None:
+    if (watch := _watches.get(id(scheduler))) is None:
         return
-    id, reason = call.first.request_id, str(call.first.get_finished_reason())
+    reason = str(request.get_finished_reason())
     if watch.ends is not None:
-        watch.ends.append((id, reason))
+        watch.ends.append((request.request_id, reason))
     else:
         with watch.dump:
-            watch.dump.write("end", id=id, reason=reason)
+            watch.dump.write("end", id=request.request_id, reason=reason)
 
 
-def _run_step(call: Call) -> Around:
-    yield
-    if isinstance(call.error, Exception) and (watch := _watches.get(call.instance.scheduler)):
-        watch.dump.failed(watch.scheduled, call.error)
+def _run_step(core: Any, _: Any) -> _Watch | None:
+    return _watches.get(id(core.scheduler))
+
+
+def _ran_step(watch: _Watch, core: Any, _: Any, result: Any, error: BaseException | None) -> None:
+    if isinstance(error, Exception):
+        watch.dump.failed(watch.scheduled, error)
 
 
 def _carry_trace(call: Call) -> Around:
@@ -140,16 +147,16 @@ def _not_covered(call: Call) -> None:
 
 
 SCHEDULER_HOOKS = [
-    Hook("vllm.dump.add", "add_request", _add, hot=True),
-    Hook("vllm.dump.schedule", "schedule", _schedule, hot=True),
-    Hook("vllm.dump.update", "update_from_output", _update, hot=True),
-    Hook("vllm.dump.free", "_free_request", _free, hot=True),
+    Hook("vllm.dump.add", "add_request", Hot(_add)),
+    Hook("vllm.dump.schedule", "schedule", Hot(_schedule, _scheduled)),
+    Hook("vllm.dump.update", "update_from_output", Hot(_update, _updated)),
+    Hook("vllm.dump.free", "_free_request", Hot(_free)),
 ]
 _CORE = "vllm.v1.engine.core:EngineCore"
 HOOKS = [
     Hook("vllm.dump.start", f"{_CORE}.__init__", _start),
-    Hook("vllm.dump.failure", f"{_CORE}.step", _run_step, hot=True),
-    Hook("vllm.dump.failure", f"{_CORE}.step_with_batch_queue", _run_step, hot=True),
+    Hook("vllm.dump.failure", f"{_CORE}.step", Hot(_run_step, _ran_step)),
+    Hook("vllm.dump.failure", f"{_CORE}.step_with_batch_queue", Hot(_run_step, _ran_step)),
     Hook("vllm.dump.trace", "vllm.v1.engine.output_processor:OutputProcessor.add_request", _carry_trace, ("request",)),
 ]
 V0_HOOKS = [Hook("vllm.dump.v0", "vllm.engine.llm_engine:LLMEngine.__init__", _not_covered)]

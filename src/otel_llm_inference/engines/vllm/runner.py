@@ -4,6 +4,7 @@ from typing import Any
 
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import Hot
 from otel_llm_inference.probes import warmup
 from otel_llm_inference.schema import attr, span
 
@@ -33,17 +34,24 @@ def _capture(call: Call) -> Around:
     yield from warmup.around(call, "capture", None, None)
 
 
-def _execute(call: Call) -> Around:
+def _execute(runner: Any, output: Any) -> tuple[Call, Around] | None:
     """The newer runner warms up by executing made-up scheduler outputs."""
     above = warmup.open_task()
-    if above is None or not getattr(call.first, "total_num_scheduled_tokens", 0):
-        return
-    output = call.first
+    if above is None or not getattr(output, "total_num_scheduled_tokens", 0):
+        return None
     batch = len(output.num_scheduled_tokens), output.total_num_scheduled_tokens
-    if above.name == span.WARMUP:
-        yield from warmup.around(call, "prefill" if output.scheduled_new_reqs else "decode", *batch)
-    else:
+    if above.name != span.WARMUP:
         warmup.note_batch(above, *batch)
+        return None
+    outcome = Call(runner, (), {}, {})
+    next(phase := warmup.around(outcome, "prefill" if output.scheduled_new_reqs else "decode", *batch))
+    return outcome, phase
+
+
+def _executed(begun: tuple[Call, Around], runner: Any, output: Any, result: Any, error: BaseException | None) -> None:
+    outcome, phase = begun
+    outcome.error = error
+    next(phase, None)
 
 
 def _batch_chosen(call: Call) -> None:
@@ -56,6 +64,6 @@ RUNNER_HOOKS = [
     Hook("vllm.runner.dummy_run", "_dummy_run", _dummy_run, ("num_tokens",), optional=True),
     Hook("vllm.runner.sampler", "_dummy_sampler_run", _sampler, optional=True),
     Hook("vllm.runner.capture", "capture_model", _capture, optional=True),
-    Hook("vllm.runner.execute", "execute_model", _execute, optional=True, hot=True),
+    Hook("vllm.runner.execute", "execute_model", Hot(_execute, _executed), optional=True),
     Hook("vllm.runner.batch", "_determine_batch_execution_and_padding", _batch_chosen, _BATCH, optional=True),
 ]

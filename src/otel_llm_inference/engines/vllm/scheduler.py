@@ -3,13 +3,13 @@
 from itertools import compress
 from operator import attrgetter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from otel_llm_inference.engines.vllm import identity, offload
 from otel_llm_inference.engines.vllm.cache import CacheWatch
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 from otel_llm_inference.probes import startup
 from otel_llm_inference.probes.scheduling import SchedulerProbe
 from otel_llm_inference.schema import span
@@ -21,10 +21,10 @@ _schedule_guard = guard("vllm.scheduler.schedule")
 
 
 class _Watch:
-    """Holds no reference to its scheduler, which is the weak key that it is found by."""
+    """Holds no reference to its scheduler, which would keep that alive."""
 
     def __init__(self, scheduler: Any) -> None:
-        self.probe = SchedulerProbe(identity.introduce(scheduler.vllm_config))
+        self.probe = SchedulerProbe(identity.introduce(scheduler.vllm_config), holds_back=True)
         self.cache = _cache_guard.run(CacheWatch, scheduler, self.probe)
         self.awaiting_admission: set[str] = set()
         self.prefilling: set[str] = set()
@@ -64,17 +64,18 @@ class _Watch:
         # In the middle of an update, requests that have ended are still in the queues.
         running, waiting = scheduler.get_request_counts() if scheduler.requests else (0, 0)
         self.probe.queues(running, waiting, None, not (self._sees_pauses and scheduler.get_num_unfinished_requests()))
+        self.probe.flush()
 
 
-_watches: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()
+_watches: ById[_Watch] = ById()
 
 
 def adopt(scheduler: Any) -> _Watch:
     """Not done in the scheduler's own constructor: a subclass may replace its cache manager afterwards."""
-    watch = _watches.get(scheduler)
+    watch = _watches.get(id(scheduler))
     if watch is None:
         patcher.apply_to_class_of(scheduler, SCHEDULER_HOOKS)
-        watch = _watches[scheduler] = _Watch(scheduler)
+        watch = _watches.attach(scheduler, _Watch(scheduler))
         watch.settle(scheduler)
     return watch
 
@@ -88,29 +89,33 @@ def _build(call: Call) -> Around:
             task.attributes |= offload.describe(call.instance)
 
 
-def _add(call: Call) -> Around:
-    scheduler, request = call.instance, call.first
+def _add(scheduler: Any, request: Any) -> _Watch | None:
     watch = adopt(scheduler)
     if request.request_id in scheduler.requests:  # more input for a live request
-        return
+        return None
     is_pooling = getattr(request, "pooling_params", None) is not None
     operation, most = ("embeddings", None) if is_pooling else ("text_completion", request.max_tokens)
     is_session = bool(getattr(request, "resumable", False))
     watch.probe.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session)
     watch.awaiting_admission.add(request.request_id)
-    yield
+    return watch
+
+
+def _added(watch: _Watch, scheduler: Any, request: Any, result: Any, error: BaseException | None) -> None:
     watch.count_queues(scheduler)
 
 
-def _schedule(call: Call) -> Around:
-    scheduler = call.instance
+def _schedule(scheduler: Any, _: Any) -> _Watch:
     watch = adopt(scheduler)
     watch.resynchronise(scheduler)
     if watch.cache is not None and (failed := getattr(scheduler, "failed_recving_kv_req_ids", None)):
         watch.cache.loads_failed(failed)
-    yield
-    output = call.result
+    return watch
+
+
+def _scheduled(watch: _Watch, scheduler: Any, _: Any, output: Any, error: BaseException | None) -> None:
     if output is None:
+        watch.probe.flush()
         return
     tokens, running = output.num_scheduled_tokens, output.scheduled_cached_reqs
     joined = [new.req_id for new in output.scheduled_new_reqs] if output.scheduled_new_reqs else []
@@ -123,7 +128,7 @@ def _schedule(call: Call) -> Around:
             watch.probe.admitted(id, scheduler.requests[id].num_computed_tokens - tokens[id])
     if tokens:
         prefill = _prefill_tokens(watch, scheduler.requests, tokens) if watch.prefilling else 0
-        watch.probe.step_scheduled(list(tokens), prefill, output.total_num_scheduled_tokens - prefill)
+        watch.probe.step_scheduled(tokens, prefill, output.total_num_scheduled_tokens - prefill)
     if watch.cache is not None:
         _cache_guard.run(watch.cache.scheduled, output, joined)
     watch.settle(scheduler)
@@ -131,7 +136,7 @@ def _schedule(call: Call) -> Around:
 
 def _prefill_tokens(watch: _Watch, requests: dict[str, Any], tokens: dict[str, int]) -> int:
     total = 0
-    for id in watch.prefilling & tokens.keys():
+    for id in tokens.keys() & watch.prefilling:
         # A prompt's last token can be scheduled together with speculative ones.
         beyond_prompt = requests[id].num_computed_tokens - requests[id].num_tokens
         total += tokens[id] - max(0, beyond_prompt)
@@ -140,24 +145,28 @@ def _prefill_tokens(watch: _Watch, requests: dict[str, Any], tokens: dict[str, i
     return total
 
 
-def _update(call: Call) -> Around:
-    watch = adopt(call.instance)
+def _update(scheduler: Any, _: Any) -> _Watch:
+    watch = adopt(scheduler)
     if _schedule_guard.state != "active":  # nothing has told us which tables grew
         watch.reread()
-        watch.settle(call.instance)
+        watch.settle(scheduler)
     watch.is_updating = True
-    yield
+    return watch
+
+
+def _updated(watch: _Watch, scheduler: Any, step: Any, by_client: Any, error: BaseException | None) -> None:
     watch.is_updating = False
     try:
-        if call.error is None and call.first.total_num_scheduled_tokens:
+        if error is None and (batch := step.num_scheduled_tokens):
             outputs: list[Any] = []
-            for each_client in call.result.values():
+            for each_client in by_client.values():
                 outputs += each_client.outputs
-            counts = list(map(len, map(_new_tokens, outputs)))
-            receivers = outputs if all(counts) else compress(outputs, counts)
-            watch.probe.step_completed(list(map(_request_id, receivers)), sum(counts))
+            counts = [*map(len, map(_new_tokens, outputs))]
+            is_everyone = len(counts) == len(batch) and all(counts)
+            receivers = batch if is_everyone else [*map(_request_id, compress(outputs, counts))]
+            watch.probe.step_completed(receivers, sum(counts))
     finally:
-        watch.settle(call.instance)
+        watch.settle(scheduler)
 
 
 def _preempt(call: Call) -> None:
@@ -173,15 +182,18 @@ def _ending(request: Any) -> tuple[str, str, int, int]:
     return request.request_id, reason, request.num_output_tokens, request.num_computed_tokens
 
 
-def _free(call: Call) -> Around | None:
-    watch, request = adopt(call.instance), call.first
-    id = request.request_id
+def _free(scheduler: Any, request: Any) -> _Watch | None:
+    watch, id = adopt(scheduler), request.request_id
     watch.finished.append(_ending(request))
     watch.awaiting_admission.discard(id)
     watch.prefilling.discard(id)
     if watch.cache is not None:
         watch.cache.finished(id)
-    return None if watch.is_updating else _settle_afterwards(call)  # its caller's hook is off
+    return None if watch.is_updating else watch  # its caller's hook is off
+
+
+def _freed(watch: _Watch, scheduler: Any, request: Any, result: Any, error: BaseException | None) -> None:
+    watch.settle(scheduler)
 
 
 def _settle_afterwards(call: Call) -> Around:
@@ -194,11 +206,11 @@ def _settle_afterwards(call: Call) -> Around:
 
 
 SCHEDULER_HOOKS = [
-    Hook("vllm.scheduler.add", "add_request", _add, hot=True),
-    Hook("vllm.scheduler.schedule", "schedule", _schedule, hot=True),
-    Hook("vllm.scheduler.update", "update_from_output", _update, hot=True),
+    Hook("vllm.scheduler.add", "add_request", Hot(_add, _added)),
+    Hook("vllm.scheduler.schedule", "schedule", Hot(_schedule, _scheduled)),
+    Hook("vllm.scheduler.update", "update_from_output", Hot(_update, _updated)),
     Hook("vllm.scheduler.preempt", "_preempt_request", _preempt),
-    Hook("vllm.scheduler.free", "_free_request", _free, hot=True),
+    Hook("vllm.scheduler.free", "_free_request", Hot(_free, _freed)),
     Hook("vllm.scheduler.abort", "finish_requests", _settle_afterwards),
     Hook("vllm.scheduler.pause", "set_pause_state", _settle_afterwards, optional=True),
     Hook("vllm.scheduler.reset", "reset_prefix_cache", _settle_afterwards),

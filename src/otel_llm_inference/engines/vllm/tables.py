@@ -4,7 +4,7 @@ A table is read whole when its request joins the batch. After that it gains slot
 blocks by having their slots set to null.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from itertools import compress, count, repeat
 from operator import attrgetter, contains, ne
 from typing import Any
@@ -29,7 +29,9 @@ _computed_tokens = attrgetter("num_computed_tokens")
 
 
 class Tables:
-    def __init__(self, cache_manager: Any) -> None:
+    def __init__(self, scheduler: Any) -> None:
+        self._requests, cache_manager = scheduler.requests, scheduler.kv_cache_manager
+        self._has_connector = getattr(scheduler, "connector", True) is not None
         pool = cache_manager.block_pool
         self._managers = [each for each in cache_manager.coordinator.single_type_managers if each.block_pool is pool]
         self._tables: list[dict[str, list[Any]]] = [each.req_to_blocks for each in self._managers]
@@ -105,7 +107,7 @@ class Tables:
             for request in due:
                 self._read_whole(request)
             # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
-            if first.keys() != held.keys():
+            if len(first) != len(held) or (self._has_connector and first.keys() != held.keys()):
                 for request in held.keys() ^ set().union(*self._tables):
                     self._read_whole(request)
 
@@ -127,12 +129,12 @@ class Tables:
         if not held:  # an empty table can gain blocks with no other sign
             self.stale.add(request)
 
-    def fill(self, requests: Mapping[str, Any]) -> float | None:
+    def fill(self) -> float | None:
         """A shared block is always full, so the empty slots of different requests never overlap."""
-        if not self._is_positional or not self.ledger.in_use:
+        if not self._is_positional:
             return None
         empty = 0.0
         for manager, table in zip(self._managers, self._tables, strict=True):
-            tokens = sum(map(_computed_tokens, filter(None, map(requests.get, table))))
+            tokens = sum(map(_computed_tokens, filter(None, map(self._requests.get, table))))
             empty += sum(map(len, table.values())) - tokens / manager.block_size
         return min(1.0, max(0.0, 1 - empty / len(self.ledger.in_use)))

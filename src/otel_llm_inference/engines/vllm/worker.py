@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextvars import Token
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ from otel_llm_inference.engines.vllm import cuda_graphs, executor, identity, lay
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 from otel_llm_inference.probes import compiles, place, startup, warmup
 from otel_llm_inference.probes.execution import WorkerSteps
 from otel_llm_inference.probes.place import Place
@@ -27,7 +29,8 @@ class _Worker:
         return self.steps.engine, self.steps.rank
 
 
-_workers: WeakKeyDictionary[Any, _Worker] = WeakKeyDictionary()
+_Entered = tuple[WorkerSteps, Token[Place]]
+_workers: ById[_Worker] = ById()
 _unseen_builds: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # wrapper -> when we joined
 _sample_guard = guard("vllm.worker.sample")  # without that hook, nothing later would end a step
 
@@ -57,14 +60,15 @@ def join_building(wrapper: Any) -> None:
 
 def _adopt(wrapper: Any) -> _Worker:
     """Either of the first two calls will do, so that one moved function does not silence the worker."""
-    if wrapper.worker not in _workers:
-        known = _workers[wrapper.worker] = _Worker(WorkerSteps(identity.introduce(wrapper.vllm_config), _rank(wrapper)))
+    if (known := _workers.get(id(wrapper.worker))) is None:
+        steps = WorkerSteps(identity.introduce(wrapper.vllm_config), _rank(wrapper))
+        known = _workers.attach(wrapper.worker, _Worker(steps))
         compiles.home = Place(*known.where)
         patcher.apply_to_class_of(wrapper.worker, WORKER_HOOKS)
         # Ray's compiled graph calls this, and from there the model runner, in place of `execute_model`.
         if hasattr(type(wrapper), "execute_model_ray"):
             patcher.apply_to_object(wrapper, [Hook("vllm.ray.execute", "execute_model_ray", _execute_in_graph)])
-    return _workers[wrapper.worker]
+    return known
 
 
 def _adopt_runner(worker: Any) -> None:
@@ -85,7 +89,7 @@ def _init_device(call: Call) -> Around:
 
 def _task(name: str) -> Callable[[Call], Around]:
     def reader(call: Call) -> Around:
-        if known := _workers.get(call.instance):
+        if known := _workers.get(id(call.instance)):
             _adopt_runner(call.instance)
             with startup.task(name, *known.where) as task:
                 yield
@@ -95,21 +99,21 @@ def _task(name: str) -> Callable[[Call], Around]:
 
 
 def _profile(call: Call) -> Around:
-    if known := _workers.get(call.instance):
+    if known := _workers.get(id(call.instance)):
         with warmup.phase("profile", *known.where) as task:
             yield
             task.error = call.error
 
 
 def _allocate_cache(call: Call) -> Around:
-    if known := _workers.get(call.instance.worker):
+    if known := _workers.get(id(call.instance.worker)):
         known.cache_config = call["kv_cache_configs"][known.steps.rank]
         layout.report_block_bytes(known.steps.engine, call["kv_cache_configs"])
         yield from _cache_task(call, known, known.cache_config.num_blocks)
 
 
 def _resize_cache(call: Call) -> Around:
-    if (known := _workers.get(call.instance.worker)) and known.cache_config is not None:
+    if (known := _workers.get(id(call.instance.worker))) and known.cache_config is not None:
         yield from _cache_task(call, known, int(call.first))
 
 
@@ -123,28 +127,39 @@ def _cache_task(call: Call, known: _Worker, blocks: int) -> Around:
         warmup.note_layout(task, layout.with_tensors(allocated, call.instance.worker))
 
 
-def _execute(call: Call) -> Around | None:
-    known = _workers.get(call.instance.worker)
-    if known is None or not (tokens := call.first.total_num_scheduled_tokens):
+def _begin_step(wrapper: Any, output: Any) -> _Entered | None:
+    known = _workers.get(id(wrapper.worker))
+    if known is None or not (tokens := output.total_num_scheduled_tokens):
         return None
     known.steps.begin(tokens)
-    return known.steps.during(call, is_last=_sample_guard.state in (None, "stopped"))
+    return known.steps, known.steps.enter()
+
+
+def _executed(entered: _Entered, wrapper: Any, output: Any, result: Any, error: BaseException | None) -> None:
+    """With no result, the step goes on in `sample_tokens`."""
+    steps, token = entered
+    steps.leave(token, result is not None or _sample_guard.state in (None, "stopped"), error)
 
 
 def _execute_in_graph(call: Call) -> Around:
-    known = _workers.get(call.instance.worker)
+    known = _workers.get(id(call.instance.worker))
     if known is not None and (tokens := call.first[0].total_num_scheduled_tokens):
         known.steps.begin(tokens)
-        yield from known.steps.during(call, is_last=True)
+        yield from known.steps.during(call)
 
 
-def _sample(call: Call) -> Around | None:
-    known = _workers.get(call.instance)
-    return known.steps.during(call, is_last=True) if known is not None and known.steps.is_open else None
+def _resume_step(worker: Any, grammar: Any) -> _Entered | None:
+    known = _workers.get(id(worker))
+    return (known.steps, known.steps.enter()) if known is not None and known.steps.is_open else None
+
+
+def _sampled(entered: _Entered, worker: Any, grammar: Any, result: Any, error: BaseException | None) -> None:
+    steps, token = entered
+    steps.leave(token, True, error)
 
 
 def _sleep(call: Call) -> None:
-    if known := _workers.get(call.instance):
+    if known := _workers.get(id(call.instance)):
         known.steps.warm_again()
 
 
@@ -168,7 +183,7 @@ WORKER_HOOKS = [
     Hook("vllm.worker.warmup", "compile_or_warm_up_model", _task(span.WARMUP)),
     Hook("vllm.worker.sleep", "sleep", _sleep, optional=True),
     Hook("vllm.worker.wake_up", "wake_up", _task(span.WARMUP), optional=True),
-    Hook("vllm.worker.sample", "sample_tokens", _sample, optional=True, hot=True),
+    Hook("vllm.worker.sample", "sample_tokens", Hot(_resume_step, _sampled), optional=True),
 ]
 
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
@@ -177,7 +192,7 @@ HOOKS = [
     Hook("vllm.worker.device", f"{_WRAPPER}.init_device", _init_device),
     Hook("vllm.worker.kv_cache", f"{_WRAPPER}.initialize_from_config", _allocate_cache, ("kv_cache_configs",)),
     Hook("vllm.worker.kv_resize", f"{_WRAPPER}.extend_kv_cache", _resize_cache, optional=True),
-    Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", _execute, hot=True),
+    Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", Hot(_begin_step, _executed)),
     Hook("vllm.compile_cache", "vllm.compilation.backends:CompilerManager.load", _own_cache_lookup, optional=True),
     Hook(
         "vllm.compile_cache.aot",

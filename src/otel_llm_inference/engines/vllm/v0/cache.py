@@ -1,15 +1,13 @@
 """Reports a V0 engine's KV cache: both pools, and each request's blocks in them."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from otel_llm_inference.engines.vllm.v0.tables import Tables
 from otel_llm_inference.facts import AttributeValue
+from otel_llm_inference.probes.fill import Fill
 from otel_llm_inference.probes.scheduling import SchedulerProbe
 from otel_llm_inference.schema import attr
-
-FILL_SECONDS = 0.25
 
 
 def has_blocks(manager: Any) -> bool:
@@ -34,8 +32,7 @@ class CacheWatch:
         self._parts = [Tables(manager) for manager in managers]
         self._has_host = bool(managers[0].num_total_cpu_blocks)
         self._to_host = self._to_device = 0
-        self._fill: float | None = None
-        self._fill_due = 0.0
+        self._fill = Fill()
 
     def scheduled(self, outputs: Any) -> None:
         self._to_host += len(outputs.blocks_to_swap_out)
@@ -58,10 +55,8 @@ class CacheWatch:
             if changes := part.take_changes():
                 self._probe.holdings(changes)
         active, cached, free, reserved = self._pool("device")
-        if (now := time.monotonic()) >= self._fill_due or (self._fill is None) == bool(active):
-            self._fill = 1 - sum(part.empty_blocks() for part in self._parts) / active if active else None
-            self._fill_due = now + FILL_SECONDS
-        self._probe.pool("device", active, cached, free, reserved, self._fill)
+        fill = self._fill.read(bool(active), lambda: 1 - sum(part.empty_blocks() for part in self._parts) / active)
+        self._probe.pool("device", active, cached, free, reserved, fill)
         if self._has_host:
             self._probe.pool("host", *self._pool("host"))
             self._probe.moved(self._to_host, self._to_device)

@@ -113,7 +113,7 @@ def _execute(call: Call) -> Around:
         if request.is_first_multi_step and batch is not known.last_batch:
             known.last_batch = batch
             known.steps.begin()
-        yield from known.steps.during(call, is_last=True)
+        yield from known.steps.during(call)
 
 
 WORKER_HOOKS = [
