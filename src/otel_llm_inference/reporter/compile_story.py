@@ -6,7 +6,7 @@ from typing import Any
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.reporter.serving import Serving
-from otel_llm_inference.reporter.steps import Step
+from otel_llm_inference.reporter.step import Step
 from otel_llm_inference.schema import attr
 
 MOST_PREEMPTION_LINKS = 8
@@ -21,7 +21,7 @@ def circumstances(serving: Serving, step: Step) -> tuple[dict[str, AttributeValu
         for id, request in serving.requests.live.items()
     )
     attributes = step.describe() | {attr.REQUESTS_BEHIND: behind}
-    preemptions = serving.steps.preemptions_shortly_before(scheduled.number)
+    preemptions = serving.preemptions.shortly_before(scheduled.number)
     if preemptions:
         attributes |= {
             attr.RECENT_PREEMPTIONS: len(preemptions),

@@ -17,7 +17,7 @@ from otel_llm_inference.reporter.metrics import Labels, Metrics, Reading
 from otel_llm_inference.reporter.serving import Serving
 from otel_llm_inference.reporter.spans import UNFINISHED, Spans
 from otel_llm_inference.reporter.startups import Startups
-from otel_llm_inference.reporter.steps import Step
+from otel_llm_inference.reporter.step import Step
 from otel_llm_inference.schema import attr, metric, registry, span
 
 ANNOUNCE_AFTER_NS = 5_000_000_000

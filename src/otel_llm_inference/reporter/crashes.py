@@ -32,7 +32,7 @@ class Crashes:
         if engine.has_ended or not (runs_engine or is_preparing or pid in engine.front_end_pids):
             return
         failure = steps.last_failure if runs_engine and steps.last_failure not in _ASKED_TO_STOP else None
-        has_work = is_preparing or serving.running_step() or (steps.queues is not None and steps.queues.has_work)
+        has_work = is_preparing or serving.has_work()
         if ending not in _ASKED_TO_STOP and (has_work or failure):
             self._report(serving, pid, failure or str(ending), time)
         elif failure and has_work:  # it caught the error, and left
@@ -51,7 +51,7 @@ class Crashes:
         cause = f"process {pid} {how}"
         links = []
         if step is not None:
-            cause += f" in step {step.scheduled.number}, with a batch of {step.scheduled.size or 'unknown size'}"
+            cause += f" in step {step.scheduled.number}, with {step.batch_in_words}"
             links.append(ids.of_step(engine.key, step.scheduled.number))
         steps.crashed(step, (error_type, cause), time)
         if kept := self._witness and self._witness.keep("crash", cause):

@@ -1,26 +1,12 @@
 """Each rank's part in an engine's steps."""
 
-from collections.abc import Mapping
-
 from otel_llm_inference import facts, ids
-from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.reporter import step_sampler
 from otel_llm_inference.reporter.engine import Engine, whereabouts
 from otel_llm_inference.reporter.metrics import Metrics
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.reporter.step_sampler import Outliers, RateCap
 from otel_llm_inference.schema import attr, metric, span
-
-
-def describe(times: Mapping[int, int]) -> dict[str, AttributeValue]:
-    if len(times) < 2:
-        return {}
-    ranks = sorted(times)
-    return {
-        attr.STEP_RANKS: ranks,
-        attr.RANK_SECONDS: [round(times[rank] / 1e9, 6) for rank in ranks],
-        attr.SLOWEST_RANK: max(ranks, key=times.__getitem__),
-    }
 
 
 class Ranks:

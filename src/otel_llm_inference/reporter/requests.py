@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 
 from otel_llm_inference import facts, ids
+from otel_llm_inference.reporter import preemptions
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Labels, Metrics
 from otel_llm_inference.reporter.request import Request
@@ -68,10 +69,10 @@ class Requests:
         else:
             request.enter(span.REQUEST_PREFILL, time, {attr.STEP_NUMBER: fact.step})
 
-    def preempted(self, request: Request, computed_tokens: int, attributes: facts.Attributes, time: int) -> None:
+    def preempted(self, request: Request, fact: facts.RequestPreempted, time: int) -> None:
         request.preemptions += 1
-        self._count_tokens(request, "recomputed", request.stop_computing(computed_tokens))
-        request.enter(span.REQUEST_PREEMPTED, time, attributes)
+        self._count_tokens(request, "recomputed", request.stop_computing(fact.computed_tokens))
+        request.enter(span.REQUEST_PREEMPTED, time, preemptions.describe(fact))
 
     def measured(self, request: Request, fact: facts.RequestMeasured) -> None:
         request.measured = fact

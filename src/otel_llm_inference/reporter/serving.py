@@ -4,15 +4,19 @@ from collections.abc import Sequence
 
 from otel_llm_inference import facts
 from otel_llm_inference.facts import AttributeValue
+from otel_llm_inference.reporter.buckets import Coverage
 from otel_llm_inference.reporter.cache import Cache
 from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Metrics
 from otel_llm_inference.reporter.outputs import Outputs
+from otel_llm_inference.reporter.preemptions import Preemptions
+from otel_llm_inference.reporter.queues import Queues
 from otel_llm_inference.reporter.ranks import Ranks
 from otel_llm_inference.reporter.request import Request
 from otel_llm_inference.reporter.requests import Requests
 from otel_llm_inference.reporter.spans import Spans
-from otel_llm_inference.reporter.steps import Preemption, Step, Steps, id_list
+from otel_llm_inference.reporter.step import Step, id_list
+from otel_llm_inference.reporter.steps import Steps
 from otel_llm_inference.roster import Roster
 from otel_llm_inference.schema import attr
 from otel_llm_inference.settings import Settings
@@ -24,7 +28,10 @@ class Serving:
     def __init__(self, engine: Engine, requests: Requests, settings: Settings, spans: Spans, metrics: Metrics) -> None:
         self.engine = engine
         self.requests = requests
-        self.steps = Steps(engine, settings.step_spans, spans, metrics)
+        self.queues = Queues(engine, metrics)
+        self.preemptions = Preemptions(engine, spans, metrics)
+        self._coverage = Coverage(engine, metrics)
+        self.steps = Steps(engine, settings.step_spans, self.preemptions, self._coverage, spans, metrics)
         self.cache = Cache(engine, settings.top_requests, spans, metrics)
         self._outputs = Outputs(engine, requests.live, metrics)
         self._ranks = Ranks(engine, settings.step_spans, spans, metrics)
@@ -60,15 +67,17 @@ class Serving:
                         held.occupancy.change(time, blocks)
             case facts.QueuesChanged():
                 self.engine.scheduler_pid, self._last_heard = pid, time
-                self.steps.queues_changed(fact, time)
+                if self.queues.latest is None:
+                    self.preemptions.start_at_zero(can_swap=fact.swapped is not None)
+                self.queues.changed(fact, time)
                 if self._has_gap and not (fact.running or fact.waiting or fact.swapped):
                     self._resynchronise(set(), time)  # an idle engine has no next step in which to restate
             case facts.BlocksMoved():
                 self.cache.blocks_moved(fact)
             case facts.BucketsDeclared():
-                self.steps.coverage.declared(fact)
+                self._coverage.declared(fact)
             case facts.BucketWarmed():
-                self.steps.coverage.warmed(fact)
+                self._coverage.warmed(fact)
             case facts.EngineDescribed(topic="layout"):
                 self.engine.layout = fact.values
             case facts.BlockSized():
@@ -102,11 +111,14 @@ class Serving:
         awaited = list(filter(self._is_awaited, self.steps.in_flight.values()))
         return next((step for step in awaited if self.ranks_in(step)), awaited[0] if awaited else None)
 
+    def has_work(self) -> bool:
+        return self.queues.has_work or self.running_step() is not None
+
     def is_held_up(self, time: int) -> bool:
         """Its scheduler has work and is silent, so it has not read what the front end has sent meanwhile."""
         if self.engine.has_ended or time - self._last_heard < HELD_UP_NS:
             return False
-        return self.running_step() is not None or (self.steps.queues is not None and self.steps.queues.has_work)
+        return self.has_work()
 
     def ranks_in(self, step: Step) -> list[int]:
         return sorted(self.engine.ranks.keys() - step.returned)
@@ -143,9 +155,8 @@ class Serving:
     def _is_awaited(self, step: Step) -> bool:
         if not step.returned and self.steps.workers_are_heard:
             return True
-        is_resting = self.steps.queues is not None and self.steps.queues.is_resting
-        if is_resting and not (step.returned and self.ranks_in(step)):  # its output is read when the pause ends
-            return False
+        if self.queues.is_resting and not (step.returned and self.ranks_in(step)):
+            return False  # its output is read when the pause ends
         return not self.roster.prompts.keys().isdisjoint(step.requests)
 
     def _request(self, id: str) -> Request | None:
@@ -154,10 +165,9 @@ class Serving:
 
     def _preempted(self, fact: facts.RequestPreempted, time: int) -> None:
         request = self._request(fact.request)
-        preemption = Preemption(fact, time, request.ids if request else None)
-        self.steps.preempted(preemption)
+        self.preemptions.add(fact, time, request.ids if request else None, len(self.steps.batch))
         if request is not None:
-            self.requests.preempted(request, fact.computed_tokens, preemption.attributes, time)
+            self.requests.preempted(request, fact, time)
 
     def _finished(self, fact: facts.RequestFinished, time: int) -> None:
         request = self._request(fact.request)

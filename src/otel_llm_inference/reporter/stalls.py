@@ -14,7 +14,7 @@ from otel_llm_inference.reporter import text
 from otel_llm_inference.reporter.metrics import Metrics, Reading
 from otel_llm_inference.reporter.serving import Serving
 from otel_llm_inference.reporter.spans import Spans
-from otel_llm_inference.reporter.steps import Step
+from otel_llm_inference.reporter.step import Step
 from otel_llm_inference.reporter.witness import Witness
 from otel_llm_inference.schema import attr, metric, span
 
@@ -47,8 +47,8 @@ class Stalls:
 
     def tick(self, time: int, is_preparing: bool) -> None:
         """`is_preparing`: the engine is compiling or warming up, which is reported as that."""
-        self._now, steps = time, self._serving.steps
-        step, has_work = self._serving.running_step(), steps.queues is not None and steps.queues.has_work
+        self._now, steps, queues = time, self._serving.steps, self._serving.queues
+        step, has_work = self._serving.running_step(), queues.has_work
         if has_work and steps.failed and self._serving.ranks_in(steps.failed):
             step = steps.failed  # one rank raised, and the others wait for it in a collective
         if stall := self._stall:
@@ -65,7 +65,7 @@ class Stalls:
         else:
             # A plain module's calls run side by side, so another's progress says nothing of this one.
             progress = 0 if step and step.is_plain else steps.last_progress
-            since = max(self._excused_until, progress, step.time if step else steps.has_had_work_since)
+            since = max(self._excused_until, progress, step.time if step else queues.has_had_work_since)
             if 0 < self._limit < time - since:
                 self._raise(since, time, step)
 
@@ -101,7 +101,7 @@ class Stalls:
     def _describe_step(self, step: Step) -> tuple[dict[str, AttributeValue], str]:
         step.incident = "stall"
         known, missing = self._serving.describe(step), self._serving.ranks_in(step)
-        what = f"step {step.scheduled.number} with a batch of {step.scheduled.size or 'unknown size'} has not ended"
+        what = f"step {step.scheduled.number} with {step.batch_in_words} has not ended"
         what += f" since a rank raised {step.error[0]}" if step.error else ""
         return known, f"{what} (ranks not returned: {', '.join(map(str, missing))})" if missing else what
 

@@ -1,5 +1,8 @@
 """Chooses which steps become spans."""
 
+from otel_llm_inference.reporter.metrics import Metrics
+from otel_llm_inference.reporter.step import Step
+
 SAMPLES_A_SECOND = 2
 TELLING_A_SECOND = 20
 OUTLIER_FACTOR = 4
@@ -38,3 +41,28 @@ class Outliers:
         usual = min(usual, duration) if learning else usual + (min(duration, limit) - usual) / 16
         self._usual[tokens.bit_length()] = seen + 1, usual
         return not learning and duration > limit
+
+
+class StepSampler:
+    def __init__(self, mode: str, metrics: Metrics) -> None:
+        self._mode = mode
+        self._metrics = metrics
+        self._outliers = Outliers()
+        self._sample_cap = RateCap(SAMPLES_A_SECOND)
+        self._telling_cap = RateCap(TELLING_A_SECOND)
+
+    def reason_to_keep(self, step: Step, start: int, end: int, has_preempted: bool) -> str | None:
+        if self._mode == "none":
+            return None
+        is_outlier = self._outliers.includes(step.tokens or step.scheduled.size or 0, end - start)
+        if step.compiles or step.incident:  # never capped, since other spans point to it
+            return "error" if step.error else "compile" if step.compiles else step.incident
+        telling = "error" if step.error else "preemption" if has_preempted else "outlier" if is_outlier else None
+        if self._mode == "all":
+            return telling or "all"
+        if telling is None:
+            return "sample" if self._sample_cap.allows(end) else None
+        if self._telling_cap.allows(end):
+            return telling
+        self._metrics.dropped("rate_cap")
+        return None
