@@ -1,6 +1,7 @@
 """What an operator finds after repeated stalls, a restart, or many engines that hang together."""
 
 import os
+import shlex
 from contextlib import closing
 
 import pytest
@@ -23,8 +24,7 @@ IN_A_STEP = [facts.EngineSeen("e", "e", "toy", "1", "model"), facts.StepSchedule
 
 def watched(tmp_path):
     """A translation with a witness, for the engine `e`."""
-    run = Translation()
-    run.translator.witness = Witness(tmp_path, Settings(blackbox_dir=str(tmp_path / "box")))
+    run = Translation(Witness(tmp_path, Settings(blackbox_dir=str(tmp_path / "box"))))
     run.feed(IN_A_STEP[0])
     return run
 
@@ -49,6 +49,17 @@ def test_the_latest_stall_has_a_record_however_many_came_before(tmp_path):
     paths = [span["blackbox.path"] for span in run.read().spans("stall", {"stall.recovered": False})]
     assert len(paths) == 5
     assert sorted(map(str, (tmp_path / "box").iterdir())) == sorted(paths[-3:])
+
+
+def test_the_logged_command_can_be_pasted_whatever_the_black_boxs_path(tmp_path, caplog):
+    (folder := tmp_path / "the team's disk").mkdir()
+    run = watched(folder)
+    run.feed(IN_A_STEP[1])
+    run.wait(31)
+    run.feed(facts.EngineStopping("e", "RuntimeError"))
+    kept = [run.read().span(name)["blackbox.path"] for name in ("stall", "crash")]
+    commands = [shlex.split(message.partition("See: ")[2]) for message in caplog.messages]
+    assert commands == [["otel-llm-inference", "blackbox", path] for path in kept]
 
 
 def test_the_reporter_shows_life_for_each_of_many_engines_that_hang_together(tmp_path):

@@ -14,11 +14,11 @@ from otel_llm_inference.reporter.translator import Translator
 
 
 class InMemoryReporter:
-    def __init__(self, settings):
+    def __init__(self, settings, witness=None):
         self._store, self._sent = Metrics(), InMemorySpanExporter()
         self._tracers = TracerProvider(shutdown_on_exit=False)
         self._tracers.add_span_processor(SimpleSpanProcessor(self._sent))
-        self.translator = Translator(settings, Spans(self._tracers), self._store)
+        self.translator = Translator(settings, Spans(self._tracers), self._store, witness)
 
     def export_to(self, telemetry):
         telemetry.add_spans(encode_spans(self._sent.get_finished_spans()))

@@ -10,10 +10,10 @@ ENGINE = "engine"
 
 
 class Translation(InMemoryReporter):
-    def __init__(self, **settings):
+    def __init__(self, witness=None, **settings):
         self.now = 10**12
         self.steps = 0
-        super().__init__(Settings(**settings))
+        super().__init__(Settings(**settings), witness)
         self.feed(facts.EngineSeen(ENGINE, ENGINE, "toy", "1", "model"))
 
     def feed(self, *told, pid=1):

@@ -1,6 +1,7 @@
 """Where the black box is."""
 
 import os
+import shlex
 import stat
 import tempfile
 from pathlib import Path
@@ -25,6 +26,14 @@ def path(settings: Settings) -> Path:
     # /var/tmp is on a local disk and outlives a reboot, which a home folder and /tmp may not be or do.
     is_usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return Path("/var/tmp" if is_usable else tempfile.gettempdir(), f"otel-llm-inference.{os.geteuid()}")
+
+
+def of_journals(settings: Settings) -> Path:
+    return Path(settings.journal_dir) if settings.journal_dir else path(settings)
+
+
+def command_to_read(record: Path | str) -> str:
+    return f"otel-llm-inference blackbox {shlex.quote(str(record))}"
 
 
 def make(settings: Settings) -> Path:

@@ -14,7 +14,7 @@ from otel_llm_inference.settings import Settings
 
 def sweep(settings: Settings, own: Path) -> None:
     """`own` is this reporter's launch. A process cannot see its own lock, and drops it by looking."""
-    roots = {location.path(settings), Path(settings.journal_dir or location.path(settings))}
+    roots = {location.path(settings), location.of_journals(settings)}
     name = f"{location.LAUNCH_PREFIX}*"
     for launch in [each for root in roots for pattern in (name, f"{name}/{name}") for each in root.glob(pattern)]:
         with suppress(OSError, ValueError):  # it is another release's, or another reporter has just removed it
@@ -40,5 +40,5 @@ def _salvage(launch: Path, settings: Settings) -> None:
             last = max(journal.epoch + each.time for journal in journals for each in journal.records)
             cause = "the engine was killed together with its reporter"
             kept = record.keep(launch, location.make(settings), "crash", cause, when=last / 1e9)
-            logger.warning("%s", printable(f"In an earlier launch {cause}. See: otel-llm-inference blackbox {kept}"))
+            logger.warning("%s", printable(f"In an earlier launch {cause}. See: {location.command_to_read(kept)}"))
         shutil.rmtree(launch)

@@ -55,7 +55,7 @@ def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str,
 
 
 def _journal_folder(chosen: settings.Settings) -> Check:
-    folder = existing = os.path.abspath(chosen.journal_dir or location.path(chosen))
+    folder = existing = os.path.abspath(location.of_journals(chosen))
     while not os.path.lexists(existing):
         existing = os.path.dirname(existing)
     if os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK):

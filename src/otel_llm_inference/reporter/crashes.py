@@ -1,11 +1,11 @@
 """Tells a crash from a shutdown, and reports the crash."""
 
 from otel_llm_inference import ids
-from otel_llm_inference.log import logger, printable
+from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.metrics import Metrics
 from otel_llm_inference.reporter.serving import Serving
 from otel_llm_inference.reporter.spans import Spans
-from otel_llm_inference.reporter.witness import Witness
+from otel_llm_inference.reporter.witness import Witness, log_line
 from otel_llm_inference.schema import attr, metric, span
 
 KILLED = "killed"
@@ -54,9 +54,8 @@ class Crashes:
             cause += f" in step {step.scheduled.number}, with {step.batch_in_words}"
             links.append(ids.of_step(engine.key, step.scheduled.number))
         steps.crashed(step, (error_type, cause), time)
-        if kept := self._witness and self._witness.keep("crash", cause):
+        if kept := self._witness.keep("crash", cause) if self._witness else None:
             attributes[attr.BLACKBOX_PATH] = str(kept)
         self._spans.send(span.CRASH, ids.new_trace(), None, time, time, attributes, (error_type, cause), links)
         self._metrics.add(metric.CRASHES, engine.labels)
-        hint = f" See: otel-llm-inference blackbox {kept}" if kept else ""
-        logger.error("%s", printable(f"crash: {cause}.{hint}"))
+        logger.error("%s", log_line("crash", cause, kept))

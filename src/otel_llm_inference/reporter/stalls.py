@@ -9,13 +9,13 @@ from typing import NamedTuple
 from otel_llm_inference import ids
 from otel_llm_inference.facts import AttributeValue
 from otel_llm_inference.ids import SpanIds
-from otel_llm_inference.log import logger, printable
+from otel_llm_inference.log import logger
 from otel_llm_inference.reporter import text
 from otel_llm_inference.reporter.metrics import Metrics, Reading
 from otel_llm_inference.reporter.serving import Serving
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.reporter.step import Step
-from otel_llm_inference.reporter.witness import Witness
+from otel_llm_inference.reporter.witness import Witness, log_line
 from otel_llm_inference.schema import attr, metric, span
 
 MOST_RECORDS = 3  # so that an engine that keeps stalling does not push others' records out
@@ -89,8 +89,7 @@ class Stalls:
         attributes[attr.STALL_RECOVERED] = False
         links = [ids.of_step(self._engine.key, step.scheduled.number)] if step else []
         self._spans.send(span.STALL, self._stall.ids, None, since, time, attributes, ("stalled", cause), links)
-        hint = f" See: otel-llm-inference blackbox {kept}" if kept else ""
-        logger.warning("%s", printable(f"stall: {cause}.{hint}"))
+        logger.warning("%s", log_line("stall", cause, kept))
 
     def _recover(self, stall: _Stall, time: int) -> None:
         self._stall, self._excused_until = None, time

@@ -10,7 +10,7 @@ from pathlib import Path
 from otel_llm_inference.blackbox import location, record
 from otel_llm_inference.journal import layout, stacks
 from otel_llm_inference.journal.reader import JournalReader
-from otel_llm_inference.log import logger
+from otel_llm_inference.log import logger, printable
 from otel_llm_inference.settings import Settings
 
 ANSWER_SECONDS = 1.2
@@ -62,6 +62,10 @@ class Witness:
         except OSError as error:
             logger.warning("The black box could not be written: %s. Set OTEL_LLM_INFERENCE_BLACKBOX_DIR.", error)
             return None
+
+
+def log_line(kind: str, cause: str, kept: Path | None) -> str:
+    return printable(f"{kind}: {cause}." + (f" See: {location.command_to_read(kept)}" if kept else ""))
 
 
 def _has_answered(reader: JournalReader) -> bool:

@@ -1,9 +1,9 @@
 """Crashes, stalls and requests that did not succeed."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 
+from otel_llm_inference.blackbox import location
 from otel_llm_inference.report.findings.finding import Finding, Severity
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.stalls import has_recovered, places
@@ -35,7 +35,7 @@ def _circumstances(found: Span) -> Iterator[str]:
 
 def _black_box(found: Span) -> str | None:
     path = found.attributes.text(attr.BLACKBOX_PATH)
-    return path and f"For its last steps, run on the engine's host: otel-llm-inference blackbox {shlex.quote(path)}"
+    return path and f"For its last steps, run on the engine's host: {location.command_to_read(path)}"
 
 
 def crashes(recorded: Recorded) -> Finding | None:
