@@ -50,6 +50,14 @@ def test_environment_points_only_at_the_receiver(tmp_path):
     assert seen["OTEL_SERVICE_NAME"] == "mine"
     assert seen["no_proxy"] == seen["NO_PROXY"] == "internal,127.0.0.1"
     assert os.path.dirname(seen["OTEL_LLM_INFERENCE_JOURNAL_DIR"]) == str(tmp_path / "journals")
+    assert (tmp_path / "journals").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_journal_folder_that_cannot_be_made_stops_the_run_only_if_the_user_named_it(tmp_path):
+    (tmp_path / "file").touch()
+    assert run(tmp_path, "true", env={"OTEL_LLM_INFERENCE_BLACKBOX_DIR": "file/box"}).returncode == 0
+    result = run(tmp_path, "true", env={"OTEL_LLM_INFERENCE_JOURNAL_DIR": "file/journals"})
+    assert (result.returncode, "Cannot make a folder for journals" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """One run: the command, the receiver that it sends to, and the recording that comes of it."""
 
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from otel_llm_inference import settings
 from otel_llm_inference.blackbox import location
+from otel_llm_inference.launch import folders
 from otel_llm_inference.local import environment
 from otel_llm_inference.local.command import Command
 from otel_llm_inference.local.errors import CannotRun
@@ -43,14 +43,8 @@ def record(words: Sequence[str], out: Path | None, cap: int) -> Outcome:
 @contextmanager
 def _journal_folder() -> Iterator[Path]:
     """The reporter is detached, so the only sign that it has finished is that its launch's folder is gone."""
-    parent = os.environ.get(environment.JOURNAL_DIR_VARIABLE, "").strip() or None
     try:
-        if parent:
-            os.makedirs(parent, exist_ok=True)
-        else:
-            with suppress(OSError):  # there, the journals of a run that is killed outright can be found again
-                parent = str(location.make(settings.read()))
-        folder = Path(tempfile.mkdtemp(prefix="otel-llm-inference-run-", dir=parent)).absolute()
+        folder = Path(tempfile.mkdtemp(prefix=f"{location.LAUNCH_PREFIX}run-", dir=_journal_parent())).absolute()
     except OSError as error:
         message = f"Cannot make a folder for journals: {error}. Set {environment.JOURNAL_DIR_VARIABLE} to another."
         raise CannotRun(message) from error
@@ -59,6 +53,17 @@ def _journal_folder() -> Iterator[Path]:
     finally:
         with suppress(OSError):  # journals that are left may still be in use
             folder.rmdir()
+
+
+def _journal_parent() -> Path | None:
+    """Where a launch would put them, so that those of a run that is killed outright are found again."""
+    chosen = settings.read()
+    try:
+        return folders.chosen_parent(chosen)
+    except OSError:
+        if chosen.journal_dir:
+            raise
+        return None  # the temporary folder
 
 
 def _wait_for_reporters(journals: Path, command: Command) -> None:
