@@ -24,7 +24,7 @@ from otel_llm_inference.schema import attr, metric
 
 DEVICE, HOST = equals(attr.TIER, "device"), equals(attr.TIER, "host")
 ACTIVE = equals(attr.KV_STATE, "active")
-NAMED, UNNAMED = (f'{label(attr.REQUEST_ID)}{test}"other"' for test in ("!=", "="))
+NAMED, UNNAMED = (f'{label(attr.REQUEST_ID)}{test}"{attr.OTHER}"' for test in ("!=", "="))
 STATES = ("active", "cached", "free", "reserved")
 NO_HOST_TIER = "No CPU tier"
 TRACE = jaeger_search(
@@ -49,7 +49,7 @@ def _held(tier: str) -> str:
 
 def _by_request(title: str, description: str, tier: str, *lines: Query, empty: str = "No data"):
     requests = Query(_holders(tier), legend(attr.REQUEST_ID), TRACE)
-    rest = Query(total(select(metric.KV_REQUEST_USAGE, tier, UNNAMED)), "other", fixed(REST))
+    rest = Query(total(select(metric.KV_REQUEST_USAGE, tier, UNNAMED)), attr.OTHER, fixed(REST))
     panel = chart(title, description, "none", requests, rest, *lines, stacked=True, empty=empty)
     # Hundreds of ids would drown a legend, so the pointer names the one under it.
     panel.tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.SINGLE).sort(SortOrder.NONE))

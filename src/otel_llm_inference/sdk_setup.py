@@ -27,6 +27,11 @@ def setting(variable: str) -> str:
     return os.environ.get(variable, "").strip() or DEFAULTS[variable]
 
 
+def exporter_names(signal: str) -> list[str]:
+    names = map(str.strip, setting(f"OTEL_{signal.upper()}_EXPORTER").split(","))
+    return [name for name in names if name.lower() != "none"]
+
+
 def service_is_named() -> bool:
     pairs = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",")
     named_as_attribute = any(pair.partition("=")[0].strip() == "service.name" for pair in pairs)

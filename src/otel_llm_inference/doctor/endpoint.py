@@ -33,7 +33,7 @@ _NO_COLLECTOR = (
 
 def checks() -> Iterator[Check]:
     yield from _exporters()
-    if "otlp" not in _exporter_names("traces") or sdk_setup.is_disabled():
+    if "otlp" not in sdk_setup.exporter_names("traces") or sdk_setup.is_disabled():
         yield Check("note", "Traces are not sent by OTLP, so no test span was sent.")
         return
     endpoint, protocol = _for_traces(_ENDPOINT), _for_traces(_PROTOCOL) or sdk_setup.DEFAULTS[_PROTOCOL]
@@ -48,16 +48,12 @@ def _for_traces(variable: str) -> str:
     return own or os.environ.get(variable, "").strip()
 
 
-def _exporter_names(signal: str) -> list[str]:
-    return [name.strip() for name in sdk_setup.setting(f"OTEL_{signal.upper()}_EXPORTER").split(",")]
-
-
 def _exporters() -> Iterator[Check]:
     silent = []
     for signal in "traces", "metrics":
         variable = f"OTEL_{signal.upper()}_EXPORTER"
         installed = entry_points(group=f"opentelemetry_{signal}_exporter").names | {"otlp"}
-        names = [name for name in _exporter_names(signal) if name.lower() != "none"]
+        names = sdk_setup.exporter_names(signal)
         silent += [] if names else [variable]
         for name in (name for name in names if name not in installed):
             fix = f"Install it, or use one of: {', '.join(sorted(installed))}."

@@ -1,13 +1,13 @@
 """The caller's stack, without the frames of the machinery between the caller and us."""
 
 import os
-import re
 import sys
 from types import FrameType
 from typing import NamedTuple
 
+from otel_llm_inference import library_paths
+
 MOST_FRAMES = 20
-_LIBRARY_PATH = re.compile(r".*(-packages|/lib/python[\d.]+)/")
 _MACHINERY = frozenset({"torch", "triton", "wrapt", "contextlib", "otel_llm_inference"})
 
 
@@ -18,7 +18,7 @@ class Frame(NamedTuple):
 
 
 def short_path(file: str) -> str:
-    return _LIBRARY_PATH.sub("", file)[-160:]
+    return library_paths.shorten(file)[-160:]
 
 
 def capture() -> list[Frame]:

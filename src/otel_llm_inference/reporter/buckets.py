@@ -9,7 +9,6 @@ from otel_llm_inference.reporter.engine import Engine
 from otel_llm_inference.reporter.metrics import Metrics, Reading
 from otel_llm_inference.schema import attr, metric
 
-OTHER = "other"
 MOST_LABELS = 64  # for each family, and again for its misses
 MOST_REMEMBERED = 10_000
 
@@ -47,7 +46,7 @@ class Coverage:
                 family.used.add(shape)
             if len(family.labelled[state]) < MOST_LABELS:
                 family.labelled[state].add(shape)
-            label = shape if shape in family.labelled[state] else OTHER
+            label = shape if shape in family.labelled[state] else attr.OTHER
             self._metrics.add(metric.BUCKET_USES, (*labels, (attr.BUCKET_STATE, state), (attr.BUCKET_SHAPE, label)))
             self._metrics.add(metric.PADDING_TOKENS, labels, padding_tokens)
 
@@ -67,6 +66,6 @@ class Coverage:
                 yield metric.BUCKETS, (*labels, (attr.BUCKET_STATE, state)), count
             dearest = sorted(unused, key=unused.__getitem__, reverse=True)
             costs = {shape: unused[shape] for shape in dearest[:MOST_LABELS]}
-            costs[OTHER] = sum(unused[shape] for shape in dearest[MOST_LABELS:])
+            costs[attr.OTHER] = sum(unused[shape] for shape in dearest[MOST_LABELS:])
             for shape, nanoseconds in costs.items():
                 yield metric.BUCKET_UNUSED_TIME, (*labels, (attr.BUCKET_SHAPE, shape)), nanoseconds / 1e9

@@ -12,7 +12,6 @@ from otel_llm_inference.reporter.metrics import Metrics, Reading
 from otel_llm_inference.reporter.spans import Spans
 from otel_llm_inference.schema import attr, metric, registry, span
 
-OTHER = "other"
 # A connector that sends a finished request's blocks elsewhere holds them for a moment by design.
 SUSPECT_AFTER_NS = 5_000_000_000
 _DEVICE, _SHARED, _HOST = range(3)
@@ -130,12 +129,12 @@ class Cache:
 
     def _observe_holders(self) -> Iterator[Reading]:
         holders = self._holders
-        named = (request for request in holders if request != OTHER)
+        named = (request for request in holders if request != attr.OTHER)
         largest = heapq.nlargest(self._top_requests, named, key=lambda id: holders[id][_DEVICE] + holders[id][_HOST])
         for tier in self.pools or ["device"]:
             column = _DEVICE if tier == "device" else _HOST
             series = {text.name(request): holders[request][column] for request in largest}
-            series[OTHER] = sum(held[column] for held in holders.values()) - sum(series.values())
+            series[attr.OTHER] = sum(held[column] for held in holders.values()) - sum(series.values())
             for request, blocks in series.items():
                 labels = self._engine.labelled((attr.TIER, tier), (attr.REQUEST_ID, request))
                 yield metric.KV_REQUEST_USAGE, labels, blocks

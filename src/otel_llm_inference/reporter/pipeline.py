@@ -72,9 +72,7 @@ def _resource(launcher_pid: int) -> Resource:
 def _exporters(signal: str) -> Iterator[Any]:
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     available = entry_points(group=f"opentelemetry_{signal}_exporter")
-    for name in map(str.strip, sdk_setup.setting(variable).split(",")):
-        if name.lower() == "none":
-            continue
+    for name in sdk_setup.exporter_names(signal):
         try:
             yield available[_OTLP_EXPORTERS[_protocol(signal)] if name == "otlp" else name].load()()
         except KeyError:

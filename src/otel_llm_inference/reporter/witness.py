@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from otel_llm_inference import library_paths
 from otel_llm_inference.blackbox import location, record
 from otel_llm_inference.journal import layout, stacks
 from otel_llm_inference.journal.reader import JournalReader
@@ -17,7 +18,6 @@ ANSWER_SECONDS = 1.2
 MOST_FRAMES = 14
 MOST_BYTES = 1 << 18
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x\w+.*:$", re.MULTILINE)
-_LIBRARY_PATH = re.compile(r'"[^"]*(-packages|/lib/python[\d.]+)/')
 _PLUMBING = re.compile(r'otel_llm_inference/|"threading\.py".* in (_bootstrap|run)')
 _OUR_THREADS = re.compile(r"launch/attendant\.py|reporter/thread\.py|opentelemetry/sdk/")
 
@@ -86,7 +86,7 @@ def _read(reader: JournalReader) -> str:
     lines = []
     threads = [thread for thread in reversed(_THREAD.split(dump)[1:]) if not _is_ours(thread)]
     for number, thread in enumerate(threads):
-        frames = [_LIBRARY_PATH.sub('"', each) for each in thread.splitlines() if "File " in each]
+        frames = [library_paths.shorten(each) for each in thread.splitlines() if "File " in each]
         theirs = [frame for frame in frames if not _PLUMBING.search(frame)][:MOST_FRAMES]
         lines += [f" Thread {number}", *reversed(theirs)] if theirs else []
     return "\n".join(lines) or " no answer"

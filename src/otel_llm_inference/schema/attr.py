@@ -219,5 +219,8 @@ DROP_REASON = attribute(
     "dump_write_failed",
 )
 
+# In metrics, the value that stands for all that got no series of their own.
+OTHER = "other"
+
 # Any span or metric about an engine carries these.
 ENGINE = (ENGINE_NAME, ENGINE_INDEX, DATA_PARALLEL_RANK, MODEL)

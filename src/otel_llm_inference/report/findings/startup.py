@@ -92,7 +92,7 @@ def unused_buckets(recorded: Recorded) -> Finding | None:
     dearest = [
         f"{each.attributes.text(attr.BUCKET_FAMILY)} {shape} ({duration(each.value)})"
         for each in costs
-        if (shape := each.attributes.text(attr.BUCKET_SHAPE)) != "other"
+        if (shape := each.attributes.text(attr.BUCKET_SHAPE)) != attr.OTHER
     ]
     return Finding(
         "unused-bucket",
