@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from otel_llm_inference.report.telemetry import Span
+from otel_llm_inference.report.telemetry import EngineKey, Span
 from otel_llm_inference.schema import attr, span
 
 
@@ -14,7 +14,7 @@ class Request:
 
     id: str
     model: str | None
-    engine: tuple[int, int | None]
+    engine: EngineKey
     trace_id: str
     start: int
     seconds: float

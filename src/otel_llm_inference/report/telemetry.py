@@ -63,6 +63,11 @@ class Span:
         return (self.end - self.start) / 1e9
 
     @property
+    def requests_named(self) -> int:
+        """Counting those whose ids did not fit."""
+        return len(self.attributes.texts(attr.REQUEST_IDS)) + (self.attributes.integer(attr.REQUEST_IDS_OMITTED) or 0)
+
+    @property
     def engine(self) -> EngineKey:
         return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
 
@@ -103,11 +108,10 @@ def points(export: otlp.Export, names: Container[str]) -> Iterator[Point]:
             is_delta = data.aggregation_temporality in _DELTA
             for point in data.data_points:
                 if abs(value := point.as_int or point.as_double or point.sum) < _HUGE:
-                    times, attributes = (
-                        (point.start_time_unix_nano, point.time_unix_nano),
-                        _attributes(point.attributes),
+                    times = point.start_time_unix_nano, point.time_unix_nano
+                    yield Point(
+                        metric.name, launch, _attributes(point.attributes), *times, is_delta, value, point.count
                     )
-                    yield Point(metric.name, launch, attributes, *times, is_delta, value, point.count)
 
 
 def _our_scopes(resources: tuple[otlp.OfResource, ...]) -> Iterator[tuple[int, otlp.OfScope]]:

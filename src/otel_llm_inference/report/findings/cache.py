@@ -5,14 +5,13 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request, largest_first
-from otel_llm_inference.report.telemetry import EngineKey, Span
+from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
 from otel_llm_inference.schema import attr, metric, span
 
-MOST_LISTED = 3
 LEAK_SECONDS = 5  # as for the span that announces one
 _OUTSIZED = 2  # times the median peak
 
@@ -78,11 +77,9 @@ def large_holders(recorded: Recorded) -> Finding | None:
     if len(holders) < 2:
         return None
     largest = heapq.nsmallest(MOST_LISTED, holders, key=largest_first)
-    peak, median = (
-        largest[0].device_blocks_peak or 0,
-        statistics.median_low(each.device_blocks_peak or 0 for each in holders),
-    )
-    engine = recorded.engines.get(EngineKey(*largest[0].engine))
+    peak = largest[0].device_blocks_peak or 0
+    median = statistics.median_low(each.device_blocks_peak or 0 for each in holders)
+    engine = recorded.engines.get(largest[0].engine)
     pool = engine.device_blocks if engine else None
     is_outsized = peak >= _OUTSIZED * median
     if not recorded.preemption_count and not (is_outsized and pool and peak >= pool / 2):

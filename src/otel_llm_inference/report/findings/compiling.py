@@ -1,13 +1,11 @@
 """What else goes wrong in compiling: code left to run eagerly, recompiles, and a cold compile cache."""
 
 from otel_llm_inference.report import compiles
-from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
 from otel_llm_inference.schema import attr, metric
-
-MOST_LISTED = 3
 
 
 def eager_fallbacks(recorded: Recorded) -> Finding | None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.blackbox import location
-from otel_llm_inference.report.findings.finding import Finding, Severity
+from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding, Severity
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.stalls import has_recovered, places
 from otel_llm_inference.report.telemetry import Span
@@ -12,7 +12,6 @@ from otel_llm_inference.report.wording import counted, duration, listed, shorten
 from otel_llm_inference.schema import attr, metric, span
 
 _NO_SPAN = "Only the metrics show it. Include the traces in the report to see where."
-MOST_PLACES = 3
 
 
 def _in_step(found: Span) -> str:
@@ -21,9 +20,7 @@ def _in_step(found: Span) -> str:
 
 
 def _batch(found: Span) -> int:
-    known = found.attributes
-    named = len(known.texts(attr.REQUEST_IDS)) + (known.integer(attr.REQUEST_IDS_OMITTED) or 0)
-    return named or known.integer(attr.BATCH_SIZE) or 0
+    return found.requests_named or found.attributes.integer(attr.BATCH_SIZE) or 0
 
 
 def _circumstances(found: Span) -> Iterator[str]:
@@ -41,26 +38,20 @@ def _black_box(found: Span) -> str | None:
 def crashes(recorded: Recorded) -> Finding | None:
     crashed = recorded.spans(span.CRASH)
     count = max(len(crashed), round(recorded.totals.sum(metric.CRASHES)))
+    if not count:
+        return None
     if not crashed:
-        return (
-            Finding("crash", "error", f"The engine crashed {counted(count, 'time')}.", [], _NO_SPAN, count)
-            if count
-            else None
-        )
+        return Finding("crash", "error", f"The engine crashed {counted(count, 'time')}.", [], _NO_SPAN, count)
     first = crashed[0]
     pid, error = first.attributes.integer(attr.PID), first.attributes.text(attr.ERROR_TYPE)
     summary = f"The engine crashed{_in_step(first)}"
     summary += f", with {counted(_batch(first), 'request')} in the batch" if _batch(first) else ""
     if error == "killed":
-        how, advice = (
-            "was killed, aborted or hit a segmentation fault",
-            "Check the kernel's log for an out-of-memory kill.",
-        )
+        how = "was killed, aborted or hit a segmentation fault"
+        advice = "Check the kernel's log for an out-of-memory kill."
     else:
-        how, advice = (
-            f"failed with {shortened(error or 'an error')}",
-            "The traceback is at the end of the engine's log.",
-        )
+        how = f"failed with {shortened(error or 'an error')}"
+        advice = "The traceback is at the end of the engine's log."
     stuck = (each for each in recorded.stalls if each.engine == first.engine and not has_recovered(each))
     if stall := next(stuck, None):
         summary += f", after a stall of at least {duration(stall.seconds)}"
@@ -73,12 +64,10 @@ def crashes(recorded: Recorded) -> Finding | None:
 
 def stalls(recorded: Recorded) -> Finding | None:
     count = max(len(recorded.stalls), round(recorded.totals.sum(metric.STALLS)))
+    if not count:
+        return None
     if not recorded.stalls:
-        return (
-            Finding("stall", "error", f"The engine was stuck {counted(count, 'time')}.", [], _NO_SPAN, count)
-            if count
-            else None
-        )
+        return Finding("stall", "error", f"The engine was stuck {counted(count, 'time')}.", [], _NO_SPAN, count)
     worst = max(recorded.stalls, key=lambda each: (not has_recovered(each), each.seconds))
     time = duration(worst.seconds) if has_recovered(worst) else f"at least {duration(worst.seconds)}"
     stack = worst.attributes.text(attr.STACKTRACE)
@@ -100,7 +89,7 @@ def stalls(recorded: Recorded) -> Finding | None:
 
 def _where_stuck(stacks: str) -> Iterator[str]:
     frames = places(stacks)
-    for file, line, function in frames[:MOST_PLACES]:
+    for file, line, function in frames[:MOST_LISTED]:
         who = "It" if len(frames) == 1 else "A thread"
         yield f"{who} was in {shortened(function)} ({'/'.join(file.split('/')[-3:])}:{line})."
 

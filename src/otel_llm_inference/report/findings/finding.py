@@ -5,6 +5,7 @@ from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+MOST_LISTED = 3  # examples in the evidence
 
 
 @dataclass(frozen=True)

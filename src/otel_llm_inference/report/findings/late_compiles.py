@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from otel_llm_inference.report import compiles
-from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
 from otel_llm_inference.schema import attr
-
-MOST_LISTED = 3
 
 
 class _Miss(NamedTuple):
@@ -48,22 +46,17 @@ def late_compiles(recorded: Recorded) -> Finding | None:
 
 
 def _mean_waiting(late: list[Span]) -> float:
-    waiting = [_in_step(each) + (each.attributes.integer(attr.REQUESTS_BEHIND) or 0) for each in late]
+    waiting = [each.requests_named + (each.attributes.integer(attr.REQUESTS_BEHIND) or 0) for each in late]
     return statistics.fmean(waiting, [each.seconds + 1e-9 for each in late])
 
 
 def _stalled(recorded: Recorded, late: list[Span]) -> str | None:
     named = {(each.engine, id) for each in late for id in each.attributes.texts(attr.REQUEST_IDS)}
-    largest_step = max(map(_in_step, late))
+    largest_step = max(each.requests_named for each in late)
     count = max(len(named), largest_step, sum(bool(each.compile_wait_seconds) for each in recorded.requests))
     has_omissions = any(each.attributes.integer(attr.REQUEST_IDS_OMITTED) for each in late)
     is_floor = has_omissions and len(late) > 1 and len(recorded.requests) < recorded.request_count
     return f"{'at least ' * is_floor}{counted(count, 'request')}" if count else None
-
-
-def _in_step(compile: Span) -> int:
-    known = compile.attributes
-    return len(known.texts(attr.REQUEST_IDS)) + (known.integer(attr.REQUEST_IDS_OMITTED) or 0)
 
 
 def _misses(late: list[Span]) -> list[_Miss]:
@@ -133,7 +126,7 @@ def _evidence(late: list[Span], count: int) -> Iterator[str]:
             line = f"Step {step:,}: {line}"
         if inputs := known.texts(attr.COMPILE_INPUTS):
             line += f" on {shortened(', '.join(inputs), 70)}"
-        if waiting := _in_step(each):
+        if waiting := each.requests_named:
             behind = known.integer(attr.REQUESTS_BEHIND)
             line += f"; {counted(waiting, 'request')} in the step" + (f", {behind:,} behind it" if behind else "")
         yield f"{line}."

@@ -24,10 +24,8 @@ def failed_startups(recorded: Recorded) -> Finding | None:
         error = shortened(root.attributes[attr.ERROR_TYPE])
         cause = "the process ended" if error == "unfinished" else f"it raised {error}"
         summary = f"The engine never became ready: after {duration(root.seconds)} {cause}."
-        evidence, seconds = (
-            [shortened(root.message, 300)] if root.message and error != "unfinished" else [],
-            root.seconds,
-        )
+        evidence = [shortened(root.message, 300)] if root.message and error != "unfinished" else []
+        seconds = root.seconds
     else:
         parts, evidence, seconds = recorded.spans(*startup_time.WORK), [], None
         has_begun = any(each.name not in (span.COMPILE, span.WARMUP, span.WARMUP_PHASE) for each in parts)
