@@ -161,6 +161,25 @@ PANELS = [
         Query(total(select(metric.KV_MEMORY_LIMIT, HOST)) + " > 0", "CPU limit", line(CPU, dashed=True)),
         names=("GPU", "CPU"),
     ),
+    chart(
+        "Fill of GPU blocks",
+        "Share of the active blocks' token slots that hold a token. If it is low, smaller blocks would waste less.",
+        "percentunit",
+        Query(f"avg({select(metric.KV_FILL, DEVICE)})", "mean of the engines", fixed(GPU)),
+        empty="Not reported",
+    ),
+    chart(
+        "Shared GPU blocks",
+        "Blocks of a prefix that several live requests hold, counted for each holder.",
+        "none",
+        Query(total(select(metric.KV_SHARED)), "shared", fixed(GPU)),
+    ).axis_label("blocks"),
+    chart(
+        "Longest hold by a finished request",
+        "How long ago the oldest request that still holds GPU blocks finished. A line that keeps rising is a leak.",
+        "s",
+        Query(f"max({select(metric.KV_RETAINED_AGE)})", "oldest", fixed(WASTE)),
+    ),
     _by_request(
         "CPU blocks by request",
         "Each live request's blocks that are swapped or offloaded to the CPU. Click a band for its trace.",

@@ -8,6 +8,7 @@ from otel_llm_inference.schema.registry import Metric
 
 _FINISHED = select(metric.REQUEST_DURATION, part="_count")
 _FAILED = select(metric.REQUEST_DURATION, f'{label(attr.ERROR_TYPE)}!=""', part="_count")
+_BROKEN_HOOKS = select(metric.HOOK_STATUS, equals(attr.HOOK_STATE, "missing", "failed", "stopped"), has_model=False)
 
 
 def _p95_in_range(histogram: Metric) -> str:
@@ -64,10 +65,7 @@ PANELS = [
         "Broken hooks",
         "Hooks that are missing, failed or stopped. Above 0, some figures are absent.",
         "none",
-        "sum({}) or 0 * sum({})".format(
-            select(metric.HOOK_STATUS, equals(attr.HOOK_STATE, "missing", "failed", "stopped"), has_model=False),
-            select(metric.HOOK_STATUS, has_model=False),
-        ),
+        f"{total(_BROKEN_HOOKS)} or 0 * {total(select(metric.HOOK_STATUS, has_model=False))}",
         {1: HARM},
     ).span(3),
     spread(
@@ -125,30 +123,30 @@ PANELS = [
         Query(total(rate(_FAILED)), "failed"),
         names=("failed",),
     ),
+    chart(
+        "Time in steps, by rank",
+        "Share of each second that a rank's host spends in steps, in the engine where it is highest.",
+        "percentunit",
+        Query(f"max by ({label(attr.RANK)}) ({rate(select(metric.STEP_RANK_TIME))})", f"rank {legend(attr.RANK)}"),
+    ).span(12),
     events(
         "Stalls and crashes",
         "Empty is good. Click a bar for the span, with the step, its requests and the black box's path.",
         _incidents(metric.STALLS, "stalls", span.STALL, WASTE),
         _incidents(metric.CRASHES, "crashes", span.CRASH, HARM),
         empty="None in this range",
-    ),
+    ).span(12),
     ranking(
         "Our health: hooks that are not active",
         "What each of these would report is absent. The engine's log says why.",
         "none",
         Query(
-            total(
-                last_in_range(
-                    select(metric.HOOK_STATUS, equals(attr.HOOK_STATE, "missing", "failed", "stopped"), has_model=False)
-                ),
-                attr.HOOK_NAME,
-                attr.HOOK_STATE,
-            ),
+            total(last_in_range(_BROKEN_HOOKS), attr.HOOK_NAME, attr.HOOK_STATE),
             legend(attr.HOOK_NAME, attr.HOOK_STATE),
         ),
         HARM,
         "None",
-    ),
+    ).span(12),
     events(
         "Our health: telemetry dropped",
         "Facts and spans that were lost or left out, by reason. `rate_cap` loses spans only, never counts.",
@@ -157,5 +155,5 @@ PANELS = [
             legend(attr.DROP_REASON),
             fixed(WASTE),
         ),
-    ),
+    ).span(12),
 ]
