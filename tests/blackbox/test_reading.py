@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -45,6 +46,10 @@ def test_a_version_1_record_opens_whole():
     assert "was killed, aborted or hit a segmentation fault in step 40, with a batch of 2" in text
     assert "DID NOT END; ranks that had not returned: 0" in text
     assert "blocks=65536, block_size=32" in text
+
+
+def test_the_fatal_step_is_shown_though_a_later_one_was_scheduled():
+    assert re.findall(r"^Step (\d+)", show(SAMPLE, "--steps", "1").output, re.MULTILINE) == ["40", "41"]
 
 
 def check_read(name, data):

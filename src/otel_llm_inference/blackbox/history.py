@@ -8,6 +8,8 @@ from otel_llm_inference import facts
 from otel_llm_inference.journal.tail import Tail
 from otel_llm_inference.roster import Roster, Row
 
+MOST_AHEAD = 16
+
 
 @dataclass
 class Step:
@@ -85,11 +87,16 @@ def of_engines(journals: Iterable[Tail], steps: int) -> list[History]:
         key=lambda entry: entry[0],
     )
     last: Counter[str] = Counter()
+    completed: dict[str, int] = {}
     for *_, fact in told:
         if isinstance(fact, facts.StepScheduled):
             last[fact.engine] = fact.number
+        elif isinstance(fact, facts.StepCompleted):
+            completed[fact.engine] = fact.number
     seen = {fact.engine: fact for *_, fact in told if isinstance(fact, facts.EngineSeen)}
-    engines = {key: History(fact, last[key] - steps + 1) for key, fact in seen.items()}
+    # The fatal step need not be the last: a scheduler can run ahead of its workers.
+    wanted = {key: max(steps, min(MOST_AHEAD, last[key] - completed.get(key, last[key]))) for key in seen}
+    engines = {key: History(fact, last[key] - wanted[key] + 1) for key, fact in seen.items()}
     for time, epoch, fact in told:
         if isinstance(fact, facts.TaskEnded | facts.CompileEnded):
             for each in engines.values():

@@ -56,7 +56,9 @@ def _outcome(step: Step, ranks: set[int]) -> str:
     if step.is_complete:
         return f"took {max(step.returned.values()) / 1e6:.1f} ms" if step.returned else "completed"
     missing = ", ".join(map(str, sorted(ranks - step.returned.keys())))
-    return f"DID NOT END; ranks that had not returned: {missing}" if missing else "DID NOT END"
+    if missing:
+        return f"DID NOT END; ranks that had not returned: {missing}"
+    return "DID NOT END; its ranks had returned, but the scheduler had no output" if step.returned else "DID NOT END"
 
 
 def _step(step: Step, engine: History) -> Iterator[str]:
