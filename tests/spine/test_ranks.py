@@ -85,6 +85,7 @@ def test_a_front_end_that_stops_excuses_the_killing_of_all_its_engines():
 def test_variables_reach_an_actor_without_secrets_and_leave_no_trace(monkeypatch):
     plain = {"OTEL_SERVICE_NAME": "a&b=${HOME}", "_OTEL_LLM_INFERENCE_LAUNCH": "/a", "OTEL_TRACES_SAMPLER": "always_on"}
     secret = {"OTEL_EXPORTER_OTLP_HEADERS": "key=hidden", "OTEL_EXPORTER_OTLP_ENDPOINT": "http://me:hidden@collector"}
+    secret["OTEL_VENDOR_API_KEY"] = "hidden"
     monkeypatch.setattr(carried, "withheld", [])
     monkeypatch.setattr(os, "environ", {"OTHER": "hidden", **plain, **secret})
     with carried.packed():

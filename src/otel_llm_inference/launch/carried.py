@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlencode
 VARIABLE = "VLLM_OTEL_LLM_INFERENCE"
 _OURS = re.compile(r"_?OTEL_")
 # These become part of an actor's runtime environment, which Ray keeps, shows and may log.
-_SECRET_NAME = re.compile(r"HEADERS|TOKEN|SECRET|PASSWORD")
+_SECRET_NAME = re.compile(r"HEADERS|API_?KEY|TOKEN|SECRET|PASSWORD")
 _SECRET_IN_URL = re.compile(r"://[^/]*@|://.*\?")
 _WITHHELD = "withheld"
 
