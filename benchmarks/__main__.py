@@ -3,11 +3,13 @@
 import sys
 
 import own_costs
+import report_scale
 
 import engines
 
 PARTS = [
     engines.gil_share,
+    engines.floor,
     engines.hook_time,
     engines.throughput,
     engines.input_dump,
@@ -17,6 +19,7 @@ PARTS = [
     own_costs.reporter,
     own_costs.import_cost,
     own_costs.soak,
+    report_scale.report,
 ]
 
 by_name = {part.__name__: part for part in PARTS}

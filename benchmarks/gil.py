@@ -31,10 +31,10 @@ def as_text(part, samples):
     return f"{part:.1%} ± {1.96 * math.sqrt(part * (1 - part) / samples):.1%}"
 
 
-def profile(engine, batch, seconds, pid=None):
+def profile(engine, batch, seconds, pid=None, **order):
     """Returns each telemetry frame's share, and the number of samples."""
     samples = engine.run.folder / "samples.txt"
-    engine.order(batch, seconds + 1)
+    engine.order(batch, seconds + 1, **order)
     time.sleep(1)
     # It pauses the process for each sample. Read from a running one, a sixth of the stacks fail and others are torn.
     options = ["--gil", "--full-filenames", "--function", "--format", "raw", "--rate", "300"]

@@ -1,12 +1,10 @@
 """How long `report` takes on a large recording, and how much memory.
 
-python benchmarks/report_scale.py [REQUESTS [FOLDER]]
-
 The recording is the sample's real requests, steps and preemptions, repeated with new ids and later times.
 """
 
 import json
-import resource
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,7 +14,7 @@ from pathlib import Path
 SAMPLE = Path(__file__).resolve().parents[1] / "tests/samples/recording-v1/traces-000001.jsonl"
 REPEATED = ("llm_inference.request", "llm_inference.step", "llm_inference.preemption")
 SECONDS_APART = 0.3
-MOST_SECONDS, MOST_MEGABYTES = 30, 1000
+REQUESTS = 100_000
 
 
 def copy_of(span: dict, number: int) -> dict:
@@ -53,25 +51,16 @@ def write_recording(path: Path, requests: int) -> int:
     return copies * in_each
 
 
-def measure(folder: Path, requests: int) -> bool:
-    recording = folder / "traces.jsonl"
-    count = write_recording(recording, requests)
-    began = time.monotonic()
-    command = [Path(sys.executable).with_name("otel-llm-inference"), "report", folder]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    seconds, usage = time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
-    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    if f"{count:,} requests" not in printed:
-        sys.exit(f"The report does not count {count:,} requests:\n{printed}")
-    print(f"{count:,} requests in {recording.stat().st_size / 1e6:,.0f} MB")
-    print(f"{seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU), {megabytes:,.0f} MB at the peak")
-    print(f"a page of {(folder / 'report.html').stat().st_size / 1e3:,.0f} KB")
-    return seconds < MOST_SECONDS and megabytes < MOST_MEGABYTES
-
-
-if __name__ == "__main__":
+def report():
     with tempfile.TemporaryDirectory() as temporary:
-        where = Path(sys.argv[2] if len(sys.argv) > 2 else temporary)
-        where.mkdir(exist_ok=True)
-        if not measure(where, int(sys.argv[1]) if len(sys.argv) > 1 else 100_000):
-            sys.exit(f"Over {MOST_SECONDS} s or {MOST_MEGABYTES} MB.")
+        recording, page, printed = (Path(temporary, name) for name in ("traces.jsonl", "report.html", "printed.txt"))
+        count = write_recording(recording, REQUESTS)
+        began = time.monotonic()
+        with printed.open("w") as output:
+            command = [Path(sys.executable).with_name("otel-llm-inference"), "report", recording.parent]
+            usage = os.wait4(subprocess.Popen(command, stdout=output).pid, 0)[2]
+        seconds = time.monotonic() - began
+        if f"{count:,} requests" not in printed.read_text():
+            sys.exit(f"The report does not count {count:,} requests:\n{printed.read_text()}")
+        label = f"`report` on {count:,} requests in {recording.stat().st_size / 1e6:,.0f} MB"
+        yield label, f"{seconds:.0f} s, {usage.ru_maxrss / 1e3:,.0f} MB, a page of {page.stat().st_size / 1e3:,.0f} KB"

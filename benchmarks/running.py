@@ -36,8 +36,8 @@ class Loaded:
         self._answers = stack.enter_context(open(os.open(run.folder / "answers", os.O_RDWR | os.O_NONBLOCK)))  # noqa: SIM115
         self.pid = self.answer()
 
-    def order(self, batch, seconds):
-        print(json.dumps({"batch": batch, "seconds": seconds}), file=self._orders)
+    def order(self, batch, seconds, **options):
+        print(json.dumps({"batch": batch, "seconds": seconds, **options}), file=self._orders)
 
     def answer(self):
         return json.loads(self.run.wait_for(self._answers.readline, "an answer"))

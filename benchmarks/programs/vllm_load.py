@@ -4,6 +4,7 @@ import os
 import sys
 
 import rounds
+from floor import replace_hooks
 from vllm import EngineArgs, LLMEngine, SamplingParams
 
 MODEL = {
@@ -21,7 +22,9 @@ def process_id(worker):
     return os.getpid()
 
 
-def run_round(batch, seconds):
+def run_round(batch, seconds, floor=None):
+    if floor is not None:
+        engine.collective_rpc(replace_hooks, args=(floor,))
     live = set()
 
     def add(tokens):
