@@ -60,7 +60,7 @@ def render() -> str:
         ),
         *_table(
             "Metrics",
-            f"All but `hook.status` and `dropped` also have {everywhere}.",
+            f"All but `hook.status`, `dropped` and `input_dump.time` also have {everywhere}.",
             ["Metric", "Kind", "Unit", "Meaning", "Attributes"],
             (
                 [_names([name]), each.kind, f"`{each.unit}`", each.description, _names(each.attributes)]

@@ -126,7 +126,7 @@ STEP_RANK = span(
 )
 PREEMPTION = span(
     "preemption",
-    "The moment of a preemption, under its step. Kept whether or not the request is sampled.",
+    "The moment of a preemption, under its step. Kept whether or not the request is sampled, up to 200 a second.",
     attr.REQUEST_ID,
     *_PREEMPTION,
 )
