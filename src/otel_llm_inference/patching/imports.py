@@ -1,5 +1,6 @@
 """Waits for modules to be imported. A process with no engine loads nothing else of the patching."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,3 +29,8 @@ def when_imported(module: str, name: str, action: Callable[[Any], None]) -> None
 def stop_waiting() -> None:
     global _generation
     _generation += 1
+
+
+def release_of(package: object) -> tuple[int, ...]:
+    """Its major and minor version."""
+    return tuple(map(int, re.findall(r"\d+", str(getattr(package, "__version__", "")))[:2]))

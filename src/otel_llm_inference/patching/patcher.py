@@ -61,8 +61,8 @@ def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
         _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
         return None
     # Not `isfunction`, which takes another wrapt wrapper for one. That has to be bound to learn its instance.
-    is_plain_method = inspect.isclass(parent) and type(original) is FunctionType and not hook.awaited
-    if is_plain_method and isinstance(hook.reader, Hot):
+    is_plain = type(original) is FunctionType and not hook.awaited
+    if is_plain and inspect.isclass(parent) and isinstance(hook.reader, Hot):
         handle: Any = HotMethod(parent, name, original, hook.reader, guard(hook.name), only)
     else:
         watched = hook.reader, guard(hook.name), parameters

@@ -24,6 +24,10 @@ class WorkerSteps:
         self._buckets: list[BucketUse] = []
         self._is_warming = True
 
+    @property
+    def where(self) -> tuple[str, int]:
+        return self.engine, self.rank
+
     def warm_again(self) -> None:
         """Until its next step, the worker's compiles are warm-up again."""
         self._is_warming = True

@@ -38,9 +38,10 @@ class Follower:
         now = time.monotonic_ns()
         self._open_new_journals()
         gone = [reader for reader in self._readers.values() if reader.writer_gone()]
-        losses = {}
+        losses = []
         for reader in self._readers.values():
-            records, losses[reader.pid] = reader.read()
+            records, lost = reader.read()
+            losses.append((reader.pid, lost))
             self._held_back += [(record, reader.pid) for record in records]
             self._note()
         self._held_back.sort(key=lambda entry: entry[0].time)
@@ -48,7 +49,7 @@ class Follower:
             with self._translator.catching_up():
                 self._feed(self._reported_by_predecessor)
             self._reported_by_predecessor = 0
-        for pid, lost in losses.items():
+        for pid, lost in losses:
             if lost:
                 self._translator.overrun(pid, lost)
         until = time.monotonic_ns() if gone or not hold_back else now - hold_back

@@ -14,6 +14,11 @@ def host_side(ios: Any) -> Any:
     return ios.io_pairs[ios.current_pair].host_io if hasattr(ios, "io_pairs") else ios
 
 
+def prompt_tokens(state: Any) -> int:
+    """A soft reset moves the output so far into the prompt."""
+    return int(state._true_initial_tokens or len(state.initial_tokens))
+
+
 def family(by_block_table: bool) -> str:
     return "decode" if by_block_table else "varlen"
 

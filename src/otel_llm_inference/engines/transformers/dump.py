@@ -8,7 +8,7 @@ from typing import Any
 
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.engines.transformers import lanes, session
-from otel_llm_inference.engines.transformers.batch import host_side
+from otel_llm_inference.engines.transformers.batch import host_side, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import input_dump
@@ -47,7 +47,7 @@ class _Watch:
     def describe(self, state: Any) -> Record:
         """A soft reset moves the output so far into the prompt, and takes it off the limit."""
         id, tokens = str(state.request_id), list(map(int, state.initial_tokens + state.generated_tokens))
-        prompt = state._true_initial_tokens or len(state.initial_tokens)
+        prompt = prompt_tokens(state)
         sampling = self.generation | plain(state.logit_processor_kwargs) | fields(state, ["eos_token_id"])
         if state.max_new_tokens is not None:
             sampling["max_tokens"] = int(state.max_new_tokens) + len(state.initial_tokens) - prompt

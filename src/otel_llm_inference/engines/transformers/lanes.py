@@ -16,9 +16,9 @@ from otel_llm_inference.facts import EngineSeen
 from otel_llm_inference.probes.buckets import Buckets
 from otel_llm_inference.probes.execution import WorkerSteps
 from otel_llm_inference.probes.scheduling import SchedulerProbe
+from otel_llm_inference.schema import attr
 
 MOST_MODELS = 32
-OTHER = "other"
 
 
 class Lane:
@@ -60,7 +60,7 @@ def borrow(model: Any, kind: Hashable, as_one_engine: bool) -> Lane:
     with _lock:
         if len(_models) < MOST_MODELS:
             _models.add(name)
-        name = name if name in _models else OTHER
+        name = name if name in _models else attr.OTHER
         lanes = _lanes.setdefault((name, kind), [])
         lane = next((each for each in lanes if not each.is_lent), None)
         if lane is None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any
 
-from otel_llm_inference.engines.transformers.batch import Batch, host_side
+from otel_llm_inference.engines.transformers.batch import Batch, host_side, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables
 from otel_llm_inference.patching.guard import guard
@@ -16,11 +16,6 @@ from otel_llm_inference.probes.place import Place
 
 # The cache's classes change more than the rest, so its figures may fail alone.
 _cache_guard = guard("transformers.batching.kv_cache")
-
-
-def _prompt_tokens(state: Any) -> int:
-    """A soft reset moves the output so far into the prompt."""
-    return int(state._true_initial_tokens or len(state.initial_tokens))
 
 
 def _finish_reason(state: Any) -> str:
@@ -53,7 +48,7 @@ class _Watch:
             self.coming_back.remove(id)
         else:
             self.session.taken(id)
-            self.probe.queued(id, "text_completion", _prompt_tokens(state), state.max_new_tokens)
+            self.probe.queued(id, "text_completion", prompt_tokens(state), state.max_new_tokens)
         self.live[id] = state
         self.awaiting_admission.add(id)
         if not state.is_cpu_offloaded:
@@ -106,7 +101,7 @@ class _Watch:
         self.awaiting_admission.discard(id)
         self.prefilling.discard(id)
         reason = "error" if error_type else _finish_reason(state)
-        tokens = len(state.initial_tokens) + len(state.generated_tokens) - _prompt_tokens(state)
+        tokens = len(state.initial_tokens) + len(state.generated_tokens) - prompt_tokens(state)
         self.session.answered(id, reason, tokens, error_type)
         self.probe.finished(id, reason, tokens, state.position_offset)
         self.session.forget(id)

@@ -1,12 +1,12 @@
 """vLLM. The hooks sit on what all workers share, so a plugin that we have never seen is covered too."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from otel_llm_inference.engines.vllm import dump, front_end, moved, own_tracing, responses, scheduler, start, worker
 from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.imports import release_of
 from otel_llm_inference.probes import input_dump
 
 HOOKS = [*start.HOOKS, *own_tracing.HOOKS, *responses.HOOKS, *front_end.HOOKS, *scheduler.HOOKS, *worker.HOOKS]
@@ -21,8 +21,7 @@ def hooks_for(package: Any) -> list[Hook]:
     from otel_llm_inference.engines.vllm import v0
     from otel_llm_inference.engines.vllm.v0 import early_v1
 
-    release = tuple(map(int, re.findall(r"\d+", str(getattr(package, "__version__", "")))[:2]))
-    if release < FIRST_SUPPORTED_V1:
+    if release_of(package) < FIRST_SUPPORTED_V1:
         return [*v0.HOOKS, *early_v1.HOOKS, *input_dump.if_on(dump.V0_HOOKS + dump.EARLY_V1_HOOKS)]
     return [*v0.HOOKS, *input_dump.if_on(dump.V0_HOOKS), *([] if os.environ.get("VLLM_USE_V1") == "0" else v1)]
 

@@ -50,14 +50,18 @@ def describe(config: Any, blocks: int) -> Layout:
     )
 
 
-def tensor_shapes(nested: Any) -> Iterator[str]:
+def tensors_in(nested: Any) -> Iterator[Any]:
     if hasattr(nested, "shape"):
-        yield shapes.describe(nested.shape, nested.dtype)
+        yield nested
     elif isinstance(nested, dict | list | tuple):
         for each in nested.values() if isinstance(nested, dict) else nested:
-            yield from tensor_shapes(each)
+            yield from tensors_in(each)
+
+
+def tensor_shapes(nested: Any) -> list[str]:
+    return [shapes.describe(each.shape, each.dtype) for each in tensors_in(nested)]
 
 
 def with_tensors(layout: Layout, worker: Any) -> Layout:
-    real = list(tensor_shapes(getattr(getattr(worker, "model_runner", None), "kv_caches", None)))
+    real = tensor_shapes(getattr(getattr(worker, "model_runner", None), "kv_caches", None))
     return layout._replace(tensors=real, source="tensors") if real else layout

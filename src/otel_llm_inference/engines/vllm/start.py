@@ -13,7 +13,7 @@ from otel_llm_inference.schema import span
 _is_core_unseen = False
 
 
-def _configure(call: Call) -> Around:
+def configure(call: Call) -> Around:
     yield from startup.note_prelude(span.ENGINE_CONFIG)
 
 
@@ -70,7 +70,7 @@ def _shut_down(call: Call) -> None:
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
 HOOKS = [
-    Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", _configure),
+    Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", configure),
     Hook("vllm.server", "vllm.entrypoints.launchers.launcher:setup_server", _part_of_startup, optional=True),
     Hook("vllm.engine", "vllm.v1.engine.llm_engine:LLMEngine.__init__", _front_end, ("vllm_config",)),
     Hook("vllm.async_engine", "vllm.v1.engine.async_llm:AsyncLLM.__init__", _front_end, ("vllm_config",)),

@@ -24,10 +24,6 @@ class _Worker:
     steps: WorkerSteps
     cache_config: Any = None
 
-    @property
-    def where(self) -> tuple[str, int]:
-        return self.steps.engine, self.steps.rank
-
 
 _Entered = tuple[WorkerSteps, Token[Place]]
 _workers: ById[_Worker] = ById()
@@ -63,7 +59,7 @@ def _adopt(wrapper: Any) -> _Worker:
     if (known := _workers.get(id(wrapper.worker))) is None:
         steps = WorkerSteps(identity.introduce(wrapper.vllm_config), _rank(wrapper))
         known = _workers.attach(wrapper.worker, _Worker(steps))
-        compiles.home = Place(*known.where)
+        compiles.home = Place(*known.steps.where)
         patcher.apply_to_class_of(wrapper.worker, WORKER_HOOKS)
         # Ray's compiled graph calls this, and from there the model runner, in place of `execute_model`.
         if hasattr(type(wrapper), "execute_model_ray"):
@@ -80,8 +76,8 @@ def _init_device(call: Call) -> Around:
     wrapper, root = call.instance, startup.begin()
     known = _adopt(wrapper)
     if since := _unseen_builds.pop(wrapper, None):
-        startup.past_task(root, span.WORKER_INIT, since, time.monotonic_ns(), *known.where)
-    with startup.task(span.DEVICE_INIT, *known.where) as task:
+        startup.past_task(root, span.WORKER_INIT, since, time.monotonic_ns(), *known.steps.where)
+    with startup.task(span.DEVICE_INIT, *known.steps.where) as task:
         yield
         task.error = call.error
     _adopt_runner(wrapper.worker)
@@ -91,7 +87,7 @@ def _task(name: str) -> Callable[[Call], Around]:
     def reader(call: Call) -> Around:
         if known := _workers.get(id(call.instance)):
             _adopt_runner(call.instance)
-            with startup.task(name, *known.where) as task:
+            with startup.task(name, *known.steps.where) as task:
                 yield
                 task.error = call.error
 
@@ -100,7 +96,7 @@ def _task(name: str) -> Callable[[Call], Around]:
 
 def _profile(call: Call) -> Around:
     if known := _workers.get(id(call.instance)):
-        with warmup.phase("profile", *known.where) as task:
+        with warmup.phase("profile", *known.steps.where) as task:
             yield
             task.error = call.error
 
@@ -118,7 +114,7 @@ def _resize_cache(call: Call) -> Around:
 
 
 def _cache_task(call: Call, known: _Worker, blocks: int) -> Around:
-    with startup.task(span.KV_CACHE_INIT, *known.where) as task:
+    with startup.task(span.KV_CACHE_INIT, *known.steps.where) as task:
         allocated = layout.describe(known.cache_config, blocks)
         yield
         task.error = call.error

@@ -1,13 +1,9 @@
 """Where a V0 start-up begins and ends."""
 
+from otel_llm_inference.engines.vllm import start
 from otel_llm_inference.engines.vllm.v0 import front_end, identity, scheduler
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.probes import startup
-from otel_llm_inference.schema import span
-
-
-def _configure(call: Call) -> Around:
-    yield from startup.note_prelude(span.ENGINE_CONFIG)
 
 
 def _engine(call: Call) -> Around:
@@ -34,7 +30,7 @@ def _client(call: Call) -> None:
 
 _CLIENT = "vllm.engine.multiprocessing.client:MQLLMEngineClient"
 HOOKS = [
-    Hook("vllm.v0.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", _configure),
+    Hook("vllm.v0.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", start.configure),
     Hook("vllm.v0.engine", "vllm.engine.llm_engine:LLMEngine.__init__", _engine),
     Hook("vllm.v0.server", f"{_CLIENT}.is_unsupported_config", _server),
     Hook("vllm.v0.client", f"{_CLIENT}.__init__", _client, ("engine_config",)),

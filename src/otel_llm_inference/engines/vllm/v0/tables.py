@@ -65,9 +65,7 @@ class Tables:
         self._on_host[request] = len(blocks) - len(on_device)
 
     def take_changes(self) -> dict[str, tuple[int, int, int]]:
-        changes = {id: (*self.device.counts(id), self._on_host.get(id, 0)) for id in self.device.changed_requests}
-        self.device.changed_requests.clear()
-        return changes
+        return self.device.take_changes(self._on_host)
 
     def pool(self, tier: str) -> tuple[int, int, int, int]:
         """Active, cached, free and reserved blocks. On Gaudi the allocator is not given block 0."""

@@ -1,6 +1,6 @@
 """Any V0 worker's start-up and steps. It is found through the wrapper that builds it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
+from otel_llm_inference.engines.vllm import layout
 from otel_llm_inference.engines.vllm.v0 import identity, runner
 from otel_llm_inference.facts import BlockSized
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import compiles, place, shapes, startup, warmup
+from otel_llm_inference.probes import compiles, place, startup, warmup
 from otel_llm_inference.probes.execution import WorkerSteps
 from otel_llm_inference.probes.place import Place, Task
 from otel_llm_inference.schema import attr, span
@@ -25,10 +26,6 @@ class _Worker:
     parallel_config: Any
     blocks: int = 0
     last_batch: object = None
-
-    @property
-    def where(self) -> tuple[str, int]:
-        return self.steps.engine, self.steps.rank
 
 
 _workers: WeakKeyDictionary[Any, _Worker] = WeakKeyDictionary()
@@ -56,7 +53,7 @@ def _build(call: Call) -> Around:
 def _inside(opener: Callable[[str, int], AbstractContextManager[Task]]) -> Callable[[Call], Around]:
     def reader(call: Call) -> Around:
         if known := _workers.get(call.instance):
-            with opener(*known.where) as task:
+            with opener(*known.steps.where) as task:
                 yield
                 task.error = call.error
 
@@ -73,27 +70,19 @@ def _initialize_cache(call: Call) -> Around:
 
 def _allocate_cache(call: Call) -> Around:
     if known := _workers.get(call.instance):
-        with startup.task(span.KV_CACHE_INIT, *known.where) as task:
+        with startup.task(span.KV_CACHE_INIT, *known.steps.where) as task:
             yield
             task.error = call.error
             task.attributes |= {attr.KV_BLOCKS: known.blocks, attr.KV_BLOCK_SIZE: known.block_size}
             if call.error is None and known.blocks:
-                _note_tensors(task, known, list(_tensors(getattr(call.instance, "kv_cache", None))))
-
-
-def _tensors(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, list | tuple):
-        for each in nested:
-            yield from _tensors(each)
-    elif nested is not None:
-        yield nested
+                _note_tensors(task, known, list(layout.tensors_in(getattr(call.instance, "kv_cache", None))))
 
 
 def _note_tensors(task: Task, known: _Worker, tensors: list[Any]) -> None:
     if not tensors:
         return
     size = sum(each.numel() * each.element_size() for each in tensors)
-    described = [shapes.describe(each.shape, each.dtype) for each in tensors]
+    described = layout.tensor_shapes(tensors)
     warmup.note_layout(task, warmup.Layout(known.blocks, known.block_size, 1, size, described, "tensors"))
     # Pipeline stages may have unequal numbers of layers, and no process sees them all.
     if known.parallel_config.pipeline_parallel_size == 1:
