@@ -1,10 +1,9 @@
 """The least that hooks cost: ours are replaced by ones on the same six methods that read nothing."""
 
 
-def replace_hooks(worker, writes):
+def replace_hooks(wrapper, writes):
     """With `writes`, a step writes three records of one constant fact, as its three parts must."""
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     from otel_llm_inference import facts, launch
     from otel_llm_inference.engines.vllm import identity
@@ -12,7 +11,7 @@ def replace_hooks(worker, writes):
     from otel_llm_inference.patching.hook import Hook
     from otel_llm_inference.patching.hot import Hot
 
-    fact = facts.BlocksMoved(identity.introduce(worker.vllm_config), 0, 0)
+    fact = facts.BlocksMoved(identity.introduce(wrapper.vllm_config), 0, 0)
     silent = Hot(lambda instance, first: None)
     telling = Hot(lambda instance, first: launch.emit(fact)) if writes else silent
     methods = {
@@ -22,8 +21,8 @@ def replace_hooks(worker, writes):
             "add_request": silent,
             "_free_request": silent,
         },
-        WorkerWrapperBase: {"execute_model": silent},
-        type(worker): {"sample_tokens": telling},
+        type(wrapper): {"execute_model": silent},
+        type(wrapper.worker): {"sample_tokens": telling},
     }
     patcher.remove_all()
     for owner, readers in methods.items():
