@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 TELEMETRY = re.compile(r"/otel_llm_inference/|/opentelemetry/|/vllm/tracing/|do_tracing")
-ENGINE = re.compile(r"/(vllm|transformers|torch|rig|programs)/")
+ENGINE = re.compile(r"-packages/(vllm|transformers|torch)/|/(rig|programs)/")
 # Frames below these are the engine's own work. Any other call that we make into the engine is our cost.
 WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/patching/|/vllm/tracing/|/opentelemetry/")
 

@@ -12,6 +12,8 @@ from running import cpu_seconds, launched, megabytes
 
 from harness.launching import programs_of
 
+HEAP = "RssAnon", "VmSwap"  # pages of files come and go with the machine's other work
+
 
 def _losses(run):
     lost = {point["dropped.reason"]: point.value for point in run.telemetry.points("dropped") if point.value}
@@ -43,9 +45,10 @@ def import_cost():
     ours, stock = programs_of("benchmarks"), programs_of("stock")
     environments._uv("pip", "uninstall", "--python", stock / "python", "otel-llm-inference")
     pairs = [(_launch_seconds(ours), _launch_seconds(stock)) for _ in range(41)][1:]
-    extra = statistics.median(first / second for first, second in pairs) - 1
+    extras = [first / second - 1 for first, second in pairs]
+    extra, margin = statistics.mean(extras), 2.02 * statistics.stdev(extras) / len(extras) ** 0.5
     stock_ms = statistics.median(second for _, second in pairs) * 1000
-    yield "Import cost with no engine, over the stock distro", f"{extra:+.1%} of {stock_ms:.0f} ms"
+    yield "Import cost with no engine, over the stock distro", f"{extra:+.1%} ± {margin:.1%} of {stock_ms:.0f} ms"
 
 
 def soak():
@@ -58,7 +61,7 @@ def soak():
             run.wait_for((run.folder / f"tenth-{tenth}").exists, "the next tenth")
             disk = sum(path.stat().st_size for path in run.journals.glob("*/*")) / 2**20
             series = len(run.wait_for(lambda: run.telemetry.exports, "an export")[-1])
-            readings.append((megabytes(run.process.pid), megabytes(run.reporter()), disk, series))
+            readings.append((megabytes(run.process.pid, *HEAP), megabytes(run.reporter(), *HEAP), disk, series))
             print(f"soak, tenth {tenth}:", *map(round, readings[-1]), file=sys.stderr)
         run.finish(healthy=False)
     names = "engine's memory, MB", "reporter's memory, MB", "disk, MB", "series"
