@@ -13,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.launching import CHECKOUT
-from otel_llm_inference.blackbox import record
+from otel_llm_inference import facts
+from otel_llm_inference.blackbox import history, record
 from otel_llm_inference.cli import main
 from otel_llm_inference.journal import layout
+from otel_llm_inference.journal.tail import Tail
 
 SAMPLE = CHECKOUT / "tests/samples/blackbox-v1"
 JOURNALS = sorted(SAMPLE.glob("*.gz"))
@@ -50,6 +52,13 @@ def test_a_version_1_record_opens_whole():
 
 def test_the_fatal_step_is_shown_though_a_later_one_was_scheduled():
     assert re.findall(r"^Step (\d+)", show(SAMPLE, "--steps", "1").output, re.MULTILINE) == ["40", "41"]
+
+
+def test_so_is_a_fatal_first_step():
+    told = [facts.EngineSeen("e", "e", "toy", "1", "model")]
+    told += [facts.StepScheduled("e", number, 1, ["a"], [], 4, 0) for number in (1, 2)]
+    journal = Tail(1, 0, [layout.Record(at, at, fact) for at, fact in enumerate(told)])
+    assert list(history.of_engines([journal], 1)[0].steps) == [1, 2]
 
 
 def check_read(name, data):

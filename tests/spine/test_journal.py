@@ -68,6 +68,14 @@ def test_facts_written_together_are_read_in_order_with_none_lost(groups):
             assert ([record.fact for record in records], lost) == (group, 0)
 
 
+def test_a_loss_is_counted_in_facts_however_they_were_written():
+    with journal() as (writer, reader):
+        for at in range(100):
+            writer.append([numbered(at), numbered(at), numbered(at)])
+        records, lost = reader.read()
+    assert 0 < len(records) == 300 - lost < 300
+
+
 def test_facts_that_are_too_large_together_are_written_one_by_one():
     written = [numbered(at, "x" * 300) for at in range(4)]
     with journal() as (writer, reader):

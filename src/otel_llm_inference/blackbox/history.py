@@ -91,6 +91,8 @@ def of_engines(journals: Iterable[Tail], steps: int) -> list[History]:
     for *_, fact in told:
         if isinstance(fact, facts.StepScheduled):
             last[fact.engine] = fact.number
+            if fact.prefill_tokens is not None:  # a plain module's calls are never said to be complete
+                completed.setdefault(fact.engine, fact.number - 1)
         elif isinstance(fact, facts.StepCompleted):
             completed[fact.engine] = fact.number
     seen = {fact.engine: fact for *_, fact in told if isinstance(fact, facts.EngineSeen)}

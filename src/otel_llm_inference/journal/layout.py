@@ -1,8 +1,9 @@
 """The journal file: a header, an area for lasting facts, and a ring for the rest.
 
 A record is MARK, an Adler-32, the payload's length, a sequence number, a monotonic time and the payload:
-JSON in UTF-8, `[fact name, fields...]` or a list of such. The checksum is seeded with the record's position in the
-endless stream, so bytes left from an earlier lap of the ring never pass as a record. Integers are little-endian.
+JSON in UTF-8, `[fact name, fields...]` or a list of such. Facts are numbered, and a record has its first's number.
+The checksum is seeded with the record's position in the endless stream, so bytes left from an earlier lap of the
+ring never pass as a record. Integers are little-endian.
 """
 
 import json
@@ -38,7 +39,7 @@ encode = msgspec.json.Encoder().encode
 
 
 class Record(NamedTuple):
-    """One fact. Those that were written together have the same time and sequence number."""
+    """One fact. Those that were written together have the same time."""
 
     time: int
     sequence: int
@@ -75,7 +76,7 @@ def scan(data: bytes, position: int) -> Iterator[Record]:
             at = data.find(_MARK, at + 1)
             continue
         told = json.loads(data[body + _STAMP.size : end])
-        for name, *values in told if isinstance(told[0], list) else [told]:
+        for number, (name, *values) in enumerate(told if isinstance(told[0], list) else [told], sequence):
             if kind := _FACT_TYPES.get(name):  # a later release may have more facts, and more fields
-                yield Record(time, sequence, kind(*values[: len(kind.__struct_fields__)]))
+                yield Record(time, number, kind(*values[: len(kind.__struct_fields__)]))
         at = data.find(_MARK, end)

@@ -45,7 +45,7 @@ class JournalReader:
         records = self._read_ring()
         lost = 0
         if records:
-            lost = records[-1].sequence - self._sequence - len({record.sequence for record in records})
+            lost = records[-1].sequence - self._sequence - len(records)
             if lost:
                 self.header[layout.GAPS_WORD] += 1
             if not self._sequence:  # what an earlier reporter has read is not lost

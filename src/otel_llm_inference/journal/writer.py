@@ -70,12 +70,12 @@ class JournalWriter:
         with self._lock:
             if isinstance(told, LastingFact) and self._append_lasting(payload):
                 return
-            self._sequence += 1
-            head = self._head
-            record = layout.frame(payload, self._sequence, time.monotonic_ns(), head)
+            first, head = self._sequence + 1, self._head
+            self._sequence += len(told) if type(told) is list else 1
+            record = layout.frame(payload, first, time.monotonic_ns(), head)
             length = len(record)
             if 2 * length > self._ring_bytes:
-                return  # the reader counts the unused sequence number as a loss
+                return  # the reader counts the unused sequence numbers as lost facts
             start = layout.RING_OFFSET + head % self._ring_bytes
             if (room := self._size - start) >= length:
                 self._map[start : start + length] = record
@@ -83,7 +83,7 @@ class JournalWriter:
                 self._map[start:] = record[:room]
                 self._map[layout.RING_OFFSET : layout.RING_OFFSET + length - room] = record[room:]
             self.header[_HEAD] = self._head = head + length
-            self.quarter = head // self._quarter_bytes
+            self.quarter = self._head // self._quarter_bytes
 
     def _with_care(self, told: Fact | list[Fact], payload: bytes | None) -> bytes | None:
         """The payload for what is long or could not be encoded. None if it has been written fact by fact."""

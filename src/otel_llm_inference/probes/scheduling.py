@@ -76,6 +76,7 @@ class SchedulerProbe:
             self._roster.batch = self._batch.members.copy()
             for told in self._roster.restate(self.engine), *self._stated.values():
                 self._tell(told)
+            self.flush()  # else a large restatement would itself make the next one due
             self._quarter = launch.quarter()
         self.scheduled_steps += 1
         joined, left = self._batch.change(batch)

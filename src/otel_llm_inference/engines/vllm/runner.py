@@ -51,7 +51,10 @@ def _execute(runner: Any, output: Any) -> tuple[Call, Around] | None:
 def _executed(begun: tuple[Call, Around], runner: Any, output: Any, result: Any, error: BaseException | None) -> None:
     outcome, phase = begun
     outcome.error = error
-    next(phase, None)
+    try:
+        next(phase, None)
+    finally:
+        outcome.error = None  # else a cycle through the traceback would keep the engine's tensors alive
 
 
 def _batch_chosen(call: Call) -> None:

@@ -35,19 +35,22 @@ class _Watch:
 
     def settle(self, scheduler: Any) -> None:
         """Holdings go first: what a request holds when its end is reported counts as retained."""
-        if self.cache is not None:
-            _cache_guard.run(self.cache.report)
-        if self.finished:
-            for ending in self.finished:
-                self.probe.finished(*ending)
-            self.finished.clear()
-        if self.probe.missed_an_end(scheduler.requests):
-            self.awaiting_admission &= scheduler.requests.keys()
-            self.prefilling &= scheduler.requests.keys()
-            self.reread()
-            self.resynchronise(scheduler)
-            self.settle(scheduler)
-        self.count_queues(scheduler)
+        try:
+            if self.cache is not None:
+                _cache_guard.run(self.cache.report)
+            if self.finished:
+                for ending in self.finished:
+                    self.probe.finished(*ending)
+                self.finished.clear()
+            if self.probe.missed_an_end(scheduler.requests):
+                self.awaiting_admission &= scheduler.requests.keys()
+                self.prefilling &= scheduler.requests.keys()
+                self.reread()
+                self.resynchronise(scheduler)
+                self.settle(scheduler)
+            self.count_queues(scheduler)
+        finally:
+            self.probe.flush()
 
     def reread(self) -> None:
         if self.cache is not None:
@@ -64,7 +67,6 @@ class _Watch:
         # In the middle of an update, requests that have ended are still in the queues.
         running, waiting = scheduler.get_request_counts() if scheduler.requests else (0, 0)
         self.probe.queues(running, waiting, None, not (self._sees_pauses and scheduler.get_num_unfinished_requests()))
-        self.probe.flush()
 
 
 _watches: ById[_Watch] = ById()
@@ -102,7 +104,10 @@ def _add(scheduler: Any, request: Any) -> _Watch | None:
 
 
 def _added(watch: _Watch, scheduler: Any, request: Any, result: Any, error: BaseException | None) -> None:
-    watch.count_queues(scheduler)
+    try:
+        watch.count_queues(scheduler)
+    finally:
+        watch.probe.flush()
 
 
 def _schedule(scheduler: Any, _: Any) -> _Watch:
@@ -173,6 +178,7 @@ def _preempt(call: Call) -> None:
     watch, request = adopt(call.instance), call.first
     held = _cache_guard.run(watch.cache.before_preempting, request.request_id) if watch.cache is not None else None
     watch.probe.preempted(request.request_id, "recompute", request.num_computed_tokens, held)
+    watch.probe.flush()
     watch.awaiting_admission.add(request.request_id)
     watch.prefilling.discard(request.request_id)
 
