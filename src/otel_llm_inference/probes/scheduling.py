@@ -100,19 +100,17 @@ class SchedulerProbe:
             self._stated.pop("queues", None)
             for stated in self._stated.values():
                 self._tell(stated)
-        self._stated["queues"] = fact
-        self._tell(fact)
+        self._state("queues", fact)
 
     def pool(self, tier: str, active: int, cached: int, free: int, reserved: int, fill: float | None = None) -> None:
-        if (fact := facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill)) != self._stated.get(
-            tier
-        ):
-            self._stated[tier] = fact
-            self._tell(fact)
+        self._state(tier, facts.PoolChanged(self.engine, tier, active, cached, free, reserved, fill))
 
     def moved(self, to_host: int, to_device: int) -> None:
-        if (fact := facts.BlocksMoved(self.engine, to_host, to_device)) != self._stated.get("moved"):
-            self._stated["moved"] = fact
+        self._state("moved", facts.BlocksMoved(self.engine, to_host, to_device))
+
+    def _state(self, subject: str, fact: facts.Fact) -> None:
+        if fact != self._stated.get(subject):
+            self._stated[subject] = fact
             self._tell(fact)
 
     def holdings(self, blocks: Mapping[str, tuple[int, int, int]]) -> None:
