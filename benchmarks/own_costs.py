@@ -10,7 +10,7 @@ import time
 import environments
 from running import cpu_seconds, launched, megabytes
 
-from harness.launching import programs_of
+from support.launching import programs_of
 
 HEAP = "RssAnon", "VmSwap"  # pages of files come and go with the machine's other work
 

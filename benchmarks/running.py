@@ -6,7 +6,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from harness.launching import RIG, Launch
+from support.launching import RIG, Launch
 
 PROGRAMS = Path(__file__).parent / "programs"
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from environments import CACHE, CHECKOUT
 
-COLLECTOR = CHECKOUT / "tests/stack/collector"
+COLLECTOR = CHECKOUT / "tests/e2e/stack/collector"
 # These are the releases in docker-compose.yml: Prometheus 3.N is the module v0.3N, and Jaeger 2.N is v1.(N+63).
 PROMETHEUS = "github.com/prometheus/prometheus@v0.316.0"
 JAEGER = "github.com/jaegertracing/jaeger@v1.75.0"

@@ -5,15 +5,16 @@ def replace_hooks(wrapper, writes):
     """With `writes`, a step writes three records of one constant fact, as its three parts must."""
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-    from otel_llm_inference import facts, launch
+    from otel_llm_inference.capture import launch
+    from otel_llm_inference.capture.patching import patcher
+    from otel_llm_inference.capture.patching.hook import Hook
+    from otel_llm_inference.capture.patching.hot import Hot
     from otel_llm_inference.engines.vllm import identity
-    from otel_llm_inference.patching import patcher
-    from otel_llm_inference.patching.hook import Hook
-    from otel_llm_inference.patching.hot import Hot
+    from otel_llm_inference.journal import events
 
-    fact = facts.BlocksMoved(identity.introduce(wrapper.vllm_config), 0, 0)
+    fact = events.BlocksMoved(identity.introduce(wrapper.vllm_config), 0, 0)
     silent = Hot(lambda instance, first: None)
-    telling = Hot(lambda instance, first: launch.emit(fact)) if writes else silent
+    telling = Hot(lambda instance, first: launch.record(fact)) if writes else silent
     methods = {
         AsyncScheduler: {
             "schedule": telling,

@@ -1,14 +1,23 @@
 """The entry point that turns instrumentation on and off."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
-from otel_llm_inference import launch, log, sdk_setup, settings
+from otel_llm_inference import log, sdk_setup, settings
+from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.launch import ray_variables
+from otel_llm_inference.capture.launch.reporter import InThread, Providers, Reporter
 from otel_llm_inference.engines import install, uninstall
-from otel_llm_inference.launch import carried
 from otel_llm_inference.log import logger
+
+
+def _start_thread(folder: Path, chosen: settings.Settings, providers: Providers) -> Reporter:
+    from otel_llm_inference.exporter.thread import ReporterThread
+
+    return ReporterThread(folder, chosen, *providers)
 
 
 class LLMInferenceInstrumentor(BaseInstrumentor):
@@ -29,7 +38,8 @@ class LLMInferenceInstrumentor(BaseInstrumentor):
         try:
             chosen = settings.read()
             log.set_level(chosen.log_level)
-            launch.configure(chosen, kwargs.get("tracer_provider"), kwargs.get("meter_provider"))
+            providers = kwargs.get("tracer_provider"), kwargs.get("meter_provider")
+            launch.configure(chosen, InThread(_start_thread, providers))
             install()
         except Exception as error:  # raising would stop the launcher's later instrumentors
             logger.warning("Instrumentation could not be turned on: %r", error)
@@ -45,7 +55,7 @@ class LLMInferenceInstrumentor(BaseInstrumentor):
 def follow_parent() -> None:
     """vLLM calls this in each of its processes: a Ray actor, or a spawned child, joins an instrumented parent."""
     try:
-        carried.unpack()
+        ray_variables.unpack()
         instrumentor = LLMInferenceInstrumentor()  # type: ignore[no-untyped-call]
         if launch.was_inherited() and not instrumentor.is_instrumented_by_opentelemetry:
             instrumentor.instrument()

@@ -6,7 +6,7 @@ The engine's process keeps one to restate from. The reporter, and the reader of 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from otel_llm_inference import facts
+from otel_llm_inference.journal import events
 
 
 class Row(NamedTuple):
@@ -31,20 +31,20 @@ class Roster:
         running = self._completed - self._receiving_since.get(id, self._completed)
         return Row(self.prompts.get(id), self._outputs.get(id, 0) + running, device, host)
 
-    def queued(self, fact: facts.RequestQueued) -> None:
+    def queued(self, fact: events.RequestQueued) -> None:
         self.prompts[fact.request] = fact.prompt_tokens
         self._held.pop(fact.request, None)
         if fact.request in self._receiving_since:  # the id is being used again
             self._receiving_since[fact.request] = self._completed
 
-    def admitted(self, fact: facts.RequestAdmitted) -> None:
+    def admitted(self, fact: events.RequestAdmitted) -> None:
         self.prompts.setdefault(fact.request, fact.prompt_tokens)
 
-    def scheduled(self, fact: facts.StepScheduled) -> None:
+    def scheduled(self, fact: events.StepScheduled) -> None:
         self.batch.difference_update(fact.left)
         self.batch.update(fact.joined)
 
-    def completed(self, fact: facts.StepCompleted) -> None:
+    def completed(self, fact: events.StepCompleted) -> None:
         for id in fact.left:
             self._stop_receiving(id)
         for id in fact.joined:
@@ -53,7 +53,7 @@ class Roster:
         if (fact.output_tokens or 0) > len(self._receiving_since):
             self.outputs_are_tokens = False
 
-    def holdings_changed(self, fact: facts.HoldingsChanged) -> None:
+    def holdings_changed(self, fact: events.HoldingsChanged) -> None:
         self._held.update(fact.blocks)
         if len(self._held) > len(self.prompts):  # requests that have ended can keep blocks
             self._held = {id: blocks for id, blocks in self._held.items() if id in self.prompts}
@@ -63,43 +63,43 @@ class Roster:
         self._held.pop(id, None)
         self._outputs.pop(id, None)
 
-    def resynchronised(self, fact: facts.Resynchronised) -> None:
+    def resynchronised(self, fact: events.Resynchronised) -> None:
         for id in list(self._receiving_since):
             self._stop_receiving(id)
         for id in self.prompts.keys() - set(fact.requests):
             self.finished(id)
         self.batch.clear()
 
-    def restate(self, engine: str) -> facts.RosterRestated:
+    def restate(self, engine: str) -> events.RosterRestated:
         started = (self.batch | self._held.keys() | self._outputs.keys()) & self.prompts.keys()
         rows = {id: self.row(id) for id in started}
-        return facts.RosterRestated(
+        return events.RosterRestated(
             engine, list(self.batch), list(self._receiving_since), rows, self.outputs_are_tokens
         )
 
-    def restated(self, fact: facts.RosterRestated) -> None:
+    def restated(self, fact: events.RosterRestated) -> None:
         self.batch, self.outputs_are_tokens = set(fact.batch), fact.outputs_are_tokens
         self._receiving_since = dict.fromkeys(fact.receivers, self._completed)
         for id, (prompt_tokens, outputs, device, host) in fact.rows.items():
             self.prompts[id], self._outputs[id], self._held[id] = prompt_tokens, outputs, (device, 0, host)
 
-    def feed(self, fact: facts.Fact) -> None:
+    def feed(self, fact: events.Event) -> None:
         match fact:
-            case facts.StepScheduled():
+            case events.StepScheduled():
                 self.scheduled(fact)
-            case facts.StepCompleted():
+            case events.StepCompleted():
                 self.completed(fact)
-            case facts.HoldingsChanged():
+            case events.HoldingsChanged():
                 self.holdings_changed(fact)
-            case facts.RequestQueued():
+            case events.RequestQueued():
                 self.queued(fact)
-            case facts.RequestAdmitted():
+            case events.RequestAdmitted():
                 self.admitted(fact)
-            case facts.RequestFinished():
+            case events.RequestFinished():
                 self.finished(fact.request)
-            case facts.Resynchronised():
+            case events.Resynchronised():
                 self.resynchronised(fact)
-            case facts.RosterRestated():
+            case events.RosterRestated():
                 self.restated(fact)
 
     def _stop_receiving(self, id: str) -> None:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness.launching import CHECKOUT, PATIENCE_SECONDS, QUIET
+from support.launching import CHECKOUT, PATIENCE_SECONDS, QUIET
 
 _uv_program = runpy.run_path(str(CHECKOUT / "scripts/environments.py"))["uv_program"]
 

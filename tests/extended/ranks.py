@@ -2,7 +2,7 @@
 
 import json
 
-from harness.launching import PROGRAMS, RIG, Launch
+from support.launching import PROGRAMS, RIG, Launch
 
 PROMPTS, OUTPUT = (20, 21, 22, 23), 40
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-from harness.launching import QUIET, RIG, free_port, programs_of, wait_until
+from support.launching import QUIET, RIG, free_port, programs_of, wait_until
 
 
 def _python_path(environment, home):

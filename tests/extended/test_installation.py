@@ -9,14 +9,14 @@ import tomllib
 import pytest
 from packaging.version import Version
 
+from e2e.recording.running import spans
 from extended.installing import Environment, call, pins, uv
-from harness.launching import CHECKOUT, PROGRAMS, RIG, programs_of
-from local.running import spans
+from support.launching import CHECKOUT, PROGRAMS, RIG, programs_of
 
 pytestmark = pytest.mark.engine
 PROJECT = CHECKOUT / "pyproject.toml"
 STACK = ["docker-compose.yml", "collector-config", "dashboards", "server-config"]
-CORE = ["api", "blackbox", "doctor", "dump", "faults", "local", "report", "spine"]
+CORE = ["unit", "e2e/api", "e2e/faults", "e2e/recording"]
 
 
 @pytest.fixture(scope="module")

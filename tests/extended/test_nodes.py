@@ -5,8 +5,8 @@ import json
 import pytest
 
 from extended import ranks
-from harness.launching import Launch, free_port
-from rig.rig_engine import MODEL
+from support.launching import Launch, free_port
+from support.rig.rig_engine import MODEL
 
 pytestmark = pytest.mark.engine
 

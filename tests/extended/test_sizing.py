@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from harness.launching import run_script
 from otel_llm_inference.schema import registry
+from support.launching import run_script
 
 pytestmark = pytest.mark.engine
 REQUESTS = 128

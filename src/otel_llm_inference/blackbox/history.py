@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from otel_llm_inference import facts
+from otel_llm_inference.journal import events
 from otel_llm_inference.journal.tail import Tail
 from otel_llm_inference.roster import Roster, Row
 
@@ -13,7 +13,7 @@ MOST_AHEAD = 16
 
 @dataclass
 class Step:
-    scheduled: facts.StepScheduled
+    scheduled: events.StepScheduled
     time: int  # on the wall clock
     rows: dict[str, Row]
     preempted: list[str]
@@ -23,11 +23,11 @@ class Step:
 
 
 class History:
-    def __init__(self, seen: facts.EngineSeen, first_wanted: int) -> None:
+    def __init__(self, seen: events.EngineSeen, first_wanted: int) -> None:
         self.seen = seen
-        self.topics: dict[str, facts.Attributes] = {}
-        self.pools: dict[str, facts.PoolChanged] = {}
-        self.queues: facts.QueuesChanged | None = None
+        self.topics: dict[str, events.Attributes] = {}
+        self.pools: dict[str, events.PoolChanged] = {}
+        self.queues: events.QueuesChanged | None = None
         self.ranks: set[int] = set()
         self.steps: dict[int, Step] = {}
         self.open_work: dict[int, str] = {}
@@ -43,41 +43,41 @@ class History:
         in_step = last is not None and not (last.is_complete or last.returned)
         return not self.was_stopped and (in_step or bool(self.open_work) or bool(self.queues and self.queues.has_work))
 
-    def feed(self, fact: facts.Fact, time: int) -> None:
+    def feed(self, fact: events.Event, time: int) -> None:
         self.roster.feed(fact)
         match fact:
-            case facts.StepScheduled():
+            case events.StepScheduled():
                 preempted, self._preempted, self._newest = self._preempted, [], None
                 if fact.number >= self._first_wanted:
                     known = sorted(self.roster.batch) if len(self.roster.batch) == fact.size else []
                     rows = {id: self.roster.row(id) for id in known}
                     self._newest = self.steps[fact.number] = Step(fact, time, rows, preempted)
-            case facts.HoldingsChanged() if self._newest is not None:  # those gained for a step can follow it
+            case events.HoldingsChanged() if self._newest is not None:  # those gained for a step can follow it
                 rows = self._newest.rows
                 rows |= {id: self.roster.row(id) for id in rows.keys() & fact.blocks.keys() if fact.blocks[id][0]}
-            case facts.StepExecuted():
+            case events.StepExecuted():
                 self.ranks.add(fact.rank)
                 if step := self.steps.get(fact.number):
                     step.returned[fact.rank] = fact.end - fact.start
                     step.error = fact.error[0] if fact.error else step.error
                     step.is_complete |= step.scheduled.prefill_tokens is None
-            case facts.StepCompleted():
+            case events.StepCompleted():
                 self._newest = None
                 if step := self.steps.get(fact.number):
                     step.is_complete = True
-            case facts.RequestPreempted():
+            case events.RequestPreempted():
                 self._preempted.append(fact.request)
-            case facts.PoolChanged():
+            case events.PoolChanged():
                 self.pools[fact.tier] = fact
-            case facts.QueuesChanged():
+            case events.QueuesChanged():
                 self.queues = fact
-            case facts.EngineDescribed():
+            case events.EngineDescribed():
                 self.topics[fact.topic] = fact.values
-            case facts.EngineStopping():
+            case events.EngineStopping():
                 self.was_stopped = fact.error_type is None
-            case facts.TaskBegan():
+            case events.TaskBegan():
                 self.open_work[fact.span_id] = fact.name
-            case facts.CompileBegan():
+            case events.CompileBegan():
                 self.open_work[fact.span_id] = f"a {fact.kind} compile"
 
 
@@ -89,18 +89,18 @@ def of_engines(journals: Iterable[Tail], steps: int) -> list[History]:
     last: Counter[str] = Counter()
     completed: dict[str, int] = {}
     for *_, fact in told:
-        if isinstance(fact, facts.StepScheduled):
+        if isinstance(fact, events.StepScheduled):
             last[fact.engine] = fact.number
             if fact.prefill_tokens is not None:  # a plain module's calls are never said to be complete
                 completed.setdefault(fact.engine, fact.number - 1)
-        elif isinstance(fact, facts.StepCompleted):
+        elif isinstance(fact, events.StepCompleted):
             completed[fact.engine] = fact.number
-    seen = {fact.engine: fact for *_, fact in told if isinstance(fact, facts.EngineSeen)}
+    seen = {fact.engine: fact for *_, fact in told if isinstance(fact, events.EngineSeen)}
     # The fatal step need not be the last: a scheduler can run ahead of its workers.
     wanted = {key: max(steps, min(MOST_AHEAD, last[key] - completed.get(key, last[key]))) for key in seen}
     engines = {key: History(fact, last[key] - wanted[key] + 1) for key, fact in seen.items()}
     for time, epoch, fact in told:
-        if isinstance(fact, facts.TaskEnded | facts.CompileEnded):
+        if isinstance(fact, events.TaskEnded | events.CompileEnded):
             for each in engines.values():
                 each.open_work.pop(fact.span_id, None)
         elif history := engines.get(getattr(fact, "engine", "")):

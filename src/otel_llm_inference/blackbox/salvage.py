@@ -6,7 +6,7 @@ from pathlib import Path
 
 from otel_llm_inference.blackbox import history, location, record
 from otel_llm_inference.journal import layout
-from otel_llm_inference.journal.post import Post
+from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.settings import Settings
@@ -32,8 +32,8 @@ def _is_abandoned(launch: Path) -> bool:
 
 
 def _salvage(launch: Path, settings: Settings) -> None:
-    with closing(Post.of(launch)) as post:
-        if not (post.take() and _is_abandoned(launch)):
+    with closing(Heartbeat.of(launch)) as heartbeat:
+        if not (heartbeat.take() and _is_abandoned(launch)):
             return
         journals = record.load(launch).journals
         if any(engine.was_at_work for engine in history.of_engines(journals, 1)):

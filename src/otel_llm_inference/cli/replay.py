@@ -64,8 +64,8 @@ def replay(dump: Path, model: str | None, settings: dict[str, Any], timeout: int
       otel-llm-inference replay dumps --model Qwen/Qwen3-0.6B --set enforce_eager=true
     """
     from otel_llm_inference.dump.reader import DumpError
-    from otel_llm_inference.replay import run
-    from otel_llm_inference.replay.plan import CannotReplay
+    from otel_llm_inference.dump.replay import run
+    from otel_llm_inference.dump.replay.plan import CannotReplay
 
     try:
         if print_steps:

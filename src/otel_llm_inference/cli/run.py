@@ -37,15 +37,15 @@ def run(out: Path | None, max_megabytes: int, command: tuple[str, ...]) -> None:
       otel-llm-inference run -- python serve.py
       otel-llm-inference run --out slow-start -- vllm serve Qwen/Qwen3-0.6B
     """
-    from otel_llm_inference.local.errors import CannotRun
-    from otel_llm_inference.local.run import record
+    from otel_llm_inference.recording.errors import CannotRun
+    from otel_llm_inference.recording.run import record
 
     try:
         outcome = record(command, out, max_megabytes << 20)
     except CannotRun as error:
         raise Failure(str(error), error.exit_code) from error
     try:
-        from otel_llm_inference.local import ending
+        from otel_llm_inference.recording import ending
 
         with suppress(OSError, KeyboardInterrupt):  # a terminal that has hung up, or a user who will not wait
             ending.show(outcome)

@@ -21,7 +21,7 @@ def stack(folder: Path) -> None:
     Example:
       otel-llm-inference stack monitoring && cd monitoring && docker compose up -d
     """
-    from otel_llm_inference.local import stack_files
+    from otel_llm_inference.recording import stack_files
 
     try:
         count = stack_files.write(folder)

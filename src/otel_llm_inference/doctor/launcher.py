@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 from otel_llm_inference import sdk_setup
 from otel_llm_inference.doctor.check import Check
-from otel_llm_inference.local.command import LAUNCHER
+from otel_llm_inference.recording.command import LAUNCHER
 
 OUR_NAME = "llm_inference"
 _DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"

@@ -3,9 +3,9 @@
 from functools import partial
 from importlib import import_module
 
+from otel_llm_inference.capture.patching import import_clock
+from otel_llm_inference.capture.patching.imports import when_imported
 from otel_llm_inference.engines import outside
-from otel_llm_inference.patching import import_clock
-from otel_llm_inference.patching.imports import when_imported
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
 # One whose hooks depend on the release also has `hooks_for(package)`. `doctor` calls that with a stand-in that
@@ -16,10 +16,10 @@ ADAPTERS = {
     "transformers": f"{__name__}.transformers",
     "triton": f"{__name__}.triton",
     "vllm": f"{__name__}.vllm",
-    "vllm_gaudi": f"{__name__}.vllm.plugins.gaudi",
-    "vllm_rbln": f"{__name__}.vllm.plugins.rbln",
-    "vllm.worker.habana_model_runner": f"{__name__}.vllm.plugins.habana_fork",
-    "vllm.worker.hpu_model_runner": f"{__name__}.vllm.plugins.habana_fork",
+    "vllm_gaudi": f"{__name__}.vllm_plugins.gaudi",
+    "vllm_rbln": f"{__name__}.vllm_plugins.rbln",
+    "vllm.worker.habana_model_runner": f"{__name__}.vllm_plugins.habana_fork",
+    "vllm.worker.hpu_model_runner": f"{__name__}.vllm_plugins.habana_fork",
 }
 
 
@@ -31,15 +31,17 @@ def install() -> None:
 
 
 def _load(adapter: str, package: object) -> None:
-    from otel_llm_inference.patching import patcher  # here and below: a process with no engine need not load these
+    from otel_llm_inference.capture.patching import (
+        patcher,  # here and below: a process with no engine need not load these
+    )
 
     module = import_module(adapter)
     patcher.apply_on_import(module.hooks_for(package) if hasattr(module, "hooks_for") else module.HOOKS)
 
 
 def uninstall() -> None:
-    from otel_llm_inference.patching import patcher
-    from otel_llm_inference.probes import dump_channel, startup
+    from otel_llm_inference.capture import dump_channel, startup
+    from otel_llm_inference.capture.patching import patcher
 
     outside.uninstall()
     patcher.remove_all()

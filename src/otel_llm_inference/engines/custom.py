@@ -5,16 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from otel_llm_inference import launch
-from otel_llm_inference.facts import BlockSized, EngineSeen, RequestAnswered, RequestReceived
+from otel_llm_inference.capture import compiles, input_dump, launch, startup, warmup
+from otel_llm_inference.capture.execution import WorkerSteps
+from otel_llm_inference.capture.front_end import caller_context
+from otel_llm_inference.capture.ledger import BlockLedger
+from otel_llm_inference.capture.patching.hook import Around, Call
+from otel_llm_inference.capture.place import Place
+from otel_llm_inference.capture.scheduling import SchedulerProbe
+from otel_llm_inference.journal.events import BlockSized, EngineSeen, RequestAnswered, RequestReceived
 from otel_llm_inference.log import logger, printable
-from otel_llm_inference.patching.hook import Around, Call
-from otel_llm_inference.probes import compiles, input_dump, startup, warmup
-from otel_llm_inference.probes.execution import WorkerSteps
-from otel_llm_inference.probes.front_end import caller_context
-from otel_llm_inference.probes.ledger import BlockLedger
-from otel_llm_inference.probes.place import Place
-from otel_llm_inference.probes.scheduling import SchedulerProbe
 from otel_llm_inference.schema import attr, span
 
 _warned: set[str] = set()
@@ -93,7 +92,7 @@ class CustomEngine:
         self.ready()
         self._prompts[id] = _count("prompt_tokens", prompt_tokens)
         self._waiting.add(id)
-        launch.emit(RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None)))
+        launch.record(RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None)))
         self._probe.queued(id, "text_completion", self._prompts[id], most)
         self._report()
 
@@ -144,7 +143,7 @@ class CustomEngine:
         self._swapped.discard(id)
         self._report_blocks()
         self._probe.finished(id, *ending, computed)
-        launch.emit(RequestAnswered(self.key, id, *ending))
+        launch.record(RequestAnswered(self.key, id, *ending))
         self._report()
 
     def step(

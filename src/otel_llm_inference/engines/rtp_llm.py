@@ -7,15 +7,14 @@ from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference import launch
-from otel_llm_inference.facts import EngineSeen, HoldingsChanged, StepCompleted, StepScheduled
+from otel_llm_inference.capture import compiles, input_dump, launch, shapes, startup, warmup
+from otel_llm_inference.capture.execution import WorkerSteps
+from otel_llm_inference.capture.input_dump import InputDump
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.place import Place
+from otel_llm_inference.journal.events import EngineSeen, HoldingsChanged, StepCompleted, StepScheduled
 from otel_llm_inference.log import logger
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import compiles, input_dump, shapes, startup, warmup
-from otel_llm_inference.probes.execution import WorkerSteps
-from otel_llm_inference.probes.input_dump import InputDump
-from otel_llm_inference.probes.place import Place
 from otel_llm_inference.schema import span
 
 _MOST_VALUES = 1 << 18  # a larger tensor is dumped by shape and dtype
@@ -118,7 +117,7 @@ def _step(call: Call, engine: _Engine, batches: Sequence[Any]) -> Around:
     finally:
         engine.is_in_forward = False
     if engine.leads and not is_draft and call.error is None:
-        launch.emit(StepCompleted(engine.key, engine.steps.number, (), (), None))
+        launch.record(StepCompleted(engine.key, engine.steps.number, (), (), None))
     if engine.dump is not None and call.error is not None:
         engine.dump.failed(engine.steps.number, call.error)
 
@@ -154,11 +153,11 @@ def _report_batch(engine: _Engine, batches: Sequence[Any]) -> None:
     size = sum(_attention(inputs).input_lengths.shape[0] for inputs in batches)
     tokens = sum(inputs.input_ids.numel() for inputs in batches)
     prefill = sum(inputs.input_ids.numel() for inputs in batches if _phase(_attention(inputs)) == "prefill")
-    launch.emit(StepScheduled(engine.key, engine.steps.number, size, (), (), prefill, tokens - prefill))
+    launch.record(StepScheduled(engine.key, engine.steps.number, size, (), (), prefill, tokens - prefill))
     blocks = [count for inputs in batches for count in _blocks_by_row(inputs)]
     if blocks != engine.blocks or engine.gaps != launch.gaps():
         emptied = [0] * (len(engine.blocks) - len(blocks))
-        launch.emit(
+        launch.record(
             HoldingsChanged(engine.key, {f"row-{at}": (held, 0, 0) for at, held in enumerate(blocks + emptied)})
         )
         engine.blocks, engine.gaps = blocks, launch.gaps()

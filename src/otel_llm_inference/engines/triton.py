@@ -4,9 +4,9 @@ from collections import deque
 from types import CodeType
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.facts import AttributeValue
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import compiles, misses, shapes
+from otel_llm_inference.capture import compiles, misses, shapes
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 
 MOST_REMEMBERED = 256

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from otel_llm_inference.facts import Fact, LastingFact
+from otel_llm_inference.journal.events import Event, LastingEvent
 
 MAGIC = int.from_bytes(b"LLMJRNL\0", "little")
 VERSION = 1
@@ -34,7 +34,7 @@ TAIL_BYTES = 1 << 20  # a black box keeps this much of the ring
 _MARK = b"\xfa\xc7"
 _FRONT = struct.Struct("<2sI")
 _STAMP = struct.Struct("<IQQ")
-_FACT_TYPES = {kind.__name__: kind for base in (Fact, LastingFact) for kind in base.__subclasses__()}
+_FACT_TYPES = {kind.__name__: kind for base in (Event, LastingEvent) for kind in base.__subclasses__()}
 encode = msgspec.json.Encoder().encode
 
 
@@ -43,7 +43,7 @@ class Record(NamedTuple):
 
     time: int
     sequence: int
-    fact: Fact
+    fact: Event
 
 
 def check_header(words: Sequence[int]) -> None:

@@ -12,14 +12,13 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from otel_llm_inference import facts
-from otel_llm_inference.facts import Fact, LastingFact
-from otel_llm_inference.journal import layout
+from otel_llm_inference.journal import events, layout
+from otel_llm_inference.journal.events import Event, LastingEvent
 
 LONGEST_ID = 1024
 _HEAD = layout.RING_HEAD_WORD
-_ARRIVALS = frozenset((facts.RequestReceived, facts.RequestQueued))
-_WITH_LONG_TEXT = (facts.CompileBegan, facts.CompileEnded, facts.TaskEnded)
+_ARRIVALS = frozenset((events.RequestReceived, events.RequestQueued))
+_WITH_LONG_TEXT = (events.CompileBegan, events.CompileEnded, events.TaskEnded)
 
 
 class JournalWriter:
@@ -57,7 +56,7 @@ class JournalWriter:
         """How often the reader has found records missing. After a change, restate what it must know."""
         return self.header[layout.GAPS_WORD]
 
-    def append(self, told: Fact | list[Fact]) -> None:
+    def append(self, told: Event | list[Event]) -> None:
         """A list of facts, none of them lasting, costs little more than one."""
         try:
             payload: bytes | None = layout.encode(told)
@@ -68,7 +67,7 @@ class JournalWriter:
             if payload is None:
                 return
         with self._lock:
-            if isinstance(told, LastingFact) and self._append_lasting(payload):
+            if isinstance(told, LastingEvent) and self._append_lasting(payload):
                 return
             first, head = self._sequence + 1, self._head
             self._sequence += len(told) if type(told) is list else 1
@@ -85,7 +84,7 @@ class JournalWriter:
             self.header[_HEAD] = self._head = head + length
             self.quarter = self._head // self._quarter_bytes
 
-    def _with_care(self, told: Fact | list[Fact], payload: bytes | None) -> bytes | None:
+    def _with_care(self, told: Event | list[Event], payload: bytes | None) -> bytes | None:
         """The payload for what is long or could not be encoded. None if it has been written fact by fact."""
         if isinstance(told, list):
             fits = payload is not None and len(payload) < self._quarter_bytes

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.patching.hook import Call, Hook
-from otel_llm_inference.probes import call_stack, compiles, misses, shapes
-from otel_llm_inference.probes.compiles import Compile
+from otel_llm_inference.capture import call_stack, compiles, misses, shapes
+from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture.patching.hook import Call, Hook
 from otel_llm_inference.schema import attr
 
 MOST_BREAKS = 4

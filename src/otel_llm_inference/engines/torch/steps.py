@@ -6,12 +6,11 @@ import sys
 import time
 from typing import Any
 
-from otel_llm_inference import launch
-from otel_llm_inference.facts import EngineSeen, StepExecuted, StepScheduled
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import compiles, input_dump, place
-from otel_llm_inference.probes.place import Place
+from otel_llm_inference.capture import compiles, input_dump, launch, place
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.place import Place
+from otel_llm_inference.journal.events import EngineSeen, StepExecuted, StepScheduled
 
 _engines: dict[tuple[int, str], tuple[str, "itertools.count[int]"]] = {}  # by process and class
 
@@ -39,13 +38,13 @@ def _step(call: Call, module: Any) -> Around:
         return
     engine, numbers = _engine_of(module)
     number = next(numbers)
-    launch.emit(StepScheduled(engine, number, _batch_size(call), (), (), None, None))
+    launch.record(StepScheduled(engine, number, _batch_size(call), (), (), None, None))
     token, start = place.current.set(Place(engine, None, number, is_plain=True)), time.monotonic_ns()
     yield
     end = time.monotonic_ns()
     place.current.reset(token)
     failure = None if call.error is None else (type(call.error).__name__, "")
-    launch.emit(StepExecuted(engine, number, 0, start, end, failure))
+    launch.record(StepExecuted(engine, number, 0, start, end, failure))
 
 
 def _compiled_in_place(call: Call) -> Around:

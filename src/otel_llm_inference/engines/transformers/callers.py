@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from otel_llm_inference.facts import RequestReceived
-from otel_llm_inference.probes import front_end
+from otel_llm_inference.capture import front_end
+from otel_llm_inference.journal.events import RequestReceived
 
 
 class Caller(NamedTuple):

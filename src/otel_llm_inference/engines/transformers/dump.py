@@ -6,13 +6,13 @@ from itertools import repeat
 from operator import attrgetter, getitem, sub
 from typing import Any
 
+from otel_llm_inference.capture import input_dump
+from otel_llm_inference.capture.input_dump import InputDump, fields, plain
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.engines.transformers import lanes, session
 from otel_llm_inference.engines.transformers.batch import host_side, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import input_dump
-from otel_llm_inference.probes.input_dump import InputDump, fields, plain
 
 _BATCHING = (
     "page_size num_blocks max_batch_tokens max_requests_per_batch max_blocks_per_request allow_block_sharing "

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from otel_llm_inference import launch
+from otel_llm_inference.capture import launch, startup
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.capture.patching.hook import Call
 from otel_llm_inference.engines.transformers import cache_bytes, lanes, sequences
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.lanes import Lane
-from otel_llm_inference.facts import CacheBytesChanged, RequestAnswered, RequestMeasured
-from otel_llm_inference.patching.guard import guard
-from otel_llm_inference.patching.hook import Call
-from otel_llm_inference.probes import startup
+from otel_llm_inference.journal.events import CacheBytesChanged, RequestAnswered, RequestMeasured
 
 MEASURE_NANOSECONDS = 250_000_000
 _ABORTS = ("_GenerationCancelled", "KeyboardInterrupt")
@@ -69,7 +68,7 @@ class Generation:
         probe.resynchronise(())
         for request in requests:
             if request != caller.announced_as:
-                launch.emit(caller.asks_for(lane.key, request))
+                launch.record(caller.asks_for(lane.key, request))
             probe.queued(request, "text_completion", None, self._most)
         probe.queues(count, 0)
         return requests
@@ -123,14 +122,14 @@ class Generation:
     def _measure(self) -> None:
         self._bytes = cache_bytes.measure(self._cache, self._device_type)
         if self._bytes is not None:
-            launch.emit(CacheBytesChanged(self._lane.key, *self._bytes))
+            launch.record(CacheBytesChanged(self._lane.key, *self._bytes))
 
     def end(self, result: Any, error: BaseException | None) -> None:
         failure = None if error is None else type(error).__name__
         self._end_step(None if failure in _ABORTS else error)
         _cache_guard.run(self._measure)
         if self._bytes is not None:
-            launch.emit(CacheBytesChanged(self._lane.key, 0, None if self._bytes[1] is None else 0))
+            launch.record(CacheBytesChanged(self._lane.key, 0, None if self._bytes[1] is None else 0))
         tensors = guard("transformers.generate.sequences").run(self._tensors, result, error)
         self._cache = self._latest = self._mask = None
         self._verdicts = []
@@ -157,8 +156,10 @@ class Generation:
             for request, (tokens, reason), prompt in zip(self._requests, endings, prompts, strict=True):
                 reason = reason if failure is None else "abort" if failure in _ABORTS else "error"
                 last_token = max(self._token_times[:tokens], default=None)
-                launch.emit(RequestMeasured(lane.key, request, prompt, tokens, last_token, shares[0], shares[1]))
-                launch.emit(RequestAnswered(lane.key, request, reason, tokens, failure if reason == "error" else None))
+                launch.record(RequestMeasured(lane.key, request, prompt, tokens, last_token, shares[0], shares[1]))
+                launch.record(
+                    RequestAnswered(lane.key, request, reason, tokens, failure if reason == "error" else None)
+                )
                 lane.probe.finished(request, reason, tokens, 0)
             lane.probe.queues(0, 0)
         finally:

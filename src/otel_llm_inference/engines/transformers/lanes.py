@@ -11,11 +11,11 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from otel_llm_inference import launch
-from otel_llm_inference.facts import EngineSeen
-from otel_llm_inference.probes.buckets import Buckets
-from otel_llm_inference.probes.execution import WorkerSteps
-from otel_llm_inference.probes.scheduling import SchedulerProbe
+from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.buckets import Buckets
+from otel_llm_inference.capture.execution import WorkerSteps
+from otel_llm_inference.capture.scheduling import SchedulerProbe
+from otel_llm_inference.journal.events import EngineSeen
 from otel_llm_inference.schema import attr
 
 MOST_MODELS = 32

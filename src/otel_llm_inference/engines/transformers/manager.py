@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference import launch
+from otel_llm_inference.capture import launch, place, startup
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.transformers import scheduler, session
 from otel_llm_inference.engines.transformers.session import Session
-from otel_llm_inference.facts import EngineStopping
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import place, startup
-from otel_llm_inference.probes.place import Place
+from otel_llm_inference.journal.events import EngineStopping
 
 _sessions: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
 
@@ -74,7 +73,7 @@ def _loop(call: Call) -> Around:
 
 def _die(call: Call) -> None:
     if (own := session.running.get()) and not own.is_starting:
-        launch.emit(EngineStopping(own.lane.key, type(call["error"]).__name__))
+        launch.record(EngineStopping(own.lane.key, type(call["error"]).__name__))
 
 
 _MANAGER = "transformers.generation.continuous_batching.continuous_api:ContinuousBatchingManager"

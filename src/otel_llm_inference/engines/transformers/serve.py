@@ -12,13 +12,12 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference import launch
+from otel_llm_inference.capture import front_end, launch, startup
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.transformers import callers, generation, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
-from otel_llm_inference.facts import EngineStopping, RequestAnswered
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import front_end, startup
+from otel_llm_inference.journal.events import EngineStopping, RequestAnswered
 
 # For further API servers, which are started after their one model's process.
 KEY_VARIABLE = "_OTEL_LLM_INFERENCE_SERVED_ENGINE"
@@ -80,7 +79,7 @@ def _shut_down(call: Call) -> None:
     """The model's process is about to be terminated, which is no crash even if it has requests."""
     client = call.instance
     if client.managed_process is not None and not client.is_dead and (key := _keys.get(client.requests_queue)):
-        launch.emit(EngineStopping(key, None))
+        launch.record(EngineStopping(key, None))
 
 
 def _send(call: Call) -> None:
@@ -91,7 +90,7 @@ def _number(call: Call) -> Around:
     yield
     if (client := _client.get()) is not None and call.error is None:
         key = _keys.get(client.requests_queue) or os.environ[KEY_VARIABLE]
-        launch.emit(callers.current().asks_for(key, str(call.result)))
+        launch.record(callers.current().asks_for(key, str(call.result)))
 
 
 def _build_runner(call: Call) -> None:
@@ -113,13 +112,13 @@ def _run_requests(call: Call) -> None:
 
 def _take_numbered(runner: Any, call: Call) -> Around:
     if (last := callers.from_server.get()) and last.announced_as is not None:  # it never came to a first step
-        launch.emit(RequestAnswered(lanes.served_key or "", last.announced_as, "error", 0))
+        launch.record(RequestAnswered(lanes.served_key or "", last.announced_as, "error", 0))
     callers.from_server.set(None)
     yield
     if call.error is None and call.result[1].__name__ == "generate_tokens":
         number = call.result[0]
         if number in runner.cancelled_request_ids:
-            launch.emit(RequestAnswered(lanes.served_key or "", str(number), "abort", 0))
+            launch.record(RequestAnswered(lanes.served_key or "", str(number), "abort", 0))
         else:
             callers.from_server.set(Caller(None, time.monotonic_ns(), None, str(number)))
 
@@ -127,7 +126,7 @@ def _take_numbered(runner: Any, call: Call) -> Around:
 def _refuse(call: Call) -> Around:
     yield
     if call.error is not None and lanes.served_key is not None:
-        launch.emit(RequestAnswered(lanes.served_key, str(call["request_id"]), "error", 0, type(call.error).__name__))
+        launch.record(RequestAnswered(lanes.served_key, str(call["request_id"]), "error", 0, type(call.error).__name__))
 
 
 _UTILS = "transformers.cli.serving.utils"

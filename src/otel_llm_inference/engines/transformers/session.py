@@ -5,12 +5,11 @@ import weakref
 from contextvars import ContextVar
 from typing import Any
 
-from otel_llm_inference import launch
+from otel_llm_inference.capture import launch, startup
 from otel_llm_inference.engines.transformers import callers, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.lanes import Lane
-from otel_llm_inference.facts import RequestAnswered
-from otel_llm_inference.probes import startup
+from otel_llm_inference.journal.events import RequestAnswered
 
 
 class Session:
@@ -61,7 +60,7 @@ class Session:
             self._announce(request, caller)
 
     def answered(self, request: str, reason: str, tokens: int | None, error_type: str | None) -> None:
-        launch.emit(RequestAnswered(self.lane.key, request, reason, tokens, error_type))
+        launch.record(RequestAnswered(self.lane.key, request, reason, tokens, error_type))
 
     def caller_of(self, request: str) -> Caller | None:
         return self._callers.get(request)
@@ -71,7 +70,7 @@ class Session:
 
     def _announce(self, request: str, caller: Caller) -> None:
         self._callers[request] = caller
-        launch.emit(caller.asks_for(self.lane.key, request))
+        launch.record(caller.asks_for(self.lane.key, request))
 
 
 # Set while a manager warms up or runs its loop: the parts that it builds have no reference to it.

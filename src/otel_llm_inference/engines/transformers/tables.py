@@ -11,9 +11,9 @@ from itertools import compress, repeat
 from operator import attrgetter, mul, ne, sub
 from typing import Any
 
+from otel_llm_inference.capture.fill import Fill
+from otel_llm_inference.capture.ledger import BlockLedger
 from otel_llm_inference.engines.transformers.lanes import Lane
-from otel_llm_inference.probes.fill import Fill
-from otel_llm_inference.probes.ledger import BlockLedger
 
 _offset = attrgetter("position_offset")
 

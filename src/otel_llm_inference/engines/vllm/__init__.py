@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from otel_llm_inference.capture import input_dump
+from otel_llm_inference.capture.patching.hook import Hook
+from otel_llm_inference.capture.patching.imports import release_of
 from otel_llm_inference.engines.vllm import dump, front_end, moved, own_tracing, responses, scheduler, start, worker
-from otel_llm_inference.patching.hook import Hook
-from otel_llm_inference.patching.imports import release_of
-from otel_llm_inference.probes import input_dump
 
 HOOKS = [*start.HOOKS, *own_tracing.HOOKS, *responses.HOOKS, *front_end.HOOKS, *scheduler.HOOKS, *worker.HOOKS]
 FIRST_SUPPORTED_V1 = (0, 10)
@@ -18,8 +18,8 @@ def hooks_for(package: Any) -> list[Hook]:
     v1 = [*moved.aimed_at(package.__path__, HOOKS), *input_dump.if_on(dump.HOOKS)]
     if not any(Path(folder, "core", "scheduler.py").exists() for folder in package.__path__):
         return v1
-    from otel_llm_inference.engines.vllm import v0
-    from otel_llm_inference.engines.vllm.v0 import early_v1
+    from otel_llm_inference.engines import vllm_v0 as v0
+    from otel_llm_inference.engines.vllm_v0 import early_v1
 
     if release_of(package) < FIRST_SUPPORTED_V1:
         return [*v0.HOOKS, *early_v1.HOOKS, *input_dump.if_on(dump.V0_HOOKS + dump.EARLY_V1_HOOKS)]

@@ -3,13 +3,13 @@
 from itertools import compress
 from typing import Any
 
+from otel_llm_inference.capture.fill import Fill
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.capture.scheduling import SchedulerProbe
 from otel_llm_inference.engines.vllm import offload
 from otel_llm_inference.engines.vllm.host_copies import HostCopies
 from otel_llm_inference.engines.vllm.pool import PoolCount
 from otel_llm_inference.engines.vllm.tables import Tables
-from otel_llm_inference.patching.guard import guard
-from otel_llm_inference.probes.fill import Fill
-from otel_llm_inference.probes.scheduling import SchedulerProbe
 
 _host_guard = guard("vllm.kv_cache.host")
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from otel_llm_inference import launch
-from otel_llm_inference.facts import AttributeValue, EngineDescribed
+from otel_llm_inference.capture import launch
+from otel_llm_inference.journal.events import AttributeValue, EngineDescribed
 
 _SETTINGS = {
     "model_config": ("dtype", "quantization", "max_model_len", "enforce_eager", "seed"),

@@ -4,8 +4,8 @@ import hashlib
 import os
 from typing import Any
 
+from otel_llm_inference.capture.input_dump import fields, own_trace, plain
 from otel_llm_inference.dump.format import Record
-from otel_llm_inference.probes.input_dump import fields, own_trace, plain
 
 TRACE_HEADER = "otel-llm-inference-trace-id"
 

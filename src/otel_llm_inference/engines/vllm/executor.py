@@ -3,12 +3,11 @@
 import sys
 from typing import Any
 
-from otel_llm_inference import launch
+from otel_llm_inference.capture import launch, startup
+from otel_llm_inference.capture.launch import ray_variables
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm import identity
-from otel_llm_inference.facts import EngineDescribed
-from otel_llm_inference.launch import carried
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import startup
+from otel_llm_inference.journal.events import EngineDescribed
 
 
 def _ranks_here(executor: Any) -> list[int] | None:
@@ -37,7 +36,7 @@ def _started(call: Call) -> Around:
 
 
 def _make_actors(call: Call) -> Around:
-    with carried.packed():
+    with ray_variables.packed():
         yield
 
 

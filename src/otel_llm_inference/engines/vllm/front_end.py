@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference import launch
+from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.front_end import caller_context, since_wall_time
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm import responses
-from otel_llm_inference.facts import EngineStopping, RequestAnswered, RequestReceived
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes.front_end import caller_context, since_wall_time
+from otel_llm_inference.journal.events import EngineStopping, RequestAnswered, RequestReceived
 
 
 @dataclass
@@ -49,7 +49,7 @@ class _FrontEnd:
             state, input_tokens = session.state, session.state.prompt_len
         count_tokens = state and getattr(state.detokenizer, "num_output_tokens", None)
         tokens = count_tokens() if count_tokens else None
-        launch.emit(RequestAnswered(self.engine, request, reason, tokens, error_type, input_tokens))
+        launch.record(RequestAnswered(self.engine, request, reason, tokens, error_type, input_tokens))
 
 
 _front_ends: WeakKeyDictionary[Any, _FrontEnd] = WeakKeyDictionary()
@@ -72,10 +72,10 @@ def _asked(call: Call) -> Around:
         id += "-refused"
     operation = "embeddings" if type(call["params"]).__name__ == "PoolingParams" else ask.response.operation
     context = caller_context(ask.headers)
-    launch.emit(RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation))
+    launch.record(RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation))
     has_failed = isinstance(call.error, Exception)  # else its caller gave up
     reason, error_type = ("error", type(call.error).__name__) if has_failed else ("abort", None)
-    launch.emit(RequestAnswered(front_end.engine, id, reason, None, error_type, is_refusal=True))
+    launch.record(RequestAnswered(front_end.engine, id, reason, None, error_type, is_refusal=True))
 
 
 def caller_of(request: Any) -> dict[str, str] | None:
@@ -93,7 +93,7 @@ def _received(call: Call) -> Around:
         ask.is_received, response = True, ask.response
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
     context = caller_of(request)
-    launch.emit(RequestReceived(front_end.engine, id, response.id, arrival, context, response.operation))
+    launch.record(RequestReceived(front_end.engine, id, response.id, arrival, context, response.operation))
     if getattr(request, "resumable", False):
         yield
         if call.error is None:
@@ -132,7 +132,7 @@ def _shut_down(call: Call) -> None:
     """By default the server then kills its cores at once, in the middle of a step or not."""
     front_end = _front_ends.get(getattr(call.instance, "output_processor", call.instance))
     if front_end and not call.instance.errored:
-        launch.emit(EngineStopping(front_end.engine, None))
+        launch.record(EngineStopping(front_end.engine, None))
 
 
 _ASK = ("request_id", "params", "trace_headers")

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from otel_llm_inference import launch
-from otel_llm_inference.facts import EngineSeen
+from otel_llm_inference.capture import launch
+from otel_llm_inference.journal.events import EngineSeen
 
 
 def place_of(config: Any) -> tuple[str, int]:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from otel_llm_inference import launch
-from otel_llm_inference.facts import BlockSized
-from otel_llm_inference.probes import shapes
-from otel_llm_inference.probes.warmup import Layout
+from otel_llm_inference.capture import launch, shapes
+from otel_llm_inference.capture.warmup import Layout
+from otel_llm_inference.journal.events import BlockSized
 
 
 def _layer_specs(group: Any) -> list[Any]:

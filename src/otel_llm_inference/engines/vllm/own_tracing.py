@@ -3,7 +3,7 @@
 import logging
 
 from otel_llm_inference import destinations
-from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 
 
 def _is_no_refusal(record: logging.LogRecord) -> bool:

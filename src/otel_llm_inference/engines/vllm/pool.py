@@ -4,8 +4,8 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.hook import Call, Hook
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Call, Hook
 
 block_id = attrgetter("block_id")
 

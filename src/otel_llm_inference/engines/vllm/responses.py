@@ -9,7 +9,7 @@ from collections import OrderedDict
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 
 # A client that hangs up before its request is started leaves its entry behind.
 MOST_EXPECTED = 20_000

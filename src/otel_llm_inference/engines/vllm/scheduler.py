@@ -4,14 +4,14 @@ from itertools import compress
 from operator import attrgetter
 from typing import Any
 
+from otel_llm_inference.capture import startup
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.patching.hot import ById, Hot
+from otel_llm_inference.capture.scheduling import SchedulerProbe
 from otel_llm_inference.engines.vllm import identity, offload
 from otel_llm_inference.engines.vllm.cache import CacheWatch
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.guard import guard
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.patching.hot import ById, Hot
-from otel_llm_inference.probes import startup
-from otel_llm_inference.probes.scheduling import SchedulerProbe
 from otel_llm_inference.schema import span
 
 _new_tokens, _request_id = attrgetter("new_token_ids"), attrgetter("request_id")

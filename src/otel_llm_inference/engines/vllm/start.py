@@ -3,11 +3,10 @@
 import sys
 from typing import Any
 
-from otel_llm_inference import launch
+from otel_llm_inference.capture import launch, place, startup
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm import described, front_end, identity, scheduler
-from otel_llm_inference.facts import EngineStopping
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.probes import place, startup
+from otel_llm_inference.journal.events import EngineStopping
 from otel_llm_inference.schema import span
 
 _is_core_unseen = False
@@ -65,7 +64,7 @@ def _shut_down(call: Call) -> None:
     error = sys.exception() if hasattr(call.instance, "run_busy_loop") else None
     if hasattr(call.instance, "scheduler"):  # by now the configuration may have a new instance id
         engine = scheduler.adopt(call.instance.scheduler).probe.engine
-        launch.emit(EngineStopping(engine, None if error is None else type(error).__name__))
+        launch.record(EngineStopping(engine, None if error is None else type(error).__name__))
 
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"

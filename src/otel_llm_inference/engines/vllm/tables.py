@@ -9,10 +9,10 @@ from itertools import compress, count, repeat
 from operator import attrgetter, contains, ne
 from typing import Any
 
+from otel_llm_inference.capture.ledger import BlockLedger
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Call, Hook
 from otel_llm_inference.engines.vllm.pool import block_id
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.hook import Call, Hook
-from otel_llm_inference.probes.ledger import BlockLedger
 
 # Managers whose tables have a slot for every token, null or not.
 _POSITIONAL = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from otel_llm_inference.capture import compiles, place, startup, warmup
+from otel_llm_inference.capture.execution import WorkerSteps
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.patching.hot import ById, Hot
+from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.vllm import cuda_graphs, executor, identity, layout, runner
-from otel_llm_inference.patching import patcher
-from otel_llm_inference.patching.guard import guard
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.patching.hot import ById, Hot
-from otel_llm_inference.probes import compiles, place, startup, warmup
-from otel_llm_inference.probes.execution import WorkerSteps
-from otel_llm_inference.probes.place import Place
 from otel_llm_inference.schema import attr, span
 
 

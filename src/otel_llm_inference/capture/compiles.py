@@ -1,0 +1,131 @@
+"""A compilation of any kind: its facts and its log line."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from weakref import WeakKeyDictionary
+
+from otel_llm_inference import ids
+from otel_llm_inference.capture import call_stack, launch, misses, place, startup
+from otel_llm_inference.capture.place import Place, Task
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.journal.events import AttributeValue, CompileBegan, CompileEnded
+from otel_llm_inference.log import logger, printable
+from otel_llm_inference.schema import attr, span
+
+# Where a compile belongs when it runs under no hook of an engine: the worker that this process made last.
+home = Place()
+MOST_PARTS = 200
+MOST_REMEMBERED = 1024
+_SHORTEST_PART_NS = 1_000_000
+_warmed: WeakKeyDictionary[CodeType, list[misses.Shape]] = WeakKeyDictionary()
+
+
+class Compile(Task):
+    def __init__(self, ids: SpanIds, stage: str) -> None:
+        super().__init__(span.COMPILE, ids, {}, warming=stage == "warmup")
+        self.stage = stage
+        self.counted = True
+        self.start = time.monotonic_ns()
+        self.parts: list[tuple[str, int]] = []
+
+    def turn_to(self, part: str) -> None:
+        """From now on the time goes to this part. A part of under a millisecond joins its neighbour."""
+        since = time.monotonic_ns() if self.parts else self.start
+        if len(self.parts) > 1 and (since - self.parts[-1][1] < _SHORTEST_PART_NS or len(self.parts) >= MOST_PARTS):
+            since = self.parts.pop()[1]
+        if not self.parts or self.parts[-1][0] != part:
+            self.parts.append((part, since))
+
+    def compare_with_warmed(self, code: CodeType, shape: misses.Shape) -> None:
+        warmed = _warmed.setdefault(code, [])
+        if self.stage != "warmup":
+            self.attributes |= misses.explain(shape, warmed)
+        if self.stage != "serving" and len(warmed) < MOST_REMEMBERED:
+            warmed.append(shape)
+
+    def note_cache(self, hit: bool) -> None:
+        """One miss among several lookups makes the compile a miss."""
+        if self.attributes.get(attr.COMPILE_CACHE) != "miss":
+            self.attributes[attr.COMPILE_CACHE] = "hit" if hit else "miss"
+
+
+def source_of(code: CodeType) -> dict[str, AttributeValue]:
+    file = call_stack.short_path(code.co_filename)
+    return {attr.FUNCTION: code.co_qualname, attr.FILE: file, attr.LINE: code.co_firstlineno}
+
+
+def current() -> Compile | None:
+    task = place.current.get().task
+    return task if isinstance(task, Compile) else None
+
+
+def _stage(here: Place) -> str:
+    if here.task is not None and here.task.warming:
+        return "warmup"
+    return "serving" if here.step is not None and not here.is_plain else startup.stage
+
+
+@contextmanager
+def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
+    """`known` is what can be said before the compile starts. The caller adds the rest as it learns it."""
+    here, above = place.current.get(), startup.parent()
+    engine, rank = (here.engine, here.rank) if here.engine is not None else (home.engine, home.rank)
+    stage, stack = _stage(here), call_stack.capture()
+    compile = Compile(ids.child_of(above), stage)
+    known = {**known, attr.STACKTRACE: call_stack.as_traceback(stack)}
+    if padded_size := sum(size or 0 for _, _, size, _ in here.buckets or ()):  # a step may make several calls
+        known.setdefault(attr.PADDED_SIZE, padded_size)
+    start = compile.start
+    parent_id = above.span_id if above else None
+    launch.record(CompileBegan(*compile.ids, parent_id, start, kind, stage, engine, rank, here.step, known))
+    try:
+        with place.inside(compile, engine, rank):
+            yield compile
+    finally:
+        error, compile.error = _describe_error(kind, compile.error), None
+        compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
+        launch.record(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error, compile.parts))
+        if compile.counted:
+            seconds = (time.monotonic_ns() - start) / 1e9
+            _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
+
+
+def _describe_error(kind: str, error: BaseException | None) -> tuple[str, str] | None:
+    """torch quotes values after the first line. A vendor's compile is a forward call, which may quote tokens."""
+    if error is None:
+        return None
+    message = "" if kind == "vendor" else str(getattr(error, "inner_exception", error))
+    return type(error).__name__, message.strip().partition("\n")[0][: place.MESSAGE_CHARACTERS]
+
+
+def _log(
+    kind: str,
+    stage: str,
+    step: int | None,
+    seconds: float,
+    attributes: dict[str, AttributeValue],
+    stack: list[call_stack.Frame],
+) -> None:
+    when = {"warmup": " in warm-up", "serving": " after warm-up"}.get(stage, "")
+    parts = [f"compile{when}{f', in step {step}' if step else ''}: {seconds:.2f} s", kind]
+    outcome = attributes[attr.COMPILE_OUTCOME]
+    if outcome != "compiled":
+        parts.append("recompile limit hit: new shapes now run eagerly" if outcome == "limit" else f"outcome {outcome}")
+    labels = {
+        attr.FUNCTION: "function",
+        attr.COMPILE_BACKEND: "backend",
+        attr.COMPILE_CACHE: "cache",
+        attr.COMPILE_INPUTS: "inputs",
+        attr.NEAREST: "nearest warmed" if stage == "serving" else "",
+        attr.COMPILE_REASON: "because",
+    }
+    for key, label in labels.items():
+        if label and (value := attributes.get(key)):
+            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
+            parts.append(f"{label} {text}")
+    parts.append(f"from {call_stack.as_chain(stack)}")
+    level = logging.WARNING if stage == "serving" or outcome == "limit" else logging.INFO
+    logger.log(level, "%s", printable("; ".join(parts)))

@@ -1,0 +1,167 @@
+"""This process's part in a launch: one program's processes on one host, and their one reporter.
+
+Nothing is started until the first fact. The first process to have one makes the launch's folder and
+starts the reporter; its children find the folder through an inherited variable. Every process imports
+this module, so the modules that only an engine's process needs are imported late.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from otel_llm_inference.capture.launch.reporter import InThread, Reporter
+from otel_llm_inference.capture.patching import guard
+from otel_llm_inference.log import logger
+from otel_llm_inference.sdk_setup import EXIT_SECONDS, exit_wait
+from otel_llm_inference.settings import Settings
+
+if TYPE_CHECKING:
+    from otel_llm_inference.capture.launch.watchdog import Watchdog
+    from otel_llm_inference.journal.events import BlockSized, EngineDescribed, EngineSeen, Event
+    from otel_llm_inference.journal.writer import JournalWriter
+
+FOLDER_VARIABLE = "_OTEL_LLM_INFERENCE_LAUNCH"
+
+settings = Settings()
+_thread: InThread
+_may_join = False
+_writer: JournalWriter | None = None
+_reporter: Reporter | None = None
+_watchdog: Watchdog | None = None
+_joining = threading.RLock()
+_engine_facts: dict[tuple[type, str, str], Event] = {}
+
+
+def configure(chosen: Settings, thread: InThread) -> None:
+    global settings, _thread, _may_join
+    settings, _thread, _may_join = chosen, thread, True
+    guard.listen(_report_hook)
+
+
+def is_on() -> bool:
+    return _may_join
+
+
+def was_inherited() -> bool:
+    return FOLDER_VARIABLE in os.environ
+
+
+def record(told: Event | list[Event]) -> None:
+    writer = _writer or _join()
+    if writer is not None:
+        writer.append(told)
+
+
+def describe(fact: EngineSeen | EngineDescribed | BlockSized) -> None:
+    """Emit what others depend on: once, and again in any journal that a fork of this process opens."""
+    key = type(fact), fact.engine, getattr(fact, "topic", "")
+    if _engine_facts.get(key) != fact:
+        record(fact)
+        _engine_facts[key] = fact
+
+
+def gaps() -> int:
+    return _writer.gaps if _writer is not None else 0
+
+
+def quarter() -> int:
+    return _writer.quarter if _writer is not None else 0
+
+
+def leave(seconds: float = EXIT_SECONDS) -> None:
+    """Close the journal and, in the launching process, wait briefly for the reporter to send what is left."""
+    global _writer, _reporter, _watchdog, _may_join
+    with _joining:
+        writer, reporter, watchdog = _writer, _reporter, _watchdog
+        _writer, _reporter, _watchdog, _may_join = None, None, None, False
+        _engine_facts.clear()
+    if watchdog is not None:
+        watchdog.stop()
+    if writer is not None:
+        _note_ending(writer, None)
+        writer.close()
+    if reporter is not None:
+        os.environ.pop(FOLDER_VARIABLE, None)
+        reporter.finish(seconds)
+
+
+def _report_hook(hook: str, state: str) -> None:
+    if _writer is not None:
+        from otel_llm_inference.journal.events import HookChanged
+
+        _writer.append(HookChanged(hook, state))
+
+
+def _join() -> JournalWriter | None:
+    global _writer, _reporter, _may_join
+    with _joining:
+        if _writer is None and _may_join:
+            try:
+                from otel_llm_inference.capture.launch import joining
+
+                _writer, _reporter = joining.join(os.environ.get(FOLDER_VARIABLE), settings, _thread)
+            except Exception as error:
+                _may_join = False
+                logger.warning(
+                    "This process will send no telemetry: %s. Journals need a writable "
+                    "OTEL_LLM_INFERENCE_BLACKBOX_DIR or temporary folder.",
+                    error,
+                )
+                return None
+            os.environ[FOLDER_VARIABLE] = str(_writer.path.parent)
+            _attend(_writer)
+            for hook, state in guard.states().items():
+                _report_hook(hook, state)
+            for fact in _engine_facts.values():
+                _writer.append(fact)
+        return _writer
+
+
+def _attend(writer: JournalWriter) -> None:
+    global _watchdog
+    from otel_llm_inference.capture.launch.reporter_process import ReporterProcess
+    from otel_llm_inference.capture.launch.watchdog import Watchdog
+
+    with suppress(OSError):
+        _watchdog = Watchdog(writer, ReporterProcess(writer.path.parent).check)
+    if (util := sys.modules.get("multiprocessing.util")) and _reporter is None:
+        util.Finalize(None, _note_exit, exitpriority=-100)  # a forked child runs these, and no atexit function
+
+
+def _forget_parent() -> None:
+    global _writer, _reporter, _watchdog, _thread, _joining
+    if _writer is not None:
+        _thread = _thread._replace(providers=(None, None))  # the parent's reporter serves this child too
+    if _watchdog is not None:
+        _watchdog.stacks.close()
+    _writer, _reporter, _watchdog, _joining = None, None, None, threading.RLock()
+
+
+def _note_exit() -> None:
+    if _writer is not None:
+        _note_ending(_writer, sys.exception() or getattr(sys, "last_value", None))
+
+
+def _note_ending(writer: JournalWriter, error: BaseException | None) -> None:
+    from otel_llm_inference.journal.events import ProcessEnding
+
+    writer.append(ProcessEnding(None if error is None else type(error).__name__))
+
+
+def _at_exit() -> None:
+    _note_exit()
+    # Other processes keep their journal open to the last: the reporter sees their end from outside.
+    if _reporter is not None:
+        with exit_wait() as seconds:
+            leave(seconds)
+    elif _watchdog is not None:
+        _watchdog.stop()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+atexit.register(_at_exit)

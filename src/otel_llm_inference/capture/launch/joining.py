@@ -1,0 +1,45 @@
+"""Opens a process's journal: in the launch that it has inherited, or in a new one, whose reporter it starts."""
+
+import shutil
+from pathlib import Path
+
+from otel_llm_inference.blackbox import location
+from otel_llm_inference.capture.launch import folders, other_host
+from otel_llm_inference.capture.launch.reporter import InThread, Reporter
+from otel_llm_inference.capture.launch.reporter_process import ReporterProcess
+from otel_llm_inference.journal.writer import JournalWriter
+from otel_llm_inference.log import logger
+from otel_llm_inference.settings import Settings
+
+
+def join(inherited: str | None, settings: Settings, thread: InThread) -> tuple[JournalWriter, Reporter | None]:
+    """The journal, and the reporter if this process has started it."""
+    shared = None
+    if inherited is not None and not any(thread.providers):
+        if writer := _open_in(Path(inherited), settings):
+            return writer, None
+        other_host.prepare_reporter()  # the launch began on another host, or is over
+        shared = other_host.open_journal(inherited, settings)
+    writer, is_first = shared or (folders.open_first_journal(settings), True)
+    try:
+        return writer, _start_reporter(writer.path.parent, settings, thread) if is_first else None
+    except Exception:
+        shutil.rmtree(writer.path.parent, ignore_errors=True)
+        raise
+
+
+def _open_in(folder: Path, settings: Settings) -> JournalWriter | None:
+    try:
+        return folders.open_journal(folder, settings) if location.is_private(folder) else None
+    except FileNotFoundError:  # that launch is over
+        return None
+
+
+def _start_reporter(folder: Path, settings: Settings, thread: InThread) -> Reporter:
+    if settings.reporter == "process" and not any(thread.providers):
+        try:
+            (process := ReporterProcess(folder)).start()
+            return process
+        except OSError as error:
+            logger.warning("The reporter runs on a thread, since its process did not start: %s", error)
+    return thread.start(folder, settings, thread.providers)

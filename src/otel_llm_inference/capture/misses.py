@@ -1,0 +1,45 @@
+"""Compares a shape that had to be compiled with those that were compiled before it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.schema import attr
+
+MOST_SIZES = 64
+
+
+class Shape(NamedTuple):
+    sizes: Mapping[str, int]  # by the dimension's name
+    text: Sequence[str]
+    dynamic: frozenset[str] = frozenset()  # compiled for any size, so never the cause of a later miss
+
+
+def _distance(new: Shape, old: Shape) -> tuple[int, int, float]:
+    shared = (new.sizes.keys() & old.sizes.keys()) - old.dynamic
+    gaps = [abs(math.log((new.sizes[name] + 1) / (old.sizes[name] + 1))) for name in shared]
+    return len(new.sizes.keys() ^ old.sizes.keys()), sum(map(bool, gaps)), sum(gaps)
+
+
+def explain(new: Shape, warmed: Sequence[Shape]) -> dict[str, AttributeValue]:
+    if not warmed:
+        return {}
+    nearest = min(warmed, key=lambda old: _distance(new, old))
+    differing = {
+        name: {old.sizes[name] for old in warmed if name in old.sizes}
+        for name, size in new.sizes.items()
+        if nearest.sizes.get(name, size) != size and name not in nearest.dynamic
+    }
+    if not differing:
+        return {attr.NEAREST: list(nearest.text)}
+    # The most telling dimension is one beyond all that were warmed, then one at a size that never was.
+    name = max(differing, key=lambda it: (new.sizes[it] > max(differing[it]), new.sizes[it] not in differing[it]))
+    size, sizes = new.sizes[name], differing[name]
+    return {
+        attr.NEAREST: list(nearest.text),
+        attr.MISS_DIMENSION: name,
+        attr.MISS_SIZE: size,
+        attr.MISS_WARMED_SIZES: sorted(sorted(sizes, key=lambda each: abs(each - size))[:MOST_SIZES]),
+        attr.MISS_BEYOND_LARGEST: size > max(sizes),
+    }

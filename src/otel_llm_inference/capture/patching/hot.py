@@ -1,0 +1,96 @@
+"""Hooks on methods that are called for every step or request.
+
+They run on caches that the engine's own work has emptied, so each object built and each function called counts.
+An ordinary function takes the method's place, with no proxy, no `Call` and no generator.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from otel_llm_inference.capture.patching.guard import Guard
+from otel_llm_inference.capture.patching.hook import Around, Call
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Hot:
+    """A reader in two halves, which sees a method's instance and first argument."""
+
+    before: Callable[[Any, Any], Any]  # (instance, first) -> a state for `after`, or None to skip it
+    after: Callable[[Any, Any, Any, Any, BaseException | None], None] | None = None  # (state, ..., result, error)
+
+    def __call__(self, call: Call) -> Around:
+        """As an ordinary reader, for a target that is not a plain function on a class."""
+        first = call.first if call.args or call.kwargs else None
+        if (state := self.before(call.instance, first)) is not None and self.after is not None:
+            yield
+            self.after(state, call.instance, first, call.result, call.error)
+
+
+class HotMethod:
+    def __init__(self, owner: type, name: str, original: Any, reader: Hot, guard: Guard, only: type | None) -> None:
+        before, after = reader.before, reader.after
+
+        @functools.wraps(original)
+        def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            state = result = error = None
+            # The class check keeps a call from being seen twice when a base class is hooked as well.
+            if not guard.stopped and (only is None or type(instance) is only):
+                first = args[0] if args else next(iter(kwargs.values()), None)
+                try:
+                    if (state := before(instance, first)) is None:
+                        guard.failures_in_a_row = 0
+                except Exception as failure:
+                    guard.failed(failure)
+            try:
+                # Without a star, the interpreter makes the call in place and does not re-enter itself.
+                if len(args) == 1 and not kwargs:
+                    result = original(instance, args[0])
+                else:
+                    result = original(instance, *args, **kwargs)
+                return result
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                if state is not None and after is not None:
+                    try:
+                        after(state, instance, first, result, error)
+                        guard.failures_in_a_row = 0
+                    except Exception as failure:
+                        guard.failed(failure)
+                error = None  # else a cycle through the traceback would keep the engine's tensors alive
+
+        def stop_reading() -> None:
+            nonlocal guard
+            guard = Guard(guard.name)  # the shared one is used again by a later `instrument()`
+            guard.stopped = True
+
+        # Pickle looks a function up by these, and the original may be inherited.
+        method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        self._owner, self._name, self._method, self._stop_reading = owner, name, method, stop_reading
+        self._replaced = vars(owner).get(name)
+        setattr(owner, name, method)
+
+    def remove(self) -> None:
+        self._stop_reading()
+        if vars(self._owner).get(self._name) is not self._method:
+            return  # someone has wrapped it since
+        if self._replaced is None:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._replaced)
+
+
+class ById(dict[int, _T]):
+    """What we keep about each of an engine's objects, found by its `id`. A weak dictionary's lookup runs Python."""
+
+    def attach(self, holder: object, value: _T) -> _T:
+        """The value goes when the holder does, so it must not refer to the holder."""
+        weakref.finalize(holder, self.pop, id(holder), None).atexit = False
+        self[id(holder)] = value
+        return value

@@ -1,0 +1,70 @@
+"""Where the running code is: in which engine and rank, and under which task or step."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from msgspec import Struct, structs
+from opentelemetry import context, trace
+
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.journal.events import AttributeValue, BucketUse
+
+MESSAGE_CHARACTERS = 600
+
+
+class Place(Struct, frozen=True):
+    engine: str | None = None
+    rank: int | None = None
+    step: int | None = None
+    task: "Task | None" = None
+    buckets: list[BucketUse] | None = None  # the running step's
+    is_plain: bool = False  # the step is no engine's, so it does not show that warm-up is over
+
+
+class Task:
+    """An open span. Whoever runs inside it may add attributes, or say that it failed."""
+
+    def __init__(self, name: str, ids: SpanIds, attributes: dict[str, AttributeValue], warming: bool) -> None:
+        self.name = name
+        self.ids = ids
+        self.attributes = attributes
+        self.warming = warming
+        self.error: BaseException | None = None
+
+
+NOWHERE = Place()
+current: ContextVar[Place] = ContextVar("otel_llm_inference.place", default=NOWHERE)
+os.register_at_fork(after_in_child=lambda: current.set(NOWHERE))
+
+
+@contextmanager
+def as_parent(ids: SpanIds) -> Iterator[None]:
+    """Make spans that others start in this block children of a span that the reporter will make later."""
+    sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
+    span = trace.NonRecordingSpan(trace.SpanContext(*ids, is_remote=False, trace_flags=sampled))
+    token = context.attach(trace.set_span_in_context(span))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+@contextmanager
+def inside(task: Task, engine: str | None, rank: int | None) -> Iterator[None]:
+    token = current.set(structs.replace(current.get(), engine=engine, rank=rank, task=task))
+    try:
+        with as_parent(task.ids):
+            yield
+    finally:
+        current.reset(token)
+
+
+def describe_error(error: BaseException | None) -> tuple[str, str] | None:
+    if error is None:
+        return None
+    # A failed download or connection quotes its URL, with any password or signature.
+    message = re.sub(r"(://)[^/\s]*@", r"\1...@", str(error)[: 10 * MESSAGE_CHARACTERS])
+    return type(error).__name__, re.sub(r"(://[^?\s]*\?)\S+", r"\1...", message)[:MESSAGE_CHARACTERS]

@@ -1,0 +1,139 @@
+"""The start-up trace, which all of an engine's processes share, and this process's stage."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from otel_llm_inference import ids
+from otel_llm_inference.capture import launch, place
+from otel_llm_inference.capture.patching import import_clock, patcher
+from otel_llm_inference.capture.place import Task
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.journal.events import AttributeValue, StartupBegan, StartupEnded, TaskBegan, TaskEnded
+from otel_llm_inference.schema import span
+
+IDS_VARIABLE = "_OTEL_LLM_INFERENCE_STARTUP"
+
+stage = "unknown"
+_root: SpanIds | None = None
+_first_of_process = True
+_first_request = threading.Lock()
+# Work done before it was certain that an engine would start: span name -> start and end.
+_prelude: dict[str, tuple[int, int]] = {}
+
+
+def note_prelude(name: str) -> Iterator[None]:
+    """Time a call that may lead to no engine. It is reported only if one starts."""
+    _note_imports()
+    start = time.monotonic_ns()
+    yield
+    _prelude[name] = start, time.monotonic_ns()
+
+
+def _note_imports() -> None:
+    if stretch := import_clock.stop():
+        _prelude[span.IMPORTS] = stretch
+
+
+def inherited() -> SpanIds | None:
+    return SpanIds(*map(int, os.environ[IDS_VARIABLE].split())) if IDS_VARIABLE in os.environ else None
+
+
+def begin(engine: str | None = None) -> SpanIds:
+    """Say that an engine is starting, in this process or in the parent that started it."""
+    global _root, _first_of_process, stage
+    _note_imports()
+    _root = _root or inherited()
+    if _root is None:
+        _root = ids.new_trace()
+        starts = [time.monotonic_ns(), *(start for start, _ in _prelude.values())]
+        if _first_of_process:
+            starts.append(_process_start())
+        launch.record(StartupBegan(*_root, min(starts)))
+        os.environ[IDS_VARIABLE] = f"{_root.trace_id} {_root.span_id}"
+    _first_of_process, stage = False, "warmup"
+    while _prelude:
+        name, (start, end) = _prelude.popitem()
+        past_task(_root, name, start, end, engine, None)
+    patcher.report_moved_modules()
+    return _root
+
+
+def past_task(above: SpanIds, name: str, start: int, end: int, engine: str | None, rank: int | None) -> None:
+    done = ids.child_of(above)
+    launch.record(TaskBegan(*done, above.span_id, name, start, engine, rank))
+    launch.record(TaskEnded(done.span_id, end, {}, None))
+
+
+def ready_since_loading(engine: str) -> None:
+    """For an engine with no start of its own, which is first seen at its first request, maybe much later."""
+    with _first_request:
+        if span.MODEL_LOAD in _prelude and _root is None:
+            loaded = _prelude[span.MODEL_LOAD][1]
+            launch.record(StartupEnded(begin(engine).trace_id, engine, None, loaded))
+            forget()
+            serving()
+
+
+def serving() -> None:
+    """This process has done its part of start-up."""
+    global stage
+    stage = "serving"
+
+
+def warm_again() -> None:
+    """Warm-up work follows, outside the start-up trace."""
+    global _root, stage
+    _root, stage = None, "warmup"
+
+
+def end(engine: str | None, error: BaseException | None) -> None:
+    """The engine is ready for requests, or will never be."""
+    if _root is not None:
+        launch.record(StartupEnded(_root.trace_id, engine, place.describe_error(error)))
+    forget()
+    serving()
+
+
+def forget() -> None:
+    global _root, stage
+    _root, stage = None, "unknown"
+    os.environ.pop(IDS_VARIABLE, None)
+
+
+def parent() -> SpanIds | None:
+    """The span that new work belongs under: the open task, the running step, or start-up."""
+    here = place.current.get()
+    if here.task is not None:
+        return here.task.ids
+    if here.engine is not None and here.step is not None:
+        return ids.of_step(here.engine, here.step)
+    return _root if stage == "warmup" else None
+
+
+@contextmanager
+def task(name: str, engine: str | None, rank: int | None, **attributes: AttributeValue) -> Iterator[Task]:
+    above = parent()
+    opened = Task(name, ids.child_of(above), attributes, warming=True)
+    launch.record(TaskBegan(*opened.ids, above.span_id if above else None, name, time.monotonic_ns(), engine, rank))
+    try:
+        with place.inside(opened, engine, rank):
+            yield opened
+    finally:
+        error, opened.error = place.describe_error(opened.error), None
+        launch.record(TaskEnded(opened.ids.span_id, time.monotonic_ns(), opened.attributes, error))
+
+
+def _process_start() -> int:
+    try:
+        with open("/proc/self/stat", "rb") as stat:
+            ticks = int(stat.read().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    except (OSError, AttributeError):  # not Linux
+        return import_clock.LOADED
+    return min(import_clock.LOADED, time.monotonic_ns() - age)
+
+
+os.register_at_fork(after_in_child=_prelude.clear)

@@ -1,0 +1,92 @@
+"""What only the outside of a stuck or dead engine can get: its stacks, and a copy of its journals."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from otel_llm_inference import library_paths
+from otel_llm_inference.blackbox import location, record
+from otel_llm_inference.journal import layout, stacks
+from otel_llm_inference.journal.reader import JournalReader
+from otel_llm_inference.log import logger, printable
+from otel_llm_inference.settings import Settings
+
+ANSWER_SECONDS = 1.2
+MOST_FRAMES = 14
+MOST_BYTES = 1 << 18
+_THREAD = re.compile(r"^(?:Current t|T)hread 0x\w+.*:$", re.MULTILINE)
+_PLUMBING = re.compile(r'otel_llm_inference/|"threading\.py".* in (_bootstrap|run)')
+_OUR_THREADS = re.compile(r"launch/watchdog\.py|exporter/thread\.py|opentelemetry/sdk/")
+
+
+class Forensics:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.readers: dict[Path, JournalReader] = {}
+        # Many engines that hang together keep us here for so long that we would be killed as stuck ourselves.
+        self.show_life: Callable[[], None] = lambda: None
+        self._folder = folder
+        self._settings = settings
+
+    def stacks(self, titles: Mapping[int, str]) -> str:
+        """The threads of these processes, in the order given."""
+        self.show_life()
+        by_pid = {reader.pid: reader for reader in self.readers.values()}
+        asked = {pid: by_pid[pid] for pid in titles if pid in by_pid}
+        for reader in asked.values():
+            with suppress(OSError):
+                os.truncate(stacks.path_beside(reader.path), 0)
+            reader.header[layout.STACKS_ASKED_WORD] += 1
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while (silent := [each for each in asked.values() if not _has_answered(each)]) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for reader in silent:
+            if (
+                reader.header[layout.TAKES_SIGNAL_WORD]
+                and not reader.writer_gone()
+                and stacks.catches_signal(reader.pid)
+            ):
+                with suppress(OSError):
+                    os.kill(reader.pid, stacks.SIGNAL)
+        if silent:
+            time.sleep(0.3)
+        note = {pid: ", whose GIL was not released" if reader in silent else "" for pid, reader in asked.items()}
+        return "\n".join(f"Process {pid} ({titles[pid]}){note[pid]}\n{_read(asked[pid])}" for pid in asked)
+
+    def keep(self, kind: str, cause: str, stacks: str = "") -> Path | None:
+        self.show_life()
+        try:
+            return record.keep(self._folder, location.make(self._settings), kind, cause, stacks)
+        except OSError as error:
+            logger.warning("The black box could not be written: %s. Set OTEL_LLM_INFERENCE_BLACKBOX_DIR.", error)
+            return None
+
+
+def log_line(kind: str, cause: str, kept: Path | None) -> str:
+    return printable(f"{kind}: {cause}." + (f" See: {location.command_to_read(kept)}" if kept else ""))
+
+
+def _has_answered(reader: JournalReader) -> bool:
+    return reader.header[layout.STACKS_GIVEN_WORD] == reader.header[layout.STACKS_ASKED_WORD]
+
+
+def _is_ours(thread: str) -> bool:
+    """By where it began: the engine's own thread can be stuck inside the SDK."""
+    frames = [each for each in thread.splitlines() if "File " in each and '/threading.py"' not in each]
+    return bool(frames and _OUR_THREADS.search(frames[-1]))
+
+
+def _read(reader: JournalReader) -> str:
+    """faulthandler lists the main thread last, and each thread's innermost frame first. Both are turned round."""
+    dump = ""
+    with suppress(OSError), stacks.path_beside(reader.path).open(errors="replace") as file:
+        dump = file.read(MOST_BYTES)
+    lines = []
+    threads = [thread for thread in reversed(_THREAD.split(dump)[1:]) if not _is_ours(thread)]
+    for number, thread in enumerate(threads):
+        frames = [library_paths.shorten(each) for each in thread.splitlines() if "File " in each]
+        theirs = [frame for frame in frames if not _PLUMBING.search(frame)][:MOST_FRAMES]
+        lines += [f" Thread {number}", *reversed(theirs)] if theirs else []
+    return "\n".join(lines) or " no answer"

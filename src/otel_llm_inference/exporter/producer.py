@@ -1,0 +1,109 @@
+"""Hands our metrics to an SDK reader as ready-made points."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from operator import sub
+
+from opentelemetry.sdk.metrics import Exemplar, export
+from opentelemetry.sdk.metrics.export import AggregationTemporality
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+from otel_llm_inference.exporter.metrics import Distribution, Labels, Metrics, Snapshot
+from otel_llm_inference.schema import registry
+from otel_llm_inference.schema.registry import Metric
+from otel_llm_inference.version import __version__
+
+_SCOPE = InstrumentationScope(registry.SCOPE, __version__, attributes={registry.VERSION_KEY: registry.VERSION})
+
+
+class StoreProducer(export.MetricProducer):
+    def __init__(self, find_store: Callable[[], Metrics | None]) -> None:
+        self._find_store = find_store
+        preference = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "")
+        self._wants_deltas = preference.strip().lower() in ("delta", "lowmemory")
+        self._wants_exemplars = os.environ.get("OTEL_METRICS_EXEMPLAR_FILTER", "").strip() != "always_off"
+        self._last: Snapshot = {}
+        self._last_time = 0
+        self._starts: dict[tuple[Metric, Labels], int] = {}
+
+    def produce(self, timeout_millis: float = 10_000) -> Iterable[export.ScopeMetrics]:
+        store = self._find_store()
+        if store is None:
+            return []
+        if store.start_time > self._last_time:
+            self._last, self._starts, self._last_time = {}, {}, store.start_time
+        now, snapshot = time.time_ns(), store.snapshot()
+        # A series starts at the export before its first. A backend that puts a zero there then counts its first
+        # values in rates, however long after start-up they come.
+        keys = [(each, labels) for each, series in snapshot.items() for labels in series]
+        self._starts = {key: self._starts.get(key, self._last_time) for key in keys}
+        metrics = [
+            export.Metric(each.name, each.description, each.unit, self._data(each, series, now))
+            for each, series in snapshot.items()
+        ]
+        self._last, self._last_time = snapshot, now
+        return [export.ScopeMetrics(_SCOPE, metrics, "")] if metrics else []
+
+    def _data(
+        self, metric: Metric, series: dict[Labels, float | Distribution], now: int
+    ) -> export.Sum | export.Gauge | export.Histogram:
+        temporality = AggregationTemporality.CUMULATIVE
+        earlier: dict[Labels, float | Distribution] = {}
+        as_deltas = self._wants_deltas and metric.kind in ("counter", "histogram")
+        if as_deltas:
+            temporality, earlier = AggregationTemporality.DELTA, self._last.get(metric, {})
+        numbers, distributions = [], []
+        for labels, value in series.items():
+            before = earlier.get(labels)
+            start = self._last_time if as_deltas else self._starts[metric, labels]
+            if isinstance(value, Distribution):
+                since = before if isinstance(before, Distribution) else None
+                distributions.append(self._distribution(metric, labels, value, since, start, now))
+            else:
+                change = value - before if isinstance(before, int | float) else value
+                numbers.append(export.NumberDataPoint(dict(labels), start, now, change))
+        if metric.kind == "histogram":
+            return export.Histogram(distributions, temporality)
+        if metric.kind == "gauge":
+            return export.Gauge(numbers)
+        return export.Sum(numbers, temporality, is_monotonic=metric.kind == "counter")
+
+    def _distribution(
+        self, metric: Metric, labels: Labels, value: Distribution, since: Distribution | None, start: int, now: int
+    ) -> export.HistogramDataPoint:
+        counts = list(map(sub, value.counts, since.counts)) if since else value.counts
+        exemplars = [
+            Exemplar({}, sample, when, trace.span_id, trace.trace_id)
+            for sample, when, trace in value.exemplars.values()
+            if self._wants_exemplars and when >= self._last_time
+        ]
+        total = value.total - (since.total if since else 0)
+        lowest, highest = (None, None) if since else (value.lowest, value.highest)
+        return export.HistogramDataPoint(
+            dict(labels), start, now, sum(counts), total, counts, metric.buckets, lowest, highest, exemplars
+        )
+
+
+_offered: Metrics | None = None
+_callers_producers: weakref.WeakSet["LLMInferenceMetricProducer"] = weakref.WeakSet()
+
+
+class LLMInferenceMetricProducer(StoreProducer):
+    """For a program that passes its own `meter_provider`: give one to each reader, in `metric_producers`.
+
+    Without it the provider gets every metric but `llm_inference.kv_cache.request.usage` and
+    `llm_inference.inter_token_latency`, which SDK instruments cannot carry.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(lambda: _offered)
+        _callers_producers.add(self)
+
+
+def offer(store: Metrics) -> bool:
+    """Make this the store that callers' producers read. Returns whether there are any."""
+    global _offered
+    _offered = store if _callers_producers else None
+    return _offered is not None

@@ -1,0 +1,135 @@
+"""Notices that an engine makes no progress, and says so while it lasts."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_llm_inference import ids
+from otel_llm_inference.exporter import text
+from otel_llm_inference.exporter.forensics import Forensics, log_line
+from otel_llm_inference.exporter.metrics import Metrics, Reading
+from otel_llm_inference.exporter.serving import Serving
+from otel_llm_inference.exporter.spans import Spans
+from otel_llm_inference.exporter.step import Step
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.log import logger
+from otel_llm_inference.schema import attr, metric, span
+
+MOST_RECORDS = 3  # so that an engine that keeps stalling does not push others' records out
+STACK_CHARACTERS = 12_000
+
+
+class _Stall(NamedTuple):
+    ids: SpanIds
+    since: int
+    step: Step | None
+    attributes: dict[str, AttributeValue]
+
+
+class Stalls:
+    def __init__(
+        self, serving: Serving, seconds: int, spans: Spans, metrics: Metrics, forensics: Forensics | None
+    ) -> None:
+        self._serving = serving
+        self._engine = serving.engine
+        self._limit = seconds * 10**9
+        self._spans = spans
+        self._metrics = metrics
+        self._forensics = forensics
+        self._stall: _Stall | None = None
+        self._excused_until = self._now = 0
+        self._records: list[Path] = []
+        for kind in "step", "starved":
+            metrics.add(metric.STALLS, self._engine.labelled((attr.STALL_KIND, kind)), 0)
+        metrics.add(metric.STALL_AGE, self._engine.labels, 0.0)
+        metrics.observe(self._observe)
+
+    def tick(self, time: int, is_preparing: bool) -> None:
+        """`is_preparing`: the engine is compiling or warming up, which is reported as that."""
+        self._now, steps, queues = time, self._serving.steps, self._serving.queues
+        step, has_work = self._serving.running_step(), queues.has_work
+        if has_work and steps.failed and self._serving.ranks_in(steps.failed):
+            step = steps.failed  # one rank raised, and the others wait for it in a collective
+        if stall := self._stall:
+            moved = steps.last_progress > stall.since and not (stall.step and stall.step.is_plain)
+            is_over = not has_work
+            if stall.step:
+                is_over = stall.step is not step and stall.step.scheduled.number not in steps.in_flight
+            if self._engine.has_ended and (steps.failed or not moved):
+                self._stall = None
+            elif moved or is_over:
+                self._recover(stall, time)
+        elif is_preparing or self._engine.has_ended or not (step or has_work):
+            self._excused_until = time
+        else:
+            # A plain module's calls run side by side, so another's progress says nothing of this one.
+            progress = 0 if step and step.is_plain else steps.last_progress
+            since = max(self._excused_until, progress, step.time if step else queues.has_had_work_since)
+            if 0 < self._limit < time - since:
+                self._raise(since, time, step)
+
+    def _raise(self, since: int, time: int, step: Step | None) -> None:
+        kind = "step" if step else "starved"
+        known, what = self._describe_step(step) if step else self._describe_queue()
+        cause = f"{what}, for {(time - since) / 1e9:.0f} s"
+        attributes = self._engine.attributes | known
+        attributes[attr.STALL_KIND] = kind
+        self._stall = _Stall(ids.new_trace(), since, step, attributes.copy())
+        self._metrics.add(metric.STALLS, self._engine.labelled((attr.STALL_KIND, kind)))
+        kept = None
+        if self._forensics is not None:
+            stacks = self._forensics.stacks(self._processes(step))
+            attributes[attr.STACKTRACE] = stacks[:STACK_CHARACTERS]
+            if len(self._records) == MOST_RECORDS:  # the newest stall is the one that may never end
+                shutil.rmtree(self._records.pop(0), ignore_errors=True)
+            if kept := self._forensics.keep("stall", cause, stacks):
+                self._records.append(kept)
+                attributes[attr.BLACKBOX_PATH] = str(kept)
+        attributes[attr.STALL_RECOVERED] = False
+        links = [ids.of_step(self._engine.key, step.scheduled.number)] if step else []
+        self._spans.send(span.STALL, self._stall.ids, None, since, time, attributes, ("stalled", cause), links)
+        logger.warning("%s", log_line("stall", cause, kept))
+
+    def _recover(self, stall: _Stall, time: int) -> None:
+        self._stall, self._excused_until = None, time
+        attributes = {**stall.attributes, attr.STALL_RECOVERED: True}
+        self._spans.send(span.STALL, ids.child_of(stall.ids), stall.ids.span_id, stall.since, time, attributes)
+        logger.warning("the stall is over, after %.0f s", (time - stall.since) / 1e9)
+
+    def _describe_step(self, step: Step) -> tuple[dict[str, AttributeValue], str]:
+        step.incident = "stall"
+        known, missing = self._serving.describe(step), self._serving.ranks_in(step)
+        what = f"step {step.scheduled.number} with {step.batch_in_words} has not ended"
+        what += f" since a rank raised {step.error[0]}" if step.error else ""
+        return known, f"{what} (ranks not returned: {', '.join(map(str, missing))})" if missing else what
+
+    def _describe_queue(self) -> tuple[dict[str, AttributeValue], str]:
+        roster, engine = self._serving.roster, self._engine
+        known = self._serving.describe_requests(list(roster.prompts))
+        what = f"the scheduler has run nothing while requests wait ({len(roster.prompts)})"
+        oldest, pool = next(iter(roster.prompts), None), self._serving.cache.pools.get("device")
+        block_size, groups = engine.layout.get("block_size"), engine.layout.get("groups")
+        if oldest is not None and pool and isinstance(block_size, int) and isinstance(groups, int) and block_size:
+            row = roster.row(oldest)
+            whole = math.ceil(((row.prompt_tokens or 0) + row.outputs) / block_size) * groups
+            needed, free = max(0, whole - row.device_blocks), pool.free + pool.cached
+            known |= {attr.REQUEST_ID: text.name(oldest), attr.BLOCKS_NEEDED: needed, attr.BLOCKS_FREE: free}
+            what += f"; the oldest, {text.name(oldest)}, needs {needed} blocks and {free} are free"
+        return known, what
+
+    def _processes(self, step: Step | None) -> dict[int, str]:
+        roles: dict[int, list[str]] = {}
+        for rank in self._serving.ranks_in(step) if step else ():
+            roles.setdefault(self._engine.ranks[rank], []).append(f"rank {rank}")
+        if self._engine.scheduler_pid is not None:
+            roles.setdefault(self._engine.scheduler_pid, []).append("scheduler")
+        for rank, pid in self._engine.ranks.items() if step else ():
+            roles.setdefault(pid, [f"rank {rank}, returned"])
+        return {pid: ", ".join(names) for pid, names in roles.items()}
+
+    def _observe(self) -> Iterator[Reading]:
+        if self._stall:
+            yield metric.STALL_AGE, self._engine.labels, (self._now - self._stall.since) / 1e9

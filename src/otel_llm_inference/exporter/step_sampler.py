@@ -1,0 +1,68 @@
+"""Chooses which steps become spans."""
+
+from otel_llm_inference.exporter.metrics import Metrics
+from otel_llm_inference.exporter.step import Step
+
+SAMPLES_A_SECOND = 2
+TELLING_A_SECOND = 20
+OUTLIER_FACTOR = 4
+OUTLIER_FLOOR_NS = 5_000_000
+_STEPS_TO_LEARN = 8
+
+
+class RateCap:
+    """A token bucket that holds one second's worth."""
+
+    def __init__(self, per_second: int) -> None:
+        self._per_second = per_second
+        self._tokens = float(per_second)
+        self._time = 0
+
+    def allows(self, time: int) -> bool:
+        earned = max(0, time - self._time) * self._per_second / 1e9
+        self._tokens, self._time = min(self._per_second, self._tokens + earned), max(time, self._time)
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+
+class Outliers:
+    """Compares a step with recent ones of about as many tokens, so that a long prefill is not odd in itself."""
+
+    def __init__(self) -> None:
+        self._usual: dict[int, tuple[int, float]] = {}
+
+    def includes(self, tokens: int, duration: int) -> bool:
+        seen, usual = self._usual.get(tokens.bit_length(), (0, duration))
+        limit = max(usual * OUTLIER_FACTOR, usual + OUTLIER_FLOOR_NS)
+        # While learning take the fastest, and afterwards clip, so that one stall does not become the norm.
+        learning = seen < _STEPS_TO_LEARN
+        usual = min(usual, duration) if learning else usual + (min(duration, limit) - usual) / 16
+        self._usual[tokens.bit_length()] = seen + 1, usual
+        return not learning and duration > limit
+
+
+class StepSampler:
+    def __init__(self, mode: str, metrics: Metrics) -> None:
+        self._mode = mode
+        self._metrics = metrics
+        self._outliers = Outliers()
+        self._sample_cap = RateCap(SAMPLES_A_SECOND)
+        self._telling_cap = RateCap(TELLING_A_SECOND)
+
+    def reason_to_keep(self, step: Step, start: int, end: int, has_preempted: bool) -> str | None:
+        if self._mode == "none":
+            return None
+        is_outlier = self._outliers.includes(step.tokens or step.scheduled.size or 0, end - start)
+        if step.compiles or step.incident:  # never capped, since other spans point to it
+            return "error" if step.error else "compile" if step.compiles else step.incident
+        telling = "error" if step.error else "preemption" if has_preempted else "outlier" if is_outlier else None
+        if self._mode == "all":
+            return telling or "all"
+        if telling is None:
+            return "sample" if self._sample_cap.allows(end) else None
+        if self._telling_cap.allows(end):
+            return telling
+        self._metrics.dropped("rate_cap")
+        return None

@@ -1,0 +1,42 @@
+"""A process and its engines, from the hooks' states to the end."""
+
+from otel_llm_inference.journal.events.base import Attributes, Event, LastingEvent
+
+
+class HookChanged(LastingEvent):
+    hook: str
+    state: str
+
+
+class EngineSeen(LastingEvent):
+    engine: str  # the key that later facts use
+    instance: str  # shared by a front end and its data-parallel engines, or by lanes: batches that run side by side
+    name: str
+    version: str
+    model: str
+    data_parallel_rank: int = 0
+
+
+class EngineDescribed(LastingEvent):
+    engine: str
+    topic: str  # layout, settings, or where its `ranks` or data-parallel `engines` are
+    values: Attributes
+
+
+class EngineStopping(Event):
+    engine: str
+    error_type: str | None
+
+
+class ProcessEnding(Event):
+    """A process that ends without this was killed."""
+
+    error_type: str | None
+
+
+class DumpWorked(Event):
+    """A process's totals: its engine threads' time in the input dump, and the records that were dropped."""
+
+    nanoseconds: int
+    queue_full: int
+    write_failed: int

@@ -1,0 +1,72 @@
+"""Start-up, warm-up and compiles."""
+
+from collections.abc import Sequence
+
+from otel_llm_inference.journal.events.base import Attributes, Event, LastingEvent
+
+
+class StartupBegan(LastingEvent):
+    trace_id: int
+    span_id: int
+    start: int
+
+
+class StartupEnded(LastingEvent):
+    trace_id: int
+    engine: str | None
+    error: Sequence[str] | None  # type and message, here and below
+    end: int | None = None  # if not now
+
+
+class TaskBegan(Event):
+    """A stretch of start-up or warm-up work, which becomes one span."""
+
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    name: str
+    start: int
+    engine: str | None
+    rank: int | None
+
+
+class TaskEnded(Event):
+    span_id: int
+    end: int
+    attributes: Attributes
+    error: Sequence[str] | None
+
+
+class CompileBegan(Event):
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    start: int
+    kind: str
+    stage: str
+    engine: str | None
+    rank: int | None
+    step: int | None
+    attributes: Attributes
+
+
+class CompileEnded(Event):
+    span_id: int
+    counted: bool  # false when the compiler looked at the code and left it alone
+    attributes: Attributes
+    error: Sequence[str] | None
+    parts: Sequence[tuple[str, int]] = ()  # a span's name and start; each lasts until the next
+
+
+class BucketsDeclared(Event):
+    engine: str
+    family: str
+    shapes: Sequence[str]
+
+
+class BucketWarmed(Event):
+    engine: str
+    rank: int | None
+    family: str
+    shape: str
+    nanoseconds: int

@@ -1,0 +1,78 @@
+"""A request's way through an engine."""
+
+from collections.abc import Mapping
+
+from otel_llm_inference.journal.events.base import Event
+
+
+class RequestReceived(Event):
+    """The front end's view of a new request."""
+
+    engine: str
+    request: str
+    client_id: str | None
+    arrival: int
+    trace_headers: Mapping[str, str] | None
+    operation: str | None = None  # where it knows better than the scheduler
+
+
+class RequestAnswered(Event):
+    """The front end's view of a request's end. To the scheduler, a stop string looks like an abort."""
+
+    engine: str
+    request: str
+    reason: str
+    output_tokens: int | None
+    error_type: str | None = None
+    input_tokens: int | None = None  # of all a session's chunks
+    is_refusal: bool = False  # no scheduler has it, or will get it
+
+
+class RequestQueued(Event):
+    engine: str
+    request: str
+    operation: str
+    prompt_tokens: int | None  # none if it is only told at the end
+    max_tokens: int | None
+    is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
+
+
+class RequestAdmitted(Event):
+    """The request joins the batch: for the first time, or again after a preemption."""
+
+    engine: str
+    request: str
+    step: int
+    cached_tokens: int  # tokens that it does not have to compute
+    prompt_tokens: int | None = None
+
+
+class RequestPreempted(Event):
+    engine: str
+    request: str
+    step: int
+    mode: str
+    computed_tokens: int
+    blocks: int | None
+    largest_holder: str | None
+    largest_holder_blocks: int | None
+
+
+class RequestMeasured(Event):
+    """Told just before the end, by an engine that keeps its counts on the device. Its steps count no output."""
+
+    engine: str
+    request: str
+    prompt_tokens: int | None
+    output_tokens: int
+    last_token: int | None
+    device_bytes: int | None  # the most that it held
+    host_bytes: int | None
+
+
+class RequestFinished(Event):
+    engine: str
+    request: str
+    reason: str
+    output_tokens: int
+    computed_tokens: int

@@ -1,0 +1,50 @@
+"""The reporter's heartbeat in a launch's folder: a file that it keeps locked, and in which it notes its progress."""
+
+import fcntl
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+_NAME = "reporter"
+_FORMAT = struct.Struct("<5Q")
+
+
+class Progress(NamedTuple):
+    pid: int = 0
+    launcher: int = 0
+    beats: int = 0
+    until: int = 0  # facts up to this time have been taken
+    launcher_sent: int = 0  # the launching process has gone, and its facts have been exported
+
+
+class Heartbeat:
+    def __init__(self, fd: int) -> None:
+        """The lock goes with the open file, so it can be handed to a new reporter with no moment unheld."""
+        self.fd = fd
+
+    @classmethod
+    def of(cls, folder: Path) -> "Heartbeat":
+        return cls(os.open(folder / _NAME, os.O_RDWR | os.O_NOFOLLOW))
+
+    @staticmethod
+    def create(folder: Path) -> None:
+        with open(os.open(folder / _NAME, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(_FORMAT.pack(*Progress(launcher=os.getpid())))
+
+    def take(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def read(self) -> Progress:
+        return Progress(*_FORMAT.unpack(os.pread(self.fd, _FORMAT.size, 0).ljust(_FORMAT.size, b"\0")))
+
+    def note(self, **changes: int) -> None:
+        now = self.read()
+        os.pwrite(self.fd, _FORMAT.pack(*now._replace(beats=now.beats + 1, **changes)), 0)
+
+    def close(self) -> None:
+        os.close(self.fd)

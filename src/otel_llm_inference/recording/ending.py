@@ -1,0 +1,80 @@
+"""What `run` prints once its command has ended: the report, and how the recording went."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+from otel_llm_inference import sdk_setup
+from otel_llm_inference.recording.folder import Recording
+from otel_llm_inference.recording.run import Outcome
+from otel_llm_inference.report import findings, page, recorded, terminal
+from otel_llm_inference.report.errors import CannotReport, NoEngineData
+from otel_llm_inference.report.wording import counted, size
+
+_Section = tuple[str, list[str]]
+
+
+def show(outcome: Outcome) -> None:
+    console, recording = terminal.open_console(stderr=True), outcome.recording
+    console.print(f"\notel-llm-inference: the command exited with code {outcome.exit_code}\n", style="dim")
+    last = _report(console, recording.folder) if recording.kept.exports else [_no_data(recording)]
+    sections = [
+        ("Refused", [f"{counted(count, 'export')} {reason}" for reason, count in outcome.refused.items()]),
+        ("Cut short", list(_cut_short(outcome.journals))),
+        ("Recording", list(_describe(recording))),
+    ]
+    terminal.show_sections(console, [*sections, *last])
+
+
+def _report(console: Console, folder: Path) -> list[_Section]:
+    """The report is read back from the files, so it is the one that `report` gives later."""
+    try:
+        found = recorded.read([folder])
+    except NoEngineData:
+        return [("No data", ["telemetry arrived, but none from an engine", *_what_to_check()])]
+    except CannotReport as error:
+        return [("No report", [str(error)])]
+    diagnosis = findings.diagnose(found)
+    try:
+        page.write(folder / page.NAME, found, diagnosis)
+        last = "Page", [str(folder / page.NAME)]
+    except CannotReport as error:
+        last = "No page", [str(error)]
+    terminal.show(console, found, diagnosis)
+    console.print()
+    return [last]
+
+
+def _no_data(recording: Recording) -> _Section:
+    has_arrived = recording.unwritten.exports or recording.over_cap.exports
+    return "No data", [] if has_arrived else ["no telemetry arrived", *_what_to_check()]
+
+
+def _what_to_check() -> Iterator[str]:
+    if sdk_setup.is_disabled():
+        yield "OTEL_SDK_DISABLED is true: unset it"
+        return
+    yield "check that the command got as far as starting a supported engine,"
+    yield "that its Python has otel-llm-inference installed,"
+    yield "and that it keeps PYTHONPATH and OTEL_* (python -I, -E, sudo and containers do not);"
+    yield "`otel-llm-inference doctor` checks the rest"
+
+
+def _cut_short(journals: Path) -> Iterator[str]:
+    if journals.exists():
+        yield "the reporter had not finished, so the last data may be missing"
+        yield f"an engine process may still be running; its journals are in {journals}"
+
+
+def _describe(recording: Recording) -> Iterator[str]:
+    if recording.kept.exports:
+        yield f"{recording.folder} ({size(recording.kept.bytes)})"
+    else:
+        yield "nothing was written"
+    if recording.over_cap.exports:
+        lost = f"{counted(recording.over_cap.exports, 'export')} ({size(recording.over_cap.bytes)})"
+        yield f"{lost} left out to stay under --max-megabytes {recording.cap >> 20}"
+        yield "the start and the newest data are kept, and the totals from metrics cover the whole run"
+    if recording.unwritten.exports:
+        yield f"{counted(recording.unwritten.exports, 'export')} could not be written: {recording.write_error}"

@@ -1,0 +1,99 @@
+"""torch.compile with no engine, against torch's own counters and recompile log."""
+
+import re
+
+import pytest
+
+from support.launching import PROGRAMS, Launch
+
+pytestmark = pytest.mark.engine
+PROGRAM = PROGRAMS / "torch_compiles.py"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return Launch(tmp_path_factory.mktemp("torch"), ["python", PROGRAM], "vllm").finish()
+
+
+def compiles(run, function):
+    return run.telemetry.spans("compile", {"code.function.name": function})
+
+
+def test_torch_does_the_same_as_without_us(run, tmp_path):
+    assert run.result == Launch(tmp_path, ["python", PROGRAM], "vllm", launcher=False).finish().result
+
+
+def test_counts_equal_the_backends_calls(run):
+    where = {"compile.backend": "backend", "compile.outcome": "compiled"}
+    assert len(run.telemetry.spans("compile", where)) == len(run.result["calls"])
+    assert run.telemetry.total("compiles", {"stage": "unknown"}) == len(run.telemetry.spans("compile"))
+    assert not compiles(run, "untouched")
+
+
+def test_reasons_equal_torchs_recompile_log(run):
+    recompiles = [span for span in run.telemetry.spans("compile") if span.get("compile.reason")]
+    # The one that `error_on_recompile` refuses is logged, but torch raises instead of returning its reasons.
+    log = [message for message in run.result["log"] if "'second secret'" not in message]
+    assert len(recompiles) == len(log) == len(run.result["log"]) - 1
+    for span, message in zip(recompiles, log, strict=True):
+        assert message.startswith(f"Recompiling function {span['code.function.name']} ")
+        if not span["code.function.name"].startswith("prompted"):
+            assert span["compile.reason"].splitlines() == re.findall(r"^ +- (\d+/\d+: .*?) *$", message, re.MULTILINE)
+
+
+def test_neither_a_guard_nor_an_error_gives_a_prompt_away(run):
+    for function in "prompted", "prompted_otherwise", "prompted_by_key":
+        assert compiles(run, function)[1]["compile.reason"]
+    assert compiles(run, "prompted_aloud")[0].error
+    assert compiles(run, "prompted")[2].error
+    assert "secret" not in str([(span.attributes, span.error) for span in run.telemetry.all_spans] + run.log)
+
+
+def test_compiled_modules_can_be_traced_into_one_full_graph(run):
+    assert [span["compile.outcome"] for span in compiles(run, "nesting")] == ["compiled"]
+
+
+def test_a_new_shape_is_set_beside_the_nearest_earlier_one(run):
+    last = compiles(run, "resized")[-1]
+    assert (last["compile.inputs"], last["compile.nearest"]) == (["(3, 8) float32"], ["(2, 8) float32"])
+    assert (last["compile.miss.dimension"], last["compile.miss.size"]) == ("batch.shape[0]", 3)
+    assert (last["compile.miss.warmed_sizes"], last["compile.miss.beyond_largest"]) == ([2, 16], False)
+    assert [span["compile.id"] for span in compiles(run, "resized")] == ["0/0", "0/1", "0/2", "0/3"]
+
+
+def test_a_graph_break_has_its_line(run):
+    line = next(at for at, text in enumerate(PROGRAM.read_text().splitlines(), 1) if "breaks here" in text)
+    [graph_break] = compiles(run, "branching")[0]["compile.graph_breaks"]
+    assert f"torch_compiles.py:{line}: " in graph_break
+
+
+def test_the_recompile_limit_is_a_lasting_state(run):
+    assert [span["compile.outcome"] for span in compiles(run, "limited")] == ["compiled", "compiled", "limit"]
+    assert [point["code.function.name"] for point in run.telemetry.points("compile.eager_fallback")] == ["limited"]
+    assert any(line.startswith("WARNING") and "recompile limit" in line for line in run.log)
+
+
+def test_500_inputs_make_a_small_span(run):
+    assert [span.size < 16_000 for span in compiles(run, "wide")] == [True, True]
+
+
+def test_a_failure(run):
+    [span] = compiles(run, "refused")
+    assert span["compile.outcome"] == "failed"
+    assert "no kernel for this" in span.error
+
+
+def test_the_parts_add_up_to_the_compile(run):
+    for span in compiles(run, "lowered") + compiles(run, "slow"):
+        parts = [part for part in run.telemetry.children(span) if not part.name.endswith("running")]
+        assert sum(part.end - part.start for part in parts) == span.end - span.start
+    assert run.telemetry.children(compiles(run, "lowered")[0], "compile.aot_autograd")
+    assert sum(part.seconds for part in run.telemetry.children(compiles(run, "slow")[0], "compile.backend")) >= 6
+
+
+def test_a_long_compile_is_visible_before_it_ends(run):
+    [span] = compiles(run, "slow")
+    [notice] = run.telemetry.children(span, "compile.running")
+    assert notice["code.function.name"] == "slow"
+    assert notice.end < span.end
+    assert max(point.value for point in run.telemetry.history("compile.age")) > 1

@@ -1,0 +1,18 @@
+"""A stand-in for a stuck engine, through the reporter's SDK: first ordinary spans, then stalls in the same traces."""
+
+import os
+import sys
+import time
+
+from otel_llm_inference import ids
+from otel_llm_inference.exporter.pipeline import Pipeline
+from otel_llm_inference.schema import attr, metric, span
+
+pipeline, labels, is_stuck = Pipeline(os.getpid()), ((attr.MODEL, "stuck"),), sys.argv[1] == "stuck"
+if is_stuck:
+    pipeline.metrics.add(metric.STALLS, (*labels, (attr.STALL_KIND, "step")))
+    pipeline.metrics.observe(lambda: [(metric.STALL_AGE, labels, 42.0)])
+for number in range(10):  # so many that sampling cannot keep them all by chance
+    own, now = ids.child_of(ids.of_step("stuck", number)), time.monotonic_ns()
+    pipeline.spans.send(span.STALL if is_stuck else span.STEP, own, None, now, now, {})
+pipeline.shut_down()

@@ -1,0 +1,252 @@
+"""The shipped configurations and dashboards, on the real Collector, Prometheus and Jaeger."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from e2e.stack import grafana
+from e2e.stack.scenario import ID, ODD_MODEL, ORDINARY, REQUESTS, USAGE, played
+from support.launching import CHECKOUT, wait_until
+
+pytestmark = pytest.mark.engine
+
+LEAD = "kv-cache", "GPU blocks by request"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with played(tmp_path_factory) as outcome:
+        yield outcome
+
+
+def over_time(run, expression):
+    return run.stack.api("query_range", query=expression, step=grafana.STEP_SECONDS, **run.span)["result"]
+
+
+def labels_of(run, target, **chosen):
+    """The labels of each series that Grafana would be given a number for."""
+    expression = grafana.interpolate(target["expr"], **chosen)
+    if target.get("instant"):
+        found = run.stack.samples(expression, run.moment) or run.stack.samples(expression, run.span["end"])
+        return [labels for labels, value in found if value == value]
+    return [each["metric"] for each in over_time(run, expression) if any(v != "NaN" for _, v in each["values"])]
+
+
+def spans_of(traces, name):
+    found = [span for trace in traces for span in trace["spans"] if span["operationName"] == f"llm_inference.{name}"]
+    return [span | {tag["key"].removeprefix("llm_inference."): tag["value"] for tag in span["tags"]} for span in found]
+
+
+def holders(run, time, **chosen):
+    return {labels[ID]: blocks for labels, blocks in run.stack.samples(grafana.query(*LEAD, **chosen), time)}
+
+
+@pytest.mark.parametrize("key", grafana.PANELS, ids=": ".join)
+def test_a_panel_has_data_with_its_legends_labels_and_links_that_find_traces(run, key):
+    panel = grafana.PANELS[key]
+    for target in panel["targets"]:
+        series = labels_of(run, target)
+        assert series, target["expr"]
+        for labels in series:
+            assert grafana.labels_in(target["legendFormat"]) <= labels.keys()
+            for link in grafana.links(panel, target["refId"]):
+                assert run.stack.follow(grafana.fill_link(link, labels)), (link, labels)
+
+
+def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_or_a_fault(run):
+    filled = {
+        title
+        for (_, title), panel in grafana.PANELS.items()
+        if labels_of(run, panel["targets"][0], instance=run.instance)
+    }
+    assert {title for _, title in grafana.PANELS} - filled <= {
+        *("Padding", "Padding waste", "Bucket coverage", "Buckets to add", "Buckets to drop"),
+        *("Steps without a CUDA graph", "Stuck for", "Stalls and crashes", "Our health: hooks that are not active"),
+    }
+
+
+@pytest.mark.parametrize("name", grafana.DASHBOARDS)
+def test_variables_list_what_was_sent_and_narrow_each_other(run, name):
+    queries = {each["name"]: each["query"] for each in grafana.DASHBOARDS[name]["templating"]["list"]}
+
+    def options(variable, **chosen):
+        text = grafana.interpolate(queries[variable], **chosen)
+        series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", text).groups()
+        return set(run.stack.api(f"label/{label}/values", **{"match[]": series}, **run.span))
+
+    assert options("service") == {"shared", "gaudi", "fleet", "restarted", "doomed"}
+    assert options("model", service="fleet") == {ODD_MODEL}
+    assert options("instance", model=ODD_MODEL) == {"far"}
+    assert options("instance", service="shared") == {"twin", run.instance}
+
+
+@pytest.mark.parametrize("name", grafana.DASHBOARDS)
+def test_annotations_mark_each_late_compile_once(run, name):
+    [annotation] = grafana.DASHBOARDS[name]["annotations"]["list"]
+    [marks] = over_time(run, grafana.interpolate(annotation["target"]["expr"], instance=run.instance))
+    assert grafana.labels_in(annotation["textFormat"]) <= marks["metric"].keys()
+    late = [each for each in run.truth["compiles"] if each["step"]]
+    assert sum(float(count) for _, count in marks["values"]) == len(late) > 0
+
+
+def test_the_lead_panel_equals_the_engines_block_tables(run):
+    held = {request: blocks for request, blocks in run.halted["held"].items() if blocks}
+    assert 1 < len(held) < len(REQUESTS)
+    assert holders(run, run.moment, instance=run.instance) == held
+    lines = [run.stack.value(grafana.query(*LEAD, ref, instance=run.instance), run.moment) for ref in "BCD"]
+    assert lines == [0, sum(held.values()), run.halted["limit"]]
+
+
+def test_the_figures_equal_the_engines(run):
+    def figure(dashboard, title, time=run.span["end"]):
+        return run.stack.value(grafana.query(dashboard, title, instance=run.instance), time)
+
+    assert figure("kv-cache", "Running", run.moment) == run.halted["running"]
+    assert figure("kv-cache", "Preemptions in range") == sum(run.truth["preemptions"].values()) > 0
+    assert figure("compiles", "Compiles after warm-up") == sum(each["step"] > 0 for each in run.truth["compiles"])
+    assert figure("serving", "Broken hooks") == 0
+
+
+def test_the_bucket_panels_equal_the_gaudi_workers_log(run):
+    def bars(title):
+        return run.stack.samples(grafana.query("compiles", title, service="gaudi"), run.span["end"])
+
+    calls = run.gaudi_truth["calls"]
+    warmed, served = ({tuple(call["shape"]) for call in calls if call["warmup"] is each} for each in (True, False))
+    coverage = {labels["llm_inference_bucket_state"]: count for labels, count in bars("Bucket coverage")}
+    assert coverage == {"used": len(warmed & served), "unused": len(warmed - served), "missed": len(served - warmed)}
+    missed_calls = sum(tuple(call["shape"]) not in warmed for call in calls)
+    assert sum(count for _, count in bars("Buckets to add")) == missed_calls > 0
+    assert [count for _, count in bars("Compiles after warm-up")] == [len(served - warmed)]
+
+
+def test_a_request_leaves_the_chart_with_the_first_export_that_lacks_it(run):
+    history = f'{USAGE}{{instance="{run.instance}", llm_inference_tier="device"}}[1h]'
+    times = {
+        each["metric"][ID]: [time for time, _ in each["values"]]
+        for each in run.stack.api("query", query=history)["result"]
+    }
+    exports = times.pop("other")
+    assert len(times) >= 4
+    for request, seen in times.items():
+        following = min(time for time in exports if time > seen[-1])
+        assert request in {labels[ID] for labels, _ in run.stack.samples(USAGE, following)}  # Prometheus repeats it
+        assert request not in holders(run, following, instance=run.instance)
+
+
+def test_two_engines_with_one_service_model_and_request_id_stay_apart(run):
+    both = run.stack.samples(grafana.query(*LEAD, service="shared"), run.moment)
+    by_instance = {labels["instance"]: blocks for labels, blocks in both if labels[ID] == run.twin_request}
+    assert by_instance == {"twin": 7, run.instance: run.halted["held"][run.twin_request]}
+
+
+def test_a_request_links_to_its_own_trace_whatever_its_id(run):
+    [link] = grafana.links(grafana.PANELS[LEAD], "A")
+    assert len(run.truth["peaks"]) == len(REQUESTS)
+    for request, peak in run.truth["peaks"].items():
+        labels = {"service_name": "shared", "instance": run.instance, ID: request}
+        [span] = spans_of(run.stack.follow(grafana.fill_link(link, labels)), "request")
+        assert (span["request.id"], span["request.device_blocks.peak"]) == (request, peak)
+
+
+def test_every_exemplar_opens_its_span_in_jaeger(run):
+    [destination] = grafana.SOURCES["prometheus"]["jsonData"]["exemplarTraceIdDestinations"]
+    targets = [target for panel in grafana.PANELS.values() for target in panel["targets"] if target["exemplar"]]
+    assert len(targets) > 5
+    for target in targets:
+        expression = grafana.interpolate(target["expr"], instance=run.instance)
+        series = run.stack.api("query_exemplars", query=expression, **run.span)
+        assert series, expression
+        for labels in (exemplar["labels"] for each in series for exemplar in each["exemplars"]):
+            [trace] = run.stack.follow(destination["url"].replace("$${__value.raw}", labels[destination["name"]]))
+            assert labels["span_id"] in {span["spanID"] for span in trace["spans"]}
+
+
+def test_a_search_by_operation_stage_and_duration_finds_the_slow_compiles(run):
+    search = {"operation": "llm_inference.compile", "tags": json.dumps({"llm_inference.stage": "serving"})}
+    found = spans_of(run.stack.traces("shared", **search, minDuration="250ms"), "compile")
+    late = {each["step"]: each["shape"] for each in run.truth["compiles"] if each["step"]}
+    assert {span["step.number"] for span in found} == late.keys()
+    for span in found:
+        assert str(tuple(late[span["step.number"]])) in span["compile.inputs"]
+    assert not run.stack.traces("shared", **search, minDuration="10m")
+
+
+def test_the_queue_on_disk_outlives_the_collector(run):
+    wait_until(lambda: run.stack.traces("restarted", tag="llm_inference.request.id:first-life"), "queued spans", 60)
+
+
+def test_a_restart_under_the_same_instance_id_loses_and_repeats_nothing(run):
+    # Both lives count to 1, so the samples alone would show no reset. The first life waited in the queue.
+    for dashboard, title in ("compiles", "Compiles after warm-up"), ("serving", "Failed requests"):
+        assert run.stack.value(grafana.query(dashboard, title, service="restarted")) == 2
+
+
+def test_the_collectors_health_check_fails_when_it_is_down(run):
+    assert not run.healthy_when_down
+
+
+def test_prometheus_takes_all_that_it_is_sent_and_watches_the_collector(run):
+    wait_until(lambda: run.stack.value('up{job="collector"}') == 1, "a scrape", 60)
+    assert not re.findall(r"level=(?:WARN|ERROR).*(?:exemplar|sample|OTLP).*", run.stack.prometheus.log)
+    # The Collector says this of a batch that it was retrying when stopped, too, though its queue keeps that one.
+    drops = re.findall("Dropping data.*", run.stack.collector.log + run.stack.gateway.log)
+    assert [line for line in drops if "interrupted due to shutdown" not in line] == []
+
+
+def test_jaeger_does_not_trace_itself(run):
+    assert "localhost:4317" not in run.stack.jaeger.log
+    assert not run.stack.traces("jaeger")
+
+
+def test_alerts_use_series_that_exist_and_the_first_late_compile_fires(run):
+    [group] = yaml.safe_load((CHECKOUT / "server-config/prometheus/alerts.yaml").read_text())["groups"]
+    for rule in group["rules"]:
+        for selector in re.findall(r"\bllm_inference_\w+(?:\{[^}]*\}|(?=\[| >))", rule["expr"]):
+            assert run.stack.api("series", **{"match[]": selector}), selector
+
+    def firing():
+        return {(each["labels"]["alertname"], each["labels"]["instance"]) for each in run.stack.api("alerts")["alerts"]}
+
+    expected = {("CompileAfterWarmup", run.instance), ("CompileAfterWarmup", "twin"), ("EngineStalled", "stuck")}
+    wait_until(lambda: expected <= firing(), "alerts", 60)
+    assert ("HookBroken", run.instance) not in firing()
+
+
+def test_the_gateway_keeps_totals_and_no_request_id_in_metrics(run):
+    assert run.stack.api(f"label/{ID}/values", **{"match[]": '{service_name="fleet"}'}) == ["other"]
+    peaks = run.stack.samples(f'max_over_time({USAGE}{{service_name="fleet"}}[1h])')
+    assert {labels["llm_inference_tier"]: blocks for labels, blocks in peaks} == {"device": 7 + 3, "host": 2}
+
+
+def test_the_gateway_keeps_every_telling_trace_whole_and_few_others(run):
+    def kept():
+        traces = run.stack.traces("fleet")
+        requests = {span["request.id"] for span in spans_of(traces, "request")}
+        return {"delayed", "swapped", "failed"} <= requests and (traces, requests)
+
+    traces, requests = wait_until(kept, "the telling requests", 60)
+    assert len(requests) < ORDINARY / 4
+    assert len(spans_of(traces, "request.queue")) == len(requests)
+    assert len(spans_of(traces, "startup")) == len(spans_of(traces, "preemption")) == 1
+    assert sorted(span["stage"] for span in spans_of(traces, "compile")) == ["serving", "warmup"]
+
+
+def test_a_crash_is_on_the_dashboard_and_raises_its_alert(run):
+    assert run.stack.value(grafana.query("serving", "Crashes"), run.span["end"]) == 1
+    fired = 'last_over_time(ALERTS{alertname="EngineCrashed"}[1h])'
+    [(labels, _)] = wait_until(lambda: run.stack.samples(fired), "the alert", 60)
+    assert labels["instance"] == "doomed"
+
+
+def test_the_gateway_keeps_a_crash_with_the_steps_before_it_and_the_one_that_stalled(run):
+    traces = run.stack.traces("doomed")
+    [crash] = spans_of(traces, "crash")
+    assert (crash["error.type"], crash["step.number"]) == ("killed", 20)
+    assert {span["step.number"] for span in spans_of(traces, "step")} >= {1, *range(12, 21)}
+
+
+def test_the_gateway_keeps_a_stall_in_a_trace_that_it_had_given_up(run):
+    assert len(spans_of(run.stack.traces("stuck"), "stall")) == 10

@@ -1,0 +1,110 @@
+"""After every call into vLLM's real scheduler, our figures equal a direct count."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from vllm.v1.request import RequestStatus
+
+from engines.vllm.cases import FULL, MAMBA, MIXED, SLIDING, Arrival, Case, cases, seeded
+from engines.vllm.comparison import check_cache, check_counters, check_traces
+from engines.vllm.reporting import attributes, reporting
+from engines.vllm.traffic import Traffic
+from otel_llm_inference.engines.vllm import tables
+
+pytestmark = pytest.mark.engine
+
+COMMON = {"chunked prefill", "n > 1", "abort", "sharing", "cached tokens", "two in flight", "reset"}
+DECODING = COMMON | {"preemption", "resumed tokens", "recomputed tokens", "drafts", "ended by length", "ended by stop"}
+OFFLOADING = DECODING | {"null blocks", "host copies", "copy under way", "host full", "store", "load"}
+# Name -> the cases, and the situations that they must reach.
+SCENARIOS = {
+    "full attention": (cases(windows=[FULL]), DECODING | {"other", "reset while running"}),
+    "windows": (cases(windows=[MIXED, SLIDING]), DECODING | {"null blocks", "reset while running"}),
+    "mamba": (cases(windows=[MAMBA]), DECODING | {"null blocks"}),
+    "pooling": (cases(pooling=[True], draft_tokens=[0]), COMMON | {"ended by stop"}),
+    "native offload": (cases(connector=["native", "native in chunks"]), OFFLOADING),
+    "simple offload": (
+        cases(connector=["simple", "simple and lazy"], windows=[FULL, MIXED], prefix_caching=[True]),
+        OFFLOADING,
+    ),
+    "unknown connector": (
+        cases(connector=["foreign", "foreign and strict"], windows=[FULL, FULL, MIXED]),
+        DECODING | {"retention", "failed load", "ended by error"},
+    ),
+}
+
+
+def play_and_check(case):
+    print(case)  # shown on a failure
+    with reporting(case.top_requests) as reporter:
+        traffic = Traffic(case)
+        for _ in traffic.play():
+            reporter.read()
+            for id, blocks in check_cache(traffic, reporter).items():
+                if blocks != traffic.lives[id].holdings[-1]:
+                    traffic.lives[id].holdings.append(blocks)
+            check_counters(traffic, reporter)
+        check_traces(traffic, reporter)
+    worker = traffic.worker
+    return traffic.reached + Counter(
+        {"store": worker.stored, "load": worker.loaded, "failed load": worker.failed_loads}
+    )
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_figures_equal_a_direct_count(scenario):
+    drawn, situations = SCENARIOS[scenario]
+    reached = Counter()
+
+    @seeded
+    @given(drawn)
+    def check(case):
+        reached.update(play_and_check(case).keys())
+
+    check()
+    print(f"Cases that reached each situation: {dict(reached)}")
+    assert situations - reached.keys() == set()
+
+
+def test_a_manager_that_we_do_not_know_is_counted_exactly_too(monkeypatch):
+    monkeypatch.setattr(tables, "_APPENDING", set())
+    arrivals = [Arrival(turn, common_tokens=12, own_tokens=1 + turn, max_tokens=26, n=2) for turn in range(4)]
+    assert {"preemption", "null blocks", "sharing"} <= play_and_check(Case(arrivals, (), MIXED, spare_blocks=0)).keys()
+
+
+def test_a_load_that_fails_and_begins_again_within_one_step():
+    """The request now finds its neighbour's prefix, though it is in no batch and the holders are as before."""
+    arrivals = [Arrival(common_tokens=12, own_tokens=7, n=3), Arrival(common_tokens=12, own_tokens=2, max_tokens=8)]
+    reached = sum((play_and_check(Case(arrivals, connector="foreign", seed=seed)) for seed in range(4)), Counter())
+    assert reached["failed load"] > 0
+
+
+def test_an_id_that_is_used_again_does_not_inherit_steps():
+    with reporting() as reporter:
+        traffic = Traffic(Case([Arrival()], token_budget=8))
+        list(traffic.play())
+        traffic.add("ahead", [5] * 20, Arrival())
+        traffic.add("0_r0", [6], Arrival())
+        traffic.schedule()
+        traffic.scheduler.finish_requests(["0_r0"], RequestStatus.FINISHED_ABORTED)
+        reporter.read()
+        assert [attributes(span).get("request.last_step") for span in reporter.spans("request")] == [1, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({}, "no KV connector is configured"),
+        ({"connector": "foreign"}, "ForeignConnector is not one that we can read"),
+        ({"connector": "simple", "prefix_caching": False}, "is off, since prefix caching is"),
+    ],
+)
+def test_without_a_host_tier_the_start_up_trace_says_why(options, reason):
+    with reporting() as reporter:
+        Traffic(Case([Arrival()], **options))
+        reporter.read()
+        found = attributes(reporter.spans("scheduler.init")[-1])
+        assert reason in found["kv_cache.host_tier.absent"]
+        assert "kv_cache.host_blocks" not in found
+        assert reporter.series("kv_cache.limit", "tier").keys() == {"device"}

@@ -1,0 +1,90 @@
+"""Our work in a decode step grows neither with the batch, unless blocks change, nor with the context."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+
+import otel_llm_inference
+from engines.vllm import schedulers
+from engines.vllm.cases import FULL, MAMBA, MIXED, Arrival, Case
+from engines.vllm.reporting import reporting
+from engines.vllm.traffic import Traffic
+
+pytestmark = pytest.mark.engine
+
+PRODUCT = str(Path(otel_llm_inference.__file__).parent)
+
+
+def traced_events(work):
+    """Our calls and lines, and the calls that we make into anybody else's Python but the hooked function's."""
+    events = 0
+
+    def trace(frame, event, _):
+        nonlocal events
+        is_ours = frame.f_code.co_filename.startswith(PRODUCT)
+        events += is_ours or frame.f_back.f_code.co_filename.startswith(PRODUCT)
+        return trace if is_ours else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return events
+
+
+def steady_step_events(batch, **options):
+    arrivals = [Arrival(common_tokens=16, own_tokens=17, max_tokens=20)] * batch
+    with reporting():
+        traffic = Traffic(Case(arrivals, block_size=16, **options))
+        calls = traffic.play()
+        while len(traffic.batch_sizes) < 6:
+            next(calls)
+        events = traced_events(lambda: (next(calls), next(calls)))
+        assert traffic.batch_sizes == [batch] * 7
+        assert traffic.host is None or traffic.worker.stored > batch
+    return events
+
+
+@pytest.mark.parametrize("connector", [None, "native", "simple"])
+@pytest.mark.parametrize(("windows", "steps_in_flight"), [(FULL, 1), (FULL, 2), (MIXED, 2)])
+def test_our_python_does_not_grow_with_the_batch(connector, windows, steps_in_flight):
+    options = {"connector": connector, "windows": windows, "steps_in_flight": steps_in_flight}
+    few, many = steady_step_events(2, **options), steady_step_events(64, **options)
+    print(f"{few} events")
+    assert few > 0
+    assert many == few
+
+
+def blocks_read(context, windows, monkeypatch):
+    """How often we look at a block in 8 decode steps of 8 staggered requests, and then to preempt one."""
+    reads, slot = [0], KVCacheBlock.block_id
+
+    def read(block):
+        reads[0] += sys._getframe(1).f_code.co_filename.startswith(PRODUCT)
+        return slot.__get__(block)
+
+    arrivals = [Arrival(own_tokens=context + offset, max_tokens=20) for offset in range(8)]
+    with reporting(), monkeypatch.context() as patch:
+        patch.setattr(schedulers._core().vllm_config.model_config, "max_model_len", 512)
+        traffic = Traffic(Case(arrivals, windows=windows, spare_blocks=2000, prefix_caching=windows == MAMBA))
+        calls = traffic.play()
+        while len(traffic.batch_sizes) < 6:
+            next(calls)
+        patch.setattr(KVCacheBlock, "block_id", property(read, slot.__set__))
+        while len(traffic.batch_sizes) < 14:
+            next(calls)
+        assert traffic.batch_sizes[-8:] == [8] * 8
+        in_steps = reads[0]
+        traffic.scheduler._preempt_request(traffic.scheduler.running.pop(), 0.0)
+        return in_steps, reads[0] - in_steps
+
+
+@pytest.mark.parametrize("windows", [FULL, MIXED, MAMBA], ids=str)
+def test_the_blocks_that_we_read_do_not_grow_with_the_context(windows, monkeypatch):
+    short, long = blocks_read(32, windows, monkeypatch), blocks_read(400, windows, monkeypatch)
+    assert short[0] >= 8 * 8 // 4  # each new block, at least
+    assert long == short

@@ -1,0 +1,104 @@
+"""What a replay takes from a dump, what it says of a bad one, and how it treats a child that dies or hangs."""
+
+import os
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from otel_llm_inference.cli import main
+from otel_llm_inference.dump.replay import allowed, plan, run
+from otel_llm_inference.dump.replay.supervisor import supervise
+from support.dump_records import traffic, write
+
+RECORDS, _ = traffic(20)
+GAP = {"type": "gap", "records": 7, "cause": "queue full"}
+UNSAFE = {
+    "trust_remote_code": True,
+    "worker_cls": "package.Worker",
+    "scheduler_cls": "package.Scheduler",
+    "logits_processors": ["package:Processor"],
+    "additional_config": {"any": 1},
+    "hf_overrides": {"auto_map": {}},
+    "speculative_config": {"model": "org/draft"},
+    "distributed_executor_backend": "package.Executor",
+    "load_format": "pt",
+    "quantization": "package.Method",
+    "revision": "refs/pr/1",
+    "attn_implementation": "org/kernel",
+    "tensor_parallel_size": 5000,
+    "max_num_seqs": "8",
+}
+
+
+def replay(*arguments):
+    return CliRunner().invoke(main, ["replay", *map(str, arguments)])
+
+
+@pytest.mark.parametrize("engine", plan.ENGINES)
+def test_only_plain_settings_come_from_a_dump_and_any_from_the_user(tmp_path, engine):
+    write(tmp_path, RECORDS, engine=engine, settings=UNSAFE | {"dtype": "float16", "seed": 1})
+    orders = run.orders(plan.make(tmp_path), None, {"seed": 2, "worker_cls": "mine.Worker"})
+    assert orders["settings"] == {"dtype": "float16", "seed": 2, "worker_cls": "mine.Worker"}
+    assert (orders["model"], orders["is_trusted"]) == ("org/model", False)
+
+
+def test_only_plain_sampling_parameters_come_from_a_dump():
+    given = {"top_k": 5, "extra_args": {"kv_transfer_params": {}}, "structured_outputs": {"_backend": "x"}}
+    assert allowed.only(allowed.SAMPLING, given) == {"top_k": 5}
+
+
+def test_a_dump_cannot_pick_a_model_that_came_with_it_or_has_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "plain", "coded":
+        (tmp_path / name).mkdir()
+    (tmp_path / "coded/modeling.py").touch()
+    (tmp_path / "link").symlink_to("plain")
+    assert allowed.model(f"{tmp_path}/plain") == f"{tmp_path}/plain"
+    for name in "plain", "./plain", f"{tmp_path}/coded", f"{tmp_path}/link", "s3://bucket/model", "", "/\0", "a" * 999:
+        with pytest.raises(plan.CannotReplay, match="--model"):
+            allowed.model(name)
+
+
+@pytest.mark.parametrize(
+    ("records", "changes", "message"),
+    [
+        (RECORDS, {"version": 2}, "is a dump of version 2, and this release reads version 1"),
+        (RECORDS, {"format": "other"}, "is not an input dump"),
+        (RECORDS, {"engine": "\x1b[2Jos"}, "a dump of \\x1b[2Jos cannot be replayed"),
+        (RECORDS[:1], {}, "has no step to replay"),
+        ([RECORDS[0] | {"prompt": None}, *RECORDS[1:]], {}, "requests with prompt_embeds cannot be replayed"),
+        (RECORDS, {}, "vllm is not installed"),
+        ([], {}, "holds no input dump"),
+    ],
+)
+def test_what_cannot_be_replayed_is_named(tmp_path, records, changes, message):
+    write(tmp_path, records, **changes)
+    result = replay(tmp_path)
+    assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+def test_the_steps_after_the_last_gap_are_chosen(tmp_path):
+    write(tmp_path, [*RECORDS, GAP, *traffic(5)[0], GAP])
+    assert (
+        "2 gaps; at the last: 7 records were dropped (queue full). Its last unbroken 5 of 25" in replay(tmp_path).output
+    )
+    printed = replay(tmp_path, "--print-steps")
+    assert (len(printed.stdout.splitlines()), printed.stderr.count("Gap: 7 records")) == (25, 2)
+
+
+@pytest.mark.parametrize(
+    ("ending", "seconds", "fate"),
+    [
+        ("os.kill(os.getpid(), 9)", 60, "was ended by signal 9 (Killed)"),
+        ("os._exit(7)", 60, "exited with status 7"),
+        ("time.sleep(600)", 0.2, "hung for 0.2 s"),
+    ],
+)
+def test_a_child_that_dies_or_hangs_in_the_dumps_last_step(tmp_path, ending, seconds, fate):
+    write(tmp_path, RECORDS[: next(at for at, each in enumerate(RECORDS) if each.get("step") == 9) + 1])
+    program = f"import os, sys, time\nos.write(int(sys.argv[1]), input().encode() + b'\\n')\n{ending}"
+    progress, lines = {"stage": "replaying", "step": 9, "steps": 9}, []
+    outcome = supervise([sys.executable, "-c", program], progress, os.environ, seconds)
+    assert run.verdict(plan.make(tmp_path).stretch, outcome, lines.append) == 3
+    assert lines[-1] == f"Failure: came back. In step 9 the engine {fate}"

@@ -1,0 +1,94 @@
+"""Calls the command in this process, and builds the small exports that a real run cannot be made to give."""
+
+import itertools
+import json
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from otel_llm_inference.cli import main
+from otel_llm_inference.schema import registry
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+# tests/support/programs/vllm_offline.py on vLLM 0.35, with paths made relative and the host renamed.
+RECORDING = SAMPLES / "recording-v1"
+ENGINE = {"engine.name": "made-up", "engine.index": 0, "gen_ai.request.model": "tiny"}
+_EPOCH = 1_800_000_000
+_ids = itertools.count(1)
+
+
+def report(*arguments):
+    return CliRunner().invoke(main, ["report", *map(str, arguments)], catch_exceptions=False)
+
+
+def data(*paths):
+    result = report("--json", *paths)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def _name(name, declared):
+    (full,) = {name, f"llm_inference.{name}"} & declared.keys()
+    return full
+
+
+def _value(value):
+    if isinstance(value, list):
+        return {"arrayValue": {"values": [_value(each) for each in value]}}
+    kind = {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}[type(value)]
+    return {kind: str(value) if kind == "intValue" else value}
+
+
+def _attributes(attributes):
+    return [{"key": _name(key, registry.ATTRIBUTES), "value": _value(value)} for key, value in attributes.items()]
+
+
+def _time(seconds):
+    return str(_EPOCH * 10**9 + round(seconds * 1e9))
+
+
+def span(name, start, end, attributes=None, parent=None):
+    return {
+        "name": _name(name, registry.SPANS),
+        "traceId": parent["traceId"] if parent else f"{next(_ids):032x}",
+        "spanId": f"{next(_ids):016x}",
+        "parentSpanId": parent["spanId"] if parent else "",
+        "startTimeUnixNano": _time(start),
+        "endTimeUnixNano": _time(end),
+        "attributes": _attributes(ENGINE | (attributes or {})),
+    }
+
+
+def point(name, value, attributes=None, time=1, count=0, delta=False):
+    declared = registry.METRICS[_name(name, registry.METRICS)]
+    kind = declared.kind if declared.kind in ("gauge", "histogram") else "sum"
+    figures = {"sum": value, "count": str(count)} if kind == "histogram" else {"asDouble": value}
+    times = {"startTimeUnixNano": _time(time - 1 if delta else 0), "timeUnixNano": _time(time)}
+    one = {"attributes": _attributes(ENGINE | (attributes or {})), **times, **figures}
+    return {"name": declared.name, kind: {"aggregationTemporality": 1 if delta else 2, "dataPoints": [one]}}
+
+
+def write(folder, *items):
+    """Each span or point is an export of its own."""
+    path = folder / "made-up.jsonl"
+    with open(path, "w") as file:
+        for item in items:
+            kind = "Spans" if "spanId" in item else "Metrics"
+            scoped = {"scope": {"name": registry.SCOPE}, kind.lower(): [item]}
+            print(json.dumps({f"resource{kind}": [{f"scope{kind}": [scoped]}]}), file=file)
+    return path
+
+
+def request(id, start, end, blocks, attributes=None):
+    held = {
+        "request.id": id,
+        "request.device_blocks.peak": blocks,
+        "request.block_seconds": float(blocks * (end - start)),
+        "request.timeline.seconds": [0.0],
+        "request.timeline.device_blocks": [blocks],
+    }
+    return span("request", start, end, held | (attributes or {}))

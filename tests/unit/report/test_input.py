@@ -1,0 +1,144 @@
+"""The forms that a file may take, and what is said about one that cannot be read."""
+
+import codecs
+import gzip
+import json
+import random
+import shutil
+
+import pytest
+
+from otel_llm_inference.report import documents, otlp
+from unit.report.reporting import RECORDING, data, report
+
+LINES = [line for file in sorted(RECORDING.iterdir()) for line in file.read_bytes().splitlines()]
+WHOLE = b"\n".join(LINES) + b"\n"
+FOREIGN = b'{"resourceSpans":[{"scopeSpans":[{"scope":{"name":"shop"},"spans":[{"name":"llm_inference.crash"}]}]}]}'
+FORMS = {
+    "gzip": gzip.compress(WHOLE),
+    "gzip in parts": b"".join(gzip.compress(line + b"\n") for line in LINES),
+    "byte-order marks": b"\n".join(codecs.BOM_UTF8 + line for line in LINES),
+    "utf-16": WHOLE.decode().encode("utf-16"),
+    "crlf and blank lines": b"\r\n" + b"\r\n \r\n".join(LINES),
+    "pretty": "\n".join(json.dumps(json.loads(line), indent=2) for line in LINES).encode(),
+    "array": b"[" + b",\n".join(LINES) + b"]",
+    "reversed": b"\n".join(reversed(LINES)),
+    "twice": WHOLE * 2,
+    "other services": FOREIGN + b'\n{}\n{"resourceLogs":[]}\n' + WHOLE,
+}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return data(RECORDING)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "in.json"
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_report(file, form, expected, monkeypatch):
+    monkeypatch.setattr(documents, "_CHUNK", 4099)
+    file.write_bytes(FORMS[form])
+    assert data(file) == expected
+
+
+def test_several_files(expected):
+    assert data(*RECORDING.iterdir(), RECORDING) == expected
+
+
+def test_a_line_may_be_torn_or_a_chunk_end_anywhere(file, monkeypatch):
+    line = '{"resourceLogs":[{"a":[true,null,-1.5e+3,"é\\u00e9\\"\\ud83d\\ude00"]}]}'.encode()
+    for cut in range(1, len(line)):
+        monkeypatch.setattr(documents, "_CHUNK", cut)
+        monkeypatch.setattr(documents, "_LONGEST_READ", 1)
+        for ending in b"", b"\r\n":
+            file.write_bytes(line + b"\n" + line[:cut] + ending)
+            reader = documents.Documents(otlp.from_line)
+            assert list(reader.of(file)) == [(1, json.loads(line))]
+            assert reader.warnings == [f"{file}, line 2: the last line is cut short, and was skipped."]
+
+
+def test_a_gzip_file_that_is_still_being_written(file, expected):
+    file.write_bytes(gzip.compress(WHOLE + LINES[0])[:-40])
+    result = report("--json", file)
+    assert json.loads(result.stdout)["requests"] == expected["requests"]
+    assert f"line {len(LINES) + 1}: the last line is cut short" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"{}\n\nINFO started\n", ", line 3: this is not JSON. It starts with 'INFO started'"),
+        (b'{}\n{"resourceSpans":[{"a\n{}\n', ", line 2: the JSON on this line is cut short, and it is not the last"),
+        (b'{"resourceSpans":[\n{}\n', ", line 1: the JSON that starts here is never closed"),
+        (b'{\n "a": 1,\n "b" 2,\n "c": 3\n}', ", line 3: invalid JSON in column 6: Expecting ':'"),
+        (b'{}\n{"a": 1,}', ", line 2: invalid JSON in column"),
+        (b'{}\n{"data": []}', ", line 2: this is JSON, but not an OTLP export: it has data"),
+        (b"[5]", ", line 1: this is JSON, but not an object"),
+        (
+            b'{"resourceSpans": 5}',
+            ", line 1: this is not valid OTLP/JSON. Expected `array`, got `int` - at `$.resourceSpans`",
+        ),
+        (b'{}\n{"a": "caf\xe9"}\n', ", line 2: byte 0xe9 is not UTF-8"),
+        (b"[" * 100_000, ", line 1: the JSON is too deep"),
+        (b"\0\0\1\2\n\3", ": this is not text"),
+        (b"\x28\xb5\x2f\xfd....", ": this is compressed with zstd"),
+        (b"\x1f\x8b" + bytes(30), ": the gzip data is damaged"),
+        (b"", ": there is no span or metric from an engine"),
+        (FOREIGN, ": there is no span or metric from an engine"),
+        (
+            WHOLE.replace(b'version","value":{"intValue":"1"', b'version","value":{"intValue":"2"'),
+            ", line 1: this was recorded with schema version 2, and this release reads up to 1. Upgrade",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_names_the_file_the_line_and_the_cause(file, content, message):
+    file.write_bytes(content)
+    result = report("--fail-on", "leak", file)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert f"Error: {file}{message}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [("MOST_IN_ALL", "Give fewer files"), ("MOST_IN_DOCUMENT", "line 1: one")]
+)
+def test_the_limits_count_unzipped_text(file, monkeypatch, limit, message):
+    monkeypatch.setattr(documents, limit, 1 << 20)
+    file.write_bytes(gzip.compress(b"[" + b" " * (3 << 20) + b"]"))
+    assert message in report(file).stderr
+
+
+def test_paths_that_are_no_recording(tmp_path):
+    shutil.copytree(RECORDING, tmp_path / "one")
+    assert "No such file" in report(tmp_path / "absent").stderr
+    assert f"Name one recording, such as {tmp_path / 'one'}." in report(tmp_path).stderr
+
+
+def test_segments_lost_to_the_cap_are_mentioned(tmp_path):
+    folder = shutil.copytree(RECORDING, tmp_path / "one")
+    (folder / "traces-000004.jsonl").write_text("{}\n")
+    assert "2 of 4 traces files are missing" in report(folder).stderr
+
+
+def test_attributes_of_any_type_and_size_still_give_a_report(file):
+    chance = random.Random(7)
+    odd = [{}, {"stringValue": ""}, {"boolValue": True}, {"doubleValue": "NaN"}, {"doubleValue": -1e17}]
+    odd += [{"intValue": number} for number in (0, -5, 2**63 - 1)]
+    odd += [{"arrayValue": {"values": [each, each]}} for each in odd]
+
+    def damage(node):
+        return (
+            node | {"value": chance.choice(odd)}
+            if "key" in node and "schema" not in node["key"] and chance.random() < 0.1
+            else node
+        )
+
+    for _ in range(20):
+        file.write_text("\n".join(json.dumps(json.loads(line, object_hook=damage)) for line in LINES))
+        result = report("--json", "--html", file.with_suffix(".html"), file)
+        assert result.exit_code == 0
+        assert len(json.loads(result.stdout, parse_constant=pytest.fail)["requests"]) == 6

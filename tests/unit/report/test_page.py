@@ -1,0 +1,134 @@
+"""The page, in headless Chromium."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from unit.report.reporting import RECORDING, report, request, span, write
+
+pytestmark = pytest.mark.engine
+MARKUP = "</script><img src=x onerror=alert(1)>\"'<!--"
+PAINTED = """(canvas) => {
+  const pixels = new Uint32Array(canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer);
+  return pixels.filter((pixel) => pixel >>> 24 === 255).length / pixels.length;
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if program is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("There is no chromium on PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    @contextmanager
+    def open_page(source, **options):
+        path, troubles, fetched = tmp_path / "page.html", [], []
+        assert report("--html", path, source).exit_code == 0
+        with browser.new_context(offline=True, **options) as context:
+            page = context.new_page()
+            for event in "pageerror", "console", "dialog":
+                page.on(event, lambda what: troubles.append(str(what)))
+            page.on("request", lambda sent: fetched.append(sent.url))
+            page.goto(path.as_uri())
+            yield page
+        assert (troubles, fetched) == ([], [path.as_uri()])
+
+    return open_page
+
+
+def brightness(page):
+    return int(page.evaluate("getComputedStyle(document.body).backgroundColor").removeprefix("rgb(").split(",")[0])
+
+
+def hover(page, chart, share):
+    area = page.locator(".u-over").nth(chart)
+    area.hover(position={"x": area.bounding_box()["width"] * share, "y": 40})
+    return page.inner_text("#tooltip")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_it_draws_in_both_schemes_and_can_switch(opened, scheme):
+    with opened(RECORDING, color_scheme=scheme) as page:
+        assert (brightness(page) > 128) == (scheme == "light")
+        page.click("#theme")
+        assert (brightness(page) > 128) == (scheme == "dark")
+        gpu, cpu, steps = (canvas.evaluate(PAINTED) for canvas in page.locator("canvas").all())
+        assert gpu > 0.3
+        assert cpu > 0.3
+        assert steps > 0
+
+
+def test_it_has_every_part(opened):
+    with opened(RECORDING) as page:
+        assert "batch sizes 5 and 6 were not warmed" in page.inner_text(".finding h3")
+        assert page.locator(".startup .track i.compile").count() == 3
+        assert page.locator("#compiles details").count() == 5
+        compile = page.inner_text("#compiles details[open]")
+        for part in "(6, 8) float32", "size mismatch at index 0", "in RigWorker.execute_model":
+            assert part in compile
+        # In the first step, six prompts of 40 to 65 tokens hold blocks of 32.
+        tooltip = hover(page, 0, 0.06)
+        assert "13 GPU blocks" in tooltip
+        assert "5-821c149a: 3" in tooltip
+        assert "Late compile, 367 ms" in tooltip
+        assert "Step 1 " in hover(page, 2, 0.01)
+
+
+def test_zoom_moves_every_chart_and_resets(opened):
+    with opened(RECORDING) as page:
+        area, ranges = page.locator(".u-over").first, "plots.map((plot) => plot.scales.x.max - plot.scales.x.min)"
+        whole = page.evaluate(ranges)
+        area.drag_to(area, source_position={"x": 100, "y": 40}, target_position={"x": 300, "y": 40})
+        page.wait_for_function(f"() => {ranges}.every((range) => range < {whole[0] / 2})")
+        area.dblclick()
+        page.wait_for_function(f"() => {ranges}.every((range) => range === {whole[0]})")
+
+
+def test_the_table_sorts_by_value(opened):
+    with opened(RECORDING) as page:
+        ids = page.locator("#requests td:first-child")
+        page.get_by_role("button", name="Paused").click()
+        assert [id[0] for id in ids.all_inner_texts()[:4]] == ["5", "4", "3", "2"]  # 1.4 s is above 785 ms
+        page.get_by_role("button", name="Paused").click()
+        assert ids.last.inner_text()[0] == "5"
+
+
+def test_it_fits_a_phone(opened):
+    with opened(RECORDING, viewport={"width": 390, "height": 800}) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_outsiders_text_stays_text(opened, tmp_path):
+    named = {"gen_ai.request.model": MARKUP, "request.id": MARKUP, "request.ids": [MARKUP]}
+    late = named | {"stage": "serving", "code.function.name": MARKUP, "code.stacktrace": MARKUP}
+    source = write(
+        tmp_path, request(MARKUP, 0, 2, 5, named), span("preemption", 1, 1, named), span("compile", 0, 1, late)
+    )
+    with opened(source) as page:
+        assert f"{MARKUP} preempted" in hover(page, 0, 0.5)
+        assert MARKUP in page.title()
+        assert page.inner_text("#requests td") == page.inner_text("#compiles pre.stack") == MARKUP
+        assert page.locator("img").count() == 0
+
+
+def test_many_requests_are_summarised_and_it_says_how(opened, tmp_path):
+    requests = [request(f"r{at}", at, at + 10, 2) for at in range(2000)] + [request("largest", 5000, 5001, 99)]
+    with opened(write(tmp_path, *requests)) as page:
+        assert "the rest are summed in grey" in page.inner_text("#timeline")
+        assert "of 2,001 requests: the top 50 of every column" in page.inner_text("#requests")
+        assert page.inner_text("#requests td") == "largest"
+        assert ": 20 GPU blocks" in hover(page, 0, 0.2)
+
+
+def test_a_stalled_threads_innermost_frame_is_in_view(opened, tmp_path):
+    stack = "Process 5 (rank 0)\n Thread 0" + '\n  File "worker.py", line 1 in step' * 14
+    with opened(write(tmp_path, span("stall", 0, 30, {"code.stacktrace": stack}))) as page:
+        assert page.locator(".finding .stack").evaluate("(box) => box.scrollHeight <= box.clientHeight")

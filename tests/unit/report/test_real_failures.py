@@ -1,0 +1,70 @@
+"""Findings from an engine that really hangs, leaks or fails to start, recorded by `run`."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from e2e.recording.running import TIMEOUT, finish, run, start
+from otel_llm_inference.report import recorded
+from otel_llm_inference.report.errors import CannotReport
+from otel_llm_inference.report.page import charts
+from otel_llm_inference.schema import metric
+from support.launching import PROGRAMS
+from unit.report.reporting import data
+
+pytestmark = pytest.mark.engine
+TOY = ["--out", "out", "--", sys.executable, str(PROGRAMS / "toy_engine.py")]
+QUICK = {"OTEL_LLM_INFERENCE_STALL_SECONDS": "1", "OTEL_METRIC_EXPORT_INTERVAL": "200"}
+HANGS = """
+import os, threading
+def hang():
+    Path("pid").write_text(str(os.getpid()))
+    time.sleep(100)
+stepper = threading.Thread(target=serve, kwargs={"in_step": at(3, hang)})
+stepper.start()
+stepper.join()
+"""
+
+
+def age_of_stall(folder):
+    try:
+        return recorded.read([folder]).totals.sum(metric.STALL_AGE)
+    except CannotReport:
+        return 0
+
+
+def test_an_engine_that_hangs_and_is_killed(tmp_path):
+    with start(tmp_path, *TOY, HANGS, env=QUICK) as process:
+        deadline = time.monotonic() + TIMEOUT
+        while (age := age_of_stall(tmp_path / "out")) < 3:
+            assert time.monotonic() < deadline
+            time.sleep(0.3)
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+        finish(process)
+    crash, stall, unfinished = data(tmp_path / "out")["findings"]
+    assert stall["seconds"] >= age - 1e-6
+    assert stall["evidence"][0] == "It was in hang (<string>:5)."
+    assert "after a stall" in crash["summary"]
+    assert crash["advice"].startswith("Start with the stall")
+    assert unfinished["advice"] == "Start with the crash above."
+    (mark,) = charts.build(recorded.read([tmp_path / "out"]))["marks"]
+    assert mark["end"] - mark["start"] == pytest.approx(stall["seconds"], abs=1e-5)
+
+
+def test_an_engine_that_leaks(tmp_path):
+    never_frees = "for ledger in engine._open()._ledgers.values(): type(ledger).release = lambda *_: None"
+    run(tmp_path, *TOY, f"{never_frees}\nserve()\ntime.sleep(7)", env=QUICK)
+    (leak,) = data(tmp_path / "out")["findings"]
+    assert leak["summary"] == "3 finished requests kept 18 GPU blocks and never released them."
+    (leak,) = data(tmp_path / "out/metrics-000001.jsonl")["findings"]
+    assert leak["name"] == "leak"
+
+
+def test_an_engine_that_fails_to_start(tmp_path):
+    run(tmp_path, *TOY, "with engine.warmup(): raise MemoryError('no room')")
+    (failed,) = data(tmp_path / "out")["findings"]
+    assert failed["summary"].endswith("it raised MemoryError.")
+    assert failed["evidence"] == ["no room", "It was in: warm-up."]

@@ -1,0 +1,114 @@
+"""A real recording of the first format opens whole. The expected figures are the rig worker's own count."""
+
+import csv
+import io
+import json
+import shutil
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from otel_llm_inference.cli import main
+from unit.report.reporting import RECORDING, SAMPLES, data, report, words
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return data(RECORDING)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(RECORDING, tmp_path / "recording")
+
+
+def test_it_opens_whole(sample):
+    assert sample["warnings"] == []
+    assert sample["totals"] == {"requests": 6, "steps": 608, "preemptions": 4}
+    requests = sorted(sample["requests"], key=lambda each: each["id"])
+    assert [each["device_blocks_peak"] for each in requests] == [12, 12, 13, 13, 13, 13]
+    assert [each["preemptions"] for each in requests] == [0, 0, 1, 1, 1, 1]
+    assert [each["preempted_seconds"] > 0 for each in requests] == [False, False, True, True, True, True]
+    assert all(each["queued_seconds"] > 0 and each["host_blocks_peak"] > 0 for each in requests)
+    shapes = [(each["inputs"], each["step"]) for each in sample["compiles"]]
+    assert shapes == [
+        ([f"({size}, 8) float32"], step) for size, step in [(1, None), (2, None), (4, None), (6, 1), (5, 113)]
+    ]
+    (engine,), (startup,) = sample["engines"], sample["startups"]
+    assert (engine["name"], engine["device_blocks"], engine["block_size"]) == ("vllm", 34, 32)
+    assert sum(startup["seconds_by_work"].values()) == pytest.approx(startup["seconds"])
+
+
+def test_findings_are_specific_and_worst_first(sample):
+    late, preemption, holder = sample["findings"]
+    assert late["summary"] == (
+        "2 compiles after warm-up stalled 6 requests for 733 ms: batch sizes 5 and 6 were not warmed "
+        "(warmed: 1, 2, 4); the second came in the same step as a preemption."
+    )
+    assert late["advice"].startswith("Add batch sizes 5 and 6 to warm-up")
+    assert preemption["summary"].startswith("4 preemptions paused 4 of 6 requests for up to 1.4 s, and 578 tokens")
+    assert "peaked at 13 GPU blocks (38% of the pool)" in holder["summary"]
+
+
+def assert_still_holds(old, new):
+    if isinstance(old, dict):
+        for field in old.keys() - {"summary", "evidence", "advice"}:
+            assert_still_holds(old[field], new[field])
+    elif isinstance(old, list):
+        for pair in zip(old, new, strict=True):
+            assert_still_holds(*pair)
+    else:
+        assert new == old
+
+
+def test_the_json_of_version_1_only_gains_fields(sample):
+    assert_still_holds(json.loads((SAMPLES / "report-v1.json").read_text()), sample)
+
+
+def test_the_csv_of_version_1_only_gains_columns_at_the_end():
+    old = list(csv.reader((SAMPLES / "requests-v1.csv").read_text().splitlines()))
+    new = csv.reader(io.StringIO(report("--csv", RECORDING).stdout))
+    assert [row[: len(old[0])] for row in new] == old
+
+
+def test_the_terminal_leads_with_findings_and_ends_with_the_page(folder):
+    text = words(report(folder).stdout)
+    assert text.startswith("2 problems in 6 requests and 608 steps. WARNING 2 compiles after warm-up")
+    assert "5-821c149a 13 2 10.6 1 3.5 ms 1.4 s 367 ms 3.0 s" in text
+    assert text.endswith(f"Page {folder / 'report.html'}")
+    assert stat.S_IMODE((folder / "report.html").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(
+    ("names", "code"),
+    [("late-compile", 1), ("leak, preemption", 1), ("any", 1), ("leak,stall", 0), ("late_compile", 2)],
+)
+def test_fail_on(names, code):
+    assert report("--json", "--fail-on", names, RECORDING).exit_code == code
+
+
+def test_only_an_earlier_page_is_replaced(folder):
+    assert report(folder).stderr == report(folder).stderr == ""
+    (folder / "report.html").write_text("my notes")
+    by_default, on_request = report(folder), report("--html", folder / "report.html", folder)
+    assert (by_default.exit_code, on_request.exit_code) == (0, 2)
+    assert "is not a page of ours" in by_default.stderr
+    assert (folder / "report.html").read_text() == "my notes"
+
+
+def test_saved_json_does_not_spoil_the_folder(folder, sample):
+    (folder / "report.json").write_text(json.dumps(sample))
+    assert data(folder) == sample
+
+
+@pytest.mark.parametrize("command", main.commands)
+def test_every_help_has_an_example(command):
+    assert f"otel-llm-inference {command}" in main.commands[command].help.partition("Example")[2]
+
+
+def test_the_commands_libraries_stay_out_of_the_engine_and_out_of_help():
+    code = "import sys, otel_llm_inference.cli, otel_llm_inference.instrumentor\n"
+    code += "print({'rich', 'jinja2', 'msgspec'} & {*sys.modules})"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -1,0 +1,189 @@
+import asyncio
+import copy
+import importlib
+import inspect
+import pickle
+import sys
+
+import pytest
+import wrapt
+
+from otel_llm_inference.capture.patching import guard, patcher
+from otel_llm_inference.capture.patching.hook import Call, Hook
+from otel_llm_inference.capture.patching.hot import ById, Hot
+
+SOURCE = """
+calls = []
+class Engine:
+    def step(self, batch, *, fail=None):
+        calls.append(batch)
+        if fail:
+            raise fail
+        return batch
+    async def step_later(self, batch, fail=None):
+        return self.step(batch, fail=fail)
+class Plugin(Engine):
+    pass
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    (tmp_path / "toy.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda: importlib.import_module("toy")
+    patcher.remove_all()
+    sys.modules.pop("toy", None)
+
+
+def in_halves(reader):
+    """The same reader as a `Hot` one."""
+
+    def before(instance, first):
+        call = Call(instance, (first,), {}, {"batch": 0})
+        rest = reader(call)
+        return (call, rest, next(rest)) if inspect.isgenerator(rest) else None
+
+    def after(state, instance, first, result, error):
+        call, rest, _ = state
+        call.result, call.error = result, error
+        next(rest, None)
+
+    return Hot(before, after)
+
+
+@pytest.fixture(params=[False, True], ids=["wrapt", "hot"])
+def hook(request):
+    def apply(reader, target="toy:Engine.step", name="toy", **options):
+        patcher.apply_on_import([Hook(name, target, in_halves(reader) if request.param else reader, **options)])
+
+    return apply
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_a_reader_sees_arguments_and_results_until_it_is_removed(load, hook, imported_first):
+    seen = []
+
+    def reader(call):
+        yield
+        seen.append((call["batch"], call.result))
+
+    if imported_first:
+        load()
+    hook(reader, needs=("batch",))
+    engine = load().Engine()
+    assert (engine.step(1), engine.step(batch=2)) == (1, 2)
+    patcher.remove_all()
+    engine.step(3)
+    assert seen == [(1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize("error", [ValueError(), KeyboardInterrupt()])
+def test_the_engines_exception_passes_unchanged(load, hook, error):
+    def reader(call):
+        yield
+        raise RuntimeError("ours")
+
+    hook(reader)
+    with pytest.raises(type(error)) as caught:
+        load().Engine().step(1, fail=error)
+    assert caught.value is error
+
+
+def test_a_failing_hook_warns_once_and_stops_alone(load, hook, caplog):
+    attempts, others = [], []
+    hook(lambda call: attempts.append(1) or 1 / 0)
+    hook(others.append, name="other")
+    assert [load().Engine().step(at) for at in range(9)] == load().calls == list(range(9))
+    assert (len(attempts), len(others)) == (guard.FAILURES_BEFORE_STOPPING, 9)
+    assert guard.states() == {"toy": "stopped", "other": "active"}
+    assert len(caplog.records) == 1
+
+
+def test_an_exit_raised_inside_a_reader_is_not_swallowed(load, hook):
+    hook(lambda call: sys.exit(3))
+    with pytest.raises(SystemExit):
+        load().Engine().step(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"target": "toy:Engine.gone"}, "no function Engine.gone"), ({"needs": ("size",)}, "no parameter size")],
+)
+def test_a_moved_target_is_named_and_fails_no_import(load, hook, caplog, options, cause):
+    hook(print, **options)
+    assert load().Engine().step(1) == 1
+    assert guard.states() == {"toy": "missing"}
+    assert cause in caplog.text
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_hooked_methods_can_be_copied_and_pickled(load, hook, duplicate):
+    seen = []
+    hook(lambda call: seen.append(call.instance))
+    engine = load().Engine()
+    engine.kept = engine.step
+    twin = duplicate(engine)
+    assert twin.kept("batch") == "batch"
+    assert duplicate(load().Engine.step)(engine, "batch") == "batch"
+    assert seen == [twin, engine]
+
+
+def test_someone_elses_wrapper_under_ours_still_gets_the_instance(load, hook):
+    theirs, ours = [], []
+
+    def wrapper(wrapped, instance, args, kwargs):
+        theirs.append((instance, args))
+        return wrapped(*args, **kwargs)
+
+    engine = load().Engine()
+    wrapt.wrap_function_wrapper("toy", "Engine.step", wrapper)
+    hook(lambda call: ours.append((call.instance, (call.first,))))
+    assert engine.step(1) == 1
+    assert theirs == ours == [(engine, (1,))]
+
+
+def test_what_is_kept_about_an_object_goes_with_it(load):
+    kept, engine = ById(), load().Engine()
+    kept.attach(engine, "state")
+    assert kept == {id(engine): "state"}
+    del engine
+    assert kept == {}
+
+
+def test_an_awaited_hook_sees_the_outcome_and_stops_if_it_keeps_failing(load, hook):
+    seen, error = [], ValueError()
+
+    def reader(call):
+        yield
+        seen.append((call.result, call.error))
+        raise RuntimeError("ours")
+
+    hook(reader, "toy:Engine.step_later", awaited=True)
+    engine = load().Engine()
+    with pytest.raises(type(error)) as caught:
+        asyncio.run(engine.step_later(0, error))
+    assert caught.value is error
+    assert [asyncio.run(engine.step_later(batch)) for batch in (1, 2, 3)] == [1, 2, 3]
+    assert seen == [(None, error), (1, None), (2, None)]
+    assert guard.states()["toy"] == "stopped"
+
+
+def test_a_hook_on_an_inherited_method_pickles_and_leaves_no_trace(load, hook):
+    seen, plugin = [], load().Plugin
+    hook(lambda call: seen.append(call.first), "toy:Plugin.step")
+    load().Engine().step("base")
+    assert pickle.loads(pickle.dumps(plugin.step))(plugin(), "own") == "own"
+    assert list(inspect.signature(plugin().step).parameters) == ["batch", "fail"]
+    patcher.remove_all()
+    assert seen == ["own"]
+    assert "step" not in vars(plugin)
+
+
+def test_a_hook_that_someone_has_wrapped_can_be_removed_and_applied_again(load, hook):
+    seen, engine = [], load().Engine
+    hook(lambda call: seen.append("first"))
+    wrapt.wrap_function_wrapper(engine, "step", lambda wrapped, _, args, kwargs: wrapped(*args) + 1)
+    patcher.remove_all()
+    hook(lambda call: seen.append("second"))
+    assert (engine().step(1), seen) == (2, ["second"])
