@@ -1,20 +1,18 @@
 """Runs the folders named for an environment, whose tests import an engine, in that engine's environment."""
 
 import os
-import subprocess
+from pathlib import Path
 
 import pytest
 
-from support.launching import CHECKOUT, QUIET, programs_of
+from engines import relay
+from support.launching import QUIET, programs_of
 
 pytestmark = pytest.mark.engine
 
 
-@pytest.mark.parametrize("folder", sorted((CHECKOUT / "tests/engines").glob("[a-z]*/")), ids=lambda folder: folder.name)
-def test_folder(folder, tmp_path):
-    python = programs_of(folder.name) / "python"
-    variables = {key: value for key, value in os.environ.items() if not key.startswith(("PYTEST_", "OTEL_"))}
-    command = [python, "-m", "pytest", "-q", "--basetemp", tmp_path, "-p", "no:cacheprovider", folder]
-    result = subprocess.run(command, cwd=CHECKOUT, env=variables | QUIET, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-5000:]
-    assert "skipped" not in result.stdout.splitlines()[-1]
+@pytest.mark.parametrize("run", relay.runs(Path(__file__).parents[2]), ids=lambda run: run.id)
+def test_process(run, request, tmp_path):
+    """Passes if the process ran to its end. Each test in it is then reported under its own name."""
+    variables = {key: value for key, value in os.environ.items() if not key.startswith(("PYTEST_", "OTEL_", "_OTEL_"))}
+    relay.execute(request.node, run, programs_of(run.environment) / "python", variables | QUIET, tmp_path)
