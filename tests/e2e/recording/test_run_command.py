@@ -11,6 +11,7 @@ import pytest
 from e2e.recording.running import finish, run, shell, start
 from otel_llm_inference.capture.launch import FOLDER_VARIABLE
 from otel_llm_inference.capture.startup import IDS_VARIABLE
+from unit.report.reporting import figures, missing, section
 
 WAIT = "echo ready; while :; do sleep 0.05; done"
 
@@ -19,8 +20,7 @@ def test_arguments_and_exit_code_pass_and_silence_is_explained(tmp_path):
     arguments = ["--", "--exporter", "--out", "two words", "--help"]
     result = run(tmp_path, *shell('printf "%s\\n" "$@"; exit 7'), "sh", *arguments)
     assert (result.returncode, result.stdout.splitlines()) == (7, arguments)
-    assert "no telemetry arrived" in result.stderr
-    assert "has otel-llm-inference installed" in result.stderr
+    assert not missing(section(result.stderr, "No data"), "PYTHONPATH", "OTEL_*", "otel-llm-inference doctor")
     assert not any((tmp_path / "recordings").iterdir())
 
 
@@ -79,7 +79,7 @@ def test_a_signal_is_passed_on(tmp_path, number):
         process.send_signal(number)
         result = finish(process)
     assert result.returncode == 128 + number
-    assert f"exited with code {128 + number}" in result.stderr
+    assert str(128 + number) in figures(result.stderr)
 
 
 def test_in_the_foreground_interrupts_are_left_to_the_terminal(tmp_path):
@@ -115,7 +115,7 @@ def test_a_reporter_that_never_finishes_is_given_up_on(tmp_path):
     with start(tmp_path, *shell('mkdir "$OTEL_LLM_INFERENCE_JOURNAL_DIR/launch"')) as process:
         result = finish(process)
     assert result.returncode == 0
-    assert "the reporter had not finished" in result.stderr
+    assert str(tmp_path) in section(result.stderr, "Cut short")
 
 
 def test_help_has_an_example(tmp_path):

@@ -2,7 +2,6 @@
 
 import gzip
 import http.client
-import re
 import resource
 import stat
 import subprocess
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from e2e.recording.running import TIMEOUT, finish, run, shell, spans, start
+from unit.report.reporting import figures, missing, section
 
 SDK_PROGRAM = """
 from opentelemetry import trace
@@ -56,8 +56,8 @@ def test_the_sdks_spans_are_recorded_as_otlp_json(tmp_path):
     assert inner["startTimeUnixNano"].isdecimal()
     assert stat.S_IMODE(recording.stat().st_mode) == 0o700
     assert {stat.S_IMODE(path.stat().st_mode) for path in recording.iterdir()} == {0o600}
-    assert "none from an engine" in result.stderr
-    assert f"recordings/{recording.name}" in result.stderr
+    assert not missing(section(result.stderr, "No data"), "otel-llm-inference doctor")
+    assert f"recordings/{recording.name}" in section(result.stderr, "Recording")
 
 
 def test_bad_exports_are_refused_and_counted(tmp_path):
@@ -70,7 +70,7 @@ def test_bad_exports_are_refused_and_counted(tmp_path):
         assert post(zlib.compress(export_of("deflated")), encoding="deflate") == 200
         result = finish(process)
     assert [span["name"] for span in spans(tmp_path / "out")] == ["deflated"]
-    assert "2 exports damaged" in result.stderr
+    assert [figures(line) for line in result.stderr.splitlines() if "damaged" in line] == [["2"]]
     assert "Traceback" not in result.stderr
 
 
@@ -83,7 +83,7 @@ def test_the_cap_keeps_the_first_and_the_newest(tmp_path):
     kept = [int(span["name"]) for span in spans(tmp_path / "out")]
     assert kept == [0, 1, *range(102 - len(kept), 100)]
     assert 0.8 * 2**20 < sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) <= 2**20
-    assert re.search(rf"{101 - len(kept)} exports \(.*\) left out", result.stderr)
+    assert not missing(section(result.stderr, "Recording"), str(101 - len(kept)), "--max-megabytes 1")
 
 
 def test_a_failed_write_leaves_whole_lines_and_is_reported(tmp_path):
@@ -95,7 +95,7 @@ def test_a_failed_write_leaves_whole_lines_and_is_reported(tmp_path):
             post(export_of(name, padding))
         result = finish(process)
     assert [span["name"] for span in spans(tmp_path / "out")] == ["before", "after"]
-    assert "1 export could not be written: File too large" in result.stderr
+    assert not missing(section(result.stderr, "Recording"), "1", "File too large")
 
 
 def test_an_earlier_recording_is_never_overwritten(tmp_path):

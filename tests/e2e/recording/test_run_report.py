@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from e2e.recording.running import exports, run, spans
-from otel_llm_inference.schema import registry, span
-from unit.report.reporting import data, report, words
+from otel_llm_inference.schema import attr, registry, span
+from unit.report.reporting import data, figures, missing, report, section, shown
 
 ENGINE = ["--", sys.executable, str(Path(__file__).with_name("scripted_engine.py"))]
 
@@ -29,22 +29,43 @@ def test_stdout_is_the_commands_own(result):
 
 
 @pytest.mark.parametrize(
-    "expected",
+    ("heading", "facts"),
     [
-        r"Engine scripted 1\.2, tiny",
-        r"KV cache 64 GPU blocks of 16 tokens, 2\.0 MiB a rank 2 x \(64, 16\) int8 Compiles",
-        r"Compiles 1 in warm-up \(.*\), 1 after warm-up",
-        r"1 compile after warm-up stalled 7 requests .* Step 2: .* on \(7, 1\) int64",
-        r"Steps 2 steps, mean batch 7\.0",
-        r"70 prefill, 7 decode",
-        r"1 preemption paused 1 of 7 requests",
-        r"Requests 7 requests; tokens: 70 input, 14 output",
-        r"1 hook did not work.* scripted\.capture \(missing\)",
-        r"Recording out \(.*\) Page out/report\.html$",
+        ("Engine", ["scripted", "1.2", "tiny"]),
+        ("KV cache", ["64", "16", "2.0 MiB", "2 x (64, 16) int8"]),
+        ("Steps", ["2", "7.0", "70 prefill", "7 decode"]),
+        ("Requests", ["7", "70 input", "14 output"]),
+        ("Recording", ["out"]),
     ],
 )
-def test_report_says(result, expected):
-    assert re.search(expected, words(result.stderr)), result.stderr
+def test_the_overview_gives(result, heading, facts):
+    assert not missing(section(result.stderr, heading), *facts)
+
+
+def test_the_ranks_share_a_layout_and_the_page_comes_last(result):
+    assert section(result.stderr, "KV cache").count("int8") == 1
+    assert section(result.stderr, "Page") == result.stderr.split()[-1] == "out/report.html"
+
+
+def test_a_compile_is_counted_in_each_stage(result, folder):
+    assert [each["stage"] for each in data(folder / "out")["compiles"]] == ["warmup", "serving"]
+    assert [each for each in figures(section(result.stderr, "Compiles")) if each.isdigit()] == ["1", "1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "facts"),
+    [
+        ("late-compile", ["1", "7"], ["2", "(7, 1) int64"]),
+        ("preemption", ["1", "1", "7"], []),
+        ("incomplete-data", ["1"], ["scripted.capture", "missing"]),
+    ],
+)
+def test_it_finds(result, folder, name, counts, facts):
+    (finding,) = (each for each in data(folder / "out")["findings"] if each["name"] == name)
+    severity, text = shown(result.stderr)[name]
+    assert (severity, finding["count"]) == ("warning", 1)
+    assert [each for each in figures(finding["summary"]) if each.isdigit()] == counts
+    assert not missing(text, *counts, *facts)
 
 
 def test_it_is_the_report_that_the_recording_gives_later(result, folder):
@@ -66,7 +87,7 @@ def test_the_largest_requests_come_first(result):
 def test_outsiders_text_is_escaped(result):
     assert "\x1b" not in result.stderr
     assert r"tiny\x1b[31m" in result.stderr
-    assert r"large\x1b[2J\nforged, peaked at 9 GPU blocks" in words(result.stderr)
+    assert not missing(shown(result.stderr)["large-holder"][1], r"large\x1b[2J\nforged", "9")
 
 
 def test_recording_names_its_schema_version(result, folder):
@@ -84,7 +105,15 @@ def test_nothing_but_the_recording_is_left(result, folder):
 def test_a_killed_engine_is_still_recorded_to_its_end(tmp_path):
     result = run(tmp_path, "--out", "out", *ENGINE, "kill")
     assert result.returncode == 128 + signal.SIGKILL
-    assert "1 of 7 requests had not finished" in result.stderr
-    assert re.search(r"The engine crashed.*: process \d+ was killed", words(result.stderr))
+    findings = {each["name"]: each for each in data(tmp_path / "out")["findings"]}
+    assert list(shown(result.stderr)) == list(findings)
+    assert (findings["failed-request"]["severity"], figures(findings["failed-request"]["summary"])) == (
+        "warning",
+        ["1", "7"],
+    )
+    (crash,) = (each for each in spans(tmp_path / "out") if each["name"] == span.CRASH)
+    known = {each["key"]: each["value"] for each in crash["attributes"]}
+    assert known[attr.ERROR_TYPE] == {"stringValue": "killed"}
+    assert not missing(findings["crash"]["summary"], known[attr.PID]["intValue"], "killed")
     assert "Cut short" not in result.stderr
     assert sum(each["name"] == span.REQUEST for each in spans(tmp_path / "out")) == 7

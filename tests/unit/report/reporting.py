@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -13,6 +14,7 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 # tests/support/programs/vllm_offline.py on vLLM 0.35, with paths made relative and the host renamed.
 RECORDING = SAMPLES / "recording-v1"
 ENGINE = {"engine.name": "made-up", "engine.index": 0, "gen_ai.request.model": "tiny"}
+_FIGURE = re.compile(r"(?:at least )?(?<![\w.-])\d+(?:,\d{3})*(?:\.\d+)?(?:%| (?:m?s|[KMG]iB)\b)?(?![\w-])")
 _EPOCH = 1_800_000_000
 _ids = itertools.count(1)
 
@@ -29,6 +31,38 @@ def data(*paths):
 
 def words(text):
     return " ".join(text.split())
+
+
+def figures(text):
+    """The numbers in a text, each with its unit and whether it is a lower bound, whatever their order."""
+    return sorted(_FIGURE.findall(words(text)))
+
+
+def said(finding):
+    return " ".join([finding["summary"], *finding["evidence"], finding["advice"]])
+
+
+def missing(text, *facts):
+    """Those of these figures, ids and flags that the text does not give whole: 12 is not in 112, 12.5 or 12 s."""
+
+    def is_given(fact):
+        if _FIGURE.fullmatch(fact):
+            return fact in figures(text)
+        return re.search(rf"(?<![\w-]){re.escape(fact)}(?![\w-])", words(text))
+
+    return [fact for fact in facts if not is_given(fact)]
+
+
+def section(text, heading):
+    """The terminal's text beside a heading."""
+    (found,) = re.findall(rf"^{heading}  +(.*(?:\n +.*)*)", text, re.MULTILINE)
+    return words(found)
+
+
+def shown(text):
+    """The severity and the text of each finding in a terminal, by name and in order."""
+    blocks = re.findall(r"^(ERROR|WARNING|NOTE)  +(.*(?:\n +.*)*)", text, re.MULTILINE)
+    return {re.search(r" \[([a-z-]+)\]", block)[1]: (severity.lower(), words(block)) for severity, block in blocks}
 
 
 def _name(name, declared):

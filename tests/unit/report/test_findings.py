@@ -1,13 +1,16 @@
 """Each finding, from the least data that shows it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import pytest
 
 from otel_llm_inference.report.finding_names import NAMES
-from unit.report.reporting import data, point, report, request, span, words, write
+from unit.report.reporting import data, figures, missing, point, report, request, said, section, shown, span, write
 
 LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "forward", "step.number": 7}
 MISS = {"compile.miss.dimension": "x.shape[1]", "compile.miss.size": 3, "compile.miss.warmed_sizes": [2, 4]}
-STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["a", "b"], "stall.recovered": False}
+STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["req-a", "req-b"], "stall.recovered": False}
 STACKS = """Process 5 (rank 0)
  Thread 0
   File "/app/serve.py", line 8 in main
@@ -21,30 +24,40 @@ Process 6 (rank 1, returned)
 READY = span("startup", -50, 0)
 BROKEN = span("startup", 0, 8, {"error.type": "MemoryError"})
 UNFINISHED = span("compile", 0, 9, LATE)
-RETAINED = {"request.id": "a", "kv_cache.blocks": 12, "kv_cache.retained.released": False}
-QUEUED = span("request", 0, 10, {"request.id": "a"})
+RETAINED = {"request.id": "req-a", "kv_cache.blocks": 12, "kv_cache.retained.released": False}
+QUEUED = span("request", 0, 10, {"request.id": "req-a"})
 DECODE = {"bucket.family": "decode"}
+
+
+class Expected(NamedTuple):
+    severity: str
+    count: int
+    seconds: float | None
+    summary: Sequence[str]  # all of its figures, and the names that it must give
+    facts: Sequence[str] = ()  # other figures, ids and flags, anywhere in the finding
+    absent: Sequence[str] = ()
+
 
 CASES = {
     "slow-step": (
         [span("step", at, at + length, {"step.number": at}) for at, length in enumerate([0.25, 0.25, 6], 1)],
-        ["1 decode step took up to 6.0 s", "the usual one takes 250 ms", "Step 3 took"],
+        Expected("warning", 1, 6, ["1", "6.0 s", "250 ms"], ["3", "OTEL_LLM_INFERENCE_STALL_SECONDS=1"]),
     ),
     "queueing": (
         [QUEUED, span("request.queue", 0, 8, parent=QUEUED)],
-        ["Requests spent 80% of their time queued", "8.0 s, for a"],
+        Expected("note", 1, 8, ["80%"], ["8.0 s", "req-a"]),
     ),
     "late-compile on two ranks": (
-        [span("compile", rank, 10 + rank, LATE | {"rank": rank, "request.ids": ["a", "b"]}) for rank in (0, 1)],
-        ["2 compiles after warm-up stalled 2 requests for 11.0 s", "Each of 2 ranks"],
+        [span("compile", rank, 10 + rank, LATE | {"rank": rank, "request.ids": ["req-a", "req-b"]}) for rank in (0, 1)],
+        Expected("warning", 2, 11, ["2", "2", "11.0 s"], ["forward", "7", "10.0 s"]),
     ),
     "late-compile of a dimension that equals the batch size by chance": (
         [span("compile", 0, 1, LATE | MISS | {"batch.size": 3, "compile.preemptions.steps_ago": 1})],
-        ["x.shape[1]=3 was not warmed (warmed: 2, 4); it came one step after a preemption.", "pad up"],
+        Expected("warning", 1, 1, ["1", "1.0 s", "3", "2", "4", "x.shape[1]"], ["torch._dynamo.mark_dynamic"]),
     ),
     "late-compile of warmed sizes in a new combination": (
         [span("compile", 0, 1, LATE | MISS | {"compile.miss.size": 4, "compile.nearest": ["(2, 2)"]})],
-        ["never ran forward with this combination of sizes"],
+        Expected("warning", 1, 1, ["1", "1.0 s", "forward"]),
     ),
     "late-compile caused by padding": (
         [
@@ -61,57 +74,60 @@ CASES = {
                 },
             )
         ],
-        ["Padding a batch of 243 to 256 added 130 block references to the 2,430 of the real rows"],
+        Expected("warning", 1, 1, ["1", "1.0 s"], ["243", "256", "130", "2,430"]),
     ),
     "late-compile that never ended": (
         [span("compile.running", 0, 5, LATE, UNFINISHED)],
-        ["at least 5.0 s", "still running"],
+        Expected("warning", 1, 5, ["1", "at least 5.0 s"]),
     ),
     "late-compile that was announced and ended": (
         [UNFINISHED, span("compile.running", 0, 5, LATE, UNFINISHED)],
-        ["1 compile after warm-up took 9.0 s"],
+        Expected("warning", 1, 9, ["1", "9.0 s"]),
     ),
     "late-compile in cumulative metrics only": (
         [point("compiles", count, {"stage": "serving"}, time) for count, time in [(3, 2), (1, 1)]],
-        ["3 compiles after warm-up."],
+        Expected("warning", 3, None, ["3"]),
     ),
     "preemption in delta metrics, one sent twice": (
         [point("preemptions", 2, {"preemption.mode": "swap"}, time, delta=True) for time in (1, 2, 2)],
-        ["4 preemptions.", "4 swapped"],
+        Expected("warning", 4, None, ["4"]),
     ),
     "recompile": (
         [
             span("compile", 0, 1, {"stage": "unknown"}),
             span("compile", 1, 3, LATE | {"stage": "unknown", "compile.reason": "r"}),
         ],
-        ["1 recompile of forward took 2.0 s."],
+        Expected("warning", 1, 2, ["1", "2.0 s", "forward"]),
     ),
     "eager-fallback": (
         [point("compile.eager_fallback", 1, {"code.function.name": "forward"})],
-        ["forward hit torch's recompile limit: each new variant now runs uncompiled."],
+        Expected("warning", 1, None, ["forward"], ["torch._dynamo.config.recompile_limit"]),
     ),
     "eager-fallback on a guard that is no shape": (
         [span("compile", 0, 1, {"compile.outcome": "limit", "compile.reason": "17/7: self.layer_idx == 7  # source"})],
-        ["the guard that failed: self.layer_idx == 7'", "Move that value out"],
+        Expected("warning", 1, None, [], ["self.layer_idx == 7"], absent=["17/7", "# source"]),
     ),
     "eager-fallback of a wrapper": (
         [span("compile", 0, 1, {"compile.outcome": "eager", "code.function.name": "outer.<locals>.wrapper"})],
-        ["'note'", "torch gave up compiling outer.wrapper"],
+        Expected("note", 1, None, ["outer.wrapper"], ["TORCH_LOGS=graph_breaks"]),
     ),
     "compile-cache-miss": (
         [span("compile", 0, end, {"stage": "warmup", "compile.cache": how}) for end, how in [(1, "hit"), (20, "miss")]],
-        ["1 of 2 compiles missed the compile cache and took 20.0 s."],
+        Expected("note", 1, 20, ["1", "2", "20.0 s"], ["TORCHINDUCTOR_CACHE_DIR"]),
     ),
     "slow-startup": (
         [READY, span("warmup", -40, 0, parent=READY), span("compile", -35, -5, {"stage": "warmup"}, READY)],
-        ["Start-up took 50.0 s; the largest part was compiling, at 30.0 s (60%).", "warm-up 10.0 s"],
+        Expected("note", 1, 50, ["50.0 s", "30.0 s", "60%", "compiling"], ["warm-up", "10.0 s"]),
     ),
     "failed-startup": (
         [BROKEN, span("model.load", 1, 8, {"error.type": "MemoryError"}, BROKEN)],
-        ["after 8.0 s it raised MemoryError", "It was in: model load."],
+        Expected("error", 1, 8, ["8.0 s", "MemoryError"], ["model load"]),
     ),
-    "failed-startup that hangs": ([span("worker.init", 0, 1)], ["had not become ready", "worker set-up"]),
-    "warmup-gap": ([span("warmup", 0, 1, {"warmup.gaps": ["decode stops at 4"]})], ["may send: decode stops at 4."]),
+    "failed-startup that hangs": ([span("worker.init", 0, 1)], Expected("error", 1, None, [], ["worker set-up"])),
+    "warmup-gap": (
+        [span("warmup", 0, 1, {"warmup.gaps": ["decode stops at 4"]})],
+        Expected("warning", 1, None, ["4"], ["decode stops at 4"]),
+    ),
     "unused-bucket leaves out one that was used later": (
         [
             point("step.requests", 9, count=9),
@@ -122,45 +138,49 @@ CASES = {
                 for state, count in [("warmed", 3), ("unused", 1)]
             ),
         ],
-        ["1 of 3 warmed buckets went unused in 9 steps, and cost 7.0 s", "decode batch=4 (7.0 s)"],
+        Expected("note", 1, 7, ["1", "3", "9", "7.0 s"], ["decode", "batch=4"], absent=["batch=2"]),
     ),
     "large-holder": (
         [point("kv_cache.limit", 100, {"tier": "device"}), *(request(f"r{n}", 0, 1, n) for n in (2, 3, 80))],
-        ["r80, peaked at 80 GPU blocks (80% of the pool); the median is 3."],
+        Expected("note", 1, None, ["80", "80%", "3", "r80"]),
     ),
-    "leak": ([span("kv_cache.retained", 0, 5, RETAINED)], ["error", "kept 12 GPU blocks and never released them"]),
+    "leak": ([span("kv_cache.retained", 0, 5, RETAINED)], Expected("error", 1, None, ["1", "12"], ["req-a"])),
     "leak in the metrics only": (
         [point("kv_cache.retained.age", 60, time=2), point("kv_cache.retained.age", 0, time=3)],
-        ["kept its GPU blocks for at least 60.0 s"],
+        Expected("warning", 1, None, ["at least 60.0 s"]),
     ),
     "leak that ended": (
         [
             span("kv_cache.retained", 0, 9, RETAINED | {"kv_cache.retained.released": True}),
             span("kv_cache.retained", 0, 5, RETAINED),
         ],
-        ["warning", "1 finished request kept 12 GPU blocks for up to 9.0 s"],
+        Expected("warning", 1, None, ["1", "12", "9.0 s"], ["req-a"]),
     ),
     "stall": (
         [span("stall", 0, 30, STUCK | {"code.stacktrace": STACKS, "step.ranks_not_returned": [0]})],
-        [
-            "stuck in step 9 for at least 30.0 s, holding up 2 requests, and did not recover.",
-            "['It was in all_reduce (torch/distributed/c10d.py:20).', 'Rank 0",
-        ],
+        Expected(
+            "error",
+            1,
+            30,
+            ["9", "at least 30.0 s", "2"],
+            ["all_reduce", "torch/distributed/c10d.py:20", "0", "req-a", "req-b"],
+            absent=["serve.py", "dequeue"],
+        ),
     ),
     "stall that went on after its notice": (
         [span("stall", 10, 40, STUCK), *(point("stall.age", age, time=10 + at) for age, at in [(600, 601), (0, 605)])],
-        ["for at least 600 s"],
+        Expected("error", 1, 600, ["9", "at least 600 s", "2"]),
     ),
     "stall with every thread waiting": (
         [span("stall", 0, 30, STUCK | {"code.stacktrace": STACKS.partition("\n Thread 1")[0]})],
-        ["It was in main (/app/serve.py:8)."],
+        Expected("error", 1, 30, ["9", "at least 30.0 s", "2"], ["main", "/app/serve.py:8"], absent=["threading.py"]),
     ),
     "stall that ended": (
         [
             span("stall", 0, 45, STUCK | {"stall.recovered": True}),
             span("stall", 0, 30, STUCK | {"blackbox.path": "/b"}),
         ],
-        ["for 45.0 s, holding up 2 requests, and then went on.", "'count': 1,", "blackbox /b"],
+        Expected("error", 1, 45, ["9", "45.0 s", "2"], ["blackbox /b"]),
     ),
     "stall of a starved scheduler": (
         [
@@ -168,10 +188,10 @@ CASES = {
                 "stall",
                 0,
                 30,
-                {"stall.kind": "starved", "request.id": "a", "stall.blocks_needed": 9, "stall.blocks_free": 4},
+                {"stall.kind": "starved", "request.id": "req-a", "stall.blocks_needed": 9, "stall.blocks_free": 4},
             )
         ],
-        ["a, needs 9 more blocks; free: 4.", "does not fit"],
+        Expected("error", 1, 30, ["at least 30.0 s"], ["req-a", "9", "4"]),
     ),
     "crash": (
         [
@@ -183,35 +203,99 @@ CASES = {
                     "error.type": "killed",
                     "process.pid": 5,
                     "step.number": 9,
-                    "request.ids": ["a"],
+                    "request.ids": ["req-a"],
                     "blackbox.path": "/a b",
                 },
             )
         ],
-        ["crashed in step 9, with 1 request in the batch: process 5 was killed", "blackbox '/a b'"],
+        Expected("error", 1, None, ["9", "1", "5"], ["req-a", "blackbox '/a b'"]),
     ),
     "failed-request": (
-        [request("a", 0, 1, 1, {"error.type": "engine_error"}), request("b", 0, 1, 1)],
-        ["1 of 2 requests failed: 1 with engine_error."],
+        [request("req-a", 0, 1, 1, {"error.type": "engine_error"}), request("req-b", 0, 1, 1)],
+        Expected("error", 1, None, ["1", "2", "1", "engine_error"], ["req-a"], absent=["req-b"]),
     ),
-    "incomplete-data of a silent rank": ([span("startup", 0, 1, {"ranks.silent": ["1"]})], ["1 rank sent nothing"]),
+    "incomplete-data of a silent rank": (
+        [span("startup", 0, 1, {"ranks.silent": ["3"]})],
+        Expected("warning", 1, None, ["1"], ["3"]),
+    ),
     "incomplete-data": (
         [
-            point("hook.status", 1, {"hook.name": "h", "hook.state": "missing"}),
+            point("hook.status", 1, {"hook.name": "the.hook", "hook.state": "missing"}),
             point("dropped", 5, {"dropped.reason": "overrun"}),
         ],
-        ["1 hook did not work; we lost 5 facts", "h (missing)", "JOURNAL_MEGABYTES"],
+        Expected("warning", 6, None, ["1", "5"], ["the.hook", "missing", "OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES"]),
     ),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_finding(tmp_path, case):
-    items, phrases = CASES[case]
+    items, expected = CASES[case]
     (finding,) = data(write(tmp_path, *items))["findings"]
-    assert finding["name"] == case.split()[0]
-    for phrase in phrases:
-        assert phrase in " ".join([str(finding), finding["summary"], finding["advice"]])
+    assert (finding["name"], finding["severity"]) == (case.split()[0], expected.severity)
+    assert (finding["count"], finding["seconds"]) == (expected.count, pytest.approx(expected.seconds))
+    assert figures(finding["summary"]) == figures("; ".join(expected.summary))
+    assert not missing(finding["summary"], *expected.summary)
+    assert not missing(said(finding), *expected.facts)
+    assert not [each for each in expected.absent if each in said(finding)]
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("late-compile on two ranks", ["7", "10.0 s", "2"] * 2 + ["2"]),
+        ("preemption in delta metrics, one sent twice", ["4"]),
+    ],
+    ids=["ranks", "swaps"],
+)
+def test_the_evidence_counts(tmp_path, case, expected):
+    (finding,) = data(write(tmp_path, *CASES[case][0]))["findings"]
+    assert figures(" ".join(finding["evidence"])) == sorted(expected)
+
+
+def test_a_missed_size_says_how_long_after_a_preemption_and_where_warm_up_ends(tmp_path):
+    def late(changes):
+        return data(write(tmp_path, span("compile", 0, 1, LATE | MISS | changes)))["findings"][0]
+
+    usual = late({})
+    assert figures(late({"compile.preemptions.steps_ago": 6})["summary"]) == sorted([*figures(usual["summary"]), "6"])
+    assert missing(usual["advice"], "3", "4") == ["4"]
+    assert not missing(late({"compile.miss.size": 5})["advice"], "5", "4")
+
+
+STARVED = {"stall.kind": "starved", "stall.blocks_free": 4}
+LIMIT = {"compile.outcome": "limit"}
+# What no figure shows: a field, a span, the span's attributes in cases that read alike, and in one that must not.
+CONTRASTS = {
+    "a request that does not fit": (
+        "advice",
+        "stall",
+        [STARVED, STARVED | {"stall.blocks_needed": 4}],
+        STARVED | {"stall.blocks_needed": 5},
+    ),
+    "a guard that is no shape": (
+        "advice",
+        "compile",
+        [LIMIT, LIMIT | {"compile.reason": "size mismatch"}],
+        LIMIT | {"compile.reason": "n == 7"},
+    ),
+    "a new combination of sizes": ("summary", "compile", [LATE], LATE | {"compile.nearest": ["(2, 2)"]}),
+    "a compile straight after a preemption": (
+        "summary",
+        "compile",
+        [LATE | {"compile.preemptions.steps_ago": 0}],
+        LATE | {"compile.preemptions.steps_ago": 1},
+    ),
+    "a killed process": ("advice", "crash", [{}, {"error.type": "MemoryError"}], {"error.type": "killed"}),
+}
+
+
+@pytest.mark.parametrize("case", CONTRASTS)
+def test_it_is_told_apart(tmp_path, case):
+    field, name, alike, other = CONTRASTS[case]
+    *usual, special = (data(write(tmp_path, span(name, 0, 9, each)))["findings"][0][field] for each in [*alike, other])
+    assert len(set(usual)) == 1
+    assert special not in usual
 
 
 def test_all_together_come_worst_first_and_have_the_public_names(tmp_path):
@@ -228,20 +312,24 @@ def test_all_together_come_worst_first_and_have_the_public_names(tmp_path):
 def test_a_healthy_run_says_so_in_a_line(tmp_path):
     routine = point("dropped", 9, {"dropped.reason": "rate_cap"}), point("compiles", 0, {"stage": "serving"})
     routine += (point("kv_cache.retained.age", 0.1),)
-    result = report("--fail-on", "any", write(tmp_path, span("startup", -5, 0), request("a", 0, 1, 3), *routine))
-    assert result.exit_code == 0
-    assert result.stdout.startswith("Healthy: no late compile, preemption, leak or stall in 1 request.\n\nEngine")
+    path = write(tmp_path, span("startup", -5, 0), request("req-a", 0, 1, 3), *routine)
+    result = report("--fail-on", "any", path)
+    assert (result.exit_code, shown(result.stdout)) == (0, {})
+    assert (data(path)["healthy"], data(path)["findings"]) == (True, [])
+    (verdict,) = result.stdout.partition("\n\n")[0].splitlines()
+    assert figures(verdict) == ["1"]
+    assert not missing(verdict, "compile", "preemption", "leak", "stall")
 
 
 def test_what_is_not_known_is_not_a_zero(tmp_path):
-    path = write(tmp_path, request("a", 0, 1, 3), point("gen_ai.server.request.duration", 9, count=9))
+    path = write(tmp_path, request("req-a", 0, 1, 3), point("gen_ai.server.request.duration", 9, count=9))
     assert data(path)["requests"][0]["host_blocks_peak"] is None
-    text = words(report(path).stdout)
+    text = report(path).stdout
     assert "CPU" not in text
-    assert "9 requests, 1 of them traced" in text
+    assert figures(section(text, "Requests")) == ["1", "9"]
 
 
 def test_a_pause_too_short_for_a_stall_is_still_named(tmp_path):
     steps = span("step", 0, 20, {"step.number": 3}), span("step", 20, 20.1, {"step.number": 4})
     path = write(tmp_path, *steps, point("step.requests", 9, count=9))
-    assert "the slowest traced: step 3, 20.0 s" in words(report(path).stdout)
+    assert not missing(section(report(path).stdout, "Steps"), "3", "20.0 s")

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from otel_llm_inference.report import documents, otlp
-from unit.report.reporting import RECORDING, data, report
+from unit.report.reporting import RECORDING, data, missing, report
 
 LINES = [line for file in sorted(RECORDING.iterdir()) for line in file.read_bytes().splitlines()]
 WHOLE = b"\n".join(LINES) + b"\n"
@@ -58,14 +58,15 @@ def test_a_line_may_be_torn_or_a_chunk_end_anywhere(file, monkeypatch):
             file.write_bytes(line + b"\n" + line[:cut] + ending)
             reader = documents.Documents(otlp.from_line)
             assert list(reader.of(file)) == [(1, json.loads(line))]
-            assert reader.warnings == [f"{file}, line 2: the last line is cut short, and was skipped."]
+            (warning,) = reader.warnings
+            assert not missing(warning, str(file), "line 2", "cut short")
 
 
 def test_a_gzip_file_that_is_still_being_written(file, expected):
     file.write_bytes(gzip.compress(WHOLE + LINES[0])[:-40])
     result = report("--json", file)
     assert json.loads(result.stdout)["requests"] == expected["requests"]
-    assert f"line {len(LINES) + 1}: the last line is cut short" in result.stderr
+    assert not missing(result.stderr, f"line {len(LINES) + 1}", "cut short")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,9 @@ def test_paths_that_are_no_recording(tmp_path):
 def test_segments_lost_to_the_cap_are_mentioned(tmp_path):
     folder = shutil.copytree(RECORDING, tmp_path / "one")
     (folder / "traces-000004.jsonl").write_text("{}\n")
-    assert "2 of 4 traces files are missing" in report(folder).stderr
+    (warning,) = data(folder)["warnings"]
+    assert not missing(warning, "2", "4", "traces")
+    assert warning in report(folder).stderr
 
 
 def test_attributes_of_any_type_and_size_still_give_a_report(file):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
-from unit.report.reporting import RECORDING, report, request, span, write
+from unit.report.reporting import RECORDING, data, figures, missing, report, request, span, write
 
 pytestmark = pytest.mark.engine
 MARKUP = "</script><img src=x onerror=alert(1)>\"'<!--"
@@ -68,7 +68,7 @@ def test_it_draws_in_both_schemes_and_can_switch(opened, scheme):
 
 def test_it_has_every_part(opened):
     with opened(RECORDING) as page:
-        assert "batch sizes 5 and 6 were not warmed" in page.inner_text(".finding h3")
+        assert data(RECORDING)["findings"][0]["summary"] in page.inner_text(".finding h3")
         assert page.locator(".startup .track i.compile").count() == 3
         assert page.locator("#compiles details").count() == 5
         compile = page.inner_text("#compiles details[open]")
@@ -76,10 +76,9 @@ def test_it_has_every_part(opened):
             assert part in compile
         # In the first step, six prompts of 40 to 65 tokens hold blocks of 32.
         tooltip = hover(page, 0, 0.06)
-        assert "13 GPU blocks" in tooltip
-        assert "5-821c149a: 3" in tooltip
-        assert "Late compile, 367 ms" in tooltip
-        assert "Step 1 " in hover(page, 2, 0.01)
+        assert not missing(tooltip, "13", "GPU", "367 ms")
+        assert ["3"] in [figures(line) for line in tooltip.splitlines() if "5-821c149a" in line]
+        assert "1" in figures(hover(page, 2, 0.01))
 
 
 def test_zoom_moves_every_chart_and_resets(opened):
@@ -113,7 +112,7 @@ def test_outsiders_text_stays_text(opened, tmp_path):
         tmp_path, request(MARKUP, 0, 2, 5, named), span("preemption", 1, 1, named), span("compile", 0, 1, late)
     )
     with opened(source) as page:
-        assert f"{MARKUP} preempted" in hover(page, 0, 0.5)
+        assert hover(page, 0, 0.5).count(MARKUP) == 2  # as a holder, and as preempted
         assert MARKUP in page.title()
         assert page.inner_text("#requests td") == page.inner_text("#compiles pre.stack") == MARKUP
         assert page.locator("img").count() == 0
@@ -122,10 +121,10 @@ def test_outsiders_text_stays_text(opened, tmp_path):
 def test_many_requests_are_summarised_and_it_says_how(opened, tmp_path):
     requests = [request(f"r{at}", at, at + 10, 2) for at in range(2000)] + [request("largest", 5000, 5001, 99)]
     with opened(write(tmp_path, *requests)) as page:
-        assert "the rest are summed in grey" in page.inner_text("#timeline")
-        assert "of 2,001 requests: the top 50 of every column" in page.inner_text("#requests")
+        assert not missing(page.inner_text("#timeline"), "40", "1,500")
+        assert not missing(page.inner_text("#requests"), "2,001", "50")
         assert page.inner_text("#requests td") == "largest"
-        assert ": 20 GPU blocks" in hover(page, 0, 0.2)
+        assert not missing(hover(page, 0, 0.2), "20", "GPU")
 
 
 def test_a_stalled_threads_innermost_frame_is_in_view(opened, tmp_path):

@@ -13,7 +13,7 @@ from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.page import charts
 from otel_llm_inference.schema import metric
 from support.launching import PROGRAMS
-from unit.report.reporting import data
+from unit.report.reporting import data, figures, missing, said
 
 pytestmark = pytest.mark.engine
 TOY = ["--out", "out", "--", sys.executable, str(PROGRAMS / "toy_engine.py")]
@@ -46,10 +46,13 @@ def test_an_engine_that_hangs_and_is_killed(tmp_path):
         finish(process)
     crash, stall, unfinished = data(tmp_path / "out")["findings"]
     assert stall["seconds"] >= age - 1e-6
-    assert stall["evidence"][0] == "It was in hang (<string>:5)."
-    assert "after a stall" in crash["summary"]
-    assert crash["advice"].startswith("Start with the stall")
-    assert unfinished["advice"] == "Start with the crash above."
+    assert [each["name"] for each in (crash, stall, unfinished)] == ["crash", "stall", "failed-request"]
+    assert not missing(stall["evidence"][0], "hang", "<string>:5")
+    # Each points to the finding that caused it.
+    (lasted,) = (each for each in figures(stall["summary"]) if each.endswith(" s"))
+    assert not missing(crash["summary"], lasted)
+    assert not missing(crash["advice"], "stall")
+    assert not missing(unfinished["advice"], "crash")
     (mark,) = charts.build(recorded.read([tmp_path / "out"]))["marks"]
     assert mark["end"] - mark["start"] == pytest.approx(stall["seconds"], abs=1e-5)
 
@@ -58,7 +61,8 @@ def test_an_engine_that_leaks(tmp_path):
     never_frees = "for ledger in engine._open()._ledgers.values(): type(ledger).release = lambda *_: None"
     run(tmp_path, *TOY, f"{never_frees}\nserve()\ntime.sleep(7)", env=QUICK)
     (leak,) = data(tmp_path / "out")["findings"]
-    assert leak["summary"] == "3 finished requests kept 18 GPU blocks and never released them."
+    assert (leak["name"], leak["severity"], leak["count"]) == ("leak", "error", 3)
+    assert figures(leak["summary"]) == ["18", "3"]
     (leak,) = data(tmp_path / "out/metrics-000001.jsonl")["findings"]
     assert leak["name"] == "leak"
 
@@ -66,5 +70,5 @@ def test_an_engine_that_leaks(tmp_path):
 def test_an_engine_that_fails_to_start(tmp_path):
     run(tmp_path, *TOY, "with engine.warmup(): raise MemoryError('no room')")
     (failed,) = data(tmp_path / "out")["findings"]
-    assert failed["summary"].endswith("it raised MemoryError.")
-    assert failed["evidence"] == ["no room", "It was in: warm-up."]
+    assert (failed["name"], failed["severity"]) == ("failed-startup", "error")
+    assert not missing(said(failed), "MemoryError", "no room", "warm-up")

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from otel_llm_inference.cli import main
-from unit.report.reporting import RECORDING, SAMPLES, data, report, words
+from unit.report.reporting import RECORDING, SAMPLES, data, figures, missing, report, section, shown, words
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +43,18 @@ def test_it_opens_whole(sample):
 
 def test_findings_are_specific_and_worst_first(sample):
     late, preemption, holder = sample["findings"]
-    assert late["summary"] == (
-        "2 compiles after warm-up stalled 6 requests for 733 ms: batch sizes 5 and 6 were not warmed "
-        "(warmed: 1, 2, 4); the second came in the same step as a preemption."
-    )
-    assert late["advice"].startswith("Add batch sizes 5 and 6 to warm-up")
-    assert preemption["summary"].startswith("4 preemptions paused 4 of 6 requests for up to 1.4 s, and 578 tokens")
-    assert "peaked at 13 GPU blocks (38% of the pool)" in holder["summary"]
+    assert [(each["name"], each["severity"], each["count"]) for each in sample["findings"]] == [
+        ("late-compile", "warning", 2),
+        ("preemption", "warning", 4),
+        ("large-holder", "note", 0),
+    ]
+    missed, warmed = ["5", "6"], ["1", "2", "4"]
+    assert figures(late["summary"]) == sorted(["2", "6", "733 ms", *missed, *warmed])
+    assert not missing(late["advice"], *missed, "batch", "torch._dynamo.mark_dynamic")
+    assert not missing(preemption["summary"], "4", "6", "1.4 s", "578")
+    assert figures(preemption["summary"]).count("4") == 2  # preemptions, and requests
+    assert not missing(preemption["advice"], "--gpu-memory-utilization", "--max-num-seqs")
+    assert not missing(holder["summary"], "13", "38%")
 
 
 def assert_still_holds(old, new):
@@ -74,10 +79,13 @@ def test_the_csv_of_version_1_only_gains_columns_at_the_end():
 
 
 def test_the_terminal_leads_with_findings_and_ends_with_the_page(folder):
-    text = words(report(folder).stdout)
-    assert text.startswith("2 problems in 6 requests and 608 steps. WARNING 2 compiles after warm-up")
-    assert "5-821c149a 13 2 10.6 1 3.5 ms 1.4 s 367 ms 3.0 s" in text
-    assert text.endswith(f"Page {folder / 'report.html'}")
+    text = report(folder).stdout
+    verdict, first, *_ = text.split("\n\n")
+    assert figures(verdict) == ["2", "6", "608"]
+    assert list(shown(first)) == ["late-compile"]
+    assert list(shown(text)) == ["late-compile", "preemption", "large-holder"]
+    assert "5-821c149a 13 2 10.6 1 3.5 ms 1.4 s 367 ms 3.0 s" in words(text)
+    assert section(text, "Page") == text.split()[-1] == str(folder / "report.html")
     assert stat.S_IMODE((folder / "report.html").stat().st_mode) == 0o600
 
 
