@@ -9,7 +9,7 @@ import engines
 
 PARTS = [
     engines.gil_share,
-    engines.floor,
+    engines.without_extension,
     engines.hook_time,
     engines.throughput,
     engines.input_dump,
@@ -17,6 +17,7 @@ PARTS = [
     engines.transformers,
     engines.cpu_model,
     own_costs.reporter,
+    own_costs.overload,
     own_costs.import_cost,
     own_costs.soak,
     report_scale.report,

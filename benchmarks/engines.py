@@ -4,22 +4,35 @@ import math
 import statistics
 import sys
 from contextlib import ExitStack
+from functools import cache
 
 import gil
 from running import launched, loaded
+
+from otel_llm_inference import native
 
 ROUNDS, T_VALUE = 12, 2.20  # Student's t for a 95% interval
 IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
 
 
-def _share(label, engine, batch, seconds=60, pid=None, of_which=None, **order):
-    frames, samples = gil.profile(engine, batch, seconds, pid, **order)
+@cache
+def _calls_alone(batch):
+    """The share of the lines that call hooked methods in an engine without us, and its margin."""
+    with loaded("vllm_load.py", environment="vllm", launcher=False) as engine:
+        frames, samples = gil.profile(engine, batch, 60)
+    return sum(frames.values()), gil.margin(sum(frames.values()), samples)
+
+
+def _share(label, engine, batch, seconds=60, pid=None, is_net=False):
+    frames, samples = gil.profile(engine, batch, seconds, pid)
     largest = [f"  {part:.2%} {frame}" for frame, part in frames.items()][:25]
     print(f"{label}, batch {batch}", *largest, sep="\n", file=sys.stderr)
-    figure = gil.as_text(sum(frames.values()), samples)
-    if of_which:
-        own = sum(part for frame, part in frames.items() if of_which in frame)
-        figure += f", of which the {of_which}'s own code {gil.as_text(own, samples)}"
+    charged = sum(frames.values())
+    figure = f"{charged:.1%} ± {gil.margin(charged, samples):.1%}"
+    if is_net:
+        own, margin = _calls_alone(batch)
+        margin = math.hypot(margin, gil.margin(charged, samples))
+        figure = f"{charged - own:.1%} ± {margin:.1%}: {charged:.1%} less {own:.1%} without us"
     return f"GIL share: {label}, batch {batch}", figure
 
 
@@ -45,15 +58,14 @@ def _beside_a_twin(label, ours, batch, seconds, *arguments, environment):
 def gil_share():
     with loaded("vllm_load.py", environment="vllm") as engine:
         for batch in 64, 256:
-            yield _share("vLLM core", engine, batch)
+            yield _share("vLLM core", engine, batch, 90, is_net=True)
         yield _share("vLLM front end", engine, 256, 30, engine.run.process.pid)
 
 
-def floor():
-    with loaded("vllm_load.py", environment="vllm") as engine:
-        for label, writes in ("hooks that do nothing", False), ("hooks that only write a constant", True):
-            for batch in 64, 256:
-                yield _share(f"vLLM core, {label}", engine, batch, 40, floor=writes)
+def without_extension():
+    with loaded("vllm_load.py", environment="vllm", variables={native.OFF_VARIABLE: 1}) as engine:
+        for batch in 64, 256:
+            yield _share("vLLM core, without the C extension", engine, batch, 40, is_net=True)
 
 
 def throughput():
@@ -73,7 +85,7 @@ def hook_time():
 def input_dump():
     with loaded("vllm_load.py", environment="vllm", variables={"OTEL_LLM_INFERENCE_DUMP_DIR": "dump"}) as engine:
         for batch in 64, 256:
-            yield _share("vLLM core, input dump on", engine, batch, 40, of_which="dump")
+            yield _share("vLLM core, input dump on", engine, batch, 60, is_net=True)
 
 
 def alternatives():

@@ -1,43 +1,61 @@
-"""Telemetry's share of the time for which a process holds the GIL, from py-spy's samples."""
+"""Telemetry's share of the time for which a process holds the GIL, from py-spy's samples.
 
+The C extension has no frames, so its time shows on the engine's lines that call a hooked method. All that is spent on
+those lines, but not in that method, is charged to us. Unwinding native stacks would slow the engine fifteenfold.
+"""
+
+import linecache
 import math
 import re
 import subprocess
 import sys
 import time
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 TELEMETRY = re.compile(r"/otel_llm_inference/|/opentelemetry/|/vllm/tracing/|do_tracing")
 ENGINE = re.compile(r"-packages/(vllm|transformers|torch)/|/(rig|programs)/")
 # Frames below these are the engine's own work. Any other call that we make into the engine is our cost.
-WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/patching/|/vllm/tracing/|/opentelemetry/")
+WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/capture/patching/|/vllm/tracing/|/opentelemetry/")
+_SCHEDULERS = "schedule|update_from_output|add_request|_free_request|touch|append_n|prepend_n"
+CALL_SITE = re.compile(rf"(scheduler|self|pool|queue)\.({_SCHEDULERS})\(|return func\(\*args")
+HOOKED = re.compile(rf"(\w+\.)?({_SCHEDULERS}|execute_model|sample_tokens) \(")
+NATIVE = "at the call in "
+
+
+@cache
+def is_call_site(frame):
+    found = re.search(r"\((.*-packages/vllm/v1/(engine/core|core/.*|serial_utils)\.py):(\d+)\)$", frame)
+    return bool(found and CALL_SITE.search(linecache.getline(found[1], int(found[3]))))
 
 
 def owner(stack):
-    """The telemetry frame that a sample is charged to. A library's time goes to whoever called it."""
-    is_in_engine = False
+    """What a sample is charged to. A library's time goes to whoever called it."""
+    is_in_engine, inner = False, ""
     for frame in reversed(stack.split(";")):
         if TELEMETRY.search(frame):
             if is_in_engine and WRAPPER.search(frame):
                 return None
-            return re.sub(r"\(.*?(otel_llm_inference|-packages)/(?!.*otel_llm_inference/)", "(", frame)
-        is_in_engine |= bool(ENGINE.search(frame))
+            return re.sub(r"\(.*?(otel_llm_inference|-packages)/(?!.*otel_llm_inference/)|:\d+", "", frame).rstrip(")")
+        if is_call_site(frame):
+            return None if HOOKED.match(inner) else NATIVE + frame.partition(" (")[0]
+        is_in_engine, inner = is_in_engine or bool(ENGINE.search(frame)), frame
     return None
 
 
-def as_text(part, samples):
-    """With its 95% interval."""
-    return f"{part:.1%} ± {1.96 * math.sqrt(part * (1 - part) / samples):.1%}"
+def margin(part, samples):
+    """Half of its 95% interval."""
+    return 1.96 * math.sqrt(part * (1 - part) / samples)
 
 
-def profile(engine, batch, seconds, pid=None, **order):
-    """Returns each telemetry frame's share, and the number of samples."""
+def profile(engine, batch, seconds, pid=None):
+    """Returns the share of each thing that is charged, and the number of samples."""
     samples = engine.run.folder / "samples.txt"
-    engine.order(batch, seconds + 1, **order)
+    engine.order(batch, seconds + 1)
     time.sleep(1)
     # It pauses the process for each sample. Read from a running one, a sixth of the stacks fail and others are torn.
-    options = ["--gil", "--full-filenames", "--function", "--format", "raw", "--rate", "300"]
+    options = ["--gil", "--full-filenames", "--format", "raw", "--rate", "300"]
     command = [Path(sys.executable).with_name("py-spy"), "record", *options, "-d", seconds, "-o", samples]
     subprocess.run([*map(str, command), "--pid", str(pid or engine.pid)], check=True, capture_output=True)
     engine.answer()

@@ -5,13 +5,16 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 
 import environments
 from running import cpu_seconds, launched, megabytes
 
-from support.launching import programs_of
+from support.launching import CHECKOUT, PROGRAMS, programs_of
 
+FIRST_RELEASE = "ea90c29"
 HEAP = "RssAnon", "VmSwap"  # pages of files come and go with the machine's other work
 
 
@@ -21,16 +24,51 @@ def _losses(run):
     return lost or "nothing"
 
 
-def reporter():
-    with launched("steady_traffic.py", 40) as run:
+def _under_load(rate, seconds, variables=None):
+    """The reporter's cores and peak memory, once it has started, and the finished run."""
+    with launched("steady_traffic.py", seconds + 8, rate, variables=variables) as run:
         pid = run.reporter()
         time.sleep(5)
         before = cpu_seconds(pid)
-        time.sleep(30)
-        cores, peak = (cpu_seconds(pid) - before) / 30, megabytes(pid, "VmHWM")
-        run.finish(healthy=False)
+        time.sleep(seconds)
+        cores, peak = (cpu_seconds(pid) - before) / seconds, megabytes(pid, "VmHWM")
+        return cores, peak, run.finish(healthy=False), run.result
+
+
+def reporter():
+    """Beside the first release, which this checkout's history must have. They take turns."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=CHECKOUT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        turns = [(_under_load(200, 20), _under_load(200, 20, {"PYTHONPATH": f"{folder}/src"})) for _ in range(2)]
+    cores, before = (statistics.mean(turn[side][0] for turn in turns) for side in (0, 1))
+    _, peak, run, _ = turns[-1][0]
     label = "Reporter at 200 requests, 500 steps and 25,000 tokens a second"
-    yield label, f"{cores:.2f} core, {peak:.0f} MB, dropped: {_losses(run)}"
+    yield label, f"{cores:.3f} core, {peak:.0f} MB, dropped: {_losses(run)}"
+    figure = f"{cores / 200 * 1e3:.2f} ms, {cores / before:.0%} of {FIRST_RELEASE}'s {before / 200 * 1e3:.2f} ms"
+    yield "Reporter's CPU time for each traced request", figure
+
+
+def _counted(run, requests):
+    counted, traced = run.telemetry.samples("gen_ai.server.request.duration"), run.spans["llm_inference.request"]
+    return f"{counted:,} of {requests:,} counted, {traced:,} traced, dropped: {_losses(run)}"
+
+
+def overload():
+    cores, peak, run, sent = _under_load(2000, 20)
+    label = f"Reporter at {sent['requests'] / sent['seconds']:,.0f} requests a second"
+    yield label, f"{cores:.2f} core, {peak:.0f} MB, {_counted(run, sent['requests'])}"
+    with launched(PROGRAMS / "burst.py") as run:
+        pid, peak = run.reporter(), 0
+        with suppress(OSError):
+            while any(run.journals.glob("otel-llm-inference-*")):
+                peak = max(peak, megabytes(pid, "VmHWM"))
+                time.sleep(0.05)
+        run.finish(healthy=False)
+        tokens = {kind: run.telemetry.total("tokens", {"token.type": kind}) for kind in ("input", "output")}
+        are_exact = (tokens | {"steps": run.telemetry.samples("step.duration")}).items() <= run.result.items()
+        figure = f"{peak:.0f} MB, tokens and steps {'exact' if are_exact else 'WRONG'}"
+        yield "A burst of 20,000 queued requests", f"{figure}, {_counted(run, run.result['requests'])}"
 
 
 def _launch_seconds(programs):

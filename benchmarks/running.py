@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -23,7 +24,10 @@ def launched(program, *arguments, environment=None, variables=None, launcher=Tru
         for pipe in "orders", "answers":
             os.mkfifo(Path(folder, pipe))
         with Launch(Path(folder), ["python", PROGRAMS / program, *arguments], environment, chosen, launcher) as run:
-            run.telemetry.add_spans = lambda request: None  # received and acknowledged, but not kept
+            run.spans = Counter()  # received and counted by name, but not kept
+            run.telemetry.add_spans = lambda request: run.spans.update(
+                span.name for group in request.resource_spans for scope in group.scope_spans for span in scope.spans
+            )
             yield run
 
 
@@ -36,8 +40,8 @@ class Loaded:
         self._answers = stack.enter_context(open(os.open(run.folder / "answers", os.O_RDWR | os.O_NONBLOCK)))  # noqa: SIM115
         self.pid = self.answer()
 
-    def order(self, batch, seconds, **options):
-        print(json.dumps({"batch": batch, "seconds": seconds, **options}), file=self._orders)
+    def order(self, batch, seconds):
+        print(json.dumps({"batch": batch, "seconds": seconds}), file=self._orders)
 
     def answer(self):
         return json.loads(self.run.wait_for(self._answers.readline, "an answer"))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 REQUIREMENTS = CHECKOUT / "requirements"
+NATIVE = CHECKOUT / "src/otel_llm_inference/native"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "otel-llm-inference"
 UV_VERSION = "0.13.15"
 # This package does not come from the engine's makers, so its files are checked against hashes.
@@ -49,7 +50,8 @@ def ensure(name: str) -> Path:
     """Return the environment's folder, with this checkout installed in it as an editable package."""
     home, pins = CACHE / name, REQUIREMENTS / f"{name}.txt"
     install = ("pip", "install", "--python", home / "bin/python", "--no-deps")
-    project = os.fsencode(CHECKOUT) + (CHECKOUT / "pyproject.toml").read_bytes()
+    built_from = CHECKOUT / "pyproject.toml", CHECKOUT / "hatch_build.py", *sorted(NATIVE.glob("*.[ch]"))
+    project = b"".join([os.fsencode(CHECKOUT), *(path.read_bytes() for path in built_from)])
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -58,7 +60,7 @@ def ensure(name: str) -> Path:
             _uv("venv", "--clear", "--python", sys.executable, home)
             _uv(*install, "-r", pins)
             _mark(home / "pins.stamp", pins.read_bytes())
-        if not _is_current(home / "project.stamp", project):
+        if not (_is_current(home / "project.stamp", project) and any(NATIVE.glob("*.so"))):
             _uv(*install, "--reinstall", "--editable", CHECKOUT)
             _mark(home / "project.stamp", project)
     return home

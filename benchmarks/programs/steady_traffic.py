@@ -1,12 +1,13 @@
-"""200 requests, 500 steps and 25,000 tokens a second, through the public API. The argument is the seconds."""
+"""500 steps and 25,000 tokens a second, through the public API. Arguments: the seconds, and requests a second."""
 
 import itertools
+import json
 import sys
 import time
 
 from otel_llm_inference import Engine
 
-BATCH, PROMPT, OUTPUT, BLOCK = 50, 80, 125, 16
+BATCH, PROMPT, OUTPUT, BLOCK = 50, 80, 25_000 // int(sys.argv[2]), 16
 
 engine = Engine("traffic", model="none")
 engine.set_kv_cache(blocks=BATCH * 16, block_size=BLOCK, block_bytes=1)
@@ -27,3 +28,4 @@ for step in range(500 * int(sys.argv[1])):
     for slot, (_, first) in list(slots.items()):
         if step - first + 1 == OUTPUT:
             engine.finish_request(slots.pop(slot)[0])
+print("RESULT", json.dumps({"requests": next(numbers), "steps": step + 1, "seconds": time.monotonic() - start}))

@@ -4,7 +4,6 @@ import os
 import sys
 
 import rounds
-from floor import replace_hooks
 from vllm import EngineArgs, LLMEngine, SamplingParams
 
 MODEL = {
@@ -22,9 +21,7 @@ def process_id(worker):
     return os.getpid()
 
 
-def run_round(batch, seconds, floor=None):
-    if floor is not None:
-        engine.collective_rpc(replace_hooks, args=(floor,))
+def run_round(batch, seconds):
     live = set()
 
     def add(tokens):

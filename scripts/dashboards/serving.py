@@ -149,7 +149,7 @@ PANELS = [
     ).span(12),
     events(
         "Our health: telemetry dropped",
-        "Facts and spans that were lost or left out, by reason. `rate_cap` loses spans only, never counts.",
+        "Events and spans that were lost or left out, by reason. `rate_cap` loses spans only, never counts.",
         Query(
             total(count_in("$__interval", select(metric.DROPPED, has_model=False)), attr.DROP_REASON),
             legend(attr.DROP_REASON),

@@ -84,7 +84,7 @@ def warmup_phase(
     def reader(call: Call) -> Around:
         if phase not in (allowed := registry.ATTRIBUTES[attr.PHASE].values):
             raise ValueError(f"the phase {phase!r} is not one of {', '.join(allowed)}")
-        if place.current.get().task is None:
+        if place.here().task is None:
             raise ValueError("it belongs inside warmup() or Engine.warmup()")
         yield from phases.around(call, phase, batch_size, tokens)
 
@@ -102,12 +102,12 @@ class Engine:
         self._identity = name, model, version
         self._cache: tuple[int, int, int, int] | None = None
         self._pid = 0
-        self._books: CustomEngine | None = None
+        self._adapter: CustomEngine | None = None
         self._lock = threading.RLock()
-        self._tell("engine", CustomEngine.start)
+        self._record("engine", CustomEngine.start)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pid": 0, "_books": None, "_lock": None}
+        return vars(self) | {"_pid": 0, "_adapter": None, "_lock": None}
 
     def warmup(self) -> AbstractContextManager[None]:
         """Compiles inside are `warmup`, and requests added inside are not reported. It may be entered again."""
@@ -115,24 +115,26 @@ class Engine:
 
     def set_kv_cache(self, *, blocks: int, block_size: int, block_bytes: int, host_blocks: int = 0) -> None:
         """Declare the pools. `block_size` is in tokens; `host_blocks` is the room for swapped blocks."""
-        self._tell("set_kv_cache", CustomEngine.set_kv_cache, blocks, block_size, block_bytes, host_blocks)
+        self._record("set_kv_cache", CustomEngine.set_kv_cache, blocks, block_size, block_bytes, host_blocks)
         self._cache = blocks, block_size, block_bytes, host_blocks
 
     def add_request(self, request_id: str, *, prompt_tokens: int, max_tokens: int | None = None) -> None:
         """A request has arrived. Its trace joins the span that is active now."""
-        self._tell("add_request", CustomEngine.add_request, request_id, prompt_tokens, max_tokens)
+        self._record("add_request", CustomEngine.add_request, request_id, prompt_tokens, max_tokens)
 
     def set_blocks(self, request_id: str, *, device: Iterable[int] = (), host: Iterable[int] = ()) -> None:
         """The numbers of all the blocks that the request holds now. Call it when they change."""
-        self._tell("set_blocks", CustomEngine.set_blocks, request_id, device, host)
+        self._record("set_blocks", CustomEngine.set_blocks, request_id, device, host)
+        if launch.is_on():
+            launch.flush_soon(self._flush)
 
     def preempt_request(self, request_id: str, *, swap: bool = False) -> None:
         """The request leaves the batch and its device blocks. After a swap, give its host blocks."""
-        self._tell("preempt_request", CustomEngine.preempt_request, request_id, swap)
+        self._record("preempt_request", CustomEngine.preempt_request, request_id, swap)
 
     def finish_request(self, request_id: str, *, reason: str = "stop") -> None:
         """The request ends and its blocks are free. The reason `error` marks its span as failed."""
-        self._tell("finish_request", CustomEngine.finish_request, request_id, reason)
+        self._record("finish_request", CustomEngine.finish_request, request_id, reason)
 
     def step(
         self, *, prefill: Mapping[str, int] = _NONE, decode: Collection[str] = (), cached: Mapping[str, int] = _NONE
@@ -149,20 +151,23 @@ class Engine:
 
         return _watching("step", reader, self._own_lock())
 
+    def _flush(self) -> None:
+        self._record("set_blocks", CustomEngine.flush)
+
     def _own_lock(self) -> AbstractContextManager[Any]:
         if self._pid != os.getpid():
-            self._books, self._lock, self._pid = None, threading.RLock(), os.getpid()
+            self._adapter, self._lock, self._pid = None, threading.RLock(), os.getpid()
         return self._lock
 
     def _open(self) -> CustomEngine:
         with self._own_lock():
-            if self._books is None:
-                self._books = CustomEngine(*self._identity)
+            if self._adapter is None:
+                self._adapter = CustomEngine(*self._identity)
                 if self._cache is not None:
-                    self._books.set_kv_cache(*self._cache)
-            return self._books
+                    self._adapter.set_kv_cache(*self._cache)
+            return self._adapter
 
-    def _tell(self, name: str, action: Callable[..., None], *arguments: object) -> None:
+    def _record(self, name: str, action: Callable[..., None], *arguments: object) -> None:
         if launch.is_on():
             with self._own_lock():
                 _forgiving(name, lambda: action(self._open(), *arguments))

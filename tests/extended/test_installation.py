@@ -38,6 +38,7 @@ def installed(request, tmp_path_factory):
     (environment.packages / "engine.pth").write_text(f"{borrowed}\n")
     found = call(environment.python, "-c", "import otel_llm_inference as it; print(it.__file__)", folder="/").stdout
     assert found.startswith(str(environment.packages))
+    call(environment.python, "-c", "import otel_llm_inference.native._speedups", folder="/")
     return environment
 
 

@@ -1,29 +1,73 @@
-"""The real translator in the test's own process, with its spans and metrics kept in memory."""
+"""The real exporter in the test's own process, with its spans and metrics kept in memory."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
 
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import sampling
 
+from otel_llm_inference.capture import launch, scheduling
 from otel_llm_inference.capture.launch.reporter import InThread
+from otel_llm_inference.exporter.exporter import Exporter
+from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.exporter.metrics import Metrics
+from otel_llm_inference.exporter.otlp import OtlpSink
 from otel_llm_inference.exporter.producer import StoreProducer
+from otel_llm_inference.exporter.sdk_spans import readable
+from otel_llm_inference.exporter.span_queue import Batching, SpanQueue
 from otel_llm_inference.exporter.spans import Spans
-from otel_llm_inference.exporter.translator import Translator
+from otel_llm_inference.journal import layout
+from otel_llm_inference.journal.folder import Journals
+from otel_llm_inference.journal.writer import JournalWriter
 
-NO_THREAD = InThread(None, (None, None))
+RESOURCE = Resource({})
+
+
+def decoded(spans, epoch):
+    return ExportTraceServiceRequest.FromString(OtlpSink(None, RESOURCE).encode(spans, epoch))
 
 
 class InMemoryReporter:
-    def __init__(self, settings, forensics=None):
-        self._store, self._sent = Metrics(), InMemorySpanExporter()
-        self._tracers = TracerProvider(shutdown_on_exit=False)
-        self._tracers.add_span_processor(SimpleSpanProcessor(self._sent))
-        self.translator = Translator(settings, Spans(self._tracers), self._store, forensics)
+    """Spans are sent, and any journals in the folder are read, only when the test says so."""
+
+    def __init__(self, settings, folder=None, forensics=None, queued_spans=1 << 20):
+        self.store, self._sent = Metrics(), []
+        self._queue = SpanQueue(self._keep, self.store, Batching(queued_spans))
+        self.exporter = Exporter(settings, Spans([self._queue], sampling.DEFAULT_ON), self.store, forensics)
+        self.follower = folder and Follower(Journals(Path(folder)), self.exporter)
+
+    def _keep(self, spans, epoch):
+        self._sent += spans
+        self._epoch = epoch
+        return True
+
+    def sent(self):
+        while self._queue.send_batch():
+            pass
+        return self._sent
+
+    def sdk_spans(self, name):
+        return [readable(span, self._epoch, RESOURCE) for span in self.sent() if span.name == f"llm_inference.{name}"]
 
     def export_to(self, telemetry):
-        telemetry.add_spans(encode_spans(self._sent.get_finished_spans()))
-        scopes = StoreProducer(lambda: self._store).produce()
-        telemetry.add_metrics(encode_metrics(MetricsData([ResourceMetrics(self._tracers.resource, scopes, "")])))
+        if spans := self.sent():
+            telemetry.add_spans(decoded(spans, self._epoch))
+        scopes = StoreProducer(lambda: self.store).produce()
+        telemetry.add_metrics(encode_metrics(MetricsData([ResourceMetrics(RESOURCE, scopes, "")])))
+
+
+@contextmanager
+def journal_here(settings, ring_bytes=1 << 20, measures_fill=True):
+    """Turns recording on with no reporter, and yields the journal's writer. The fill is measured always, or once."""
+    with tempfile.TemporaryDirectory() as folder, patch.object(scheduling, "FILL_NS", 0 if measures_fill else 10**15):
+        launch.configure(settings, InThread(None, (None, None)))
+        launch.write_to(writer := JournalWriter(Path(folder), layout.RING_OFFSET + ring_bytes))
+        try:
+            yield writer
+        finally:
+            launch.leave()

@@ -3,23 +3,48 @@ import stat
 import tempfile
 from pathlib import Path
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from otel_llm_inference import native
 from otel_llm_inference.journal import layout
-from otel_llm_inference.journal.events import HookChanged, RequestFinished, RequestQueued
+from otel_llm_inference.journal.events import HookChanged, RequestFinished, RequestQueued, TaskEnded
 from otel_llm_inference.journal.reader import JournalReader
+from otel_llm_inference.journal.records import Unreadable
 from otel_llm_inference.journal.writer import JournalWriter
 
 RING_BYTES = 2048
-seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
-any_text = st.text(st.characters(), max_size=30)
+seeded = settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+any_text = st.text(st.characters(codec="utf-8"), max_size=30) | st.text(st.characters(codec="ascii"), max_size=30)
+VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | any_text
+
+
+@pytest.fixture(autouse=True, params=["extension", "python"])
+def ring(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(native, "extension", None)
+
+
+def read(reader):
+    """The new events, and how many were lost before them."""
+    reader.drain()
+    records = []
+    while taken := reader.take(1 << 63)[0]:
+        records += taken
+    return [event for record in records for event in record.events], sum(record.lost for record in records)
 
 
 @contextlib.contextmanager
-def journal():
+def journal(ring_bytes=RING_BYTES):
     with tempfile.TemporaryDirectory() as folder:
-        writer = JournalWriter(Path(folder), layout.RING_OFFSET + RING_BYTES)
+        writer = JournalWriter(Path(folder), layout.RING_OFFSET + ring_bytes)
         with contextlib.closing(writer), contextlib.closing(JournalReader(writer.path)) as reader:
             yield writer, reader
 
@@ -30,14 +55,14 @@ def numbered(number, text=""):
 
 @seeded
 @given(st.lists(st.lists(any_text, min_size=1, max_size=40), max_size=8))
-def test_a_reader_gets_the_newest_facts_in_order_and_counts_the_rest(bursts):
+def test_a_reader_gets_the_newest_events_in_order_and_counts_the_rest(bursts):
     with journal() as (writer, reader):
         for texts in bursts:
             written, gaps = [numbered(at, text) for at, text in enumerate(texts)], writer.gaps
-            for fact in written:
-                writer.append(fact)
-            records, lost = reader.read()
-            assert [record.fact for record in records] == written[lost:]
+            for event in written:
+                writer.append([event])
+            found, lost = read(reader)
+            assert found == written[lost:]
             assert lost < len(written)
             assert writer.gaps == gaps + bool(lost)
 
@@ -47,69 +72,69 @@ def test_a_reader_gets_the_newest_facts_in_order_and_counts_the_rest(bursts):
 def test_damage_loses_only_the_records_that_it_touches(offset, junk):
     written = [numbered(at) for at in range(20)]
     with journal() as (writer, reader):
-        for fact in written:
-            writer.append(fact)
+        for event in written:
+            writer.append([event])
         with open(writer.path, "r+b") as file:
             file.seek(layout.RING_OFFSET + offset)
             file.write(junk)
-        read = [record.fact for record in reader.read()[0]]
-    assert read == [fact for fact in written if fact in read]
-    assert len(read) >= len(written) - 2
+        found, _ = read(reader)
+    assert found == [event for event in written if event in found]
+    assert len(found) >= len(written) - 2
 
 
 @seeded
 @given(st.lists(st.lists(any_text, min_size=1, max_size=5), min_size=1, max_size=3))
-def test_facts_written_together_are_read_in_order_with_none_lost(groups):
+def test_events_written_together_are_read_in_order_with_none_lost(groups):
     written = [[numbered(at, text) for at, text in enumerate(texts)] for texts in groups]
     with journal() as (writer, reader):
         for group in written:
             writer.append(group)
-            records, lost = reader.read()
-            assert ([record.fact for record in records], lost) == (group, 0)
+            found, lost = read(reader)
+            assert (found, lost) == (group, 0)
 
 
-def test_a_loss_is_counted_in_facts_however_they_were_written():
+def test_a_loss_is_counted_in_events_however_they_were_written():
     with journal() as (writer, reader):
         for at in range(100):
             writer.append([numbered(at), numbered(at), numbered(at)])
-        records, lost = reader.read()
-    assert 0 < len(records) == 300 - lost < 300
+        found, lost = read(reader)
+    assert 0 < len(found) == 300 - lost < 300
 
 
-def test_facts_that_are_too_large_together_are_written_one_by_one():
+def test_events_that_are_too_large_together_are_written_one_by_one():
     written = [numbered(at, "x" * 300) for at in range(4)]
     with journal() as (writer, reader):
         writer.append(written)
-        records, lost = reader.read()
-    assert ([record.fact for record in records], lost) == (written, 0)
+        found, lost = read(reader)
+    assert (found, lost) == (written, 0)
 
 
-def test_a_huge_id_is_shortened_alike_alone_and_among_other_facts():
+def test_a_huge_id_is_shortened_alike_alone_and_among_other_events():
     id = "x" * 5000
     with journal() as (writer, reader):
         writer.append([RequestQueued("engine", id, "chat", 1, 1), numbered(1)])
         writer.append([numbered(2), numbered(3, id)])
-        writer.append(numbered(4, id))
-        ids = [record.fact.request for record in reader.read()[0]]
+        writer.append([numbered(4, id)])
+        ids = [event.request for event in read(reader)[0]]
     assert ids == [ids[0], "", "", ids[0], ids[0]]
     assert ids[0].startswith("x" * 100)
-    assert len(ids[0]) < 200
+    assert len(ids[0]) <= 200
 
 
-def test_lasting_facts_outlive_any_overrun():
+def test_lasting_events_outlive_any_overrun():
     with journal() as (writer, reader):
-        writer.append(HookChanged("hook", "active"))
+        writer.append_lasting(HookChanged("hook", "active"))
         for at in range(500):
-            writer.append(numbered(at))
-        assert reader.read()[0][0].fact == HookChanged("hook", "active")
+            writer.append([numbered(at)])
+        assert read(reader)[0][0] == HookChanged("hook", "active")
 
 
-def test_a_fact_too_large_for_the_ring_is_counted_as_lost():
+def test_an_event_too_large_for_the_ring_is_counted_as_lost():
     with journal() as (writer, reader):
-        writer.append(numbered(1, "x" * RING_BYTES))
-        writer.append(numbered(2))
-        records, lost = reader.read()
-    assert ([record.fact for record in records], lost) == ([numbered(2)], 1)
+        writer.append([TaskEnded(1, 1, {"text": "x" * RING_BYTES}, None)])
+        writer.append([numbered(2)])
+        found, lost = read(reader)
+    assert (found, lost) == ([numbered(2)], 1)
 
 
 def test_an_engines_own_kinds_of_number_and_text_are_written_as_plain_ones():
@@ -121,10 +146,36 @@ def test_an_engines_own_kinds_of_number_and_text_are_written_as_plain_ones():
         pass
 
     with journal() as (writer, reader):
-        for fact in numbered(Count()), numbered(1, Name("\u00e9")), numbered(1 << 127, "\ud800"), numbered(1 << 127):
-            writer.append(fact)
-        read = [record.fact for record in reader.read()[0]]
-    assert read == [numbered(7), numbered(1, "\u00e9"), numbered(1 << 127, "\ud800"), numbered(1 << 127)]
+        for event in numbered(Count()), numbered(1, Name("\u00e9")), numbered(1 << 127, "\ud800"), numbered(1 << 127):
+            writer.append([event])
+        found, _ = read(reader)
+    assert found == [numbered(7), numbered(1, "\u00e9"), numbered(1 << 127, "\\ud800"), numbered(1 << 127)]
+
+
+@seeded
+@given(
+    st.dictionaries(any_text, st.recursive(VALUES, lambda inner: st.lists(inner, max_size=3), max_leaves=4), max_size=3)
+)
+def test_any_plain_value_is_read_as_it_was_written(values):
+    with journal(1 << 16) as (writer, reader):
+        writer.append(written := [TaskEnded(-1, 0, values, None)])
+        assert read(reader) == (written, 0)
+
+
+def test_an_event_that_cannot_be_read_is_named_and_costs_only_itself():
+    with journal() as (writer, reader):
+        writer.append([numbered(1), (99, "engine"), numbered("two"), numbered(3)])
+        found, lost = read(reader)
+    assert (found[::3], lost) == ([numbered(1), numbered(3)], 0)
+    assert list(map(type, found[1:3])) == [Unreadable, Unreadable]
+
+
+def test_a_backlog_outlasts_the_ring():
+    with journal() as (writer, reader):
+        for at in range(1000):
+            writer.append([numbered(at)])
+            reader.drain()
+        assert read(reader) == ([numbered(at) for at in range(1000)], 0)
 
 
 def test_only_its_owner_can_read_a_journal():

@@ -1,11 +1,11 @@
 """Batches that run side by side in one engine, with a cache that has bytes and no blocks."""
 
 from otel_llm_inference.journal import events
-from support.translating import ENGINE, Translation
+from support.folding import ENGINE, Fold
 
 
 def test_lanes_add_up_to_one_engine():
-    run = Translation()
+    run = Fold()
     run.feed(events.EngineSeen("second", ENGINE, "toy", "1", "model"))
     for lane, request in (ENGINE, "a"), ("second", "b"):
         run.feed(events.RequestQueued(lane, request, "text_completion", None, 5), events.QueuesChanged(lane, 1, 0))
@@ -13,7 +13,7 @@ def test_lanes_add_up_to_one_engine():
     for number, (lane, joined) in enumerate([(ENGINE, ["a"]), ("second", ["b"]), (ENGINE, []), ("second", [])], 1):
         run.feed(events.StepScheduled(lane, number, 1, joined, (), 0, 1))
         run.wait(1)
-        run.feed(events.StepCompleted(lane, number, joined, (), 0, int(number > 1)))
+        run.feed(events.StepCompleted(lane, number, 0))
     run.feed(events.RequestMeasured(ENGINE, "a", 7, 2, run.now - 10**9, 100, None))
     run.feed(events.RequestFinished(ENGINE, "a", "stop", 2, 8))
     seen = run.read()

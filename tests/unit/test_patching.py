@@ -8,6 +8,7 @@ import sys
 import pytest
 import wrapt
 
+from otel_llm_inference import native
 from otel_llm_inference.capture.patching import guard, patcher
 from otel_llm_inference.capture.patching.hook import Call, Hook
 from otel_llm_inference.capture.patching.hot import ById, Hot
@@ -52,8 +53,10 @@ def in_halves(reader):
     return Hot(before, after)
 
 
-@pytest.fixture(params=[False, True], ids=["wrapt", "hot"])
-def hook(request):
+@pytest.fixture(params=[None, "python", "extension"], ids=["wrapt", "hot", "hot in C"])
+def hook(request, monkeypatch):
+    monkeypatch.setattr(native, "has", lambda each: request.param == "extension" and inspect.isfunction(each))
+
     def apply(reader, target="toy:Engine.step", name="toy", **options):
         patcher.apply_on_import([Hook(name, target, in_halves(reader) if request.param else reader, **options)])
 

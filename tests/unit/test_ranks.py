@@ -1,38 +1,36 @@
-"""Ranks, from facts. tests/extended has them on vLLM's own processes and on Ray."""
+"""Ranks, from events. tests/extended has them on vLLM's own processes and on Ray."""
 
 import os
 
 from otel_llm_inference.capture.launch import ray_variables
 from otel_llm_inference.journal import events
 from otel_llm_inference.schema import span
-from support.translating import ENGINE, Translation
+from support.folding import ENGINE, Fold
 
 MS = 10**6
 
 
-def start(translation, *ranks, engine=ENGINE):
+def start(fold, *ranks, engine=ENGINE):
     for rank in ranks:
-        translation.feed(events.TaskBegan(1, 10 + rank, 2, span.MODEL_LOAD, translation.now, engine, rank), pid=rank)
-        translation.feed(events.TaskEnded(10 + rank, translation.now, {}, None), pid=rank)
+        fold.feed(events.TaskBegan(1, 10 + rank, 2, span.MODEL_LOAD, fold.now, engine, rank), pid=rank)
+        fold.feed(events.TaskEnded(10 + rank, fold.now, {}, None), pid=rank)
 
 
-def execute(translation, number, rank, milliseconds):
-    began = translation.now
-    translation.feed(
-        events.StepExecuted(ENGINE, number, rank, began, began + milliseconds * MS, None, tokens=4), pid=rank
-    )
+def execute(fold, number, rank, milliseconds):
+    began = fold.now
+    fold.feed(events.StepExecuted(ENGINE, number, rank, began, began + milliseconds * MS, None, tokens=4), pid=rank)
 
 
 def test_a_step_waits_briefly_for_a_rank_that_the_scheduler_did_not_wait_for():
-    translation = Translation(step_spans="all")
-    start(translation, 0, 1)
+    fold = Fold(step_spans="all")
+    start(fold, 0, 1)
     for number in 1, 2:
-        translation.feed(events.StepScheduled(ENGINE, number, 1, (), (), 0, 1))
-        execute(translation, number, 0, 5)
-        translation.feed(events.StepCompleted(ENGINE, number, (), (), 1))
-    execute(translation, 1, 1, 40)
-    translation.wait(2)
-    telemetry = translation.read()
+        fold.feed(events.StepScheduled(ENGINE, number, 1, (), (), 0, 1))
+        execute(fold, number, 0, 5)
+        fold.feed(events.StepCompleted(ENGINE, number, 1))
+    execute(fold, 1, 1, 40)
+    fold.wait(2)
+    telemetry = fold.read()
     first, second = telemetry.spans("step")
     assert (first["step.ranks"], first["step.rank_seconds"], first["step.slowest_rank"]) == ([0, 1], [0.005, 0.04], 1)
     assert (first.seconds, second.seconds, second.get("step.slowest_rank")) == (0.04, 0.005, None)
@@ -40,12 +38,12 @@ def test_a_step_waits_briefly_for_a_rank_that_the_scheduler_did_not_wait_for():
 
 
 def test_another_host_counts_no_steps_and_sends_its_slow_parts_under_them():
-    schedulers, other = Translation(step_spans="all"), Translation()
+    schedulers, other = Fold(step_spans="all"), Fold()
     for number in range(1, 31):
         schedulers.step(4)
         execute(other, number, 3, 200 if number == 20 else 10)
     other.wait(100)
-    other.translator.process_ended(3, other.now)
+    other.exporter.process_ended(3, other.now)
     telemetry, step = other.read(), schedulers.read().span("step", {"step.number": 20})
     [part] = telemetry.all_spans
     assert (part.trace_id, part.parent_id, part["rank"], part.seconds) == (step.trace_id, step.id, 3, 0.2)
@@ -53,18 +51,16 @@ def test_another_host_counts_no_steps_and_sends_its_slow_parts_under_them():
 
 
 def test_only_what_is_silent_on_this_host_is_warned_of(caplog):
-    translation = Translation()
-    translation.feed(
-        events.StartupBegan(1, 2, translation.now), events.EngineSeen("e.1", ENGINE, "toy", "1", "model", 1)
-    )
-    start(translation, 0, engine="e.1")
-    translation.feed(
+    fold = Fold()
+    fold.feed(events.StartupBegan(1, 2, fold.now), events.EngineSeen("e.1", ENGINE, "toy", "1", "model", 1))
+    start(fold, 0, engine="e.1")
+    fold.feed(
         events.QueuesChanged("e.1", 0, 0),
         events.EngineDescribed("e.1", "ranks", {"here": [0, 1], "elsewhere": [2]}),
         events.EngineDescribed(ENGINE, "engines", {"here": [0, 1], "elsewhere": [2]}),
         events.StartupEnded(1, ENGINE, None),
     )
-    root = translation.read().span("startup")
+    root = fold.read().span("startup")
     assert root["ranks.silent"] == ["rank 1 of data-parallel rank 1", "data-parallel rank 0"]
     assert root["ranks.remote"] == ["rank 2 of data-parallel rank 1", "data-parallel rank 2"]
     assert [message.partition(",")[0] for message in caplog.messages] == [
@@ -73,15 +69,15 @@ def test_only_what_is_silent_on_this_host_is_warned_of(caplog):
 
 
 def test_a_front_end_that_stops_excuses_the_killing_of_all_its_engines():
-    translation = Translation()
-    translation.feed(events.EngineSeen("e.1", ENGINE, "toy", "1", "model", 1))
-    translation.feed(events.RequestReceived(ENGINE, "a", "a", translation.now, None), pid=1)
-    translation.feed(events.QueuesChanged(ENGINE, 1, 0), pid=2)
-    translation.feed(events.QueuesChanged("e.1", 1, 0), pid=3)
-    translation.feed(events.EngineStopping(ENGINE, None), pid=1)
+    fold = Fold()
+    fold.feed(events.EngineSeen("e.1", ENGINE, "toy", "1", "model", 1))
+    fold.feed(events.RequestReceived(ENGINE, "a", "a", fold.now, None), pid=1)
+    fold.feed(events.QueuesChanged(ENGINE, 1, 0), pid=2)
+    fold.feed(events.QueuesChanged("e.1", 1, 0), pid=3)
+    fold.feed(events.EngineStopping(ENGINE, None), pid=1)
     for pid in 2, 3:
-        translation.translator.process_ended(pid, translation.now)
-    assert translation.read().total("crashes") == 0
+        fold.exporter.process_ended(pid, fold.now)
+    assert fold.read().total("crashes") == 0
 
 
 def test_variables_reach_an_actor_without_secrets_and_leave_no_trace(monkeypatch):

@@ -6,103 +6,104 @@ from dataclasses import dataclass, field
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.tail import Tail
-from otel_llm_inference.roster import Roster, Row
+from otel_llm_inference.state.engine import Engine, Row
+from otel_llm_inference.state.launch import Launch
+from otel_llm_inference.state.observer import Observer
+from otel_llm_inference.state.request import Request
+from otel_llm_inference.state.step import Step
 
 MOST_AHEAD = 16
 
 
 @dataclass
-class Step:
-    scheduled: events.StepScheduled
-    time: int  # on the wall clock
+class PastStep:
+    step: Step
     rows: dict[str, Row]
     preempted: list[str]
-    returned: dict[int, int] = field(default_factory=dict)  # rank -> nanoseconds
-    error: str | None = None
-    is_complete: bool = False
 
 
+@dataclass
 class History:
-    def __init__(self, seen: events.EngineSeen, first_wanted: int) -> None:
-        self.seen = seen
-        self.topics: dict[str, events.Attributes] = {}
-        self.pools: dict[str, events.PoolChanged] = {}
-        self.queues: events.QueuesChanged | None = None
-        self.ranks: set[int] = set()
-        self.steps: dict[int, Step] = {}
-        self.open_work: dict[int, str] = {}
-        self.roster = Roster()
-        self.was_stopped = False
-        self._first_wanted = first_wanted
-        self._preempted: list[str] = []
-        self._newest: Step | None = None
+    engine: Engine
+    epoch: int  # add it to a time for the wall clock
+    first_wanted: int
+    steps: dict[int, PastStep] = field(default_factory=dict)
+    open_work: dict[int, str] = field(default_factory=dict)
+    was_stopped: bool = False
+    preempted: list[str] = field(default_factory=list)  # since the last step
 
     @property
     def was_at_work(self) -> bool:
-        last = next(reversed(self.steps.values()), None)
-        in_step = last is not None and not (last.is_complete or last.returned)
-        return not self.was_stopped and (in_step or bool(self.open_work) or bool(self.queues and self.queues.has_work))
+        last = self.steps.get(self.engine.steps.number)
+        in_step = last is not None and not (last.step.is_complete or last.step.returned)
+        return not self.was_stopped and (in_step or bool(self.open_work) or self.engine.has_queued_work)
 
-    def feed(self, fact: events.Event, time: int) -> None:
-        self.roster.feed(fact)
-        match fact:
-            case events.StepScheduled():
-                preempted, self._preempted, self._newest = self._preempted, [], None
-                if fact.number >= self._first_wanted:
-                    known = sorted(self.roster.batch) if len(self.roster.batch) == fact.size else []
-                    rows = {id: self.roster.row(id) for id in known}
-                    self._newest = self.steps[fact.number] = Step(fact, time, rows, preempted)
-            case events.HoldingsChanged() if self._newest is not None:  # those gained for a step can follow it
-                rows = self._newest.rows
-                rows |= {id: self.roster.row(id) for id in rows.keys() & fact.blocks.keys() if fact.blocks[id][0]}
-            case events.StepExecuted():
-                self.ranks.add(fact.rank)
-                if step := self.steps.get(fact.number):
-                    step.returned[fact.rank] = fact.end - fact.start
-                    step.error = fact.error[0] if fact.error else step.error
-                    step.is_complete |= step.scheduled.prefill_tokens is None
-            case events.StepCompleted():
-                self._newest = None
-                if step := self.steps.get(fact.number):
-                    step.is_complete = True
-            case events.RequestPreempted():
-                self._preempted.append(fact.request)
-            case events.PoolChanged():
-                self.pools[fact.tier] = fact
-            case events.QueuesChanged():
-                self.queues = fact
-            case events.EngineDescribed():
-                self.topics[fact.topic] = fact.values
-            case events.EngineStopping():
-                self.was_stopped = fact.error_type is None
-            case events.TaskBegan():
-                self.open_work[fact.span_id] = fact.name
-            case events.CompileBegan():
-                self.open_work[fact.span_id] = f"a {fact.kind} compile"
+
+class _Histories(Observer):
+    def __init__(self, first_wanted: dict[str, int]) -> None:
+        self._first_wanted = first_wanted
+        self.launch = Launch(self)
+        self.by_engine: dict[str, History] = {}
+
+    def step_scheduled(self, engine: Engine, step: Step) -> None:
+        history = self.by_engine[engine.key]
+        preempted, history.preempted = history.preempted, []
+        if step.number >= history.first_wanted:
+            history.steps[step.number] = PastStep(step, {id: engine.row(id) for id in sorted(step.requests)}, preempted)
+
+    def preempted(self, engine: Engine, event: events.RequestPreempted, request: Request | None, time: int) -> None:
+        self.by_engine[engine.key].preempted.append(event.request)
+
+    def feed(self, event: events.Event, time: int, journal: Tail) -> None:
+        key = getattr(event, "engine", None)
+        if key is not None and key not in self.by_engine and not isinstance(event, events.EngineSeen):
+            return  # the journal that introduced it is missing
+        self.launch.apply(event, time, journal.pid)
+        match event, self.by_engine.get(key or ""):
+            case events.EngineSeen(engine=key), None:
+                self.by_engine[key] = History(self.launch.engines[key], journal.epoch, self._first_wanted.get(key, 0))
+            case events.BlocksChanged(), History() as history:
+                _update_rows(history)
+            case events.EngineStopping() as stopping, History() as history:
+                history.was_stopped = stopping.error_type is None
+            case events.TaskBegan() as task, History() as history:
+                history.open_work[task.span_id] = task.name
+            case events.CompileBegan() as compile, History() as history:
+                history.open_work[compile.span_id] = f"a {compile.kind} compile"
+            case events.TaskEnded(span_id=ended) | events.CompileEnded(span_id=ended), _:
+                for each in self.by_engine.values():
+                    each.open_work.pop(ended, None)
+
+
+def _update_rows(history: History) -> None:
+    """The blocks that requests gain for a step are recorded after it."""
+    engine = history.engine
+    if (newest := history.steps.get(engine.steps.number)) and not newest.step.is_complete:
+        for id, row in newest.rows.items():
+            if (now := engine.row(id)).device_blocks:
+                newest.rows[id] = row._replace(device_blocks=now.device_blocks, host_blocks=now.host_blocks)
+
+
+def _first_wanted(recorded: Iterable[events.Event], steps: int) -> dict[str, int]:
+    """The fatal step need not be the last: a scheduler can run ahead of its workers."""
+    last: Counter[str] = Counter()
+    completed: dict[str, int] = {}
+    for event in recorded:
+        if isinstance(event, events.StepScheduled):
+            last[event.engine] = event.number
+            if event.prefill_tokens is not None:  # a plain module's calls are never said to be complete
+                completed.setdefault(event.engine, event.number - 1)
+        elif isinstance(event, events.StepCompleted):
+            completed[event.engine] = event.number
+    return {key: end + 1 - max(steps, min(MOST_AHEAD, end - completed.get(key, end))) for key, end in last.items()}
 
 
 def of_engines(journals: Iterable[Tail], steps: int) -> list[History]:
-    told = sorted(
-        ((record.time, journal.epoch, record.fact) for journal in journals for record in journal.records),
-        key=lambda entry: entry[0],
-    )
-    last: Counter[str] = Counter()
-    completed: dict[str, int] = {}
-    for *_, fact in told:
-        if isinstance(fact, events.StepScheduled):
-            last[fact.engine] = fact.number
-            if fact.prefill_tokens is not None:  # a plain module's calls are never said to be complete
-                completed.setdefault(fact.engine, fact.number - 1)
-        elif isinstance(fact, events.StepCompleted):
-            completed[fact.engine] = fact.number
-    seen = {fact.engine: fact for *_, fact in told if isinstance(fact, events.EngineSeen)}
-    # The fatal step need not be the last: a scheduler can run ahead of its workers.
-    wanted = {key: max(steps, min(MOST_AHEAD, last[key] - completed.get(key, last[key]))) for key in seen}
-    engines = {key: History(fact, last[key] - wanted[key] + 1) for key, fact in seen.items()}
-    for time, epoch, fact in told:
-        if isinstance(fact, events.TaskEnded | events.CompileEnded):
-            for each in engines.values():
-                each.open_work.pop(fact.span_id, None)
-        elif history := engines.get(getattr(fact, "engine", "")):
-            history.feed(fact, epoch + time)
-    return list(engines.values())
+    merged = sorted(((record, each) for each in journals for record in each.records), key=lambda pair: pair[0].time)
+    histories = _Histories(_first_wanted((event for record, _ in merged for event in record.events), steps))
+    for record, journal in merged:
+        if record.missing:
+            histories.launch.gap(journal.pid)
+        for event in record.events:
+            histories.feed(event, record.time, journal)
+    return list(histories.by_engine.values())

@@ -116,7 +116,7 @@ def load(folder: Path) -> Record:
 
 
 def _inflate(file: io.BufferedReader, path: Path, problems: list[str]) -> io.BytesIO:
-    most, inflater = 2 * (layout.RING_OFFSET + layout.TAIL_BYTES), zlib.decompressobj(wbits=31)
+    most, inflater = 2 * (layout.RING_OFFSET + layout.MOST_TAIL_BYTES), zlib.decompressobj(wbits=31)
     data = inflater.decompress(file.read(most), most)
     if not inflater.eof:
         problems.append(f"{path.name} is cut short, so its last steps may be missing")

@@ -5,9 +5,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from otel_llm_inference.blackbox import history, location, record
-from otel_llm_inference.journal import layout
+from otel_llm_inference.journal import layout, tail
 from otel_llm_inference.journal.heartbeat import Heartbeat
-from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.settings import Settings
 
@@ -17,7 +16,7 @@ def sweep(settings: Settings, own: Path) -> None:
     roots = {location.path(settings), location.of_journals(settings)}
     name = f"{location.LAUNCH_PREFIX}*"
     for launch in [each for root in roots for pattern in (name, f"{name}/{name}") for each in root.glob(pattern)]:
-        with suppress(OSError, ValueError):  # it is another release's, or another reporter has just removed it
+        with suppress(OSError, ValueError):  # it is a later release's, or another reporter has just removed it
             if launch.name != own.name and location.is_private(launch) and _is_abandoned(launch):
                 _salvage(launch, settings)
                 if launch.parent not in roots:
@@ -27,7 +26,8 @@ def sweep(settings: Settings, own: Path) -> None:
 def _is_abandoned(launch: Path) -> bool:
     journals = list(launch.glob(f"*{layout.SUFFIX}"))
     for path in journals:
-        JournalReader(path).close()  # it refuses another release's
+        with path.open("rb") as file:
+            tail.header(file.read(layout.HEADER_BYTES))  # it refuses a later release's
     return bool(journals) and not record.is_running(launch)
 
 

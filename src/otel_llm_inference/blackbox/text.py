@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from otel_llm_inference.blackbox import history
-from otel_llm_inference.blackbox.history import History, Step
+from otel_llm_inference.blackbox.history import History, PastStep
 from otel_llm_inference.blackbox.record import Record
 from otel_llm_inference.log import printable
+from otel_llm_inference.state.step import Step
+from otel_llm_inference.text import waiting_for
 
 
 def render(record: Record, steps: int) -> str:
@@ -28,53 +30,53 @@ def _lines(record: Record, steps: int) -> Iterator[str]:
         yield from ["", "Stacks", *str(incident["stacks"]).splitlines()]
 
 
-def _engine(engine: History) -> Iterator[str]:
+def _engine(past: History) -> Iterator[str]:
+    engine = past.engine
     seen = engine.seen
     rank = f", data-parallel rank {seen.data_parallel_rank}" if seen.data_parallel_rank else ""
     yield f"Engine    {f'{seen.name} {seen.version}'.strip()}, model {seen.model}{rank}"
-    for topic, values in engine.topics.items():
+    for topic, values in engine.descriptions.items():
         text = ", ".join(f"{name}={value}" for name, value in values.items())
         yield from textwrap.wrap(text, 110, initial_indent=f"{topic.capitalize():<10}", subsequent_indent=" " * 10)
-    for tier, pool in engine.pools.items():
+    for tier, pool in engine.cache.pools.items():
         states = (f"{getattr(pool, state)} {state}" for state in ("active", "cached", "free", "reserved"))
         yield f"Pool      {tier}: {', '.join(states)}"
     if queues := engine.queues:
         swapped = "" if queues.swapped is None else f", {queues.swapped} swapped"
         yield f"Requests  {queues.running} running, {queues.waiting} waiting{swapped}"
-    if engine.open_work:
-        yield f"Inside    {' > '.join(name.removeprefix('llm_inference.') for name in engine.open_work.values())}"
-    if not engine.steps:
+    if past.open_work:
+        yield f"Inside    {' > '.join(name.removeprefix('llm_inference.') for name in past.open_work.values())}"
+    if not past.steps:
         yield "No step had been scheduled."
-    for step in engine.steps.values():
+    for step in past.steps.values():
         yield ""
-        yield from _step(step, engine)
+        yield from _step(step, past)
 
 
-def _outcome(step: Step, ranks: set[int]) -> str:
+def _outcome(step: Step, missing: list[int]) -> str:
     if step.error:
-        return f"FAILED with {step.error}"
+        return f"FAILED with {step.error[0]}"
     if step.is_complete:
         return f"took {max(step.returned.values()) / 1e6:.1f} ms" if step.returned else "completed"
-    missing = ", ".join(map(str, sorted(ranks - step.returned.keys())))
     if missing:
-        return f"DID NOT END; ranks that had not returned: {missing}"
+        return f"DID NOT END; {waiting_for(missing)}"
     return "DID NOT END; its ranks had returned, but the scheduler had no output" if step.returned else "DID NOT END"
 
 
-def _step(step: Step, engine: History) -> Iterator[str]:
-    scheduled = step.scheduled
-    parts = [f"Step {scheduled.number} at {datetime.fromtimestamp(step.time / 1e9, UTC):%H:%M:%S.%f}"[:-3]]
+def _step(step: PastStep, past: History) -> Iterator[str]:
+    engine, scheduled, time = past.engine, step.step.scheduled, past.epoch + step.step.time
+    parts = [f"Step {scheduled.number} at {datetime.fromtimestamp(time / 1e9, UTC):%H:%M:%S.%f}"[:-3]]
     if scheduled.size is not None:
         parts.append(f"batch of {scheduled.size}")
     if scheduled.prefill_tokens is not None:
         parts.append(f"{scheduled.prefill_tokens} prefill and {scheduled.decode_tokens} decode tokens")
-    yield f"{', '.join(parts)}: {_outcome(step, engine.ranks)}"
+    yield f"{', '.join(parts)}: {_outcome(step.step, engine.ranks_in(step.step))}"
     if step.preempted:
         yield f"  preempted: {', '.join(id[:200] for id in step.preempted)}"
     if not step.rows:
         return
-    generated = "generated" if engine.roster.outputs_are_tokens else "generated, at least"
-    columns = ["prompt", generated, *(f"{tier} blocks" for tier in ("device", "host") if tier in engine.pools)]
+    generated = "generated" if engine.outputs.are_tokens else "generated, at least"
+    columns = ["prompt", generated, *(f"{tier} blocks" for tier in ("device", "host") if tier in engine.cache.pools)]
     yield f"  {'  '.join(columns)}  request"
     for id, row in step.rows.items():
         cells = (f"{'?' if cell is None else cell:>{len(name)}}" for name, cell in zip(columns, row, strict=False))

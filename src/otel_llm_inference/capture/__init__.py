@@ -1,1 +1,1 @@
-"""What adapters call to record an engine's work. Probes know no engine: they make facts and log lines."""
+"""What runs inside an engine's process and knows no engine: patching, containment and recording."""

@@ -32,18 +32,18 @@ class Buckets:
         return dict(zip(self._dimensions, map(int, bucket), strict=True))
 
     def declare(self, buckets: Iterable[Bucket]) -> None:
-        if engine := place.current.get().engine:
+        if engine := place.here().engine:
             launch.record(BucketsDeclared(engine, self.family, list(map(self.label, buckets))))
 
     def note_warmed(self, bucket: Bucket, nanoseconds: int) -> None:
         self.warmed.add(bucket)
-        if engine := (here := place.current.get()).engine:
+        if engine := (here := place.here()).engine:
             launch.record(BucketWarmed(engine, here.rank, self.family, self.label(bucket), nanoseconds))
 
     @contextmanager
     def warming(self, bucket: Bucket, phase: str, size: int | None, tokens: int | None) -> Iterator[Task]:
         """A warm-up phase for one bucket. Set the task's `error` if it fails."""
-        here, start = place.current.get(), time.monotonic_ns()
+        here, start = place.here(), time.monotonic_ns()
         with warmup.phase(phase, here.engine, here.rank) as task:
             self._warming = bucket
             warmup.note_batch(task, size, tokens)
@@ -58,7 +58,7 @@ class Buckets:
 
     def chosen(self, bucket: Bucket, padded_size: int | None, padding_tokens: int) -> None:
         """The running step makes a forward call in this bucket. Outside a step this does nothing."""
-        if (used := place.current.get().buckets) is not None:
+        if (used := place.here().buckets) is not None:
             used.append((self.family, self.label(bucket), padded_size, padding_tokens))
 
     def explain(self, bucket: Bucket) -> dict[str, AttributeValue]:
@@ -80,5 +80,5 @@ class Buckets:
 
 def no_graph() -> None:
     """The running step fits no captured graph, and runs eagerly."""
-    if (used := place.current.get().buckets) is not None:
+    if (used := place.here().buckets) is not None:
         used.append(("", None, None, 0))

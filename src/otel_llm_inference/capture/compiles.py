@@ -1,4 +1,4 @@
-"""A compilation of any kind: its facts and its log line."""
+"""A compilation of any kind: its events and its log line."""
 
 import logging
 import time
@@ -58,7 +58,7 @@ def source_of(code: CodeType) -> dict[str, AttributeValue]:
 
 
 def current() -> Compile | None:
-    task = place.current.get().task
+    task = place.here().task
     return task if isinstance(task, Compile) else None
 
 
@@ -71,7 +71,7 @@ def _stage(here: Place) -> str:
 @contextmanager
 def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     """`known` is what can be said before the compile starts. The caller adds the rest as it learns it."""
-    here, above = place.current.get(), startup.parent()
+    here, above = place.here(), startup.parent()
     engine, rank = (here.engine, here.rank) if here.engine is not None else (home.engine, home.rank)
     stage, stack = _stage(here), call_stack.capture()
     compile = Compile(ids.child_of(above), stage)

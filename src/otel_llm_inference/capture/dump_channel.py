@@ -9,10 +9,10 @@ import sys
 import threading
 from collections import deque
 from pathlib import Path
+from typing import Any
 
-from otel_llm_inference import sdk_setup
+from otel_llm_inference import native, sdk_setup
 from otel_llm_inference.capture import launch
-from otel_llm_inference.dump.format import Record
 from otel_llm_inference.dump.queue import Sender
 from otel_llm_inference.journal.events import DumpWorked
 from otel_llm_inference.log import logger, printable
@@ -32,9 +32,9 @@ main(*sys.argv[2:])
 class Channel:
     def __init__(self) -> None:
         chosen = launch.settings
-        self._sender = Sender(QUEUE_BYTES)
+        self.sender = Sender(QUEUE_BYTES)
         limits = chosen.dump_file_megabytes << 20, chosen.dump_backups, chosen.dump_total_megabytes << 20
-        arguments = Path(__file__).parents[2], chosen.dump_dir, *self._sender.receiver_fds, *limits
+        arguments = Path(__file__).parents[2], chosen.dump_dir, *self.sender.receiver_fds, *limits
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _PROGRAM, *map(str, arguments)],
@@ -42,11 +42,11 @@ class Channel:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                pass_fds=self._sender.receiver_fds,
+                pass_fds=self.sender.receiver_fds,
                 start_new_session=True,
             )
         except OSError:
-            self._sender.close()
+            self.sender.close()
             raise
         self._nanoseconds = self.queue_full = self._write_failed = 0
         self.to_restate: set[str] = set()
@@ -64,13 +64,13 @@ class Channel:
 
     @property
     def has_caught_up(self) -> bool:
-        return self._sender.is_open and self._sender.is_empty
+        return self.sender.is_open and self.sender.is_empty
 
-    def send(self, dump: str, records: list[Record] | None) -> bool:
+    def send(self, dump: str, records: list[Any] | None) -> bool:
         message = marshal.dumps((dump, records), 2)  # later versions spend time on finding repeated objects
         with self._lock:
-            is_sent = self._sender.put(message)
-            is_full = self._sender.is_open and not is_sent
+            is_sent = self.sender.put(message)
+            is_full = self.sender.is_open and not is_sent
         if is_full:
             self._warn("its queue is full, since the disk is slower than the engine")
         return is_sent
@@ -85,7 +85,7 @@ class Channel:
         if not wait:  # in a forked child, which must not keep the writer alive
             self._lock = threading.RLock()
         with self._lock:
-            self._sender.close()
+            self.sender.close()
         if wait:
             with sdk_setup.exit_wait() as seconds:
                 self._listener.join(min(seconds, _EXIT_SECONDS))
@@ -97,18 +97,22 @@ class Channel:
         with self._process.stdout as lines:
             for line in lines:
                 news = json.loads(line)
-                self._write_failed, self.to_restate = news["lost"], set(news["restate"])
+                self._write_failed = news["lost"]
+                self.to_restate.update(news["restate"])
+                self.to_restate.intersection_update(news["restate"])
                 if news["trouble"]:
                     self._warn(news["trouble"])
                 while self.ended_dumps and self.send(self.ended_dumps[0], None):
                     self.ended_dumps.popleft()
                 self._report()
         with self._lock:
-            if self._sender.is_open:
-                self._sender.close()
+            if self.sender.is_open:
+                self.sender.close()
                 self._warn("its writer's process has ended, so no more is written")
 
     def _report(self) -> None:
+        if native.extension is not None:
+            self._nanoseconds += native.extension.take_dump_nanoseconds()
         totals = DumpWorked(self._nanoseconds, self.queue_full, self._write_failed)
         if totals != self._reported:
             self._reported = totals

@@ -10,18 +10,22 @@ from otel_llm_inference.capture.place import Place
 from otel_llm_inference.journal.events import BucketUse, StepExecuted
 
 
-class WorkerSteps:
-    """Every worker sees every step in order, so its own count agrees with the scheduler's."""
+class WorkerSteps(Place):
+    """Every worker sees every step in order, so its own count agrees with the scheduler's.
+
+    During a step it is the current place.
+    """
+
+    __slots__ = ("ended", "is_open", "is_warming", "started", "tokens")
+    engine: str
+    rank: int
+    step: int
+    buckets: list[BucketUse]
 
     def __init__(self, engine: str, rank: int) -> None:
-        self.engine = engine
-        self.rank = rank
-        self.number = 0
-        self.is_open = False
-        self._start = self._end = self._tokens = 0
-        self._place = place.NOWHERE
-        self._buckets: list[BucketUse] = []
-        self._is_warming = True
+        super().__init__(engine, rank, 0, None, [])
+        self.is_open, self.is_warming = False, True
+        self.started = self.ended = self.tokens = 0
 
     @property
     def where(self) -> tuple[str, int]:
@@ -29,27 +33,25 @@ class WorkerSteps:
 
     def warm_again(self) -> None:
         """Until its next step, the worker's compiles are warm-up again."""
-        self._is_warming = True
+        self.is_warming = True
         startup.warm_again()
 
     def begin(self, tokens: int = 0) -> None:
         if self.is_open:
             self.end()
-        if self._is_warming:
-            self._is_warming = False
+        if self.is_warming:
+            self.is_warming = False
             startup.serving()
-        self.number += 1
-        self.is_open = True
-        self._buckets, self._tokens = [], tokens
-        self._place = Place(self.engine, self.rank, self.number, None, self._buckets)
-        self._start = self._end = time.monotonic_ns()
+        self.step += 1
+        self.is_open, self.buckets, self.tokens = True, [], tokens
+        self.started = self.ended = time.monotonic_ns()
 
     def enter(self) -> Token[Place]:
         """Before one of the calls that make up the open step."""
-        return place.current.set(self._place)
+        return place.current.set(self)
 
     def leave(self, token: Token[Place], ends_step: bool, error: BaseException | None) -> None:
-        self._end = time.monotonic_ns()
+        self.ended = time.monotonic_ns()
         place.current.reset(token)
         if ends_step or error is not None:
             self.end(error)
@@ -66,6 +68,6 @@ class WorkerSteps:
         failure = None if error is None else (type(error).__name__, "")
         launch.record(
             StepExecuted(
-                self.engine, self.number, self.rank, self._start, self._end, failure, self._buckets, self._tokens
+                self.engine, self.step, self.rank, self.started, self.ended, failure, self.buckets, self.tokens
             )
         )

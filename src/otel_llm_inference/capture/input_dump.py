@@ -79,15 +79,28 @@ def fields(holder: Any, names: Iterable[str]) -> dict[str, Any]:
 class InputDump:
     """A hook works inside `with dump:`, which times it and turns an error of ours into a marked gap."""
 
+    __slots__ = (
+        "__weakref__",
+        "_cause",
+        "_channel",
+        "_entered",
+        "_header",
+        "_next_restatement",
+        "id",
+        "lost",
+        "sender",
+        "to_restate",
+    )
+
     def __init__(
         self, engine: str, version: str, model: str, rank: int, source: str, settings: Record, unrecorded: Sequence[str]
     ) -> None:
-        self._id = os.urandom(6).hex()
+        self.id = os.urandom(6).hex()
         self._header = {
             "type": "header",
             "format": format.NAME,
             "version": format.VERSION,
-            "dump": self._id,
+            "dump": self.id,
             "engine": engine,
             "engine_version": version,
             "model": os.path.realpath(model) if os.path.isdir(model) else model,
@@ -98,38 +111,46 @@ class InputDump:
             "unrecorded": list(unrecorded),
         }
         self._channel = dump_channel.channel()
-        self._lost = 0 if self._channel.send(self._id, [self._header]) else 1
+        self.sender, self.to_restate = self._channel.sender, self._channel.to_restate
+        self.lost = 0 if self._channel.send(self.id, [self._header]) else 1
         self._cause = "queue full"
         self._next_restatement = 0.0
         self._entered = 0
-        weakref.finalize(self, self._channel.ended_dumps.append, self._id)
+        weakref.finalize(self, self._channel.ended_dumps.append, self.id)
 
     def __enter__(self) -> None:
         self._entered = time.perf_counter_ns()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if error is not None:
-            self._lost, self._cause = self._lost + 1, "hook failed"
+            self.lost, self._cause = self.lost + 1, "hook failed"
         self._channel.spent(self._entered, time.perf_counter_ns())
 
     @property
     def is_broken(self) -> bool:
-        return bool(self._lost) or self._id in self._channel.to_restate
+        return bool(self.lost) or self.id in self.to_restate
 
     def mend(self, live_requests: Callable[[], Iterable[Record]]) -> None:
         """Call this before a step is scheduled. After a loss, it marks the gap and restates the live requests."""
         if self.is_broken and self._channel.has_caught_up and time.monotonic() >= self._next_restatement:
             self._next_restatement = time.monotonic() + RESTATE_SECONDS
-            gap = {"type": "gap", "records": self._lost, "cause": self._cause if self._lost else "write failed"}
+            gap = {"type": "gap", "records": self.lost, "cause": self._cause if self.lost else "write failed"}
             restated = [{"type": "request", "restated": True, **request} for request in live_requests()]
-            if self._channel.send(self._id, [self._header, gap, *restated]):
-                self._lost, self._cause = 0, "queue full"
-                self._channel.to_restate.discard(self._id)
+            if self._channel.send(self.id, [self._header, gap, *restated]):
+                self.lost, self._cause = 0, "queue full"
+                self.to_restate.discard(self.id)
 
     def write(self, kind: str, **values: Any) -> None:
         """The values are copied before this returns. They must be of the types that JSON has, or tuples."""
-        if self._lost or not self._channel.send(self._id, [{"type": kind, "time": time.time(), **values}]):
-            self._lost += 1
+        self._send({"type": kind, "time": time.time(), **values})
+
+    def copy(self, kind: str, *values: Any) -> None:
+        """Like `write`, but `dump/columns.py` makes the record, in the writer's process."""
+        self._send((kind, time.time_ns(), *values))
+
+    def _send(self, message: object) -> None:
+        if self.lost or not self._channel.send(self.id, [message]):
+            self.lost += 1
             self._channel.queue_full += 1
 
     def failed(self, step: int, error: BaseException) -> None:

@@ -6,22 +6,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from msgspec import Struct, structs
 from opentelemetry import context, trace
 
+from otel_llm_inference import native
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue, BucketUse
 
 MESSAGE_CHARACTERS = 600
 
 
-class Place(Struct, frozen=True):
-    engine: str | None = None
-    rank: int | None = None
-    step: int | None = None
-    task: "Task | None" = None
-    buckets: list[BucketUse] | None = None  # the running step's
-    is_plain: bool = False  # the step is no engine's, so it does not show that warm-up is over
+class Place:
+    __slots__ = ("buckets", "engine", "is_plain", "rank", "step", "task")
+
+    def __init__(
+        self,
+        engine: str | None = None,
+        rank: int | None = None,
+        step: int | None = None,
+        task: "Task | None" = None,
+        buckets: list[BucketUse] | None = None,
+        is_plain: bool = False,
+    ) -> None:
+        self.engine, self.rank, self.step, self.task = engine, rank, step, task
+        self.buckets = buckets  # the running step's
+        self.is_plain = is_plain  # the step is no engine's, so it does not show that warm-up is over
 
 
 class Task:
@@ -40,6 +48,13 @@ current: ContextVar[Place] = ContextVar("otel_llm_inference.place", default=NOWH
 os.register_at_fork(after_in_child=lambda: current.set(NOWHERE))
 
 
+def here() -> Place:
+    found = current.get()
+    if found.step is None and native.extension is not None:  # its readers of a step set no variable
+        return native.extension.worker_in_step() or found
+    return found
+
+
 @contextmanager
 def as_parent(ids: SpanIds) -> Iterator[None]:
     """Make spans that others start in this block children of a span that the reporter will make later."""
@@ -54,7 +69,8 @@ def as_parent(ids: SpanIds) -> Iterator[None]:
 
 @contextmanager
 def inside(task: Task, engine: str | None, rank: int | None) -> Iterator[None]:
-    token = current.set(structs.replace(current.get(), engine=engine, rank=rank, task=task))
+    outer = here()
+    token = current.set(Place(engine, rank, outer.step, task, outer.buckets, outer.is_plain))
     try:
         with as_parent(task.ids):
             yield

@@ -1,168 +1,152 @@
-"""A scheduler's side of steps, requests and blocks. Only what has changed is written."""
+"""What an adapter observes of a scheduler. Nothing is worked out here: it is recorded, if it has changed."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.request_log import RequestLog
 from otel_llm_inference.journal import events
-from otel_llm_inference.log import logger, printable
-from otel_llm_inference.roster import Roster
+from otel_llm_inference.journal.events import BlockPool, BlocksChanged, Event
 
-_NOBODY: Sequence[str] = ()
-
-
-class _Membership:
-    """Turns a series of groups of ids into who joined and who left, with no Python loop over a group."""
-
-    def __init__(self) -> None:
-        self.members: set[str] = set()
-
-    def change(self, members: Collection[str]) -> tuple[Sequence[str], Sequence[str]]:
-        before, now = self.members, set(members)
-        self.members, joined = now, [*(now - before)]
-        return joined, _NOBODY if len(before) + len(joined) == len(now) else [*(before - now)]
+FILL_NS = 1_000_000_000  # how full blocks are moves with every token, so it is measured on a clock
 
 
-class SchedulerProbe:
-    def __init__(self, engine: str, holds_back: bool = False) -> None:
-        """One that holds its facts back writes them at each `flush`, as one record."""
+class SchedulerRecorder:
+    """Events wait for `flush`, so that those of one call into the scheduler are one record."""
+
+    __slots__ = (
+        "_gaps",
+        "batch",
+        "completed_steps",
+        "engine",
+        "epoch",
+        "gauges",
+        "live",
+        "log",
+        "next_fill",
+        "scheduled_steps",
+        "unwritten",
+    )
+
+    def __init__(self, engine: str) -> None:
         self.engine = engine
-        self._unwritten: list[events.Event] = []
-        self._tell: Callable[[events.Event], None] = self._unwritten.append if holds_back else launch.record
-        self.scheduled_steps = 0
-        self._completed_steps = self._skipped = 0
-        self._gaps = launch.gaps()
-        self._peaks: dict[str, tuple[int, int]] = {}
-        self._roster = Roster()
-        self._quarter = launch.quarter()
-        self._forget()
-
-    def _forget(self) -> None:
-        self._batch = _Membership()
-        self._receivers = _Membership()
-        self._stated: dict[str, events.Event] = {}
+        self.unwritten: list[Event] = []
+        self.batch: set[str] = set()
+        self.gauges: dict[str, Event] = {}  # as last recorded
+        self.scheduled_steps = self.completed_steps = self.next_fill = self.live = 0
+        self.epoch, self._gaps = launch.epoch(), launch.gaps()
+        self.log = RequestLog(engine) if launch.settings.log_requests else None
 
     def flush(self) -> None:
-        if self._unwritten:
-            try:
-                launch.record(self._unwritten)
-            finally:
-                self._unwritten.clear()
+        if recorded := self.unwritten:
+            self.unwritten = []
+            launch.record(*recorded)
+            if self.log is not None:
+                self.log.read(recorded)
 
-    def resynchronise(self, live_requests: Collection[str]) -> bool:
-        """If the reporter has missed facts, start afresh and return true: the caller restates all holdings."""
-        if self._gaps == launch.gaps():
-            return False
-        self._gaps = launch.gaps()
-        self._forget()
-        fact = events.Resynchronised(self.engine, list(live_requests))
-        self._roster.resynchronised(fact)
-        self._tell(fact)
-        self._quarter = -1
-        return True
-
-    def missed_an_end(self, live_requests: Collection[str]) -> bool:
-        """More requests are told of than the engine has, so a hook is off. If so, `resynchronise` will act."""
-        if len(self._roster.prompts) <= len(live_requests):
-            return False
-        self._gaps, self._peaks = -1, {id: peaks for id, peaks in self._peaks.items() if id in live_requests}
-        return True
-
-    def skip_to(self, number: int) -> None:
-        """For a lane with no step in flight: its next has this number, and other lanes took those between."""
-        self._skipped = number - 1 - self.scheduled_steps
-        self.scheduled_steps = self._completed_steps = number - 1
-
-    def step_scheduled(self, batch: Collection[str], prefill_tokens: int, decode_tokens: int) -> None:
-        if self._quarter != launch.quarter():
-            self._roster.batch = self._batch.members.copy()
-            for told in self._roster.restate(self.engine), *self._stated.values():
-                self._tell(told)
-            self.flush()  # else a large restatement would itself make the next one due
-            self._quarter = launch.quarter()
-        self.scheduled_steps += 1
-        joined, left = self._batch.change(batch)
-        number = self.scheduled_steps
-        self._tell(events.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens))
-
-    def step_completed(self, receivers: Collection[str], output_tokens: int) -> None:
-        """Steps complete in the order in which they were scheduled."""
-        self._completed_steps += 1
-        joined, left = self._receivers.change(receivers)
-        fact = events.StepCompleted(self.engine, self._completed_steps, joined, left, output_tokens, self._skipped)
-        self._roster.completed(fact)
-        self._tell(fact)
-
-    def queues(self, running: int, waiting: int, swapped: int | None = None, is_resting: bool = False) -> None:
-        fact = events.QueuesChanged(self.engine, running, waiting, swapped, is_resting)
-        if fact == self._stated.get("queues"):
-            return
-        if not (running or waiting or swapped):
-            # An idle engine has no next step in which to restate what an overrun has lost.
-            self._stated.pop("queues", None)
-            for stated in self._stated.values():
-                self._tell(stated)
-        self._state("queues", fact)
-
-    def pool(self, tier: str, active: int, cached: int, free: int, reserved: int, fill: float | None = None) -> None:
-        self._state(tier, events.PoolChanged(self.engine, tier, active, cached, free, reserved, fill))
-
-    def moved(self, to_host: int, to_device: int) -> None:
-        self._state("moved", events.BlocksMoved(self.engine, to_host, to_device))
-
-    def _state(self, subject: str, fact: events.Event) -> None:
-        if fact != self._stated.get(subject):
-            self._stated[subject] = fact
-            self._tell(fact)
-
-    def holdings(self, blocks: Mapping[str, tuple[int, int, int]]) -> None:
-        fact = events.HoldingsChanged(self.engine, blocks)
-        self._roster.holdings_changed(fact)
-        self._tell(fact)
-        if self._peaks:
-            for request in blocks.keys() & self._peaks.keys():
-                (device, _, host), (most_device, most_host) = blocks[request], self._peaks[request]
-                self._peaks[request] = max(device, most_device), max(host, most_host)
+    def describe_tables(
+        self, pools: Sequence[BlockPool], groups: Sequence[int | None], null: int | None = None
+    ) -> None:
+        launch.describe(described := events.BlockTablesDescribed(self.engine, pools, groups, null))
+        if self.log is not None:
+            self.log.read([described])
 
     def queued(
         self, request: str, operation: str, prompt_tokens: int | None, max_tokens: int | None, is_session: bool = False
     ) -> None:
-        fact = events.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session)
-        self._roster.queued(fact)
-        self._tell(fact)
-        if launch.settings.log_requests:
-            self._peaks[request] = 0, 0
+        self.live += 1
+        self.unwritten.append(
+            events.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session)
+        )
 
-    def admitted(self, request: str, cached_tokens: int) -> None:
-        """Call this before `step_scheduled` for the step that admits the request."""
-        prompt_tokens = self._roster.prompts.get(request)
-        self._tell(events.RequestAdmitted(self.engine, request, self.scheduled_steps + 1, cached_tokens, prompt_tokens))
+    def admitted(self, request: str, cached_tokens: int, prompt_tokens: int | None = None) -> None:
+        """For one that is not in `batch` and is in the next step. If it was running already, this is ignored."""
+        step = self.scheduled_steps + 1
+        self.unwritten.append(events.RequestAdmitted(self.engine, request, step, cached_tokens, prompt_tokens))
+
+    def skip_to(self, number: int) -> None:
+        """For a lane with no step in flight: its next has this number, and other lanes took those between."""
+        self.scheduled_steps = self.completed_steps = number - 1
+
+    def step_scheduled(self, batch: Collection[str], prefill_tokens: int, decode_tokens: int) -> None:
+        """Only the batch's change is written: its ids would be most of the journal."""
+        before, self.batch = self.batch, set(batch)
+        joined = [*(self.batch - before)]
+        left = [] if len(before) + len(joined) == len(self.batch) else [*(before - self.batch)]
+        number = self.scheduled_steps = self.scheduled_steps + 1
+        self.unwritten.append(
+            events.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens)
+        )
+
+    def step_completed(self, output_tokens: int, without_output: Sequence[str] = ()) -> None:
+        """Steps complete in the order in which they were scheduled."""
+        self.completed_steps += 1
+        self.unwritten.append(events.StepCompleted(self.engine, self.completed_steps, output_tokens, without_output))
 
     def preempted(self, request: str, mode: str, computed_tokens: int, held: Mapping[str, int] | None) -> None:
         """`held` gives each request's device blocks just before the preemption, if they are known."""
-        largest = max(held, key=held.__getitem__) if held else None
-        self._tell(
-            events.RequestPreempted(
-                self.engine,
-                request,
-                self.scheduled_steps + 1,
-                mode,
-                computed_tokens,
-                held.get(request, 0) if held else None,
-                largest,
-                held[largest] if held and largest is not None else None,
-            )
+        blocks = largest = most = None
+        if held:
+            largest = max(held, key=held.__getitem__)
+            blocks, most = held.get(request, 0), held[largest]
+        step = self.scheduled_steps + 1
+        self.batch.discard(request)
+        self.unwritten.append(
+            events.RequestPreempted(self.engine, request, step, mode, computed_tokens, blocks, largest, most)
         )
+        self.flush()  # the scheduler may never return
 
     def finished(self, request: str, reason: str, output_tokens: int, computed_tokens: int) -> None:
-        self._roster.finished(request)
-        self._tell(events.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
-        if request in self._peaks:
-            device, host = self._peaks.pop(request)
-            on_host = f"peak CPU blocks {host}" if "host" in self._stated else "no CPU tier"
-            logger.info(
-                "request %s finished (%s) after %d tokens%s",
-                printable(request[:200]),
-                reason,
-                output_tokens,
-                f": peak GPU blocks {device}, {on_host}" if "device" in self._stated else "",
-            )
+        """Record its blocks first: what it still holds now counts as retained."""
+        self.live -= 1
+        self.batch.discard(request)
+        self.unwritten.append(events.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
+
+    def blocks(self, change: BlocksChanged) -> None:
+        if change.grown or change.tables or change.freed or change.on_host:
+            self.unwritten.append(change)
+
+    def pool(self, tier: str, active: int, cached: int, free: int, reserved: int) -> None:
+        self._gauge(tier, events.PoolChanged(self.engine, tier, active, cached, free, reserved))
+
+    def moved(self, to_host: int, to_device: int) -> None:
+        self._gauge("moved", events.BlocksMoved(self.engine, to_host, to_device))
+
+    def queues(self, running: int, waiting: int, swapped: int | None = None, is_resting: bool = False) -> None:
+        lengths = events.QueuesChanged(self.engine, running, waiting, swapped, is_resting)
+        if lengths != self.gauges.get("queues"):
+            if not (running or waiting or swapped):  # an idle engine has no next step in which to take a snapshot
+                self.unwritten += [gauge for subject, gauge in self.gauges.items() if subject != "queues"]
+            self.gauges["queues"] = lengths
+            self.unwritten.append(lengths)
+
+    def _gauge(self, subject: str, event: Event) -> None:
+        if event != self.gauges.get(subject):
+            self.gauges[subject] = event
+            self.unwritten.append(event)
+
+    def fill(self, has_blocks: bool, count_empty_blocks: Callable[[], float | None]) -> None:
+        if not has_blocks:
+            self.next_fill = 0
+        elif (now := time.monotonic_ns()) >= self.next_fill:
+            self.next_fill = now + FILL_NS
+            if (empty := count_empty_blocks()) is not None:
+                self.unwritten.append(events.EmptySlotsMeasured(self.engine, empty))
+
+    def is_snapshot_due(self, live: int) -> bool:
+        """If more requests are alive in the journal than in the engine, a hook that sees their end is off."""
+        return self.live > live or self.epoch != launch.epoch()
+
+    def snapshot(
+        self, live: Collection[str], started: Mapping[str, tuple[int | None, int]], blocks: BlocksChanged | None
+    ) -> bool:
+        """`started` gives prompt and output tokens. Return whether a request's end may have been missed."""
+        has_missed, self._gaps = self.live > len(live) or self._gaps != launch.gaps(), launch.gaps()
+        if has_missed:
+            self.live = len(live)
+            self.batch.intersection_update(live)
+        snapshot = events.Snapshot(self.engine, list(self.batch), started, blocks, list(live) if has_missed else None)
+        self.flush()
+        launch.record_snapshot(snapshot, *self.gauges.values())
+        self.epoch = launch.epoch()  # only now, or a large snapshot would itself make the next one due
+        return has_missed

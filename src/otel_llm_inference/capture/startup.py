@@ -51,7 +51,7 @@ def begin(engine: str | None = None) -> SpanIds:
         starts = [time.monotonic_ns(), *(start for start, _ in _prelude.values())]
         if _first_of_process:
             starts.append(_process_start())
-        launch.record(StartupBegan(*_root, min(starts)))
+        launch.record_lasting(StartupBegan(*_root, min(starts)))
         os.environ[IDS_VARIABLE] = f"{_root.trace_id} {_root.span_id}"
     _first_of_process, stage = False, "warmup"
     while _prelude:
@@ -72,7 +72,7 @@ def ready_since_loading(engine: str) -> None:
     with _first_request:
         if span.MODEL_LOAD in _prelude and _root is None:
             loaded = _prelude[span.MODEL_LOAD][1]
-            launch.record(StartupEnded(begin(engine).trace_id, engine, None, loaded))
+            launch.record_lasting(StartupEnded(begin(engine).trace_id, engine, None, loaded))
             forget()
             serving()
 
@@ -92,7 +92,7 @@ def warm_again() -> None:
 def end(engine: str | None, error: BaseException | None) -> None:
     """The engine is ready for requests, or will never be."""
     if _root is not None:
-        launch.record(StartupEnded(_root.trace_id, engine, place.describe_error(error)))
+        launch.record_lasting(StartupEnded(_root.trace_id, engine, place.describe_error(error)))
     forget()
     serving()
 
@@ -105,7 +105,7 @@ def forget() -> None:
 
 def parent() -> SpanIds | None:
     """The span that new work belongs under: the open task, the running step, or start-up."""
-    here = place.current.get()
+    here = place.here()
     if here.task is not None:
         return here.task.ids
     if here.engine is not None and here.step is not None:

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 def open_task() -> Task | None:
     """The warm-up span, or phase of it, that the caller is directly inside."""
-    task = place.current.get().task
+    task = place.here().task
     return task if task is not None and task.name in (span.WARMUP, span.WARMUP_PHASE) else None
 
 
@@ -53,7 +53,7 @@ def phase(name: str, engine: str | None, rank: int | None) -> Iterator[Task]:
 def around(call: Call, name: str, size: int | None, tokens: int | None) -> Iterator[None]:
     """Make the call a phase, if it is part of a warm-up."""
     if open_task() is not None:
-        here = place.current.get()
+        here = place.here()
         with phase(name, here.engine, here.rank) as task:
             note_batch(task, size, tokens)
             yield
@@ -71,7 +71,7 @@ def note_layout(task: Task, layout: Layout) -> None:
             attr.KV_LAYOUT: folded,
             attr.KV_LAYOUT_SOURCE: layout.source,
         }
-    if engine := place.current.get().engine:
+    if engine := place.here().engine:
         known = {name: value for name, value in layout._asdict().items() if value is not None and name != "source"}
         launch.describe(EngineDescribed(engine, "layout", known | {"tensors": "; ".join(folded) or "unknown"}))
     logger.info(

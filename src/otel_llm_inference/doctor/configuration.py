@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from otel_llm_inference import sdk_setup, settings
+from otel_llm_inference import native, sdk_setup, settings
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.doctor.check import Check
 
@@ -41,6 +41,11 @@ def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str,
     for complaint in complaints:
         yield Check("problem", complaint, "Correct the variable, or unset it.")
     yield _journal_folder(chosen)
+    if native.extension is None:
+        text = "The C extension is not in use. The signals are the same, but each step costs the engine more."
+        yield Check("note", text, "Install again where there are a C compiler and Python's headers.")
+    else:
+        yield Check("ok", "the C extension is in use")
     sampler, ratio = os.environ.get("OTEL_TRACES_SAMPLER", ""), os.environ.get("OTEL_TRACES_SAMPLER_ARG", "")
     if sampler.endswith("always_off") or (sampler.endswith("ratio") and re.fullmatch(r"0\.?0*", ratio.strip())):
         text = "The sampler starts no request trace. Metrics, start-up and compiles are still sent."

@@ -10,6 +10,8 @@ import select
 import tempfile
 from collections.abc import Iterator
 
+from otel_llm_inference import native
+
 _WORD_BYTES = 8
 _HEAD, _TAIL = range(2)  # the bytes put and the bytes taken so far
 
@@ -30,30 +32,37 @@ def _open(memory: int) -> tuple[memoryview, memoryview]:
     return whole[: 2 * _WORD_BYTES].cast("Q"), whole[2 * _WORD_BYTES :]
 
 
+def put_message(words: memoryview, ring: memoryview, message: bytes) -> bool:
+    frame, head = len(message).to_bytes(_WORD_BYTES) + message, words[_HEAD]
+    if head + len(frame) - words[_TAIL] > len(ring):
+        return False
+    start = head % len(ring)
+    room = len(ring) - start
+    if len(frame) <= room:
+        ring[start : start + len(frame)] = frame
+    else:
+        ring[start:], ring[: len(frame) - room] = frame[:room], frame[room:]
+    words[_HEAD] = head + len(frame)
+    return True
+
+
 class Sender:
+    __slots__ = ("_pipe", "is_open", "receiver_fds", "ring", "words")
+
     def __init__(self, size: int) -> None:
         memory = _memory(size)
-        self._words, self._ring = _open(memory)
+        self.words, self.ring = _open(memory)
         lifeline, self._pipe = os.pipe()
         self.receiver_fds = memory, lifeline
         self.is_open = True
 
     @property
     def is_empty(self) -> bool:
-        return self._words[_TAIL] == self._words[_HEAD]
+        return self.words[_TAIL] == self.words[_HEAD]
 
     def put(self, message: bytes) -> bool:
-        frame, ring, head = len(message).to_bytes(_WORD_BYTES) + message, self._ring, self._words[_HEAD]
-        if not self.is_open or head + len(frame) - self._words[_TAIL] > len(ring):
-            return False
-        start = head % len(ring)
-        room = len(ring) - start
-        if len(frame) <= room:
-            ring[start : start + len(frame)] = frame
-        else:
-            ring[start:], ring[: len(frame) - room] = frame[:room], frame[room:]
-        self._words[_HEAD] = head + len(frame)
-        return True
+        # The extension's readers take no lock, so with them all puts are its own.
+        return self.is_open and native.choose(put_message)(self.words, self.ring, message)
 
     def close(self) -> None:
         if self.is_open:

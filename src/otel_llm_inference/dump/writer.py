@@ -7,7 +7,9 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from otel_llm_inference.dump import columns
 from otel_llm_inference.dump.folder import Limits
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.dump.queue import Receiver
@@ -26,7 +28,7 @@ class Writer:
         self._lost = 0
         self._trouble: str | None = None
 
-    def take(self, dump: str, records: list[Record] | None) -> None:
+    def take(self, dump: str, records: list[Any] | None) -> None:
         """No records means that the engine is gone."""
         if records is None:
             self._confused.discard(dump)
@@ -35,7 +37,7 @@ class Writer:
                 self._collect(series)
             return
         for record in records:
-            if record["type"] == "header":
+            if isinstance(record, dict) and record["type"] == "header":
                 self._series.setdefault(dump, Series(self._directory, record, self._limits))
                 self._confused.discard(dump)
             elif dump in self._confused:
@@ -54,14 +56,14 @@ class Writer:
         for dump in list(self._series):
             self.take(dump, None)
 
-    def _write(self, dump: str, record: Record) -> None:
+    def _write(self, dump: str, message: Any) -> None:
         try:
-            self._series[dump].write(record)
-        except (ValueError, TypeError) as error:
+            self._series[dump].write(columns.expand(message))
+        except (ValueError, TypeError, KeyError) as error:
             self._series[dump].write({"type": "gap", "records": 1, "cause": "write failed"})
             self._confused.add(dump)
             self._lost += 1
-            self._trouble = f"a {record['type']} record made no sense ({type(error).__name__})"
+            self._trouble = f"a record made no sense ({type(error).__name__})"
 
     def _collect(self, series: Series) -> None:
         self._lost, series.lost = self._lost + series.lost, 0
@@ -76,7 +78,7 @@ def main(directory: str, *numbers: str) -> None:
     next_flush = time.monotonic() + FLUSH_SECONDS
     while not receiver.has_ended:
         for message in receiver.take(_PAUSE_MILLISECONDS):
-            writer.take(*marshal.loads(message))
+            writer.take(*(json.loads if message[:1] == b"[" else marshal.loads)(message))  # the extension sends JSON
         if receiver.has_ended:
             writer.close()
         if receiver.has_ended or time.monotonic() >= next_flush:

@@ -1,5 +1,6 @@
-"""The books of an engine that describes itself through the public API. Mistakes raise, and the API contains them."""
+"""An engine that describes itself through the public API. Mistakes raise, and the API contains them."""
 
+import operator
 import os
 import time
 from collections import Counter
@@ -8,11 +9,17 @@ from collections.abc import Collection, Iterable, Mapping
 from otel_llm_inference.capture import compiles, input_dump, launch, startup, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.front_end import caller_context
-from otel_llm_inference.capture.ledger import BlockLedger
 from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.capture.scheduling import SchedulerProbe
-from otel_llm_inference.journal.events import BlockSized, EngineSeen, RequestAnswered, RequestReceived
+from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.journal.events import (
+    BlockPool,
+    BlocksChanged,
+    BlockSized,
+    EngineSeen,
+    RequestAnswered,
+    RequestReceived,
+)
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.schema import attr, span
 
@@ -31,9 +38,8 @@ def _count(name: str, value: int) -> int:
     return int(value)
 
 
-def _numbers(blocks: Iterable[int]) -> set[int]:
-    """A tensor's elements would each hash as a new block."""
-    return set(blocks.tolist() if hasattr(blocks, "tolist") else blocks)
+def _numbers(blocks: Iterable[int]) -> list[int]:
+    return list(map(operator.index, blocks.tolist() if hasattr(blocks, "tolist") else blocks))
 
 
 def _unknown(id: str) -> str:
@@ -46,7 +52,7 @@ class CustomEngine:
         launch.describe(EngineSeen(self.key, self.key, str(name)[:100], str(version)[:100], str(model)))
         compiles.home = Place(self.key)
         input_dump.does_not_cover("an engine that describes itself through the API")
-        self._probe = SchedulerProbe(self.key)
+        self._recorder = SchedulerRecorder(self.key)
         self._steps = WorkerSteps(self.key, 0)
         self._prompts: dict[str, int] = {}  # every live request
         self._prefilled: dict[str, int] = {}  # while a request's prefill is unfinished
@@ -57,8 +63,8 @@ class CustomEngine:
         self._batch: list[str] = []  # of the open step
         self._ending: dict[str, str] = {}  # finished inside that step, with the reason
         self._limits: dict[str, int] = {}
-        self._ledgers = {"device": BlockLedger(), "host": BlockLedger()}
-        self._to_host = self._to_device = 0
+        self._blocks: dict[str, tuple[list[int], list[int]]] = {}  # on the device and on the host
+        self._grown: dict[str, tuple[list[int], tuple[()]]] = {}  # not yet recorded
         self.is_starting = False
 
     def start(self) -> None:
@@ -75,6 +81,8 @@ class CustomEngine:
         size, block_bytes = _count("block_size", block_size), _count("block_bytes", block_bytes)
         self._limits = {"device": blocks, "host": host_blocks} if host_blocks else {"device": blocks}
         launch.describe(BlockSized(self.key, block_bytes))
+        pools = [BlockPool(tier, size=size) for tier, size in self._limits.items()]
+        self._recorder.describe_tables(pools, [0, 1 if host_blocks else None])
         with startup.task(span.KV_CACHE_INIT, self.key, None) as task:
             warmup.note_layout(task, warmup.Layout(blocks, size, 1, blocks * block_bytes, (), "spec"))
             if host_blocks:
@@ -92,30 +100,50 @@ class CustomEngine:
         self.ready()
         self._prompts[id] = _count("prompt_tokens", prompt_tokens)
         self._waiting.add(id)
-        launch.record(RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None)))
-        self._probe.queued(id, "text_completion", self._prompts[id], most)
+        self._recorder.unwritten.append(RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None)))
+        self._recorder.queued(id, "text_completion", self._prompts[id], most)
         self._report()
 
     def set_blocks(self, id: str, device: Iterable[int], host: Iterable[int]) -> None:
         if not self._is_reported(id):
             return
-        held = {"device": _numbers(device), "host": _numbers(host)}
-        for tier, blocks in held.items():
+        on_device, on_host = _numbers(device), _numbers(host)
+        for tier, blocks in ("device", on_device), ("host", on_host):
             if blocks and tier not in self._limits:
                 raise ValueError(f"set_kv_cache() has declared no {tier} blocks")
-        on_host = self._ledgers["host"].held.get(id, set())
-        self._to_host += len(held["host"] - self._ledgers["host"].in_use.keys())
-        self._to_device += len(on_host - held["host"]) if held["device"] else 0
-        for tier, blocks in held.items():
-            self._ledgers[tier].restate(id, blocks)
-        self._report()
+        device_before, host_before = self._blocks.get(id, ([], []))
+        has_grown = on_host == host_before and on_device[: len(device_before)] == device_before
+        if has_grown and device_before and id in self._recorder.batch and not self._batch:
+            # The next step is near, and all that grow for it share its record.
+            self._grown.setdefault(id, ([], ()))[0].extend(on_device[len(device_before) :])
+            self._blocks[id] = on_device, on_host
+        else:
+            self._hold(id, on_device, on_host)
+            self.flush()
+
+    def _hold(self, id: str, device: list[int], host: list[int]) -> None:
+        if self._blocks.pop(id, ([], [])) != (device, host):
+            self._record_growth()  # first, since it may be a peak
+            self._recorder.blocks(BlocksChanged(self.key, tables={id: (device, host)}))
+        if device or host:
+            self._blocks[id] = device, host
+
+    def _record_growth(self) -> None:
+        if grown := self._grown:
+            self._grown = {}
+            self._recorder.blocks(BlocksChanged(self.key, grown))
+
+    def flush(self) -> None:
+        self._record_growth()
+        self._recorder.flush()
 
     def preempt_request(self, id: str, swap: bool) -> None:
         if not self._is_reported(id):
             return
-        held = {request: len(blocks) for request, blocks in self._ledgers["device"].held.items()}
-        self._probe.preempted(id, "swap" if swap else "recompute", self._computed(id), held)
-        self._ledgers["device"].release(id)
+        held = {request: len(set(device)) for request, (device, _) in self._blocks.items()}
+        self._recorder.preempted(id, "swap" if swap else "recompute", self._computed(id), held)
+        if id in self._blocks:
+            self._hold(id, [], self._blocks[id][1])
         if swap and id not in self._waiting:
             self._swapped.add(id)
         else:
@@ -135,15 +163,14 @@ class CustomEngine:
     def _finish(self, id: str, reason: str) -> None:
         ending = str(reason)[:100], self._generated[id]
         computed = self._computed(id)
-        for ledger in self._ledgers.values():
-            ledger.release(id)
+        if id in self._blocks:
+            self._hold(id, [], [])
         for table in self._prompts, self._prefilled, self._generated:
             table.pop(id, None)
         self._waiting.discard(id)
         self._swapped.discard(id)
-        self._report_blocks()
-        self._probe.finished(id, *ending, computed)
-        launch.record(RequestAnswered(self.key, id, *ending))
+        self._recorder.finished(id, *ending, computed)
+        self._recorder.unwritten.append(RequestAnswered(self.key, id, *ending))
         self._report()
 
     def step(
@@ -163,23 +190,28 @@ class CustomEngine:
             warn_once("step", "the step before has not ended, so the times of both are wrong")
         self._batch = batch
         self.ready()
-        if self._probe.resynchronise(self._prompts):
-            self._ledgers["device"].changed_requests.update(self._prompts)
         for id in self._waiting.intersection(batch) if self._waiting else ():
             self._waiting.remove(id)
             self._prefilled[id] = cached.get(id, 0)
-            self._probe.admitted(id, self._prefilled[id])
+            self._recorder.admitted(id, self._prefilled[id], self._prompts[id])
         for id in self._swapped.intersection(batch) if self._swapped else ():
             self._swapped.remove(id)
-            self._probe.admitted(id, self._computed(id))
+            self._recorder.admitted(id, self._computed(id), self._prompts[id])
         receivers = [id for id, tokens in prefill.items() if self._advance(id, tokens)] + decoding
-        self._probe.step_scheduled(batch, sum(prefill.values()), len(decoding))
+        self._recorder.step_scheduled(batch, sum(prefill.values()), len(decoding))
         self._report()
+        if self._recorder.is_snapshot_due(len(self._prompts)):
+            running = self._recorder.batch | self._blocks.keys()
+            started = {id: (self._prompts[id], self._generated[id]) for id in running}
+            self._recorder.snapshot(self._prompts, started, BlocksChanged(self.key, tables=dict(self._blocks)))
         self._steps.begin()
         yield from self._steps.during(call)
         receivers = receivers if call.error is None else []
         self._generated.update(receivers)
-        self._probe.step_completed(receivers, len(receivers))
+        self._recorder.step_completed(
+            len(receivers), () if len(receivers) == len(batch) else [*{*batch} - {*receivers}]
+        )
+        self._recorder.flush()
         self._batch = []
         while self._ending:
             self._finish(*self._ending.popitem())
@@ -203,20 +235,7 @@ class CustomEngine:
         return id in self._prompts
 
     def _report(self) -> None:
-        self._report_blocks()
         waiting, swapped = len(self._waiting), len(self._swapped)
         running = len(self._prompts) - waiting - swapped
-        self._probe.queues(running, waiting, swapped if "host" in self._limits else None)
-
-    def _report_blocks(self) -> None:
-        device, host = self._ledgers.values()
-        if changed := device.changed_requests | host.changed_requests:
-            self._probe.holdings({id: (*device.counts(id), host.counts(id)[0]) for id in changed})
-            for ledger in device, host:
-                ledger.changed_requests.clear()
-                ledger.changed_blocks.clear()
-        for tier, limit in self._limits.items():
-            active = len(self._ledgers[tier].in_use)
-            self._probe.pool(tier, active, 0, limit - active, 0)
-        if "host" in self._limits:
-            self._probe.moved(self._to_host, self._to_device)
+        self._recorder.queues(running, waiting, swapped if "host" in self._limits else None)
+        self.flush()

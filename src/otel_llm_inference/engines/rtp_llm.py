@@ -13,7 +13,7 @@ from otel_llm_inference.capture.input_dump import InputDump
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.journal.events import EngineSeen, HoldingsChanged, StepCompleted, StepScheduled
+from otel_llm_inference.journal.events import BlocksChanged, EngineSeen, StepCompleted, StepScheduled
 from otel_llm_inference.log import logger
 from otel_llm_inference.schema import span
 
@@ -34,7 +34,7 @@ class _Engine:
         self.steps = WorkerSteps(self.key, self.rank)
         self.is_in_forward = self.is_capturing = False
         self.blocks: list[int] = []
-        self.gaps = launch.gaps()
+        self.epoch = launch.epoch()
         self.dump = InputDump("rtp-llm", version, name, self.rank, "tensors", {}, ()) if input_dump.is_on() else None
 
 
@@ -110,16 +110,16 @@ def _step(call: Call, engine: _Engine, batches: Sequence[Any]) -> Around:
         with engine.dump:
             engine.dump.mend(list)
             for inputs in batches:
-                _dump(engine.dump, engine.steps.number, "draft" if is_draft else "target", inputs)
+                _dump(engine.dump, engine.steps.step, "draft" if is_draft else "target", inputs)
     engine.is_in_forward = True
     try:
         yield from [None] if is_draft else engine.steps.during(call)
     finally:
         engine.is_in_forward = False
     if engine.leads and not is_draft and call.error is None:
-        launch.record(StepCompleted(engine.key, engine.steps.number, (), (), None))
+        launch.record(StepCompleted(engine.key, engine.steps.step, None))
     if engine.dump is not None and call.error is not None:
-        engine.dump.failed(engine.steps.number, call.error)
+        engine.dump.failed(engine.steps.step, call.error)
 
 
 def _by_group(inputs: Any) -> Mapping[str, Any]:
@@ -153,14 +153,14 @@ def _report_batch(engine: _Engine, batches: Sequence[Any]) -> None:
     size = sum(_attention(inputs).input_lengths.shape[0] for inputs in batches)
     tokens = sum(inputs.input_ids.numel() for inputs in batches)
     prefill = sum(inputs.input_ids.numel() for inputs in batches if _phase(_attention(inputs)) == "prefill")
-    launch.record(StepScheduled(engine.key, engine.steps.number, size, (), (), prefill, tokens - prefill))
+    launch.record(StepScheduled(engine.key, engine.steps.step, size, (), (), prefill, tokens - prefill))
     blocks = [count for inputs in batches for count in _blocks_by_row(inputs)]
-    if blocks != engine.blocks or engine.gaps != launch.gaps():
+    if blocks != engine.blocks or engine.epoch != launch.epoch():
         emptied = [0] * (len(engine.blocks) - len(blocks))
         launch.record(
-            HoldingsChanged(engine.key, {f"row-{at}": (held, 0, 0) for at, held in enumerate(blocks + emptied)})
+            BlocksChanged(engine.key, counts={f"row-{at}": (held, 0, 0) for at, held in enumerate(blocks + emptied)})
         )
-        engine.blocks, engine.gaps = blocks, launch.gaps()
+        engine.blocks, engine.epoch = blocks, launch.epoch()
 
 
 def _copy(tensor: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Reads a launch's journals and turns their facts into spans and metrics. Knows no engine."""
+"""The reporter: folds a launch's journals into the state, and exports that as spans and metrics."""

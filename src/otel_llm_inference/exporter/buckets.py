@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from otel_llm_inference.exporter.engine import Engine
 from otel_llm_inference.exporter.metrics import Metrics, Reading
 from otel_llm_inference.journal import events
 from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.state.engine import Engine
 
 MOST_LABELS = 64  # for each family, and again for its misses
 MOST_REMEMBERED = 10_000
@@ -28,12 +28,12 @@ class Coverage:
         self._families: defaultdict[str, _Family] = defaultdict(_Family)
         metrics.observe(self._observe)
 
-    def declared(self, fact: events.BucketsDeclared) -> None:
-        self._families[fact.family].declared.update(fact.shapes)
+    def declared(self, event: events.BucketsDeclared) -> None:
+        self._families[event.family].declared.update(event.shapes)
 
-    def warmed(self, fact: events.BucketWarmed) -> None:
-        by_rank = self._families[fact.family].warmed.setdefault(fact.shape, {})
-        by_rank[fact.rank] = by_rank.get(fact.rank, 0) + fact.nanoseconds
+    def warmed(self, event: events.BucketWarmed) -> None:
+        by_rank = self._families[event.family].warmed.setdefault(event.shape, {})
+        by_rank[event.rank] = by_rank.get(event.rank, 0) + event.nanoseconds
 
     def used(self, buckets: Sequence[events.BucketUse]) -> None:
         for name, shape, _, padding_tokens in buckets:

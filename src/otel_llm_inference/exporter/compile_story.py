@@ -1,31 +1,32 @@
-"""What the scheduler's facts add to a compile in a step: who waited, and what led to it."""
+"""What the scheduler's events add to a compile in a step: who waited, and what led to it."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from otel_llm_inference.exporter.serving import Serving
-from otel_llm_inference.exporter.step import Step
+from otel_llm_inference.exporter import descriptions
+from otel_llm_inference.exporter.steps import StepExport
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
+from otel_llm_inference.state.step import Step
 
 MOST_PREEMPTION_LINKS = 8
 
 
-def circumstances(serving: Serving, step: Step) -> tuple[dict[str, AttributeValue], list[SpanIds]]:
+def circumstances(steps: StepExport, step: Step) -> tuple[dict[str, AttributeValue], list[SpanIds]]:
     if step.is_plain:
-        return step.describe(), []
+        return descriptions.of_batch(step), []
     scheduled, in_step = step.scheduled, set(step.requests)
     behind = sum(
-        request.engine is serving.engine and request.end is None and id not in in_step
-        for id, request in serving.requests.live.items()
+        request.engine is steps.engine and request.end is None and id not in in_step
+        for id, request in steps.engine.open_requests.by_id.items()
     )
-    attributes = step.describe() | {attr.REQUESTS_BEHIND: behind}
-    preemptions = serving.preemptions.shortly_before(scheduled.number)
+    attributes = descriptions.of_batch(step) | {attr.REQUESTS_BEHIND: behind}
+    preemptions = steps.preemptions.shortly_before(scheduled.number)
     if preemptions:
         attributes |= {
             attr.RECENT_PREEMPTIONS: len(preemptions),
-            attr.STEPS_SINCE_PREEMPTION: scheduled.number - preemptions[-1].fact.step,
+            attr.STEPS_SINCE_PREEMPTION: scheduled.number - preemptions[-1].event.step,
             attr.SIZE_BEFORE_PREEMPTION: preemptions[0].batch_size_before,
         }
     linked = [each for each in preemptions if not each.was_dropped][-MOST_PREEMPTION_LINKS:]

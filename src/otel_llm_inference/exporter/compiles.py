@@ -6,19 +6,21 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from otel_llm_inference.exporter import compile_story, text
-from otel_llm_inference.exporter.compile_wait import CompileWait
-from otel_llm_inference.exporter.engine import Engine, whereabouts
-from otel_llm_inference.exporter.metrics import Labels, Metrics, Reading
-from otel_llm_inference.exporter.serving import Serving
-from otel_llm_inference.exporter.spans import UNFINISHED, Spans
+from otel_llm_inference import text
+from otel_llm_inference.exporter import compile_story, descriptions
+from otel_llm_inference.exporter.metrics import Metrics, Reading
+from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.exporter.startups import Startups
-from otel_llm_inference.exporter.step import Step
+from otel_llm_inference.exporter.steps import StepExport
 from otel_llm_inference.ids import SpanIds, child_of, new_trace
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.schema import attr, metric, registry, span
+from otel_llm_inference.state.compile_wait import CompileWait
+from otel_llm_inference.state.engine import Engine, Labels
+from otel_llm_inference.state.step import Step
+from otel_llm_inference.state.steps import UNFINISHED
 
 ANNOUNCE_AFTER_NS = 5_000_000_000
 MOST_FALLBACKS = 64
@@ -29,7 +31,7 @@ _NO_ENGINE: Labels = ((attr.ENGINE_NAME, "torch"),)
 class _Compile:
     began: events.CompileBegan
     pid: int
-    serving: Serving | None
+    steps: StepExport | None
     step: Step | None
     is_nested: bool
     is_announced: bool = False
@@ -40,7 +42,7 @@ class _Compile:
 
     @property
     def engine_labels(self) -> Labels:
-        return self.serving.engine.labels if self.serving else _NO_ENGINE
+        return self.steps.engine.labels if self.steps else _NO_ENGINE
 
     @property
     def labels(self) -> Labels:
@@ -48,11 +50,11 @@ class _Compile:
 
     def describe(self, learnt: events.Attributes) -> tuple[dict[str, AttributeValue], list[SpanIds]]:
         began, links = self.began, list[SpanIds]()
-        attributes = {**dict(self.labels), **whereabouts(None, self.pid, began.rank)}
+        attributes = {**dict(self.labels), **descriptions.of_process(None, self.pid, began.rank)}
         if began.step is not None:
             attributes[attr.STEP_NUMBER] = began.step
-        if self.serving and self.step:
-            story, links = compile_story.circumstances(self.serving, self.step)
+        if self.steps and self.step:
+            story, links = compile_story.circumstances(self.steps, self.step)
             attributes |= story
         attributes |= {**began.attributes, **learnt}
         if began.stage == "serving" and (summary := compile_story.summary(attributes)):
@@ -61,10 +63,10 @@ class _Compile:
 
 
 class Compiles:
-    def __init__(self, spans: Spans, metrics: Metrics, serving: Mapping[str, Serving], startups: Startups) -> None:
+    def __init__(self, spans: Spans, metrics: Metrics, steps: Mapping[str, StepExport], startups: Startups) -> None:
         self._spans = spans
         self._metrics = metrics
-        self._serving = serving
+        self._steps = steps
         self._startups = startups
         self._open: dict[int, _Compile] = {}
         self._fallbacks: set[Labels] = set()
@@ -80,43 +82,43 @@ class Compiles:
     def at_work(self) -> set[tuple[str | None, int]]:
         return {(compile.began.engine, compile.pid) for compile in self._open.values()}
 
-    def began(self, fact: events.CompileBegan, time: int, pid: int) -> None:
-        is_nested, under_task = fact.parent_id in self._open, self._startups.is_open(fact.parent_id)
+    def began(self, event: events.CompileBegan, time: int, pid: int) -> None:
+        is_nested, under_task = event.parent_id in self._open, self._startups.is_open(event.parent_id)
         if is_nested:
-            above = self._open[fact.parent_id or 0].began
-            fact = replace(fact, stage=above.stage, trace_id=above.trace_id)
-        elif fact.stage == "warmup" and self._startups.is_over(fact.trace_id) and not under_task:
+            above = self._open[event.parent_id or 0].began
+            event = replace(event, stage=above.stage, trace_id=above.trace_id)
+        elif event.stage == "warmup" and self._startups.is_over(event.trace_id) and not under_task:
             # A worker in its own process learns that the engine is ready only from its first step.
-            fact = replace(fact, stage="serving", parent_id=None, trace_id=new_trace().trace_id)
-        serving = self._serving.get(fact.engine or "")
-        step = serving.steps.in_flight.get(fact.step or 0) if serving else None
-        compile = self._open[fact.span_id] = _Compile(fact, pid, serving, step, is_nested)
-        if serving and step and not is_nested:
-            if step.wait is None:
-                step.wait = CompileWait(step.scheduled.number)
-                for request in filter(None, map(serving.requests.live.get, step.requests)):
-                    request.add_wait(step.wait)
-            step.wait.compiles[compile.ids] = fact.start, None
+            event = replace(event, stage="serving", parent_id=None, trace_id=new_trace().trace_id)
+        steps = self._steps.get(event.engine or "")
+        step = steps.engine.steps.in_flight.get(event.step or 0) if steps else None
+        compile = self._open[event.span_id] = _Compile(event, pid, steps, step, is_nested)
+        if steps and step and not is_nested:
+            if step.compile_wait is None:
+                step.compile_wait = CompileWait(step.scheduled.number)
+                for request in filter(None, map(steps.engine.requests.get, step.requests)):
+                    request.compile_waits += (step.compile_wait,)
+            step.compile_wait.compiles[compile.ids] = event.start, None
 
-    def ended(self, fact: events.CompileEnded, time: int, pid: int) -> None:
-        compile = self._open.pop(fact.span_id, None)
+    def ended(self, event: events.CompileEnded, time: int, pid: int) -> None:
+        compile = self._open.pop(event.span_id, None)
         if compile is None:
             return
         began, step, parent_id = compile.began, compile.step, compile.began.parent_id
-        if step and step.wait and not compile.is_nested:
-            step.wait.compiles[compile.ids] = began.start, time
-            if not fact.counted:
-                del step.wait.compiles[compile.ids]
-        if not fact.counted:
+        if step and step.compile_wait and not compile.is_nested:
+            step.compile_wait.compiles[compile.ids] = began.start, time
+            if not event.counted:
+                del step.compile_wait.compiles[compile.ids]
+        if not event.counted:
             return
         if step:
             step.compiles += 1
-        has_step_span = step is not None and compile.serving is not None and compile.serving.steps.sends_spans
+        has_step_span = step is not None and compile.steps is not None and compile.steps.sends_spans
         if began.step is not None and not compile.is_nested and not has_step_span:
             parent_id = parent_id if self._startups.is_open(parent_id) else None
-        attributes, links = compile.describe(fact.attributes)
-        self._spans.send(span.COMPILE, compile.ids, parent_id, began.start, time, attributes, fact.error, links)
-        self._send_parts(compile.ids, fact.parts, time)
+        attributes, links = compile.describe(event.attributes)
+        self._spans.send(span.COMPILE, compile.ids, parent_id, began.start, time, attributes, event.error, links)
+        self._send_parts(compile.ids, event.parts, time)
         self._metrics.add(metric.COMPILES, compile.labels)
         self._metrics.record(metric.COMPILE_DURATION, compile.labels, (time - began.start) / 1e9, compile.ids)
         if attributes.get(attr.COMPILE_OUTCOME) == "limit" and len(self._fallbacks) < MOST_FALLBACKS:
@@ -151,7 +153,7 @@ class Compiles:
     def _observe(self) -> Iterator[Reading]:
         for labels in self._fallbacks:
             yield metric.EAGER_FALLBACK, labels, 1
-        ages = {each.engine.labelled((attr.STAGE, "serving")): 0.0 for each in self._serving.values()}
+        ages = {each.engine.labelled((attr.STAGE, "serving")): 0.0 for each in self._steps.values()}
         for compile in self._open.values():
             labels = compile.labels[:-1]
             ages[labels] = max(ages.get(labels, 0), (self._now - compile.began.start) / 1e9)

@@ -1,10 +1,11 @@
-"""Tells a crash from a shutdown, and reports the crash."""
+"""Distinguishes a crash from a shutdown, and reports the crash."""
 
 from otel_llm_inference import ids
+from otel_llm_inference.exporter import descriptions
 from otel_llm_inference.exporter.forensics import Forensics, log_line
 from otel_llm_inference.exporter.metrics import Metrics
-from otel_llm_inference.exporter.serving import Serving
 from otel_llm_inference.exporter.spans import Spans
+from otel_llm_inference.exporter.steps import StepExport
 from otel_llm_inference.log import logger
 from otel_llm_inference.schema import attr, metric, span
 
@@ -18,42 +19,42 @@ class Crashes:
         self._metrics = metrics
         self._forensics = forensics
 
-    def engine_stopping(self, serving: Serving, error_type: str | None, pid: int, time: int) -> None:
-        """The engine's own word. An orderly stop excuses whatever happens to its processes afterwards."""
-        failure = serving.steps.last_failure or error_type
-        if failure not in _ASKED_TO_STOP and not serving.engine.has_ended:
-            self._report(serving, pid, str(failure), time)
-        serving.engine.has_ended = True
+    def engine_stopping(self, export: StepExport, error_type: str | None, pid: int, time: int) -> None:
+        """After an orderly stop, whatever happens to the engine's processes is no crash."""
+        failure = export.engine.steps.last_failure or error_type
+        if failure not in _ASKED_TO_STOP and not export.engine.has_ended:
+            self._report(export, pid, str(failure), time)
+        export.engine.has_ended = True
 
-    def process_ended(self, serving: Serving, pid: int, ending: str | None, is_preparing: bool, time: int) -> None:
+    def process_ended(self, export: StepExport, pid: int, ending: str | None, is_preparing: bool, time: int) -> None:
         """`ending` is the exception with which it left, none for a plain exit, or KILLED if it said nothing."""
-        engine, steps = serving.engine, serving.steps
+        engine, steps = export.engine, export.engine.steps
         runs_engine = pid == engine.scheduler_pid or pid in engine.ranks.values()
         if engine.has_ended or not (runs_engine or is_preparing or pid in engine.front_end_pids):
             return
         failure = steps.last_failure if runs_engine and steps.last_failure not in _ASKED_TO_STOP else None
-        has_work = is_preparing or serving.has_work()
+        has_work = is_preparing or engine.has_work()
         if ending not in _ASKED_TO_STOP and (has_work or failure):
-            self._report(serving, pid, failure or str(ending), time)
+            self._report(export, pid, failure or str(ending), time)
         elif failure and has_work:  # it caught the error, and left
-            self._report(serving, pid, failure, time)
+            self._report(export, pid, failure, time)
         engine.has_ended |= pid == engine.scheduler_pid
 
-    def _report(self, serving: Serving, pid: int, error_type: str, time: int) -> None:
-        engine, steps = serving.engine, serving.steps
+    def _report(self, export: StepExport, pid: int, error_type: str, time: int) -> None:
+        engine, steps = export.engine, export.engine.steps
         engine.has_ended = True
         if self._spans.is_muted:
             return
-        step = steps.failed or serving.running_step()
-        attributes = engine.attributes | (serving.describe(step) if step else {})
+        step = steps.failed or engine.running_step()
+        attributes = engine.attributes | (descriptions.of_incident(engine, step) if step else {})
         attributes[attr.PID] = pid
         how = "was killed, aborted or hit a segmentation fault" if error_type == KILLED else f"failed with {error_type}"
         cause = f"process {pid} {how}"
         links = []
         if step is not None:
-            cause += f" in step {step.scheduled.number}, with {step.batch_in_words}"
-            links.append(ids.of_step(engine.key, step.scheduled.number))
-        steps.crashed(step, (error_type, cause), time)
+            cause += f" in step {step.number}, with {descriptions.batch_in_words(step)}"
+            links.append(ids.of_step(engine.key, step.number))
+        export.crashed(step, (error_type, cause), time)
         if kept := self._forensics.keep("crash", cause) if self._forensics else None:
             attributes[attr.BLACKBOX_PATH] = str(kept)
         self._spans.send(span.CRASH, ids.new_trace(), None, time, time, attributes, (error_type, cause), links)

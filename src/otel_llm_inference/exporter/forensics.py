@@ -10,6 +10,7 @@ from pathlib import Path
 from otel_llm_inference import library_paths
 from otel_llm_inference.blackbox import location, record
 from otel_llm_inference.journal import layout, stacks
+from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.settings import Settings
@@ -19,21 +20,20 @@ MOST_FRAMES = 14
 MOST_BYTES = 1 << 18
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x\w+.*:$", re.MULTILINE)
 _PLUMBING = re.compile(r'otel_llm_inference/|"threading\.py".* in (_bootstrap|run)')
-_OUR_THREADS = re.compile(r"launch/watchdog\.py|exporter/thread\.py|opentelemetry/sdk/")
+_OUR_THREADS = re.compile(r"launch/watchdog\.py|exporter/(thread|span_queue)\.py|journal/folder\.py|opentelemetry/sdk/")
 
 
 class Forensics:
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        self.readers: dict[Path, JournalReader] = {}
+    def __init__(self, journals: Journals, settings: Settings) -> None:
         # Many engines that hang together keep us here for so long that we would be killed as stuck ourselves.
         self.show_life: Callable[[], None] = lambda: None
-        self._folder = folder
+        self._journals = journals
         self._settings = settings
 
     def stacks(self, titles: Mapping[int, str]) -> str:
         """The threads of these processes, in the order given."""
         self.show_life()
-        by_pid = {reader.pid: reader for reader in self.readers.values()}
+        by_pid = {reader.pid: reader for reader in self._journals.readers}
         asked = {pid: by_pid[pid] for pid in titles if pid in by_pid}
         for reader in asked.values():
             with suppress(OSError):
@@ -58,7 +58,7 @@ class Forensics:
     def keep(self, kind: str, cause: str, stacks: str = "") -> Path | None:
         self.show_life()
         try:
-            return record.keep(self._folder, location.make(self._settings), kind, cause, stacks)
+            return record.keep(self._journals.folder, location.make(self._settings), kind, cause, stacks)
         except OSError as error:
             logger.warning("The black box could not be written: %s. Set OTEL_LLM_INFERENCE_BLACKBOX_DIR.", error)
             return None

@@ -12,10 +12,10 @@ class DumpCosts:
         self._metrics = metrics
         self._totals: dict[int, DumpWorked] = {}
 
-    def worked(self, fact: DumpWorked, time: int, pid: int) -> None:
+    def worked(self, event: DumpWorked, time: int, pid: int) -> None:
         before = self._totals.get(pid, DumpWorked(0, 0, 0))
-        # Two threads tell them, in any order.
-        self._totals[pid] = now = DumpWorked(*map(max, astuple(before), astuple(fact)))
+        # Two threads record them, in any order.
+        self._totals[pid] = now = DumpWorked(*map(max, astuple(before), astuple(event)))
         self._metrics.add(metric.DUMP_TIME, (), (now.nanoseconds - before.nanoseconds) / 1e9)
         self._metrics.dropped("dump_queue_full", now.queue_full - before.queue_full)
         self._metrics.dropped("dump_write_failed", now.write_failed - before.write_failed)

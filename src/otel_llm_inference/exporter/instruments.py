@@ -7,10 +7,11 @@ from functools import partial
 from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 
-from otel_llm_inference.exporter.metrics import Distribution, Labels, Metrics
+from otel_llm_inference.exporter.metrics import Distribution, Metrics
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.schema import registry
 from otel_llm_inference.schema.registry import Metric
+from otel_llm_inference.state.engine import Labels
 from otel_llm_inference.version import __version__
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.schema import attr, metric, registry
 from otel_llm_inference.schema.registry import Metric
+from otel_llm_inference.state.engine import Labels
 
-Labels = tuple[tuple[str, str | int], ...]
 Reading = tuple[Metric, Labels, float]
 
 
-@dataclass
+@dataclass(slots=True)
 class Distribution:
     counts: list[int]
     total: float = 0
@@ -31,7 +31,7 @@ Snapshot = dict[Metric, dict[Labels, float | Distribution]]
 class Metrics:
     def __init__(self) -> None:
         self.start_time = time.time_ns()
-        # The translator holds this while it works, so that a snapshot shows one moment.
+        # The exporter holds this while it works, so that a snapshot shows one moment.
         self.lock = threading.RLock()
         self.on_record: list[Callable[[Metric, Labels, float, SpanIds | None], None]] = []
         self._pid = os.getpid()
@@ -57,7 +57,10 @@ class Metrics:
         bucket = bisect_left(histogram.buckets, value)
         found.counts[bucket] += times
         found.total += value * times
-        found.lowest, found.highest = min(found.lowest, value), max(found.highest, value)
+        if value < found.lowest:
+            found.lowest = value
+        if value > found.highest:
+            found.highest = value
         if trace is not None:
             found.exemplars[bucket] = value, time.time_ns(), trace
         for listener in self.on_record:
@@ -85,6 +88,6 @@ class Metrics:
                 for observed, labels, value in observer():
                     series = values.setdefault(observed, {})
                     # The lanes of one engine have the same labels, and each has its part of a total.
-                    rest = series.get(labels) if observed.kind == "up-down counter" else None
+                    rest = series.get(labels) if observed.kind != "gauge" else None
                     series[labels] = value + rest if isinstance(rest, int | float) else value
         return values

@@ -3,25 +3,30 @@
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 
 from otel_llm_inference import destinations, sdk_setup
+from otel_llm_inference.exporter import span_settings
 from otel_llm_inference.exporter.instruments import mirror_on_instruments
 from otel_llm_inference.exporter.metrics import Metrics
+from otel_llm_inference.exporter.otlp import OtlpSink
 from otel_llm_inference.exporter.producer import StoreProducer
+from otel_llm_inference.exporter.sdk_spans import ExporterSink
+from otel_llm_inference.exporter.span_queue import Sink, SpanQueue
 from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.log import logger
 from otel_llm_inference.version import __version__
 
-QUEUED_SPANS = 16384
+PATIENCE_SECONDS = 2.5  # for an export that does not succeed
+_LAST_METRICS_SECONDS = 0.3
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
@@ -29,19 +34,23 @@ class Pipeline:
     def __init__(self, launcher_pid: int) -> None:
         resource = _resource(launcher_pid)
         self.metrics = Metrics()
-        tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
         with destinations.ours_in_force():
-            for exporter in _exporters("traces"):
-                tracers.add_span_processor(_CountingProcessor(exporter, self.metrics))
-        self.spans = Spans(tracers)
-        self._providers: list[TracerProvider | MeterProvider] = [tracers]
+            self._span_exporters = list(_exporters("traces"))
+        queues, batching = [], span_settings.batching()
+        for exporter in self._span_exporters:
+            sink: Sink = (OtlpSink if OtlpSink.fits(exporter) else ExporterSink)(exporter, resource)
+            queues.append(SpanQueue(span_settings.limited(sink), self.metrics, batching))
+            queues[-1].start()
+        # A provider is the public way to the sampler that the variables name.
+        tracers = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=SpanLimits(*[0] * 8))
+        self.spans = Spans(queues, tracers.sampler)
+        self._meters: list[MeterProvider] = []
         for exporter in _exporters("metrics"):
             is_pulled = isinstance(exporter, MetricReader)  # such a reader takes no producer
             reader = exporter if is_pulled else self._periodic_reader(exporter)
-            meters = MeterProvider([reader], resource, shutdown_on_exit=False)
+            self._meters.append(MeterProvider([reader], resource, shutdown_on_exit=False))
             if is_pulled:
-                mirror_on_instruments(self.metrics, meters)
-            self._providers.append(meters)
+                mirror_on_instruments(self.metrics, self._meters[-1])
 
     def _periodic_reader(self, exporter: Any) -> MetricReader:
         variable = "OTEL_METRIC_EXPORT_INTERVAL"
@@ -50,11 +59,22 @@ class Pipeline:
         producer = StoreProducer(lambda: self.metrics)
         return PeriodicExportingMetricReader(exporter, interval, metric_producers=[producer])
 
-    def flush(self) -> None:
-        sdk_setup.run_briefly(*(provider.force_flush for provider in self._providers), seconds=2.5)
+    def flush(self, seconds: float = PATIENCE_SECONDS) -> None:
+        """The metrics go at once. Spans go on being sent for up to so long, while their exports succeed."""
+        spans = [partial(queue.flush, PATIENCE_SECONDS, seconds) for queue in self.spans.queues]
+        metrics = [
+            partial(sdk_setup.run_briefly, meters.force_flush, seconds=PATIENCE_SECONDS) for meters in self._meters
+        ]
+        sdk_setup.run_briefly(*spans, *metrics, seconds=seconds)
 
-    def shut_down(self, seconds: float = 2.5) -> None:
-        sdk_setup.run_briefly(*(provider.shutdown for provider in self._providers), seconds=seconds)
+    def shut_down(self, seconds: float = PATIENCE_SECONDS) -> None:
+        began = time.monotonic()
+        self.flush(seconds)
+        for queue in self.spans.queues:
+            queue.close()
+        # The last metrics count the spans that were given up.
+        left = min(PATIENCE_SECONDS, max(_LAST_METRICS_SECONDS, began + seconds - time.monotonic()))
+        sdk_setup.run_briefly(*(each.shutdown for each in (*self._meters, *self._span_exporters)), seconds=left)
 
 
 def _resource(launcher_pid: int) -> Resource:
@@ -92,50 +112,3 @@ def _protocol(signal: str) -> str:
             logger.warning("%s=%r is not valid. Allowed: %s. Using the default.", variable, protocol, allowed)
             del os.environ[variable]
     return sdk_setup.DEFAULTS["OTEL_EXPORTER_OTLP_PROTOCOL"]
-
-
-class _CountingExporter(SpanExporter):
-    def __init__(self, exporter: SpanExporter, metrics: Metrics) -> None:
-        self._exporter = exporter
-        self._metrics = metrics
-        self._next_warning = 0.0
-        self.taken = 0
-
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        self.taken += len(spans)
-        result = SpanExportResult.FAILURE
-        try:
-            result = self._exporter.export(spans)
-        finally:
-            if result is not SpanExportResult.SUCCESS:
-                self._metrics.dropped("export_failed", len(spans))
-                if time.monotonic() >= self._next_warning:
-                    self._next_warning = time.monotonic() + 600
-                    logger.warning(
-                        "%d spans were dropped. llm_inference.dropped counts these and any more.", len(spans)
-                    )
-        return result
-
-    def shutdown(self) -> None:
-        self._exporter.shutdown()
-
-
-class _CountingProcessor(BatchSpanProcessor):
-    """The SDK's batching, with its losses counted."""
-
-    def __init__(self, exporter: SpanExporter, metrics: Metrics) -> None:
-        chosen = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "")
-        self._room = int(chosen) if chosen.isdecimal() and int(chosen) else QUEUED_SPANS
-        self._counting = _CountingExporter(exporter, metrics)
-        self._store = metrics
-        self._given = 0
-        delay = None if "OTEL_BSP_SCHEDULE_DELAY" in os.environ else 500
-        batch = None if self._room >= 512 else self._room
-        super().__init__(self._counting, self._room, schedule_delay_millis=delay, max_export_batch_size=batch)
-
-    def on_end(self, span: ReadableSpan) -> None:
-        if self._given - self._counting.taken >= self._room:
-            self._store.dropped("queue_full")
-            return
-        self._given += 1
-        super().on_end(span)

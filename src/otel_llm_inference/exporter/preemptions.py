@@ -3,16 +3,15 @@
 from collections import deque
 from dataclasses import dataclass
 
-from otel_llm_inference import ids
-from otel_llm_inference.exporter import text
-from otel_llm_inference.exporter.engine import Engine
+from otel_llm_inference import ids, text
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.exporter.step_sampler import RateCap
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import AttributeValue
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, span
+from otel_llm_inference.state.engine import Engine
 
 SPANS_A_SECOND = 200
 RECENT_STEPS = 8
@@ -20,7 +19,7 @@ RECENT_STEPS = 8
 
 @dataclass
 class Preemption:
-    fact: events.RequestPreempted
+    event: events.RequestPreempted
     time: int
     ids: SpanIds
     request_trace: SpanIds | None
@@ -29,17 +28,17 @@ class Preemption:
     was_dropped: bool = False
 
 
-def describe(fact: events.RequestPreempted) -> dict[str, AttributeValue]:
+def describe(event: events.RequestPreempted) -> dict[str, AttributeValue]:
     known: dict[str, AttributeValue] = {
-        attr.STEP_NUMBER: fact.step,
-        attr.PREEMPTION_MODE: fact.mode,
-        attr.TOKENS_LOST: fact.computed_tokens if fact.mode == "recompute" else 0,
+        attr.STEP_NUMBER: event.step,
+        attr.PREEMPTION_MODE: event.mode,
+        attr.TOKENS_LOST: event.computed_tokens if event.mode == "recompute" else 0,
     }
-    if fact.blocks is not None:
-        known[attr.BLOCKS_RELEASED] = fact.blocks
-    if fact.largest_holder is not None and fact.largest_holder_blocks is not None:
-        known[attr.LARGEST_HOLDER] = text.name(fact.largest_holder)
-        known[attr.LARGEST_HOLDER_BLOCKS] = fact.largest_holder_blocks
+    if event.blocks is not None:
+        known[attr.BLOCKS_RELEASED] = event.blocks
+    if event.largest_holder is not None and event.largest_holder_blocks is not None:
+        known[attr.LARGEST_HOLDER] = text.name(event.largest_holder)
+        known[attr.LARGEST_HOLDER_BLOCKS] = event.largest_holder_blocks
     return known
 
 
@@ -52,23 +51,18 @@ class Preemptions:
         self._recent: deque[Preemption] = deque()
         self._cap = RateCap(SPANS_A_SECOND)
 
-    def start_at_zero(self, can_swap: bool) -> None:
-        for mode in ("recompute", "swap") if can_swap else ("recompute",):
-            self._count(mode, 0)
-
-    def add(self, fact: events.RequestPreempted, time: int, request_trace: SpanIds | None, batch_size: int) -> None:
-        own = ids.child_of(ids.of_step(fact.engine, fact.step))
-        self._unsent.append(preemption := Preemption(fact, time, own, request_trace, batch_size))
+    def add(self, event: events.RequestPreempted, time: int, request_trace: SpanIds | None) -> None:
+        own = ids.child_of(ids.of_step(event.engine, event.step))
+        self._unsent.append(preemption := Preemption(event, time, own, request_trace, self._engine.steps.size))
         self._recent.append(preemption)
-        while self._recent[0].fact.step < fact.step - 2 * RECENT_STEPS:
+        while self._recent[0].event.step < event.step - 2 * RECENT_STEPS:
             self._recent.popleft()
-        self._count(fact.mode, 1)
 
     def shortly_before(self, step: int) -> list[Preemption]:
-        return [each for each in self._recent if 0 <= step - each.fact.step <= RECENT_STEPS]
+        return [each for each in self._recent if 0 <= step - each.event.step <= RECENT_STEPS]
 
     def are_due(self, step: int) -> bool:
-        return bool(self._unsent) and self._unsent[0].fact.step <= step
+        return bool(self._unsent) and self._unsent[0].event.step <= step
 
     def send_due(self, step: int, step_span: SpanIds | None) -> None:
         while self.are_due(step):
@@ -77,10 +71,9 @@ class Preemptions:
                 each.was_dropped = True
                 self._metrics.dropped("rate_cap")
                 continue
-            attributes = self._engine.attributes | describe(each.fact) | {attr.REQUEST_ID: text.name(each.fact.request)}
+            attributes = (
+                self._engine.attributes | describe(each.event) | {attr.REQUEST_ID: text.name(each.event.request)}
+            )
             parent_id = step_span.span_id if step_span and step_span.trace_id == each.ids.trace_id else None
             links = [each.request_trace] if each.request_trace else []
             self._spans.send(span.PREEMPTION, each.ids, parent_id, each.time, each.time, attributes, links=links)
-
-    def _count(self, mode: str, count: int) -> None:
-        self._metrics.add(metric.PREEMPTIONS, self._engine.labelled((attr.PREEMPTION_MODE, mode)), count)

@@ -1,5 +1,6 @@
 """The reporter as a process of its own. It ends when the last writer has gone."""
 
+import gc
 import math
 import os
 import signal
@@ -8,51 +9,63 @@ import threading
 import time
 from pathlib import Path
 
-from otel_llm_inference import log, sdk_setup, settings
-from otel_llm_inference.blackbox import salvage
-from otel_llm_inference.exporter.follower import POLL_SECONDS, Follower
-from otel_llm_inference.exporter.forensics import Forensics
-from otel_llm_inference.exporter.pipeline import Pipeline
-from otel_llm_inference.exporter.translator import Translator
+from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
 
-# A supervisor signals all processes at once, and the engine needs a moment to write its last facts.
+# A supervisor signals all processes at once, and the engine needs a moment to write its last events.
 SIGNAL_GRACE_SECONDS = 8.0
+LAST_SPANS_SECONDS = 30.0  # after the engine has gone, while exports succeed
+
+_deadline = math.inf
+
+
+def _stop_soon(*_: object) -> None:
+    global _deadline
+    _deadline = min(_deadline, time.monotonic() + SIGNAL_GRACE_SECONDS)
 
 
 def main(folder: str, heartbeat_fd: str) -> None:
-    deadline = math.inf
-
-    def stop_soon(*_: object) -> None:
-        nonlocal deadline
-        deadline = min(deadline, time.monotonic() + SIGNAL_GRACE_SECONDS)
-
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
-        signal.signal(number, stop_soon)
-    heartbeat = Heartbeat(int(heartbeat_fd))
+        signal.signal(number, _stop_soon)
+    heartbeat, journals = Heartbeat(int(heartbeat_fd)), Journals(Path(folder))
     heartbeat.note(pid=os.getpid())
-    launcher = heartbeat.read().launcher
-    chosen = settings.read()
+    journals.start_draining()
+    _report(journals, heartbeat)
+    sys.stdout.flush()
+    os._exit(0)  # an exporter that is still retrying must not keep us
+
+
+def _report(journals: Journals, heartbeat: Heartbeat) -> None:
+    # A burst can fill a ring in less time than these imports take, so they come after the draining has begun.
+    from otel_llm_inference import log, sdk_setup, settings
+    from otel_llm_inference.blackbox import salvage
+    from otel_llm_inference.exporter.exporter import Exporter
+    from otel_llm_inference.exporter.follower import POLL_SECONDS, Follower
+    from otel_llm_inference.exporter.forensics import Forensics
+    from otel_llm_inference.exporter.pipeline import Pipeline
+
+    launcher, chosen = heartbeat.read().launcher, settings.read()
     log.set_level(chosen.log_level)
     sdk_setup.quieten_exporters()
     pipeline = Pipeline(launcher)
-    translator = Translator(chosen, pipeline.spans, pipeline.metrics, Forensics(Path(folder), chosen))
-    follower = Follower(Path(folder), translator, heartbeat)
+    exporter = Exporter(chosen, pipeline.spans, pipeline.metrics, Forensics(journals, chosen))
+    follower = Follower(journals, exporter, heartbeat)
+    gc.freeze()
+    gc.set_threshold(50_000)  # the state has few cycles, and a backlog has many objects
+
     follower.poll()
-    sweeper = threading.Thread(target=salvage.sweep, args=(chosen, Path(folder)), daemon=True)
+    sweeper = threading.Thread(target=salvage.sweep, args=(chosen, journals.folder), daemon=True)
     sweeper.start()
-    while follower.writers and time.monotonic() < deadline:
-        if launcher not in follower.writers and not heartbeat.read().launcher_sent:
+    while journals.writers and time.monotonic() < _deadline:
+        if launcher not in journals.writers and not heartbeat.read().launcher_sent:
             pipeline.flush()
             heartbeat.note(launcher_sent=1)
         time.sleep(POLL_SECONDS)
         follower.poll()
-    if follower.writers:  # the engine goes on, and will start a successor
+    if journals.writers:  # the engine goes on, and will start a successor
         pipeline.shut_down()
     else:
         follower.finish()
-        pipeline.shut_down()
+        pipeline.shut_down(LAST_SPANS_SECONDS)
         sweeper.join(1)
-        follower.remove_folder()
-    sys.stdout.flush()
-    os._exit(0)  # an exporter that is still retrying must not keep us
+        journals.remove_folder()

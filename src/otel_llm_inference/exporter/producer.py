@@ -8,14 +8,11 @@ from operator import sub
 
 from opentelemetry.sdk.metrics import Exemplar, export
 from opentelemetry.sdk.metrics.export import AggregationTemporality
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from otel_llm_inference.exporter.metrics import Distribution, Labels, Metrics, Snapshot
-from otel_llm_inference.schema import registry
+from otel_llm_inference.exporter.metrics import Distribution, Metrics, Snapshot
+from otel_llm_inference.exporter.sdk_spans import SCOPE
 from otel_llm_inference.schema.registry import Metric
-from otel_llm_inference.version import __version__
-
-_SCOPE = InstrumentationScope(registry.SCOPE, __version__, attributes={registry.VERSION_KEY: registry.VERSION})
+from otel_llm_inference.state.engine import Labels
 
 
 class StoreProducer(export.MetricProducer):
@@ -44,7 +41,7 @@ class StoreProducer(export.MetricProducer):
             for each, series in snapshot.items()
         ]
         self._last, self._last_time = snapshot, now
-        return [export.ScopeMetrics(_SCOPE, metrics, "")] if metrics else []
+        return [export.ScopeMetrics(SCOPE, metrics, "")] if metrics else []
 
     def _data(
         self, metric: Metric, series: dict[Labels, float | Distribution], now: int

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import cast
 
-from otel_llm_inference.exporter.engine import Engine
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.log import logger
 from otel_llm_inference.schema import attr
+from otel_llm_inference.state.engine import Engine
 
 
 def _data_parallel_rank(engine: Engine) -> AttributeValue:
@@ -19,12 +19,12 @@ class SilentRanks:
         self._engines = engines
         self._answers: dict[str, dict[str, list[str]]] = {}  # by instance
 
-    def take(self, fact: events.EngineDescribed, is_repeated: bool) -> None:
-        """The fact is written once its ranks have started, so each that reports has been heard by now."""
-        if fact.topic not in ("ranks", "engines"):
+    def take(self, event: events.EngineDescribed, is_repeated: bool) -> None:
+        """The event is written once its ranks have started, so each that reports has been heard by now."""
+        if event.topic not in ("ranks", "engines"):
             return
-        engine, places = self._engines[fact.engine], cast(Mapping[str, Sequence[int]], fact.values)
-        if fact.topic == "ranks":
+        engine, places = self._engines[event.engine], cast(Mapping[str, Sequence[int]], event.values)
+        if event.topic == "ranks":
             within = _data_parallel_rank(engine)
             name, heard = f"rank {{}} of data-parallel rank {within}" if within else "rank {}", [*engine.ranks]
         else:

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from otel_llm_inference import ids
-from otel_llm_inference.exporter import text
+from otel_llm_inference import ids, text
+from otel_llm_inference.exporter import descriptions
 from otel_llm_inference.exporter.forensics import Forensics, log_line
 from otel_llm_inference.exporter.metrics import Metrics, Reading
-from otel_llm_inference.exporter.serving import Serving
 from otel_llm_inference.exporter.spans import Spans
-from otel_llm_inference.exporter.step import Step
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.log import logger
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.step import Step
 
 MOST_RECORDS = 3  # so that an engine that keeps stalling does not push others' records out
 STACK_CHARACTERS = 12_000
@@ -31,16 +31,15 @@ class _Stall(NamedTuple):
 
 class Stalls:
     def __init__(
-        self, serving: Serving, seconds: int, spans: Spans, metrics: Metrics, forensics: Forensics | None
+        self, engine: Engine, seconds: int, spans: Spans, metrics: Metrics, forensics: Forensics | None
     ) -> None:
-        self._serving = serving
-        self._engine = serving.engine
+        self._engine = engine
         self._limit = seconds * 10**9
         self._spans = spans
         self._metrics = metrics
         self._forensics = forensics
         self._stall: _Stall | None = None
-        self._excused_until = self._now = 0
+        self._suppressed_until = self._now = 0
         self._records: list[Path] = []
         for kind in "step", "starved":
             metrics.add(metric.STALLS, self._engine.labelled((attr.STALL_KIND, kind)), 0)
@@ -49,25 +48,25 @@ class Stalls:
 
     def tick(self, time: int, is_preparing: bool) -> None:
         """`is_preparing`: the engine is compiling or warming up, which is reported as that."""
-        self._now, steps, queues = time, self._serving.steps, self._serving.queues
-        step, has_work = self._serving.running_step(), queues.has_work
-        if has_work and steps.failed and self._serving.ranks_in(steps.failed):
+        self._now, steps = time, self._engine.steps
+        step, has_work = self._engine.running_step(), self._engine.has_queued_work
+        if has_work and steps.failed and self._engine.ranks_in(steps.failed):
             step = steps.failed  # one rank raised, and the others wait for it in a collective
         if stall := self._stall:
             moved = steps.last_progress > stall.since and not (stall.step and stall.step.is_plain)
             is_over = not has_work
             if stall.step:
-                is_over = stall.step is not step and stall.step.scheduled.number not in steps.in_flight
+                is_over = stall.step is not step and stall.step.number not in steps.in_flight
             if self._engine.has_ended and (steps.failed or not moved):
                 self._stall = None
             elif moved or is_over:
                 self._recover(stall, time)
         elif is_preparing or self._engine.has_ended or not (step or has_work):
-            self._excused_until = time
+            self._suppressed_until = time
         else:
             # A plain module's calls run side by side, so another's progress says nothing of this one.
             progress = 0 if step and step.is_plain else steps.last_progress
-            since = max(self._excused_until, progress, step.time if step else queues.has_had_work_since)
+            since = max(self._suppressed_until, progress, step.time if step else self._engine.has_had_work_since)
             if 0 < self._limit < time - since:
                 self._raise(since, time, step)
 
@@ -89,31 +88,31 @@ class Stalls:
                 self._records.append(kept)
                 attributes[attr.BLACKBOX_PATH] = str(kept)
         attributes[attr.STALL_RECOVERED] = False
-        links = [ids.of_step(self._engine.key, step.scheduled.number)] if step else []
+        links = [ids.of_step(self._engine.key, step.number)] if step else []
         self._spans.send(span.STALL, self._stall.ids, None, since, time, attributes, ("stalled", cause), links)
         logger.warning("%s", log_line("stall", cause, kept))
 
     def _recover(self, stall: _Stall, time: int) -> None:
-        self._stall, self._excused_until = None, time
+        self._stall, self._suppressed_until = None, time
         attributes = {**stall.attributes, attr.STALL_RECOVERED: True}
         self._spans.send(span.STALL, ids.child_of(stall.ids), stall.ids.span_id, stall.since, time, attributes)
         logger.warning("the stall is over, after %.0f s", (time - stall.since) / 1e9)
 
     def _describe_step(self, step: Step) -> tuple[dict[str, AttributeValue], str]:
         step.incident = "stall"
-        known, missing = self._serving.describe(step), self._serving.ranks_in(step)
-        what = f"step {step.scheduled.number} with {step.batch_in_words} has not ended"
+        known, missing = descriptions.of_incident(self._engine, step), self._engine.ranks_in(step)
+        what = f"step {step.number} with {descriptions.batch_in_words(step)} has not ended"
         what += f" since a rank raised {step.error[0]}" if step.error else ""
-        return known, f"{what} (ranks not returned: {', '.join(map(str, missing))})" if missing else what
+        return known, f"{what} ({text.waiting_for(missing)})" if missing else what
 
     def _describe_queue(self) -> tuple[dict[str, AttributeValue], str]:
-        roster, engine = self._serving.roster, self._engine
-        known = self._serving.describe_requests(list(roster.prompts))
-        what = f"the scheduler has run nothing while requests wait ({len(roster.prompts)})"
-        oldest, pool = next(iter(roster.prompts), None), self._serving.cache.pools.get("device")
-        block_size, groups = engine.layout.get("block_size"), engine.layout.get("groups")
+        engine, layout = self._engine, self._engine.descriptions.get("layout", {})
+        known = descriptions.of_requests(engine, list(engine.requests))
+        what = f"the scheduler has run nothing while requests wait ({len(engine.requests)})"
+        oldest, pool = next(iter(engine.requests), None), self._engine.cache.pools.get("device")
+        block_size, groups = layout.get("block_size"), layout.get("groups")
         if oldest is not None and pool and isinstance(block_size, int) and isinstance(groups, int) and block_size:
-            row = roster.row(oldest)
+            row = engine.row(oldest)
             whole = math.ceil(((row.prompt_tokens or 0) + row.outputs) / block_size) * groups
             needed, free = max(0, whole - row.device_blocks), pool.free + pool.cached
             known |= {attr.REQUEST_ID: text.name(oldest), attr.BLOCKS_NEEDED: needed, attr.BLOCKS_FREE: free}
@@ -122,7 +121,7 @@ class Stalls:
 
     def _processes(self, step: Step | None) -> dict[int, str]:
         roles: dict[int, list[str]] = {}
-        for rank in self._serving.ranks_in(step) if step else ():
+        for rank in self._engine.ranks_in(step) if step else ():
             roles.setdefault(self._engine.ranks[rank], []).append(f"rank {rank}")
         if self._engine.scheduler_pid is not None:
             roles.setdefault(self._engine.scheduler_pid, []).append("scheduler")

@@ -4,13 +4,15 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from otel_llm_inference.exporter.engine import Engine, whereabouts
+from otel_llm_inference.exporter import descriptions
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.silent_ranks import SilentRanks
-from otel_llm_inference.exporter.spans import UNFINISHED, Spans
+from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal import events
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.steps import UNFINISHED
 
 MOST_REMEMBERED = 256  # a program may start an engine for each batch
 
@@ -50,38 +52,36 @@ class Startups:
     def is_over(self, trace_id: int) -> bool:
         return trace_id in self._over
 
-    def began(self, fact: events.StartupBegan, time: int, pid: int) -> None:
-        self._startups[fact.trace_id] = _Startup(fact, pid, time)
+    def began(self, event: events.StartupBegan, time: int, pid: int) -> None:
+        self._startups[event.trace_id] = _Startup(event, pid, time)
 
-    def ended(self, fact: events.StartupEnded, time: int, pid: int) -> None:
-        if fact.error is None and (engine := self._engines.get(fact.engine or "")):
+    def ended(self, event: events.StartupEnded, time: int, pid: int) -> None:
+        if event.error is None and (engine := self._engines.get(event.engine or "")):
             engine.has_ended = False  # a program may start an engine again after it has died
-        if startup := self._startups.get(fact.trace_id):  # with several front ends, the first to be ready
-            startup.engine = fact.engine or startup.engine
-            self._close(startup, fact.end or time, fact.error)
+        if startup := self._startups.get(event.trace_id):  # with several front ends, the first to be ready
+            startup.engine = event.engine or startup.engine
+            self._close(startup, event.end or time, event.error)
 
-    def task_began(self, fact: events.TaskBegan, time: int, pid: int) -> None:
-        self._tasks[fact.span_id] = _Task(fact, pid)
-        if fact.rank is not None and (engine := self._engines.get(fact.engine or "")):
-            engine.ranks[fact.rank] = pid
+    def task_began(self, event: events.TaskBegan, time: int, pid: int) -> None:
+        self._tasks[event.span_id] = _Task(event, pid)
 
-    def task_ended(self, fact: events.TaskEnded, time: int, pid: int) -> None:
-        task = self._tasks.pop(fact.span_id, None)
+    def task_ended(self, event: events.TaskEnded, time: int, pid: int) -> None:
+        task = self._tasks.pop(event.span_id, None)
         if task is None:
             return
         began, engine = task.began, self._engines.get(task.began.engine or "")
-        attributes = {**whereabouts(engine, task.pid, began.rank), **fact.attributes}
+        attributes = {**descriptions.of_process(engine, task.pid, began.rank), **event.attributes}
         ids = SpanIds(began.trace_id, began.span_id)
-        self._spans.send(began.name, ids, began.parent_id, began.start, fact.end, attributes, fact.error)
+        self._spans.send(began.name, ids, began.parent_id, began.start, event.end, attributes, event.error)
         if startup := self._startups.get(began.trace_id):
-            startup.last_work = max(startup.last_work, fact.end)
+            startup.last_work = max(startup.last_work, event.end)
             startup.engine = began.engine or startup.engine
-            startup.has_scheduler |= began.name == span.SCHEDULER_INIT and fact.error is None
+            startup.has_scheduler |= began.name == span.SCHEDULER_INIT and event.error is None
         if engine is not None and began.name in (span.WARMUP, span.WARMUP_PHASE):
             if above := self._tasks.get(began.parent_id or 0):
-                above.time_in_phases += fact.end - began.start
+                above.time_in_phases += event.end - began.start
             phase = [(attr.PHASE, str(attributes[attr.PHASE]))] if attr.PHASE in attributes else []
-            seconds = (fact.end - began.start - task.time_in_phases) / 1e9
+            seconds = (event.end - began.start - task.time_in_phases) / 1e9
             self._metrics.record(metric.WARMUP_DURATION, engine.labelled(*phase), seconds, ids)
 
     def engine_works(self, engine: str) -> None:
@@ -103,7 +103,7 @@ class Startups:
         began = self._startups.pop(startup.began.trace_id).began
         self._over.append(began.trace_id)
         engine = self._engines.get(startup.engine or "")
-        attributes = {**engine.attributes, attr.ENGINE_VERSION: engine.version} if engine else {}
+        attributes = {**engine.attributes, attr.ENGINE_VERSION: engine.seen.version} if engine else {}
         attributes |= self.silent_ranks.describe(engine) if engine else {}
         self._spans.send(
             span.STARTUP, SpanIds(began.trace_id, began.span_id), None, began.start, time, attributes, error

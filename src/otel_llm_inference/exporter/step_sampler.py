@@ -1,10 +1,10 @@
 """Chooses which steps become spans."""
 
 from otel_llm_inference.exporter.metrics import Metrics
-from otel_llm_inference.exporter.step import Step
+from otel_llm_inference.state.step import Step
 
 SAMPLES_A_SECOND = 2
-TELLING_A_SECOND = 20
+NOTABLE_A_SECOND = 20
 OUTLIER_FACTOR = 4
 OUTLIER_FLOOR_NS = 5_000_000
 _STEPS_TO_LEARN = 8
@@ -14,16 +14,13 @@ class RateCap:
     """A token bucket that holds one second's worth."""
 
     def __init__(self, per_second: int) -> None:
-        self._per_second = per_second
-        self._tokens = float(per_second)
-        self._time = 0
+        self._interval = 10**9 // per_second
+        self._next = 0  # when it next holds a token
 
     def allows(self, time: int) -> bool:
-        earned = max(0, time - self._time) * self._per_second / 1e9
-        self._tokens, self._time = min(self._per_second, self._tokens + earned), max(time, self._time)
-        if self._tokens < 1:
+        if time < self._next:
             return False
-        self._tokens -= 1
+        self._next = max(self._next + self._interval, time - 10**9 + 2 * self._interval)
         return True
 
 
@@ -49,7 +46,7 @@ class StepSampler:
         self._metrics = metrics
         self._outliers = Outliers()
         self._sample_cap = RateCap(SAMPLES_A_SECOND)
-        self._telling_cap = RateCap(TELLING_A_SECOND)
+        self._notable_cap = RateCap(NOTABLE_A_SECOND)
 
     def reason_to_keep(self, step: Step, start: int, end: int, has_preempted: bool) -> str | None:
         if self._mode == "none":
@@ -57,12 +54,12 @@ class StepSampler:
         is_outlier = self._outliers.includes(step.tokens or step.scheduled.size or 0, end - start)
         if step.compiles or step.incident:  # never capped, since other spans point to it
             return "error" if step.error else "compile" if step.compiles else step.incident
-        telling = "error" if step.error else "preemption" if has_preempted else "outlier" if is_outlier else None
+        notable = "error" if step.error else "preemption" if has_preempted else "outlier" if is_outlier else None
         if self._mode == "all":
-            return telling or "all"
-        if telling is None:
+            return notable or "all"
+        if notable is None:
             return "sample" if self._sample_cap.allows(end) else None
-        if self._telling_cap.allows(end):
-            return telling
+        if self._notable_cap.allows(end):
+            return notable
         self._metrics.dropped("rate_cap")
         return None

@@ -6,18 +6,40 @@ import time
 from pathlib import Path
 
 from opentelemetry import metrics, trace
+from opentelemetry.sdk.trace import sampling
 
 from otel_llm_inference.blackbox import salvage
 from otel_llm_inference.exporter import producer
+from otel_llm_inference.exporter.exporter import Exporter
 from otel_llm_inference.exporter.follower import POLL_SECONDS, Follower
 from otel_llm_inference.exporter.forensics import Forensics
 from otel_llm_inference.exporter.instruments import mirror_on_instruments
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.pipeline import Pipeline
+from otel_llm_inference.exporter.sdk_spans import ProviderSink
+from otel_llm_inference.exporter.span_queue import Batching, SpanQueue
 from otel_llm_inference.exporter.spans import Spans
-from otel_llm_inference.exporter.translator import Translator
+from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.settings import Settings
+
+
+class _CallersProviders:
+    """In place of a `Pipeline`. The global provider stands in for one that is left out."""
+
+    def __init__(self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None) -> None:
+        tracers, self.metrics = tracers or trace.get_tracer_provider(), Metrics()
+        self._queue = SpanQueue(
+            ProviderSink(tracers), self.metrics, Batching(batch_spans=1)
+        )  # theirs does the batching
+        self._queue.start()
+        self.spans = Spans([self._queue], getattr(tracers, "sampler", sampling.DEFAULT_ON))
+        if not producer.offer(self.metrics):
+            mirror_on_instruments(self.metrics, meters or metrics.get_meter_provider())
+
+    def shut_down(self, seconds: float) -> None:
+        self._queue.flush(seconds, seconds)
+        self._queue.close()
 
 
 class ReporterThread:
@@ -28,25 +50,20 @@ class ReporterThread:
         tracers: trace.TracerProvider | None,
         meters: metrics.MeterProvider | None,
     ) -> None:
-        self._pipeline = None if tracers or meters else Pipeline(os.getpid())
-        if self._pipeline is not None:
-            spans, store = self._pipeline.spans, self._pipeline.metrics
-        else:
-            spans, store = Spans(tracers or trace.get_tracer_provider()), Metrics()
-            if not producer.offer(store):
-                mirror_on_instruments(store, meters or metrics.get_meter_provider())
-        self._settings, self._folder = settings, folder
+        self._settings, self._journals = settings, Journals(folder)
+        self._pipeline = _CallersProviders(tracers, meters) if tracers or meters else Pipeline(os.getpid())
         self._heartbeat = Heartbeat.of(folder)
         self._heartbeat.take()
-        self._follower = Follower(
-            folder, Translator(settings, spans, store, Forensics(folder, settings)), self._heartbeat
-        )
+        forensics = Forensics(self._journals, settings)
+        exporter = Exporter(settings, self._pipeline.spans, self._pipeline.metrics, forensics)
+        self._follower = Follower(self._journals, exporter, self._heartbeat)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otel-llm-inference reporter", daemon=True)
+        self._journals.start_draining()
         self._thread.start()
 
     def _run(self) -> None:
-        salvage.sweep(self._settings, self._folder)
+        salvage.sweep(self._settings, self._journals.folder)
         while not self._stop.wait(POLL_SECONDS):
             self._follower.poll()
         self._follower.finish()
@@ -55,7 +72,6 @@ class ReporterThread:
         deadline = time.monotonic() + seconds
         self._stop.set()
         self._thread.join(seconds)
-        self._follower.remove_folder()
+        self._journals.remove_folder()
         self._heartbeat.close()
-        if self._pipeline is not None:
-            self._pipeline.shut_down(deadline - time.monotonic())
+        self._pipeline.shut_down(max(0, deadline - time.monotonic()))

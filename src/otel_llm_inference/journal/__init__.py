@@ -1,1 +1,1 @@
-"""A fixed-size, memory-mapped ring of facts: one for each process, read by the reporter."""
+"""A fixed-size, memory-mapped ring of events: one for each process, read by the reporter."""

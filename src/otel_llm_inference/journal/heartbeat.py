@@ -1,4 +1,4 @@
-"""The reporter's heartbeat in a launch's folder: a file that it keeps locked, and in which it notes its progress."""
+"""A file in a launch's folder that the reporter keeps locked, and in which it notes its progress."""
 
 import fcntl
 import os
@@ -14,8 +14,8 @@ class Progress(NamedTuple):
     pid: int = 0
     launcher: int = 0
     beats: int = 0
-    until: int = 0  # facts up to this time have been taken
-    launcher_sent: int = 0  # the launching process has gone, and its facts have been exported
+    until: int = 0  # events up to this time have been taken
+    launcher_sent: int = 0  # the launching process has gone, and its events have been exported
 
 
 class Heartbeat:

@@ -1,10 +1,11 @@
 """The end of a journal, as a smaller journal: what a black box keeps, and reads with no writer or lock."""
 
 import struct
+from itertools import chain
 from typing import BinaryIO, NamedTuple
 
-from otel_llm_inference.journal import layout
-from otel_llm_inference.journal.layout import Record
+from otel_llm_inference.journal import layout, records, version_1
+from otel_llm_inference.journal.records import Record
 
 _HEADER = struct.Struct(f"<{layout.HEADER_WORDS}Q")
 
@@ -15,9 +16,9 @@ class Tail(NamedTuple):
     records: list[Record]
 
 
-def _header(data: bytes) -> tuple[int, ...]:
+def header(data: bytes) -> tuple[int, ...]:
     words = _HEADER.unpack_from(data) if len(data) >= _HEADER.size else ()
-    layout.check_header(words)
+    layout.check_header(words, oldest=1)
     return words
 
 
@@ -26,7 +27,9 @@ def _ring_bytes(file: BinaryIO, words: tuple[int, ...]) -> tuple[int, bytes]:
     size, head = words[layout.RING_BYTES_WORD], words[layout.RING_HEAD_WORD]
     if not 0 < size < 1 << 40:
         raise ValueError("its header is damaged")
-    position = max(0, head - min(size, layout.TAIL_BYTES))
+    # Two intervals, so that the last steps have a whole snapshot before them.
+    wanted = 2 * (layout.SNAPSHOT_EVERY_BYTES + words[layout.LARGEST_SNAPSHOT_WORD])
+    position = max(0, head - min(size, wanted, layout.MOST_TAIL_BYTES))
     before_wrap = min(head - position, size - position % size)
     data = b""
     for offset, length in (position % size, before_wrap), (0, head - position - before_wrap):
@@ -37,15 +40,19 @@ def _ring_bytes(file: BinaryIO, words: tuple[int, ...]) -> tuple[int, bytes]:
 
 def cut(file: BinaryIO) -> bytes:
     front = bytearray(file.read(layout.RING_OFFSET).ljust(layout.RING_OFFSET, b"\0"))
-    position, data = _ring_bytes(file, _header(bytes(front)))
-    struct.pack_into("<Q", front, layout.RING_BYTES_WORD * 8, layout.TAIL_BYTES)
-    ring, room = data.ljust(layout.TAIL_BYTES, b"\0"), layout.TAIL_BYTES - position % layout.TAIL_BYTES
-    return bytes(front) + ring[room:] + ring[:room]
+    position, data = _ring_bytes(file, header(bytes(front)))
+    size = max(1, len(data))
+    struct.pack_into("<Q", front, layout.RING_BYTES_WORD * 8, size)
+    room = size - position % size
+    return bytes(front) + data[room:] + data[:room]
 
 
 def read(file: BinaryIO) -> Tail:
     front = file.read(layout.RING_OFFSET)
-    words = _header(front)
+    words = header(front)
     position, data = _ring_bytes(file, words)
-    records = [*layout.scan(front[layout.HEADER_BYTES :], 0), *layout.scan(data, position)]
-    return Tail(words[layout.PID_WORD], words[layout.EPOCH_WORD], records)
+    pid, decode = words[layout.PID_WORD], version_1.Decoder() if words[layout.VERSION_WORD] == 1 else records.decode
+    lasting = list(chain.from_iterable(records.batches(front[layout.HEADER_BYTES :], 0, pid, decode)))
+    if rest := list(chain.from_iterable(records.batches(data, position, pid, decode))):
+        records.mark_gaps(rest, 1)
+    return Tail(pid, words[layout.EPOCH_WORD], lasting + rest)

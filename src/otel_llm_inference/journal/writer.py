@@ -1,24 +1,24 @@
 """The engine's side of a journal. Appending makes no system call and never waits for the reader."""
 
 import fcntl
-import hashlib
 import mmap
+import operator
 import os
 import tempfile
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec import structs
 
-from otel_llm_inference.journal import events, layout
+from otel_llm_inference import native, text
+from otel_llm_inference.journal import events, layout, ring
 from otel_llm_inference.journal.events import Event, LastingEvent
 
 LONGEST_ID = 1024
-_HEAD = layout.RING_HEAD_WORD
-_ARRIVALS = frozenset((events.RequestReceived, events.RequestQueued))
-_WITH_LONG_TEXT = (events.CompileBegan, events.CompileEnded, events.TaskEnded)
+_WITH_LONG_TEXT = (events.CompileBegan, events.CompileEnded, events.TaskEnded, events.EngineDescribed)
 
 
 class JournalWriter:
@@ -41,90 +41,62 @@ class JournalWriter:
             os.close(self._fd)
             os.unlink(draft)
             raise
-        self._size, self._ring_bytes = size, size - layout.RING_OFFSET
-        self._quarter_bytes = min(self._ring_bytes, layout.TAIL_BYTES) // 4
-        self._head = 0
-        self.quarter = 0  # counts quarters of what a black box would keep. When it changes, restate the roster
-        self._has_long_ids = False
-        self._sequence = 0
-        self._lasting_sequence = 0
-        # Re-entrant, because a signal handler or a finaliser can reach a hook in the middle of an append.
-        self._lock = threading.RLock()
+        snapshot_bytes = min((size - layout.RING_OFFSET) // 4, layout.SNAPSHOT_EVERY_BYTES)
+        self.ring = native.choose(ring.Ring)(memoryview(self._map), snapshot_bytes, LONGEST_ID)
+        self._lasting_lock = threading.RLock()
 
     @property
     def gaps(self) -> int:
-        """How often the reader has found records missing. After a change, restate what it must know."""
+        """How often the reader has found records missing."""
         return self.header[layout.GAPS_WORD]
 
-    def append(self, told: Event | list[Event]) -> None:
-        """A list of facts, none of them lasting, costs little more than one."""
-        try:
-            payload: bytes | None = layout.encode(told)
-        except (TypeError, UnicodeEncodeError):
-            payload = None
-        if payload is None or len(payload) > LONGEST_ID:
-            payload = self._with_care(told, payload)
-            if payload is None:
-                return
-        with self._lock:
-            if isinstance(told, LastingEvent) and self._append_lasting(payload):
-                return
-            first, head = self._sequence + 1, self._head
-            self._sequence += len(told) if type(told) is list else 1
-            record = layout.frame(payload, first, time.monotonic_ns(), head)
-            length = len(record)
-            if 2 * length > self._ring_bytes:
-                return  # the reader counts the unused sequence numbers as lost facts
-            start = layout.RING_OFFSET + head % self._ring_bytes
-            if (room := self._size - start) >= length:
-                self._map[start : start + length] = record
-            else:
-                self._map[start:] = record[:room]
-                self._map[layout.RING_OFFSET : layout.RING_OFFSET + length - room] = record[room:]
-            self.header[_HEAD] = self._head = head + length
-            self.quarter = self._head // self._quarter_bytes
+    def append(self, recorded: Sequence[Event]) -> None:
+        """Several events cost little more than one."""
+        if self.ring.append(recorded):
+            return
+        plain = [_plain(event) for event in recorded]
+        if not self.ring.write(ring.encode(plain), len(plain)):
+            for event in plain:
+                if not self.ring.write(ring.encode([event]), 1):
+                    self.ring.skip()
 
-    def _with_care(self, told: Event | list[Event], payload: bytes | None) -> bytes | None:
-        """The payload for what is long or could not be encoded. None if it has been written fact by fact."""
-        if isinstance(told, list):
-            fits = payload is not None and len(payload) < self._quarter_bytes
-            if fits and not self._has_long_ids and _ARRIVALS.isdisjoint(map(type, told)):
-                return payload
-            for fact in told:
-                self.append(fact)
-            return None
-        name = type(told).__name__
-        payload = payload or layout.encode_leniently(name, astuple(told))
-        if len(payload) > LONGEST_ID and type(told) not in _WITH_LONG_TEXT:
-            self._has_long_ids |= type(told) in _ARRIVALS
-            if self._has_long_ids:
-                return layout.encode_leniently(name, _shorten(astuple(told)))
-        return payload
+    def append_snapshot(self, recorded: Sequence[Event]) -> None:
+        before = self.header[layout.RING_HEAD_WORD]
+        self.append(recorded)
+        length = self.header[layout.RING_HEAD_WORD] - before
+        self.header[layout.LARGEST_SNAPSHOT_WORD] = max(length, self.header[layout.LARGEST_SNAPSHOT_WORD])
 
-    def _append_lasting(self, payload: bytes) -> bool:
-        head = self.header[layout.LASTING_HEAD_WORD]
-        record = layout.frame(payload, self._lasting_sequence + 1, time.monotonic_ns(), head)
-        if head + len(record) > layout.LASTING_BYTES:
-            return False
-        start = layout.HEADER_BYTES + head
-        self._map[start : start + len(record)] = record
-        self._lasting_sequence += 1
-        self.header[layout.LASTING_HEAD_WORD] = head + len(record)
-        return True
+    def append_lasting(self, event: LastingEvent) -> None:
+        with self._lasting_lock:
+            head = self.header[layout.LASTING_HEAD_WORD]
+            record = layout.frame(ring.encode([_plain(event)]), 0, time.monotonic_ns(), head)
+            if head + len(record) > layout.LASTING_BYTES:
+                self.append([event])
+                return
+            start = layout.HEADER_BYTES + head
+            self._map[start : start + len(record)] = record
+            self.header[layout.LASTING_HEAD_WORD] = head + len(record)
 
     def close(self) -> None:
-        """Tell the reader that this is the end. The mapping stays, since other threads may still append."""
+        """Mark the end for the reader. The mapping stays, since other threads may still append."""
         self.header[layout.CLOSED_WORD] = 1
         os.close(self._fd)
 
 
-def _shorten(value: Any) -> Any:
-    """Clients choose request ids, and a few huge ones would fill the ring."""
-    if isinstance(value, str) and len(value) > LONGEST_ID:
-        return f"{value[:180]}~{hashlib.blake2b(value.encode(errors='surrogatepass'), digest_size=8).hexdigest()}"
-    if isinstance(value, dict):
-        return {_shorten(key): each for key, each in value.items()}
-    return list(map(_shorten, value)) if isinstance(value, list | tuple) else value
+def _plain(value: Any, shortens: bool = True) -> Any:
+    """Without numpy's numbers, subclasses or half surrogate pairs, and without ids so long that they fill the ring."""
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, str):
+        exact = text.encodable(str.__str__(value))
+        return text.name(exact) if shortens and len(value) > LONGEST_ID else exact
+    if isinstance(value, Event):
+        return type(value)(*_plain(structs.astuple(value), not isinstance(value, _WITH_LONG_TEXT)))
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(each, shortens) for key, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [each if type(each) is int else _plain(each, shortens) for each in value]
+    return float(value) if isinstance(value, float) else operator.index(value)
 
 
 def _reserve(fd: int, size: int) -> None:

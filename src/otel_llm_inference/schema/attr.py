@@ -164,7 +164,7 @@ TIMELINE_SECONDS = attribute(
 TIMELINE_DEVICE = attribute("request.timeline.device_blocks", "int[]", "Device blocks from each of those times.")
 TIMELINE_SHARED = attribute("request.timeline.shared_blocks", "int[]", "How many of those were shared.")
 TIMELINE_HOST = attribute("request.timeline.host_blocks", "int[]", "Host blocks from each of those times.")
-INCOMPLETE = attribute("request.incomplete", "boolean", "Facts were lost in its lifetime: figures may be low.")
+INCOMPLETE = attribute("request.incomplete", "boolean", "Events were lost in its lifetime: figures may be low.")
 TOKEN_TYPE = attribute(
     "token.type",
     "string",
@@ -204,7 +204,7 @@ HOOK_STATE = attribute(
 DROP_REASON = attribute(
     "dropped.reason",
     "string",
-    "`overrun`: facts overwritten in a journal; `error`: facts that the reporter failed on; `rate_cap`, "
+    "`overrun`: events overwritten in a journal; `error`: events that the reporter failed on; `rate_cap`, "
     "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; "
     "`reporter_replaced`: reporters that died, each with what it had not yet exported; "
     "`dump_queue_full`, `dump_write_failed`: records of the input dump.",

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import otel_llm_inference
+from e2e.faults.toy import Toy
 from support.launching import CHECKOUT, Launch, run_script
 
 EXAMPLE = CHECKOUT / "examples/own_engine.py"
@@ -135,6 +136,21 @@ def test_sharing_swapping_recomputing_and_failing(tmp_path):
     assert (recomputed["gen_ai.usage.cache_read.input_tokens"], recomputed["error.type"]) == (4, "engine_error")
     assert [point.value for point in telemetry.points("preemptions") + telemetry.points("kv_cache.io")] == [1, 1, 3, 3]
     assert telemetry.span("step", {"error.type": "OverflowError"})["step.number"] == 4
+
+
+def test_blocks_that_are_gained_for_a_step_that_never_comes_are_reported(tmp_path):
+    code = """
+engine.add_request("a", prompt_tokens=4)
+engine.set_blocks("a", device=[0])
+with engine.step(prefill={"a": 4}): pass
+engine.set_blocks("a", device=[0, 1])
+pause("grown")
+engine.set_blocks("a", device=[0, 1, 2])
+"""
+    with Toy(tmp_path, code) as run:
+        run.wait_for(lambda: 2 in [each.value for each in run.telemetry.history("kv_cache.request.usage")], "growth")
+        run.release("grown")
+        assert run.finish().telemetry.span("request")["request.device_blocks.peak"] == 3
 
 
 def test_an_untidy_engine_keeps_exact_figures(tmp_path):

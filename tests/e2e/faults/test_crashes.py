@@ -82,3 +82,17 @@ for number in range(9000):
     [record] = box.iterdir()
     assert sum(path.stat().st_size for path in record.iterdir()) < 500_000
     assert rows_of_last_step(blackbox(record).stdout) == [("77", "9000", "20", "old")]
+
+
+def test_a_record_has_the_rows_of_old_requests_however_large_the_cache(tmp_path):
+    """Each snapshot of the blocks is larger than the least that a record keeps."""
+    code = """
+engine.set_kv_cache(blocks=250_000, block_size=4, block_bytes=1)
+engine.add_request('old', prompt_tokens=77)
+engine.set_blocks('old', device=range(250_000))
+with engine.step(prefill={'old': 77}): pass
+for number in range(9000):
+    with engine.step(decode=['old']): number == 8999 and os.kill(os.getpid(), 9)
+"""
+    run = Toy(tmp_path, PRELUDE + code).finish(-signal.SIGKILL)
+    assert rows_of_last_step(blackbox(run.blackbox).stdout) == [("77", "9000", "250000", "old")]

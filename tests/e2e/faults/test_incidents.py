@@ -15,25 +15,25 @@ from otel_llm_inference.cli import main
 from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.exporter.forensics import Forensics
 from otel_llm_inference.journal import events
+from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.settings import Settings
-from support.translating import ENGINE, Translation
+from support.folding import ENGINE, Fold
 
 IN_A_STEP = [events.EngineSeen("e", "e", "toy", "1", "model"), events.StepScheduled("e", 1, 1, ["a"], [], 5, 0)]
 
 
 def watched(tmp_path):
-    """A translation with a forensics, for the engine `e`."""
-    run = Translation(Forensics(tmp_path, Settings(blackbox_dir=str(tmp_path / "box"))))
+    """A fold with a forensics, for the engine `e`."""
+    run = Fold(Forensics(Journals(tmp_path), Settings(blackbox_dir=str(tmp_path / "box"))))
     run.feed(IN_A_STEP[0])
     return run
 
 
-def abandoned(box, told):
+def abandoned(box, recorded):
     """A launch's folder as a container leaves it: no lock is held, and the next process has the same id."""
     writer = folders.open_first_journal(Settings(blackbox_dir=str(box), journal_megabytes=1))
-    for fact in told:
-        writer.append(fact)
+    writer.append(recorded)
     os.close(writer._fd)
     return writer.path.parent
 
@@ -44,7 +44,7 @@ def test_the_latest_stall_has_a_record_however_many_came_before(tmp_path):
         run.feed(events.StepScheduled("e", number, 1, [], [], 5, 0))
         run.wait(31)
         run.feed(events.StepExecuted("e", number, 0, run.now - 1, run.now, None))
-        run.feed(events.StepCompleted("e", number, [], [], 1))
+        run.feed(events.StepCompleted("e", number, 1))
         run.wait(1)
     paths = [span["blackbox.path"] for span in run.read().spans("stall", {"stall.recovered": False})]
     assert len(paths) == 5
@@ -66,7 +66,7 @@ def test_the_reporter_shows_life_for_each_of_many_engines_that_hang_together(tmp
     run = watched(tmp_path)
     Heartbeat.create(tmp_path)
     with closing(Heartbeat.of(tmp_path)) as heartbeat:
-        Follower(tmp_path, run.translator, heartbeat)
+        Follower(Journals(tmp_path), run.exporter, heartbeat)
         for rank in range(1, 9):
             run.feed(events.EngineSeen(f"e.{rank}", "e", "toy", "1", "model", rank))
             run.feed(events.StepScheduled(f"e.{rank}", 1, 1, [], [], 5, 0))
@@ -75,7 +75,7 @@ def test_the_reporter_shows_life_for_each_of_many_engines_that_hang_together(tmp
 
 
 def test_a_data_parallel_rank_that_waits_for_anothers_compile_is_not_stalled():
-    run = Translation()
+    run = Fold()
     run.feed(
         events.EngineSeen("other", ENGINE, "toy", "1", "model", 1), events.StepScheduled(ENGINE, 1, 1, [], [], 5, 0)
     )
@@ -88,23 +88,23 @@ def test_a_data_parallel_rank_that_waits_for_anothers_compile_is_not_stalled():
 
 
 def test_a_crash_names_the_step_that_failed_though_the_one_before_completes_after_it():
-    run = Translation()
+    run = Fold()
     run.arrive("a", "b")
     run.feed(events.StepScheduled(ENGINE, 1, 1, ["a"], [], 10, 0), events.StepScheduled(ENGINE, 2, 2, ["b"], [], 10, 1))
     for number, error in (1, None), (2, ("FloatingPointError", "")):
         run.feed(events.StepExecuted(ENGINE, number, 0, run.now - 1, run.now, error), pid=2)
-    run.feed(events.StepCompleted(ENGINE, 1, ["a"], [], 1), events.StepScheduled(ENGINE, 3, 1, [], ["a"], 0, 1))
+    run.feed(events.StepCompleted(ENGINE, 1, 1), events.StepScheduled(ENGINE, 3, 1, [], ["a"], 0, 1))
     run.feed(events.EngineStopping(ENGINE, "RuntimeError"))
     crash = run.read().span("crash")
     assert (crash["step.number"], crash["request.ids"], crash["error.type"]) == (2, ["a", "b"], "FloatingPointError")
 
 
 def test_ranks_that_wait_for_one_that_raised_are_a_stall_of_that_step():
-    run = Translation()
+    run = Fold()
     run.arrive("a")
     run.feed(events.QueuesChanged(ENGINE, 1, 0), events.StepScheduled(ENGINE, 1, 1, ["a"], [], 10, 0))
     run.feed(*(events.StepExecuted(ENGINE, 1, rank, run.now - 1, run.now, None) for rank in range(3)))
-    run.feed(events.StepCompleted(ENGINE, 1, ["a"], [], 1), events.StepScheduled(ENGINE, 2, 1, [], [], 0, 1))
+    run.feed(events.StepCompleted(ENGINE, 1, 1), events.StepScheduled(ENGINE, 2, 1, [], [], 0, 1))
     run.feed(*(events.StepExecuted(ENGINE, 2, rank, run.now - 1, run.now, ("KeyError", "")) for rank in (1, 2)))
     run.wait(31)
     run.wait(31)

@@ -52,14 +52,14 @@ def serve():
     for request in requests:
         record(events.RequestQueued(ENGINE, request, "text_completion", 10, 2))
         record(events.RequestAdmitted(ENGINE, request, 1, 0))
-    record(events.HoldingsChanged(ENGINE, {request: (blocks, 0, 0) for request, blocks in peaks.items()}))
+    record(events.BlocksChanged(ENGINE, counts={request: (blocks, 0, 0) for request, blocks in peaks.items()}))
     for number, joined, prefill, decode in (1, requests, 70, 0), (2, [], 0, 7):
         start = time.monotonic_ns()
         record(events.StepScheduled(ENGINE, number, len(requests), joined, [], prefill, decode))
         if number == 2:
             compile_graph(ids.of_step(ENGINE, number), start, "serving", number, "(7, 1) int64")
         record(events.StepExecuted(ENGINE, number, 0, start, time.monotonic_ns(), None))
-        record(events.StepCompleted(ENGINE, number, joined, [], len(requests)))
+        record(events.StepCompleted(ENGINE, number, len(requests)))
         time.sleep(0.2)  # several metric exports, which must not be added together
     record(events.RequestPreempted(ENGINE, LARGE_REQUEST, 3, "recompute", 11, 9, None, None))
     for request in requests:

@@ -29,7 +29,7 @@ def test_stdout_is_the_commands_own(result):
 
 
 @pytest.mark.parametrize(
-    ("heading", "facts"),
+    ("heading", "events"),
     [
         ("Engine", ["scripted", "1.2", "tiny"]),
         ("KV cache", ["64", "16", "2.0 MiB", "2 x (64, 16) int8"]),
@@ -38,8 +38,8 @@ def test_stdout_is_the_commands_own(result):
         ("Recording", ["out"]),
     ],
 )
-def test_the_overview_gives(result, heading, facts):
-    assert not missing(section(result.stderr, heading), *facts)
+def test_the_overview_gives(result, heading, events):
+    assert not missing(section(result.stderr, heading), *events)
 
 
 def test_the_ranks_share_a_layout_and_the_page_comes_last(result):
@@ -53,19 +53,19 @@ def test_a_compile_is_counted_in_each_stage(result, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "counts", "facts"),
+    ("name", "counts", "events"),
     [
         ("late-compile", ["1", "7"], ["2", "(7, 1) int64"]),
         ("preemption", ["1", "1", "7"], []),
         ("incomplete-data", ["1"], ["scripted.capture", "missing"]),
     ],
 )
-def test_it_finds(result, folder, name, counts, facts):
+def test_it_finds(result, folder, name, counts, events):
     (finding,) = (each for each in data(folder / "out")["findings"] if each["name"] == name)
     severity, text = shown(result.stderr)[name]
     assert (severity, finding["count"]) == ("warning", 1)
     assert [each for each in figures(finding["summary"]) if each.isdigit()] == counts
-    assert not missing(text, *counts, *facts)
+    assert not missing(text, *counts, *events)
 
 
 def test_it_is_the_report_that_the_recording_gives_later(result, folder):

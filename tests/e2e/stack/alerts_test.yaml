@@ -1,5 +1,5 @@
 # promtool test rules tests/e2e/stack/alerts_test.yaml
-rule_files: [../../server-config/prometheus/alerts.yaml]
+rule_files: [../../../server-config/prometheus/alerts.yaml]
 evaluation_interval: 30s
 
 tests:

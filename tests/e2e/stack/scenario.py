@@ -46,7 +46,7 @@ class Engines:
         return self._cleanup.enter_context(Launch(folder, ["python", *command], environment, variables))
 
     def scripted(self, collector, service, instance, model="tiny", holder="holder", ordinary=0, **options):
-        return self.start(collector, service, instance, HERE / "scripted_facts.py", model, holder, ordinary, **options)
+        return self.start(collector, service, instance, HERE / "scripted_events.py", model, holder, ordinary, **options)
 
     def crash(self, collector):
         script = HERE / "scripted_crash.py"

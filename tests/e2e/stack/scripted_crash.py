@@ -21,4 +21,4 @@ for number in range(1, LAST + 1):
     if number == LAST:
         os.kill(os.getpid(), signal.SIGKILL)
     record(events.StepExecuted(ENGINE, number, 0, start, time.monotonic_ns(), None))
-    record(events.StepCompleted(ENGINE, number, [], [], 1))
+    record(events.StepCompleted(ENGINE, number, 1))

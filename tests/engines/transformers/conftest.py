@@ -1,20 +1,16 @@
 import gc
-import os
 import sys
-import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
 from otel_llm_inference import engines
-from otel_llm_inference.capture import fill, launch
 from otel_llm_inference.capture.patching import guard
 from otel_llm_inference.engines.transformers import generation
-from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.settings import Settings
 from support import soundness
-from support.in_memory import NO_THREAD, InMemoryReporter
+from support.in_memory import InMemoryReporter, journal_here
 from support.telemetry import Telemetry
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "support/rig"))
@@ -25,15 +21,14 @@ class Reporter(InMemoryReporter):
     """The real reporter on the real journal, which it reads only when the test says so."""
 
     def __init__(self, folder, settings):
-        super().__init__(settings)
-        self.follower = Follower(Path(folder), self.translator)
+        super().__init__(settings, folder)
         self._seen = Telemetry()
 
     def read(self):
         self.follower.poll(hold_back=0)
         self._seen.exports.clear()
         self.export_to(self._seen)
-        self._sent.clear()
+        self.sent().clear()
         return self._seen
 
 
@@ -46,16 +41,10 @@ def quick_collections():
 
 @pytest.fixture
 def reporter():
-    settings = Settings(top_requests=100, step_spans="all", journal_megabytes=1)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch.dict(os.environ, {launch.FOLDER_VARIABLE: folder}),
-        patch.object(fill, "SECONDS", 0),
-        patch.object(generation, "MEASURE_NANOSECONDS", 0),
-    ):
-        launch.configure(settings, NO_THREAD)
+    settings = Settings(top_requests=100, step_spans="all")
+    with journal_here(settings) as journal, patch.object(generation, "MEASURE_NANOSECONDS", 0):
         engines.install()
-        made = Reporter(folder, settings)
+        made = Reporter(journal.path.parent, settings)
         try:
             yield made
             assert {name: state for name, state in guard.states().items() if state != "active"} == {}
@@ -63,5 +52,4 @@ def reporter():
             assert made.read().total("dropped", {"dropped.reason": "error"}) == 0
         finally:
             engines.uninstall()
-            launch.leave()
             made.follower.finish()

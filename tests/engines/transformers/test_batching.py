@@ -154,7 +154,7 @@ def test_a_pause_is_no_stall(reporter):
         with manager.pause():
             assert reporter.read().total("request.active") == 1
             for hours in 1, 2:
-                reporter.translator.tick(time.monotonic_ns() + hours * 3600 * 10**9)
+                reporter.exporter.tick(time.monotonic_ns() + hours * 3600 * 10**9)
             assert reporter.read().total("stalls") == 0
 
 

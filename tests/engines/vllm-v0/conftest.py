@@ -1,18 +1,14 @@
 import os
 import sys
-import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 from otel_llm_inference import engines
-from otel_llm_inference.capture import fill, launch
 from otel_llm_inference.capture.patching import guard
-from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.settings import Settings
-from support.in_memory import NO_THREAD, InMemoryReporter
+from support.in_memory import InMemoryReporter, journal_here
 
 # vLLM looks for its platform as it is imported.
 sys.path.insert(0, str(Path(__file__).parents[2] / "support/rig/v0"))
@@ -25,12 +21,11 @@ class Reported(InMemoryReporter):
     """What the real reporter makes of the real journal, read only when the test says so."""
 
     def __init__(self, folder, settings):
-        super().__init__(settings)
-        self.follower = Follower(Path(folder), self.translator)
+        super().__init__(settings, folder)
 
     def catch_up(self):
         self.follower.poll(hold_back=0)
-        self._metrics = {metric.name: series for metric, series in self._store.snapshot().items()}
+        self._metrics = {metric.name: series for metric, series in self.store.snapshot().items()}
 
     def metric(self, name, *keys):
         series = self._metrics.get(PREFIX + name, {})
@@ -38,21 +33,16 @@ class Reported(InMemoryReporter):
 
     def spans(self, name):
         self.catch_up()
-        named = [span.attributes for span in self._sent.get_finished_spans() if span.name == PREFIX + name]
+        named = [span.attributes for span in self.sdk_spans(name)]
         return [{key.removeprefix(PREFIX): value for key, value in each.items()} for each in named]
 
 
 @contextmanager
 def _instrumented():
-    settings = Settings(top_requests=100, step_spans="all", journal_megabytes=1)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch.dict(os.environ, {launch.FOLDER_VARIABLE: folder}),
-        patch.object(fill, "SECONDS", 0),
-    ):
-        launch.configure(settings, NO_THREAD)
+    settings = Settings(top_requests=100, step_spans="all")
+    with journal_here(settings) as journal:
         engines.install()
-        reported = Reported(folder, settings)
+        reported = Reported(journal.path.parent, settings)
         try:
             yield reported
             assert set(guard.states().values()) == {"active"}, guard.states()
@@ -60,7 +50,6 @@ def _instrumented():
             assert reported.metric("dropped", "dropped.reason")["error",] == 0
         finally:
             engines.uninstall()
-            launch.leave()
             reported.follower.finish()
 
 

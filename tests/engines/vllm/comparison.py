@@ -26,7 +26,7 @@ def check_cache(traffic, reporter):
     assert reporter.series("kv_cache.usage", "tier", "kv_cache.state") == usage
     assert reporter.series("kv_cache.limit", "tier") == {tier: pool.total() for tier, pool in pools.items()}
     has_token_slots = held and "mamba" not in traffic.case.windows
-    assert reporter.series("kv_cache.fill", "tier") == (
+    assert not reporter.measures_fill or reporter.series("kv_cache.fill", "tier") == (
         {"device": pytest.approx(direct_count.fill(held))} if has_token_slots else {}
     )
     assert reporter.value("kv_cache.shared") == sum(shared for _, shared, _ in live.values())

@@ -40,7 +40,7 @@ def _misled(hook, fault, called):
 
     def before(instance, first):
         called.add(hook.name)
-        return hook.reader.before(instance, shown(first, "other arguments"))
+        return hook.reader.before is None or hook.reader.before(instance, shown(first, "other arguments"))
 
     def after(state, instance, first, result, error):
         hook.reader.after(state, instance, shown(first, "other arguments"), shown(result, "another result"), error)

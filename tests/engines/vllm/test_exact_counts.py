@@ -10,7 +10,7 @@ from engines.vllm.cases import FULL, MAMBA, MIXED, SLIDING, Arrival, Case, cases
 from engines.vllm.comparison import check_cache, check_counters, check_traces
 from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
-from otel_llm_inference.engines.vllm import tables
+from otel_llm_inference.engines.vllm import cache
 
 pytestmark = pytest.mark.engine
 
@@ -35,9 +35,9 @@ SCENARIOS = {
 }
 
 
-def play_and_check(case):
+def play_and_check(case, measures_fill=True):
     print(case)  # shown on a failure
-    with reporting(case.top_requests) as reporter:
+    with reporting(case.top_requests, measures_fill=measures_fill) as reporter:
         traffic = Traffic(case)
         for _ in traffic.play():
             reporter.read()
@@ -52,15 +52,22 @@ def play_and_check(case):
     )
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_figures_equal_a_direct_count(scenario):
+@pytest.mark.parametrize(
+    ("scenario", "measures_fill"),
+    [
+        *((name, True) for name in SCENARIOS),
+        *((name, False) for name in ("full attention", "windows", "mamba", "pooling")),
+    ],
+)
+def test_figures_equal_a_direct_count(scenario, measures_fill):
+    """Where the fill is due, or there is a connector, no call takes the short way."""
     drawn, situations = SCENARIOS[scenario]
     reached = Counter()
 
     @seeded
     @given(drawn)
     def check(case):
-        reached.update(play_and_check(case).keys())
+        reached.update(play_and_check(case, measures_fill).keys())
 
     check()
     print(f"Cases that reached each situation: {dict(reached)}")
@@ -68,7 +75,7 @@ def test_figures_equal_a_direct_count(scenario):
 
 
 def test_a_manager_that_we_do_not_know_is_counted_exactly_too(monkeypatch):
-    monkeypatch.setattr(tables, "_APPENDING", set())
+    monkeypatch.setattr(cache, "_APPENDING", set())
     arrivals = [Arrival(turn, common_tokens=12, own_tokens=1 + turn, max_tokens=26, n=2) for turn in range(4)]
     assert {"preemption", "null blocks", "sharing"} <= play_and_check(Case(arrivals, (), MIXED, spare_blocks=0)).keys()
 

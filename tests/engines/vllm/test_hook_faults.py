@@ -1,13 +1,12 @@
 """Each hook's target in turn is missing, has other arguments or returns another type. Only that hook stops."""
 
 import os
-import tempfile
 import time
 from functools import cache
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 
 from engines.vllm import direct_count, hook_workloads
 from engines.vllm.hook_faults import FAULTS, Unknown, breaking
@@ -16,10 +15,12 @@ from otel_llm_inference.capture import compiles, launch, place, startup
 from otel_llm_inference.capture.patching import guard, patcher
 from otel_llm_inference.capture.patching.hook import watcher
 from otel_llm_inference.engines import torch, vllm
-from otel_llm_inference.engines.vllm import scheduler, stock_classes
-from otel_llm_inference.journal.writer import JournalWriter
+from otel_llm_inference.engines.vllm import per_step, stock_classes
+from otel_llm_inference.exporter.follower import Follower
+from otel_llm_inference.journal import events
+from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.settings import Settings
-from support.in_memory import NO_THREAD
+from support.in_memory import journal_here
 
 pytestmark = pytest.mark.engine
 
@@ -58,12 +59,36 @@ def ids_under(value, seen):
     """The request ids that one of our objects keeps, anywhere."""
     if isinstance(value, str):
         return {value}
-    is_ours = type(value).__module__.startswith("otel_llm_inference") and hasattr(value, "__dict__")
-    if id(value) in seen or not (is_ours or type(value) in (dict, list, set, tuple)):
+    is_ours = type(value).__module__.startswith("otel_llm_inference")
+    if id(value) in seen or not (is_ours or isinstance(value, dict | list | set | tuple)):
         return set()
     seen.add(id(value))
-    parts = vars(value).values() if is_ours else [*value, *value.values()] if isinstance(value, dict) else value
+    if isinstance(value, dict | list | set | tuple):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+    else:
+        slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
+        parts = [*getattr(value, "__dict__", {}).values(), *(getattr(value, slot, None) for slot in slots)]
     return set().union(*(ids_under(part, seen) for part in parts))
+
+
+class Ahead:
+    """Gives an exporter every time as so much later."""
+
+    def __init__(self, exporter):
+        self._exporter, self.by = exporter, 0
+
+    def __getattr__(self, name):
+        return getattr(self._exporter, name)
+
+    def feed(self, records):
+        def moved(event):
+            is_step = isinstance(event, events.StepExecuted)
+            return replace(event, start=event.start + self.by, end=event.end + self.by) if is_step else event
+
+        self._exporter.feed(replace(each, time=each.time + self.by, events=map(moved, each.events)) for each in records)
+
+    def tick(self, time):
+        self._exporter.tick(time + self.by)
 
 
 class Run:
@@ -71,28 +96,24 @@ class Run:
 
     def __init__(self, workload, name=None, fault=None):
         settings = Settings(step_spans="none")
-        self.wrong_pools, self.kept_ids, self.open_work, self._ahead = [], set(), [], 0
-        clock = time.monotonic_ns
+        self.wrong_pools, self.kept_ids, self.open_work = [], set(), []
         with (
-            tempfile.TemporaryDirectory() as folder,
+            journal_here(settings, measures_fill=False) as journal,
             breaking(name, fault) as self.called,
             patch.object(compiles, "home", place.NOWHERE),
-            patch.object(time, "monotonic_ns", lambda: clock() + self._ahead),
         ):
-            launch.configure(settings, NO_THREAD)
-            launch._writer = JournalWriter(Path(folder), 1 << 20)
-            self.reporter = Reporter(Path(folder), settings)
-            self._translator = self.reporter.follower._translator
+            self.reporter = Reporter(settings)
+            self._exporter, self._ahead = self.reporter.exporter, Ahead(self.reporter.exporter)
+            self.reporter.follower = Follower(Journals(journal.path.parent), self._ahead)
             try:
                 patcher.apply_on_import(FIRST_HOOKS)
                 self.outputs = workload(self._rest)
                 self._rest("over")
                 self.states = guard.states()
-                launch._note_exit()
+                launch.record(events.ProcessEnding(None))
                 self.reporter.read()
-                self._translator.process_ended(os.getpid(), time.monotonic_ns())
+                self._exporter.process_ended(os.getpid(), time.monotonic_ns() + self._ahead.by)
             finally:
-                launch.leave()
                 self.reporter.follower.finish()
                 patcher.remove_all()
                 startup.forget()
@@ -101,16 +122,20 @@ class Run:
 
     def _rest(self, why, idle_scheduler=None):
         self.reporter.read()
-        self._ahead += 12 * 10**9 if why == "step" else LONG_NS
+        self._ahead.by += 12 * 10**9 if why == "step" else LONG_NS
         self.reporter.read()
-        self.open_work += [*self._translator._compiles.at_work(), *self._translator._startups.at_work()]
+        self.open_work += [*self._exporter._compiles.at_work(), *self._exporter._startups.at_work()]
         if idle_scheduler is not None:
             counted = direct_count.pool_states(idle_scheduler.kv_cache_manager.block_pool)
             usage = self.reporter.series("kv_cache.usage", "tier", "kv_cache.state")
             if {state: usage.get(("device", state)) for state in counted} != counted:
                 self.wrong_pools.append((usage, counted))
-            bounded = {id(serving.steps.in_flight) for serving in self._translator._serving.values()}
-            self.kept_ids = ids_under([scheduler._watches.get(id(idle_scheduler)), self._translator], bounded)
+            self.reporter.sent()
+            engines = self._exporter.launch.engines.values()
+            bounded = {
+                id(each) for engine in engines for each in (engine.steps.in_flight, engine.open_requests._unqueued)
+            }
+            self.kept_ids = ids_under([per_step.watches.get(id(idle_scheduler)), self._exporter], bounded)
 
     def figures(self):
         series, tokens = self.reporter.series, self.reporter.series("tokens", "token.type")
@@ -173,4 +198,4 @@ def check_reader_alone(hook):
     for _ in range(guard.FAILURES_BEFORE_STOPPING + 1):
         assert watch(lambda *_: result, Unknown(None), (Unknown(None),), {}) is result
     startup.forget()
-    assert place.current.get() is place.NOWHERE
+    assert place.here() is place.NOWHERE

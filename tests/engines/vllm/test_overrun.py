@@ -1,4 +1,4 @@
-"""When the reporter has missed facts, the KV figures become right again by themselves."""
+"""When the reporter has missed events, the KV figures become right again by themselves."""
 
 from collections import Counter
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.engine
 RING_BYTES = 2048
 
 
-def lost_facts(reporter):
+def lost_events(reporter):
     return reporter.series("dropped", "dropped.reason")["overrun"]
 
 
@@ -29,14 +29,14 @@ def test_the_next_step_puts_them_right(connector, situation):
     @given(cases(connector=[connector], windows=[FULL], copy_delay=[12], spare_blocks=[1]))
     def check(case):
         period = 20 + case.seed % 20
-        with reporting(case.top_requests, RING_BYTES) as reporter:
+        with reporting(case.top_requests, RING_BYTES, measures_fill=case.seed % 2) as reporter:
             traffic, lost, is_behind = Traffic(case), 0, False
             for number, call in enumerate(traffic.play()):
                 if number % period > 4:
                     continue
                 reporter.read()
-                if lost_facts(reporter) > lost:
-                    lost, is_behind = lost_facts(reporter), True
+                if lost_events(reporter) > lost:
+                    lost, is_behind = lost_events(reporter), True
                 elif call == "schedule" and is_behind:
                     is_behind = False
                     reached["recovery"] += 1
@@ -59,5 +59,5 @@ def test_an_engine_that_has_become_idle_needs_no_next_step(connector):
             if number < 3:
                 reporter.read()
         reporter.read()
-        assert lost_facts(reporter) > 0
+        assert lost_events(reporter) > 0
         assert check_cache(traffic, reporter) == {}

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from rig_engine import ARGUMENTS
+from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 import otel_llm_inference
@@ -11,6 +13,10 @@ from engines.vllm import schedulers
 from engines.vllm.cases import FULL, MAMBA, MIXED, Arrival, Case
 from engines.vllm.reporting import reporting
 from engines.vllm.traffic import Traffic
+from otel_llm_inference import engines, native
+from otel_llm_inference.settings import Settings
+from support.in_memory import InMemoryReporter, journal_here
+from support.telemetry import Telemetry
 
 pytestmark = pytest.mark.engine
 
@@ -38,7 +44,7 @@ def traced_events(work):
 
 def steady_step_events(batch, **options):
     arrivals = [Arrival(common_tokens=16, own_tokens=17, max_tokens=20)] * batch
-    with reporting():
+    with reporting(measures_fill=False):
         traffic = Traffic(Case(arrivals, block_size=16, **options))
         calls = traffic.play()
         while len(traffic.batch_sizes) < 6:
@@ -55,8 +61,40 @@ def test_our_python_does_not_grow_with_the_batch(connector, windows, steps_in_fl
     options = {"connector": connector, "windows": windows, "steps_in_flight": steps_in_flight}
     few, many = steady_step_events(2, **options), steady_step_events(64, **options)
     print(f"{few} events")
-    assert few > 0
+    assert few > 0 or (native.extension is not None and connector is None)
     assert many == few
+
+
+def test_a_steady_step_of_the_whole_engine_enters_few_of_our_functions(monkeypatch):
+    """None with the extension. The fallback's ceiling includes the journal's and the worker's functions."""
+    entered, settings = set(), Settings()
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(PRODUCT):
+            entered.add(frame.f_code.co_qualname)
+
+    with journal_here(settings, measures_fill=False) as journal:
+        engines.install()
+        try:
+            engine = LLMEngine.from_engine_args(EngineArgs(**ARGUMENTS), enable_multiprocessing=False)
+            for number in range(64):
+                sampling = SamplingParams(max_tokens=50, ignore_eos=True, detokenize=False)
+                engine.add_request(str(number), {"prompt_token_ids": [3 + number] * 4}, sampling)
+            core = engine.engine_core.engine_core
+            for _ in range(5):
+                core.step_fn()
+            sys.setprofile(profile)
+            outputs = core.step_fn()[0][0].outputs
+            sys.setprofile(None)
+        finally:
+            engines.uninstall()
+        (reporter := InMemoryReporter(settings, journal.path.parent)).follower.poll(hold_back=0)
+        reporter.export_to(seen := Telemetry())
+        reporter.follower.finish()
+    assert len(outputs) == 64
+    assert seen.total("tokens", {"token.type": "output"}) >= 5 * 64
+    assert len(entered) <= (0 if native.extension is not None else 23), entered
 
 
 def blocks_read(context, windows, monkeypatch):
@@ -68,7 +106,7 @@ def blocks_read(context, windows, monkeypatch):
         return slot.__get__(block)
 
     arrivals = [Arrival(own_tokens=context + offset, max_tokens=20) for offset in range(8)]
-    with reporting(), monkeypatch.context() as patch:
+    with reporting(ring_bytes=1 << 20), monkeypatch.context() as patch:
         patch.setattr(schedulers._core().vllm_config.model_config, "max_model_len", 512)
         traffic = Traffic(Case(arrivals, windows=windows, spare_blocks=2000, prefix_caching=windows == MAMBA))
         calls = traffic.play()
@@ -86,5 +124,5 @@ def blocks_read(context, windows, monkeypatch):
 @pytest.mark.parametrize("windows", [FULL, MIXED, MAMBA], ids=str)
 def test_the_blocks_that_we_read_do_not_grow_with_the_context(windows, monkeypatch):
     short, long = blocks_read(32, windows, monkeypatch), blocks_read(400, windows, monkeypatch)
-    assert short[0] >= 8 * 8 // 4  # each new block, at least
+    assert (short[0] > 0) == (windows != FULL)  # new blocks are in the scheduler's output, and freed ones are not
     assert long == short

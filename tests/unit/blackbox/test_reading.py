@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from otel_llm_inference.blackbox import history, record
 from otel_llm_inference.cli import main
 from otel_llm_inference.journal import events, layout
+from otel_llm_inference.journal.records import Record, Unreadable
 from otel_llm_inference.journal.tail import Tail
 from support.launching import CHECKOUT
 
@@ -41,11 +42,13 @@ def copy(tmp_path):
 
 def test_a_version_1_record_opens_whole():
     stored = record.load(SAMPLE)
+    recorded = [[event for each in journal.records for event in each.events] for journal in stored.journals]
     assert not stored.problems
-    assert [len(each.records) for each in stored.journals] == json.loads((SAMPLE / "facts.json").read_text())
+    assert not any(isinstance(event, Unreadable) for each in recorded for event in each)
+    assert [len(each) for each in recorded] == json.loads((SAMPLE / "events.json").read_text())
     text = show(SAMPLE).output
     assert "was killed, aborted or hit a segmentation fault in step 40, with a batch of 2" in text
-    assert "DID NOT END; ranks that had not returned: 0" in text
+    assert "DID NOT END; waiting for rank 0" in text
     assert "blocks=65536, block_size=32" in text
 
 
@@ -54,10 +57,16 @@ def test_the_fatal_step_is_shown_though_a_later_one_was_scheduled():
 
 
 def test_so_is_a_fatal_first_step():
-    told = [events.EngineSeen("e", "e", "toy", "1", "model")]
-    told += [events.StepScheduled("e", number, 1, ["a"], [], 4, 0) for number in (1, 2)]
-    journal = Tail(1, 0, [layout.Record(at, at, fact) for at, fact in enumerate(told)])
+    recorded = [events.EngineSeen("e", "e", "toy", "1", "model")]
+    recorded += [events.StepScheduled("e", number, 1, ["a"], [], 4, 0) for number in (1, 2)]
+    journal = Tail(1, 0, [Record(at, at, [event]) for at, event in enumerate(recorded)])
     assert list(history.of_engines([journal], 1)[0].steps) == [1, 2]
+
+
+def written(record):
+    """Without what is worked out from earlier records: a batch's members."""
+    of_steps = events.StepScheduled | events.StepCompleted
+    return record.time, record.sequence, [each.number if isinstance(each, of_steps) else each for each in record.events]
 
 
 def check_read(name, data):
@@ -65,8 +74,8 @@ def check_read(name, data):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(data)
         read, result = record.load(Path(folder)), show(folder)
-    whole = [each for journal in record.load(SAMPLE).journals for each in journal.records]
-    assert all(each in whole for journal in read.journals for each in journal.records[::20])
+    whole = [written(each) for journal in record.load(SAMPLE).journals for each in journal.records]
+    assert all(written(each) in whole for journal in read.journals for each in journal.records[::20])
     assert result.exit_code == (0 if read.journals else 2)
     assert read.journals or name in result.output
 

@@ -15,6 +15,7 @@ import pytest
 from click.testing import CliRunner
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from otel_llm_inference import native
 from otel_llm_inference.cli import main
 from support.collector import Collector
 from support.launching import PROGRAMS
@@ -86,6 +87,13 @@ def test_a_sound_set_up(doctor, protocol):
         assert part in text
     (span,) = collector.telemetry.spans("otel-llm-inference doctor")
     assert f"accepted a test span, in trace {span.trace_id}" in text
+
+
+def test_it_says_whether_the_extension_is_in_use(doctor):
+    with mock.patch.object(native, "extension", None):
+        assert "The C extension is not in use" in doctor()[1]
+    if os.environ.get("CI") == "true" or native.extension is not None:  # CI must not test the fallback alone
+        assert "the C extension is in use" in doctor()[1]
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,9 @@ def test_an_engine_that_hangs_and_is_killed(tmp_path):
 
 
 def test_an_engine_that_leaks(tmp_path):
-    never_frees = "for ledger in engine._open()._ledgers.values(): type(ledger).release = lambda *_: None"
+    never_frees = (
+        "engine._open()._hold = lambda id, device, host, hold=engine._open()._hold: device and hold(id, device, host)"
+    )
     run(tmp_path, *TOY, f"{never_frees}\nserve()\ntime.sleep(7)", env=QUICK)
     (leak,) = data(tmp_path / "out")["findings"]
     assert (leak["name"], leak["severity"], leak["count"]) == ("leak", "error", 3)

@@ -1,6 +1,6 @@
 """This process's part in a launch: one program's processes on one host, and their one reporter.
 
-Nothing is started until the first fact. The first process to have one makes the launch's folder and
+Nothing is started until the first event. The first process to have one makes the launch's folder and
 starts the reporter; its children find the folder through an inherited variable. Every process imports
 this module, so the modules that only an engine's process needs are imported late.
 """
@@ -11,6 +11,7 @@ import atexit
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,14 @@ from otel_llm_inference.settings import Settings
 
 if TYPE_CHECKING:
     from otel_llm_inference.capture.launch.watchdog import Watchdog
-    from otel_llm_inference.journal.events import BlockSized, EngineDescribed, EngineSeen, Event
+    from otel_llm_inference.journal.events import (
+        BlockSized,
+        BlockTablesDescribed,
+        EngineDescribed,
+        EngineSeen,
+        Event,
+        LastingEvent,
+    )
     from otel_llm_inference.journal.writer import JournalWriter
 
 FOLDER_VARIABLE = "_OTEL_LLM_INFERENCE_LAUNCH"
@@ -34,7 +42,8 @@ _writer: JournalWriter | None = None
 _reporter: Reporter | None = None
 _watchdog: Watchdog | None = None
 _joining = threading.RLock()
-_engine_facts: dict[tuple[type, str, str], Event] = {}
+_flushes: set[Callable[[], None]] = set()
+_descriptions: dict[tuple[type, str, str], LastingEvent] = {}
 
 
 def configure(chosen: Settings, thread: InThread) -> None:
@@ -51,35 +60,65 @@ def was_inherited() -> bool:
     return FOLDER_VARIABLE in os.environ
 
 
-def record(told: Event | list[Event]) -> None:
-    writer = _writer or _join()
-    if writer is not None:
-        writer.append(told)
+def record(*recorded: Event) -> None:
+    if writer := _writer or _join():
+        writer.append(recorded)
 
 
-def describe(fact: EngineSeen | EngineDescribed | BlockSized) -> None:
-    """Emit what others depend on: once, and again in any journal that a fork of this process opens."""
-    key = type(fact), fact.engine, getattr(fact, "topic", "")
-    if _engine_facts.get(key) != fact:
-        record(fact)
-        _engine_facts[key] = fact
+def record_snapshot(*recorded: Event) -> None:
+    if writer := _writer or _join():
+        writer.append_snapshot(recorded)
+
+
+def record_lasting(event: LastingEvent) -> None:
+    if writer := _writer or _join():
+        writer.append_lasting(event)
+
+
+def describe(event: EngineSeen | EngineDescribed | BlockSized | BlockTablesDescribed) -> None:
+    """Record what others depend on: once, and again in any journal that a fork of this process opens."""
+    key = type(event), event.engine, getattr(event, "topic", "")
+    if _descriptions.get(key) != event:
+        record_lasting(event)
+        _descriptions[key] = event
+
+
+def flush_soon(flush: Callable[[], None]) -> None:
+    """For events that wait to share the next record, in case none follows."""
+    _flushes.add(flush)
+
+
+def _flush() -> None:
+    for flush in _flushes.copy():
+        _flushes.discard(flush)
+        flush()
 
 
 def gaps() -> int:
     return _writer.gaps if _writer is not None else 0
 
 
-def quarter() -> int:
-    return _writer.quarter if _writer is not None else 0
+def epoch() -> int:
+    """It changes when a snapshot is due."""
+    return _writer.ring.epoch() if _writer is not None else 0
+
+
+def write_to(writer: JournalWriter | None) -> None:
+    global _writer
+    _writer = writer
+    if extension := sys.modules.get("otel_llm_inference.native._speedups"):
+        extension.write_to(writer and writer.ring)
 
 
 def leave(seconds: float = EXIT_SECONDS) -> None:
     """Close the journal and, in the launching process, wait briefly for the reporter to send what is left."""
-    global _writer, _reporter, _watchdog, _may_join
+    global _reporter, _watchdog, _may_join
+    _flush()
     with _joining:
         writer, reporter, watchdog = _writer, _reporter, _watchdog
-        _writer, _reporter, _watchdog, _may_join = None, None, None, False
-        _engine_facts.clear()
+        _reporter, _watchdog, _may_join = None, None, False
+        write_to(None)
+        _descriptions.clear()
     if watchdog is not None:
         watchdog.stop()
     if writer is not None:
@@ -94,17 +133,17 @@ def _report_hook(hook: str, state: str) -> None:
     if _writer is not None:
         from otel_llm_inference.journal.events import HookChanged
 
-        _writer.append(HookChanged(hook, state))
+        _writer.append_lasting(HookChanged(hook, state))
 
 
 def _join() -> JournalWriter | None:
-    global _writer, _reporter, _may_join
+    global _reporter, _may_join
     with _joining:
         if _writer is None and _may_join:
             try:
                 from otel_llm_inference.capture.launch import joining
 
-                _writer, _reporter = joining.join(os.environ.get(FOLDER_VARIABLE), settings, _thread)
+                writer, _reporter = joining.join(os.environ.get(FOLDER_VARIABLE), settings, _thread)
             except Exception as error:
                 _may_join = False
                 logger.warning(
@@ -113,36 +152,40 @@ def _join() -> JournalWriter | None:
                     error,
                 )
                 return None
-            os.environ[FOLDER_VARIABLE] = str(_writer.path.parent)
-            _attend(_writer)
+            write_to(writer)
+            os.environ[FOLDER_VARIABLE] = str(writer.path.parent)
+            _start_watchdog(writer)
             for hook, state in guard.states().items():
                 _report_hook(hook, state)
-            for fact in _engine_facts.values():
-                _writer.append(fact)
+            for event in _descriptions.values():
+                writer.append_lasting(event)
         return _writer
 
 
-def _attend(writer: JournalWriter) -> None:
+def _start_watchdog(writer: JournalWriter) -> None:
     global _watchdog
     from otel_llm_inference.capture.launch.reporter_process import ReporterProcess
     from otel_llm_inference.capture.launch.watchdog import Watchdog
 
     with suppress(OSError):
-        _watchdog = Watchdog(writer, ReporterProcess(writer.path.parent).check)
+        _watchdog = Watchdog(writer, ReporterProcess(writer.path.parent).check, _flush)
     if (util := sys.modules.get("multiprocessing.util")) and _reporter is None:
         util.Finalize(None, _note_exit, exitpriority=-100)  # a forked child runs these, and no atexit function
 
 
 def _forget_parent() -> None:
-    global _writer, _reporter, _watchdog, _thread, _joining
+    global _reporter, _watchdog, _thread, _joining
     if _writer is not None:
         _thread = _thread._replace(providers=(None, None))  # the parent's reporter serves this child too
     if _watchdog is not None:
         _watchdog.stacks.close()
-    _writer, _reporter, _watchdog, _joining = None, None, None, threading.RLock()
+    _reporter, _watchdog, _joining = None, None, threading.RLock()
+    _flushes.clear()
+    write_to(None)
 
 
 def _note_exit() -> None:
+    _flush()
     if _writer is not None:
         _note_ending(_writer, sys.exception() or getattr(sys, "last_value", None))
 
@@ -150,7 +193,7 @@ def _note_exit() -> None:
 def _note_ending(writer: JournalWriter, error: BaseException | None) -> None:
     from otel_llm_inference.journal.events import ProcessEnding
 
-    writer.append(ProcessEnding(None if error is None else type(error).__name__))
+    writer.append([ProcessEnding(None if error is None else type(error).__name__)])
 
 
 def _at_exit() -> None:

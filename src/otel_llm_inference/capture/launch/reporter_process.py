@@ -53,7 +53,7 @@ class ReporterProcess:
                 os.kill(progress.pid, signal.SIGKILL)
 
     def finish(self, seconds: float) -> None:
-        """Wait, briefly, until this process's facts are sent."""
+        """Wait, briefly, until this process's events are sent."""
         deadline = time.monotonic() + seconds
         with suppress(OSError):  # the folder is gone once all is sent
             self.start()

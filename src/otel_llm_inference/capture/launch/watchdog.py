@@ -1,4 +1,4 @@
-"""A thread in each process that wakes twice a second, to answer the reporter or to replace it."""
+"""A thread in each process that wakes twice a second, to answer the reporter or replace it, and to flush."""
 
 import threading
 from collections.abc import Callable
@@ -12,9 +12,9 @@ WAKE_SECONDS = 0.5
 
 
 class Watchdog:
-    def __init__(self, writer: JournalWriter, check_reporter: Callable[[], None]) -> None:
-        self._header = writer.header
-        self._check_reporter = check_reporter
+    def __init__(self, writer: JournalWriter, check_reporter: Callable[[], None], flush: Callable[[], None]) -> None:
+        self._header, self._ring = writer.header, writer.ring
+        self._check_reporter, self._flush = check_reporter, flush
         self.stacks = StackWriter(writer.path)
         self._header[layout.TAKES_SIGNAL_WORD] = self.stacks.takes_signal
         self._stop = threading.Event()
@@ -28,7 +28,9 @@ class Watchdog:
                 if (asked := self._header[layout.STACKS_ASKED_WORD]) != self._header[layout.STACKS_GIVEN_WORD]:
                     self.stacks.write()
                     self._header[layout.STACKS_GIVEN_WORD] = asked
+                self._ring.page_in()
                 self._check_reporter()
+            self._flush()
 
     def stop(self) -> None:
         self._stop.set()

@@ -17,6 +17,8 @@ _listener: Callable[[str, str], None] | None = None
 class Guard:
     """States: `active`; `missing` (no target); `failed` (at least once); `stopped` (it kept failing)."""
 
+    __slots__ = ("failures_in_a_row", "name", "state", "stopped")
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.state: str | None = None

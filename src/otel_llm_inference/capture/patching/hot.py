@@ -10,23 +10,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from otel_llm_inference import native
 from otel_llm_inference.capture.patching.guard import Guard
 from otel_llm_inference.capture.patching.hook import Around, Call
 
 _T = TypeVar("_T")
+
+if native.extension is not None:
+    native.extension.bind_guard(Guard)
 
 
 @dataclass(frozen=True)
 class Hot:
     """A reader in two halves, which sees a method's instance and first argument."""
 
-    before: Callable[[Any, Any], Any]  # (instance, first) -> a state for `after`, or None to skip it
+    before: Callable[[Any, Any], Any] | None  # (instance, first) -> a state for `after`, or None to skip it
     after: Callable[[Any, Any, Any, Any, BaseException | None], None] | None = None  # (state, ..., result, error)
 
     def __call__(self, call: Call) -> Around:
         """As an ordinary reader, for a target that is not a plain function on a class."""
         first = call.first if call.args or call.kwargs else None
-        if (state := self.before(call.instance, first)) is not None and self.after is not None:
+        state = self.before is None or self.before(call.instance, first)
+        if state is not None and self.after is not None:
             yield
             self.after(state, call.instance, first, call.result, call.error)
 
@@ -42,7 +47,7 @@ class HotMethod:
             if not guard.stopped and (only is None or type(instance) is only):
                 first = args[0] if args else next(iter(kwargs.values()), None)
                 try:
-                    if (state := before(instance, first)) is None:
+                    if (state := before is None or before(instance, first)) is None or after is None:
                         guard.failures_in_a_row = 0
                 except Exception as failure:
                     guard.failed(failure)
@@ -73,8 +78,11 @@ class HotMethod:
         # Pickle looks a function up by these, and the original may be inherited.
         method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
         self._owner, self._name, self._method, self._stop_reading = owner, name, method, stop_reading
+        if native.has(before or after):  # then no Python need run at all
+            self._method = native.extension.Method(method, original, before, after, guard, only)
+            self._stop_reading = self._method.stop_reading
         self._replaced = vars(owner).get(name)
-        setattr(owner, name, method)
+        setattr(owner, name, self._method)
 
     def remove(self) -> None:
         self._stop_reading()

@@ -10,6 +10,7 @@ from typing import Any
 
 import wrapt
 
+from otel_llm_inference import native
 from otel_llm_inference.capture.patching import guard as guards
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Hook, awaiting_watcher, positions, watcher
@@ -61,7 +62,7 @@ def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
         _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
         return None
     # Not `isfunction`, which takes another wrapt wrapper for one. That has to be bound to learn its instance.
-    is_plain = type(original) is FunctionType and not hook.awaited
+    is_plain = (type(original) is FunctionType or native.has(type(original))) and not hook.awaited
     if is_plain and inspect.isclass(parent) and isinstance(hook.reader, Hot):
         handle: Any = HotMethod(parent, name, original, hook.reader, guard(hook.name), only)
     else:

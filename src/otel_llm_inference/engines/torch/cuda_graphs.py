@@ -16,7 +16,7 @@ _open: WeakKeyDictionary[Any, tuple[ExitStack, Compile]] = WeakKeyDictionary()
 def _enter(call: Call) -> Around:
     if guard("torch.cuda_graph.end").state in ("missing", "stopped"):  # nothing would end the compile
         return
-    task = place.current.get().task
+    task = place.here().task
     # An engine that captures a model in pieces makes dozens of graphs for each size.
     if isinstance(task, Compile) or (task is not None and task.attributes.get(attr.PHASE) == "capture"):
         return

@@ -34,7 +34,7 @@ def _batch_size(call: Call) -> int | None:
 
 
 def _step(call: Call, module: Any) -> Around:
-    if place.current.get() is not place.NOWHERE or compiles.home.engine is not None:
+    if place.here() is not place.NOWHERE or compiles.home.engine is not None:
         return
     engine, numbers = _engine_of(module)
     number = next(numbers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from itertools import compress
-from operator import attrgetter, sub
+from operator import attrgetter, not_, sub
 from typing import Any
 
 _request_id, _query_length = attrgetter("state.request_id"), attrgetter("query_length")
@@ -17,6 +17,10 @@ def host_side(ios: Any) -> Any:
 def prompt_tokens(state: Any) -> int:
     """A soft reset moves the output so far into the prompt."""
     return int(state._true_initial_tokens or len(state.initial_tokens))
+
+
+def output_tokens(state: Any) -> int:
+    return len(state.initial_tokens) + len(state.generated_tokens) - prompt_tokens(state)
 
 
 def family(by_block_table: bool) -> str:
@@ -46,7 +50,7 @@ class Batch:
     def output_lengths(self) -> list[int]:
         return list(map(len, map(_generated, self.entries)))
 
-    def outcome(self, lengths_before: list[int]) -> tuple[list[str], int]:
-        """Who got a token, and how many did. The engine drops those of requests that have left meanwhile."""
+    def outcome(self, lengths_before: list[int]) -> tuple[int, list[str]]:
+        """How many got a token, and who did not. The engine drops those of requests that have left meanwhile."""
         gains = list(map(sub, self.output_lengths(), lengths_before))
-        return list(compress(self.requests, gains)), sum(gains)
+        return sum(gains), list(compress(self.requests, map(not_, gains)))

@@ -13,7 +13,7 @@ class Caller(NamedTuple):
     client_id: str | None
     arrival: int
     trace_headers: Mapping[str, str] | None
-    announced_as: str | None = None  # the id under which another process has told of the request
+    announced_as: str | None = None  # the id under which another process has recorded the request
     operation: str | None = None  # the scheduler cannot tell a chat from a completion
 
     def asks_for(self, engine: str, request: str) -> RequestReceived:

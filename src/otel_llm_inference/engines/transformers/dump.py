@@ -73,7 +73,7 @@ class _Watch:
             self.dump.write("request", **self.describe(state))
         self.live[state.request_id] = state
 
-    def settle(self) -> None:
+    def review(self) -> None:
         """Requests leave by several ways, and a fork joins without being queued."""
         active, waiting = self.processor.scheduler.active_requests, self.processor.scheduler.waiting_requests
         for key in self.live.keys() - active.keys() - waiting.keys():
@@ -83,7 +83,7 @@ class _Watch:
             self.add(active[key])
 
     def step(self) -> None:
-        number, entries = self.session.lane.probe.scheduled_steps, _entries(self.processor)
+        number, entries = self.session.lane.recorder.scheduled_steps, _entries(self.processor)
         self.in_flight.append((number, entries))
         keys, lengths = list(map(_key, entries)), list(map(_length, entries))
         requests = list(map(str, keys))
@@ -124,7 +124,7 @@ def _loop(call: Call) -> Around:
     yield
     if watch := _watch():
         with watch.dump:
-            watch.settle()
+            watch.review()
     _current.reset(token)
 
 
@@ -137,7 +137,7 @@ def _prepare(call: Call) -> Around:
         watch.dump.mend(lambda: map(watch.describe, watch.live.values()))
     yield
     with watch.dump:
-        watch.settle()
+        watch.review()
         if call.result:
             watch.step()
 
@@ -155,7 +155,7 @@ def _update(call: Call) -> Around:
         if call.error is None and numbers:
             requests, tokens = list(map(str, map(_key, entries))), list(map(getitem, outputs, added))
             watch.dump.write("output", step=numbers[0], requests=requests, tokens=tokens)
-        watch.settle()
+        watch.review()
 
 
 def _add(call: Call) -> Around:
@@ -167,7 +167,7 @@ def _add(call: Call) -> Around:
 
 def _fail(call: Call) -> None:
     if watch := _watch():
-        watch.dump.failed(watch.session.lane.probe.scheduled_steps, call.first)
+        watch.dump.failed(watch.session.lane.recorder.scheduled_steps, call.first)
 
 
 def _generate(call: Call) -> None:

@@ -22,7 +22,7 @@ _invocation: ContextVar[_Invocation | None] = ContextVar("otel_llm_inference.tra
 
 def _generate(call: Call) -> Around:
     """A call inside warm-up, another engine's step or another call, as a draft model's is, belongs to that."""
-    here, outer = place.current.get(), _invocation.get()
+    here, outer = place.here(), _invocation.get()
     is_part = here.task is not None or here.step is not None or (outer is not None and outer.generation is not None)
     token = _invocation.set(_Invocation(None if is_part else callers.current()))
     yield
@@ -61,11 +61,11 @@ def _follow_own_inputs(model: object) -> None:
         patcher.apply_to_class_of(model, [_OWN_INPUTS])
 
 
-def _judge(call: Call) -> Around:
+def _check_criteria(call: Call) -> Around:
     if (generation := _running()) and call.instance is generation.criteria:
         yield
         if call.error is None:
-            generation.judged(call["input_ids"], call.result)
+            generation.criteria_checked(call["input_ids"], call.result)
 
 
 def _next_turn(call: Call) -> None:
@@ -86,7 +86,7 @@ HOOKS = [
     Hook(
         "transformers.generate.stop",
         "transformers.generation.stopping_criteria:StoppingCriteriaList.__call__",
-        _judge,
+        _check_criteria,
         ("input_ids",),
     ),
 ]

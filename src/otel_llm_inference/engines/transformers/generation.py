@@ -59,18 +59,18 @@ class Generation:
         self._requests = self._announce(caller, count)
 
     def _announce(self, caller: Caller, count: int) -> list[str]:
-        lane, probe = self._lane, self._lane.probe
+        lane, recorder = self._lane, self._lane.recorder
         startup.ready_since_loading(lane.key)
         number = next(lane.call_numbers)
         requests = [f"gen_{number}_{row}" for row in range(count)]
         if caller.announced_as is not None:
             requests[0] = caller.announced_as
-        probe.resynchronise(())
         for request in requests:
             if request != caller.announced_as:
                 launch.record(caller.asks_for(lane.key, request))
-            probe.queued(request, "text_completion", None, self._most)
-        probe.queues(count, 0)
+            recorder.queued(request, "text_completion", None, self._most)
+        recorder.queues(count, 0)
+        recorder.flush()
         return requests
 
     def inputs_ready(self, inputs: Mapping[str, Any]) -> None:
@@ -78,24 +78,25 @@ class Generation:
         self._end_step(None)
         names = ("decoder_input_ids", "inputs_embeds", "input_ids")
         length = next(inputs[name] for name in names if inputs.get(name) is not None).shape[1]
-        lane, probe = self._lane, self._lane.probe
-        if probe.resynchronise(self._requests):
-            probe.queues(len(self._requests), 0)
-        probe.skip_to(next(lane.step_numbers))
+        lane, recorder = self._lane, self._lane.recorder
+        recorder.skip_to(next(lane.step_numbers))
         self.passes += 1
         if self.passes == 1:
             sees_whole_prompt = self._config.prefill_chunk_size is None and not self.model.config.is_encoder_decoder
             for request in self._requests:
-                probe.admitted(request, max(0, self._width - length) if sees_whole_prompt else 0)
+                recorder.admitted(request, max(0, self._width - length) if sees_whole_prompt else 0)
         prefill = 0 if self._token_times else min(length, self._width)
-        probe.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows)
-        lane.steps.number = probe.scheduled_steps - 1
+        recorder.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows)
+        if recorder.is_snapshot_due(len(self._requests)):
+            recorder.snapshot(self._requests, dict.fromkeys(self._requests, (None, len(self._token_times))), None)
+        recorder.flush()
+        lane.steps.step = recorder.scheduled_steps - 1
         lane.steps.begin()
         outcome = Call(None, (), {}, {})
         self._step = outcome, lane.steps.during(outcome)
         next(self._step[1])
 
-    def judged(self, input_ids: Any, verdict: Any) -> None:
+    def criteria_checked(self, input_ids: Any, verdict: Any) -> None:
         self._has_sampled, self._latest = True, input_ids
         if self._beams is None and self._rows > 1:
             self._verdicts.append(verdict)
@@ -111,7 +112,8 @@ class Generation:
         step[0].error = error
         next(step[1], None)
         step[0].error = None
-        self._lane.probe.step_completed(self._requests if has_sampled else [], 0)
+        self._lane.recorder.step_completed(0, () if has_sampled else self._requests)
+        self._lane.recorder.flush()
         now = time.monotonic_ns()
         if has_sampled:
             self._token_times.append(now)
@@ -160,9 +162,10 @@ class Generation:
                 launch.record(
                     RequestAnswered(lane.key, request, reason, tokens, failure if reason == "error" else None)
                 )
-                lane.probe.finished(request, reason, tokens, 0)
-            lane.probe.queues(0, 0)
+                lane.recorder.finished(request, reason, tokens, 0)
+            lane.recorder.queues(0, 0)
         finally:
+            lane.recorder.flush()
             lane.hand_back()
 
     def _outcomes(self, values: list[Any] | None) -> tuple[list[sequences.Ending], list[int | None]]:

@@ -14,7 +14,7 @@ from typing import Any
 from otel_llm_inference.capture import launch
 from otel_llm_inference.capture.buckets import Buckets
 from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.scheduling import SchedulerProbe
+from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.journal.events import EngineSeen
 from otel_llm_inference.schema import attr
 
@@ -30,7 +30,7 @@ class Lane:
         self.step_numbers: itertools.count[int] = sibling.step_numbers if sibling else itertools.count(1)
         self.call_numbers: itertools.count[int] = sibling.call_numbers if sibling else itertools.count()
         self.is_lent = False
-        self.probe = SchedulerProbe(key)
+        self.recorder = SchedulerRecorder(key)
         self.steps = WorkerSteps(key, 0)
         self.buckets = {family: Buckets(family, ("tokens", "kv_read")) for family in ("varlen", "decode")}
         self.to_host = self.to_device = 0

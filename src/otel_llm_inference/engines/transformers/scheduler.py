@@ -10,9 +10,10 @@ from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.engines.transformers.batch import Batch, host_side, prompt_tokens
+from otel_llm_inference.engines.transformers.batch import Batch, host_side, output_tokens, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables
+from otel_llm_inference.journal.events import RequestAnswered
 
 # The cache's classes change more than the rest, so its figures may fail alone.
 _cache_guard = guard("transformers.batching.kv_cache")
@@ -28,11 +29,10 @@ class _Watch:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.lane = session.lane
-        self.probe = self.lane.probe
+        self.recorder = self.lane.recorder
         self.processor: Any = None
         self.tables: Tables | None = None
         self.live: dict[str, Any] = {}
-        self.awaiting_admission: set[str] = set()
         self.prefilling: set[str] = set()
         self.coming_back: set[str] = set()  # preempted, and about to be queued again
         self.maybe_finished: dict[str, str | None] = {}  # with the error's type, if it failed
@@ -48,16 +48,14 @@ class _Watch:
             self.coming_back.remove(id)
         else:
             self.session.taken(id)
-            self.probe.queued(id, "text_completion", prompt_tokens(state), state.max_new_tokens)
+            self.recorder.queued(id, "text_completion", prompt_tokens(state), state.max_new_tokens)
         self.live[id] = state
-        self.awaiting_admission.add(id)
         if not state.is_cpu_offloaded:
             self.prefilling.add(id)
 
     def schedule(self, batch: Batch) -> None:
-        for id, entry in batch.among(self.awaiting_admission):
-            self.awaiting_admission.remove(id)
-            self.probe.admitted(id, entry.state.position_offset - entry.query_length)
+        for id, entry in batch.among(set(batch.requests) - self.recorder.batch):
+            self.recorder.admitted(id, entry.state.position_offset - entry.query_length, prompt_tokens(entry.state))
             if self.tables is not None:
                 self.tables.left_host(id, is_restored=True)
         prefill_tokens = 0
@@ -66,16 +64,15 @@ class _Watch:
             if entry.has_new_token:
                 self.prefilling.remove(id)
         self.in_flight.append(batch)
-        self.probe.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens)
+        self.recorder.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens)
 
     def abandon_steps(self) -> None:
         """These failed, or ran ahead for requests that have since ended."""
         while self.in_flight:
-            self.in_flight.popleft()
-            self.probe.step_completed([], 0)
+            self.recorder.step_completed(0, self.in_flight.popleft().requests)
 
-    def settle(self) -> None:
-        """Holdings go first: what a request holds when its end is reported counts as retained."""
+    def review(self) -> None:
+        """Record the blocks, ends and gauges as they are now, and flush."""
         scheduler, ended = self.processor.scheduler, {}
         while self.maybe_finished:
             id, error_type = self.maybe_finished.popitem()
@@ -89,21 +86,26 @@ class _Watch:
         for id, error_type in ended.items():
             self._finish(id, error_type)
         self.report_queues()
+        if self.recorder.is_snapshot_due(len(self.live)):
+            running = self.recorder.batch & self.live.keys()
+            started = {id: (prompt_tokens(self.live[id]), output_tokens(self.live[id])) for id in running}
+            self.recorder.snapshot(self.live, started, _cache_guard.run(self.tables.snapshot) if self.tables else None)
 
     def report_queues(self, is_paused: bool = False) -> None:
         scheduler, offloader = self.processor.scheduler, self.processor.offloading_manager
         swapped = len(offloader._request_id_to_cpu_blocks)
         running, waiting = len(scheduler.active_requests), len(scheduler.waiting_requests) - swapped
-        self.probe.queues(running, waiting, None if offloader._cpu_pool is None else swapped, is_paused)
+        self.recorder.queues(running, waiting, None if offloader._cpu_pool is None else swapped, is_paused)
+        self.recorder.flush()
 
     def _finish(self, id: str, error_type: str | None) -> None:
         state = self.live.pop(id)
-        self.awaiting_admission.discard(id)
         self.prefilling.discard(id)
         reason = "error" if error_type else _finish_reason(state)
-        tokens = len(state.initial_tokens) + len(state.generated_tokens) - prompt_tokens(state)
-        self.session.answered(id, reason, tokens, error_type)
-        self.probe.finished(id, reason, tokens, state.position_offset)
+        tokens = output_tokens(state)
+        self.recorder.unwritten.append(RequestAnswered(self.lane.key, id, reason, tokens, error_type))
+        self.recorder.finished(id, reason, tokens, state.position_offset)
+        self.recorder.flush()  # before its id can be announced again
         self.session.forget(id)
 
 
@@ -123,7 +125,7 @@ def watching(session: Session) -> Iterator[None]:
         _current.reset(token)
     if watch.processor is not None:
         watch.abandon_steps()
-        watch.settle()
+        watch.review()
 
 
 def _attached() -> _Watch | None:
@@ -139,8 +141,6 @@ def _prepare(processor: Any, _: Any) -> _Watch | None:
         return None
     if watch.processor is None:
         watch.adopt(processor)
-    if watch.probe.resynchronise(watch.live) and watch.tables is not None:
-        watch.tables.restate_all()
     return watch
 
 
@@ -149,7 +149,7 @@ def _prepared(watch: _Watch, processor: Any, _: Any, has_batch: Any, error: Base
         watch.schedule(Batch(processor))
     elif not processor.has_pending_requests():
         watch.abandon_steps()
-    watch.settle()
+    watch.review()
 
 
 def _step(processor: Any, _: Any) -> _InStep | None:
@@ -180,11 +180,11 @@ def _update(processor: Any, _: Any) -> _InUpdate | None:
 def _updated(before: _InUpdate, processor: Any, _: Any, result: Any, error: BaseException | None) -> None:
     watch, batch, lengths, forks = before
     if batch is not None:
-        watch.probe.step_completed(*batch.outcome(lengths))
+        watch.recorder.step_completed(*batch.outcome(lengths))
     for id, state in processor.scheduler.active_requests.items() if forks else ():
         if str(id) not in watch.live:
             watch.queue(state)
-    watch.settle()
+    watch.review()
 
 
 def _pause(call: Call) -> Around:
@@ -223,7 +223,9 @@ def _preempt(call: Call) -> Around:
     yield
     for state in call["victims"] if call.error is None else ():
         is_swapped = state.request_id in call.result
-        watch.probe.preempted(str(state.request_id), "swap" if is_swapped else "recompute", state.position_offset, held)
+        watch.recorder.preempted(
+            str(state.request_id), "swap" if is_swapped else "recompute", state.position_offset, held
+        )
         watch.coming_back.add(str(state.request_id))
         if is_swapped and tables is not None:
             _cache_guard.run(tables.swapped_out, state.request_id)

@@ -13,7 +13,7 @@ class WarmupSkipped(Exception):
 
 
 def _load(call: Call) -> Around:
-    if place.current.get() is place.NOWHERE:  # otherwise the model is part of some other engine
+    if place.here() is place.NOWHERE:  # otherwise the model is part of some other engine
         yield from startup.note_prelude(span.MODEL_LOAD)
 
 

@@ -6,14 +6,13 @@ their numbers of layers do. Everything is counted in the largest size that divid
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
 from operator import attrgetter, mul, ne, sub
 from typing import Any
 
-from otel_llm_inference.capture.fill import Fill
-from otel_llm_inference.capture.ledger import BlockLedger
 from otel_llm_inference.engines.transformers.lanes import Lane
+from otel_llm_inference.journal.events import BlockPool, BlocksChanged
 
 _offset = attrgetter("position_offset")
 
@@ -26,21 +25,22 @@ class _Group:
     def __init__(self, allocator: Any, unit: int) -> None:
         self.allocator = allocator
         self.weight: int = allocator.bytes_per_block // unit
-        self.ledger = BlockLedger()
-        self._seen: dict[Any, list[int]] = {}
+        self.seen: dict[Any, list[int]] = {}
 
-    def refresh(self) -> None:
-        """Compare with copies: a block that fills up is exchanged in place for an equal one that is cached."""
-        tables, seen = self.allocator.block_table, self._seen
+    def refresh(self) -> list[Any]:
+        """Return whose tables differ from our copies. A block that fills up is exchanged for an equal cached one."""
+        tables, seen = self.allocator.block_table, self.seen
         if tables == seen:
-            return
-        for request in seen.keys() - tables.keys():
+            return []
+        gone, changed = (
+            seen.keys() - tables.keys(),
+            list(compress(tables, map(ne, tables.values(), map(seen.get, tables)))),
+        )
+        for request in gone:
             del seen[request]
-            self.ledger.release(str(request))
-        for request in list(compress(tables, map(ne, tables.values(), map(seen.get, tables)))):
+        for request in changed:
             seen[request] = tables[request].copy()
-            self.ledger.restate(str(request), set(tables[request]))
-        self.ledger.changed_blocks.clear()
+        return [*gone, *changed]
 
     def empty_blocks(self, states: Mapping[Any, Any]) -> float:
         """The unused slots, in blocks. Only full blocks are shared, so none counts twice."""
@@ -61,8 +61,9 @@ class Tables:
         self._groups = {name: _Group(each, unit) for name, each in self._cache.cache_allocators.items()}
         self._sector: int = self._cache.bytes_per_sector // unit
         self._on_host: dict[str, int] = {}
-        self._changed: set[str] = set()
-        self._fill = Fill()
+        self._changed_on_host: set[str] = set()
+        pools = [BlockPool(weight=group.weight) for group in self._groups.values()]
+        lane.recorder.describe_tables(pools, list(range(len(pools))))
 
     def _count(self, blocks: Mapping[str, list[int]]) -> int:
         return sum(len(each) * self._groups[name].weight for name, each in blocks.items())
@@ -77,44 +78,37 @@ class Tables:
     def swapped_out(self, request: Any) -> None:
         blocks = self._on_host[str(request)] = self._count(self._offloader._request_id_to_cpu_blocks[request])
         self._lane.to_host += blocks
-        self._changed.add(str(request))
+        self._changed_on_host.add(str(request))
 
     def left_host(self, request: str, is_restored: bool) -> None:
         if blocks := self._on_host.pop(request, 0):
             self._lane.to_device += blocks * is_restored
-            self._changed.add(request)
+            self._changed_on_host.add(request)
 
-    def restate_all(self) -> None:
-        self._changed.update(self._on_host, *(group.ledger.held for group in self._groups.values()))
+    def snapshot(self) -> BlocksChanged:
+        return self._tables_of(set().union(*(group.seen for group in self._groups.values())), self._on_host)
 
     def report(self) -> None:
-        probe, groups = self._lane.probe, self._groups.values()
-        for group in groups:
-            group.refresh()
-            self._changed |= group.ledger.changed_requests
-            group.ledger.changed_requests.clear()
-        if self._changed:
-            probe.holdings({request: self._holding(request) for request in self._changed})
-            self._changed.clear()
+        recorder, groups = self._lane.recorder, self._groups.values()
+        changed = {request for group in groups for request in group.refresh()}
+        if changed or self._changed_on_host:
+            recorder.blocks(self._tables_of(changed, self._changed_on_host))
+            self._changed_on_host.clear()
         cached = sum(len(group.allocator.ledger.cached_blocks) * group.weight for group in groups)
         used, free, reserved = self._pool(self._cache.pool)
-        active = used - cached
-        fill = self._fill.read(bool(active), lambda: 1 - self._empty_blocks() / active)
-        probe.pool("device", active, cached, free, reserved, fill)
+        recorder.pool("device", used - cached, cached, free, reserved)
+        recorder.fill(used > cached, self._empty_blocks)
         if self._offloader._cpu_pool is not None:
             used, free, reserved = self._pool(self._offloader._cpu_pool)
-            probe.pool("host", used, 0, free, reserved)
-            probe.moved(self._lane.to_host, self._lane.to_device)
+            recorder.pool("host", used, 0, free, reserved)
+            recorder.moved(self._lane.to_host, self._lane.to_device)
+
+    def _tables_of(self, requests: Iterable[Any], on_host: Iterable[str]) -> BlocksChanged:
+        tables = {str(id): [group.seen.get(id, ()) for group in self._groups.values()] for id in requests}
+        return BlocksChanged(self._lane.key, tables=tables, on_host={id: self._on_host.get(id, 0) for id in on_host})
 
     def _empty_blocks(self) -> float:
         return sum(group.empty_blocks(self._scheduler.active_requests) for group in self._groups.values())
-
-    def _holding(self, request: str) -> tuple[int, int, int]:
-        device = shared = 0
-        for group in self._groups.values():
-            own, with_others = group.ledger.counts(request)
-            device, shared = device + own * group.weight, shared + with_others * group.weight
-        return device, shared, self._on_host.get(request, 0)
 
     def _pool(self, pool: Any) -> tuple[int, int, int]:
         """Used, free and reserved blocks. A pool lends sectors to the groups, which cut them into blocks."""

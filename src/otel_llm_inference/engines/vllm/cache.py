@@ -1,78 +1,190 @@
-"""Reports a V1 scheduler's KV cache: its pools, and each request's blocks on both tiers."""
+"""Records a V1 scheduler's KV cache. Block ids come from its output; a table is read only if that omits a change."""
 
-from itertools import compress
+import sys
+from collections.abc import Iterable
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
-from otel_llm_inference.capture.fill import Fill
+from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.scheduling import SchedulerProbe
+from otel_llm_inference.capture.patching.hook import Hook
+from otel_llm_inference.capture.patching.hot import ById, Hot
+from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.engines.vllm import offload
 from otel_llm_inference.engines.vllm.host_copies import HostCopies
 from otel_llm_inference.engines.vllm.pool import PoolCount
-from otel_llm_inference.engines.vllm.tables import Tables
+from otel_llm_inference.journal.events import BlockPool, BlocksChanged, BlockTable
 
+# Managers whose tables have a slot for every token, null or not.
+_POSITIONAL = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
+# With any other, which might put a block in an old slot, a table that changes is read whole.
+_APPENDING = _POSITIONAL | {
+    "CircularBufferManager",
+    "CrossAttentionManager",
+    "DFlashSlidingWindowManager",
+    "MambaManager",
+    "RSWAManager",
+    "SinkFullAttentionManager",
+}
+_MOST_FRAMES_TO_MANAGER = 5
+_block_id, _computed_tokens = attrgetter("block_id"), attrgetter("num_computed_tokens")
 _host_guard = guard("vllm.kv_cache.host")
 
 
 class CacheWatch:
-    def __init__(self, scheduler: Any, probe: SchedulerProbe) -> None:
-        self._probe = probe
-        self._requests = scheduler.requests
-        self._tables = Tables(scheduler)
-        self._pool = PoolCount(scheduler.kv_cache_manager.block_pool, self._tables.ledger.changed_blocks)
-        tier = offload.find_tier(scheduler)
-        self._host = None if isinstance(tier, str) else _host_guard.run(HostCopies, tier)
-        self._fill = Fill()
+    __slots__ = (
+        "_appends",
+        "_block_sizes",
+        "_counted",
+        "_failed_loads",
+        "_has_connector",
+        "_null",
+        "_recorder",
+        "_requests",
+        "_slides",
+        "_tables",
+        "first_table",
+        "freed",
+        "holders",
+        "host",
+        "is_plain",
+        "pool",
+        "stale",
+    )
 
-    def scheduled(self, output: Any, joined: list[str]) -> None:
-        if joined:
-            self._tables.stale.update(joined)
-        running = output.scheduled_cached_reqs
-        if any(running.new_block_ids):
-            self._tables.grew(list(compress(running.req_ids, running.new_block_ids)))
-        if self._host is not None:
-            _host_guard.run(self._host.scheduled, [self._requests[id] for id in joined], output.kv_connector_metadata)
-
-    def before_preempting(self, request: str) -> dict[str, int]:
-        sizes = self._tables.sizes()
-        self._tables.stale.add(request)
-        return sizes
-
-    def loads_failed(self, requests: set[str]) -> None:
-        """In one step, and in no batch, these may give up their blocks and get others for another try."""
-        self._tables.stale |= requests
-
-    def finished(self, request: str) -> None:
-        self._tables.stale.add(request)
-        if self._host is not None:
-            self._host.forget(request)
-
-    def restate_all(self) -> None:
-        """Those with no blocks too: the reporter may have missed that they let go of them."""
-        self._tables.ledger.changed_requests.update(self._requests)
-
-    def reread(self) -> None:
-        """For when a change may have gone unseen, as a hook is off."""
-        self._tables.stale.update(self._requests)
-        if self._host is not None:
-            for request in self._host.counts.keys() - self._requests.keys():
-                self._host.forget(request)
-
-    def report(self) -> None:
-        if not self._tables.exist:
-            return
-        self._tables.refresh()
-        ledger, host = self._tables.ledger, self._host
-        if host is not None:
-            _host_guard.run(self._report_host, host)
-        if ledger.changed_requests:
-            self._probe.holdings(ledger.take_changes(host.counts if host is not None else {}))
-        active, cached, free, reserved = self._pool.count(ledger.in_use)
-        self._probe.pool(
-            "device", active, cached, free, reserved, self._fill.read(bool(ledger.in_use), self._tables.fill)
+    def __init__(self, scheduler: Any, recorder: SchedulerRecorder) -> None:
+        self._recorder, self._requests = recorder, scheduler.requests
+        pool, managers = (
+            scheduler.kv_cache_manager.block_pool,
+            scheduler.kv_cache_manager.coordinator.single_type_managers,
         )
+        self._counted = [each.block_pool is pool for each in managers]
+        managers = list(compress(managers, self._counted))
+        kinds = {type(each).__name__ for each in managers}
+        self._tables: list[dict[str, list[Any]]] = [each.req_to_blocks for each in managers]
+        self.first_table = self._tables[0]
+        self._block_sizes = [each.block_size for each in managers] if kinds <= _POSITIONAL else None
+        self._null, self._appends, self._slides = (
+            pool.null_block,
+            kinds <= _APPENDING,
+            kinds != {"FullAttentionManager"},
+        )
+        self._has_connector = getattr(scheduler, "connector", True) is not None
+        # Only the scheduler's output, and what our hooks see, changes its tables.
+        self.is_plain = self._appends and all(self._counted) and not self._has_connector
+        self.holders: set[str] = set()
+        self._failed_loads: set[str] = set()
+        self.stale: set[str] = set()  # requests whose tables are to be read whole
+        self.freed: list[tuple[str, list[int]]] = []
+        self.pool = PoolCount(pool)
+        tier = offload.find_tier(scheduler)
+        self.host = None if isinstance(tier, str) else _host_guard.run(HostCopies, tier)
+        recorder.describe_tables([BlockPool()], [0] * len(managers), pool.null_block.block_id)
+        if self._slides:
+            _freed_by_pool.attach(pool, self.freed)
+            patcher.apply_to_class_of(pool, WINDOW_HOOKS)
 
-    def _report_host(self, host: HostCopies) -> None:
-        self._tables.ledger.changed_requests |= host.refresh()
-        self._probe.pool("host", *host.tier.count())
-        self._probe.moved(host.to_host, host.to_device)
+    def read(self, scheduler: Any, output: Any) -> None:
+        """`output` is that of the step that has just been scheduled, if one has."""
+        grown: dict[str, BlockTable] = {}
+        tables: dict[str, BlockTable] = {}
+        holders, first = self.holders, self.first_table
+        if output is not None:
+            running = output.scheduled_cached_reqs
+            grown = dict(
+                zip(compress(running.req_ids, running.new_block_ids), filter(None, running.new_block_ids), strict=True)
+            )
+            for id in getattr(running, "resumed_req_ids", ()):
+                tables[id] = grown.pop(id, ())
+            for new in output.scheduled_new_reqs:
+                tables[new.req_id] = new.block_ids
+            holders.update(tables)
+        on_host = self._read_host(output, tables) if self.host is not None else {}
+        freed = self.freed.copy()
+        self.freed.clear()
+        if not self.is_plain:
+            if not (self._appends and all(self._counted)):
+                self.stale.update(grown, tables, dict(freed))
+                grown = {}
+            # In one step, and in no batch, these may give up their blocks and get others for another try.
+            self.stale |= self._failed_loads
+            self._failed_loads = set(getattr(scheduler, "failed_recving_kv_req_ids", ()))
+        if stale := self.stale:
+            self.stale = set()
+            tables.update(zip(stale, map(self._table, stale), strict=True))
+        # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
+        if len(first) != len(holders) or (self._has_connector and first.keys() != holders):
+            tables |= {id: self._table(id) for id in holders ^ set().union(*self._tables)}
+        for table in (*grown.values(), *tables.values()):
+            self.pool.cached.difference_update(*table)
+        self._recorder.blocks(BlocksChanged(self._recorder.engine, grown, tables, freed, on_host))
+        if not holders:
+            self.pool.recount_if_blind()
+        self._recorder.pool("device", *self.pool.count())
+        self._recorder.fill(bool(holders), self._empty_blocks)
+
+    def snapshot(self) -> BlocksChanged:
+        tables = {id: self._table(id) for id in list(self.holders)}
+        on_host = {id: count for id, count in self.host.counts.items() if count} if self.host else {}
+        return BlocksChanged(self._recorder.engine, tables=tables, on_host=on_host)
+
+    def sizes(self) -> dict[str, int]:
+        """Each request's blocks in the middle of a step, before the step's output shows who grew."""
+        first = self.first_table
+        if not self._slides and len(self._tables) == 1:
+            return dict(zip(first, map(len, first.values()), strict=True))
+        tables, nulls = self._tables, repeat(self._null)
+        return {id: sum([sum(map(is_not, table.get(id, ()), nulls)) for table in tables]) for id in first}
+
+    def _table(self, request: str) -> BlockTable:
+        table = [list(map(_block_id, each[request])) if request in each else () for each in self._tables]
+        if table.count(()) == len(table):
+            self.holders.discard(request)
+            return ()
+        self.holders.add(request)
+        if not any(table):  # an empty table can gain blocks with no other sign
+            self.stale.add(request)
+        return table
+
+    def _read_host(self, output: Any, joined: Iterable[str]) -> dict[str, int]:
+        def read(host: HostCopies) -> dict[str, int]:
+            host.follow(self._requests, joined, output and output.kv_connector_metadata)
+            changed = host.refresh()
+            self._recorder.pool("host", *host.tier.count())
+            self._recorder.moved(host.to_host, host.to_device)
+            return {id: host.counts.get(id, 0) for id in changed}
+
+        assert self.host is not None
+        return _host_guard.run(read, self.host) or {}
+
+    def _empty_blocks(self) -> float | None:
+        """A shared block is always full, so the empty slots of different requests never overlap."""
+        self.pool.recount_if_blind()
+        if self._block_sizes is None:
+            return None
+        empty = 0.0
+        for size, table in zip(self._block_sizes, self._tables, strict=True):
+            tokens = sum(map(_computed_tokens, filter(None, map(self._requests.get, table))))
+            empty += sum(map(len, table.values())) - tokens / size
+        return empty
+
+
+_freed_by_pool: ById[list[tuple[str, list[int]]]] = ById()
+
+
+def _free(pool: Any, blocks: Any) -> None:
+    """A window that slides passes a list. A whole table comes as an iterator, which must not be consumed."""
+    if type(blocks) is not list or not blocks or (freed := _freed_by_pool.get(id(pool))) is None:
+        return
+    # The pool is not given the request, and a hook on the manager would run for each request in each step.
+    frame = sys._getframe(1)
+    for _ in range(_MOST_FRAMES_TO_MANAGER):
+        if "request_id" in frame.f_code.co_varnames:
+            if hasattr((names := frame.f_locals).get("self"), "req_to_blocks"):  # else a copy's pin is let go
+                freed.append((names["request_id"], list(map(_block_id, blocks))))
+            return
+        frame = frame.f_back or frame
+
+
+WINDOW_HOOKS = [Hook("vllm.pool.free", "free_blocks", Hot(_free))]

@@ -115,7 +115,7 @@ def _prepare_size(call: Call) -> None:
 
 def _dispatch(call: Call) -> Around:
     # A draft model dispatches later in the same step.
-    if place.current.get().buckets == [] and call.first is not None and (graphs := _graphs.get(call.first)):
+    if place.here().buckets == [] and call.first is not None and (graphs := _graphs.get(call.first)):
         yield
         if call.error is None:
             graphs.chosen(call.result[0].cg_mode, call.result[0], call["num_tokens"])
@@ -144,7 +144,7 @@ def _check_coverage(call: Call) -> Around:
 
 
 def _pad(call: Call) -> Around:
-    if place.current.get().buckets == [] and (graphs := _graphs.get(call.instance)):
+    if place.here().buckets == [] and (graphs := _graphs.get(call.instance)):
         yield
         if call.error is None:
             graphs.chosen(call.result[0], call.result[1], call["num_tokens"])

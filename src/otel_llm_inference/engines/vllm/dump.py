@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, compress
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+from otel_llm_inference import native
 from otel_llm_inference.capture import input_dump
 from otel_llm_inference.capture.input_dump import InputDump
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.dump.format import Record
+from otel_llm_inference.dump.queue import Sender
 from otel_llm_inference.engines.vllm import dump_values, front_end, identity
+from otel_llm_inference.native import choose
 
 _outputs, _new_tokens, _request_id = attrgetter("outputs"), attrgetter("new_token_ids"), attrgetter("request_id")
+_admission = attrgetter("req_id", "num_computed_tokens", "block_ids")
 
 
 class _Watch:
+    __slots__ = ("completed", "dump", "ended", "has_had_sessions", "instance", "is_updating", "scheduled")
+
     def __init__(self, scheduler: Any) -> None:
         config = scheduler.vllm_config
         self.instance, rank = identity.place_of(config)
@@ -25,7 +31,8 @@ class _Watch:
         model = str(config.model_config.model)
         self.dump = InputDump("vllm", identity.version(), model, rank, "scheduler", settings, unrecorded)
         self.scheduled = self.completed = 0
-        self.ends: list[tuple[str, str]] | None = None  # a list during an update: they follow its output
+        self.is_updating = self.has_had_sessions = False
+        self.ended: list[Any] = []  # during an update: their ends follow its output
 
     def restated(self, scheduler: Any, request: Any) -> Record:
         return dump_values.request(self.instance, request) | {
@@ -51,86 +58,64 @@ def adopt(scheduler: Any) -> None:
     patcher.apply_to_class_of(scheduler, SCHEDULER_HOOKS)
 
 
-def _add(scheduler: Any, request: Any) -> None:
+def dump_request(scheduler: Any, request: Any) -> None:
     watch = _watches.get(id(scheduler))
     if watch is not None and request.request_id not in scheduler.requests:
         with watch.dump:
+            watch.has_had_sessions |= bool(getattr(request, "resumable", False))
             watch.dump.write("request", **dump_values.request(watch.instance, request))
 
 
-def _schedule(scheduler: Any, _: Any) -> _Watch | None:
+def mend_dump(scheduler: Any, _: Any) -> _Watch | None:
     if (watch := _watches.get(id(scheduler))) is not None and watch.dump.is_broken:
         with watch.dump:
             watch.dump.mend(partial(watch.live, scheduler))
     return watch
 
 
-def _scheduled(watch: _Watch, scheduler: Any, _: Any, output: Any, error: BaseException | None) -> None:
-    if error is None and output.num_scheduled_tokens:
-        watch.scheduled += 1
-        with watch.dump:
-            _write_step(watch, scheduler, output)
+def dump_step(watch: _Watch, scheduler: Any, _: Any, output: Any, error: BaseException | None) -> None:
+    if error is not None or not output.num_scheduled_tokens:
+        return
+    watch.scheduled += 1
+    with watch.dump:
+        running, new = output.scheduled_cached_reqs, list(map(_admission, output.scheduled_new_reqs))
+        for id, _, _ in new if watch.has_had_sessions else ():
+            if scheduler.requests[id].resumable:  # its prompt may have grown
+                watch.dump.write("request", restated=True, **watch.restated(scheduler, scheduler.requests[id]))
+        rows = running.req_ids, running.num_computed_tokens, running.new_block_ids
+        resumed, tokens = list(getattr(running, "resumed_req_ids", ())), output.num_scheduled_tokens
+        watch.dump.copy("scheduled", watch.scheduled, *rows, resumed, new, tokens, output.scheduled_spec_decode_tokens)
 
 
-def _write_step(watch: _Watch, scheduler: Any, output: Any) -> None:
-    running = output.scheduled_cached_reqs
-    requests, prefixes = list(running.req_ids), list(running.num_computed_tokens)
-    grown = dict(compress(zip(requests, running.new_block_ids, strict=True), running.new_block_ids))
-    replaced = {id: grown.pop(id, ()) for id in getattr(running, "resumed_req_ids", ())}
-    for new in output.scheduled_new_reqs:
-        requests.append(new.req_id)
-        prefixes.append(new.num_computed_tokens)
-        replaced[new.req_id] = new.block_ids
-        if getattr(scheduler.requests[new.req_id], "resumable", False):  # its prompt may have grown
-            watch.dump.write("request", restated=True, **watch.restated(scheduler, scheduler.requests[new.req_id]))
-    watch.dump.write(
-        "step",
-        step=watch.scheduled,
-        role="target",
-        requests=requests,
-        prefix_lengths=prefixes,
-        input_lengths=list(map(output.num_scheduled_tokens.__getitem__, requests)),
-        blocks=replaced,
-        new_blocks=grown,
-        draft_tokens=output.scheduled_spec_decode_tokens,
-    )
-
-
-def _update(scheduler: Any, _: Any) -> _Watch | None:
+def await_output(scheduler: Any, _: Any) -> _Watch | None:
     if (watch := _watches.get(id(scheduler))) is not None:
-        watch.ends = []
+        watch.is_updating = True
     return watch
 
 
-def _updated(watch: _Watch, scheduler: Any, step: Any, by_client: Any, error: BaseException | None) -> None:
-    ends, watch.ends = watch.ends, None
+def dump_output(watch: _Watch, scheduler: Any, step: Any, by_client: Any, error: BaseException | None) -> None:
+    ended, watch.ended, watch.is_updating = watch.ended, [], False
     with watch.dump:
         if error is None and step.total_num_scheduled_tokens:
             watch.completed += 1
             outputs = list(chain.from_iterable(map(_outputs, by_client.values())))
-            requests, tokens = list(map(_request_id, outputs)), list(map(_new_tokens, outputs))
-            watch.dump.write("output", step=watch.completed, requests=requests, tokens=tokens)
-        for id, reason in ends or ():
-            watch.dump.write("end", id=id, reason=reason)
+            watch.dump.copy(
+                "sampled", watch.completed, list(map(_request_id, outputs)), list(map(_new_tokens, outputs))
+            )
+        for request in ended:
+            watch.dump.copy("ended", request.request_id, str(request.get_finished_reason()))
 
 
-def _free(scheduler: Any, request: Any) -> None:
-    if (watch := _watches.get(id(scheduler))) is None:
-        return
-    reason = str(request.get_finished_reason())
-    if watch.ends is not None:
-        watch.ends.append((request.request_id, reason))
-    else:
+def dump_end(scheduler: Any, request: Any) -> None:
+    if (watch := _watches.get(id(scheduler))) is not None and watch.is_updating:
+        watch.ended.append(request)
+    elif watch is not None:
         with watch.dump:
-            watch.dump.write("end", id=request.request_id, reason=reason)
+            watch.dump.copy("ended", request.request_id, str(request.get_finished_reason()))
 
 
-def _run_step(core: Any, _: Any) -> _Watch | None:
-    return _watches.get(id(core.scheduler))
-
-
-def _ran_step(watch: _Watch, core: Any, _: Any, result: Any, error: BaseException | None) -> None:
-    if isinstance(error, Exception):
+def dump_failure(_: object, core: Any, first: Any, result: Any, error: BaseException | None) -> None:
+    if isinstance(error, Exception) and (watch := _watches.get(id(core.scheduler))) is not None:
         watch.dump.failed(watch.scheduled, error)
 
 
@@ -146,17 +131,24 @@ def _not_covered(call: Call) -> None:
     input_dump.does_not_cover(f"vLLM {identity.version()}'s engine")
 
 
+if native.extension is not None:
+    native.extension.bind_dump(
+        (_Watch, InputDump, Sender),
+        (_watches, _admission, dump_values.SAMPLING, dump_values.sampling_values, dump_values.extra_values),
+        (dump_request, mend_dump, dump_step, dump_output, dump_end, dump_failure),
+    )
+
 SCHEDULER_HOOKS = [
-    Hook("vllm.dump.add", "add_request", Hot(_add)),
-    Hook("vllm.dump.schedule", "schedule", Hot(_schedule, _scheduled)),
-    Hook("vllm.dump.update", "update_from_output", Hot(_update, _updated)),
-    Hook("vllm.dump.free", "_free_request", Hot(_free)),
+    Hook("vllm.dump.add", "add_request", Hot(choose(dump_request))),
+    Hook("vllm.dump.schedule", "schedule", Hot(choose(mend_dump), choose(dump_step))),
+    Hook("vllm.dump.update", "update_from_output", Hot(choose(await_output), choose(dump_output))),
+    Hook("vllm.dump.free", "_free_request", Hot(choose(dump_end))),
 ]
 _CORE = "vllm.v1.engine.core:EngineCore"
 HOOKS = [
     Hook("vllm.dump.start", f"{_CORE}.__init__", _start),
-    Hook("vllm.dump.failure", f"{_CORE}.step", Hot(_run_step, _ran_step)),
-    Hook("vllm.dump.failure", f"{_CORE}.step_with_batch_queue", Hot(_run_step, _ran_step)),
+    Hook("vllm.dump.failure", f"{_CORE}.step", Hot(None, choose(dump_failure))),
+    Hook("vllm.dump.failure", f"{_CORE}.step_with_batch_queue", Hot(None, choose(dump_failure))),
     Hook("vllm.dump.trace", "vllm.v1.engine.output_processor:OutputProcessor.add_request", _carry_trace, ("request",)),
 ]
 V0_HOOKS = [Hook("vllm.dump.v0", "vllm.engine.llm_engine:LLMEngine.__init__", _not_covered)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from operator import attrgetter
 from typing import Any
 
 from otel_llm_inference.capture.input_dump import fields, own_trace, plain
@@ -22,12 +23,18 @@ _SETTINGS = {
     "load_config": "load_format",
 }
 _UNRECORDED = "additional_config", "kv_transfer_config", "lora_config", "watermark_config"
-_SAMPLING = (
+SAMPLING = (
     "temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty max_tokens min_tokens "
     "ignore_eos stop stop_token_ids logprobs prompt_logprobs logit_bias allowed_token_ids bad_words "
     "skip_reading_prefix_cache thinking_token_budget"
 )
-_SAMPLING_NAMES = _SAMPLING.split()
+_SAMPLING_NAMES = SAMPLING.split()
+# For the extension, which copies a request's sampling parameters if it has none of the extras.
+sampling_values = attrgetter(*_SAMPLING_NAMES)
+extra_values = attrgetter(
+    *("trace_headers", "prompt_embeds", "priority", "cache_salt", "pooling_params", "lora_request", "resumable"),
+    *("mm_features", "sampling_params.extra_args", "sampling_params.structured_outputs"),
+)
 _GRAMMAR = "json regex choice grammar json_object structural_tag disable_any_whitespace whitespace_pattern"
 # A cache salt is a secret, and all that matters here is which requests share one.
 _SALT_KEY = os.urandom(16)

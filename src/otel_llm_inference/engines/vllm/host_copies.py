@@ -3,7 +3,7 @@
 V1 does not move a request to the host. It keeps copies of full blocks there, found by their content's hash.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import compress
 from operator import attrgetter, ne
 from typing import Any
@@ -26,10 +26,14 @@ class HostCopies:
         self._changed: set[str] = set()
         tier.watch()
 
-    def scheduled(self, joined: Iterable[Any], orders: Any) -> None:
-        for request in joined:
-            if (id := request.request_id) not in self._requests:
-                self._requests[id], self._hashes_seen[id], self._keys[id], self.counts[id] = request, 0, [], 0
+    def follow(self, live: Mapping[str, Any], joined: Iterable[str], orders: Any) -> None:
+        for id in joined:
+            if self._requests.get(id) is not live[id]:
+                self.forget(id)
+                self._requests[id], self._hashes_seen[id], self._keys[id], self.counts[id] = live[id], 0, [], 0
+        if not self._requests.keys() <= live.keys():  # the hook that sees their end is off
+            for id in self._requests.keys() - live.keys():
+                self.forget(id)
         if orders is not None:
             to_host, to_device = self.tier.moved(orders)
             self.to_host += to_host

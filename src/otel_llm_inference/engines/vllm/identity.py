@@ -16,7 +16,7 @@ def place_of(config: Any) -> tuple[str, int]:
 
 
 def introduce(config: Any) -> str:
-    """Tell the reporter of the engine that has this configuration, and return its key."""
+    """Record the engine that has this configuration, and return its key."""
     instance, rank = place_of(config)
     key = f"{instance}.{rank}" if rank else instance
     launch.describe(EngineSeen(key, instance, "vllm", version(), str(config.model_config.served_model_name), rank))

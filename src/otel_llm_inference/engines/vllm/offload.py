@@ -4,7 +4,7 @@ from typing import Any
 
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.engines.vllm.pool import PoolCount, block_id
+from otel_llm_inference.engines.vllm.pool import PoolCount
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 
@@ -69,7 +69,7 @@ class SimpleTier:
         self.was_reset = False
 
     def watch(self) -> None:
-        self._count = PoolCount(self._pool, set())
+        self._count = PoolCount(self._pool)
         hooks = [
             Hook("vllm.offload.allocate", "get_new_blocks", self._allocated),
             Hook("vllm.offload.reset", "reset_prefix_cache", self._reset),
@@ -83,7 +83,7 @@ class SimpleTier:
 
     def _allocated(self, call: Call) -> Around:
         yield
-        self._count.suspects.update(map(block_id, call.result or ()))
+        self._count.suspects += call.result or ()
 
     def _changed(self, call: Call) -> None:
         self.changed_keys.add(call.first)
@@ -99,7 +99,7 @@ class SimpleTier:
         return self._pool.cached_block_hash_to_block.get_one_block(key) is not None
 
     def count(self) -> tuple[int, int, int, int]:
-        return self._count.count({})
+        return self._count.count()
 
     def moved(self, orders: Any) -> tuple[int, int]:
         return len(orders.store_gpu_blocks), len(orders.load_gpu_blocks)

@@ -1,61 +1,80 @@
-"""Counts a vLLM block pool by state. vLLM itself does not tell cached blocks from free ones."""
+"""Counts a vLLM block pool by state. vLLM itself does not distinguish cached blocks from free ones."""
 
+import weakref
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Call, Hook
-
-block_id = attrgetter("block_id")
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.capture.patching.hook import Hook
+from otel_llm_inference.capture.patching.hot import Hot
+from otel_llm_inference.native import choose
 
 
 class PoolCount:
-    """Looks only at blocks that may have changed: those put in `suspects`, and those that are pinned."""
+    """Take allocated blocks out of `cached`. Hooks put all others that may have changed in `suspects`."""
 
-    def __init__(self, pool: Any, suspects: set[int]) -> None:
-        self._pool = pool
-        self.suspects = suspects
-        self._cached: set[int] = set()
-        self._pinned: set[int] = set()  # in use but in no request's table, as during a copy
-        self._reserved = pool.num_gpu_blocks - pool.get_num_free_blocks()
-        patcher.apply_to_object(
-            pool,
-            [
-                Hook("vllm.pool.touch", "touch", self._touched),
-                Hook("vllm.pool.evict", "evict_blocks", self._evicted, optional=True),
-                Hook("vllm.pool.reset", "reset_prefix_cache", self._reset),
-            ],
-        )
+    __slots__ = ("blocks", "cached", "queue", "reserved", "suspects", "usable")
 
-    def _touched(self, call: Call) -> None:
-        blocks = call.first
-        if blocks and isinstance(blocks[0], list | tuple):  # until vLLM 0.13, one for each group
-            blocks = chain.from_iterable(blocks)
-        self.suspects.update(map(block_id, blocks))
+    def __init__(self, pool: Any) -> None:
+        self.blocks, self.queue = pool.blocks, pool.free_block_queue
+        self.cached: set[int] = set()
+        self.suspects: list[Any] = []
+        self.usable: int = self.queue.num_free_blocks
+        self.reserved: int = pool.num_gpu_blocks - self.usable
+        for holder, hooks in (pool, POOL_HOOKS), (self.queue, QUEUE_HOOKS):
+            counts[id(holder)] = self
+            patcher.apply_to_class_of(holder, hooks)
+        weakref.finalize(pool, _forget, id(pool), id(self.queue)).atexit = False
 
-    def _evicted(self, call: Call) -> None:
-        self.suspects.update(call.first)
+    def recount_if_blind(self) -> None:
+        if any(each.state not in (None, "active") for each in _GUARDS):
+            self.suspects += self.blocks
 
-    def _reset(self, call: Call) -> None:
-        self.suspects |= self._cached
+    def count(self) -> tuple[int, int, int, int]:
+        """Active, cached, free and reserved blocks."""
+        cached, unused = self.cached, self.queue.num_free_blocks
+        if suspects := self.suspects:
+            self.suspects = []
+            for block in suspects:
+                if block.ref_cnt or block.block_hash is None:
+                    cached.discard(block.block_id)
+                else:
+                    cached.add(block.block_id)
+        return self.usable - unused, len(cached), unused - len(cached), self.reserved
 
-    def count(self, held: dict[int, str]) -> tuple[int, int, int, int]:
-        """Active, cached, free and reserved blocks. `held` are those in requests' tables."""
-        if self.suspects or self._pinned:
-            blocks, suspects = self._pool.blocks, self.suspects
-            if self._pinned:
-                suspects |= self._pinned
-                self._pinned.clear()
-            self._cached -= suspects
-            for id in suspects.difference(held):  # given a plain dict, this goes through the set and not the dict
-                block = blocks[id]
-                if block is self._pool.null_block:
-                    continue
-                if block.ref_cnt:
-                    self._pinned.add(id)
-                elif block.block_hash is not None:
-                    self._cached.add(id)
-            suspects.clear()
-        unused, cached = self._pool.get_num_free_blocks(), len(self._cached)
-        return self._pool.num_gpu_blocks - unused - self._reserved, cached, unused - cached, self._reserved
+
+counts: dict[int, PoolCount] = {}  # by the id of a pool, and by that of its queue
+
+
+def _forget(*keys: int) -> None:
+    for key in keys:
+        counts.pop(key, None)
+
+
+def suspect(holder: Any, blocks: Any) -> None:
+    if blocks and (count := counts.get(id(holder))):
+        # Until vLLM 0.13, `touch` gets a list for each group.
+        count.suspects += chain.from_iterable(blocks) if isinstance(blocks[0], list | tuple) else blocks
+
+
+def _evict(pool: Any, ids: Any) -> None:
+    if count := counts.get(id(pool)):
+        count.suspects += map(count.blocks.__getitem__, count.cached.intersection(ids))
+
+
+def _reset(pool: Any, _: Any) -> None:
+    if count := counts.get(id(pool)):
+        _evict(pool, count.cached)
+
+
+POOL_HOOKS = [
+    Hook("vllm.pool.touch", "touch", Hot(choose(suspect))),
+    Hook("vllm.pool.evict", "evict_blocks", Hot(_evict), optional=True),
+    Hook("vllm.pool.reset", "reset_prefix_cache", Hot(_reset)),
+]
+QUEUE_HOOKS = [
+    Hook("vllm.pool.release", "append_n", Hot(choose(suspect))),
+    Hook("vllm.pool.release", "prepend_n", Hot(choose(suspect)), optional=True),
+]
+_GUARDS = [guard(hook.name) for hook in (*POOL_HOOKS, *QUEUE_HOOKS)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from otel_llm_inference.capture import launch, place, startup
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.engines.vllm import described, front_end, identity, scheduler
+from otel_llm_inference.engines.vllm import described, front_end, identity, per_step, scheduler
 from otel_llm_inference.journal.events import EngineStopping
 from otel_llm_inference.schema import span
 
@@ -39,7 +39,7 @@ def _core(call: Call) -> Around:
 
 
 def _adopt(made: Any) -> None:
-    described.report_settings(scheduler.adopt(made).probe.engine, made.vllm_config)
+    described.report_settings(scheduler.adopt(made).engine, made.vllm_config)
 
 
 def join_building() -> None:
@@ -63,7 +63,7 @@ def _shut_down(call: Call) -> None:
     # The core's own process calls this on its way out, with any fatal error still in flight.
     error = sys.exception() if hasattr(call.instance, "run_busy_loop") else None
     if hasattr(call.instance, "scheduler"):  # by now the configuration may have a new instance id
-        engine = scheduler.adopt(call.instance.scheduler).probe.engine
+        engine = per_step.watch_of(call.instance.scheduler).engine
         launch.record(EngineStopping(engine, None if error is None else type(error).__name__))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.engines.vllm import dump, runner, scheduler, worker
+from otel_llm_inference.engines.vllm import cache, dump, pool, runner, scheduler, worker
 from otel_llm_inference.engines.vllm_v0 import front_end as v0_front_end
 from otel_llm_inference.engines.vllm_v0 import runner as v0_runner
 from otel_llm_inference.engines.vllm_v0 import scheduler as v0_scheduler
@@ -18,10 +18,7 @@ def _bound(optional: bool, **methods: str) -> list[Hook]:
     ]
 
 
-_POOL = [
-    *_bound(False, pool_touch="touch", pool_reset="reset_prefix_cache", pool_free="free_blocks"),
-    *_bound(True, pool_evict="evict_blocks", offload_allocate="get_new_blocks"),
-]
+_POOL = [*pool.POOL_HOOKS, *cache.WINDOW_HOOKS, *_bound(True, offload_allocate="get_new_blocks")]
 # Optional here, as few engines offload.
 _OFFLOAD = _bound(True, offload_evict="prepare_store", offload_store="complete_store", offload_reset="reset_cache")
 _STREAMED = [replace(*_bound(True, request_chunk="make_request_output"), needs=("finish_reason",))]
@@ -37,6 +34,7 @@ _APPLIED_BY = {
     "vllm.scheduler.init": {
         "vllm.v1.core.sched.scheduler:Scheduler": scheduler.SCHEDULER_HOOKS,
         "vllm.v1.core.block_pool:BlockPool": _POOL,
+        "vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue": pool.QUEUE_HOOKS,
         "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager": _OFFLOAD,
     },
     "vllm.request.received": {"vllm.v1.engine.output_processor:RequestState": _STREAMED},

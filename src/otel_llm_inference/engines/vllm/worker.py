@@ -3,32 +3,22 @@
 import os
 import time
 from collections.abc import Callable
-from contextvars import Token
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, place, startup, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.engines.vllm import cuda_graphs, executor, identity, layout, runner
+from otel_llm_inference.engines.vllm import cuda_graphs, executor, identity, layout, per_step, runner
+from otel_llm_inference.engines.vllm.per_step import workers
+from otel_llm_inference.native import choose
 from otel_llm_inference.schema import attr, span
 
-
-@dataclass
-class _Worker:
-    steps: WorkerSteps
-    cache_config: Any = None
-
-
-_Entered = tuple[WorkerSteps, Token[Place]]
-_workers: ById[_Worker] = ById()
+_cache_configs: ById[Any] = ById()  # by worker
 _unseen_builds: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # wrapper -> when we joined
-_sample_guard = guard("vllm.worker.sample")  # without that hook, nothing later would end a step
 
 
 def _rank(wrapper: Any) -> int:
@@ -49,22 +39,21 @@ def _build(call: Call) -> Around:
 
 def join_building(wrapper: Any) -> None:
     """For a process that is inside `init_worker` already."""
-    if place.current.get().task is None:
+    if place.here().task is None:
         _unseen_builds[wrapper] = time.monotonic_ns()
         startup.begin()
 
 
-def _adopt(wrapper: Any) -> _Worker:
+def _adopt(wrapper: Any) -> WorkerSteps:
     """Either of the first two calls will do, so that one moved function does not silence the worker."""
-    if (known := _workers.get(id(wrapper.worker))) is None:
-        steps = WorkerSteps(identity.introduce(wrapper.vllm_config), _rank(wrapper))
-        known = _workers.attach(wrapper.worker, _Worker(steps))
-        compiles.home = Place(*known.steps.where)
+    if (steps := workers.get(id(wrapper.worker))) is None:
+        steps = workers.attach(wrapper.worker, WorkerSteps(identity.introduce(wrapper.vllm_config), _rank(wrapper)))
+        compiles.home = Place(*steps.where)
         patcher.apply_to_class_of(wrapper.worker, WORKER_HOOKS)
         # Ray's compiled graph calls this, and from there the model runner, in place of `execute_model`.
         if hasattr(type(wrapper), "execute_model_ray"):
             patcher.apply_to_object(wrapper, [Hook("vllm.ray.execute", "execute_model_ray", _execute_in_graph)])
-    return known
+    return steps
 
 
 def _adopt_runner(worker: Any) -> None:
@@ -74,10 +63,10 @@ def _adopt_runner(worker: Any) -> None:
 
 def _init_device(call: Call) -> Around:
     wrapper, root = call.instance, startup.begin()
-    known = _adopt(wrapper)
+    steps = _adopt(wrapper)
     if since := _unseen_builds.pop(wrapper, None):
-        startup.past_task(root, span.WORKER_INIT, since, time.monotonic_ns(), *known.steps.where)
-    with startup.task(span.DEVICE_INIT, *known.steps.where) as task:
+        startup.past_task(root, span.WORKER_INIT, since, time.monotonic_ns(), *steps.where)
+    with startup.task(span.DEVICE_INIT, *steps.where) as task:
         yield
         task.error = call.error
     _adopt_runner(wrapper.worker)
@@ -85,9 +74,9 @@ def _init_device(call: Call) -> Around:
 
 def _task(name: str) -> Callable[[Call], Around]:
     def reader(call: Call) -> Around:
-        if known := _workers.get(id(call.instance)):
+        if steps := workers.get(id(call.instance)):
             _adopt_runner(call.instance)
-            with startup.task(name, *known.steps.where) as task:
+            with startup.task(name, *steps.where) as task:
                 yield
                 task.error = call.error
 
@@ -95,68 +84,45 @@ def _task(name: str) -> Callable[[Call], Around]:
 
 
 def _profile(call: Call) -> Around:
-    if known := _workers.get(id(call.instance)):
-        with warmup.phase("profile", *known.steps.where) as task:
+    if steps := workers.get(id(call.instance)):
+        with warmup.phase("profile", *steps.where) as task:
             yield
             task.error = call.error
 
 
 def _allocate_cache(call: Call) -> Around:
-    if known := _workers.get(id(call.instance.worker)):
-        known.cache_config = call["kv_cache_configs"][known.steps.rank]
-        layout.report_block_bytes(known.steps.engine, call["kv_cache_configs"])
-        yield from _cache_task(call, known, known.cache_config.num_blocks)
+    if steps := workers.get(id(call.instance.worker)):
+        config = _cache_configs.attach(call.instance.worker, call["kv_cache_configs"][steps.rank])
+        layout.report_block_bytes(steps.engine, call["kv_cache_configs"])
+        yield from _cache_task(call, steps, config.num_blocks)
 
 
 def _resize_cache(call: Call) -> Around:
-    if (known := _workers.get(id(call.instance.worker))) and known.cache_config is not None:
-        yield from _cache_task(call, known, int(call.first))
+    if (steps := workers.get(id(call.instance.worker))) and id(call.instance.worker) in _cache_configs:
+        yield from _cache_task(call, steps, int(call.first))
 
 
-def _cache_task(call: Call, known: _Worker, blocks: int) -> Around:
-    with startup.task(span.KV_CACHE_INIT, *known.steps.where) as task:
-        allocated = layout.describe(known.cache_config, blocks)
+def _cache_task(call: Call, steps: WorkerSteps, blocks: int) -> Around:
+    config = _cache_configs[id(call.instance.worker)]
+    with startup.task(span.KV_CACHE_INIT, *steps.where) as task:
+        allocated = layout.describe(config, blocks)
         yield
         task.error = call.error
         if isinstance(made := task.attributes.get(attr.KV_BLOCKS), int):  # said by a plugin's adapter
-            allocated = layout.describe(known.cache_config, made)
+            allocated = layout.describe(config, made)
         warmup.note_layout(task, layout.with_tensors(allocated, call.instance.worker))
 
 
-def _begin_step(wrapper: Any, output: Any) -> _Entered | None:
-    known = _workers.get(id(wrapper.worker))
-    if known is None or not (tokens := output.total_num_scheduled_tokens):
-        return None
-    known.steps.begin(tokens)
-    return known.steps, known.steps.enter()
-
-
-def _executed(entered: _Entered, wrapper: Any, output: Any, result: Any, error: BaseException | None) -> None:
-    """With no result, the step goes on in `sample_tokens`."""
-    steps, token = entered
-    steps.leave(token, result is not None or _sample_guard.state in (None, "stopped"), error)
-
-
 def _execute_in_graph(call: Call) -> Around:
-    known = _workers.get(id(call.instance.worker))
-    if known is not None and (tokens := call.first[0].total_num_scheduled_tokens):
-        known.steps.begin(tokens)
-        yield from known.steps.during(call)
-
-
-def _resume_step(worker: Any, grammar: Any) -> _Entered | None:
-    known = _workers.get(id(worker))
-    return (known.steps, known.steps.enter()) if known is not None and known.steps.is_open else None
-
-
-def _sampled(entered: _Entered, worker: Any, grammar: Any, result: Any, error: BaseException | None) -> None:
-    steps, token = entered
-    steps.leave(token, True, error)
+    steps = workers.get(id(call.instance.worker))
+    if steps is not None and (tokens := call.first[0].total_num_scheduled_tokens):
+        steps.begin(tokens)
+        yield from steps.during(call)
 
 
 def _sleep(call: Call) -> None:
-    if known := _workers.get(id(call.instance)):
-        known.steps.warm_again()
+    if steps := workers.get(id(call.instance)):
+        steps.warm_again()
 
 
 def _load_saved_model(call: Call) -> Around:
@@ -179,7 +145,12 @@ WORKER_HOOKS = [
     Hook("vllm.worker.warmup", "compile_or_warm_up_model", _task(span.WARMUP)),
     Hook("vllm.worker.sleep", "sleep", _sleep, optional=True),
     Hook("vllm.worker.wake_up", "wake_up", _task(span.WARMUP), optional=True),
-    Hook("vllm.worker.sample", "sample_tokens", Hot(_resume_step, _sampled), optional=True),
+    Hook(
+        "vllm.worker.sample",
+        "sample_tokens",
+        Hot(choose(per_step.resume_step), choose(per_step.sampled)),
+        optional=True,
+    ),
 ]
 
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
@@ -188,7 +159,9 @@ HOOKS = [
     Hook("vllm.worker.device", f"{_WRAPPER}.init_device", _init_device),
     Hook("vllm.worker.kv_cache", f"{_WRAPPER}.initialize_from_config", _allocate_cache, ("kv_cache_configs",)),
     Hook("vllm.worker.kv_resize", f"{_WRAPPER}.extend_kv_cache", _resize_cache, optional=True),
-    Hook("vllm.worker.execute", f"{_WRAPPER}.execute_model", Hot(_begin_step, _executed)),
+    Hook(
+        "vllm.worker.execute", f"{_WRAPPER}.execute_model", Hot(choose(per_step.begin_step), choose(per_step.executed))
+    ),
     Hook("vllm.compile_cache", "vllm.compilation.backends:CompilerManager.load", _own_cache_lookup, optional=True),
     Hook(
         "vllm.compile_cache.aot",

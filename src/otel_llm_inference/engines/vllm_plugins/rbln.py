@@ -54,7 +54,7 @@ def _padded(call: Call) -> Around:
 
 def _first_cache(call: Call) -> None:
     """The model may be compiled against a few blocks, and not those that vLLM asked for."""
-    if (task := place.current.get().task) is not None and task.name == span.KV_CACHE_INIT:
+    if (task := place.here().task) is not None and task.name == span.KV_CACHE_INIT:
         task.attributes[attr.KV_BLOCKS] = call["kv_cache_config"].num_blocks
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import compress
-from operator import attrgetter, sub
+from operator import attrgetter, not_, sub
 from typing import Any
 
 _group, _request_id, _sequences = attrgetter("seq_group"), attrgetter("request_id"), attrgetter("seqs")
@@ -37,6 +37,9 @@ class Batch:
         cached = len(metadata.computed_block_nums or ()) * self._block_size
         return int(max(computed_tokens(group), min(cached, group.seqs[0].get_len() - 1)))
 
+    def prompt_tokens(self, at: int) -> int:
+        return int(self._groups[at].seqs[0].get_prompt_len())
+
     def _prefill_tokens(self, at: int) -> int:
         end = computed_tokens(self._groups[at]) + self.metadata[at].token_chunk_size
         return int(max(1, end - self.known_tokens(at)))
@@ -44,7 +47,7 @@ class Batch:
     def _output_lengths(self) -> list[int]:
         return list(map(sum, map(_length_of_each, map(_outputs_of_each, map(_sequences, self._groups)))))
 
-    def outcome(self) -> tuple[list[str], int]:
-        """Who got tokens, and how many in all. The sampler's output also has some that the engine drops."""
+    def outcome(self) -> tuple[int, list[str]]:
+        """The tokens in all, and who got none. The sampler's output also has some that the engine drops."""
         gains = list(map(sub, self._output_lengths(), self._lengths))
-        return list(compress(self.requests, gains)), sum(gains)
+        return sum(gains), list(compress(self.requests, map(not_, gains)))

@@ -1,12 +1,11 @@
 """Reports a V0 engine's KV cache: both pools, and each request's blocks in them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from otel_llm_inference.capture.fill import Fill
-from otel_llm_inference.capture.scheduling import SchedulerProbe
+from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.engines.vllm_v0.tables import Tables
-from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.journal.events import AttributeValue, BlockPool, BlocksChanged
 from otel_llm_inference.schema import attr
 
 
@@ -26,40 +25,43 @@ def describe_host(manager: Any) -> dict[str, AttributeValue]:
 class CacheWatch:
     """With pipeline parallelism the engine splits its blocks among several managers. They are summed."""
 
-    def __init__(self, managers: Sequence[Any], groups: Mapping[int, Any], probe: SchedulerProbe) -> None:
-        self._probe = probe
+    def __init__(self, managers: Sequence[Any], groups: Mapping[int, Any], recorder: SchedulerRecorder) -> None:
+        self._recorder = recorder
         self._groups = groups
         self._parts = [Tables(manager) for manager in managers]
         self._has_host = bool(managers[0].num_total_cpu_blocks)
         self._to_host = self._to_device = 0
-        self._fill = Fill()
+        pools = [BlockPool("device"), BlockPool("host")] * len(managers)
+        recorder.describe_tables(pools, list(range(len(pools))))
 
     def scheduled(self, outputs: Any) -> None:
         self._to_host += len(outputs.blocks_to_swap_out)
         self._to_device += len(outputs.blocks_to_swap_in)
 
     def device_blocks(self) -> dict[str, int]:
-        sizes: dict[str, int] = {}
         for part in self._parts:
             part.refresh(self._groups)
-            sizes.update(zip(part.device.held, map(len, part.device.held.values()), strict=True))
-        return sizes
+        return {request: len(part.blocks_of(request)[0]) for part in self._parts for request in part.keys}
 
-    def restate_all(self) -> None:
-        for part in self._parts:
-            part.device.changed_requests.update(part.device.held)
+    def snapshot(self) -> BlocksChanged:
+        return self._tables_of([request for part in self._parts for request in part.keys])
 
     def report(self) -> None:
         for part in self._parts:
             part.refresh(self._groups)
-            if changes := part.take_changes():
-                self._probe.holdings(changes)
+            if part.changed:
+                self._recorder.blocks(self._tables_of(part.changed))
+                part.changed = set()
         active, cached, free, reserved = self._pool("device")
-        fill = self._fill.read(bool(active), lambda: 1 - sum(part.empty_blocks() for part in self._parts) / active)
-        self._probe.pool("device", active, cached, free, reserved, fill)
+        self._recorder.pool("device", active, cached, free, reserved)
+        self._recorder.fill(bool(active), lambda: sum(part.empty_blocks() for part in self._parts))
         if self._has_host:
-            self._probe.pool("host", *self._pool("host"))
-            self._probe.moved(self._to_host, self._to_device)
+            self._recorder.pool("host", *self._pool("host"))
+            self._recorder.moved(self._to_host, self._to_device)
+
+    def _tables_of(self, requests: Iterable[str]) -> BlocksChanged:
+        tables = {id: [blocks for part in self._parts for blocks in part.blocks_of(id)] for id in requests}
+        return BlocksChanged(self._recorder.engine, tables=tables)
 
     def _pool(self, tier: str) -> tuple[int, int, int, int]:
         active, cached, free, reserved = map(sum, zip(*(part.pool(tier) for part in self._parts), strict=True))

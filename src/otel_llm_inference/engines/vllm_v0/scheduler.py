@@ -2,6 +2,7 @@
 
 import weakref
 from itertools import compress, count
+from operator import not_
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,7 +10,7 @@ from otel_llm_inference.capture import launch, startup
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.scheduling import SchedulerProbe
+from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.engines.vllm_v0 import cache, identity
 from otel_llm_inference.engines.vllm_v0.batch import Batch, computed_tokens
 from otel_llm_inference.journal.events import RequestAnswered
@@ -23,26 +24,25 @@ class _Watch:
     """Of one engine, which has a scheduler for each pipeline stage. It must keep none of them alive."""
 
     def __init__(self, engine: Any, key: str) -> None:
-        self.probe = SchedulerProbe(key)
+        self.recorder = SchedulerRecorder(key)
         self.live: dict[str, Any] = {}
         self.groups: dict[int, Any] = {}  # by the ids of their sequences
-        self.awaiting_admission: set[str] = set()
         self.maybe_finished: dict[str, Any] = {}
         self.batches: dict[int, Batch] = {}  # those in flight, by their scheduler's id
         self._schedulers = [weakref.proxy(each) for each in engine.scheduler]
         managers = [each.block_manager for each in engine.scheduler]
         self.cache: cache.CacheWatch | None = None
         if cache.has_blocks(managers[0]):
-            self.cache = _cache_guard.run(cache.CacheWatch, managers, self.groups, self.probe)
+            self.cache = _cache_guard.run(cache.CacheWatch, managers, self.groups, self.recorder)
 
     def complete(self, metadata: list[Any]) -> None:
         for scheduler, batch in list(self.batches.items()):
             if batch.metadata is metadata:
                 del self.batches[scheduler]
-                self.probe.step_completed(*batch.outcome())
+                self.recorder.step_completed(*batch.outcome())
 
-    def settle(self) -> None:
-        """Holdings go first: what a request holds when its end is reported counts as retained."""
+    def review(self) -> None:
+        """Record the blocks, ends and gauges as they are now, and flush."""
         if self.cache is not None:
             _cache_guard.run(self.cache.report)
         while self.maybe_finished:
@@ -50,22 +50,29 @@ class _Watch:
             if group.is_finished() and self.live.get(id) is group:
                 self._finish(id, group)
         self.report_queues()
+        if self.recorder.is_snapshot_due(len(self.live)):
+            started = {id: _lengths(self.live[id]) for id in self.recorder.batch & self.live.keys()}
+            self.recorder.snapshot(self.live, started, _cache_guard.run(self.cache.snapshot) if self.cache else None)
 
     def report_queues(self) -> None:
         lengths = ((len(each.running), len(each.waiting), len(each.swapped)) for each in self._schedulers)
         running, waiting, swapped = map(sum, zip(*lengths, strict=True))
-        self.probe.queues(running, waiting, swapped)
+        self.recorder.queues(running, waiting, swapped)
+        self.recorder.flush()
 
     def _finish(self, id: str, group: Any) -> None:
         del self.live[id]
-        self.awaiting_admission.discard(id)
         for sequence in group.seqs:
             self.groups.pop(sequence.seq_id, None)
         # Of several sequences' reasons, the gravest: abort, then length, then stop.
         reason = min(sequence.status.get_finished_reason(sequence.status) for sequence in group.seqs)
-        tokens = sum(sequence.get_output_len() for sequence in group.seqs)
-        launch.record(RequestAnswered(self.probe.engine, id, reason, tokens))
-        self.probe.finished(id, reason, tokens, computed_tokens(group))
+        _, tokens = _lengths(group)
+        self.recorder.unwritten.append(RequestAnswered(self.recorder.engine, id, reason, tokens))
+        self.recorder.finished(id, reason, tokens, computed_tokens(group))
+
+
+def _lengths(group: Any) -> tuple[int, int]:
+    return group.seqs[0].get_prompt_len(), sum(sequence.get_output_len() for sequence in group.seqs)
 
 
 _watches: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()  # by the engine, and by each of its schedulers
@@ -77,13 +84,13 @@ def adopt(engine: Any, key: str) -> None:
     for scheduler in engine.scheduler:
         _watches[scheduler] = watch
         patcher.apply_to_class_of(scheduler, SCHEDULER_HOOKS)
-    watch.settle()
+    watch.review()
 
 
 def fail_requests(engine: Any, error: BaseException) -> None:
     if watch := _watches.get(engine):
         for request in watch.live:
-            launch.record(RequestAnswered(watch.probe.engine, request, "error", None, type(error).__name__))
+            launch.record(RequestAnswered(watch.recorder.engine, request, "error", None, type(error).__name__))
 
 
 def _build(call: Call) -> Around:
@@ -100,10 +107,9 @@ def _add(call: Call) -> Around:
         group = call.first
         id, sampling = group.request_id, group.sampling_params
         operation, most = ("embeddings", None) if sampling is None else ("text_completion", sampling.max_tokens)
-        watch.probe.queued(id, operation, group.seqs[0].get_prompt_len(), most)
+        watch.recorder.queued(id, operation, group.seqs[0].get_prompt_len(), most)
         watch.live[id] = group
         watch.groups.update((sequence.seq_id, group) for sequence in group.seqs)
-        watch.awaiting_admission.add(id)
         yield
         watch.report_queues()
 
@@ -114,27 +120,23 @@ def _schedule(call: Call) -> Around:
         return
     if failed := watch.batches.get(id(scheduler)):
         watch.complete(failed.metadata)
-    if watch.probe.resynchronise(watch.live) and watch.cache is not None:
-        watch.cache.restate_all()
     yield
     if call.error is not None:
         return
     metadata, outputs = call.result[:2]
     if metadata:
         batch = watch.batches[id(scheduler)] = Batch(metadata, outputs, scheduler.cache_config.block_size)
-        _admit(watch, batch)
-        watch.probe.step_scheduled(batch.requests, batch.prefill_tokens, batch.decode_tokens)
+        _admit(watch.recorder, batch)
+        watch.recorder.step_scheduled(batch.requests, batch.prefill_tokens, batch.decode_tokens)
     watch.maybe_finished.update((group.request_id, group) for group in outputs.ignored_seq_groups)
     if watch.cache is not None:
         watch.cache.scheduled(outputs)
-    watch.settle()
+    watch.review()
 
 
-def _admit(watch: _Watch, batch: Batch) -> None:
-    if waiting := watch.awaiting_admission:
-        for at in compress(count(), map(waiting.__contains__, batch.requests)):
-            waiting.remove(batch.requests[at])
-            watch.probe.admitted(batch.requests[at], batch.known_tokens(at))
+def _admit(recorder: SchedulerRecorder, batch: Batch) -> None:
+    for at in compress(count(), map(not_, map(recorder.batch.__contains__, batch.requests))):
+        recorder.admitted(batch.requests[at], batch.known_tokens(at), batch.prompt_tokens(at))
 
 
 def _preempt(call: Call) -> Around:
@@ -144,8 +146,7 @@ def _preempt(call: Call) -> Around:
         computed = computed_tokens(group)
         yield
         if call.error is None:
-            watch.probe.preempted(group.request_id, call.result.name.lower(), computed, held)
-            watch.awaiting_admission.add(group.request_id)
+            watch.recorder.preempted(group.request_id, call.result.name.lower(), computed, held)
 
 
 def _fork(call: Call) -> None:
@@ -158,10 +159,10 @@ def _free(call: Call) -> None:
         watch.maybe_finished[group.request_id] = group
 
 
-def _settle_afterwards(call: Call) -> Around:
+def _review_afterwards(call: Call) -> Around:
     if watch := _watches.get(call.instance):
         yield
-        watch.settle()
+        watch.review()
 
 
 def _tokens_appended(call: Call) -> Around:
@@ -169,7 +170,7 @@ def _tokens_appended(call: Call) -> Around:
     if watch := _watches.get(call.instance):
         yield
         watch.complete(call["seq_group_metadata_list"])
-        watch.settle()
+        watch.review()
 
 
 def _outputs_processed(call: Call) -> Around:
@@ -179,7 +180,7 @@ def _outputs_processed(call: Call) -> Around:
         yield
         if output.is_last_step:
             watch.complete(output.seq_group_metadata_list)
-        watch.settle()
+        watch.review()
 
 
 SCHEDULER_HOOKS = [
@@ -188,8 +189,8 @@ SCHEDULER_HOOKS = [
     Hook("vllm.v0.scheduler.preempt", "_preempt", _preempt),
     Hook("vllm.v0.scheduler.fork", "fork_seq", _fork, ("parent_seq", "child_seq")),
     Hook("vllm.v0.scheduler.free", "free_seq", _free),
-    Hook("vllm.v0.scheduler.abort", "abort_seq_group", _settle_afterwards),
-    Hook("vllm.v0.scheduler.reset", "reset_prefix_cache", _settle_afterwards, optional=True),
+    Hook("vllm.v0.scheduler.abort", "abort_seq_group", _review_afterwards),
+    Hook("vllm.v0.scheduler.reset", "reset_prefix_cache", _review_afterwards, optional=True),
 ]
 ENGINE_HOOKS = [
     Hook("vllm.v0.engine.advance", "_advance_to_next_step", _tokens_appended, ("seq_group_metadata_list",)),

@@ -1,15 +1,14 @@
-"""Keeps ledgers equal to one V0 block manager's tables."""
+"""One V0 block manager's tables and pools. It gives no changes, so its tables are compared with copies."""
 
 from collections.abc import Mapping
 from itertools import chain, compress, repeat
 from operator import attrgetter, itemgetter, mul, ne, sub
 from typing import Any
 
-from otel_llm_inference.capture.ledger import BlockLedger
-
 # These are behind properties, which would be a Python call for each sequence in each step.
 _block_ids, _full_slots = attrgetter("_blocks._block_ids"), attrgetter("_num_full_slots")
 _last = itemgetter(-1)
+
 TableKey = int | str  # a sequence's id, or the request's for an encoder's table
 
 
@@ -22,9 +21,8 @@ class Tables:
         self._device_ids: frozenset[int] = allocators["GPU"].all_block_ids
         self._seen: dict[TableKey, list[int]] = {}
         self._owners: dict[TableKey, str] = {}
-        self._keys: dict[str, set[TableKey]] = {}
-        self.device = BlockLedger()
-        self._on_host: dict[str, int] = {}
+        self.keys: dict[str, set[TableKey]] = {}  # by request
+        self.changed: set[str] = set()
 
     def _tables(self) -> dict[TableKey, Any]:
         return {**self._manager.block_tables, **self._manager.cross_block_tables}
@@ -35,37 +33,25 @@ class Tables:
         return set() if null is None else {null.block_id}
 
     def refresh(self, groups: Mapping[int, Any]) -> None:
-        """Compare with copies: a table can change at no change in length, on a copy-on-write or a cache hit."""
-        tables, seen, stale = self._tables(), self._seen, set()
+        """A table can change at no change in length, on a copy-on-write or a cache hit."""
+        tables, seen = self._tables(), self._seen
         for key in seen.keys() - tables.keys():
             del seen[key]
-            request = self._owners.pop(key)
-            self._keys[request].remove(key)
-            stale.add(request)
+            self.changed.add(request := self._owners.pop(key))
+            self.keys[request].remove(key)
+            if not self.keys[request]:
+                del self.keys[request]
         for key in list(compress(tables, map(ne, map(_block_ids, tables.values()), map(seen.get, tables)))):
             if key not in seen:
                 self._owners[key] = key if isinstance(key, str) else groups[key].request_id
-                self._keys.setdefault(self._owners[key], set()).add(key)
+                self.keys.setdefault(self._owners[key], set()).add(key)
             seen[key] = _block_ids(tables[key]).copy()
-            stale.add(self._owners[key])
-        for request in stale:
-            self._restate(request)
-        self.device.changed_blocks.clear()
+            self.changed.add(self._owners[key])
 
-    def _restate(self, request: str) -> None:
-        self.device.changed_requests.add(request)
-        if not self._keys[request]:
-            del self._keys[request]
-            self._on_host.pop(request, None)
-            self.device.release(request)
-            return
-        blocks = set(chain.from_iterable(map(self._seen.__getitem__, self._keys[request]))) - self._null_ids()
-        on_device = blocks & self._device_ids
-        self.device.restate(request, on_device)
-        self._on_host[request] = len(blocks) - len(on_device)
-
-    def take_changes(self) -> dict[str, tuple[int, int, int]]:
-        return self.device.take_changes(self._on_host)
+    def blocks_of(self, request: str) -> tuple[list[int], list[int]]:
+        """On the device and on the host, for all of its sequences."""
+        blocks = set(chain.from_iterable(map(self._seen.__getitem__, self.keys.get(request, ())))) - self._null_ids()
+        return [*(blocks & self._device_ids)], [*(blocks - self._device_ids)]
 
     def pool(self, tier: str) -> tuple[int, int, int, int]:
         """Active, cached, free and reserved blocks. On Gaudi the allocator is not given block 0."""

@@ -31,7 +31,7 @@ _workers: WeakKeyDictionary[Any, _Worker] = WeakKeyDictionary()
 
 
 def _build(call: Call) -> Around:
-    above, wrapper = place.current.get().task, call.instance
+    above, wrapper = place.here().task, call.instance
     if not identity.is_in_use() or (above is not None and above.name == span.WORKER_INIT):  # a draft model's worker
         return
     # From 0.7 a wrapper is given every rank's arguments.

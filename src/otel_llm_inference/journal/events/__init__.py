@@ -1,8 +1,8 @@
-"""The values that cross from an engine's process to the reporter.
+"""What crosses from an engine's process to the reporter.
 
-A fact holds no engine object, no prompt and no token id. Times are monotonic nanoseconds; the journal
-stamps each fact with the moment at which it was written. Class names and field order are part of the
-journal's format: add new fields last, with a default.
+An event holds no engine object, no prompt and no token id. Times are monotonic nanoseconds; the journal stamps each
+record with the moment at which it was written. Tags and the order of fields are the journal's format: never use a
+tag again, and add a new field last, with a default.
 """
 
 # ruff: noqa: F403

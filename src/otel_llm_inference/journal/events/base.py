@@ -1,15 +1,19 @@
-"""What all facts have in common."""
+"""What all events have in common."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 AttributeValue = str | bool | int | float | Sequence[str] | Sequence[int] | Sequence[float]
-Attributes = Mapping[str, AttributeValue]
+if TYPE_CHECKING:
+    Attributes = Mapping[str, AttributeValue]
+else:  # a decoder cannot tell the kinds of sequence apart
+    Attributes = Mapping[str, Any]
 
 
-class Event(Struct, array_like=True, tag=True, gc=False):
-    """A struct, because one is built and encoded without running any Python."""
+class Event(Struct, array_like=True, gc=False):
+    """A struct, because one is built, encoded and decoded without running any Python."""
 
 
 class LastingEvent(Event):

@@ -1,26 +1,59 @@
 """The KV cache."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from otel_llm_inference.journal.events.base import Event, LastingEvent
 
+BlockTable = Sequence[Sequence[int]]  # a request's block ids, for each group of layers
 
-class BlockSized(LastingEvent):
+
+class BlockSized(LastingEvent, tag=20):
     engine: str
     bytes: int  # of one block, summed over the engine's ranks
 
 
-class PoolChanged(Event):
+class BlockPool(NamedTuple):
+    """A range of block ids."""
+
+    tier: str = "device"
+    weight: int = 1  # its blocks' size, in the blocks that are reported
+    size: int | None = None  # given if the engine does not count the pool itself
+
+
+class BlockTablesDescribed(LastingEvent, tag=21):
+    engine: str
+    pools: Sequence[BlockPool]
+    groups: Sequence[int | None]  # the pool of each group in a table, or none for a group that is not counted
+    null_block: int | None = None  # it fills slots that hold no block
+
+
+class BlocksChanged(Event, tag=22):
+    """Applied in the order `freed`, `grown`, `tables`."""
+
+    engine: str
+    grown: Mapping[str, BlockTable] = {}
+    tables: Mapping[str, BlockTable] = {}  # all that a request holds now
+    freed: Sequence[tuple[str, Sequence[int]]] = ()  # blocks of the first pool that slid out of a request's window
+    on_host: Mapping[str, int] = {}  # where host blocks have no ids
+    counts: Mapping[str, tuple[int, int, int]] = {}  # device, shared and host blocks, where none has an id
+
+
+class PoolChanged(Event, tag=23):
     engine: str
     tier: str
     active: int
     cached: int
     free: int
     reserved: int
-    fill: float | None = None
 
 
-class CacheBytesChanged(Event):
+class EmptySlotsMeasured(Event, tag=24):
+    engine: str
+    blocks: float  # the unused room in the device blocks that requests hold
+
+
+class CacheBytesChanged(Event, tag=25):
     """A cache that has no blocks and no limit."""
 
     engine: str
@@ -28,12 +61,7 @@ class CacheBytesChanged(Event):
     host: int | None
 
 
-class HoldingsChanged(Event):
-    engine: str
-    blocks: Mapping[str, Sequence[int]]  # request -> its device, shared and host blocks now
-
-
-class BlocksMoved(Event):
+class BlocksMoved(Event, tag=26):
     """Totals since the engine started."""
 
     engine: str

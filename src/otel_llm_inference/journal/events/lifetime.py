@@ -3,13 +3,13 @@
 from otel_llm_inference.journal.events.base import Attributes, Event, LastingEvent
 
 
-class HookChanged(LastingEvent):
+class HookChanged(LastingEvent, tag=1):
     hook: str
     state: str
 
 
-class EngineSeen(LastingEvent):
-    engine: str  # the key that later facts use
+class EngineSeen(LastingEvent, tag=2):
+    engine: str  # the key that later events use
     instance: str  # shared by a front end and its data-parallel engines, or by lanes: batches that run side by side
     name: str
     version: str
@@ -17,24 +17,24 @@ class EngineSeen(LastingEvent):
     data_parallel_rank: int = 0
 
 
-class EngineDescribed(LastingEvent):
+class EngineDescribed(LastingEvent, tag=3):
     engine: str
     topic: str  # layout, settings, or where its `ranks` or data-parallel `engines` are
     values: Attributes
 
 
-class EngineStopping(Event):
+class EngineStopping(Event, tag=4):
     engine: str
     error_type: str | None
 
 
-class ProcessEnding(Event):
+class ProcessEnding(Event, tag=5):
     """A process that ends without this was killed."""
 
     error_type: str | None
 
 
-class DumpWorked(Event):
+class DumpWorked(Event, tag=6):
     """A process's totals: its engine threads' time in the input dump, and the records that were dropped."""
 
     nanoseconds: int

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from otel_llm_inference.journal.events.base import Attributes, Event, LastingEvent
 
 
-class StartupBegan(LastingEvent):
+class StartupBegan(LastingEvent, tag=10):
     trace_id: int
     span_id: int
     start: int
 
 
-class StartupEnded(LastingEvent):
+class StartupEnded(LastingEvent, tag=11):
     trace_id: int
     engine: str | None
     error: Sequence[str] | None  # type and message, here and below
     end: int | None = None  # if not now
 
 
-class TaskBegan(Event):
+class TaskBegan(Event, tag=12):
     """A stretch of start-up or warm-up work, which becomes one span."""
 
     trace_id: int
@@ -30,14 +30,14 @@ class TaskBegan(Event):
     rank: int | None
 
 
-class TaskEnded(Event):
+class TaskEnded(Event, tag=13):
     span_id: int
     end: int
     attributes: Attributes
     error: Sequence[str] | None
 
 
-class CompileBegan(Event):
+class CompileBegan(Event, tag=14):
     trace_id: int
     span_id: int
     parent_id: int | None
@@ -50,7 +50,7 @@ class CompileBegan(Event):
     attributes: Attributes
 
 
-class CompileEnded(Event):
+class CompileEnded(Event, tag=15):
     span_id: int
     counted: bool  # false when the compiler looked at the code and left it alone
     attributes: Attributes
@@ -58,13 +58,13 @@ class CompileEnded(Event):
     parts: Sequence[tuple[str, int]] = ()  # a span's name and start; each lasts until the next
 
 
-class BucketsDeclared(Event):
+class BucketsDeclared(Event, tag=16):
     engine: str
     family: str
     shapes: Sequence[str]
 
 
-class BucketWarmed(Event):
+class BucketWarmed(Event, tag=17):
     engine: str
     rank: int | None
     family: str

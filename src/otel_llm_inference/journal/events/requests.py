@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from otel_llm_inference.journal.events.base import Event
 
 
-class RequestReceived(Event):
+class RequestReceived(Event, tag=30):
     """The front end's view of a new request."""
 
     engine: str
@@ -16,7 +16,7 @@ class RequestReceived(Event):
     operation: str | None = None  # where it knows better than the scheduler
 
 
-class RequestAnswered(Event):
+class RequestAnswered(Event, tag=31):
     """The front end's view of a request's end. To the scheduler, a stop string looks like an abort."""
 
     engine: str
@@ -28,26 +28,26 @@ class RequestAnswered(Event):
     is_refusal: bool = False  # no scheduler has it, or will get it
 
 
-class RequestQueued(Event):
+class RequestQueued(Event, tag=32):
     engine: str
     request: str
     operation: str
-    prompt_tokens: int | None  # none if it is only told at the end
+    prompt_tokens: int | None  # none if it is only known at the end
     max_tokens: int | None
     is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
 
 
-class RequestAdmitted(Event):
-    """The request joins the batch: for the first time, or again after a preemption."""
+class RequestAdmitted(Event, tag=33):
+    """The request joins the batch. That is an admission if it is new or was preempted."""
 
     engine: str
     request: str
     step: int
     cached_tokens: int  # tokens that it does not have to compute
-    prompt_tokens: int | None = None
+    prompt_tokens: int | None = None  # for a reader that has not seen it arrive
 
 
-class RequestPreempted(Event):
+class RequestPreempted(Event, tag=34):
     engine: str
     request: str
     step: int
@@ -58,8 +58,8 @@ class RequestPreempted(Event):
     largest_holder_blocks: int | None
 
 
-class RequestMeasured(Event):
-    """Told just before the end, by an engine that keeps its counts on the device. Its steps count no output."""
+class RequestMeasured(Event, tag=35):
+    """Recorded just before the end, by an engine that keeps its counts on the device. Its steps count no output."""
 
     engine: str
     request: str
@@ -70,7 +70,7 @@ class RequestMeasured(Event):
     host_bytes: int | None
 
 
-class RequestFinished(Event):
+class RequestFinished(Event, tag=36):
     engine: str
     request: str
     reason: str

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from otel_llm_inference.journal.events.base import Event
+from otel_llm_inference.journal.events.cache import BlocksChanged
 
 # A forward call's bucket family and shape (none, if it ran without a graph), padded batch size and padding tokens.
 BucketUse = tuple[str, str | None, int | None, int]
 
 
-class StepScheduled(Event):
-    """The batch is given as a change from the step before, so a steady step costs the same at any size."""
+class StepScheduled(Event, tag=40):
+    """The batch is given as a change from the step before. One that ends or is preempted has left already."""
 
     engine: str
     number: int
@@ -20,7 +21,7 @@ class StepScheduled(Event):
     decode_tokens: int | None
 
 
-class StepExecuted(Event):
+class StepExecuted(Event, tag=41):
     """One worker's host time for a step."""
 
     engine: str
@@ -33,18 +34,16 @@ class StepExecuted(Event):
     tokens: int = 0
 
 
-class StepCompleted(Event):
-    """The scheduler has a step's output. `joined` and `left` change the set of requests that got tokens."""
+class StepCompleted(Event, tag=42):
+    """The scheduler has a step's output."""
 
     engine: str
     number: int
-    joined: Sequence[str]
-    left: Sequence[str]
     output_tokens: int | None  # none where sampling is out of sight
-    skipped: int = 0  # step numbers since its last step that went to the engine's other lanes
+    without_output: Sequence[str] = ()  # those of its batch that got no token
 
 
-class QueuesChanged(Event):
+class QueuesChanged(Event, tag=43):
     engine: str
     running: int
     waiting: int
@@ -52,22 +51,15 @@ class QueuesChanged(Event):
     is_resting: bool = False  # it is paused or asleep, or its requests wait for more input
 
     @property
-    def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self.swapped) and not self.is_resting
+    def is_empty(self) -> bool:
+        return not (self.running or self.waiting or self.swapped)
 
 
-class RosterRestated(Event):
-    """Written now and then, so that the end of a journal can be read without its beginning."""
-
-    engine: str
-    batch: Sequence[str]
-    receivers: Sequence[str]
-    rows: Mapping[str, tuple[int | None, int, int, int]]  # prompt tokens, outputs, device and host blocks
-    outputs_are_tokens: bool
-
-
-class Resynchronised(Event):
-    """After a gap: these requests are alive, and batches and holdings are about to be restated in full."""
+class Snapshot(Event, tag=44):
+    """The scheduler's state, so that a journal can be read after a gap, or without its beginning."""
 
     engine: str
-    requests: Sequence[str]
+    batch: Sequence[str]  # of the last step scheduled
+    started: Mapping[str, tuple[int | None, int]] = {}  # prompt and output tokens
+    blocks: BlocksChanged | None = None  # of all holders
+    live: Sequence[str] | None = None  # every request, if an end may have been missed

@@ -6,8 +6,8 @@ from otel_llm_inference.report.wording import counted, listed, shortened
 from otel_llm_inference.schema import attr, metric
 
 _DROPPED = {
-    "overrun": ("fact", "overwritten in a journal", "Raise OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES."),
-    "error": ("fact", "that the reporter failed on", "Set OTEL_LLM_INFERENCE_LOG_LEVEL=debug for the traceback."),
+    "overrun": ("event", "overwritten in a journal", "Raise OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES."),
+    "error": ("event", "that the reporter failed on", "Set OTEL_LLM_INFERENCE_LOG_LEVEL=debug for the traceback."),
     "queue_full": ("span", "that found the queue full", "Raise OTEL_BSP_MAX_QUEUE_SIZE."),
     "export_failed": ("span", "whose export failed", "Check that the collector keeps up."),
     "request_lost": ("request", "whose start or end was never seen", ""),

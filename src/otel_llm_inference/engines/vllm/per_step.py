@@ -1,0 +1,133 @@
+"""The readers that run for each step or request.
+
+The extension has a twin of each, which does the ordinary calls itself and hands the others to these.
+"""
+
+import time
+from contextvars import Token
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+from otel_llm_inference import native
+from otel_llm_inference.capture import launch, place
+from otel_llm_inference.capture.execution import WorkerSteps
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.capture.patching.hot import ById
+from otel_llm_inference.engines.vllm import pool
+from otel_llm_inference.engines.vllm.cache import CacheWatch
+from otel_llm_inference.engines.vllm.watch import Watch
+from otel_llm_inference.journal import events
+
+watches: ById[Watch] = ById()  # by scheduler
+workers: ById[WorkerSteps] = ById()
+_update_guard, _abort_guard = guard("vllm.scheduler.update"), guard("vllm.scheduler.abort")
+_sample_guard = guard("vllm.worker.sample")  # without that hook, nothing later would end a step
+_new_tokens, _request_id = attrgetter("new_token_ids"), attrgetter("request_id")
+_Entered = tuple[WorkerSteps, Token[place.Place]]
+
+
+def watch_of(scheduler: Any) -> Watch:
+    """Not made in the scheduler's own constructor: a subclass may replace its cache manager afterwards."""
+    return watches.get(id(scheduler)) or watches.attach(scheduler, Watch(scheduler))
+
+
+def _is_steady(watch: Watch) -> bool:
+    """Nothing has changed that the call's own result does not show."""
+    if watch.needs_review or watch.ended or (cache := watch.cache) is None:
+        return False
+    if cache.freed or cache.pool.suspects or len(cache.first_table) != len(cache.holders):
+        return False
+    return time.monotonic_ns() < watch.next_fill and launch.epoch() == watch.epoch
+
+
+def added(_: object, scheduler: Any, request: Any, result: Any, error: BaseException | None) -> None:
+    watch = watch_of(scheduler)
+    try:
+        if scheduler.requests.get(request.request_id) is request:  # else it is more input for a live one
+            is_pooling = getattr(request, "pooling_params", None) is not None
+            operation, most = ("embeddings", None) if is_pooling else ("text_completion", request.max_tokens)
+            if is_session := bool(getattr(request, "resumable", False)):
+                watch.has_had_sessions = watch.needs_review = True
+            watch.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session)
+        watch.count_queues(scheduler)
+    finally:
+        watch.flush()
+
+
+def freeing(scheduler: Any, request: Any) -> bool | None:
+    """Its caller's hook records the end. If that may be off, this one goes on to do so."""
+    if request.request_id is not None:
+        watch_of(scheduler).ended.append(request)
+    return None if _update_guard.state == _abort_guard.state == "active" else True
+
+
+def scheduled(_: object, scheduler: Any, first: Any, output: Any, error: BaseException | None) -> None:
+    if error is not None:
+        return
+    watch, tokens = watch_of(scheduler), output.num_scheduled_tokens
+    is_steady = tokens and not output.scheduled_new_reqs and _is_steady(watch)
+    prefill = 0 if is_steady and not watch.prefilling else watch.admit(scheduler, output)
+    if tokens:
+        watch.step_scheduled(tokens, prefill, output.total_num_scheduled_tokens - prefill)
+    if is_steady and not any(output.scheduled_cached_reqs.new_block_ids):
+        watch.flush()
+    else:
+        watch.review(scheduler, output)
+
+
+def updated(_: object, scheduler: Any, step: Any, by_client: Any, error: BaseException | None) -> None:
+    watch = watch_of(scheduler)
+    try:
+        if error is None and (batch := step.num_scheduled_tokens):
+            outputs: list[Any] = []
+            for each_client in by_client.values():
+                outputs += each_client.outputs
+            counts = [*map(len, map(_new_tokens, outputs))]
+            is_everyone = len(counts) == len(batch) and all(counts)
+            without = [] if is_everyone else [*(batch.keys() - map(_request_id, compress(outputs, counts)))]
+            watch.step_completed(sum(counts), without)
+    finally:
+        if _is_steady(watch):
+            watch.flush()
+        else:
+            watch.review(scheduler)
+
+
+def begin_step(wrapper: Any, output: Any) -> _Entered | None:
+    steps = workers.get(id(wrapper.worker))
+    if steps is None or not (tokens := output.total_num_scheduled_tokens):
+        return None
+    steps.begin(tokens)
+    return steps, steps.enter()
+
+
+def executed(entered: _Entered, wrapper: Any, output: Any, result: Any, error: BaseException | None) -> None:
+    """With no result, the step goes on in `sample_tokens`."""
+    entered[0].leave(entered[1], result is not None or _sample_guard.state is None or _sample_guard.stopped, error)
+
+
+def resume_step(worker: Any, grammar: Any) -> _Entered | None:
+    steps = workers.get(id(worker))
+    return (steps, steps.enter()) if steps is not None and steps.is_open else None
+
+
+def sampled(entered: _Entered, worker: Any, grammar: Any, result: Any, error: BaseException | None) -> None:
+    entered[0].leave(entered[1], True, error)
+
+
+def _tags(*kinds: type[events.Event]) -> tuple[object, ...]:
+    return tuple(kind.__struct_config__.tag for kind in kinds)
+
+
+if native.extension is not None:
+    native.extension.bind_worker(
+        WorkerSteps, workers, _sample_guard, *_tags(events.StepExecuted), (begin_step, executed, resume_step, sampled)
+    )
+    native.extension.bind_scheduler(
+        (Watch, CacheWatch, pool.PoolCount),
+        (watches, pool.counts, _update_guard, _abort_guard, launch.record),
+        _tags(events.RequestQueued, events.RequestAdmitted, events.StepScheduled, events.StepCompleted)
+        + _tags(events.RequestFinished, events.BlocksChanged, events.PoolChanged, events.QueuesChanged),
+        (added, scheduled, updated, freeing, pool.suspect),
+    )

@@ -1,0 +1,195 @@
+"""Events in, spans and metrics out. It needs no journal, so a list of events is enough to test it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from otel_llm_inference.exporter import readings
+from otel_llm_inference.exporter.compiles import Compiles
+from otel_llm_inference.exporter.crashes import KILLED, Crashes
+from otel_llm_inference.exporter.forensics import Forensics
+from otel_llm_inference.exporter.input_dump import DumpCosts
+from otel_llm_inference.exporter.metrics import Metrics
+from otel_llm_inference.exporter.requests import Requests
+from otel_llm_inference.exporter.spans import Spans
+from otel_llm_inference.exporter.stalls import Stalls
+from otel_llm_inference.exporter.startups import Startups
+from otel_llm_inference.exporter.steps import StepExport
+from otel_llm_inference.journal import events
+from otel_llm_inference.journal.records import Record
+from otel_llm_inference.log import logger
+from otel_llm_inference.schema import metric
+from otel_llm_inference.settings import Settings
+from otel_llm_inference.state.cache import Retained
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.launch import Launch
+from otel_llm_inference.state.observer import Observer
+from otel_llm_inference.state.request import Request
+from otel_llm_inference.state.step import Step
+
+
+class Exporter(Observer):
+    def __init__(self, settings: Settings, spans: Spans, metrics: Metrics, forensics: Forensics | None = None) -> None:
+        self.forensics = forensics
+        self.launch = Launch(self)
+        self._settings = settings
+        self._spans = spans
+        self._metrics = metrics
+        self._steps: dict[str, StepExport] = {}  # by engine, as are the stalls
+        self._stalls: dict[str, Stalls] = {}
+        self._requests = Requests(spans, metrics, bool(settings.dump_dir))
+        self._crashes = Crashes(spans, metrics, forensics)
+        self._startups = Startups(spans, metrics, self.launch.engines)
+        self._compiles = Compiles(spans, metrics, self._steps, self._startups)
+        self._endings: dict[int, str | None] = {}
+        self._has_warned = False
+        # These follow the fold.
+        self._handlers: dict[type, Callable[[Any, int, int], None]] = {
+            events.EngineSeen: self._engine_seen,
+            events.EngineDescribed: self._engine_described,
+            events.EngineStopping: self._engine_stopping,
+            events.ProcessEnding: self._process_ending,
+            events.DumpWorked: DumpCosts(metrics).worked,
+            events.StartupBegan: self._startups.began,
+            events.StartupEnded: self._startups.ended,
+            events.TaskBegan: self._startups.task_began,
+            events.TaskEnded: self._startups.task_ended,
+            events.CompileBegan: self._compiles.began,
+            events.CompileEnded: self._compiles.ended,
+            events.BucketsDeclared: lambda event, *_: self._steps[event.engine].coverage.declared(event),
+            events.BucketWarmed: lambda event, *_: self._steps[event.engine].coverage.warmed(event),
+        }
+        metrics.observe(lambda: readings.of_launch(self.launch, settings.top_requests))
+
+    def feed(self, records: Iterable[Record]) -> None:
+        launch, handlers = self.launch, self._handlers
+        with self._metrics.lock:
+            for record in records:
+                time, pid = record.time, record.pid
+                if record.missing:
+                    self._metrics.dropped("overrun", record.lost)
+                    self._contain(launch.gap, pid)
+                for event in record.events:
+                    try:
+                        launch.apply(event, time, pid)
+                        if type(event) in handlers:
+                            handlers[type(event)](event, time, pid)
+                    except Exception:
+                        self._count_error()
+
+    def tick(self, time: int) -> None:
+        self._contain(self._tick, time)
+
+    def is_behind(self, is_behind: bool) -> None:
+        """Totals come first: ordinary requests' spans wait while the fold has a backlog."""
+        for queue in self._spans.queues:
+            queue.holds_ordinary_back = is_behind
+
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """Events fed in this block only rebuild the state: an earlier reporter has sent them."""
+        with self._metrics.lock:
+            self._spans.is_muted = True
+            yield
+            self._spans.is_muted = False
+            self._metrics.restart()
+            for engine in self.launch.engines.values():
+                engine.totals.restart()
+            self._metrics.dropped("reporter_replaced")
+
+    def process_ended(self, pid: int | None, time: int) -> None:
+        """With no pid, every process has."""
+        if pid is not None:
+            self._contain(self._look_for_crash, pid, time)
+        self._contain(self._compiles.process_ended, pid, time)
+        self._contain(self._startups.process_ended, pid, time)
+        for steps in self._steps.values():
+            if pid in (None, steps.engine.scheduler_pid):
+                self._contain(steps.engine.scheduler_ended, time)
+                self._contain(steps.preemptions.send_due, steps.engine.steps.number + 1, None)
+
+    def close(self, time: int) -> None:
+        self.process_ended(None, time)
+        self._contain(self.launch.close_requests, time)
+
+    def step_scheduled(self, engine: Engine, step: Step) -> None:
+        if (size := step.scheduled.size) is not None:
+            self._metrics.record(metric.STEP_REQUESTS, engine.labels, size)
+
+    def step_executed(self, engine: Engine, event: events.StepExecuted, pid: int) -> None:
+        if event.number == 1:
+            self._startups.engine_works(event.engine)
+        if engine.scheduler_pid is None:
+            self._steps[engine.key].ranks.executed(event, pid)
+
+    def step_ended(self, engine: Engine, step: Step, start: int, end: int) -> None:
+        self._steps[engine.key].ended(step, start, end)
+
+    def first_token(self, request: Request, time: int) -> None:
+        self._requests.first_token(request, time)
+
+    def next_tokens(self, engine: Engine, gap: int, count: int, example: Request | None) -> None:
+        self._requests.next_tokens(engine, gap, count, example)
+
+    def preempted(self, engine: Engine, event: events.RequestPreempted, request: Request | None, time: int) -> None:
+        self._steps[engine.key].preemptions.add(event, time, self._requests.ids_of(request))
+
+    def request_closed(self, request: Request, end: int) -> None:
+        self._requests.closed(request, end)
+
+    def request_lost(self) -> None:
+        self._metrics.dropped("request_lost")
+
+    def blocks_retained(self, engine: Engine, retained: Retained, time: int, is_over: bool) -> None:
+        self._requests.blocks_retained(engine, retained, time, is_over)
+
+    def _contain(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            with self._metrics.lock:
+                work(*arguments)
+        except Exception:
+            self._count_error()
+
+    def _count_error(self) -> None:
+        self._metrics.dropped("error")
+        if not self._has_warned:
+            self._has_warned = True
+            logger.exception("The reporter failed on an event. It goes on, and counts any more as dropped.")
+
+    def _tick(self, time: int) -> None:
+        self._compiles.tick(time)
+        self.launch.tick(time)
+        engines = self.launch.engines
+        warming = {key for key, _ in self._startups.at_work()}
+        # Data-parallel ranks may step together, so that all wait for the one that compiles.
+        compiling = {engines[key].instance for key, _ in self._compiles.at_work() if key in engines}
+        for key, stalls in self._stalls.items():
+            stalls.tick(time, key in warming or engines[key].instance in compiling)
+
+    def _process_ending(self, event: events.ProcessEnding, time: int, pid: int) -> None:
+        self._endings[pid] = self._endings.get(pid) or event.error_type
+
+    def _engine_stopping(self, event: events.EngineStopping, time: int, pid: int) -> None:
+        engine = self.launch.engines[event.engine]
+        is_for_all = pid in engine.front_end_pids and pid != engine.scheduler_pid  # its data-parallel engines too
+        for steps in self._steps.values():
+            if steps.engine is engine or (is_for_all and steps.engine.instance == engine.instance):
+                self._crashes.engine_stopping(steps, event.error_type, pid, time)
+
+    def _look_for_crash(self, pid: int, time: int) -> None:
+        ending, preparing = self._endings.pop(pid, KILLED), self._startups.at_work() | self._compiles.at_work()
+        for key, steps in self._steps.items():
+            self._crashes.process_ended(steps, pid, ending, (key, pid) in preparing, time)
+
+    def _engine_seen(self, event: events.EngineSeen, time: int, pid: int) -> None:
+        if event.engine not in self._steps:
+            engine, settings = self.launch.engines[event.engine], self._settings
+            self._steps[engine.key] = StepExport(engine, settings.step_spans, self._spans, self._metrics)
+            self._stalls[engine.key] = Stalls(
+                engine, settings.stall_seconds, self._spans, self._metrics, self.forensics
+            )
+            self._metrics.add(metric.CRASHES, engine.labels, 0)
+            self._compiles.start_at_zero(engine)
+
+    def _engine_described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
+        self._startups.silent_ranks.take(event, is_repeated=self._spans.is_muted)

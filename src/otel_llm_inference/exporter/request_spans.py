@@ -1,0 +1,120 @@
+"""A request's span, and a child for each of its phases."""
+
+from collections.abc import Sequence
+
+from otel_llm_inference import text
+from otel_llm_inference.exporter import preemptions
+from otel_llm_inference.exporter.span import Span
+from otel_llm_inference.exporter.spans import Sampled
+from otel_llm_inference.journal import events
+from otel_llm_inference.journal.events import Attributes, AttributeValue
+from otel_llm_inference.schema import attr, span
+from otel_llm_inference.state.request import DECODE, MOST_PHASES, PREEMPTED, PREFILL, QUEUE, Phase, Request
+
+_NAMES = {
+    QUEUE: span.REQUEST_QUEUE,
+    PREFILL: span.REQUEST_PREFILL,
+    DECODE: span.REQUEST_DECODE,
+    PREEMPTED: span.REQUEST_PREEMPTED,
+}
+_SPAN_IDS = (1 << 64) - 1
+
+
+class RequestSpans:
+    """Only counted when the request closes. They are built when they are sent, and not at all if they are shed."""
+
+    __slots__ = ("_end", "_phases", "_request", "_trace", "_waits", "count", "omitted")
+
+    def __init__(self, request: Request, trace: Sampled, end: int) -> None:
+        self._request, self._trace, self._end = request, trace, end
+        self._phases: Sequence[Phase] = ()
+        self._waits = [(wait, times) for wait in request.compile_waits if (times := wait.until(end))]
+        if request.queued is not None:  # else the scheduler is on another host, or never got it
+            left_out = DECODE if request.output_tokens == 1 else None  # its only token ended it
+            phases = *request.earlier_phases, request.phase
+            self._phases = [phase for phase in phases if phase.start < end and phase.name != left_out]
+        self.count = 1 + len(self._phases) + min(len(self._waits), MOST_PHASES)
+        self.omitted = request.omitted_phases + max(0, len(self._waits) - MOST_PHASES)
+
+    def __call__(self) -> list[Span]:
+        request, end, ((trace_id, own), parent_id, state) = self._request, self._end, self._trace
+        start, error = request.arrival, request.error_type
+        spans = [
+            Span(span.REQUEST, trace_id, own, parent_id, start, max(start, end), self._attributes(), error, (), state)
+        ]
+        for phase in self._phases:
+            stop = max(phase.start, min(phase.end or end, end))
+            child = (own + len(spans)) % _SPAN_IDS + 1  # the same for each exporter
+            spans.append(
+                Span(_NAMES[phase.name], trace_id, child, own, phase.start, stop, _describe(phase), None, (), state)
+            )
+        for wait, times in self._waits[:MOST_PHASES]:
+            child = (own + len(spans)) % _SPAN_IDS + 1
+            known = {attr.STEP_NUMBER: wait.step, attr.COMPILE_COUNT: len(wait.compiles)}
+            first, last = times[0][0], times[-1][1]
+            spans.append(
+                Span(span.REQUEST_COMPILE_WAIT, trace_id, child, own, first, last, known, None, wait.links, state)
+            )
+        return spans
+
+    def _attributes(self) -> Attributes:
+        request = self._request
+        reason = None if request.is_session and request.answered is None else request.reason
+        known: dict[str, AttributeValue | None] = {
+            **request.engine.attributes,
+            attr.REQUEST_ID: text.name(request.id),
+            attr.ERROR_TYPE: request.error_type,
+            attr.PROVIDER: request.engine.seen.name,
+            attr.RESPONSE_ID: request.client_id and text.name(request.client_id),
+            attr.FINISH_REASONS: reason and (reason,),
+            attr.OPERATION: request.operation,
+            attr.INPUT_TOKENS: request.input_tokens,
+            attr.OUTPUT_TOKENS: request.output_tokens,
+            attr.FIRST_STEP: request.first_step,
+            attr.LAST_STEP: request.last_step,
+            attr.INCOMPLETE: request.incomplete or None,
+        }
+        if request.queued is not None:
+            waited = sum([stop - start for _, times in self._waits for start, stop in times])
+            known |= {
+                attr.MAX_TOKENS: None if request.is_session else request.queued.max_tokens,
+                attr.CACHED_TOKENS: request.cached_tokens,
+                attr.RESUMED_TOKENS: request.resumed_tokens,
+                attr.RECOMPUTED_TOKENS: request.recomputed_tokens,
+                attr.PREEMPTIONS: request.preemptions,
+                attr.COMPILE_WAIT_SECONDS: waited / 1e9,
+                **_describe_blocks(request, self._end),
+            }
+        if request.measured is not None:
+            known[attr.DEVICE_BYTES_PEAK] = request.measured.device_bytes
+            known[attr.HOST_BYTES_PEAK] = request.measured.host_bytes
+        return {key: value for key, value in known.items() if value is not None}
+
+
+def _describe(phase: Phase) -> Attributes:
+    if isinstance(phase.cause, events.RequestPreempted):
+        return preemptions.describe(phase.cause)
+    return {attr.STEP_NUMBER: phase.cause.step} if phase.cause else {}
+
+
+def _describe_blocks(request: Request, end: int) -> dict[str, AttributeValue | None]:
+    held, cache = request.occupancy, request.engine.cache
+    device, shared, host = zip(*held.holdings, strict=True) if held.holdings else (None, None, None)
+    known: dict[str, AttributeValue | None] = {}
+    if "device" in cache.tiers:
+        known = {
+            attr.DEVICE_BLOCKS_PEAK: held.device_peak,
+            attr.DEVICE_BYTES_PEAK: cache.block_bytes and held.device_peak * cache.block_bytes,
+            attr.SHARED_BLOCKS_PEAK: held.shared_peak,
+            attr.BLOCK_SECONDS: held.block_seconds(end),
+            attr.TIMELINE_SECONDS: [(min(time, end) - request.arrival) // 1000 / 1e6 for time in held.times] or None,
+            attr.TIMELINE_DEVICE: device,
+            attr.TIMELINE_SHARED: shared,
+        }
+    if "host" in cache.tiers:
+        known |= {
+            attr.HOST_BLOCKS_PEAK: held.host_peak,
+            attr.HOST_BYTES_PEAK: cache.block_bytes and held.host_peak * cache.block_bytes,
+            attr.TIMELINE_HOST: host,
+        }
+    return known

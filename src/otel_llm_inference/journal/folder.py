@@ -1,0 +1,65 @@
+"""The journals in a launch's folder. A thread empties their rings, so that a busy reader loses nothing."""
+
+import os
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from otel_llm_inference.journal import layout, stacks
+from otel_llm_inference.journal.reader import JournalReader
+from otel_llm_inference.log import logger
+
+DRAIN_SECONDS = 0.1
+MOST_BACKLOG_BYTES = 48 << 20  # past this, the rings are left to be overrun
+
+
+class Journals:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.readers: tuple[JournalReader, ...] = ()
+        self._seen: set[str] = set()
+        self._closed = threading.Event()
+
+    @property
+    def writers(self) -> set[int]:
+        return {reader.pid for reader in self.readers}
+
+    def start_draining(self) -> None:
+        self.open_new()
+        self.drain()
+        threading.Thread(target=self._keep_draining, name="otel-llm-inference journals", daemon=True).start()
+
+    def _keep_draining(self) -> None:
+        while not self._closed.wait(DRAIN_SECONDS):
+            if sum(reader.backlog_bytes for reader in self.readers) < MOST_BACKLOG_BYTES:
+                self.drain()
+
+    def drain(self) -> None:
+        for reader in self.readers:
+            reader.drain()
+
+    def open_new(self) -> None:
+        with suppress(FileNotFoundError):
+            names = {name for name in os.listdir(self.folder) if name.endswith(layout.SUFFIX)}
+            for name in names - self._seen:
+                try:
+                    self.readers += (JournalReader(self.folder / name),)
+                except (OSError, ValueError) as error:
+                    logger.warning("The journal %s is skipped: %s", self.folder / name, error)
+            self._seen = names
+
+    def remove(self, reader: JournalReader) -> None:
+        self.readers = tuple(each for each in self.readers if each is not reader)
+        reader.close()
+        reader.path.unlink(missing_ok=True)
+        stacks.path_beside(reader.path).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._closed.set()
+        readers, self.readers = self.readers, ()
+        for reader in readers:
+            reader.close()
+
+    def remove_folder(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,71 @@
+"""The writing end of a journal's ring. `native/ring.c` is the same in C."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from otel_llm_inference import native
+from otel_llm_inference.journal import layout
+from otel_llm_inference.journal.events import Event
+
+encode = msgspec.json.Encoder().encode
+
+if native.extension is not None:
+    for kind in Event.__subclasses__():
+        if isinstance(tag := kind.__struct_config__.tag, int):
+            native.extension.describe_event(kind, tag, kind.__struct_fields__)
+
+
+class Ring:
+    def __init__(self, memory: memoryview, snapshot_bytes: int, longest_text: int) -> None:
+        self._header = memory[: layout.HEADER_BYTES].cast("Q")
+        self._ring = memory[layout.RING_OFFSET :]
+        self._snapshot_bytes = snapshot_bytes
+        self._longest_text = longest_text
+        self._head = self._sequence = 0
+        # Re-entrant, because a signal handler or a finaliser can reach a hook in the middle of an append.
+        self._lock = threading.RLock()
+
+    def epoch(self) -> int:
+        """It changes when a snapshot is due: the reader has found a gap, or enough has been written."""
+        return self._header[layout.GAPS_WORD] + self._head // self._snapshot_bytes
+
+    def append(self, events: Sequence[Event]) -> bool:
+        """False, with nothing written, if the events may have a long text or have a value that JSON lacks."""
+        try:
+            payload = encode(events)
+        except (TypeError, UnicodeEncodeError):
+            return False
+        if len(payload) > self._longest_text and self._has_long_text(payload):
+            return False
+        return self.write(payload, len(events))
+
+    def _has_long_text(self, payload: bytes) -> bool:
+        return b"\\" in payload or max(map(len, payload.split(b'"')[1::2]), default=0) > self._longest_text
+
+    def write(self, payload: bytes, count: int) -> bool:
+        """False, with nothing written, if it would take over half of the ring."""
+        ring, size = self._ring, len(self._ring)
+        with self._lock:
+            head = self._head
+            record = layout.frame(payload, self._sequence + 1, time.monotonic_ns(), head)
+            length, start = len(record), head % size
+            if 2 * length > size:
+                return False
+            self._head, self._sequence = head + length, self._sequence + count
+            if (room := size - start) >= length:
+                ring[start : start + length] = record
+            else:
+                ring[start:], ring[: length - room] = record[:room], record[room:]
+            self._header[layout.RING_HEAD_WORD] = self._head
+        return True
+
+    def page_in(self) -> None:
+        """The extension takes the next pages' faults here, without the GIL. Python would keep it, and gain nothing."""
+
+    def skip(self) -> None:
+        """The reader counts the unused sequence number as a lost event."""
+        with self._lock:
+            self._sequence += 1

@@ -1,0 +1,131 @@
+"""One engine's KV cache: its pools, who holds them, and blocks that outlive their request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.state.block_tables import BlockTables, Holding
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+    from otel_llm_inference.state.request import Request
+
+NOTHING: Holding = 0, 0, 0
+# A connector that sends a finished request's blocks elsewhere holds them for a moment by design.
+SUSPECT_AFTER_NS = 5_000_000_000
+
+
+@dataclass
+class Retained:
+    id: str
+    request: Request | None
+    since: int
+    blocks: int
+    is_announced: bool = False
+
+
+class Cache:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.holders: dict[str, Holding] = {}
+        self.retained: dict[str, Retained] = {}
+        self.bytes: events.CacheBytesChanged | None = None  # of a cache with no blocks
+        self.block_bytes: int | None = None
+        self.tiers: set[str] = set()
+        self._pools: dict[str, events.PoolChanged] = {}
+        self._tables = BlockTables(events.BlockTablesDescribed(engine.key, [events.BlockPool()], [0]))
+        self._moved = 0, 0
+        self._fill: float | None = None
+        self._measured: tuple[events.EmptySlotsMeasured, int] | None = None
+
+    @property
+    def pools(self) -> Mapping[str, events.PoolChanged]:
+        pools = dict(self._pools)
+        for tier, _, size in self._tables.described.pools:
+            if size is not None:
+                active = self._tables.in_use(tier)
+                pools[tier] = events.PoolChanged(self._engine.key, tier, active, 0, size - active, 0)
+        return pools
+
+    @property
+    def fill(self) -> float | None:
+        """How full the device blocks that requests hold were, when that was last measured."""
+        return self._fill if self._tables.in_use("device") else None
+
+    def tables_described(self, event: events.BlockTablesDescribed) -> None:
+        self._tables.describe(event)
+        for tier, _, size in event.pools:
+            if size is not None:
+                self.tiers.add(tier)
+                if tier == "host":
+                    self.blocks_moved(*self._moved)
+
+    def pool_changed(self, event: events.PoolChanged) -> None:
+        self._pools[event.tier] = event
+        self.tiers.add(event.tier)
+
+    def empty_slots_measured(self, event: events.EmptySlotsMeasured, time: int) -> None:
+        self._measured = event, time
+        in_use = self._tables.in_use("device")
+        self._fill = min(1.0, max(0.0, 1 - event.blocks / in_use)) if in_use else None
+
+    def blocks_moved(self, to_host: int, to_device: int) -> None:
+        moved = self._engine.totals.blocks_moved
+        moved["to_host"] += max(0, to_host - self._moved[0])
+        moved["to_device"] += max(0, to_device - self._moved[1])
+        self._moved = to_host, to_device
+
+    def blocks_changed(self, event: events.BlocksChanged, time: int) -> None:
+        tables = self._tables
+        self._hold(tables.apply(event), time)
+        if tables.to_host:
+            self.blocks_moved(tables.to_host, tables.to_device)
+
+    def restore(self, event: events.BlocksChanged | None, time: int) -> None:
+        """Those that the event does not name hold nothing."""
+        before, self._tables = self._tables, BlockTables(self._tables.described)
+        holdings = self._tables.apply(event) if event else {}
+        self._tables.to_host, self._tables.to_device = before.to_host, before.to_device
+        self.retained = {id: each for id, each in self.retained.items() if id in holdings}
+        self._hold({**dict.fromkeys(self.holders, NOTHING), **holdings}, time)
+        self._fill = None  # it was a share of blocks that were not right
+        if self._measured and self._measured[1] == time:
+            self.empty_slots_measured(*self._measured)
+
+    def _hold(self, holdings: Mapping[str, Holding], time: int) -> None:
+        requests = self._engine.requests
+        for id, holding in holdings.items():
+            if self.retained and id in self.retained:
+                if holding[0]:
+                    self.retained[id].blocks = holding[0]
+                else:
+                    self.release(id, time)
+                continue
+            if holding[0] or holding[2]:
+                self.holders[id] = holding
+            else:
+                self.holders.pop(id, None)
+            if (request := requests.get(id)) is not None:
+                request.occupancy.change(time, holding)
+
+    def request_finished(self, id: str, request: Request | None, time: int) -> None:
+        if blocks := self.holders.pop(id, NOTHING)[0]:
+            self.retained[id] = Retained(id, request, time, blocks)
+
+    def release(self, id: str, time: int) -> None:
+        retained = self.retained.pop(id)
+        if time - retained.since > SUSPECT_AFTER_NS:
+            self._engine.observer.blocks_retained(self._engine, retained, time, is_over=True)
+
+    def forget_holders(self) -> None:
+        """The pools keep their last values."""
+        self.holders, self.retained = {}, {}
+
+    def tick(self, time: int) -> None:
+        for retained in self.retained.values():
+            if not retained.is_announced and time - retained.since > SUSPECT_AFTER_NS:
+                retained.is_announced = True
+                self._engine.observer.blocks_retained(self._engine, retained, time, is_over=False)

@@ -1,0 +1,240 @@
+"""One scheduler and its workers: who it is, and where each of its events goes."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from otel_llm_inference import text
+from otel_llm_inference.journal import events
+from otel_llm_inference.journal.events import Attributes, AttributeValue
+from otel_llm_inference.schema import attr
+from otel_llm_inference.state.cache import NOTHING, Cache
+from otel_llm_inference.state.observer import Observer
+from otel_llm_inference.state.outputs import Outputs
+from otel_llm_inference.state.request import Request
+from otel_llm_inference.state.requests import MOST_REQUESTS, OpenRequests
+from otel_llm_inference.state.step import Step
+from otel_llm_inference.state.steps import Steps
+from otel_llm_inference.state.totals import Totals
+
+HELD_UP_NS = 1_000_000_000
+Labels = tuple[tuple[str, str | int], ...]
+
+
+class Row(NamedTuple):
+    prompt_tokens: int | None
+    outputs: int
+    device_blocks: int
+    host_blocks: int
+
+
+class Engine:
+    def __init__(self, seen: events.EngineSeen, index: int, open_requests: OpenRequests, observer: Observer) -> None:
+        self.seen, self.key, self.instance = seen, seen.engine, seen.instance
+        self.labels: Labels = (
+            (attr.ENGINE_NAME, seen.name),
+            (attr.ENGINE_INDEX, index),
+            (attr.MODEL, text.name(seen.model)),
+            *([(attr.DATA_PARALLEL_RANK, seen.data_parallel_rank)] if seen.data_parallel_rank else []),
+        )
+        self.attributes: dict[str, AttributeValue] = dict(self.labels)
+        self.observer = observer
+        self.descriptions: dict[str, Attributes] = {}  # by topic
+        self.scheduler_pid: int | None = None
+        self.ranks: dict[int, int] = {}  # those on this host, and their processes
+        self.front_end_pids: set[int] = set()
+        self.has_ended = self.is_replaced = False
+        self.open_requests = open_requests
+        self.requests: dict[str, Request] = {}  # those that its scheduler has, oldest first
+        self.queues: events.QueuesChanged | None = None
+        self.has_queued_work = False
+        self.has_had_work_since = 0
+        self.totals = Totals()
+        self.steps = Steps(self)
+        self.outputs = Outputs(self)
+        self.cache = Cache(self)
+        self._last_heard = 0
+        self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = False
+
+    def labelled(self, *pairs: tuple[str, str | int]) -> Labels:
+        return self.labels + pairs
+
+    def row(self, id: str) -> Row:
+        device, _, host = self.cache.holders.get(id, NOTHING)
+        request = self.requests.get(id)
+        prompt_tokens, outputs = (request.prompt_tokens, self.outputs.of(request)) if request else (None, 0)
+        return Row(prompt_tokens, outputs, device, host)
+
+    def running_step(self) -> Step | None:
+        """The step that the engine is in. Asynchronous scheduling has two in flight, and can leave a spare one."""
+        awaited = list(filter(self._is_awaited, self.steps.in_flight.values()))
+        return next((step for step in awaited if self.ranks_in(step)), awaited[0] if awaited else None)
+
+    def ranks_in(self, step: Step) -> list[int]:
+        return sorted(self.ranks.keys() - step.returned)
+
+    def has_work(self) -> bool:
+        return self.has_queued_work or self.running_step() is not None
+
+    def is_held_up(self, time: int) -> bool:
+        """Its scheduler has work and is silent, so it has not read what the front end has sent meanwhile."""
+        return not self.has_ended and time - self._last_heard >= HELD_UP_NS and self.has_work()
+
+    def _is_awaited(self, step: Step) -> bool:
+        if not step.returned and self.steps.workers_are_heard:
+            return True
+        if self.queues and self.queues.is_resting and not (step.returned and self.ranks_in(step)):
+            return False  # its output is read when the pause ends
+        return not self.requests.keys().isdisjoint(step.requests)
+
+    def gap(self) -> None:
+        """Some of its scheduler's events are missing."""
+        self.steps.in_flight.clear()
+        self.outputs.interrupt()
+        self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = True
+        for request in self.open_requests.by_id.values():
+            request.incomplete = True
+
+    def scheduler_ended(self, time: int) -> None:
+        self.steps.close(time)
+        self.cache.forget_holders()
+        for request in list(self.open_requests.by_id.values()):
+            if request.engine is self:
+                self.open_requests.end(request, time, is_whole=False)
+
+    def _scheduled(self, event: events.StepScheduled, time: int, pid: int) -> None:
+        self.scheduler_pid, self._last_heard = pid, time
+        self.steps.scheduled(event, time)
+
+    def _executed(self, event: events.StepExecuted, time: int, pid: int) -> None:
+        self.ranks[event.rank] = pid
+        self.steps.executed(event)
+        self.observer.step_executed(self, event, pid)
+
+    def _completed(self, event: events.StepCompleted, time: int, pid: int) -> None:
+        step = self.steps.completed(event.number, time)
+        self.outputs.step_completed(event, step.requests if step else (), time)
+
+    def _queues_changed(self, event: events.QueuesChanged, time: int, pid: int) -> None:
+        self.scheduler_pid, self._last_heard = pid, time
+        if self.queues is None:
+            for mode in ("recompute",) if event.swapped is None else ("recompute", "swap"):
+                self.totals.preemptions[mode] += 0
+        if not self.has_queued_work:
+            self.has_had_work_since = time
+        is_empty = event.is_empty
+        self.queues, self.has_queued_work = event, not (is_empty or event.is_resting)
+        if is_empty and self._may_have_missed_ends:  # an idle engine has no next step in which to take a snapshot
+            self._snapshot(events.Snapshot(self.key, (), live=()), time, pid)
+
+    def _snapshot(self, event: events.Snapshot, time: int, pid: int) -> None:
+        if event.live is not None:
+            self._keep_only(set(event.live), time)
+        for id, (prompt_tokens, outputs) in event.started.items():
+            self.outputs.restore(self._request(id, prompt_tokens, time), outputs)
+        if self._awaits_snapshot:
+            for request in self.requests.values():  # the steps since the gap had no known batch
+                request.incomplete = True
+        if self._awaits_snapshot or event.live is not None:
+            self._awaits_snapshot = False
+            self.steps.restore_batch(event.batch)
+            self.cache.restore(event.blocks, time)
+
+    def _keep_only(self, live: Collection[str], time: int) -> None:
+        """The scheduler's other requests ended unseen, and the front end may yet say how."""
+        self._may_have_missed_ends = False
+        for id in [id for id in self.requests if id not in live]:
+            self.outputs.forget(id)
+            request = self.requests.pop(id)
+            request.incomplete = True
+            self.open_requests.end(request, time, is_whole=False)
+
+    def _request(self, id: str, prompt_tokens: int | None, time: int) -> Request:
+        """One whose arrival was missed has only a row, and is never reported."""
+        if (request := self.requests.get(id)) is None:
+            request = Request.arriving(id, self, time)
+            request.prompt_tokens, request.incomplete = prompt_tokens, True
+            if len(self.requests) < MOST_REQUESTS:
+                self.requests[id] = request
+        return request
+
+    def reported(self, id: str) -> Request | None:
+        request = self.requests.get(id)
+        return request if request is not None and request.queued is not None else None
+
+    def _received(self, event: events.RequestReceived, time: int, pid: int) -> None:
+        self.front_end_pids.add(pid)
+        self.open_requests.received(self, event, time)
+
+    def _queued(self, event: events.RequestQueued, time: int, pid: int) -> None:
+        if event.request in self.cache.retained:
+            self.cache.release(event.request, time)
+        self.outputs.forget(event.request)
+        self.requests[event.request] = self.open_requests.queued(self, event, time)
+
+    def _admitted(self, event: events.RequestAdmitted, time: int, pid: int) -> None:
+        request = self._request(event.request, event.prompt_tokens, time)
+        if request.queued is not None and request.is_waiting:
+            request.admit(event, time)
+            self.outputs.expect_first_token(event.request, event.step)
+
+    def _preempted(self, event: events.RequestPreempted, time: int, pid: int) -> None:
+        self.totals.preemptions[event.mode] += 1
+        self.steps.leave(event.request)
+        if request := self.reported(event.request):
+            request.preempt(event, time)
+        self.observer.preempted(self, event, request, time)
+
+    def _measured(self, event: events.RequestMeasured, time: int, pid: int) -> None:
+        if request := self.reported(event.request):
+            request.measured = event
+            self.totals.tokens["input"] += event.prompt_tokens or 0
+            self.totals.tokens["output"] += event.output_tokens
+
+    def _finished(self, event: events.RequestFinished, time: int, pid: int) -> None:
+        id, request = event.request, self.reported(event.request)
+        if id in self.cache.retained:  # its end is recorded again after a gap
+            return
+        self.steps.leave(id)
+        self.outputs.forget(id)
+        self.requests.pop(id, None)
+        self.cache.request_finished(id, request, time)
+        if request is not None:
+            request.finished = event
+            request.stop_computing(event.computed_tokens)
+            self.open_requests.end(request, time, is_whole=request.client_id is None or request.answered is not None)
+        elif self._has_had_gap:
+            self.observer.request_lost()
+
+    def _described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
+        self.descriptions[event.topic] = event.values
+
+    def _block_sized(self, event: events.BlockSized, time: int, pid: int) -> None:
+        self.cache.block_bytes = event.bytes
+
+    def _bytes_changed(self, event: events.CacheBytesChanged, time: int, pid: int) -> None:
+        self.cache.bytes = event
+
+
+# Each is called with the engine, the event, its time and the process that recorded it.
+HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
+    events.StepScheduled: Engine._scheduled,
+    events.StepExecuted: Engine._executed,
+    events.StepCompleted: Engine._completed,
+    events.QueuesChanged: Engine._queues_changed,
+    events.Snapshot: Engine._snapshot,
+    events.RequestReceived: Engine._received,
+    events.RequestQueued: Engine._queued,
+    events.RequestAdmitted: Engine._admitted,
+    events.RequestPreempted: Engine._preempted,
+    events.RequestMeasured: Engine._measured,
+    events.RequestFinished: Engine._finished,
+    events.RequestAnswered: lambda engine, event, time, _: engine.open_requests.answered(event, time),
+    events.EngineDescribed: Engine._described,
+    events.BlockSized: Engine._block_sized,
+    events.CacheBytesChanged: Engine._bytes_changed,
+    events.BlockTablesDescribed: lambda engine, event, *_: engine.cache.tables_described(event),
+    events.BlocksChanged: lambda engine, event, time, _: engine.cache.blocks_changed(event, time),
+    events.PoolChanged: lambda engine, event, *_: engine.cache.pool_changed(event),
+    events.EmptySlotsMeasured: lambda engine, event, time, _: engine.cache.empty_slots_measured(event, time),
+    events.BlocksMoved: lambda engine, event, *_: engine.cache.blocks_moved(event.to_host, event.to_device),
+}

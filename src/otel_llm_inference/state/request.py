@@ -1,0 +1,141 @@
+"""One request, put together from the front end's events and the scheduler's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.state.compile_wait import CompileWait
+from otel_llm_inference.state.occupancy import Occupancy
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+
+MOST_PHASES = 256
+QUEUE, PREFILL, DECODE, PREEMPTED = "queue", "prefill", "decode", "preempted"
+
+
+class Phase(Struct, gc=False):
+    name: str
+    start: int
+    cause: events.RequestAdmitted | events.RequestPreempted | None = None
+    end: int | None = None
+
+
+class Request(Struct, eq=False, gc=False):
+    id: str
+    engine: Engine
+    arrival: int
+    phase: Phase
+    client_id: str | None = None
+    operation: str | None = None
+    trace_headers: Mapping[str, str] | None = None
+    queued: events.RequestQueued | None = None
+    answered: events.RequestAnswered | None = None
+    measured: events.RequestMeasured | None = None
+    finished: events.RequestFinished | None = None
+    end: int | None = None
+    prompt_tokens: int | None = None
+    first_token: int | None = None
+    last_token: int | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+    outputs: int = 0  # the steps that had given it tokens when it last began or ceased to get them
+    cached_tokens: int = 0
+    resumed_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    incomplete: bool = False  # some of its events were in a gap
+    is_closed: bool = False
+    occupancy: Occupancy = field(default_factory=Occupancy)
+    earlier_phases: list[Phase] = []
+    omitted_phases: int = 0
+    compile_waits: tuple[CompileWait, ...] = ()
+    trace: Any = None  # the exporter's
+    _most_computed: int = 0
+    _resumed_from: int | None = None
+
+    @classmethod
+    def arriving(cls, id: str, engine: Engine, time: int) -> Request:
+        return cls(id, engine, time, Phase(QUEUE, time))
+
+    def enter(self, phase: Phase) -> None:
+        ended, self.phase = self.phase, phase
+        ended.end = phase.start
+        if len(self.earlier_phases) < MOST_PHASES:
+            self.earlier_phases.append(ended)
+        else:
+            self.omitted_phases += 1
+
+    def admit(self, event: events.RequestAdmitted, time: int) -> None:
+        tokens, cause = self.engine.totals.tokens, self.phase.cause
+        if self.first_step is None:
+            self.first_step, self.cached_tokens = event.step, event.cached_tokens
+            tokens["input"] += self.prompt_tokens or 0
+            tokens["cached"] += event.cached_tokens
+        else:
+            self._resumed_from = event.cached_tokens
+            self.resumed_tokens += event.cached_tokens
+            tokens["resumed"] += event.cached_tokens
+        was_swapped = isinstance(cause, events.RequestPreempted) and cause.mode == "swap"
+        self.enter(Phase(DECODE, time) if was_swapped and self.first_token is not None else Phase(PREFILL, time, event))
+
+    def preempt(self, event: events.RequestPreempted, time: int) -> None:
+        self.preemptions += 1
+        self.stop_computing(event.computed_tokens)
+        self.enter(Phase(PREEMPTED, time, event))
+
+    def stop_computing(self, computed_tokens: int) -> None:
+        """Count the tokens that it has computed for a second time since it last resumed."""
+        again = 0
+        if self._resumed_from is not None:
+            again = max(0, min(computed_tokens, self._most_computed) - self._resumed_from)
+        self._most_computed, self._resumed_from = max(self._most_computed, computed_tokens), None
+        self.recomputed_tokens += again
+        self.engine.totals.tokens["recomputed"] += again
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.phase.name in (QUEUE, PREEMPTED)
+
+    @property
+    def reason(self) -> str | None:
+        ending = self.answered or self.finished
+        return ending.reason if ending else None
+
+    @property
+    def error_type(self) -> str | None:
+        if self.answered and self.answered.error_type:
+            return self.answered.error_type
+        reason = self.reason
+        return "unfinished" if reason is None else "engine_error" if reason == "error" else None
+
+    @property
+    def was_refused(self) -> bool:
+        return self.queued is None and self.answered is not None and self.answered.is_refusal
+
+    @property
+    def was_given_up(self) -> bool:
+        return self.answered is not None and self.answered.reason == "abort"
+
+    @property
+    def is_session(self) -> bool:
+        """Its scheduler knows one chunk at a time, and takes its end for an abort."""
+        return self.queued is not None and self.queued.is_session
+
+    @property
+    def input_tokens(self) -> int | None:
+        if self.measured is not None:
+            return self.measured.prompt_tokens
+        if self.answered and self.answered.input_tokens is not None:
+            return self.answered.input_tokens
+        return None if self.is_session else self.prompt_tokens
+
+    @property
+    def output_tokens(self) -> int | None:
+        if self.answered and self.answered.output_tokens is not None:
+            return self.answered.output_tokens
+        return self.finished.output_tokens if self.finished and not self.is_session else None

@@ -1,0 +1,36 @@
+"""One forward step."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.state.compile_wait import CompileWait
+
+
+class Step(Struct, eq=False):
+    scheduled: events.StepScheduled
+    time: int
+    requests: tuple[str, ...]  # empty if they are not known
+    start: int | None = None
+    end: int = 0
+    is_complete: bool = False  # the scheduler has its output
+    error: Sequence[str] | None = None
+    returned: dict[int, int] = {}  # rank -> its time
+    buckets: Sequence[events.BucketUse] = ()
+    compiles: int = 0
+    compile_wait: CompileWait | None = None
+    incident: str | None = None  # stall or crash
+
+    @property
+    def number(self) -> int:
+        return self.scheduled.number
+
+    @property
+    def tokens(self) -> int:
+        return (self.scheduled.prefill_tokens or 0) + (self.scheduled.decode_tokens or 0)
+
+    @property
+    def is_plain(self) -> bool:
+        """A plain module's call, with no requests and no scheduler."""
+        return self.scheduled.prefill_tokens is None

@@ -1,0 +1,126 @@
+"""One engine's batch, and its steps from when they are scheduled until every rank has returned."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.state.step import Step
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+
+MOST_IN_FLIGHT = 64
+RANKS_WAIT_NS = 1_000_000_000
+UNFINISHED = ("unfinished", "the process ended first")
+
+
+class Steps:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.number = self.size = 0  # of the last that was scheduled
+        self.in_flight: dict[int, Step] = {}
+        self.last_progress = 0
+        self.failed: Step | None = None  # unless a later step has gone well
+        self.workers_are_heard = True  # of the last step that completed
+        self._batch: dict[str, None] = {}  # in the order of joining
+        self._requests: tuple[str, ...] | None = ()  # shared by steps while the batch stays the same
+        # Only one rank answers the scheduler, so a step can complete before the slowest has returned.
+        self._completed: dict[int, tuple[Step, int]] = {}
+
+    @property
+    def last_failure(self) -> str | None:
+        return self.failed.error[0] if self.failed and self.failed.error else None
+
+    def leave(self, id: str) -> None:
+        if id in self._batch:
+            del self._batch[id]
+            self._requests = None
+            if (request := self._engine.requests.get(id)) and request.first_step is not None:
+                request.last_step = self.number
+
+    def scheduled(self, event: events.StepScheduled, time: int) -> None:
+        for id in event.left:
+            self.leave(id)
+        if event.joined or self._requests is None:
+            self._batch.update(dict.fromkeys(sorted(event.joined)))
+            self._requests = tuple(self._batch)
+        self.number, self.size = event.number, event.size or 0
+        # After a gap the members are not known until the next snapshot.
+        step = self.in_flight[event.number] = Step(
+            event, time, self._requests if len(self._batch) == event.size else ()
+        )
+        if len(self.in_flight) > MOST_IN_FLIGHT:
+            self._end(self.in_flight.pop(next(iter(self.in_flight))), None)
+        if event.prefill_tokens is not None and event.decode_tokens is not None:
+            tokens = self._engine.totals.step_tokens
+            tokens["prefill"] += event.prefill_tokens
+            tokens["decode"] += event.decode_tokens
+        self._engine.observer.step_scheduled(self._engine, step)
+
+    def restore_batch(self, batch: Sequence[str]) -> None:
+        self._batch = dict.fromkeys(sorted(batch))
+        self._requests = tuple(self._batch)
+        if (last := self.in_flight.get(self.number)) and last.scheduled.size == len(batch):
+            last.requests = self._requests
+
+    def find(self, number: int) -> Step | None:
+        return self.in_flight.get(number) or self._completed.get(number, (None,))[0]
+
+    def executed(self, event: events.StepExecuted) -> None:
+        self._engine.totals.rank_nanoseconds[event.rank] += event.end - event.start
+        if step := self.find(event.number):
+            step.start = event.start if step.start is None else min(step.start, event.start)
+            step.end = max(step.end, event.end)
+            step.returned[event.rank] = event.end - event.start
+            step.buckets = step.buckets or event.buckets  # every rank pads alike
+            if event.error is not None or step.is_plain:
+                step.error, step.is_complete, self.last_progress = event.error, step.is_plain, event.end
+                self.failed = (self.failed or step) if event.error else None
+                self._completed.pop(event.number, None)
+                self._end(self.in_flight.pop(event.number, step), event.end)
+            elif len(step.returned) >= len(self._engine.ranks):
+                self.last_progress = max(self.last_progress, event.end)
+                if completed := self._completed.pop(event.number, None):
+                    self._end(*completed)
+        elif self.failed and self.failed.number == event.number:
+            self.failed.returned[event.rank] = event.end - event.start
+
+    def completed(self, number: int, time: int) -> Step | None:
+        self.last_progress = time
+        if step := self.in_flight.pop(number, None):
+            step.is_complete, self.workers_are_heard = True, bool(step.returned)
+            if self.failed and self.failed.number < number:  # workers run ahead of the scheduler
+                self.failed = None
+            if 0 < len(step.returned) < len(self._engine.ranks):
+                self._completed[number] = step, time
+            else:
+                self._end(step, time)
+        return step
+
+    def stop_waiting_for_ranks(self, time: float = math.inf) -> None:
+        for number in [number for number, (_, since) in self._completed.items() if time - since > RANKS_WAIT_NS]:
+            self._end(*self._completed.pop(number))
+
+    def crashed(self, fatal: Step | None, error: Sequence[str], time: int) -> None:
+        """End the fatal step, and any after it, as errors."""
+        for number, step in list(self.in_flight.items()):
+            if fatal is not None and number >= fatal.number:
+                step.error, step.end = error, time
+            step.incident = "crash"
+            self._end(self.in_flight.pop(number), time)
+
+    def close(self, time: int) -> None:
+        self.stop_waiting_for_ranks()
+        for number, step in list(self.in_flight.items()):
+            if step.start is None and step.compiles:
+                step.error = UNFINISHED
+            self._end(self.in_flight.pop(number), time if step.error else None)
+
+    def _end(self, step: Step, completion: int | None) -> None:
+        if step.start is not None:
+            self._engine.observer.step_ended(self._engine, step, step.start, step.end)
+        elif completion is not None:  # no worker on this host: the scheduler's wait stands in
+            self._engine.observer.step_ended(self._engine, step, step.time, completion)

@@ -1,0 +1,18 @@
+"""One engine's counters."""
+
+from collections import defaultdict
+
+
+class Totals:
+    """A key that is absent is not known, which is not the same as zero."""
+
+    def __init__(self) -> None:
+        self.tokens: defaultdict[str, int] = defaultdict(int)  # by type
+        self.step_tokens: defaultdict[str, int] = defaultdict(int)  # by phase
+        self.preemptions: defaultdict[str, int] = defaultdict(int)  # by mode
+        self.blocks_moved: defaultdict[str, int] = defaultdict(int)  # by direction
+        self.rank_nanoseconds: defaultdict[int, int] = defaultdict(int)
+
+    def restart(self) -> None:
+        for counts in vars(self).values():
+            counts.update(dict.fromkeys(counts, 0))

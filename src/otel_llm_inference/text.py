@@ -1,0 +1,23 @@
+"""Text for spans and messages. Outsiders' is made safe to export."""
+
+import hashlib
+from collections.abc import Sequence
+
+NAME_CHARACTERS = 200
+
+
+def encodable(text: str) -> str:
+    """One lone surrogate would make the exporter drop a whole batch."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def name(text: str) -> str:
+    """An id or a model's name, cut to a bounded length in a way that keeps different ones apart."""
+    text = encodable(text)
+    if len(text) <= NAME_CHARACTERS:
+        return text
+    return f"{text[: NAME_CHARACTERS - 17]}~{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+
+def waiting_for(ranks: Sequence[int]) -> str:
+    return f"waiting for rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -1,0 +1,84 @@
+"""A stand-in engine: scripted events through the real reporter, for what needs a GPU, V0 or a fault.
+
+Arguments: its model's name, the id of the request that holds 7 blocks, and how many ordinary requests follow.
+"""
+
+import os
+import sys
+import time
+
+from otel_llm_inference import ids
+from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.launch import record
+from otel_llm_inference.journal import events
+from otel_llm_inference.schema import attr, span
+
+ENGINE = ids.new_trace().trace_id.to_bytes(16).hex()
+MODEL, HOLDER, ORDINARY = sys.argv[1], sys.argv[2], int(sys.argv[3])
+now = time.monotonic_ns
+
+
+def compile_graph(parent, stage, step, outcome):
+    own = ids.child_of(parent)
+    record(events.CompileBegan(*own, parent.span_id, now(), "dynamo", stage, ENGINE, 0, step, {attr.FUNCTION: "f"}))
+    record(events.CompileEnded(own.span_id, True, {attr.COMPILE_OUTCOME: outcome}, None))
+
+
+def start_up():
+    root = ids.new_trace()
+    launch.describe(events.EngineSeen(ENGINE, ENGINE, "scripted", "1", MODEL))
+    record(events.HookChanged("scripted.capture", "missing"))
+    record(events.StartupBegan(*root, now()))
+    phase = ids.child_of(root)
+    record(events.TaskBegan(*phase, root.span_id, span.WARMUP_PHASE, now(), ENGINE, 0))
+    compile_graph(phase, "warmup", None, "compiled")
+    for shape in "batch=4", "batch=8":
+        record(events.BucketWarmed(ENGINE, 0, "decode", shape, 10**9))
+    record(events.TaskEnded(phase.span_id, now(), {attr.PHASE: "decode"}, None))
+    record(events.StartupEnded(root.trace_id, ENGINE, None))
+
+
+def step(number, joined, left, size, bucket, compiles=False):
+    start = now()
+    record(events.StepScheduled(ENGINE, number, size, joined, left, 10 * len(joined), size - len(joined)))
+    if compiles:
+        compile_graph(ids.of_step(ENGINE, number), "serving", number, "limit")
+    record(events.StepExecuted(ENGINE, number, 0, start, now(), None, [("decode", bucket, 4, 1)]))
+    record(events.StepCompleted(ENGINE, number, size))
+
+
+def admit(requests, number):
+    for request in requests:
+        record(events.RequestQueued(ENGINE, request, "text_completion", 10, 2))
+        record(events.RequestAdmitted(ENGINE, request, number, 0))
+
+
+def finish(request, reason="length"):
+    record(events.BlocksChanged(ENGINE, counts={request: (0, 0, 0)}))
+    record(events.RequestFinished(ENGINE, request, reason, 2, 11))
+
+
+def serve():
+    record(events.QueuesChanged(ENGINE, 2, 0, 1))
+    admit(["delayed"], 1)
+    step(1, ["delayed"], [], 1, "batch=1", compiles=True)
+    finish("delayed")
+    batch = [HOLDER, "swapped", "failed"]
+    admit(batch, 2)
+    step(2, batch, ["delayed"], 3, "batch=4")
+    record(events.RequestPreempted(ENGINE, "swapped", 3, "swap", 11, 2, HOLDER, 7))
+    record(events.BlocksChanged(ENGINE, counts={HOLDER: (7, 0, 0), "failed": (3, 0, 0), "swapped": (0, 0, 2)}))
+    record(events.PoolChanged(ENGINE, "device", 10, 0, 54, 0))
+    record(events.PoolChanged(ENGINE, "host", 2, 0, 6, 0))
+    step(3, [], ["swapped"], 2, None)
+    while not os.path.exists("go-on"):
+        time.sleep(0.05)
+    finish(HOLDER), finish("swapped"), finish("failed", "error")
+    ordinary = [f"ordinary-{at}" for at in range(ORDINARY)]
+    admit(ordinary, 4)
+    for request in ordinary:
+        finish(request)
+
+
+start_up()
+serve()
