@@ -1,7 +1,6 @@
 """Text for spans and messages. Outsiders' is made safe to export."""
 
 import hashlib
-from collections.abc import Sequence
 
 NAME_CHARACTERS = 200
 
@@ -17,7 +16,3 @@ def name(text: str) -> str:
     if len(text) <= NAME_CHARACTERS:
         return text
     return f"{text[: NAME_CHARACTERS - 17]}~{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
-
-
-def waiting_for(ranks: Sequence[int]) -> str:
-    return f"waiting for rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

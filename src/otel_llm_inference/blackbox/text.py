@@ -9,7 +9,6 @@ from otel_llm_inference.blackbox.history import History, PastStep
 from otel_llm_inference.blackbox.record import Record
 from otel_llm_inference.log import printable
 from otel_llm_inference.state.step import Step
-from otel_llm_inference.text import waiting_for
 
 
 def render(record: Record, steps: int) -> str:
@@ -59,7 +58,7 @@ def _outcome(step: Step, missing: list[int]) -> str:
     if step.is_complete:
         return f"took {max(step.returned.values()) / 1e6:.1f} ms" if step.returned else "completed"
     if missing:
-        return f"DID NOT END; {waiting_for(missing)}"
+        return f"DID NOT END; ranks that had not returned: {', '.join(map(str, missing))}"
     return "DID NOT END; its ranks had returned, but the scheduler had no output" if step.returned else "DID NOT END"
 
 

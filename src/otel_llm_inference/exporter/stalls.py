@@ -103,7 +103,7 @@ class Stalls:
         known, missing = descriptions.of_incident(self._engine, step), self._engine.ranks_in(step)
         what = f"step {step.number} with {descriptions.batch_in_words(step)} has not ended"
         what += f" since a rank raised {step.error[0]}" if step.error else ""
-        return known, f"{what} ({text.waiting_for(missing)})" if missing else what
+        return known, f"{what} (ranks not returned: {', '.join(map(str, missing))})" if missing else what
 
     def _describe_queue(self) -> tuple[dict[str, AttributeValue], str]:
         engine, layout = self._engine, self._engine.descriptions.get("layout", {})

@@ -48,8 +48,24 @@ def test_a_version_1_record_opens_whole():
     assert [len(each) for each in recorded] == json.loads((SAMPLE / "events.json").read_text())
     text = show(SAMPLE).output
     assert "was killed, aborted or hit a segmentation fault in step 40, with a batch of 2" in text
-    assert "DID NOT END; waiting for rank 0" in text
+    assert "DID NOT END; ranks that had not returned: 0" in text
     assert "blocks=65536, block_size=32" in text
+
+
+def test_a_record_with_version_2_journals_opens_whole():
+    """Real vLLM's core was killed. Four prompts of 75 tokens shared two blocks, and two requests had ended."""
+    sample = SAMPLE.with_name("blackbox-journal-v2")
+    stored = record.load(sample)
+    recorded = [event for journal in stored.journals for each in journal.records for event in each.events]
+    assert not stored.problems
+    assert not any(isinstance(event, Unreadable) for event in recorded)
+    text = show(sample, "--steps", "100").output
+    assert re.findall(r"^Step (\d+)", text, re.MULTILINE) == [str(number) for number in range(1, 41)]
+    assert "6 active" in text
+    assert re.findall(r"^ +(\d+) +\d+ +(\d+) +(\d)-", text.rpartition("\nStep ")[2], re.MULTILINE) == [
+        ("75", "4", "2"),
+        ("75", "4", "3"),
+    ]
 
 
 def test_the_fatal_step_is_shown_though_a_later_one_was_scheduled():
