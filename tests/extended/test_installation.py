@@ -121,7 +121,9 @@ def test_the_documented_conflict_with_a_vllm_that_caps_opentelemetry(wheel, tmp_
 def test_the_core_passes(python, resolution, protobuf, wheel, tmp_path):
     environment = Environment(tmp_path / "environment", python)
     environment.install("--resolution", resolution, "--requirements", PROJECT, protobuf)
-    environment.install(wheel, "hypothesis", "playwright", "pytest", "pyyaml")
+    [sdist] = wheel.parent.glob("*.tar.gz")  # a wheel has the extension for one Python
+    environment.install(sdist, "hypothesis", "playwright", "pytest", "pyyaml")
+    call(environment.python, "-c", "import otel_llm_inference.native._speedups", folder="/")
     if resolution != "highest":
         floors = dict(each.split(">=") for each in tomllib.loads(PROJECT.read_text())["project"]["dependencies"])
         versions = environment.versions()
