@@ -8,7 +8,7 @@ from otel_llm_inference.capture.request_log import RequestLog
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, Event
 
-FILL_NS = 1_000_000_000  # how full blocks are moves with every token, so it is measured on a clock
+FILL_NS = 2_000_000_000  # how full blocks are moves with every token, so it is measured on a clock
 
 
 class SchedulerRecorder:
