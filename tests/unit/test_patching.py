@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pickle
 import sys
+import weakref
 
 import pytest
 import wrapt
@@ -91,6 +92,12 @@ def test_the_engines_exception_passes_unchanged(load, hook, error):
     with pytest.raises(type(error)) as caught:
         load().Engine().step(1, fail=error)
     assert caught.value is error
+
+
+def test_a_hooked_method_can_be_weakly_referenced(load, hook):
+    hook(lambda call: None)
+    method = vars(load().Engine)["step"]
+    assert weakref.ref(method)() is method
 
 
 def test_a_failing_hook_warns_once_and_stops_alone(load, hook, caplog):

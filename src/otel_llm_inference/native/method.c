@@ -7,7 +7,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     Reader fast_before, fast_after;  /* if they are the extension's */
-    PyObject *guard, *only, *before, *after, *original, *twin;
+    PyObject *guard, *only, *before, *after, *original, *twin, *weak_references;
 } Method;
 
 static Py_ssize_t state_offset, stopped_offset, failures_offset;
@@ -94,6 +94,7 @@ static int Method_traverse(Method *self, visitproc visit, void *arg) {
 
 static void Method_dealloc(Method *self) {
     PyObject_GC_UnTrack(self);
+    if (self->weak_references != NULL) PyObject_ClearWeakRefs((PyObject *)self);
     PyObject *parts[] = {self->guard, self->only, self->before, self->after, self->original, self->twin};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(parts); at++) Py_XDECREF(parts[at]);
     Py_TYPE(self)->tp_free(self);
@@ -135,6 +136,7 @@ PyTypeObject MethodType = {
     .tp_basicsize = sizeof(Method),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_vectorcall_offset = offsetof(Method, call),
+    .tp_weaklistoffset = offsetof(Method, weak_references),
     .tp_call = PyVectorcall_Call,
     .tp_new = Method_new,
     .tp_dealloc = (destructor)Method_dealloc,

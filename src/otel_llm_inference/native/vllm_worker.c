@@ -29,13 +29,23 @@ static int set_integer(PyObject **slot, long long value) {
 
 static void set_flag(PyObject **slot, PyObject *value) { Py_SETREF(*slot, Py_NewRef(value)); }
 
-/* Leaves an open step to Python. */
-static int give_back(void) {
-    OWNED steps = last.steps;
-    last.steps = NULL;
-    if (steps == NULL || GET(steps, is_open) == Py_False || PyLong_AsLongLong(GET(steps, step)) != last.number) return 0;
+static int is_last_step_open(void) {
+    return last.steps != NULL && GET(last.steps, is_open) == Py_True
+        && PyLong_AsLongLong(GET(last.steps, step)) == last.number;
+}
+
+/* Before Python reads an open step. */
+static int share(void) {
+    PyObject *steps = last.steps;
+    if (!is_last_step_open()) return 0;
     if (set_integer(&GET(steps, started), last.started) < 0 || set_integer(&GET(steps, ended), last.ended) < 0) return -1;
     return set_integer(&GET(steps, tokens), last.tokens);
+}
+
+static int give_back(void) {
+    int result = share();
+    Py_CLEAR(last.steps);
+    return result;
 }
 
 static int take_over(PyObject *steps) {
@@ -55,7 +65,7 @@ static PyObject *begin_step(PyObject *module, PyObject *const *args, Py_ssize_t 
     OWNED total = steps == NULL ? NULL : PyObject_GetAttr(args[1], tokens_name);
     long long tokens = total == NULL ? 0 : PyLong_AsLongLong(total);
     if (tokens <= 0) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    if (last.inside != NULL) return CALL(twins.begin_step, args[0], args[1]);
+    if (last.inside != NULL) return share() < 0 ? NULL : CALL(twins.begin_step, args[0], args[1]);
     int is_ordinary = GET(steps, is_open) == Py_False && GET(steps, is_warming) == Py_False;
     int is_ours = !is_ordinary ? give_back() : last.steps == steps ? 1 : take_over(steps);
     if (is_ours <= 0) return is_ours < 0 ? NULL : CALL(twins.begin_step, args[0], args[1]);
@@ -81,7 +91,7 @@ static int write_step(void) {
 static PyObject *leave(int ends_step, PyObject *error) {
     last.ended = monotonic_ns(), last.inside = NULL;
     if (error == Py_None && !ends_step) Py_RETURN_NONE;
-    if (error == Py_None && write_step()) {
+    if (error == Py_None && is_last_step_open() && write_step()) {
         set_flag(&GET(last.steps, is_open), Py_False);
         Py_RETURN_NONE;
     }
@@ -101,8 +111,9 @@ static PyObject *resume_step(PyObject *module, PyObject *const *args, Py_ssize_t
     if (!has_arguments(count, 2)) return NULL;
     OWNED steps = find_by_id(workers, args[0]);
     if (steps == NULL || GET(steps, is_open) == Py_False) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    if (steps != last.steps || last.inside != NULL || PyLong_AsLongLong(GET(steps, step)) != last.number)
-        return CALL(twins.resume_step, args[0], args[1]);
+    if (steps == last.steps && last.inside == PyThreadState_Get()) Py_RETURN_NONE;  /* called by `execute_model` */
+    if (steps != last.steps || last.inside != NULL || !is_last_step_open())
+        return share() < 0 ? NULL : CALL(twins.resume_step, args[0], args[1]);
     last.inside = PyThreadState_Get();
     Py_RETURN_TRUE;
 }

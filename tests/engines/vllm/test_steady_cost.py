@@ -68,7 +68,7 @@ def test_our_python_does_not_grow_with_the_batch(connector, windows, steps_in_fl
 def test_a_steady_step_of_the_whole_engine_enters_few_of_our_functions(monkeypatch):
     """None with the extension. The fallback's ceiling includes the journal's and the worker's functions."""
     entered, settings = set(), Settings()
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setattr("vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING", False)
 
     def profile(frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(PRODUCT):

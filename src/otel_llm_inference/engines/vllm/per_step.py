@@ -109,7 +109,9 @@ def executed(entered: _Entered, wrapper: Any, output: Any, result: Any, error: B
 
 def resume_step(worker: Any, grammar: Any) -> _Entered | None:
     steps = workers.get(id(worker))
-    return (steps, steps.enter()) if steps is not None and steps.is_open else None
+    if steps is None or not steps.is_open or place.current.get() is steps:  # called by `execute_model`
+        return None
+    return steps, steps.enter()
 
 
 def sampled(entered: _Entered, worker: Any, grammar: Any, result: Any, error: BaseException | None) -> None:
