@@ -146,7 +146,9 @@ class SchedulerRecorder:
             self.live = len(live)
             self.batch.intersection_update(live)
         snapshot = events.Snapshot(self.engine, list(self.batch), started, blocks, list(live) if has_missed else None)
-        self.flush()
-        launch.record_snapshot(snapshot, *self.gauges.values())
+        recorded, self.unwritten = [*self.unwritten, snapshot, *self.gauges.values()], []
+        launch.record_snapshot(*recorded)
+        if self.log is not None:
+            self.log.read(recorded)
         self.epoch = launch.epoch()  # only now, or a large snapshot would itself make the next one due
         return has_missed

@@ -1,5 +1,6 @@
 """Our work in a decode step grows neither with the batch, unless blocks change, nor with the context."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -34,11 +35,13 @@ def traced_events(work):
         return trace if is_ours else None
 
     before = sys.gettrace()
+    gc.disable()  # its callbacks and finalisers would pass for our calls
     sys.settrace(trace)
     try:
         work()
     finally:
         sys.settrace(before)
+        gc.enable()
     return events
 
 
