@@ -37,10 +37,10 @@ class SchedulerRecorder:
         self.epoch, self._gaps = launch.epoch(), launch.gaps()
         self.log = RequestLog(engine) if launch.settings.log_requests else None
 
-    def flush(self) -> None:
+    def flush(self, record: Callable[..., None] = launch.record) -> None:
         if recorded := self.unwritten:
             self.unwritten = []
-            launch.record(*recorded)
+            record(*recorded)
             if self.log is not None:
                 self.log.read(recorded)
 
@@ -146,9 +146,7 @@ class SchedulerRecorder:
             self.live = len(live)
             self.batch.intersection_update(live)
         snapshot = events.Snapshot(self.engine, list(self.batch), started, blocks, list(live) if has_missed else None)
-        recorded, self.unwritten = [*self.unwritten, snapshot, *self.gauges.values()], []
-        launch.record_snapshot(*recorded)
-        if self.log is not None:
-            self.log.read(recorded)
+        self.unwritten += [snapshot, *self.gauges.values()]
+        self.flush(launch.record_snapshot)
         self.epoch = launch.epoch()  # only now, or a large snapshot would itself make the next one due
         return has_missed
