@@ -20,6 +20,11 @@ def remember_ours() -> None:
     os.environ.setdefault(_REMEMBERED, os.environ.get(_ENDPOINT, ""))
 
 
+def is_the_engines(variable: str) -> bool:
+    """Whether an engine has put its own endpoint there."""
+    return variable == _ENDPOINT and os.environ.get(_REMEMBERED) not in (None, os.environ.get(_ENDPOINT))
+
+
 @contextmanager
 def ours_in_force() -> Iterator[None]:
     """For exporters that are made in this block, the variable is as the user set it."""

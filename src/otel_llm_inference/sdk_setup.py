@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from otel_llm_inference import standard_variables
 from otel_llm_inference.log import logger
+from otel_llm_inference.redaction import redacted
 
 EXIT_SECONDS = 3.0  # for one wait
 _exit_seconds_left = 4.0  # for all of a process's waits together
@@ -50,11 +52,33 @@ class _OnceAMinute(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if time.monotonic() >= self._next:
             self._next = time.monotonic() + 60
-            logger.warning("Telemetry is not getting through; is the collector up? %s", record.getMessage()[:400])
+            cause = redacted(record.getMessage())[:400]
+            logger.warning("Telemetry is not getting through; is the collector up? %s", cause)
+
+
+class _EachOnce(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = str(record.msg) not in self._said
+        self._said.add(str(record.msg))
+        return is_new
+
+
+_each_once = _EachOnce()
+
+
+def quieten_limits() -> None:
+    """The SDK logs a line for every attribute that a limit cuts."""
+    logging.getLogger("opentelemetry.attributes").addFilter(_each_once)
 
 
 def quieten_exporters() -> None:
-    """With the collector down, the exporters would fill the engine's log with a line for every retry."""
+    """Call this before an SDK is set up, or a bad variable or a dead collector would fill the engine's log."""
+    standard_variables.mend()
+    quieten_limits()
     exporters = logging.getLogger("opentelemetry.exporter")
     if not exporters.handlers:
         exporters.addHandler(_OnceAMinute())

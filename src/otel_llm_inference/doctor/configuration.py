@@ -5,18 +5,16 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from difflib import get_close_matches
 
-from otel_llm_inference import native, sdk_setup, settings
+from opentelemetry import environment_variables as api_variables
+from opentelemetry.sdk import environment_variables as sdk_variables
+
+from otel_llm_inference import native, sdk_setup, settings, standard_variables
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.doctor.check import Check
-
-_SECRET = re.compile(r"HEADERS|KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
-_IN_URL = re.compile(r"(?<=//)[^/\s]*(?=@)|(?<=\?)[^\s)]+")
-
-
-def redacted(text: str) -> str:
-    """This output is pasted into bug reports: a URL's user, password and query are left out."""
-    return _IN_URL.sub("***", text)
+from otel_llm_inference.log import logger
+from otel_llm_inference.redaction import HIDDEN, holds_secret, redacted, redacted_url
 
 
 @contextmanager
@@ -38,8 +36,11 @@ def overheard(source: logging.Logger) -> Iterator[list[str]]:
 
 def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str, str]) -> Iterator[Check]:
     """`given` is the environment before any distro added its defaults."""
-    for complaint in complaints:
+    with overheard(logger) as of_distros_defaults:
+        standard_variables.mend()
+    for complaint in complaints + of_distros_defaults:
         yield Check("problem", complaint, "Correct the variable, or unset it.")
+    yield from _misspelt(given)
     yield _journal_folder(chosen)
     if native.extension is None:
         text = "The C extension is not in use. The signals are the same, but each step costs the engine more."
@@ -54,9 +55,22 @@ def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str,
     ours = {name: getattr(chosen, setting.name) for name, setting in settings.VARIABLES.items()}
     standard = {name: value for name, value in sorted(os.environ.items()) if name.startswith("OTEL_")}
     for name, value in (sdk_setup.DEFAULTS | standard | ours).items():
-        shown = str(value).lower() if isinstance(value, bool) else redacted(str(value))
-        shown = "***" if _SECRET.search(name) and name not in ours else shown
+        shown = str(value).lower() if isinstance(value, bool) else str(value) if name in ours else _shown(name, value)
         yield Check("detail", f"{name}={shown}" + ("" if name in given and name in standard else " (default)"))
+
+
+def _shown(variable: str, value: str) -> str:
+    if holds_secret(variable) or "-----BEGIN" in value:
+        return HIDDEN
+    return redacted_url(value) if "ENDPOINT" in variable else redacted(value)
+
+
+def _misspelt(given: Mapping[str, str]) -> Iterator[Check]:
+    """Only a note: the variable may be another package's."""
+    known = {*standard_variables.NAMES, *vars(api_variables), *vars(sdk_variables)}
+    for name in sorted(name for name in given if name.startswith("OTEL_") and name not in known):
+        for meant in get_close_matches(name, standard_variables.NAMES, 1, 0.93):
+            yield Check("note", f"{name} is not a standard variable, and the SDK ignores it.", f"Did you mean {meant}?")
 
 
 def _journal_folder(chosen: settings.Settings) -> Check:

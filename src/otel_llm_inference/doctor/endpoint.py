@@ -5,8 +5,6 @@ The HTTP exporter takes any status under 400 for success, so a login page or a w
 
 import logging
 import os
-from collections.abc import Iterator
-from importlib.metadata import entry_points
 from typing import Any
 
 import requests
@@ -18,7 +16,8 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 
 from otel_llm_inference import sdk_setup
 from otel_llm_inference.doctor.check import Check
-from otel_llm_inference.doctor.configuration import overheard, redacted
+from otel_llm_inference.doctor.configuration import overheard
+from otel_llm_inference.redaction import redacted, redacted_url
 
 NAME = "otel-llm-inference doctor"
 SECONDS = 5.0
@@ -31,16 +30,8 @@ _NO_COLLECTOR = (
 )
 
 
-def checks() -> Iterator[Check]:
-    yield from _exporters()
-    if "otlp" not in sdk_setup.exporter_names("traces") or sdk_setup.is_disabled():
-        yield Check("note", "Traces are not sent by OTLP, so no test span was sent.")
-        return
-    endpoint, protocol = _for_traces(_ENDPOINT), _for_traces(_PROTOCOL) or sdk_setup.DEFAULTS[_PROTOCOL]
-    if protocol not in ("http/protobuf", "grpc"):
-        yield Check("problem", f"The OTLP protocol {protocol!r} is not supported.", f"Set {_PROTOCOL}=http/protobuf.")
-    else:
-        yield _try(endpoint, protocol)
+def check() -> Check:
+    return _try(_for_traces(_ENDPOINT), _for_traces(_PROTOCOL) or sdk_setup.DEFAULTS[_PROTOCOL])
 
 
 def _for_traces(variable: str) -> str:
@@ -48,25 +39,10 @@ def _for_traces(variable: str) -> str:
     return own or os.environ.get(variable, "").strip()
 
 
-def _exporters() -> Iterator[Check]:
-    silent = []
-    for signal in "traces", "metrics":
-        variable = f"OTEL_{signal.upper()}_EXPORTER"
-        installed = entry_points(group=f"opentelemetry_{signal}_exporter").names | {"otlp"}
-        names = sdk_setup.exporter_names(signal)
-        silent += [] if names else [variable]
-        for name in (name for name in names if name not in installed):
-            fix = f"Install it, or use one of: {', '.join(sorted(installed))}."
-            yield Check("problem", f"{variable} names {name!r}, which is not installed.", fix)
-    if silent:
-        text, fix = f"{' and '.join(silent)}: none, so that is not sent.", "Unset it, or set it to otlp."
-        yield Check("problem" if len(silent) == 2 else "note", text, fix)
-
-
 def _try(endpoint: str, protocol: str) -> Check:
     """The exporter finds the endpoint itself, as it does in the engine. `endpoint` is only for the words."""
     default = f"http://localhost:{4317 if protocol == 'grpc' else 4318} ({protocol}, the default)"
-    span, where = _test_span(), f"{redacted(endpoint)} ({protocol})" if endpoint else default
+    span, where = _test_span(), f"{redacted_url(endpoint)} ({protocol})" if endpoint else default
     with overheard(logging.getLogger("opentelemetry")) as logged:
         try:
             failure = _send_by_grpc(span, logged) if protocol == "grpc" else _send_by_http(span, logged)
@@ -144,7 +120,7 @@ def _judge_error(error: Exception) -> tuple[str, str]:
     cause: BaseException = error
     while inner := cause.__cause__ or cause.__context__:
         cause = inner
-    words = getattr(cause, "strerror", None) or repr(cause)[:200]
+    words = getattr(cause, "strerror", None) or redacted(repr(cause))[:200]
     if isinstance(error, requests.exceptions.SSLError):
         return words, "Use http:// if it has no TLS; for a private CA, set OTEL_EXPORTER_OTLP_CERTIFICATE."
     if isinstance(error, requests.exceptions.ProxyError):
@@ -164,7 +140,7 @@ def _send_by_grpc(span: ReadableSpan, logged: list[str]) -> tuple[str, str] | No
     if result is SpanExportResult.SUCCESS:
         return None
     fix = f"{_START}; without TLS it starts with http://. {_PORTS}"
-    return logged[-1].rstrip(".")[:300] if logged else "it failed", fix
+    return redacted(logged[-1]).rstrip(".")[:300] if logged else "it failed", fix
 
 
 def _seconds() -> float | None:

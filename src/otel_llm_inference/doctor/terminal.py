@@ -4,8 +4,8 @@ import os
 import platform
 import sys
 
-from otel_llm_inference import settings
-from otel_llm_inference.doctor import configuration, endpoint, engines, launcher
+from otel_llm_inference import settings, standard_variables
+from otel_llm_inference.doctor import configuration, engines, exporters, launcher
 from otel_llm_inference.log import logger
 from otel_llm_inference.report.terminal import open_console, plain, show_row
 from otel_llm_inference.report.wording import counted
@@ -14,19 +14,23 @@ from otel_llm_inference.version import __version__
 _LABELS = {"ok": ("  ok", "green"), "note": ("  note", "yellow"), "problem": ("  PROBLEM", "bold red")}
 
 
-def examine(every_hook: bool) -> int:
+def examine(every_hook: bool, offline: bool) -> int:
     """Return the number of problems."""
     console, problems = open_console(), 0
     title = f"otel-llm-inference {__version__}, Python {platform.python_version()} at {sys.executable}"
     console.print(plain(title), soft_wrap=True)
+    os.environ.pop(standard_variables.REPORTED, None)
+    given = dict(os.environ)
     with configuration.overheard(logger) as complaints:
         chosen = settings.read()
+        standard_variables.mend()
+    still_given = {name: value for name, value in given.items() if name in os.environ}
     # These are generators, which run in this order: the launcher's distro sets defaults for the two after it.
     sections = {
         "Engines": engines.checks(chosen, every_hook),
         "Launcher": launcher.checks(),
-        "Settings": configuration.checks(chosen, complaints, dict(os.environ)),
-        "Endpoint": endpoint.checks(),
+        "Settings": configuration.checks(chosen, complaints, still_given),
+        "Endpoint": exporters.checks(given, offline),
     }
     for heading, checks in sections.items():
         console.print(f"\n{heading}", style="bold")

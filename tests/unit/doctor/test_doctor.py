@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -27,6 +28,12 @@ ONE_ENGINE = {
     "triton/__init__.py": "raise SystemExit(9)",
     "triton-3.1.dist-info/METADATA": "Name: triton\nVersion: 3.1",
 }
+WATCHING_SOCKETS = """
+import sys
+sys.addaudithook(lambda event, _: event.startswith("socket.") and print(event, file=sys.stderr))
+from otel_llm_inference.cli import main
+main()
+"""
 
 
 def install(folder, files):
@@ -173,12 +180,46 @@ def test_secrets_are_not_printed(doctor):
         ("OTEL_LLM_INFERENCE_JOURNAL_DIR", __file__ + "/under-a-file", "cannot be written"),
         ("OTEL_METRICS_EXPORTER", "absent", "names 'absent'"),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "is not supported"),
+        ("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "9999", "is above OTEL_BSP_MAX_QUEUE_SIZE"),
+        ("OTEL_EXPORTER_OTLP_METRICS_HEADERS", "Authorization: Bearer hunter2", "not a valid NAME=VALUE"),
+        ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "me:hunter2@127.0.0.1:1", "is not a URL"),
+        ("OTEL_EXPORTER_OTLP_METRICS_CERTIFICATE", __file__, "holds no PEM certificate"),
     ],
 )
 def test_a_setting_that_loses_data(doctor, variable, value, message):
     code, text = doctor(**{variable: value})
     assert code == 1
     assert message in text
+    assert "hunter2" not in text
+
+
+def test_a_misspelt_standard_variable_is_named_without_its_value(doctor):
+    code, text = doctor("--offline", OTEL_EXPORTER_OTLP_HEADER="key=hunter2")
+    assert (code, "hunter2" in text) == (0, False)
+    assert "Did you mean OTEL_EXPORTER_OTLP_HEADERS?" in text
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_offline_nothing_arrives(doctor, protocol):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        code, text = doctor("--offline", OTEL_EXPORTER_OTLP_PROTOCOL=protocol, **{ENDPOINT: endpoint})
+        assert not select.select([listener], [], [], 0)[0]
+    assert code == 0, text
+    for part in "triton 3.1:", "distro: llm_inference", "journals go to", "no test span was sent":
+        assert part in text
+
+
+def test_offline_opens_no_socket_and_finds_what_would_stop_the_launcher(tmp_path, own_endpoint):
+    install(tmp_path, ONE_ENGINE)
+    variables = {ENDPOINT: own_endpoint, "OTEL_PROPAGATORS": "absent", "TMPDIR": tmp_path, "PYTHONPATH": tmp_path}
+    variables["OTEL_RESOURCE_ATTRIBUTES"] = "hunter2"
+    command = [sys.executable, "-c", WATCHING_SOCKETS, "doctor", "--offline"]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "OTEL_PROPAGATORS names 'absent'" in done.stdout
+    assert done.stdout.endswith("2 problems.\n")
+    assert "hunter2" not in done.stdout
 
 
 def test_another_distro_wins_and_its_defaults_are_shown(doctor, tmp_path):
