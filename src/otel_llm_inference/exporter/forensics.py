@@ -43,13 +43,9 @@ class Forensics:
         while (silent := [each for each in asked.values() if not _has_answered(each)]) and time.monotonic() < deadline:
             time.sleep(0.02)
         for reader in silent:
-            if (
-                reader.header[layout.TAKES_SIGNAL_WORD]
-                and not reader.writer_gone()
-                and stacks.catches_signal(reader.pid)
-            ):
-                with suppress(OSError):
-                    os.kill(reader.pid, stacks.SIGNAL)
+            thread = reader.header[layout.SIGNAL_THREAD_WORD]
+            if thread and not reader.writer_gone() and stacks.catches_signal(reader.pid):
+                stacks.signal_thread(reader.pid, thread)
         if silent:
             time.sleep(0.3)
         note = {pid: ", whose GIL was not released" if reader in silent else "" for pid, reader in asked.items()}

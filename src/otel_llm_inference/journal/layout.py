@@ -13,11 +13,12 @@ from collections.abc import Sequence
 MAGIC = int.from_bytes(b"LLMJRNL\0", "little")
 VERSION = 2
 SUFFIX = ".journal"
+ABSENT_SUFFIX = ".absent"  # of the empty file that a process leaves if it cannot have a journal
 
 # The header is an array of 64-bit words, each of which is written in one store.
 MAGIC_WORD, VERSION_WORD, PID_WORD, CLOSED_WORD, GAPS_WORD, LASTING_HEAD_WORD, RING_HEAD_WORD = range(7)
 RING_BYTES_WORD, EPOCH_WORD, READ_SEQUENCE_WORD = range(7, 10)
-STACKS_ASKED_WORD, STACKS_GIVEN_WORD, TAKES_SIGNAL_WORD, LARGEST_SNAPSHOT_WORD = range(10, 14)
+STACKS_ASKED_WORD, STACKS_GIVEN_WORD, SIGNAL_THREAD_WORD, LARGEST_SNAPSHOT_WORD = range(10, 14)
 HEADER_WORDS = 14
 HEADER_BYTES = 4096
 LASTING_BYTES = 124 * 1024

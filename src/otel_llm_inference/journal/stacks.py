@@ -1,13 +1,15 @@
 """How the reporter gets a stuck process's stacks, through a file beside its journal.
 
 A thread of that process answers if it can get the GIL. Only if it cannot is a signal used: faulthandler
-needs no GIL, but is safe only while no Python thread runs.
+needs no GIL, but is safe only while no Python thread runs. The signal goes to that thread of ours alone, since it
+would end a system call of any other with EINTR.
 """
 
 import faulthandler
 import os
 import re
 import signal
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,12 +28,26 @@ def catches_signal(pid: int) -> bool:
     return False
 
 
+def signal_thread(pid: int, thread: int) -> None:
+    import ctypes
+
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):  # glibc has it from 2.30
+        tgkill(pid, thread, SIGNAL)
+
+
 class StackWriter:
     def __init__(self, journal: Path) -> None:
         self._fd = os.open(path_beside(journal), os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         self.takes_signal = bool(SIGNAL) and not catches_signal(os.getpid())
         if self.takes_signal:
             faulthandler.register(SIGNAL, self._fd)
+
+    def take_signal_here(self) -> int:
+        """Return this thread's id, or 0 if the signal is not ours."""
+        if not self.takes_signal:
+            return 0
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGNAL])
+        return threading.get_native_id()
 
     def write(self) -> None:
         faulthandler.dump_traceback(self._fd)

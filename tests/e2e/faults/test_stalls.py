@@ -39,6 +39,13 @@ def test_a_step_that_hangs_is_reported_while_it_does_and_again_when_it_ends(tmp_
     assert frame in blackbox(stall["blackbox.path"]).stdout
 
 
+def test_taking_the_stacks_does_not_end_a_native_call(tmp_path):
+    code = "import ctypes\ndef native_call(): assert ctypes.PyDLL(None).usleep(5_000_000) == 0\n"
+    run = Toy(tmp_path, code + "serve(in_step=at(7, native_call))", QUICK).finish()
+    stacks = run.telemetry.span("stall", {"stall.recovered": False})["code.stacktrace"]
+    assert ("GIL was not released" in stacks, "in native_call" in stacks) == (True, True)
+
+
 def test_a_starved_request_has_blocks_needed_against_blocks_free(tmp_path):
     code = "engine.add_request('huge', prompt_tokens=20_000); pause('hang'); engine.finish_request('huge')"
     with Toy(tmp_path, code, QUICK) as run:

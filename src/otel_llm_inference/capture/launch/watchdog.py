@@ -16,13 +16,13 @@ class Watchdog:
         self._header, self._ring = writer.header, writer.ring
         self._check_reporter, self._flush = check_reporter, flush
         self.stacks = StackWriter(writer.path)
-        self._header[layout.TAKES_SIGNAL_WORD] = self.stacks.takes_signal
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otel-llm-inference watchdog", daemon=True)
         with suppress(RuntimeError):  # out of threads, or the interpreter is exiting
             self._thread.start()
 
     def _run(self) -> None:
+        self._header[layout.SIGNAL_THREAD_WORD] = self.stacks.take_signal_here()
         while not self._stop.wait(WAKE_SECONDS):
             with suppress(OSError):
                 if (asked := self._header[layout.STACKS_ASKED_WORD]) != self._header[layout.STACKS_GIVEN_WORD]:
@@ -34,7 +34,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stop.set()
-        self._header[layout.TAKES_SIGNAL_WORD] = 0
+        self._header[layout.SIGNAL_THREAD_WORD] = 0
         if self._thread.is_alive():
             self._thread.join(WAKE_SECONDS)
         self.stacks.close()
