@@ -1,6 +1,7 @@
 """A loopback OTLP receiver, on HTTP and gRPC, that shares no code with the product.
 
-Its `fault` is `down` (connections are refused), `unavailable` (503) or `silent`, until `recover()`.
+Its `fault` is `down` (connections are refused), `unavailable` (503), `refusing` (400) or `silent`, until `recover()`.
+Each answer takes `delay` seconds.
 """
 
 import socket
@@ -20,6 +21,7 @@ class Collector:
         self.telemetry = Telemetry()
         self.protocol = protocol
         self.fault = fault
+        self.delay = self.requests = 0
         self._serve = self._serve_grpc if protocol == "grpc" else self._serve_http
         self._over = threading.Event()
         if fault == "down":
@@ -42,6 +44,8 @@ class Collector:
 
     def _accepts(self):
         fault = self.fault
+        self.requests += 1
+        self._over.wait(self.delay)
         if fault == "silent":
             self._over.wait()
         return fault is None
@@ -58,7 +62,7 @@ class Collector:
                 elif accepts and self.path == "/v1/metrics":
                     telemetry.add_metrics(metrics_service_pb2.ExportMetricsServiceRequest.FromString(body))
                 if not collector._over.is_set():
-                    self.send_response(200 if accepts else 503)
+                    self.send_response(200 if accepts else 400 if collector.fault == "refusing" else 503)
                     self.send_header("Content-Length", "0")
                     self.end_headers()
 
@@ -79,7 +83,10 @@ class Collector:
 
             def Export(self, request, context):
                 if not collector._accepts():
-                    context.abort(grpc.StatusCode.UNAVAILABLE, "unavailable")
+                    is_refusing = collector.fault == "refusing"
+                    context.abort(
+                        grpc.StatusCode.INVALID_ARGUMENT if is_refusing else grpc.StatusCode.UNAVAILABLE, "no"
+                    )
                 self._add(request)
                 return self._reply()
 

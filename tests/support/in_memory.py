@@ -38,7 +38,7 @@ class InMemoryReporter:
     def __init__(self, settings, folder=None, forensics=None, queued_spans=1 << 20):
         self.store, self._sent = Metrics(), []
         self._queue = SpanQueue(self._keep, self.store, Batching(queued_spans))
-        self.exporter = Exporter(settings, Spans([self._queue], sampling.DEFAULT_ON), self.store, forensics)
+        self.exporter = Exporter(settings, Spans([self._queue], sampling.DEFAULT_ON, self.store), self.store, forensics)
         self.follower = folder and Follower(Journals(Path(folder)), self.exporter)
 
     def _keep(self, spans, epoch):

@@ -54,6 +54,24 @@ def test_while_the_fold_is_behind_only_ordinary_requests_wait():
     assert len(run.read().spans("request")) == 2
 
 
+def test_a_trace_stays_bounded_when_its_requests_have_many_phases():
+    run, headers = Fold(step_spans="none"), {"traceparent": f"00-{7:032x}-{9:016x}-01"}
+    ids = [str(number) for number in range(120)]
+    for id in ids:
+        run.feed(events.RequestReceived(ENGINE, id, None, 0, headers))
+        run.feed(events.RequestQueued(ENGINE, id, "text_completion", 5, None))
+    for step in range(1, 51):
+        for id in ids:
+            run.feed(events.RequestAdmitted(ENGINE, id, step, 0))
+            run.feed(events.RequestPreempted(ENGINE, id, step, "recompute", 5, None, None, None))
+    run.wait(1)
+    for id in ids:
+        run.feed(events.RequestFinished(ENGINE, id, "stop", 0, 5))
+    requests = [span for span in run.sent() if span.name == "llm_inference.request"]
+    assert 9_000 < sum(span.trace_id == 7 for span in run.sent()) <= 10_000
+    assert [span.trace_id == 7 or span.links == (SpanIds(7, 9),) for span in requests] == [True] * 120
+
+
 def test_our_otlp_equals_the_sdks():
     ours = decoded(SPANS, 100)
     theirs = encode_spans([readable(span, 100, RESOURCE) for span in SPANS])

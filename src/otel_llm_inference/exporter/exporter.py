@@ -108,6 +108,9 @@ class Exporter(Observer):
                 self._contain(steps.engine.scheduler_ended, time)
                 self._contain(steps.preemptions.send_due, steps.engine.steps.number + 1, None)
 
+    def processes_lost(self, count: int) -> None:
+        self._metrics.dropped("process_lost", count)
+
     def close(self, time: int) -> None:
         self.process_ended(None, time)
         self._contain(self.launch.close_requests, time)

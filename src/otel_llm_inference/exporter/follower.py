@@ -32,6 +32,9 @@ class Follower:
         """Feed all that has been written so far."""
         now = time.monotonic_ns()
         self.journals.open_new()
+        if self.journals.unread:
+            self._exporter.processes_lost(self.journals.unread)
+            self.journals.unread = 0
         gone = [reader for reader in self.journals.readers if reader.writer_gone()]
         until = time.monotonic_ns() if gone or not hold_back else now - hold_back
         self.journals.drain()

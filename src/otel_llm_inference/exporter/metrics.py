@@ -39,7 +39,10 @@ class Metrics:
         self._distributions: dict[tuple[Metric, Labels], Distribution] = {}
         self._observers: list[Callable[[], Iterable[Reading]]] = []
         for reason in registry.ATTRIBUTES[attr.DROP_REASON].values:
-            self.dropped(reason, 0)
+            if not reason.startswith("recording_"):
+                self.dropped(reason, 0)
+        self.has_ended = False
+        self.observe(lambda: [(metric.END_MARK, ((attr.END_OF, "reporter"),), int(self.has_ended))])
 
     def add(self, counter: Metric, labels: Labels, amount: float = 1) -> None:
         self._sums[counter, labels] = self._sums.get((counter, labels), 0) + amount

@@ -2,8 +2,9 @@
 
 import os
 import socket
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 
 from otel_llm_inference import destinations, sdk_setup
+from otel_llm_inference.capture.launch import under_run
 from otel_llm_inference.exporter import span_settings
 from otel_llm_inference.exporter.instruments import mirror_on_instruments
 from otel_llm_inference.exporter.metrics import Metrics
@@ -25,7 +27,9 @@ from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.log import logger
 from otel_llm_inference.version import __version__
 
-PATIENCE_SECONDS = 2.5  # for an export that does not succeed
+BRIEF_SECONDS = 2.5  # for a wait that holds something up
+PATIENCE_SECONDS = 12.0  # with no export that succeeds: a little more than the exporters' own default
+RECORDED_QUEUE_SPANS = 400_000  # about what a recording of the default size holds
 _LAST_METRICS_SECONDS = 0.3
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
@@ -37,13 +41,16 @@ class Pipeline:
         with destinations.ours_in_force():
             self._span_exporters = list(_exporters("traces"))
         queues, batching = [], span_settings.batching()
+        if under_run.is_on() and not os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE"):
+            batching = batching._replace(queued_spans=RECORDED_QUEUE_SPANS)
         for exporter in self._span_exporters:
             sink: Sink = (OtlpSink if OtlpSink.fits(exporter) else ExporterSink)(exporter, resource)
             queues.append(SpanQueue(span_settings.limited(sink), self.metrics, batching))
             queues[-1].start()
         # A provider is the public way to the sampler that the variables name.
         tracers = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=SpanLimits(*[0] * 8))
-        self.spans = Spans(queues, tracers.sampler)
+        keeps_all = under_run.is_on() and not os.environ.get("OTEL_TRACES_SAMPLER")
+        self.spans = Spans(queues, sampling.ALWAYS_ON if keeps_all else tracers.sampler, self.metrics)
         self._meters: list[MeterProvider] = []
         for exporter in _exporters("metrics"):
             is_pulled = isinstance(exporter, MetricReader)  # such a reader takes no producer
@@ -59,22 +66,31 @@ class Pipeline:
         producer = StoreProducer(lambda: self.metrics)
         return PeriodicExportingMetricReader(exporter, interval, metric_producers=[producer])
 
-    def flush(self, seconds: float = PATIENCE_SECONDS) -> None:
-        """The metrics go at once. Spans go on being sent for up to so long, while their exports succeed."""
-        spans = [partial(queue.flush, PATIENCE_SECONDS, seconds) for queue in self.spans.queues]
-        metrics = [
-            partial(sdk_setup.run_briefly, meters.force_flush, seconds=PATIENCE_SECONDS) for meters in self._meters
-        ]
-        sdk_setup.run_briefly(*spans, *metrics, seconds=seconds)
+    @property
+    def unsent(self) -> int:
+        return max((queue.unsent for queue in self.spans.queues), default=0)
 
-    def shut_down(self, seconds: float = PATIENCE_SECONDS) -> None:
+    def flush(self, seconds: float = BRIEF_SECONDS) -> None:
+        spans = [partial(queue.flush, seconds) for queue in self.spans.queues]
+        sdk_setup.run_briefly(*spans, *(meters.force_flush for meters in self._meters), seconds=seconds)
+
+    def drain(self, may_go_on: Callable[[], bool]) -> bool:
+        """Send the metrics at once, and spans for as long as their exports succeed. Return whether all were sent."""
         began = time.monotonic()
-        self.flush(seconds)
+        for meters in self._meters if self.unsent else ():
+            threading.Thread(target=meters.force_flush, daemon=True).start()
+        for queue in self.spans.queues:
+            while queue.unsent and time.monotonic() < max(began, queue.last_success) + PATIENCE_SECONDS and may_go_on():
+                queue.flush(0.2)
+        return not self.unsent
+
+    def shut_down(self, seconds: float, has_ended: bool) -> None:
+        """The last metrics count the spans that are given up, and bear the end mark if every event was read."""
         for queue in self.spans.queues:
             queue.close()
-        # The last metrics count the spans that were given up.
-        left = min(PATIENCE_SECONDS, max(_LAST_METRICS_SECONDS, began + seconds - time.monotonic()))
-        sdk_setup.run_briefly(*(each.shutdown for each in (*self._meters, *self._span_exporters)), seconds=left)
+        self.metrics.has_ended = has_ended
+        shutdowns = (each.shutdown for each in (*self._meters, *self._span_exporters))
+        sdk_setup.run_briefly(*shutdowns, seconds=max(_LAST_METRICS_SECONDS, seconds))
 
 
 def _resource(launcher_pid: int) -> Resource:

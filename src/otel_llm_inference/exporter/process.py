@@ -14,7 +14,6 @@ from otel_llm_inference.journal.heartbeat import Heartbeat
 
 # A supervisor signals all processes at once, and the engine needs a moment to write its last events.
 SIGNAL_GRACE_SECONDS = 8.0
-LAST_SPANS_SECONDS = 30.0  # after the engine has gone, while exports succeed
 
 _deadline = math.inf
 
@@ -39,10 +38,11 @@ def _report(journals: Journals, heartbeat: Heartbeat) -> None:
     # A burst can fill a ring in less time than these imports take, so they come after the draining has begun.
     from otel_llm_inference import log, sdk_setup, settings
     from otel_llm_inference.blackbox import salvage
+    from otel_llm_inference.exporter import lingering
     from otel_llm_inference.exporter.exporter import Exporter
     from otel_llm_inference.exporter.follower import POLL_SECONDS, Follower
     from otel_llm_inference.exporter.forensics import Forensics
-    from otel_llm_inference.exporter.pipeline import Pipeline
+    from otel_llm_inference.exporter.pipeline import BRIEF_SECONDS, Pipeline
 
     launcher, chosen = heartbeat.read().launcher, settings.read()
     log.set_level(chosen.log_level)
@@ -62,10 +62,12 @@ def _report(journals: Journals, heartbeat: Heartbeat) -> None:
             heartbeat.note(launcher_sent=1)
         time.sleep(POLL_SECONDS)
         follower.poll()
+        heartbeat.note(unsent=pipeline.unsent)
     if journals.writers:  # the engine goes on, and will start a successor
-        pipeline.shut_down()
+        pipeline.flush()
+        pipeline.shut_down(BRIEF_SECONDS, has_ended=False)
     else:
         follower.finish()
-        pipeline.shut_down(LAST_SPANS_SECONDS)
+        lingering.send_the_rest(pipeline, heartbeat, lambda: _deadline)
         sweeper.join(1)
         journals.remove_folder()

@@ -23,10 +23,10 @@ _SPAN_IDS = (1 << 64) - 1
 class RequestSpans:
     """Only counted when the request closes. They are built when they are sent, and not at all if they are shed."""
 
-    __slots__ = ("_end", "_phases", "_request", "_trace", "_waits", "count", "omitted")
+    __slots__ = ("_end", "_phases", "_request", "_waits", "count", "omitted", "trace")
 
     def __init__(self, request: Request, trace: Sampled, end: int) -> None:
-        self._request, self._trace, self._end = request, trace, end
+        self._request, self.trace, self._end = request, trace, end
         self._phases: Sequence[Phase] = ()
         self._waits = [(wait, times) for wait in request.compile_waits if (times := wait.until(end))]
         if request.queued is not None:  # else the scheduler is on another host, or never got it
@@ -37,11 +37,10 @@ class RequestSpans:
         self.omitted = request.omitted_phases + max(0, len(self._waits) - MOST_PHASES)
 
     def __call__(self) -> list[Span]:
-        request, end, ((trace_id, own), parent_id, state) = self._request, self._end, self._trace
+        request, end, ((trace_id, own), parent_id, state, links) = self._request, self._end, self.trace
         start, error = request.arrival, request.error_type
-        spans = [
-            Span(span.REQUEST, trace_id, own, parent_id, start, max(start, end), self._attributes(), error, (), state)
-        ]
+        known = self._attributes()
+        spans = [Span(span.REQUEST, trace_id, own, parent_id, start, max(start, end), known, error, links, state)]
         for phase in self._phases:
             stop = max(phase.start, min(phase.end or end, end))
             child = (own + len(spans)) % _SPAN_IDS + 1  # the same for each exporter

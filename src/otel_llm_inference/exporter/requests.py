@@ -45,6 +45,8 @@ class Requests:
         trace, error_type = self.ids_of(request), request.error_type
         if trace and not request.is_closed:
             spans = RequestSpans(request, request.trace, end)
+            spans.trace = request.trace = self._spans.placed(request.trace, spans.count)
+            trace = spans.trace.ids
             self._spans.send_later(spans.count, spans, Priority.NOTABLE if error_type else Priority.ORDINARY)
             if spans.omitted:
                 self._metrics.dropped("rate_cap", spans.omitted)

@@ -17,6 +17,8 @@ from otel_llm_inference.schema import registry
 from otel_llm_inference.version import __version__
 
 _SCOPE_ATTRIBUTES = {registry.VERSION_KEY: registry.VERSION}
+_OF_SPANS = _SCOPE_ATTRIBUTES | {registry.MARKS_END_KEY: True}
+_SPANS_SCOPE = InstrumentationScope(registry.SCOPE, __version__, attributes=_OF_SPANS)
 SCOPE = InstrumentationScope(registry.SCOPE, __version__, attributes=_SCOPE_ATTRIBUTES)
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 
@@ -53,7 +55,7 @@ def readable(span: Span, epoch: int, resource: Resource) -> ReadableSpan:
         status=_status(span),
         start_time=epoch + span.start,
         end_time=epoch + span.end,
-        instrumentation_scope=SCOPE,
+        instrumentation_scope=_SPANS_SCOPE,
     )
 
 
@@ -71,7 +73,7 @@ class ProviderSink(IdGenerator):
     """It is also its tracer's source of ids, since those were fixed elsewhere."""
 
     def __init__(self, provider: trace.TracerProvider) -> None:
-        self._tracer = provider.get_tracer(registry.SCOPE, __version__, attributes=_SCOPE_ATTRIBUTES)
+        self._tracer = provider.get_tracer(registry.SCOPE, __version__, attributes=_OF_SPANS)
         # Set on our scope's tracer alone, so the provider is otherwise untouched.
         vars(self._tracer).update(id_generator=self, sampler=sampling.ALWAYS_ON)
 

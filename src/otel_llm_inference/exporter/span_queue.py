@@ -15,6 +15,11 @@ Sink = Callable[[Iterable[Span], int], bool]  # it is also given what to add to 
 Build = Callable[[], Sequence[Span]]
 _CLOCK_STEP_NS = 100_000_000
 _WARNING_SECONDS = 600
+_RETRY_SECONDS = 1.0
+
+
+class Unavailable(Exception):
+    """A sink raises this when the same spans may be accepted later. It returns False when they never will be."""
 
 
 class Priority(IntEnum):
@@ -39,13 +44,18 @@ class SpanQueue:
         self._waiting: list[deque[tuple[int, Build]]] = [deque() for _ in Priority]
         self._spans = self._sending = 0
         self._changed = threading.Condition(threading.Lock())
-        self._is_flushing = self._is_closed = self._has_shed = False
-        self._last_success = self._next_warning = 0.0
+        self._is_flushing = self._is_closed = self._has_shed = self._is_unavailable = False
+        self.last_success = self._next_warning = 0.0
         self._epoch = 0
         self.holds_ordinary_back = False
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="otel-llm-inference spans", daemon=True).start()
+
+    @property
+    def unsent(self) -> int:
+        with self._changed:
+            return self._spans + self._sending
 
     def put(self, count: int, build: Build, priority: Priority) -> None:
         """`build` gives `count` spans, which are sent or shed together."""
@@ -58,7 +68,9 @@ class SpanQueue:
             self._spans -= shed
             if not self._sending and self._is_due():
                 self._changed.notify_all()
-        if shed:
+        if shed and self._is_unavailable:  # a larger queue is not the cure
+            self._count_failure(shed)
+        elif shed:
             self._metrics.dropped("queue_full", shed)
             if not self._has_shed:
                 self._has_shed = True
@@ -69,31 +81,29 @@ class SpanQueue:
 
     def send_batch(self) -> bool:
         """Return whether there was anything to send."""
-        builds: list[Build] = []
+        taken: list[tuple[deque[tuple[int, Build]], int, Build]] = []
         with self._changed:
             for waiting in self._waiting[: Priority.ORDINARY] if self.holds_ordinary_back else self._waiting:
-                while waiting and (not builds or self._sending + waiting[0][0] <= self._batching.batch_spans):
+                while waiting and (not taken or self._sending + waiting[0][0] <= self._batching.batch_spans):
                     count, build = waiting.popleft()
                     self._spans, self._sending = self._spans - count, self._sending + count
-                    builds.append(build)
-        if builds:
-            self._send(builds)
+                    taken.append((waiting, count, build))
+        if taken:
+            self._send([build for *_, build in taken])
             with self._changed:
+                for waiting, count, build in reversed(taken) if self._is_unavailable else ():
+                    waiting.appendleft((count, build))
+                    self._spans += count
                 self._sending = 0
                 self._changed.notify_all()
-        return bool(builds)
+        return bool(taken)
 
-    def flush(self, patience: float, limit: float) -> None:
-        """Wait until all is sent, but not for `patience` seconds with no success, nor past `limit` seconds."""
-        began = time.monotonic()
+    def flush(self, seconds: float) -> None:
+        """Wait until all is sent, but no longer than this."""
         with self._changed:
             self._is_flushing, self.holds_ordinary_back = True, False
             self._changed.notify_all()
-            while self._spans or self._sending:
-                left = min(max(began, self._last_success) + patience, began + limit) - time.monotonic()
-                if left <= 0:
-                    break
-                self._changed.wait(left)
+            self._changed.wait_for(lambda: not (self._spans or self._sending), seconds)
             self._is_flushing = False
 
     def close(self) -> int:
@@ -111,7 +121,8 @@ class SpanQueue:
                 self._changed.wait_for(self._is_due, self._batching.delay_seconds)
                 if self._is_closed:
                     return
-            self.send_batch()
+            if self.send_batch() and self._is_unavailable:
+                time.sleep(_RETRY_SECONDS)
 
     def _is_due(self) -> bool:
         enough = 1 if self._is_flushing else min(self._batching.batch_spans, self._batching.queued_spans)
@@ -123,11 +134,15 @@ class SpanQueue:
             self._epoch = epoch
         try:
             has_succeeded = self._sink((span for build in builds for span in build()), self._epoch)
+        except Unavailable:
+            self._is_unavailable = True
+            return
         except Exception:
             has_succeeded = False
             logger.debug("An export of spans failed.", exc_info=True)
+        self._is_unavailable = False
         if has_succeeded:
-            self._last_success = time.monotonic()
+            self.last_success = time.monotonic()
         elif not self._is_closed:
             self._count_failure(self._sending)
 

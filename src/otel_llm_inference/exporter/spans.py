@@ -10,11 +10,13 @@ from opentelemetry.sdk.trace import sampling
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_llm_inference import text
+from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.exporter.span_queue import Build, Priority, SpanQueue
+from otel_llm_inference.exporter.trace_sizes import TraceSizes
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import Attributes
-from otel_llm_inference.schema import attr, span
+from otel_llm_inference.schema import attr, metric, span
 
 _NOTABLE = frozenset((span.STEP, span.STEP_RANK, span.PREEMPTION, span.KV_CACHE_RETAINED))
 _NO_CALLER = Context()
@@ -26,12 +28,15 @@ class Sampled(NamedTuple):
     ids: SpanIds
     parent_id: int | None
     state: trace.TraceState | None
+    links: tuple[SpanIds, ...] = ()  # to its caller, whose trace was full
 
 
 class Spans:
-    def __init__(self, queues: Sequence[SpanQueue], sampler: sampling.Sampler) -> None:
+    def __init__(self, queues: Sequence[SpanQueue], sampler: sampling.Sampler, metrics: Metrics) -> None:
         self.queues = queues
         self._sampler = sampler
+        self._metrics = metrics
+        self._sizes = TraceSizes()
         self._random_bits = random.Random().getrandbits  # not the module's own, which engines seed
         self.is_muted = False
 
@@ -44,7 +49,18 @@ class Spans:
         result = self._sampler.should_sample(context, trace_id, name)
         if result.decision is not sampling.Decision.RECORD_AND_SAMPLE:
             return None
-        return Sampled(SpanIds(trace_id, self._random_bits(64) or 1), parent_id, result.trace_state)
+        sampled = Sampled(SpanIds(trace_id, self._random_bits(64) or 1), parent_id, result.trace_state)
+        return sampled if parent_id is None or self._sizes.admits_request(trace_id) else self._apart(sampled, parent_id)
+
+    def placed(self, sampled: Sampled, spans: int) -> Sampled:
+        """Where a request goes, now that its spans are counted."""
+        if sampled.parent_id is None or self._sizes.has_room_for(sampled.ids.trace_id, spans):
+            return sampled
+        return self._apart(sampled, sampled.parent_id)
+
+    def _apart(self, sampled: Sampled, caller_id: int) -> Sampled:
+        own = SpanIds(self._random_bits(128) or 1, sampled.ids.span_id)
+        return Sampled(own, None, sampled.state, (SpanIds(sampled.ids.trace_id, caller_id),))
 
     def send(
         self,
@@ -64,6 +80,7 @@ class Spans:
         self.send_later(1, lambda: made, Priority.NOTABLE if name in _NOTABLE else Priority.INCIDENT)
 
     def send_later(self, count: int, build: Build, priority: Priority) -> None:
-        if not self.is_muted:
+        if self.queues and not self.is_muted:
+            self._metrics.add(metric.SPANS, (), count)
             for queue in self.queues:
                 queue.put(count, build, priority)

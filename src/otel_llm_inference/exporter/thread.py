@@ -8,6 +8,7 @@ from pathlib import Path
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.trace import sampling
 
+from otel_llm_inference import sdk_setup
 from otel_llm_inference.blackbox import salvage
 from otel_llm_inference.exporter import producer
 from otel_llm_inference.exporter.exporter import Exporter
@@ -33,13 +34,16 @@ class _CallersProviders:
             ProviderSink(tracers), self.metrics, Batching(batch_spans=1)
         )  # theirs does the batching
         self._queue.start()
-        self.spans = Spans([self._queue], getattr(tracers, "sampler", sampling.DEFAULT_ON))
+        self.spans = Spans([self._queue], getattr(tracers, "sampler", sampling.DEFAULT_ON), self.metrics)
         if not producer.offer(self.metrics):
             mirror_on_instruments(self.metrics, meters or metrics.get_meter_provider())
 
-    def shut_down(self, seconds: float) -> None:
-        self._queue.flush(seconds, seconds)
+    def flush(self, seconds: float) -> None:
+        self._queue.flush(seconds)
+
+    def shut_down(self, seconds: float, has_ended: bool) -> None:
         self._queue.close()
+        self.metrics.has_ended = has_ended
 
 
 class ReporterThread:
@@ -51,12 +55,17 @@ class ReporterThread:
         meters: metrics.MeterProvider | None,
     ) -> None:
         self._settings, self._journals = settings, Journals(folder)
+        if tracers or meters:  # the variables and the exporters are then the caller's business
+            sdk_setup.quieten_limits()
+        else:
+            sdk_setup.quieten_exporters()
         self._pipeline = _CallersProviders(tracers, meters) if tracers or meters else Pipeline(os.getpid())
         self._heartbeat = Heartbeat.of(folder)
         self._heartbeat.take()
         forensics = Forensics(self._journals, settings)
         exporter = Exporter(settings, self._pipeline.spans, self._pipeline.metrics, forensics)
         self._follower = Follower(self._journals, exporter, self._heartbeat)
+        self._has_read_all = False
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otel-llm-inference reporter", daemon=True)
         self._journals.start_draining()
@@ -67,6 +76,7 @@ class ReporterThread:
         while not self._stop.wait(POLL_SECONDS):
             self._follower.poll()
         self._follower.finish()
+        self._has_read_all = True
 
     def finish(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -74,4 +84,6 @@ class ReporterThread:
         self._thread.join(seconds)
         self._journals.remove_folder()
         self._heartbeat.close()
-        self._pipeline.shut_down(max(0, deadline - time.monotonic()))
+        has_read_all = self._has_read_all
+        self._pipeline.flush(max(0, deadline - time.monotonic()))
+        self._pipeline.shut_down(deadline - time.monotonic(), has_read_all)

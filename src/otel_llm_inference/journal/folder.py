@@ -18,6 +18,7 @@ class Journals:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.readers: tuple[JournalReader, ...] = ()
+        self.unread = 0  # processes whose journal is absent or cannot be read
         self._seen: set[str] = set()
         self._closed = threading.Event()
 
@@ -41,11 +42,15 @@ class Journals:
 
     def open_new(self) -> None:
         with suppress(FileNotFoundError):
-            names = {name for name in os.listdir(self.folder) if name.endswith(layout.SUFFIX)}
+            names = {name for name in os.listdir(self.folder) if name.endswith((layout.SUFFIX, layout.ABSENT_SUFFIX))}
             for name in names - self._seen:
+                if name.endswith(layout.ABSENT_SUFFIX):
+                    self.unread += 1
+                    continue
                 try:
                     self.readers += (JournalReader(self.folder / name),)
                 except (OSError, ValueError) as error:
+                    self.unread += 1
                     logger.warning("The journal %s is skipped: %s", self.folder / name, error)
             self._seen = names
 

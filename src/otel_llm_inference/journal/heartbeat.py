@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _NAME = "reporter"
-_FORMAT = struct.Struct("<5Q")
+_FORMAT = struct.Struct("<6Q")
 
 
 class Progress(NamedTuple):
@@ -16,6 +16,7 @@ class Progress(NamedTuple):
     beats: int = 0
     until: int = 0  # events up to this time have been taken
     launcher_sent: int = 0  # the launching process has gone, and its events have been exported
+    unsent: int = 0  # spans
 
 
 class Heartbeat:

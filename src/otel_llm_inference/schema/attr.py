@@ -207,7 +207,9 @@ DROP_REASON = attribute(
     "`overrun`: events overwritten in a journal; `error`: events that the reporter failed on; `rate_cap`, "
     "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; "
     "`reporter_replaced`: reporters that died, each with what it had not yet exported; "
-    "`dump_queue_full`, `dump_write_failed`: records of the input dump.",
+    "`process_lost`: processes with no journal that could be written and read; "
+    "`dump_queue_full`, `dump_write_failed`: records of the input dump; "
+    "`recording_cap`, `recording_unwritten`, `recording_refused`: exports that `run` did not keep.",
     "overrun",
     "error",
     "rate_cap",
@@ -217,6 +219,13 @@ DROP_REASON = attribute(
     "reporter_replaced",
     "dump_queue_full",
     "dump_write_failed",
+    "process_lost",
+    "recording_cap",
+    "recording_unwritten",
+    "recording_refused",
+)
+END_OF = attribute(
+    "end_mark.of", "string", "What has ended: a reporter, or `run`'s recording.", "reporter", "recording"
 )
 
 # In metrics, the value that stands for all that got no series of their own.

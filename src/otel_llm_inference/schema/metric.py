@@ -156,3 +156,5 @@ STALL_AGE = metric("stall.age", "gauge", "s", "How long the engine has been stuc
 DUMP_TIME = metric("input_dump.time", "counter", "s", "Time that the input dump has taken on the engine's thread.")
 HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by state.", attr.HOOK_NAME, attr.HOOK_STATE)
 DROPPED = metric("dropped", "counter", "{item}", "What we lost or left out. Starts at 0.", attr.DROP_REASON)
+SPANS = metric("spans", "counter", "{span}", "Spans queued for export. Those not counted as dropped should arrive.")
+END_MARK = metric("end_mark", "gauge", "{mark}", "1 in the last export after an orderly end, and else 0.", attr.END_OF)

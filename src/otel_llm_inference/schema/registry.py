@@ -7,6 +7,8 @@ SCOPE = "otel_llm_inference"
 # Travels with every span and metric, so a stored recording says how it is to be read.
 VERSION = 1
 VERSION_KEY = "llm_inference.schema.version"
+# The first release sent no `end_mark`, so its absence says nothing there.
+MARKS_END_KEY = "llm_inference.schema.marks_end"
 
 _STANDARD_PREFIXES = ("gen_ai.", "code.", "error.", "process.")
 

@@ -1,5 +1,7 @@
 """The collector is down, refuses or never answers; and then it comes back."""
 
+import time
+
 import pytest
 
 from e2e.faults.toy import Toy
@@ -8,9 +10,9 @@ pytestmark = pytest.mark.engine
 TWO_ROUNDS = """
 from opentelemetry import trace
 trace.get_tracer('app').start_span('theirs').end()
-serve(['lost'])
+serve(['early'])
 pause('first')
-serve(['kept'])
+serve(['late'])
 pause('second')
 """
 NOTING_WAITS = """
@@ -31,21 +33,64 @@ def tokens(tmp_path_factory):
     return Toy(tmp_path_factory.mktemp("plain"), "serve(['x']); serve(['y'])", launcher=False).finish().result
 
 
-@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
-@pytest.mark.parametrize("fault", ["down", "unavailable", "silent"])
-def test_losses_are_counted_and_export_resumes(tmp_path, tokens, protocol, fault):
-    with Toy(tmp_path, TWO_ROUNDS, {"OTEL_EXPORTER_OTLP_TIMEOUT": 1}, protocol=protocol, fault=fault) as run:
-        run.wait_for(lambda: "spans were dropped" in run.output, "a failed export")
+def through_a_fault(folder, protocol, fault, has_failed, variables=None):
+    variables = {"OTEL_EXPORTER_OTLP_TIMEOUT": 1, **(variables or {})}
+    with Toy(folder, TWO_ROUNDS, variables, protocol=protocol, fault=fault) as run:
+        run.reach("first")
+        has_failed(run)
         run.collector.recover()
         run.wait_for(lambda: run.telemetry.exports, "metrics")
         run.release("first")
         run.release("second")
         run.finish(healthy=False)
-    assert run.result == tokens
-    assert run.telemetry.total("dropped", {"dropped.reason": "export_failed"}) > 0
     assert run.telemetry.samples("gen_ai.server.request.duration") == 2
     assert len(run.output.splitlines()) < 10, run.output
     run.wait_until_nothing_is_left()
+    return run
+
+
+def several_timeouts(run):
+    run.wait_for(lambda: "is the collector up" in run.output, "a failed export")
+    time.sleep(4)
+
+
+def a_loss(run):
+    run.wait_for(lambda: "spans were dropped" in run.output, "a loss")
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+@pytest.mark.parametrize("fault", ["down", "unavailable", "silent"])
+def test_spans_wait_out_an_outage(tmp_path, tokens, protocol, fault):
+    run = through_a_fault(tmp_path, protocol, fault, several_timeouts)
+    assert run.result == tokens
+    assert [span["request.id"] for span in run.telemetry.spans("request")] == ["early", "late"]
+    assert run.telemetry.total("dropped") == 0
+
+
+@pytest.mark.parametrize(
+    ("protocol", "fault", "room"), [("http/protobuf", "refusing", 99), ("grpc", "refusing", 99), ("grpc", "down", 6)]
+)
+def test_spans_that_are_refused_or_do_not_fit_are_counted(tmp_path, protocol, fault, room):
+    run = through_a_fault(
+        tmp_path, protocol, fault, a_loss if room > 6 else several_timeouts, {"OTEL_BSP_MAX_QUEUE_SIZE": room}
+    )
+    seen = run.telemetry
+    arrived = sum(span.name.startswith("llm_inference.") for span in seen.all_spans)
+    assert 0 < seen.total("dropped") == seen.total("spans") - arrived
+
+
+def test_a_slow_collector_gets_everything_and_the_crash_first_while_the_engines_output_closes(tmp_path):
+    code = "for first in range(0, 1500, 100): serve([str(first + at) for at in range(100)])\n"
+    code += "import os; serve(in_step=at(3, lambda: os.kill(os.getpid(), 9)))"
+    with Toy(tmp_path, code, prefix=["sh", "-c", '"$@" 2>&1 | cat', "sh"]) as run:
+        run.collector.delay = 1
+        run.wait_for(lambda: run.process.poll() is not None, "the end of the pipe")
+        assert len(run.telemetry.spans("request")) < 1503
+        run.finish(healthy=False)
+    seen = run.telemetry
+    assert (len(seen.spans("request")), seen.total("end_mark"), seen.total("crashes")) == (1503, 1, 1)
+    assert seen.all_spans.index(seen.span("crash")) < len(seen.all_spans) / 2
+    assert "goes on for up to 5 minutes" in run.output
 
 
 @pytest.mark.parametrize(("protocol", "fault"), [("http/protobuf", "silent"), ("grpc", "down")])
