@@ -48,11 +48,11 @@ def report(as_json: bool, as_csv: bool, html: Path | None, fail_on: set[str], pa
     """
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
-    from otel_llm_inference.report import data, findings, page, recorded, terminal
+    from otel_llm_inference.report import data, findings, page, reading, terminal
     from otel_llm_inference.report.errors import CannotReport
 
     try:
-        found = recorded.read(paths)
+        found = reading.read(paths)
         diagnosis = findings.diagnose(found)
         if html:
             page.write(html, found, diagnosis)

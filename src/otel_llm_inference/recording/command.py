@@ -6,66 +6,75 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from otel_llm_inference.recording.errors import NOT_EXECUTABLE, NOT_FOUND, CannotRun
 
 LAUNCHER = "opentelemetry-instrument"
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_TAKEN = (*_PASSED_ON, signal.SIGCHLD)
 
 
 class Command:
+    """Signals are blocked and then taken one by one. So their senders are known, and no disposition is changed."""
+
     def __init__(self, words: Sequence[str], path: str) -> None:
         _check_runnable(words[0], path)
         # Without "--", the launcher would take some of the command's flags for abbreviations of its own.
         self._words = [_find_launcher(path), "--", *words]
-        self._process: subprocess.Popen[bytes] | None = None
-        self._early_signals: list[int] = []
-        self.signalled_after_end = False
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
     @contextmanager
     def taking_signals(self) -> Iterator[None]:
-        # A signal that is ignored, as under nohup, stays ignored for the command too.
-        heeded = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-        previous = {number: signal.signal(number, self._pass_on) for number in heeded}
+        """Threads must start inside this block, so that they inherit its mask."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, _TAKEN)
         try:
             yield
         finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+            _take_pending()
+            self._restore_mask()
 
     def run(self, environment: Mapping[str, str]) -> int:
         """Return the exit code as a shell would give it."""
+        if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # else there is neither that signal nor an exit code
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        early = _take_pending()
         try:
             # Descriptors that we were given, as by `<(...)`, are the command's. Our own are not inheritable.
-            self._process = subprocess.Popen(self._words, env=environment, close_fds=False)
+            process = subprocess.Popen(self._words, env=environment, close_fds=False, preexec_fn=self._restore_mask)
         except OSError as error:
             raise CannotRun(f"{self._words[0]} did not start: {error.strerror}.", NOT_EXECUTABLE) from error
-        for number in self._early_signals:
-            self._process.send_signal(number)
-        # A signal that lands on another thread would not end a plain wait, and so would not be passed on.
-        while (code := self._process.poll()) is None:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
+        for each in early.intersection(_PASSED_ON):
+            process.send_signal(each)
+        while (code := process.poll()) is None:
+            number, is_from_kernel = _next_signal()
+            # Ctrl-C goes to the whole foreground group, and a second one would cut an engine's clean shutdown short.
+            is_typed = number in _FROM_KEYBOARD and is_from_kernel
+            if number != signal.SIGCHLD and not (is_typed and os.getpgid(process.pid) == os.getpgrp()):
+                process.send_signal(number)
+        _take_pending()  # those were meant for the command
         return code if code >= 0 else 128 - code
 
-    def _pass_on(self, number: int, _frame: object) -> None:
-        if self._process is None:
-            self._early_signals.append(number)
-        elif self._process.returncode is not None:
-            self.signalled_after_end = True
-        elif not (number in _FROM_KEYBOARD and _terminal_reaches(self._process.pid)):
-            self._process.send_signal(number)
+    def is_told_to_stop(self) -> bool:
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        stops = {*_FROM_KEYBOARD, signal.SIGTERM, *(() if is_under_nohup else (signal.SIGHUP,))}
+        return not stops.isdisjoint(_take_pending())
+
+    def _restore_mask(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
 
-def _terminal_reaches(pid: int) -> bool:
-    """Ctrl-C goes to the whole foreground group, and a second one would cut an engine's clean shutdown short."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp() == os.getpgid(pid)
-    except OSError:
-        return False
+def _next_signal() -> tuple[int, bool]:
+    """And whether the kernel sent it, as it does for a terminal."""
+    if sys.platform == "darwin":  # which does not say
+        return signal.sigwait(_TAKEN), os.isatty(0)
+    info = signal.sigwaitinfo(_TAKEN)
+    return info.si_signo, info.si_code > 0
+
+
+def _take_pending() -> set[int]:
+    return {signal.sigwait([number]) for number in signal.sigpending().intersection(_TAKEN)}
 
 
 def _check_runnable(program: str, path: str) -> None:

@@ -1,14 +1,14 @@
 """What `run` prints once its command has ended: the report, and how the recording went."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Console
 
 from otel_llm_inference import sdk_setup
+from otel_llm_inference.recording.environment import JOURNAL_DIR_VARIABLE
 from otel_llm_inference.recording.folder import Recording
 from otel_llm_inference.recording.run import Outcome
-from otel_llm_inference.report import findings, page, recorded, terminal
+from otel_llm_inference.report import findings, page, reading, terminal
 from otel_llm_inference.report.errors import CannotReport, NoEngineData
 from otel_llm_inference.report.wording import counted, size
 
@@ -18,21 +18,22 @@ _Section = tuple[str, list[str]]
 def show(outcome: Outcome) -> None:
     console, recording = terminal.open_console(stderr=True), outcome.recording
     console.print(f"\notel-llm-inference: the command exited with code {outcome.exit_code}\n", style="dim")
-    last = _report(console, recording.folder) if recording.kept.exports else [_no_data(recording)]
+    last = _report(console, outcome) if recording.kept.exports else [_no_data(outcome)]
     sections = [
         ("Refused", [f"{counted(count, 'export')} {reason}" for reason, count in outcome.refused.items()]),
-        ("Cut short", list(_cut_short(outcome.journals))),
+        ("Cut short", list(_cut_short(outcome))),
         ("Recording", list(_describe(recording))),
     ]
     terminal.show_sections(console, [*sections, *last])
 
 
-def _report(console: Console, folder: Path) -> list[_Section]:
+def _report(console: Console, outcome: Outcome) -> list[_Section]:
     """The report is read back from the files, so it is the one that `report` gives later."""
+    folder = outcome.recording.folder
     try:
-        found = recorded.read([folder])
+        found = reading.read([folder])
     except NoEngineData:
-        return [("No data", ["telemetry arrived, but none from an engine", *_what_to_check()])]
+        return [("No data", ["telemetry arrived, but none from an engine", *_what_to_check(outcome)])]
     except CannotReport as error:
         return [("No report", [str(error)])]
     diagnosis = findings.diagnose(found)
@@ -46,25 +47,29 @@ def _report(console: Console, folder: Path) -> list[_Section]:
     return [last]
 
 
-def _no_data(recording: Recording) -> _Section:
-    has_arrived = recording.unwritten.exports or recording.over_cap.exports
-    return "No data", [] if has_arrived else ["no telemetry arrived", *_what_to_check()]
+def _no_data(outcome: Outcome) -> _Section:
+    has_arrived = outcome.recording.unwritten.exports or outcome.recording.over_cap.exports
+    return "No data", [] if has_arrived else ["no telemetry arrived", *_what_to_check(outcome)]
 
 
-def _what_to_check() -> Iterator[str]:
+def _what_to_check(outcome: Outcome) -> Iterator[str]:
     if sdk_setup.is_disabled():
         yield "OTEL_SDK_DISABLED is true: unset it"
-        return
-    yield "check that the command got as far as starting a supported engine,"
-    yield "that its Python has otel-llm-inference installed,"
-    yield "and that it keeps PYTHONPATH and OTEL_* (python -I, -E, sudo and containers do not);"
-    yield "`otel-llm-inference doctor` checks the rest"
+    elif outcome.absent:
+        yield f"the engine found no room for its journal: set {JOURNAL_DIR_VARIABLE} to a folder that has some"
+    elif not outcome.unfinished:
+        yield "check that the command got as far as starting a supported engine,"
+        yield "that its Python has otel-llm-inference installed,"
+        yield "and that it keeps PYTHONPATH and OTEL_* (python -I, -E, sudo and containers do not);"
+        yield "`otel-llm-inference doctor` checks the rest"
 
 
-def _cut_short(journals: Path) -> Iterator[str]:
-    if journals.exists():
-        yield "the reporter had not finished, so the last data may be missing"
-        yield f"an engine process may still be running; its journals are in {journals}"
+def _cut_short(outcome: Outcome) -> Iterator[str]:
+    if outcome.was_interrupted:
+        yield "the wait for the reporter was interrupted, so the last data is missing"
+    elif outcome.unfinished:
+        yield "the reporter had not finished: it has died, or an engine process is still running"
+        yield from (f"journals are in {launch}" for launch in outcome.unfinished)
 
 
 def _describe(recording: Recording) -> Iterator[str]:

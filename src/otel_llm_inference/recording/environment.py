@@ -7,6 +7,7 @@ from pathlib import Path
 
 from otel_llm_inference import settings
 from otel_llm_inference.capture import launch, startup
+from otel_llm_inference.capture.launch import under_run
 
 JOURNAL_DIR_VARIABLE = f"{settings.PREFIX}JOURNAL_DIR"
 LOOPBACK = "127.0.0.1"
@@ -26,7 +27,7 @@ def search_path() -> str:
     return os.pathsep.join(folders if beside_python in folders else [beside_python, *folders])
 
 
-def for_command(endpoint: str, journals: Path) -> dict[str, str]:
+def for_command(endpoint: str, journals: Path | None, links: Path | None) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -39,7 +40,8 @@ def for_command(endpoint: str, journals: Path) -> dict[str, str]:
         "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
         "OTEL_TRACES_EXPORTER": "otlp",
         "OTEL_METRICS_EXPORTER": "otlp",
-        JOURNAL_DIR_VARIABLE: str(journals),
+        **({JOURNAL_DIR_VARIABLE: str(journals)} if journals else {}),
+        under_run.VARIABLE: str(links or ""),
         "no_proxy": _with_loopback(inherited.get("no_proxy") or inherited.get("NO_PROXY")),
         "NO_PROXY": _with_loopback(inherited.get("NO_PROXY") or inherited.get("no_proxy")),
     }

@@ -2,6 +2,7 @@
 
 Each signal has its own numbered segments, such as `traces-000001.jsonl`. At the cap the oldest segment
 goes, but never a signal's first, which holds start-up, or its newest. A gap in the numbers shows the loss.
+`run.jsonl` has a mark for the beginning, and one for the end that counts what was not kept.
 """
 
 import itertools
@@ -14,10 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otel_llm_inference.recording.errors import CannotRun
+from otel_llm_inference.recording.marks import Marks
 from otel_llm_inference.recording.otlp_json import Export
 
 DEFAULT_PARENT = Path("recordings")
 SEGMENTS_IN_CAP = 16
+MARKS_NAME = "run.jsonl"
+_MARKS_BYTES = 4096  # both fit in one disk block, so a disk that fills has room for the second
 
 
 @dataclass
@@ -51,12 +55,14 @@ class Recording:
             self.folder = _new_default_folder() if folder is None else _empty_folder(folder)
             # Made now, so that of two runs given the same folder only one gets it.
             self._begin_segment("traces")
+            self._marks, self._marks_file = Marks(), _Segment(self.folder / MARKS_NAME, 0, Amount())
+            _write(self._marks_file, _line(self._marks.export(False, {})))
         except OSError as error:
             message = f"Cannot record in {folder or DEFAULT_PARENT}: {error.strerror}. Give --out another folder."
             raise CannotRun(message) from error
 
     def append(self, signal: str, export: Export) -> None:
-        line = json.dumps(export, separators=(",", ":")).encode() + b"\n"
+        line = _line(export)
         try:
             segment = self._segment_for(signal, len(line))
             if not self._make_room(len(line)):
@@ -69,16 +75,29 @@ class Recording:
         else:
             self.kept.add(1, len(line))
 
+    def mark_end(self, is_whole: bool, refused_exports: int, absent_processes: int) -> None:
+        dropped = {
+            "recording_cap": self.over_cap.exports,
+            "recording_unwritten": self.unwritten.exports,
+            "recording_refused": refused_exports,
+            "process_lost": absent_processes,
+        }
+        with suppress(OSError):  # then it says that it is unfinished
+            _write(self._marks_file, _line(self._marks.export(is_whole, dropped)))
+
     def close(self) -> None:
         """Leave nothing empty behind, so that a run that recorded nothing can be repeated as it was."""
         with suppress(OSError):
             for segment in self._newest.values():
                 if not segment.size.exports:
                     segment.path.unlink()
-            if self._made_folder and not self.kept.exports:
-                self.folder.rmdir()
+            if not self.kept.exports:
+                self._marks_file.path.unlink()
+                if self._made_folder:
+                    self.folder.rmdir()
 
     def _make_room(self, size: int) -> bool:
+        size += _MARKS_BYTES
         excess = self.kept.bytes + size - self.cap
         if excess > sum(segment.size.bytes for segment in self._removable):
             return False
@@ -105,6 +124,10 @@ class Recording:
         if previous and previous.number > 1:
             self._removable.append(previous)
         return segment
+
+
+def _line(export: Export) -> bytes:
+    return json.dumps(export, separators=(",", ":")).encode() + b"\n"
 
 
 def _write(segment: _Segment, line: bytes) -> None:

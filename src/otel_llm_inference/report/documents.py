@@ -5,10 +5,10 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from otel_llm_inference.report import files
-from otel_llm_inference.report.errors import CannotReport
+from otel_llm_inference.report.errors import CannotReport, Fatal
 
 MOST_IN_ALL = 2 << 30  # characters, after decompression
 MOST_IN_DOCUMENT = 64 << 20
@@ -18,53 +18,85 @@ _LONGEST_READ = 8 << 20
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _NOT_UTF8 = re.compile(r"[\udc80-\udcff]")
 _BEGUN_WORD = re.compile(r"[-+.\w\\]{0,8}")
+_NEXT_DOCUMENT = re.compile(r'\n\ufeff?(?=[{\[])|(?=\{"resource(?:Spans|Metrics|Logs)")')
+_LONGEST_OPENING = 24
 _DECODER = json.JSONDecoder()
+
+
+class Skipped(NamedTuple):
+    """In place of a document that cannot be read."""
+
+    cause: str
+    opening: str = ""
+
+
+class _Fault(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        self.line, self.cause = line, cause
 
 
 class Documents:
     def __init__(self, from_line: Callable[[str], object]) -> None:
         """`from_line` is a quicker reader of a document that fills one line. It returns None to decline."""
         self._from_line = from_line
-        self.warnings: list[str] = []
         self._left = MOST_IN_ALL
 
-    def of(self, path: Path) -> Iterator[tuple[int, object]]:
-        """Each document, with the line on which it starts."""
+    def of(self, path: Path) -> Iterator[tuple[int | None, object]]:
+        """Each document, with the line on which it starts. A fault of the whole file raises."""
         try:
             with files.open_text(path) as (stream, unzipped):
                 yield from self._parse(path, stream)
                 if unzipped and unzipped.was_cut:
-                    self.warnings.append(f"{path}: the gzip file has no end. What it holds so far was read.")
+                    yield None, Skipped("the gzip file has no end")
         except (OSError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or f"the gzip data is damaged ({error})"
             raise CannotReport(f"{path}: {cause}.") from error
 
     def _parse(self, path: Path, stream: TextIO) -> Iterator[tuple[int, object]]:
-        text, at, line, has_ended = "", 0, 1, False
+        text, at, line, has_ended, is_skipping = "", 0, 1, False, False
         while True:
-            found = _NOT_BLANK.search(text, at)
-            start = found.start() if found else len(text)
-            line, at = line + text.count("\n", at, start), start
+            found = (_NEXT_DOCUMENT if is_skipping else _NOT_BLANK).search(text, at)
             if found:
-                try:
-                    document, end = self._decode(text, at)
-                except json.JSONDecodeError as error:
-                    if not _ran_out(text, at, error):
-                        raise _not_json(path, line, text, at, error) from None
-                except (RecursionError, ValueError):
-                    raise CannotReport(f"{path}, line {line}: the JSON is too deep, or a number too long.") from None
-                else:
-                    _check(path, line, text, at, end)
-                    yield line, document
-                    line, at = line + text.count("\n", at, end), end
-                    continue
-            if has_ended:
-                if found:
-                    self._skip_torn(path, line, text[at:].rstrip())
+                start, is_skipping = found.end() if is_skipping else found.start(), False
+            else:
+                start = max(at, len(text) - _LONGEST_OPENING) if is_skipping else len(text)
+            line, at = line + text.count("\n", at, start), start
+            try:
+                decoded = self._document(text, at, line, has_ended) if found else None
+            except _Fault as fault:
+                yield fault.line, Skipped(fault.cause, text[at : at + 100])
+                at, is_skipping = at + 1, True
+                continue
+            if decoded:
+                document, end = decoded
+                _check_size(path, line, end - at)
+                yield line, document
+                line, at = line + text.count("\n", at, end), end
+            elif has_ended:
                 return
-            _check_size(path, line, len(text) - at)
-            more = self._read(path, stream, max(_CHUNK, len(text) - at))
-            text, at, has_ended = text[at:] + more, 0, not more
+            else:
+                _check_size(path, line, len(text) - at)
+                more = self._read(path, stream, max(_CHUNK, len(text) - at))
+                text, at, has_ended = text[at:] + more, 0, not more
+
+    def _document(self, text: str, start: int, line: int, has_ended: bool) -> tuple[object, int] | None:
+        """With its end. None if more text is needed."""
+        try:
+            document, end = self._decode(text, start)
+        except json.JSONDecodeError as error:
+            if not _ran_out(text, start, error):
+                raise _not_json(line, text, start, error) from None
+            if not has_ended:
+                return None
+            if text[start] == "{" and "\n" not in text[start:].rstrip():
+                raise _Fault(line, "the last line is cut short") from None
+            raise _Fault(line, "the JSON that starts here is never closed") from None
+        except (RecursionError, ValueError):
+            raise _Fault(line, "the JSON is too deep, or a number too long") from None
+        if not text.isascii() and (found := _NOT_UTF8.search(text, start, end)):
+            cause = f"byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8"
+            raise _Fault(line + text.count("\n", start, found.start()), cause)
+        return document, end
 
     def _decode(self, text: str, start: int) -> tuple[object, int]:
         end = text.find("\n", start) if start == 0 or text[start - 1] == "\n" else -1
@@ -77,13 +109,8 @@ class Documents:
         more = stream.read(size) + stream.readline(_LONGEST_READ)
         self._left -= len(more)
         if self._left < 0:
-            raise CannotReport(f"{path}: the input is over the limit of {MOST_IN_ALL >> 20:,} MiB. Give fewer files.")
+            raise Fatal(f"{path}: the input is over the limit of {MOST_IN_ALL >> 20:,} MiB. Give fewer files.")
         return more
-
-    def _skip_torn(self, path: Path, line: int, rest: str) -> None:
-        if "\n" in rest or not rest.startswith("{"):
-            raise CannotReport(f"{path}, line {line}: the JSON that starts here is never closed.")
-        self.warnings.append(f"{path}, line {line}: the last line is cut short, and was skipped.")
 
 
 def _ran_out(text: str, start: int, error: json.JSONDecodeError) -> bool:
@@ -93,21 +120,16 @@ def _ran_out(text: str, start: int, error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated string") or bool(_BEGUN_WORD.fullmatch(text[error.pos :].rstrip()))
 
 
-def _not_json(path: Path, line: int, text: str, start: int, error: json.JSONDecodeError) -> CannotReport:
+def _not_json(line: int, text: str, start: int, error: json.JSONDecodeError) -> _Fault:
     first_line = text[start : start + _CHUNK].partition("\n")[0].rstrip()
+    if "\0" in (text[start], text[error.pos : error.pos + 1]):
+        return _Fault(line, "there are NUL bytes in place of data, as after a loss of power")
     if text[start] not in "{[":
-        return CannotReport(f"{path}, line {line}: this is not JSON. It starts with {first_line[:30]!r}.")
+        return _Fault(line, f"this is not JSON. It starts with {first_line[:30]!r}")
     if len(first_line) > 2 and error.pos >= start + len(first_line) and first_line[-1] not in "{[":
-        return CannotReport(f"{path}, line {line}: the JSON on this line is cut short, and it is not the last line.")
+        return _Fault(line, "the JSON on this line is cut short, and it is not the last line")
     line += text.count("\n", start, error.pos)
-    return CannotReport(f"{path}, line {line}: invalid JSON in column {error.colno}: {error.msg.removesuffix(' at')}.")
-
-
-def _check(path: Path, line: int, text: str, start: int, end: int) -> None:
-    _check_size(path, line, end - start)
-    if not text.isascii() and (found := _NOT_UTF8.search(text, start, end)):
-        line += text.count("\n", start, found.start())
-        raise CannotReport(f"{path}, line {line}: byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8.")
+    return _Fault(line, f"invalid JSON in column {error.colno}: {error.msg.removesuffix(' at')}")
 
 
 def _check_size(path: Path, line: int, size: int) -> None:

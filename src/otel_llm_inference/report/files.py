@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from otel_llm_inference.report.errors import CannotReport
 
+AS_AFTER_CAP = "as after --max-megabytes."
 _OF_TELEMETRY = re.compile(r"[^.].*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE)
 _SEGMENT = re.compile(r"(traces|metrics)-(\d{6})\.jsonl(\.gz)?")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
@@ -22,6 +23,7 @@ def find(paths: Sequence[Path]) -> list[Path]:
     found: dict[Path, Path] = {}
     for path in paths:
         try:
+            path.stat()  # a mistyped name is an error, where a file that cannot be read is only skipped
             for file in _in_folder(path) if path.is_dir() else [path]:
                 found.setdefault(file.absolute(), file)
         except OSError as error:
@@ -38,6 +40,10 @@ def _in_folder(folder: Path) -> list[Path]:
     raise CannotReport(f"{folder}: there is no .json, .jsonl or .ndjson file in this folder, plain or .gz.{hint}")
 
 
+def is_segment(file: Path) -> bool:
+    return bool(_SEGMENT.fullmatch(file.name))
+
+
 def gaps(files: Sequence[Path]) -> Iterator[str]:
     """`run` removes segments from the middle of a recording that reaches its size cap."""
     numbers: defaultdict[tuple[Path, str], set[int]] = defaultdict(set)
@@ -46,7 +52,7 @@ def gaps(files: Sequence[Path]) -> Iterator[str]:
             numbers[file.parent, match[1]].add(int(match[2]))
     for (folder, signal), present in numbers.items():
         if absent := max(present) - len(present):
-            yield f"{folder}: {absent:,} of {max(present):,} {signal} files are missing, as after --max-megabytes."
+            yield f"{folder}: {absent:,} of {max(present):,} {signal} files are missing, {AS_AFTER_CAP}"
 
 
 class Unzipped(io.RawIOBase):
@@ -79,7 +85,7 @@ def open_text(path: Path) -> Iterator[tuple[TextIO, Unzipped | None]]:
             raise CannotReport(f"{path}: this is compressed with zstd. Only plain and gzip files can be read.")
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             yield io.TextIOWrapper(data, "utf-16", "replace"), unzipped
-        elif b"\0" in head:
+        elif b"\0" in head and any(head):
             raise CannotReport(
                 f"{path}: this is not text. The Collector's file exporter needs `format: json` and no compression."
             )

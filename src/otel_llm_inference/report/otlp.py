@@ -4,13 +4,17 @@ from typing import Annotated
 
 import msgspec
 
-_EXPORT_FIELDS = frozenset({"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"})
+EXPORT_FIELDS = frozenset({"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"})
 _Signed = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 _Unsigned = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Malformed(Exception):
     """The message continues "file, line N: "."""
+
+
+class TooNew(Malformed):
+    pass
 
 
 class _Message(msgspec.Struct, rename="camel", frozen=True, gc=False):
@@ -112,7 +116,7 @@ def from_line(line: str) -> Export | None:
 def from_json(document: object) -> Export:
     if not isinstance(document, dict):
         raise Malformed("this is JSON, but not an object, so not an OTLP export")
-    if document and _EXPORT_FIELDS.isdisjoint(document):
+    if document and EXPORT_FIELDS.isdisjoint(document):
         found = ", ".join(key[:30] for key in list(document)[:3])
         raise Malformed(f"this is JSON, but not an OTLP export: it has {found}, and no resourceSpans")
     try:

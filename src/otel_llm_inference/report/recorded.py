@@ -1,21 +1,19 @@
 """What the files say about their engines, gathered from exports that come in any order."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_llm_inference.report import compiles, files, otlp, stalls, startup_time, telemetry
-from otel_llm_inference.report.documents import Documents
-from otel_llm_inference.report.errors import CannotReport, NoEngineData
+from otel_llm_inference.report import compiles, otlp, stalls, startup_time, telemetry
 from otel_llm_inference.report.requests import Request, Requests
 from otel_llm_inference.report.telemetry import Attributes, EngineKey, Point, Span
 from otel_llm_inference.report.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
 
 REPORT_FORMAT = "otel-llm-inference.report"
+_OF_RUN_TOO = (metric.END_MARK.name, metric.DROPPED.name)  # so they are no sign of an engine
 
 
 @dataclass
@@ -45,6 +43,8 @@ class Recorded:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.damage: list[str] = []  # the warnings that mean a loss of telemetry
+        self.counted_spans: set[int] = set()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
         self.first_time = sys.maxsize
@@ -53,7 +53,7 @@ class Recorded:
             *(metric.STEP_DURATION, metric.STEP_REQUESTS, metric.STEP_TOKENS, metric.PADDING_TOKENS),
             *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
             *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
-            *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED),
+            *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED, metric.SPANS, metric.END_MARK),
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE),
         )
         self._requests = Requests()
@@ -77,8 +77,10 @@ class Recorded:
                 self.first_time = min(self.first_time, found.start)
                 self._note_engine(found)
                 self._takers[found.name](found)
+        self.counted_spans.update(telemetry.identities(export))
         for point in telemetry.points(export, self.totals):
-            self.first_time = min(self.first_time, point.time)
+            if point.metric not in _OF_RUN_TOO:
+                self.first_time = min(self.first_time, point.time)
             self._note_engine(point)
             self.totals.add(point)
             # These gauges go back to 0 when the engine ends, so their last points say nothing.
@@ -161,27 +163,3 @@ class Recorded:
 
 def _interned(value: Any) -> Any:
     return sys.intern(value) if type(value) is str else value
-
-
-def read(paths: Sequence[Path]) -> Recorded:
-    recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
-    for file in found:
-        _read_file(file, documents, recorded, was_named=file in paths)
-    recorded.warnings = [*documents.warnings, *files.gaps(found)]
-    if recorded.first_time == sys.maxsize:
-        names = ", ".join(map(str, paths))
-        message = f"{names}: there is no span or metric from an engine here. `otel-llm-inference doctor` can say why."
-        raise NoEngineData(" ".join([message, *documents.warnings]))
-    recorded.finish()
-    return recorded
-
-
-def _read_file(file: Path, documents: Documents, recorded: Recorded, was_named: bool) -> None:
-    for line, document in documents.of(file):
-        if not was_named and isinstance(document, dict) and document.get("format") == REPORT_FORMAT:
-            continue  # the output of --json, saved in the recording's folder
-        try:
-            for each in document if isinstance(document, list) else [document]:
-                recorded.add(each if isinstance(each, otlp.Export) else otlp.from_json(each))
-        except otlp.Malformed as error:
-            raise CannotReport(f"{file}, line {line}: {error}.") from None

@@ -99,6 +99,13 @@ def spans(export: otlp.Export, names: Container[str]) -> Iterator[Span]:
                 yield Span(span.name, launch, *ids, start, max(start, end), attributes, span.status.message)
 
 
+def identities(export: otlp.Export) -> Iterator[int]:
+    """Of all our spans whose reporter counts them and marks its end."""
+    for _, scoped in _our_scopes(export.resource_spans):
+        if _attributes(scoped.scope.attributes).get(registry.MARKS_END_KEY):
+            yield from (hash((span.trace_id, span.span_id)) for span in scoped.spans)
+
+
 def points(export: otlp.Export, names: Container[str]) -> Iterator[Point]:
     for launch, scoped in _our_scopes(export.resource_metrics):
         for metric in scoped.metrics:
@@ -120,7 +127,7 @@ def _our_scopes(resources: tuple[otlp.OfResource, ...]) -> Iterator[tuple[int, o
             if scoped.scope.name != registry.SCOPE:
                 continue
             if (version := _attributes(scoped.scope.attributes).integer(registry.VERSION_KEY) or 0) > registry.VERSION:
-                raise otlp.Malformed(
+                raise otlp.TooNew(
                     f"this was recorded with schema version {version}, and this release reads up to "
                     f"{registry.VERSION}. Upgrade otel-llm-inference"
                 )

@@ -23,8 +23,13 @@ _MARGIN = 11
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit 1, which means that a finding was found
+
+
 def open_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     console.width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
     return console
 

@@ -22,7 +22,7 @@ def shell(code: str) -> list[str]:
 
 
 @contextmanager
-def start(folder: Path, *arguments: str, env=None, prepare=None, stdin=subprocess.DEVNULL):
+def start(folder: Path, *arguments: str, env=None, prepare=None, stdin=subprocess.DEVNULL, prefix=()):
     """The run has a session of its own, and our virtual environment is not on its PATH."""
 
     def before_exec():
@@ -32,7 +32,7 @@ def start(folder: Path, *arguments: str, env=None, prepare=None, stdin=subproces
             prepare()
 
     with subprocess.Popen(
-        [COMMAND, "run", *arguments],
+        [*prefix, COMMAND, "run", *arguments],
         cwd=folder,
         env={"PATH": os.defpath, "TMPDIR": str(folder), **(env or {})},
         stdin=stdin,

@@ -4,6 +4,7 @@ import fcntl
 import os
 import select
 import signal
+import sys
 import termios
 
 import pytest
@@ -53,13 +54,6 @@ def test_environment_points_only_at_the_receiver(tmp_path):
     assert (tmp_path / "journals").stat().st_mode & 0o777 == 0o700
 
 
-def test_a_journal_folder_that_cannot_be_made_stops_the_run_only_if_the_user_named_it(tmp_path):
-    (tmp_path / "file").touch()
-    assert run(tmp_path, "true", env={"OTEL_LLM_INFERENCE_BLACKBOX_DIR": "file/box"}).returncode == 0
-    result = run(tmp_path, "true", env={"OTEL_LLM_INFERENCE_JOURNAL_DIR": "file/journals"})
-    assert (result.returncode, "Cannot make a folder for journals" in result.stderr) == (2, True)
-
-
 @pytest.mark.parametrize(
     ("command", "code", "message"),
     [("no-such-command", 127, "Command not found: no-such-command"), ("serve.py", 126, "Put `python` before it")],
@@ -82,23 +76,36 @@ def test_a_signal_is_passed_on(tmp_path, number):
     assert str(128 + number) in figures(result.stderr)
 
 
-def test_in_the_foreground_interrupts_are_left_to_the_terminal(tmp_path):
+COUNTS_INTERRUPTS = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGUSR1])
+print(signal.getsignal(signal.SIGINT) == signal.SIG_IGN, flush=True)
+while True:
+    print(signal.Signals(signal.sigwait([signal.SIGINT, signal.SIGUSR1])).name, flush=True)
+"""
+
+
+@pytest.mark.parametrize("is_ignored", [False, True], ids=["foreground", "in a script's background"])
+def test_an_interrupt_arrives_once_from_the_terminal_or_from_kill(tmp_path, is_ignored):
     def take_terminal():
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
 
     keyboard, terminal = os.openpty()
-    script = shell(f"trap 'echo interrupted; exit 3' INT; trap 'echo marker' USR1; {WAIT}")
-    with start(tmp_path, *script, stdin=terminal, prepare=take_terminal) as process:
-        assert process.stdout.readline() == "ready\n"
-        # Our share of a Ctrl-C, alone. Had it been passed on, it would be ahead of the marker.
-        process.send_signal(signal.SIGINT)
-        process.send_signal(signal.SIGUSR1)
-        assert process.stdout.readline() == "marker\n"
+    program = ["--", sys.executable, "-I", "-c", COUNTS_INTERRUPTS]
+    with start(tmp_path, *program, stdin=terminal, prepare=take_terminal) as process:
+        assert process.stdout.readline() == f"{is_ignored}\n"
+        process.send_signal(signal.SIGSTOP)  # so that a second Ctrl-C could not merge with the first
         os.write(keyboard, b"\x03")
-        result = finish(process)
+        assert process.stdout.readline() == "SIGINT\n"
+        process.send_signal(signal.SIGCONT)
+        process.send_signal(signal.SIGUSR1)
+        assert process.stdout.readline() == "SIGUSR1\n"
+        process.send_signal(signal.SIGINT)
+        assert select.select([process.stdout], [], [], 60)[0]
+        assert process.stdout.readline() == "SIGINT\n"
     os.close(keyboard)
     os.close(terminal)
-    assert (result.returncode, result.stdout) == (3, "interrupted\n")
 
 
 def test_a_signal_on_the_heels_of_another_is_passed_on(tmp_path):

@@ -57,9 +57,8 @@ def test_a_line_may_be_torn_or_a_chunk_end_anywhere(file, monkeypatch):
         for ending in b"", b"\r\n":
             file.write_bytes(line + b"\n" + line[:cut] + ending)
             reader = documents.Documents(otlp.from_line)
-            assert list(reader.of(file)) == [(1, json.loads(line))]
-            (warning,) = reader.warnings
-            assert not missing(warning, str(file), "line 2", "cut short")
+            whole, (number, skipped) = reader.of(file)
+            assert (whole, number, "cut short" in skipped.cause) == ((1, json.loads(line)), 2, True)
 
 
 def test_a_gzip_file_that_is_still_being_written(file, expected):
@@ -113,6 +112,53 @@ def test_the_limits_count_unzipped_text(file, monkeypatch, limit, message):
     assert message in report(file).stderr
 
 
+TORN = LINES[0][:200]
+DAMAGE = {
+    "a torn line": (TORN + b"\n", "cut short"),
+    "a torn line that the next one continues": (TORN, "invalid JSON"),
+    "a line torn where a value is due": (b'{"resourceSpans":[\n', "line 2"),
+    "NUL bytes": (bytes(70_000), "NUL bytes"),
+    "a torn line and NUL bytes": (TORN + bytes(99) + b"\n", "NUL bytes"),
+    "a log line": (b"INFO started\n", "not JSON"),
+    "a byte that is not UTF-8": (b'{"resourceSpans": "caf\xe9"}\n', "not UTF-8"),
+    "a field of the wrong type": (b'{"resourceSpans": 5}\n', "not valid OTLP"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("lines_before", [1, len(LINES)])
+def test_damage_is_skipped_and_named_and_the_run_is_not_vouched_for(file, expected, monkeypatch, damage, lines_before):
+    monkeypatch.setattr(documents, "_CHUNK", 4099)
+    monkeypatch.setattr(documents, "_LONGEST_READ", 7)
+    content, cause = DAMAGE[damage]
+    lines = [line + b"\n" for line in LINES]
+    file.write_bytes(b"".join([*lines[:lines_before], content, *lines[lines_before:]]))
+    found = data(file)
+    assert [found[key] for key in ("requests", "totals")] == [expected[key] for key in ("requests", "totals")]
+    (warning,) = found["warnings"]
+    assert not missing(warning, str(file), "skipped")
+    assert cause in warning or lines_before > 1 or "due" in damage
+    assert "incomplete-data" in [each["name"] for each in found["findings"]]
+
+
+@pytest.mark.parametrize("stray", [b'{"ttft": 1}', b"[1, 2]", b'{"torn": ', b'{"a": 1}\n{b\n' * 5000], ids=range(4))
+def test_a_stray_file_is_named_and_is_no_loss(tmp_path, expected, stray):
+    folder = shutil.copytree(RECORDING, tmp_path / "one")
+    (folder / "results.json").write_bytes(stray)
+    found = data(folder)
+    (warning,) = found.pop("warnings")
+    assert (found | {"warnings": []}, "results.json" in warning) == (expected, True)
+
+
+@pytest.mark.parametrize(("error", "code"), [(MemoryError, 2), (ZeroDivisionError, 2), (KeyboardInterrupt, 130)])
+def test_only_a_finding_exits_1(monkeypatch, error, code):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(otlp, "from_line", fail)
+    assert report("--fail-on", "any", RECORDING).exit_code == code
+
+
 def test_paths_that_are_no_recording(tmp_path):
     shutil.copytree(RECORDING, tmp_path / "one")
     assert "No such file" in report(tmp_path / "absent").stderr
@@ -125,6 +171,7 @@ def test_segments_lost_to_the_cap_are_mentioned(tmp_path):
     (warning,) = data(folder)["warnings"]
     assert not missing(warning, "2", "4", "traces")
     assert warning in report(folder).stderr
+    assert report("--fail-on", "incomplete-data", folder).exit_code == 1
 
 
 def test_attributes_of_any_type_and_size_still_give_a_report(file):

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from e2e.recording.running import TIMEOUT, finish, run, start
-from otel_llm_inference.report import recorded
+from otel_llm_inference.report import reading
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.page import charts
 from otel_llm_inference.schema import metric
@@ -31,7 +31,7 @@ stepper.join()
 
 def age_of_stall(folder):
     try:
-        return recorded.read([folder]).totals.sum(metric.STALL_AGE)
+        return reading.read([folder]).totals.sum(metric.STALL_AGE)
     except CannotReport:
         return 0
 
@@ -53,7 +53,7 @@ def test_an_engine_that_hangs_and_is_killed(tmp_path):
     assert not missing(crash["summary"], lasted)
     assert not missing(crash["advice"], "stall")
     assert not missing(unfinished["advice"], "crash")
-    (mark,) = charts.build(recorded.read([tmp_path / "out"]))["marks"]
+    (mark,) = charts.build(reading.read([tmp_path / "out"]))["marks"]
     assert mark["end"] - mark["start"] == pytest.approx(stall["seconds"], abs=1e-5)
 
 
@@ -65,7 +65,8 @@ def test_an_engine_that_leaks(tmp_path):
     (leak,) = data(tmp_path / "out")["findings"]
     assert (leak["name"], leak["severity"], leak["count"]) == ("leak", "error", 3)
     assert figures(leak["summary"]) == ["18", "3"]
-    (leak,) = data(tmp_path / "out/metrics-000001.jsonl")["findings"]
+    leak, no_spans = data(tmp_path / "out/metrics-000001.jsonl")["findings"]
+    assert no_spans["name"] == "incomplete-data"
     assert leak["name"] == "leak"
 
 
