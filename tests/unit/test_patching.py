@@ -2,6 +2,8 @@ import asyncio
 import copy
 import importlib
 import inspect
+import logging
+import operator
 import pickle
 import sys
 import weakref
@@ -24,8 +26,16 @@ class Engine:
         return batch
     async def step_later(self, batch, fail=None):
         return self.step(batch, fail=fail)
+    @classmethod
+    def build(cls, batch):
+        return cls, batch
+    @staticmethod
+    def pad(batch):
+        return batch
 class Plugin(Engine):
     pass
+def start(batch):
+    return batch
 """
 
 
@@ -197,3 +207,68 @@ def test_a_hook_that_someone_has_wrapped_can_be_removed_and_applied_again(load, 
     patcher.remove_all()
     hook(lambda call: seen.append("second"))
     assert (engine().step(1), seen) == (2, ["second"])
+
+
+def test_a_hooked_method_compares_as_a_plain_one(load, hook):
+    hook(lambda call: None)
+    toy = load()
+    engine = toy.Plugin()
+    assert toy.Plugin.step is toy.Engine.step is copy.copy(toy.Engine.step) is engine.step.__func__
+    assert len({engine.step, engine.step, toy.Plugin().step}) == 2
+    assert weakref.WeakMethod(engine.step)()(1) == 1
+    assert toy.Engine.step(self=engine, batch=2) == 2
+
+
+@pytest.mark.parametrize("target", ["start", "Engine.build", "Engine.pad", "Engine.step"])
+def test_each_kind_of_function_is_seen_and_pickles_as_before(load, hook, target):
+    seen, find = [], operator.attrgetter(target)
+    arguments = (load().Engine(), 1) if target == "Engine.step" else (1,)
+    function = find(load())
+    before = function(*arguments), pickle.dumps(function), inspect.signature(function)
+    hook(lambda call: seen.append(call.first), f"toy:{target}")
+    hooked = find(load())
+    assert (hooked(*arguments), pickle.dumps(hooked), inspect.signature(hooked)) == before
+    assert (copy.deepcopy(hooked), seen) == (hooked, [1])
+    patcher.remove_all()
+    assert getattr(find(load()), "__func__", find(load())) is getattr(function, "__func__", function)
+
+
+@pytest.mark.parametrize("form", [lambda reader: reader, in_halves])
+def test_a_hook_for_a_subclass_leaves_its_method_inherited(load, form):
+    seen, toy = [], load()
+    hooks = [Hook("toy", "step", form(lambda call: seen.append(call.first)))]
+    patcher.apply_to_class_of(toy.Plugin(), hooks)
+    toy.Engine().step("unseen")
+    hooked = toy.Engine.step
+    patcher.apply_to_class_of(toy.Engine(), hooks)
+    toy.Engine().step("base")
+    toy.Plugin().step("own")
+    assert seen == ["base", "own"]
+    assert toy.Plugin.step is toy.Engine.step is hooked
+
+
+def test_an_instance_given_by_keyword_reaches_a_reader(load):
+    seen, engine = [], load().Engine()
+    patcher.apply_on_import([Hook("toy", "toy:Engine.step", lambda call: seen.append((call.instance, call.first)))])
+    load().Engine.step(self=engine, batch=1)
+    assert seen == [(engine, 1)]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_the_copy_of_a_hooked_object_has_its_own_method_and_no_hook(load, duplicate):
+    seen, engine = [], load().Engine()
+    patcher.apply_to_object(engine, [Hook("toy", "step", lambda call: seen.append(call.first))])
+    twin = duplicate(engine)
+    assert (engine.step(1), twin.step(2), seen) == (1, 2, [1])
+    assert twin.step.__self__ is twin
+    assert b"otel_llm_inference" not in pickle.dumps(engine)
+
+
+def test_a_failure_that_quotes_an_outsider_is_escaped(load, hook, caplog):
+    def reader(call):
+        raise RuntimeError(call.first)
+
+    hook(reader)
+    with caplog.at_level(logging.DEBUG, "otel_llm_inference"):
+        load().Engine().step("\x1b[2J")
+    assert [record.getMessage().count(r"RuntimeError: \x1b[2J") for record in caplog.records] == [1, 1]

@@ -1,4 +1,4 @@
-/* The twin of `HotMethod`'s function in capture/patching/hot.py. It is a proxy for that one, so it looks the same. */
+/* The twin of `HotMethod`'s function in capture/patching/hot.py. It looks like the function that it is given first. */
 #include "speedups.h"
 
 typedef PyObject *(*Reader)(PyObject *module, PyObject *const *args, Py_ssize_t count);
@@ -50,10 +50,16 @@ static Reader fast(PyObject *reader) {
     return is_ours ? (Reader)(void (*)(void))PyCFunction_GET_FUNCTION(reader) : NULL;
 }
 
+static int is_listed(PyObject *kinds, PyObject *instance) {
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(kinds); at++)
+        if (PyList_GET_ITEM(kinds, at) == (PyObject *)Py_TYPE(instance)) return 1;
+    return 0;
+}
+
 static PyObject *call(Method *self, PyObject *const *args, size_t flagged_count, PyObject *names) {
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
     if (count == 0 || self->guard == Py_None || SLOT(self->guard, stopped_offset) != Py_False
-        || (self->only != Py_None && (PyObject *)Py_TYPE(args[0]) != self->only))
+        || (self->only != Py_None && !is_listed(self->only, args[0])))
         return PyObject_Vectorcall(self->original, args, flagged_count, names);
     OWNED guard = Py_NewRef(self->guard);
     PyObject *first = count + (names == NULL ? 0 : PyTuple_GET_SIZE(names)) > 1 ? args[1] : Py_None;
@@ -77,6 +83,7 @@ static PyObject *call(Method *self, PyObject *const *args, size_t flagged_count,
 static PyObject *Method_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *given[6];
     if (!PyArg_ParseTuple(args, "OOOOOO", given, given + 1, given + 2, given + 3, given + 4, given + 5)) return NULL;
+    if (given[5] != Py_None && !PyList_Check(given[5])) return PyErr_Format(PyExc_TypeError, "only must be a list");
     Method *self = (Method *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
     self->call = (vectorcallfunc)call;

@@ -17,9 +17,10 @@ class Unknown:
         self._value = value
 
 
-def _with_other_arguments(watch):
+def _with_other_arguments(watch, receiver):
     def watch_them(wrapped, instance, args, kwargs):
-        others = tuple(map(Unknown, args)), {name: Unknown(value) for name, value in kwargs.items()}
+        kept = 0 if receiver is None else 1  # the instance is no argument
+        others = (*args[:kept], *map(Unknown, args[kept:])), {name: Unknown(value) for name, value in kwargs.items()}
         return watch(lambda *_, **__: wrapped(*args, **kwargs), instance, *others)
 
     return watch_them
@@ -59,18 +60,18 @@ def breaking(name=None, fault=None):
             hook = _misled(hook, fault if hook.name == name else None, called)
         return wrap(hook, f"{path}_renamed" if is_renamed else path, *rest)
 
-    def watcher_in_between(reader, guard, *rest):
+    def watcher_in_between(reader, guard, parameters, only, receiver):
         if isinstance(reader, Hot):
-            return watcher(reader, guard, *rest)
+            return watcher(reader, guard, parameters, only, receiver)
 
         def noting(call):
             called.add(guard.name)
             return reader(call)
 
-        watch = watcher(noting, guard, *rest)
+        watch = watcher(noting, guard, parameters, only, receiver)
         if guard.name != name:
             return watch
-        return _with_other_arguments(watch) if fault == "other arguments" else _with_another_result(watch)
+        return _with_other_arguments(watch, receiver) if fault == "other arguments" else _with_another_result(watch)
 
     with patch.object(patcher, "_wrap", wrap_renamed), patch.object(patcher, "watcher", watcher_in_between):
         yield called

@@ -1,11 +1,14 @@
 """Containment: our errors stop at a guard, which keeps a status for each named piece of our work."""
 
+import logging
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from otel_llm_inference.log import logger
+from otel_llm_inference.log import logger, printable
 
 FAILURES_BEFORE_STOPPING = 3
+MESSAGE_CHARACTERS = 1000
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -45,7 +48,7 @@ class Guard:
 
     def missing(self, cause: str) -> None:
         if self.state != "missing":
-            logger.warning("hook %s is off: %s. The engine is not affected.", self.name, cause)
+            logger.warning("hook %s is off: %s. The engine is not affected.", self.name, printable(cause))
             self._become("missing")
 
     def failed(self, error: Exception) -> None:
@@ -53,12 +56,13 @@ class Guard:
         self.stopped = self.failures_in_a_row >= FAILURES_BEFORE_STOPPING
         if self.state not in ("failed", "stopped"):
             logger.warning(
-                "hook %s failed, and stops if it keeps failing: %s: %s. The engine is not affected.",
+                "hook %s failed, and stops if it keeps failing: %s. The engine is not affected.",
                 self.name,
-                type(error).__name__,
-                error,
+                describe(error),
             )
-            logger.debug("traceback of hook %s", self.name, exc_info=error)
+            if logger.isEnabledFor(logging.DEBUG):
+                lines = "".join(traceback.format_exception(error)).rstrip().split("\n")
+                logger.debug("traceback of hook %s\n%s", self.name, "\n".join(map(printable, lines)))
         self._become("stopped" if self.stopped else "failed")
 
     def _become(self, state: str) -> None:
@@ -66,6 +70,15 @@ class Guard:
             self.state = state
             if _listener is not None:
                 _listener(self.name, state)
+
+
+def describe(error: BaseException) -> str:
+    """For a log line. The error may quote an outsider's text, and its own `__str__` may raise."""
+    try:
+        message = str(error)
+    except Exception:
+        message = "its message cannot be read"
+    return printable(f"{type(error).__name__}: {message[:MESSAGE_CHARACTERS]}")
 
 
 def guard(name: str) -> Guard:

@@ -59,14 +59,33 @@ def positions(function: Any, is_method: bool) -> dict[str, int]:
     }
 
 
-def watcher(reader: Reader, guard: Guard, parameters: Mapping[str, int], only: type | None) -> Callable[..., Any]:
-    """Build the wrapt wrapper. It calls the engine's function once and passes its outcome on untouched."""
+def _as_seen(
+    instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any], parameters: Mapping[str, int], receiver: str | None
+) -> Call:
+    if receiver is None:
+        return Call(instance, args, kwargs, parameters)
+    if args:
+        return Call(args[0], args[1:], kwargs, parameters)
+    others = dict(kwargs)
+    return Call(others.pop(receiver, None), args, others, parameters)
+
+
+def watcher(
+    reader: Reader, guard: Guard, parameters: Mapping[str, int], only: list[type] | None, receiver: str | None = None
+) -> Callable[..., Any]:
+    """Build the wrapt wrapper. It calls the engine's function once and passes its outcome on untouched.
+
+    `receiver` names the parameter for the instance, if the wrapped function is a method that is not yet bound.
+    """
 
     def watch(wrapped: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if receiver is not None and args:  # the usual case, spared a call
+            call = Call(args[0], args[1:], kwargs, parameters)
+        else:
+            call = _as_seen(instance, args, kwargs, parameters, receiver)
         # The class check keeps a call from being seen twice when a base class is hooked as well.
-        if guard.stopped or (only is not None and type(instance) is not only):
+        if guard.stopped or (only is not None and type(call.instance) not in only):
             return wrapped(*args, **kwargs)
-        call = Call(instance, args, kwargs, parameters)
         try:
             rest = reader(call)
             if rest is None or next(rest, call) is call:
@@ -94,11 +113,13 @@ def watcher(reader: Reader, guard: Guard, parameters: Mapping[str, int], only: t
     return watch
 
 
-def awaiting_watcher(reader: Reader, guard: Guard, parameters: Mapping[str, int]) -> Callable[..., Any]:
+def awaiting_watcher(
+    reader: Reader, guard: Guard, parameters: Mapping[str, int], receiver: str | None
+) -> Callable[..., Any]:
     """Like `watcher`, but `result` and `error` are those of the awaited call."""
 
     async def watch(wrapped: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, failures = Call(instance, args, kwargs, parameters), guard.failures_in_a_row
+        call, failures = _as_seen(instance, args, kwargs, parameters, receiver), guard.failures_in_a_row
         rest = guard.run(reader, call)
         if rest is not None:
             guard.failures_in_a_row = failures  # nothing has succeeded until the reader's end

@@ -13,8 +13,11 @@ from typing import Any, TypeVar
 from otel_llm_inference import native
 from otel_llm_inference.capture.patching.guard import Guard
 from otel_llm_inference.capture.patching.hook import Around, Call
+from otel_llm_inference.capture.patching.slot import Slot
+from otel_llm_inference.capture.patching.wrapper import is_found_by_name, is_function
 
 _T = TypeVar("_T")
+_BY_KEYWORD: Any = object()
 
 if native.extension is not None:
     native.extension.bind_guard(Guard)
@@ -36,15 +39,27 @@ class Hot:
             self.after(state, call.instance, first, call.result, call.error)
 
 
-class HotMethod:
-    def __init__(self, owner: type, name: str, original: Any, reader: Hot, guard: Guard, only: type | None) -> None:
+class HotMethod(Slot):
+    @staticmethod
+    def suits(owner: object, name: str, original: Any, reader: Hot) -> bool:
+        """dill and cloudpickle send a class of the program's own by value, and would take our closure with it."""
+        if not (isinstance(owner, type) and is_function(original)):
+            return False
+        is_imported = owner.__module__ != "__main__" and is_found_by_name(owner)
+        return is_imported or (native.has(reader.before or reader.after) and _is_named_for(owner, name, original))
+
+    def __init__(
+        self, owner: type, name: str, original: Any, reader: Hot, guard: Guard, only: list[type] | None
+    ) -> None:
         before, after = reader.before, reader.after
 
         @functools.wraps(original)
-        def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def method(instance: Any = _BY_KEYWORD, /, *args: Any, **kwargs: Any) -> Any:
+            if instance is _BY_KEYWORD:
+                return original(**kwargs)
             state = result = error = None
             # The class check keeps a call from being seen twice when a base class is hooked as well.
-            if not guard.stopped and (only is None or type(instance) is only):
+            if not guard.stopped and (only is None or type(instance) in only):
                 first = args[0] if args else next(iter(kwargs.values()), None)
                 try:
                     if (state := before is None or before(instance, first)) is None or after is None:
@@ -77,21 +92,16 @@ class HotMethod:
 
         # Pickle looks a function up by these, and the original may be inherited.
         method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
-        self._owner, self._name, self._method, self._stop_reading = owner, name, method, stop_reading
         if native.has(before or after):  # then no Python need run at all
-            self._method = native.extension.Method(method, original, before, after, guard, only)
-            self._stop_reading = self._method.stop_reading
-        self._replaced = vars(owner).get(name)
-        setattr(owner, name, self._method)
-
-    def remove(self) -> None:
-        self._stop_reading()
-        if vars(self._owner).get(self._name) is not self._method:
-            return  # someone has wrapped it since
-        if self._replaced is None:
-            delattr(self._owner, self._name)
+            looks_like = original if _is_named_for(owner, name, original) else method
+            proxy = native.extension.Method(looks_like, original, before, after, guard, only)
+            super().__init__(owner, name, proxy, proxy.stop_reading)
         else:
-            setattr(self._owner, self._name, self._replaced)
+            super().__init__(owner, name, method, stop_reading)
+
+
+def _is_named_for(owner: type, name: str, function: Any) -> bool:
+    return (function.__module__, function.__qualname__) == (owner.__module__, f"{owner.__qualname__}.{name}")
 
 
 class ById(dict[int, _T]):

@@ -5,21 +5,21 @@ import sys
 from collections.abc import Iterable
 from functools import partial
 from importlib.machinery import PathFinder
-from types import FunctionType
 from typing import Any
 
 import wrapt
 
-from otel_llm_inference import native
 from otel_llm_inference.capture.patching import guard as guards
+from otel_llm_inference.capture.patching import wrapper
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Hook, awaiting_watcher, positions, watcher
 from otel_llm_inference.capture.patching.hot import Hot, HotMethod
 from otel_llm_inference.capture.patching.imports import stop_waiting, when_imported
-from otel_llm_inference.capture.patching.wrapper import Wrapper
+from otel_llm_inference.capture.patching.slot import Slot
 
-_applied: dict[tuple[Any, Hook], tuple[str, Any]] = {}
+_applied: dict[tuple[Any, Hook], Slot] = {}
 _awaited: set[Hook] = set()
+_watched: dict[Hook, dict[type, list[type]]] = {}  # by the class that has the method, those whose calls of it are read
 
 
 def apply_on_import(hooks: Iterable[Hook]) -> None:
@@ -30,9 +30,23 @@ def apply_on_import(hooks: Iterable[Hook]) -> None:
 
 
 def apply_to_class_of(instance: object, hooks: Iterable[Hook]) -> None:
-    """Hook the concrete class, so that a plugin's overrides are seen, and seen once."""
+    """Hook the methods that the concrete class uses, so that a plugin's overrides are seen, and seen once.
+
+    An inherited method is hooked where it is defined, so that it stays an inherited one.
+    """
+    kind = type(instance)
     for hook in hooks:
-        _apply(hook, hook.target, type(instance), type(instance))
+        by_owner = _watched.setdefault(hook, {})
+        if not any(kind in kinds for kinds in by_owner.values()):
+            owner = next((each for each in kind.__mro__ if hook.target in vars(each)), kind)
+            by_owner.setdefault(owner, []).append(kind)
+            _apply(hook, hook.target, by_owner[owner], owner)
+
+
+def apply_to_class(owner: type, hooks: Iterable[Hook]) -> None:
+    """Hook a class's own methods, for instances of its subclasses too."""
+    for hook in hooks:
+        _apply(hook, hook.target, None, owner)
 
 
 def apply_to_object(instance: object, hooks: Iterable[Hook]) -> None:
@@ -41,36 +55,35 @@ def apply_to_object(instance: object, hooks: Iterable[Hook]) -> None:
         _wrap(hook, hook.target, None, instance)
 
 
-def _apply(hook: Hook, path: str, only: type | None, holder: Any) -> None:
+def _apply(hook: Hook, path: str, only: list[type] | None, holder: Any) -> None:
     _awaited.discard(hook)
-    if (holder, hook) not in _applied and (handle := _wrap(hook, path, only, holder)) is not None:
-        _applied[holder, hook] = path, handle
+    if (holder, hook) not in _applied and (slot := _wrap(hook, path, only, holder)) is not None:
+        _applied[holder, hook] = slot
 
 
-def _wrap(hook: Hook, path: str, only: type | None, holder: Any) -> Any:
+def _wrap(hook: Hook, path: str, only: list[type] | None, holder: Any) -> Slot | None:
     try:
+        parent: Any
         parent, name, original = wrapt.resolve_path(holder, path)
-        parameters = positions(
-            getattr(original, "__func__", original),
-            is_method=inspect.ismethod(original)
-            or (inspect.isclass(parent) and not isinstance(original, staticmethod)),
-        )
+        function = getattr(original, "__func__", original)
+        is_method = inspect.ismethod(original) or (inspect.isclass(parent) and not isinstance(original, staticmethod))
+        parameters = positions(function, is_method)
     except (AttributeError, TypeError, ValueError):
         _report_missing(hook, f"{getattr(holder, '__name__', type(holder).__name__)} has no function {path}")
         return None
     if absent := [name for name in hook.needs if name not in parameters]:
         _report_missing(hook, f"{path} has no parameter {', '.join(absent)}")
         return None
-    # Not `isfunction`, which takes another wrapt wrapper for one. That has to be bound to learn its instance.
-    is_plain = (type(original) is FunctionType or native.has(type(original))) and not hook.awaited
-    if is_plain and inspect.isclass(parent) and isinstance(hook.reader, Hot):
-        handle: Any = HotMethod(parent, name, original, hook.reader, guard(hook.name), only)
+    if isinstance(hook.reader, Hot) and not hook.awaited and HotMethod.suits(parent, name, original, hook.reader):
+        slot: Slot = HotMethod(parent, name, original, hook.reader, guard(hook.name), only)
     else:
+        is_unbound = is_method and wrapper.plain_function(parent, original) is not None
+        receiver = next(iter(inspect.signature(function).parameters), "self") if is_unbound else None
         watched = hook.reader, guard(hook.name), parameters
-        wrapper = awaiting_watcher(*watched) if hook.awaited else watcher(*watched, only)
-        handle = wrapt.wrap_object(holder, path, Wrapper, (wrapper,))
+        watch = awaiting_watcher(*watched, receiver) if hook.awaited else watcher(*watched, only, receiver)
+        slot = wrapper.wrap(parent, name, original, watch)
     guard(hook.name).applied()
-    return handle
+    return slot
 
 
 def _report_missing(hook: Hook, cause: str) -> None:
@@ -102,13 +115,8 @@ def _exists(module: str) -> bool:
 def remove_all() -> None:
     stop_waiting()
     guards.reset()
-    for (holder, hook), (path, handle) in reversed(_applied.items()):
-        if type(handle) is HotMethod:
-            handle.remove()
-            continue
-        try:
-            wrapt.unwrap_object(holder, path, handle, missing_ok=True)
-        except wrapt.WrapperNotOutermostError:
-            guard(hook.name).stopped = True  # someone has wrapped our wrapper: leave it, as a pass-through
+    for slot in reversed(_applied.values()):
+        slot.restore()
     _applied.clear()
     _awaited.clear()
+    _watched.clear()

@@ -57,8 +57,9 @@ def _prepare_inputs(call: Call) -> Around:
 
 def _follow_own_inputs(model: object) -> None:
     """Some models, and much remote code, prepare their inputs without calling the mixin."""
-    if sum(_OWN_INPUTS.target in vars(each) for each in type(model).__mro__) > 1:
-        patcher.apply_to_class_of(model, [_OWN_INPUTS])
+    owner, *overridden = (each for each in type(model).__mro__ if _OWN_INPUTS.target in vars(each))
+    if overridden:
+        patcher.apply_to_class(owner, [_OWN_INPUTS])
 
 
 def _check_criteria(call: Call) -> Around:
