@@ -1,12 +1,12 @@
 """For engines that have no adapter. With instrumentation off, every call here does nothing.
 
-Nothing here raises: each call's first mistake is logged, with its cause, and later calls go on working.
+Nothing here raises: the first mistake in each argument is logged, and later calls go on working.
 """
 
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -14,7 +14,9 @@ from otel_llm_inference.capture import launch, place, startup
 from otel_llm_inference.capture import warmup as phases
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call
-from otel_llm_inference.engines.custom import CustomEngine, warn_once
+from otel_llm_inference.engines import api_arguments as arguments
+from otel_llm_inference.engines.api_arguments import Mistake, in_one_context, warn_once
+from otel_llm_inference.engines.custom import CustomEngine
 from otel_llm_inference.schema import attr, registry, span
 
 _NONE: Mapping[str, int] = MappingProxyType({})
@@ -22,16 +24,17 @@ _UNLOCKED = nullcontext()
 
 
 def _forgiving(name: str, work: Callable[[], object]) -> bool:
-    """Whether the work was done. A guard stops what keeps failing, and a caller's mistakes must not count to that."""
-
-    def attempt() -> bool:
-        try:
-            return work() is None
-        except (TypeError, ValueError) as mistake:
-            warn_once(name, mistake)
-            return False
-
-    return bool(guard(f"api.{name}").run(attempt))
+    """Whether the work was done. No failure stops a call, since the next caller's input may be good."""
+    status = guard(f"api.{name}")
+    status.applied()
+    try:
+        return work() is None
+    except Mistake as mistake:
+        warn_once(name, mistake)
+    except Exception as error:
+        status.failures_in_a_row = 0
+        status.failed(error)
+    return False
 
 
 @contextmanager
@@ -59,7 +62,7 @@ def _warm_up(call: Call, engine: CustomEngine | None) -> Around:
     is_first = engine is None and startup.stage == "unknown"
     if is_first:
         startup.begin()
-    with startup.task(span.WARMUP, engine.key if engine else None, None) as task:
+    with in_one_context("warmup"), startup.task(span.WARMUP, engine.key if engine else None, None) as task:
         yield
         task.error = call.error
     if is_first:
@@ -82,11 +85,14 @@ def warmup_phase(
     """Mark one part of the warm-up that the caller is inside."""
 
     def reader(call: Call) -> Around:
-        if phase not in (allowed := registry.ATTRIBUTES[attr.PHASE].values):
-            raise ValueError(f"the phase {phase!r} is not one of {', '.join(allowed)}")
+        name = str.__str__(phase) if issubclass(type(phase), str) else ""
+        if name not in (allowed := registry.ATTRIBUTES[attr.PHASE].values):
+            raise Mistake("phase", f"the phase {arguments.shown(phase)} is not one of {', '.join(allowed)}")
         if place.here().task is None:
-            raise ValueError("it belongs inside warmup() or Engine.warmup()")
-        yield from phases.around(call, phase, batch_size, tokens)
+            raise Mistake("place", "it belongs inside warmup() or Engine.warmup()")
+        size = arguments.optional_count("warmup_phase", "batch_size", batch_size)
+        with in_one_context("warmup_phase"):
+            yield from phases.around(call, name, size, arguments.optional_count("warmup_phase", "tokens", tokens))
 
     return _watching("warmup_phase", reader, _UNLOCKED)
 
@@ -111,12 +117,18 @@ class Engine:
 
     def warmup(self) -> AbstractContextManager[None]:
         """Compiles inside are `warmup`, and requests added inside are not reported. It may be entered again."""
-        return _watching("warmup", lambda call: _warm_up(call, self._open()), _UNLOCKED)
+
+        def reader(call: Call) -> Around:
+            yield from _warm_up(call, self._open())
+
+        return _watching("warmup", reader, _UNLOCKED)
 
     def set_kv_cache(self, *, blocks: int, block_size: int, block_bytes: int, host_blocks: int = 0) -> None:
         """Declare the pools. `block_size` is in tokens; `host_blocks` is the room for swapped blocks."""
-        self._record("set_kv_cache", CustomEngine.set_kv_cache, blocks, block_size, block_bytes, host_blocks)
-        self._cache = blocks, block_size, block_bytes, host_blocks
+        given = blocks, block_size, block_bytes, host_blocks
+        self._record("set_kv_cache", lambda engine: engine.set_kv_cache(arguments.pools(*given)))
+        with suppress(Mistake):  # a copy, or instrumentation that is turned on later, gets the last good one
+            self._cache = arguments.pools(*given)
 
     def add_request(self, request_id: str, *, prompt_tokens: int, max_tokens: int | None = None) -> None:
         """A request has arrived. Its trace joins the span that is active now."""
@@ -164,10 +176,10 @@ class Engine:
             if self._adapter is None:
                 self._adapter = CustomEngine(*self._identity)
                 if self._cache is not None:
-                    self._adapter.set_kv_cache(*self._cache)
+                    self._adapter.set_kv_cache(arguments.Pools(*self._cache))
             return self._adapter
 
-    def _record(self, name: str, action: Callable[..., None], *arguments: object) -> None:
+    def _record(self, name: str, action: Callable[..., None], *given: object) -> None:
         if launch.is_on():
             with self._own_lock():
-                _forgiving(name, lambda: action(self._open(), *arguments))
+                _forgiving(name, lambda: action(self._open(), *given))

@@ -1,17 +1,19 @@
 """An engine that describes itself through the public API. Mistakes raise, and the API contains them."""
 
-import operator
 import os
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from otel_llm_inference.capture import compiles, input_dump, launch, startup, warmup
+from otel_llm_inference.capture import compiles, input_dump, launch, place, startup, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.front_end import caller_context
 from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.engines import api_arguments as arguments
+from otel_llm_inference.engines.api_arguments import Mistake, or_else, shown, warn_once
+from otel_llm_inference.engines.custom_pool import Pool
 from otel_llm_inference.journal.events import (
     BlockPool,
     BlocksChanged,
@@ -20,36 +22,21 @@ from otel_llm_inference.journal.events import (
     RequestAnswered,
     RequestReceived,
 )
-from otel_llm_inference.log import logger, printable
 from otel_llm_inference.schema import attr, span
 
-_warned: set[str] = set()
 
-
-def warn_once(call: str, cause: object) -> None:
-    if call not in _warned:
-        _warned.add(call)
-        logger.warning("%s(): %s. Further mistakes in this call are not logged.", call, printable(str(cause)))
-
-
-def _count(name: str, value: int) -> int:
-    if not hasattr(value, "__index__") or value < 0:
-        raise ValueError(f"{name} must be a whole number, 0 or more, not {value!r}")
-    return int(value)
-
-
-def _numbers(blocks: Iterable[int]) -> list[int]:
-    return list(map(operator.index, blocks.tolist() if hasattr(blocks, "tolist") else blocks))
-
-
-def _unknown(id: str) -> str:
-    return f"request {id!r:.200} was not added, or has finished"
+def _unknown(argument: str, id: str) -> Mistake:
+    return Mistake(argument, f"request {shown(id)} was not added, or has finished (in {argument})")
 
 
 class CustomEngine:
     def __init__(self, name: str, model: str, version: str) -> None:
         self.key = os.urandom(8).hex()
-        launch.describe(EngineSeen(self.key, self.key, str(name)[:100], str(version)[:100], str(model)))
+        name, model, version = (
+            or_else("unknown", "Engine", arguments.text, *each)
+            for each in (("name", name), ("model", model), ("version", version))
+        )
+        launch.describe(EngineSeen(self.key, self.key, name[:100], version[:100], model))
         compiles.home = Place(self.key)
         input_dump.does_not_cover("an engine that describes itself through the API")
         self._recorder = SchedulerRecorder(self.key)
@@ -62,7 +49,9 @@ class CustomEngine:
         self._rehearsed: set[str] = set()  # added inside warm-up, so no requests
         self._batch: list[str] = []  # of the open step
         self._ending: dict[str, str] = {}  # finished inside that step, with the reason
-        self._limits: dict[str, int] = {}
+        self._pools = {"device": Pool(), "host": Pool()}
+        self._limits: dict[str, int] = {}  # as recorded
+        self._is_shrinking = False
         self._blocks: dict[str, tuple[list[int], list[int]]] = {}  # on the device and on the host
         self._grown: dict[str, tuple[list[int], tuple[()]]] = {}  # not yet recorded
         self.is_starting = False
@@ -76,43 +65,48 @@ class CustomEngine:
             self.is_starting = False
             startup.end(self.key, error)
 
-    def set_kv_cache(self, blocks: int, block_size: int, block_bytes: int, host_blocks: int) -> None:
-        blocks, host_blocks = _count("blocks", blocks), _count("host_blocks", host_blocks)
-        size, block_bytes = _count("block_size", block_size), _count("block_bytes", block_bytes)
-        self._limits = {"device": blocks, "host": host_blocks} if host_blocks else {"device": blocks}
+    def set_kv_cache(self, pools: arguments.Pools) -> None:
+        blocks, size, block_bytes, host_blocks = pools
+        self._pools["device"].declared, self._pools["host"].declared = blocks, host_blocks or None
         launch.describe(BlockSized(self.key, block_bytes))
-        pools = [BlockPool(tier, size=size) for tier, size in self._limits.items()]
-        self._recorder.describe_tables(pools, [0, 1 if host_blocks else None])
+        self.flush()
+        self._describe_pools()
         with startup.task(span.KV_CACHE_INIT, self.key, None) as task:
             warmup.note_layout(task, warmup.Layout(blocks, size, 1, blocks * block_bytes, (), "spec"))
             if host_blocks:
                 task.attributes[attr.HOST_BLOCKS] = host_blocks
         self._report()
 
+    def _describe_pools(self) -> None:
+        sizes = {tier: pool.size for tier, pool in self._pools.items() if pool.declared is not None}
+        self._is_shrinking = any(size != self._pools[tier].declared for tier, size in sizes.items())
+        if sizes != self._limits:
+            self._limits = sizes
+            pools = [BlockPool(tier, size=size) for tier, size in sizes.items()]
+            self._recorder.describe_tables(pools, [0, 1 if "host" in sizes else None])
+
     def add_request(self, id: str, prompt_tokens: int, max_tokens: int | None) -> None:
-        if not isinstance(id, str) or id in self._prompts:
-            raise ValueError(f"a request's id must be a string that no live request has, not {id!r:.200}")
-        most = None if max_tokens is None else _count("max_tokens", max_tokens)
+        if (id := arguments.request_id("request_id", id)) in self._prompts:
+            raise Mistake("request_id", f"request_id must be a string that no live request has, not {shown(id)}")
+        most = arguments.optional_count("add_request", "max_tokens", max_tokens, arguments.LARGEST)
         if warmup.open_task() is not None:
             self._rehearsed.add(id)
             return
+        self._prompts[id] = arguments.count("prompt_tokens", prompt_tokens)
         self._rehearsed.discard(id)
         self.ready()
-        self._prompts[id] = _count("prompt_tokens", prompt_tokens)
         self._waiting.add(id)
         self._recorder.unwritten.append(RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None)))
         self._recorder.queued(id, "text_completion", self._prompts[id], most)
         self._report()
 
     def set_blocks(self, id: str, device: Iterable[int], host: Iterable[int]) -> None:
-        if not self._is_reported(id):
+        if (id := self._known(id)) not in self._prompts:
             return
-        on_device, on_host = _numbers(device), _numbers(host)
-        for tier, blocks in ("device", on_device), ("host", on_host):
-            if blocks and tier not in self._limits:
-                raise ValueError(f"set_kv_cache() has declared no {tier} blocks")
+        on_device, on_host = arguments.block_numbers("device", device), arguments.block_numbers("host", host)
         device_before, host_before = self._blocks.get(id, ([], []))
         has_grown = on_host == host_before and on_device[: len(device_before)] == device_before
+        self._count_blocks(id, on_device, on_host)
         if has_grown and device_before and id in self._recorder.batch and not self._batch:
             # The next step is near, and all that grow for it share its record.
             self._grown.setdefault(id, ([], ()))[0].extend(on_device[len(device_before) :])
@@ -120,6 +114,28 @@ class CustomEngine:
         else:
             self._hold(id, on_device, on_host)
             self.flush()
+
+    def _count_blocks(self, id: str, device: list[int], host: list[int]) -> None:
+        """Nothing changes unless both pools have room."""
+        changes = []
+        for tier, before, after in zip(self._pools, self._blocks.get(id, ([], [])), (device, host), strict=True):
+            if before == after:
+                continue
+            pool, old, new = self._pools[tier], set(before), set(after)
+            gained, lost = new - old, old - new
+            if after and pool.declared is None:
+                raise Mistake(tier, f"set_kv_cache() has declared no {tier} blocks")
+            if (in_use := pool.in_use_after(gained, lost)) > pool.size:
+                raise Mistake(tier, f"{tier} would put {in_use} different blocks in use, in a pool of {pool.declared}")
+            changes.append((pool, gained, lost))
+        for pool, gained, lost in changes:
+            pool.change(gained, lost)
+
+    def _release(self, id: str, keeps_host: bool) -> None:
+        if id in self._blocks:
+            host = self._blocks[id][1] if keeps_host else []
+            self._count_blocks(id, [], host)
+            self._hold(id, [], host)
 
     def _hold(self, id: str, device: list[int], host: list[int]) -> None:
         if self._blocks.pop(id, ([], [])) != (device, host):
@@ -136,14 +152,16 @@ class CustomEngine:
     def flush(self) -> None:
         self._record_growth()
         self._recorder.flush()
+        if self._is_shrinking:
+            self._describe_pools()
 
     def preempt_request(self, id: str, swap: bool) -> None:
-        if not self._is_reported(id):
+        if (id := self._known(id)) not in self._prompts:
             return
+        swap = or_else(False, "preempt_request", arguments.flag, "swap", swap)
         held = {request: len(set(device)) for request, (device, _) in self._blocks.items()}
         self._recorder.preempted(id, "swap" if swap else "recompute", self._computed(id), held)
-        if id in self._blocks:
-            self._hold(id, [], self._blocks[id][1])
+        self._release(id, keeps_host=True)
         if swap and id not in self._waiting:
             self._swapped.add(id)
         else:
@@ -153,7 +171,8 @@ class CustomEngine:
         self._report()
 
     def finish_request(self, id: str, reason: str) -> None:
-        if not self._is_reported(id):
+        reason = or_else("unknown", "finish_request", arguments.text, "reason", reason)[:100]
+        if (id := self._known(id)) not in self._prompts:
             self._rehearsed.remove(id)
         elif id in self._batch:
             self._ending.setdefault(id, reason)
@@ -161,10 +180,9 @@ class CustomEngine:
             self._finish(id, reason)
 
     def _finish(self, id: str, reason: str) -> None:
-        ending = str(reason)[:100], self._generated[id]
+        ending = reason, self._generated[id]
         computed = self._computed(id)
-        if id in self._blocks:
-            self._hold(id, [], [])
+        self._release(id, keeps_host=False)
         for table in self._prompts, self._prefilled, self._generated:
             table.pop(id, None)
         self._waiting.discard(id)
@@ -176,23 +194,19 @@ class CustomEngine:
     def step(
         self, call: Call, prefill: Mapping[str, int], decode: Collection[str], cached: Mapping[str, int]
     ) -> Around:
-        decoding = list(decode)
-        prefill = {id: _count("prefill", tokens) for id, tokens in prefill.items()}
-        cached = {id: _count("cached", tokens) for id, tokens in cached.items()}
-        if unknown := {*prefill, *decoding}.difference(self._prompts):  # the others still make progress
-            if (mistaken := unknown - self._rehearsed) and warmup.open_task() is None:
-                warn_once("step", _unknown(mistaken.pop()))
-            prefill = {id: tokens for id, tokens in prefill.items() if id not in unknown}
-            decoding = [id for id in decoding if id not in unknown]
+        prefill, decoding = self._batch_of(prefill, decode)
+        cached = arguments.step_tokens("cached", cached)
         if not (batch := [*prefill, *decoding]):
             return
         if self._batch:
-            warn_once("step", "the step before has not ended, so the times of both are wrong")
+            warn_once("step", Mistake("overlap", "the step before has not ended, so the times of both are wrong"))
         self._batch = batch
         self.ready()
         for id in self._waiting.intersection(batch) if self._waiting else ():
             self._waiting.remove(id)
-            self._prefilled[id] = cached.get(id, 0)
+            self._prefilled[id] = min(cached.get(id, 0), length := self._prompts[id] + self._generated[id])
+            if cached.get(id, 0) > length:
+                warn_once("step", Mistake("cached", f"cached gives {shown(id)} more tokens than its {length}"))
             self._recorder.admitted(id, self._prefilled[id], self._prompts[id])
         for id in self._swapped.intersection(batch) if self._swapped else ():
             self._swapped.remove(id)
@@ -205,9 +219,14 @@ class CustomEngine:
             started = {id: (self._prompts[id], self._generated[id]) for id in running}
             self._recorder.snapshot(self._prompts, started, BlocksChanged(self.key, tables=dict(self._blocks)))
         self._steps.begin()
-        yield from self._steps.during(call)
+        token = self._steps.enter()
+        yield
+        self._steps.ended = time.monotonic_ns()
+        with arguments.in_one_context("step"):
+            place.current.reset(token)
+        self._steps.end(call.error)
         receivers = receivers if call.error is None else []
-        self._generated.update(receivers)
+        self._generated.update(self._prompts.keys() & receivers)  # in overlapping steps, one may have finished
         self._recorder.step_completed(
             len(receivers), () if len(receivers) == len(batch) else [*{*batch} - {*receivers}]
         )
@@ -215,6 +234,21 @@ class CustomEngine:
         self._batch = []
         while self._ending:
             self._finish(*self._ending.popitem())
+
+    def _batch_of(self, prefill: object, decode: object) -> tuple[dict[str, int], list[str]]:
+        """Each live request once. The others still make progress when one is a mistake."""
+        tokens, decoding = arguments.step_tokens("prefill", prefill), arguments.step_requests("decode", decode)
+        named = {*tokens, *decoding}
+        if len(named) < len(tokens) + len(decoding):
+            warn_once("step", Mistake("repeat", "decode names a request twice, or one that is in prefill"))
+            decoding = [id for id in dict.fromkeys(decoding) if id not in tokens]
+        if unknown := named.difference(self._prompts):
+            if (mistaken := unknown - self._rehearsed) and warmup.open_task() is None:
+                id = mistaken.pop()
+                warn_once("step", _unknown("prefill" if id in tokens else "decode", id))
+            tokens = {id: count for id, count in tokens.items() if id not in unknown}
+            decoding = [id for id in decoding if id not in unknown]
+        return tokens, decoding
 
     def _advance(self, id: str, tokens: int) -> bool:
         """Return whether these tokens end the request's prefill, so that it gets a token."""
@@ -229,10 +263,10 @@ class CustomEngine:
             return 0
         return self._prefilled.get(id, self._prompts[id] + self._generated[id] - 1)
 
-    def _is_reported(self, id: str) -> bool:
-        if id not in self._prompts and id not in self._rehearsed:
-            raise ValueError(_unknown(id))
-        return id in self._prompts
+    def _known(self, id: str) -> str:
+        if (id := arguments.request_id("request_id", id)) not in self._prompts and id not in self._rehearsed:
+            raise _unknown("request_id", id)
+        return id
 
     def _report(self) -> None:
         waiting, swapped = len(self._waiting), len(self._swapped)
