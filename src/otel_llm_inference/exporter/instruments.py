@@ -8,6 +8,7 @@ from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 
 from otel_llm_inference.exporter.metrics import Distribution, Metrics
+from otel_llm_inference.exporter.number_range import is_exportable
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.schema import registry
 from otel_llm_inference.schema.registry import Metric
@@ -36,11 +37,11 @@ class _Mirror:
 
     def _observe(self, metric: Metric, _: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
         for labels, value in self.store.snapshot().get(metric, {}).items():
-            if not isinstance(value, Distribution):
+            if not isinstance(value, Distribution) and is_exportable(metric, value):
                 yield metrics.Observation(value, dict(labels))
 
     def record(self, metric: Metric, labels: Labels, value: float, ids: SpanIds | None) -> None:
-        if metric in self._histograms:
+        if metric in self._histograms and is_exportable(metric, value):
             context = Context()
             if ids is not None:
                 sampled = trace.SpanContext(*ids, False, trace.TraceFlags(trace.TraceFlags.SAMPLED))

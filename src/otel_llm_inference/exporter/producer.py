@@ -10,6 +10,7 @@ from opentelemetry.sdk.metrics import Exemplar, export
 from opentelemetry.sdk.metrics.export import AggregationTemporality
 
 from otel_llm_inference.exporter.metrics import Distribution, Metrics, Snapshot
+from otel_llm_inference.exporter.number_range import is_exportable
 from otel_llm_inference.exporter.sdk_spans import SCOPE
 from otel_llm_inference.schema.registry import Metric
 from otel_llm_inference.state.engine import Labels
@@ -40,6 +41,7 @@ class StoreProducer(export.MetricProducer):
             export.Metric(each.name, each.description, each.unit, self._data(each, series, now))
             for each, series in snapshot.items()
         ]
+        metrics = [each for each in metrics if each.data.data_points]
         self._last, self._last_time = snapshot, now
         return [export.ScopeMetrics(SCOPE, metrics, "")] if metrics else []
 
@@ -57,10 +59,12 @@ class StoreProducer(export.MetricProducer):
             start = self._last_time if as_deltas else self._starts[metric, labels]
             if isinstance(value, Distribution):
                 since = before if isinstance(before, Distribution) else None
-                distributions.append(self._distribution(metric, labels, value, since, start, now))
+                if point := self._distribution(metric, labels, value, since, start, now):
+                    distributions.append(point)
             else:
                 change = value - before if isinstance(before, int | float) else value
-                numbers.append(export.NumberDataPoint(dict(labels), start, now, change))
+                if is_exportable(metric, change):
+                    numbers.append(export.NumberDataPoint(dict(labels), start, now, change))
         if metric.kind == "histogram":
             return export.Histogram(distributions, temporality)
         if metric.kind == "gauge":
@@ -69,15 +73,18 @@ class StoreProducer(export.MetricProducer):
 
     def _distribution(
         self, metric: Metric, labels: Labels, value: Distribution, since: Distribution | None, start: int, now: int
-    ) -> export.HistogramDataPoint:
+    ) -> export.HistogramDataPoint | None:
         counts = list(map(sub, value.counts, since.counts)) if since else value.counts
         exemplars = [
             Exemplar({}, sample, when, trace.span_id, trace.trace_id)
             for sample, when, trace in value.exemplars.values()
-            if self._wants_exemplars and when >= self._last_time
+            if self._wants_exemplars and when >= self._last_time and is_exportable(metric, sample)
         ]
         total = value.total - (since.total if since else 0)
         lowest, highest = (None, None) if since else (value.lowest, value.highest)
+        numbers = sum(counts), total, lowest or 0, highest or 0
+        if min(counts) < 0 or not all(is_exportable(metric, each) for each in numbers):
+            return None
         return export.HistogramDataPoint(
             dict(labels), start, now, sum(counts), total, counts, metric.buckets, lowest, highest, exemplars
         )
