@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from os import PathLike
 
 logger = logging.getLogger("otel_llm_inference")
 # By default dictConfig disables every logger that it does not name, and the launcher has made ours before then.
@@ -15,6 +16,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _escape_arguments(record: logging.LogRecord) -> bool:
+    """Errors and paths can quote outsiders too. A traceback keeps its lines."""
+    if record.levelno > logging.DEBUG and isinstance(record.args, tuple):
+        record.args = tuple(
+            printable(str(each)) if isinstance(each, OSError | PathLike) else each for each in record.args
+        )
+    return True
 
 
 class _StderrUnlessConfigured(logging.Handler):
@@ -32,6 +42,7 @@ class _StderrUnlessConfigured(logging.Handler):
 _handler = _StderrUnlessConfigured()
 _handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [otel-llm-inference] %(message)s", "%m-%d %H:%M:%S"))
 logger.addHandler(_handler)
+logger.addFilter(_escape_arguments)
 
 
 def set_level(name: str) -> None:

@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.export import MetricExportResult, MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 
@@ -63,7 +63,14 @@ class Pipeline:
         variable = "OTEL_METRIC_EXPORT_INTERVAL"
         text = sdk_setup.setting(variable)
         interval = int(text) if text.isdecimal() and int(text) else int(sdk_setup.DEFAULTS[variable])
-        producer = StoreProducer(lambda: self.metrics)
+        producer, export = StoreProducer(lambda: self.metrics), exporter.export
+
+        def export_or_take_back(*arguments: Any, **options: Any) -> Any:
+            if (result := export(*arguments, **options)) is MetricExportResult.FAILURE:
+                producer.take_back()
+            return result
+
+        exporter.export = export_or_take_back
         return PeriodicExportingMetricReader(exporter, interval, metric_producers=[producer])
 
     @property

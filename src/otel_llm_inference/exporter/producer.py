@@ -24,6 +24,7 @@ class StoreProducer(export.MetricProducer):
         self._wants_exemplars = os.environ.get("OTEL_METRICS_EXEMPLAR_FILTER", "").strip() != "always_off"
         self._last: Snapshot = {}
         self._last_time = 0
+        self._before_last = self._last, self._last_time
         self._starts: dict[tuple[Metric, Labels], int] = {}
 
     def produce(self, timeout_millis: float = 10_000) -> Iterable[export.ScopeMetrics]:
@@ -42,8 +43,13 @@ class StoreProducer(export.MetricProducer):
             for each, series in snapshot.items()
         ]
         metrics = [each for each in metrics if each.data.data_points]
+        self._before_last = self._last, self._last_time
         self._last, self._last_time = snapshot, now
         return [export.ScopeMetrics(SCOPE, metrics, "")] if metrics else []
+
+    def take_back(self) -> None:
+        """The last points did not arrive, so the next deltas must include them."""
+        self._last, self._last_time = self._before_last
 
     def _data(
         self, metric: Metric, series: dict[Labels, float | Distribution], now: int

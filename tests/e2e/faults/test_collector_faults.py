@@ -79,6 +79,20 @@ def test_spans_that_are_refused_or_do_not_fit_are_counted(tmp_path, protocol, fa
     assert 0 < seen.total("dropped") == seen.total("spans") - arrived
 
 
+def test_deltas_that_did_not_arrive_are_sent_again(tmp_path):
+    variables = {"OTEL_EXPORTER_OTLP_TIMEOUT": 1, "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "delta"}
+    with Toy(tmp_path, TWO_ROUNDS, variables, fault="unavailable") as run:
+        several_timeouts(run)
+        run.collector.recover()
+        run.release("first")
+        run.release("second")
+        run.finish(healthy=False)
+    durations = [
+        point for export in run.telemetry.exports for point in export if point.name.endswith("request.duration")
+    ]
+    assert sum(point.count for point in durations) == 2
+
+
 def test_a_slow_collector_gets_everything_and_the_crash_first_while_the_engines_output_closes(tmp_path):
     code = "for first in range(0, 1500, 100): serve([str(first + at) for at in range(100)])\n"
     code += "import os; serve(in_step=at(3, lambda: os.kill(os.getpid(), 9)))"
