@@ -57,6 +57,7 @@ class RigWorker(WorkerBase):
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, output):
+        self.result = None  # as in a real runner, after a failure there is nothing to sample
         self.truth.told(output)
         tokens = self.next_tokens(output)
         if tokens:

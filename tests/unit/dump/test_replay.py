@@ -1,6 +1,7 @@
 """What a replay takes from a dump, what it says of a bad one, and how it treats a child that dies or hangs."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -8,7 +9,8 @@ from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
 from otel_llm_inference.dump.replay import allowed, plan, run
-from otel_llm_inference.dump.replay.supervisor import supervise
+from otel_llm_inference.dump.replay.progress import Progress
+from otel_llm_inference.dump.replay.supervisor import Outcome, supervise
 from support.dump_records import traffic, write
 
 RECORDS, _ = traffic(20)
@@ -85,6 +87,18 @@ def test_the_steps_after_the_last_gap_are_chosen(tmp_path):
     )
     printed = replay(tmp_path, "--print-steps")
     assert (len(printed.stdout.splitlines()), printed.stderr.count("Gap: 7 records")) == (25, 2)
+
+
+@pytest.mark.parametrize("failure", [[], [{"type": "failure", "step": 10, "error": "E", "message": ""}]])
+@pytest.mark.parametrize(("executor", "fatal"), [("uni", 10), ("mp", 9)])
+def test_of_two_steps_in_flight_the_workers_is_named_and_so_is_the_other(tmp_path, executor, fatal, failure):
+    ninth, tenth = (at for at, each in enumerate(RECORDS) if each["type"] == "step" and each["step"] in (9, 10))
+    ahead = [each for each in RECORDS[ninth : tenth + 1] if each["type"] != "output"]
+    write(tmp_path, RECORDS[:ninth] + ahead + failure, settings={"distributed_executor_backend": executor})
+    lines = []
+    run.verdict(plan.make(tmp_path).stretch, Outcome(Progress("done"), None), lines.append)
+    assert lines[-2].startswith("Steps 9 and 10 were in flight")
+    assert re.findall(r"step (\d+)", lines[-1]) == [str(fatal)]
 
 
 @pytest.mark.parametrize(

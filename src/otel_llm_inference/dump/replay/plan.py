@@ -7,6 +7,7 @@ from pathlib import Path
 
 from otel_llm_inference.dump import reader
 from otel_llm_inference.dump.reader import Dump, End, Event, Failure, Gap, Output, Step
+from otel_llm_inference.dump.replay import fatal_step
 from otel_llm_inference.dump.state import Request
 
 ENGINES = "vllm", "transformers"
@@ -27,6 +28,7 @@ class Stretch:
     """Events with no gap among them."""
 
     start: int
+    workers_are_apart: bool
     events: int = 0
     steps: int = 0
     first_step: int = 0
@@ -36,6 +38,7 @@ class Stretch:
     unfinished: dict[int, set[str]] = field(default_factory=dict)  # steps with no output, and their live requests
     features: set[str] = field(default_factory=set)
     is_cut: bool = False
+    in_flight_at_failure: list[int] = field(default_factory=list)
 
     def add(self, event: Event) -> None:
         self.events += 1
@@ -52,14 +55,19 @@ class Stretch:
             case Request():
                 self.restated += event.is_restated
                 self.features.update(event.extras, ["prompt_embeds"] * (event.prompt is None))
-            case Failure():
-                self.failure = self.failure or event
+            case Failure() if self.failure is None:
+                self.failure, self.in_flight_at_failure = event, self.suspects
 
     @property
-    def stopped_in(self) -> int | None:
-        """The step that the engine never finished, where the dump does not say why."""
-        steps = [number for number, ids in self.unfinished.items() if ids]
-        return min(steps) if steps and self.failure is None and not self.is_cut else None
+    def suspects(self) -> list[int]:
+        """The steps that were in flight when the engine failed, or when its dump stopped."""
+        if self.failure is not None:
+            return self.in_flight_at_failure or [self.failure.step]
+        return [] if self.is_cut else [number for number, ids in self.unfinished.items() if ids]
+
+    @property
+    def fatal_step(self) -> int | None:
+        return fatal_step.among(self.suspects, self.workers_are_apart) if self.suspects else None
 
 
 @dataclass
@@ -81,11 +89,12 @@ def make(path: Path) -> Plan:
             f"a dump of {dump.header['engine'][:100]} cannot be replayed, only one of {' or '.join(ENGINES)}. "
             "--print-steps shows it"
         )
-    chosen, current, gaps, steps = None, Stretch(0), [], 0
+    are_apart = fatal_step.workers_are_apart(dump.header["settings"])
+    chosen, current, gaps, steps = None, Stretch(0, are_apart), [], 0
     for index, event in enumerate(dump.events()):
         if isinstance(event, Gap):
             gaps.append(event.description)
-            current.is_cut, current = True, Stretch(index + 1)
+            current.is_cut, current = True, Stretch(index + 1, are_apart)
         else:
             current.add(event)
             steps += isinstance(event, Step)

@@ -50,7 +50,6 @@ class Player:
         self._steps_ahead: deque[Step] = deque()
         self._outputs_ahead = 0
         self._steps_left = steps
-        self._in_flight = 0
         self._recorded: dict[str, Request] = {}
         self._outputs: dict[str, int] = {}  # for each greedy request that still agrees, its tokens so far
 
@@ -58,21 +57,21 @@ class Player:
         self._engine = engine
         self._catch_up()
         self._enter("replaying")
-        while self._steps_left or self._in_flight:
+        while self._steps_left or self.progress.in_flight:
             self._feed(not isinstance(self._part[1], Output))
-            before = self._steps_left, self._in_flight
-            if self._in_flight or engine.has_work():
+            before = self._steps_left, self.progress.in_flight
+            if self.progress.in_flight or engine.has_work():
                 engine.turn()
             else:  # it has run out of requests sooner than the recorded engine did
                 self.scheduled({})
                 self.completed({})
-            if before == (self._steps_left, self._in_flight):
+            if before == (self._steps_left, self.progress.in_flight):
                 time.sleep(0.001)  # it may be waiting for a grammar or a cache load
         self._enter("done")
 
     def scheduled(self, batch: Batch) -> None:
         if self.progress.stage == "replaying":
-            self._in_flight += 1
+            self.progress.in_flight += 1
             self._steps_left -= 1
             while not self._steps_ahead and self._advance():
                 pass
@@ -90,7 +89,7 @@ class Player:
 
     def completed(self, tokens: Mapping[str, Sequence[int]]) -> None:
         if self.progress.stage == "replaying":
-            self._in_flight -= 1
+            self.progress.in_flight -= 1
             while not self._outputs_ahead and self._advance():
                 pass
             self._outputs_ahead = max(0, self._outputs_ahead - 1)

@@ -9,6 +9,8 @@ class Progress:
     engine_version: str = ""
     step: int = 0  # the dump's number for the last step scheduled
     steps: int = 0
+    in_flight: int = 0  # how many steps, up to that one, have no output yet
+    workers_are_apart: bool = False
     batches_differing: int = 0
     first_batch_difference: str = ""
     tokens_compared: int = 0

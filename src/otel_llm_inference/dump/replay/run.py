@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from otel_llm_inference.dump.replay import allowed, plan
+from otel_llm_inference.dump.replay import allowed, fatal_step, plan
 from otel_llm_inference.dump.replay.plan import CannotReplay, Plan, Stretch
 from otel_llm_inference.dump.replay.supervisor import Outcome, supervise
 from otel_llm_inference.settings import PREFIX
@@ -81,6 +81,12 @@ def verdict(stretch: Stretch, outcome: Outcome, say: Callable[[str], None]) -> i
         say(f"Greedy outputs: all {progress.tokens_compared} tokens matched.")
     else:
         say("Greedy outputs: none to compare.")
+    if len(suspects := stretch.suspects) > 1:
+        say(
+            f"Steps {min(suspects)} {'and' if len(suspects) == 2 else 'to'} {max(suspects)} were in flight at the "
+            "dump's end, since the engine schedules ahead. If `blackbox` names another of them, go by it: only it "
+            "has the workers' records."
+        )
     say(f"Failure: {_failure(stretch, outcome)}")
     if progress.stage != "done":
         return ENGINE_FAILED
@@ -92,17 +98,19 @@ def _fate(outcome: Outcome) -> str:
 
 
 def _failure(stretch: Stretch, outcome: Outcome) -> str:
-    progress, failure, stopped_in = outcome.progress, stretch.failure, stretch.stopped_in
+    progress, failure, recorded_step = outcome.progress, stretch.failure, stretch.fatal_step
+    in_flight = range(progress.step + 1 - max(1, progress.in_flight), progress.step + 1)
+    step = fatal_step.among(in_flight, progress.workers_are_apart)
     if failure is not None:
-        recorded = f"The dump has {failure.error[:100]} in step {failure.step}."
-        is_alike = progress.error == failure.error and progress.step == failure.step
-    elif stopped_in is not None:
-        recorded = f"The dump stops inside step {stopped_in}: its engine was killed, hung or was still at work."
-        is_alike = outcome.ending is not None and progress.step >= stopped_in
+        recorded = f"The dump has {failure.error[:100]} in step {recorded_step}."
+        is_alike = progress.error == failure.error and step in stretch.suspects
+    elif recorded_step is not None:
+        recorded = f"The dump stops inside step {recorded_step}: its engine was killed, hung or was still at work."
+        is_alike = outcome.ending is not None and progress.step >= min(stretch.suspects)
     else:
         recorded, is_alike = "", False
     if progress.stage == "done":
         return f"did not come back. {recorded}" if recorded else "none in the dump, and none now."
-    when = f"In step {progress.step}" if progress.steps else "Before the first step"
+    when = f"In step {step}" if progress.steps else "Before the first step"
     now = f"{when} the engine {_fate(outcome)}"
     return f"came back. {now}" if is_alike else f"a new one. {recorded or 'The dump has none.'} {now}"

@@ -1,0 +1,42 @@
+"""The worker, `blackbox` and `replay` agree on the step of a crash, or `replay` says why there are two."""
+
+import json
+import re
+import signal
+
+import pytest
+
+from e2e.faults.toy import blackbox
+from otel_llm_inference.dump.replay import plan
+from support import dumps
+from support.launching import PROGRAMS, Launch
+
+pytestmark = pytest.mark.engine
+
+RAISE, KILL = {"fatal_size": 2}, {"kill_at": 11}
+
+
+@pytest.mark.parametrize(
+    ("executor", "scheduling", "fault"),
+    [
+        pytest.param("uni", "async", KILL, id="killed with an output due"),
+        pytest.param("mp", "async", RAISE, id="raised with the next step queued"),
+        pytest.param("mp", "async", KILL, id="killed with the next step queued"),
+        pytest.param("uni", "sync", KILL, id="killed with one step in flight"),
+    ],
+)
+def test_both_commands_name_the_step_that_the_worker_failed_in(tmp_path, executor, scheduling, fault):
+    options = json.dumps({"truth": str(tmp_path), "step_ms": 20} | fault)
+    command = ["python", PROGRAMS / "vllm_fatal_step.py", executor, scheduling, options]
+    variables = {dumps.ON: tmp_path / "dump", "VLLM_ENABLE_V1_MULTIPROCESSING": int(executor == "mp")}
+    run = Launch(tmp_path, command, "vllm", variables).finish(1 if executor == "mp" else -signal.SIGKILL)
+    # Both faults strike the first batch of two. A worker that has raised may go on to the step after it.
+    step = list(map(len, run.truth()["batches"])).index(2) + 1
+    assert re.search(r"in step (\d+)", blackbox(run.blackbox).stdout)[1] == str(step)
+    again = dumps.replay("vllm", tmp_path / "dump", "--set", f"additional_config={options}").stdout
+    now = int(re.search(r"Failure: came back\. In step (\d+) the engine", again)[1])
+    named = {now, plan.make(tmp_path / "dump").stretch.fatal_step}
+    in_flight = re.search(r"Steps (\d+) and (\d+) were in flight", again)
+    assert str(step) in in_flight.groups() if scheduling == "async" else in_flight is None
+    # Whether a separate worker's last output gets out before it dies is a race, which the scheduler cannot see.
+    assert named <= ({step - 1, step} if (executor, fault) == ("mp", KILL) else {step})
