@@ -25,6 +25,7 @@ from otel_llm_inference.exporter.sdk_spans import ExporterSink
 from otel_llm_inference.exporter.span_queue import Sink, SpanQueue
 from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.log import logger
+from otel_llm_inference.redaction import redacted
 from otel_llm_inference.version import __version__
 
 BRIEF_SECONDS = 2.5  # for a wait that holds something up
@@ -122,7 +123,7 @@ def _exporters(signal: str) -> Iterator[Any]:
             allowed = ", ".join(sorted({*available.names, "none"}))
             logger.warning("%s names %r, which is not installed. Allowed: %s.", variable, name, allowed)
         except Exception as error:
-            logger.warning("The %s exporter for %s could not be set up: %s", name, signal, error)
+            logger.warning("The %s exporter for %s could not be set up: %s", name, signal, redacted(str(error)))
 
 
 def _protocol(signal: str) -> str:

@@ -40,3 +40,10 @@ def test_both_commands_name_the_step_that_the_worker_failed_in(tmp_path, executo
     assert str(step) in in_flight.groups() if scheduling == "async" else in_flight is None
     # Whether a separate worker's last output gets out before it dies is a race, which the scheduler cannot see.
     assert named <= ({step - 1, step} if (executor, fault) == ("mp", KILL) else {step})
+
+
+def test_a_worker_killed_under_a_core_in_the_programs_own_process_is_a_crash(tmp_path):
+    options = json.dumps({"truth": str(tmp_path), "step_ms": 20} | KILL)
+    command = ["python", PROGRAMS / "vllm_fatal_step.py", "mp", "sync", options]
+    run = Launch(tmp_path, command, "vllm", {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}).finish(1)
+    assert run.telemetry.span("crash")["step.number"] == KILL["kill_at"]

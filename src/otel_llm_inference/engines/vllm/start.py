@@ -62,6 +62,8 @@ def _scheduler_made(call: Call) -> None:
 def _shut_down(call: Call) -> None:
     # The core's own process calls this on its way out, with any fatal error still in flight.
     error = sys.exception() if hasattr(call.instance, "run_busy_loop") else None
+    if error is None and getattr(getattr(call.instance, "model_executor", None), "is_failed", False):
+        return  # a worker has died, which the reporter sees for itself. This is no orderly stop
     if hasattr(call.instance, "scheduler"):  # by now the configuration may have a new instance id
         engine = per_step.watch_of(call.instance.scheduler).engine
         launch.record(EngineStopping(engine, None if error is None else type(error).__name__))
