@@ -2,6 +2,7 @@
 
 import sys
 
+import accuracy
 import own_costs
 import report_scale
 
@@ -16,6 +17,9 @@ PARTS = [
     engines.alternatives,
     engines.transformers,
     engines.cpu_model,
+    accuracy.server_share,
+    accuracy.step_time,
+    accuracy.client_time,
     own_costs.reporter,
     own_costs.overload,
     own_costs.import_cost,

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import sys
 from contextlib import ExitStack
 from functools import cache
 
@@ -25,15 +24,13 @@ def _calls_alone(batch):
 
 def _share(label, engine, batch, seconds=60, pid=None, is_net=False):
     frames, samples = gil.profile(engine, batch, seconds, pid)
-    largest = [f"  {part:.2%} {frame}" for frame, part in frames.items()][:25]
-    print(f"{label}, batch {batch}", *largest, sep="\n", file=sys.stderr)
+    title, figure = gil.in_words(f"{label}, batch {batch}", frames, samples)
     charged = sum(frames.values())
-    figure = f"{charged:.1%} ± {gil.margin(charged, samples):.1%}"
     if is_net:
         own, margin = _calls_alone(batch)
         margin = math.hypot(margin, gil.margin(charged, samples))
         figure = f"{charged - own:.1%} ± {margin:.1%}: {charged:.1%} less {own:.1%} without us"
-    return f"GIL share: {label}, batch {batch}", figure
+    return title, figure
 
 
 def _ratio(rounds, name, key):

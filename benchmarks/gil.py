@@ -51,14 +51,26 @@ def margin(part, samples):
 
 def profile(engine, batch, seconds, pid=None):
     """Returns the share of each thing that is charged, and the number of samples."""
-    samples = engine.run.folder / "samples.txt"
     engine.order(batch, seconds + 1)
     time.sleep(1)
+    found = sample(engine.run.folder, pid or engine.pid, seconds)
+    engine.answer()
+    return found
+
+
+def in_words(label, frames, samples):
+    """The profile goes to stderr."""
+    print(label, *[f"  {part:.2%} {frame}" for frame, part in frames.items()][:25], sep="\n", file=sys.stderr)
+    charged = sum(frames.values())
+    return f"GIL share: {label}", f"{charged:.1%} ± {margin(charged, samples):.1%}"
+
+
+def sample(folder, pid, seconds):
+    samples = folder / "samples.txt"
     # It pauses the process for each sample. Read from a running one, a sixth of the stacks fail and others are torn.
     options = ["--gil", "--full-filenames", "--format", "raw", "--rate", "300"]
     command = [Path(sys.executable).with_name("py-spy"), "record", *options, "-d", seconds, "-o", samples]
-    subprocess.run([*map(str, command), "--pid", str(pid or engine.pid)], check=True, capture_output=True)
-    engine.answer()
+    subprocess.run([*map(str, command), "--pid", str(pid)], check=True, capture_output=True)
     frames = Counter()
     for line in samples.read_text().splitlines():
         stack, _, count = line.rpartition(" ")

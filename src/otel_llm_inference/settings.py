@@ -48,6 +48,9 @@ class Settings:
         "How many of the largest KV cache holders get their own series; the rest are summed as `other`. "
         "0 keeps request ids out of metrics.",
     )
+    device_timing: bool = _switch(
+        "Time up to ten of vLLM's steps a second on each rank's GPU, with CUDA events. It has not yet run on a GPU."
+    )
     log_requests: bool = _switch("Log one line for each finished request, with its GPU and CPU blocks.")
     log_level: str = _choice(
         "info",

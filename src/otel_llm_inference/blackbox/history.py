@@ -103,7 +103,7 @@ def of_engines(journals: Iterable[Tail], steps: int) -> list[History]:
     histories = _Histories(_first_wanted((event for record, _ in merged for event in record.events), steps))
     for record, journal in merged:
         if record.missing:
-            histories.launch.gap(journal.pid)
+            histories.launch.gap(journal.pid, record.time)
         for event in record.events:
             histories.feed(event, record.time, journal)
     return list(histories.by_engine.values())

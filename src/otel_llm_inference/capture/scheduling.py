@@ -68,20 +68,24 @@ class SchedulerRecorder:
         """For a lane with no step in flight: its next has this number, and other lanes took those between."""
         self.scheduled_steps = self.completed_steps = number - 1
 
-    def step_scheduled(self, batch: Collection[str], prefill_tokens: int, decode_tokens: int) -> None:
+    def step_scheduled(self, batch: Collection[str], prefill_tokens: int, decode_tokens: int, began: int = 0) -> None:
         """Only the batch's change is written: its ids would be most of the journal."""
         before, self.batch = self.batch, set(batch)
         joined = [*(self.batch - before)]
         left = [] if len(before) + len(joined) == len(self.batch) else [*(before - self.batch)]
         number = self.scheduled_steps = self.scheduled_steps + 1
         self.unwritten.append(
-            events.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens)
+            events.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens, began)
         )
 
-    def step_completed(self, output_tokens: int, without_output: Sequence[str] = ()) -> None:
+    def step_completed(
+        self, output_tokens: int, without_output: Sequence[str] = (), arrived: int = 0, awaited: int = 0
+    ) -> None:
         """Steps complete in the order in which they were scheduled."""
         self.completed_steps += 1
-        self.unwritten.append(events.StepCompleted(self.engine, self.completed_steps, output_tokens, without_output))
+        self.unwritten.append(
+            events.StepCompleted(self.engine, self.completed_steps, output_tokens, without_output, arrived, awaited)
+        )
 
     def preempted(self, request: str, mode: str, computed_tokens: int, held: Mapping[str, int] | None) -> None:
         """`held` gives each request's device blocks just before the preemption, if they are known."""

@@ -72,7 +72,7 @@ def _read(argument: str, expected: str, convert: Callable[[Any], _T | None], val
         if (converted := convert(value)) is not None:
             return converted
     except Exception as error:
-        cause = f" ({describe(error)})"
+        cause = "" if value is None else f" ({describe(error)})"
     raise Mistake(argument, f"{argument} must be {expected}, not {shown(value)}{cause}")
 
 

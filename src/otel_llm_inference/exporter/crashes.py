@@ -18,10 +18,21 @@ class Crashes:
         self._spans = spans
         self._metrics = metrics
         self._forensics = forensics
+        # By instance. From outside such a death is like a SIGTERM, so it is a crash only if the rest then fails.
+        self._killed_while_idle: dict[str, tuple[StepExport, int]] = {}
+        self._lost: set[str] = set()
+        self._crashed: set[str] = set()
+
+    def engine_lost(self, instance: str, time: int) -> None:
+        self._lost.add(instance)
+        if instance in self._killed_while_idle and instance not in self._crashed:
+            self._report(*self._killed_while_idle[instance], KILLED, time)
 
     def engine_stopping(self, export: StepExport, error_type: str | None, pid: int, time: int) -> None:
         """After an orderly stop, whatever happens to the engine's processes is no crash."""
         failure = export.engine.steps.last_failure or error_type
+        if failure not in _ASKED_TO_STOP and export.engine.instance in self._killed_while_idle:
+            self.engine_lost(export.engine.instance, time)
         if failure not in _ASKED_TO_STOP and not export.engine.has_ended:
             self._report(export, pid, str(failure), time)
         export.engine.has_ended = True
@@ -33,16 +44,21 @@ class Crashes:
         if engine.has_ended or not (runs_engine or is_preparing or pid in engine.front_end_pids):
             return
         failure = steps.last_failure if runs_engine and steps.last_failure not in _ASKED_TO_STOP else None
-        has_work = is_preparing or engine.has_work()
+        has_work = is_preparing or engine.has_work() or engine.open_requests.are_awaiting(pid)
         if ending not in _ASKED_TO_STOP and (has_work or failure):
             self._report(export, pid, failure or str(ending), time)
         elif failure and has_work:  # it caught the error, and left
             self._report(export, pid, failure, time)
+        elif ending == KILLED and runs_engine:
+            self._killed_while_idle.setdefault(engine.instance, (export, pid))
+            if engine.instance in self._lost:
+                self.engine_lost(engine.instance, time)
         engine.has_ended |= pid == engine.scheduler_pid
 
     def _report(self, export: StepExport, pid: int, error_type: str, time: int) -> None:
         engine, steps = export.engine, export.engine.steps
         engine.has_ended = True
+        self._crashed.add(engine.instance)
         if self._spans.is_muted:
             return
         step = steps.failed or engine.running_step()

@@ -11,6 +11,7 @@ from otel_llm_inference.exporter.forensics import Forensics
 from otel_llm_inference.exporter.input_dump import DumpCosts
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.requests import Requests
+from otel_llm_inference.exporter.server import Server
 from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.exporter.stalls import Stalls
 from otel_llm_inference.exporter.startups import Startups
@@ -38,6 +39,7 @@ class Exporter(Observer):
         self._steps: dict[str, StepExport] = {}  # by engine, as are the stalls
         self._stalls: dict[str, Stalls] = {}
         self._requests = Requests(spans, metrics, bool(settings.dump_dir))
+        self._server = Server(self.launch, spans, metrics)
         self._crashes = Crashes(spans, metrics, forensics)
         self._startups = Startups(spans, metrics, self.launch.engines)
         self._compiles = Compiles(spans, metrics, self._steps, self._startups)
@@ -48,7 +50,11 @@ class Exporter(Observer):
             events.EngineSeen: self._engine_seen,
             events.EngineDescribed: self._engine_described,
             events.EngineStopping: self._engine_stopping,
+            events.EngineLost: self._engine_lost,
             events.ProcessEnding: self._process_ending,
+            events.StepTimedOnDevice: lambda event, *_: self._steps[event.engine].timed_on_device(event),
+            events.LoopLagged: self._server.lagged,
+            events.RequestRejected: self._server.rejected,
             events.DumpWorked: DumpCosts(metrics).worked,
             events.StartupBegan: self._startups.began,
             events.StartupEnded: self._startups.ended,
@@ -68,7 +74,7 @@ class Exporter(Observer):
                 time, pid = record.time, record.pid
                 if record.missing:
                     self._metrics.dropped("overrun", record.lost)
-                    self._contain(launch.gap, pid)
+                    self._contain(launch.gap, pid, time)
                 for event in record.events:
                     try:
                         launch.apply(event, time, pid)
@@ -101,6 +107,7 @@ class Exporter(Observer):
         """With no pid, every process has."""
         if pid is not None:
             self._contain(self._look_for_crash, pid, time)
+            self._contain(self.launch.stop_awaiting_server, pid, time, True)
         self._contain(self._compiles.process_ended, pid, time)
         self._contain(self._startups.process_ended, pid, time)
         for steps in self._steps.values():
@@ -178,6 +185,9 @@ class Exporter(Observer):
         for steps in self._steps.values():
             if steps.engine is engine or (is_for_all and steps.engine.instance == engine.instance):
                 self._crashes.engine_stopping(steps, event.error_type, pid, time)
+
+    def _engine_lost(self, event: events.EngineLost, time: int, pid: int) -> None:
+        self._crashes.engine_lost(self.launch.engines[event.engine].instance, time)
 
     def _look_for_crash(self, pid: int, time: int) -> None:
         ending, preparing = self._endings.pop(pid, KILLED), self._startups.at_work() | self._compiles.at_work()

@@ -38,6 +38,7 @@ def _report(journals: Journals, heartbeat: Heartbeat) -> None:
     # A burst can fill a ring in less time than these imports take, so they come after the draining has begun.
     from otel_llm_inference import log, sdk_setup, settings
     from otel_llm_inference.blackbox import salvage
+    from otel_llm_inference.capture.launch import under_run
     from otel_llm_inference.exporter import lingering
     from otel_llm_inference.exporter.exporter import Exporter
     from otel_llm_inference.exporter.follower import POLL_SECONDS, Follower
@@ -70,4 +71,5 @@ def _report(journals: Journals, heartbeat: Heartbeat) -> None:
         follower.finish()
         lingering.send_the_rest(pipeline, heartbeat, lambda: _deadline)
         sweeper.join(1)
+        under_run.withdraw(journals.folder)
         journals.remove_folder()

@@ -33,6 +33,10 @@ def _totals(engine: Engine) -> Iterator[Reading]:
     ]:
         for label, count in counts.items():
             yield counter, engine.labelled((key, label)), count
+    for activity, nanoseconds in totals.activity_nanoseconds.items():
+        yield metric.ENGINE_TIME, engine.labelled((attr.ACTIVITY, activity)), nanoseconds / 1e9
+    for activity, nanoseconds in totals.server_nanoseconds.items():
+        yield metric.SERVER_TIME, engine.labelled((attr.SERVER_ACTIVITY, activity)), nanoseconds / 1e9
     for rank, nanoseconds in totals.rank_nanoseconds.items():
         yield metric.STEP_RANK_TIME, engine.labelled((attr.RANK, rank)), nanoseconds / 1e9
 

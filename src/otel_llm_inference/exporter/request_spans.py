@@ -42,7 +42,7 @@ class RequestSpans:
         known = self._attributes()
         spans = [Span(span.REQUEST, trace_id, own, parent_id, start, max(start, end), known, error, links, state)]
         for phase in self._phases:
-            stop = max(phase.start, min(phase.end or end, end))
+            stop = max(phase.start, min(phase.end or request.finished_at or end, end))
             child = (own + len(spans)) % _SPAN_IDS + 1  # the same for each exporter
             spans.append(
                 Span(_NAMES[phase.name], trace_id, child, own, phase.start, stop, _describe(phase), None, (), state)
@@ -72,6 +72,8 @@ class RequestSpans:
             attr.FIRST_STEP: request.first_step,
             attr.LAST_STEP: request.last_step,
             attr.INCOMPLETE: request.incomplete or None,
+            attr.TIME_TO_FIRST_TOKEN: _seconds(request.arrival, request.first_output),
+            **_describe_serving(request),
         }
         if request.queued is not None:
             waited = sum([stop - start for _, times in self._waits for start, stop in times])
@@ -88,6 +90,25 @@ class RequestSpans:
             known[attr.DEVICE_BYTES_PEAK] = request.measured.device_bytes
             known[attr.HOST_BYTES_PEAK] = request.measured.host_bytes
         return {key: value for key, value in known.items() if value is not None}
+
+
+def _seconds(start: int | None, end: int | None) -> float | None:
+    return None if start is None or end is None else (end - start) / 1e9
+
+
+def _describe_serving(request: Request) -> dict[str, AttributeValue | None]:
+    if (received := request.received) is None:
+        return {}
+    known: dict[str, AttributeValue | None] = {attr.LORA: received.lora and text.name(received.lora)}
+    if received.is_served or received.preparation:
+        known |= {
+            attr.ENGINE_TIME_TO_FIRST_TOKEN: _seconds(request.queued_at, request.first_token),
+            attr.ENGINE_SECONDS: _seconds(request.queued_at, request.finished_at),
+            attr.TEMPLATE_SECONDS: _seconds(0, received.preparation.get("chat_template")),
+            attr.TOKENIZE_SECONDS: _seconds(0, received.preparation.get("tokenize")),
+            attr.LAG_BEFORE_SECONDS: received.lag_before / 1e9 or None,
+        }
+    return known
 
 
 def _describe(phase: Phase) -> Attributes:

@@ -28,8 +28,9 @@ class Requests:
         if request is None:
             return None
         if request.trace is None:
-            # Only with the dump on, because requests that use the same id then share a trace.
-            own = ids.trace_of_request(request.engine.instance, request.id) if self._is_dumped else None
+            # An id names the trace only with the dump on, because requests that use the same id then share one.
+            name = (request.received and request.received.group) or (request.id if self._is_dumped else None)
+            own = ids.trace_of_request(request.engine.instance, name) if name else None
             request.trace = self._spans.sample(span.REQUEST, request.trace_headers, own) or False
         trace: Sampled | None = request.trace
         return trace.ids if trace else None
@@ -61,10 +62,12 @@ class Requests:
             return
         # Between a session's tokens lies the wait for its input.
         tokens = 0 if request.is_session else request.output_tokens or 0
-        if request.first_token is not None and tokens > 1 and not failure and request.reason != "abort":
-            last_token = (request.measured and request.measured.last_token) or end
-            seconds = max(0, last_token - request.first_token) / 1e9 / (tokens - 1)
+        if request.first_output is not None and tokens > 1 and not failure and request.reason != "abort":
+            in_engine = (request.measured and request.measured.last_token) or min(request.finished_at or end, end)
+            last_token = end if request.is_streamed else in_engine
+            seconds = max(0, last_token - request.first_output) / 1e9 / (tokens - 1)
             record(metric.TIME_PER_OUTPUT_TOKEN, labels, seconds, trace)
+            record(metric.FINE_TIME_PER_OUTPUT_TOKEN, engine.labels, seconds, trace)
         for tier in engine.cache.tiers:
             peak = request.occupancy.device_peak if tier == "device" else request.occupancy.host_peak
             record(metric.KV_REQUEST_PEAK, engine.labelled((attr.TIER, tier)), peak, trace)

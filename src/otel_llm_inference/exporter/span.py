@@ -20,3 +20,4 @@ class Span(Struct, gc=False):
     error: str | None = None  # its status message
     links: Sequence[SpanIds] = ()
     state: TraceState | None = None
+    dropped_attributes: int = 0

@@ -49,7 +49,8 @@ def limited(sink: Sink) -> Sink:
 
     def limit(span: Span) -> Span:
         attributes = {key: cut(value) for key, value in islice(span.attributes.items(), count)}
-        return replace(span, attributes=attributes, links=span.links[:links])
+        dropped = len(span.attributes) - len(attributes)
+        return replace(span, attributes=attributes, links=span.links[:links], dropped_attributes=dropped)
 
     def send(spans: Iterable[Span], epoch: int) -> bool:
         return sink(map(limit, spans), epoch)

@@ -50,17 +50,17 @@ class Spans:
         if result.decision is not sampling.Decision.RECORD_AND_SAMPLE:
             return None
         sampled = Sampled(SpanIds(trace_id, self._random_bits(64) or 1), parent_id, result.trace_state)
-        return sampled if parent_id is None or self._sizes.admits_request(trace_id) else self._apart(sampled, parent_id)
+        is_alone = parent_id is None and own_trace is None
+        return sampled if is_alone or self._sizes.admits_request(trace_id) else self._apart(sampled)
 
     def placed(self, sampled: Sampled, spans: int) -> Sampled:
         """Where a request goes, now that its spans are counted."""
-        if sampled.parent_id is None or self._sizes.has_room_for(sampled.ids.trace_id, spans):
-            return sampled
-        return self._apart(sampled, sampled.parent_id)
+        return sampled if self._sizes.has_room_for(sampled.ids.trace_id, spans) else self._apart(sampled)
 
-    def _apart(self, sampled: Sampled, caller_id: int) -> Sampled:
+    def _apart(self, sampled: Sampled) -> Sampled:
         own = SpanIds(self._random_bits(128) or 1, sampled.ids.span_id)
-        return Sampled(own, None, sampled.state, (SpanIds(sampled.ids.trace_id, caller_id),))
+        caller = (SpanIds(sampled.ids.trace_id, sampled.parent_id),) if sampled.parent_id else ()
+        return Sampled(own, None, sampled.state, caller)
 
     def send(
         self,

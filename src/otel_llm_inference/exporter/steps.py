@@ -11,6 +11,7 @@ from otel_llm_inference.exporter.preemptions import Preemptions
 from otel_llm_inference.exporter.ranks import Ranks
 from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.exporter.step_sampler import StepSampler
+from otel_llm_inference.journal import events
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.step import Step
@@ -44,6 +45,10 @@ class StepExport:
             self._unsent.append((step, start, end))
         if has_preempted:
             self.preemptions.send_due(number, step_ids)
+
+    def timed_on_device(self, event: events.StepTimedOnDevice) -> None:
+        labels = self.engine.labelled((attr.RANK, event.rank))
+        self._metrics.record(metric.STEP_DEVICE_TIME, labels, event.nanoseconds / 1e9)
 
     def crashed(self, fatal: Step | None, error: Sequence[str], time: int) -> None:
         """Send the last steps that sampling left out, and then those that were in flight."""

@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace import sampling
 
 from otel_llm_inference import sdk_setup
 from otel_llm_inference.blackbox import salvage
+from otel_llm_inference.capture.launch import under_run
 from otel_llm_inference.exporter import producer
 from otel_llm_inference.exporter.exporter import Exporter
 from otel_llm_inference.exporter.follower import POLL_SECONDS, Follower
@@ -87,3 +88,5 @@ class ReporterThread:
         has_read_all = self._has_read_all
         self._pipeline.flush(max(0, deadline - time.monotonic()))
         self._pipeline.shut_down(deadline - time.monotonic(), has_read_all)
+        if has_read_all:
+            under_run.withdraw(self._journals.folder)

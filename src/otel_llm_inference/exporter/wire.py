@@ -13,7 +13,7 @@ from otel_llm_inference.exporter.span import Span
 
 # Each is a field's number and wire type, from opentelemetry/proto/trace/v1/trace.proto and common.proto.
 _SPANS, _TRACE_STATE, _NAME, _ATTRIBUTES, _LINKS, _STATUS = b"\x12", b"\x1a", b"\x2a", b"\x4a", b"\x6a", b"\x7a"
-_RESOURCE_SPANS, _SCOPE_SPANS = b"\x0a", b"\x12"
+_RESOURCE_SPANS, _SCOPE_SPANS, _DROPPED_ATTRIBUTES = b"\x0a", b"\x12", b"\x50"
 _TRACE_ID, _SPAN_ID, _PARENT_ID = b"\x0a\x10", b"\x12\x08", b"\x22\x08"  # with their lengths
 _START, _END, _MESSAGE, _KEY, _VALUE, _ELEMENT = 0x39, 0x41, b"\x12", b"\x0a", b"\x12", b"\x0a"
 _STRING, _BOOL, _INT, _DOUBLE, _ARRAY = b"\x0a", b"\x10", b"\x18", 0x21, b"\x2a"
@@ -86,6 +86,8 @@ def encode(spans: Iterable[Span], epoch: int) -> bytes:
                 parts.append(_attribute(key, value) if kind is list else _recurring_attribute(key, value))
         if span.error is not None:
             parts.append(_field(_STATUS, _text(_MESSAGE, span.error) + _ERROR))
+        if span.dropped_attributes:
+            parts += _DROPPED_ATTRIBUTES, _varint(span.dropped_attributes)
         if span.state:
             parts.append(_text(_TRACE_STATE, span.state.to_header()))
         for trace_id, span_id in span.links:

@@ -63,7 +63,7 @@ static PyObject *call(Method *self, PyObject *const *args, size_t flagged_count,
         return PyObject_Vectorcall(self->original, args, flagged_count, names);
     OWNED guard = Py_NewRef(self->guard);
     PyObject *first = count + (names == NULL ? 0 : PyTuple_GET_SIZE(names)) > 1 ? args[1] : Py_None;
-    OWNED state = self->before == Py_None ? Py_NewRef(Py_True) : READ(before, args[0], first);
+    OWNED state = self->before == Py_None ? PyLong_FromLongLong(monotonic_ns()) : READ(before, args[0], first);
     if (state == NULL && contain(guard) < 0) return NULL;
     if (state == NULL || state == Py_None || self->after == Py_None) {
         if (state != NULL) note_success(guard);

@@ -147,7 +147,7 @@ static long long admit(PyObject *watch, PyObject *scheduler, PyObject *tokens, P
     return PyErr_Occurred() ? -1 : prefill;
 }
 
-static int step_scheduled(PyObject *watch, PyObject *tokens, long long prefill_tokens, long long total) {
+static int step_scheduled(PyObject *watch, PyObject *tokens, long long prefill_tokens, long long total, PyObject *began) {
     OWNED joined = PyList_New(0);
     OWNED left = PyList_New(0);
     OWNED batch = Py_NewRef(GET(watch, batch));
@@ -166,7 +166,7 @@ static int step_scheduled(PyObject *watch, PyObject *tokens, long long prefill_t
     OWNED prefill = PyLong_FromLongLong(prefill_tokens);
     OWNED decode = PyLong_FromLongLong(total - prefill_tokens);
     if (add_to(&GET(watch, scheduled_steps), 1) < 0) return -1;
-    return RECORD(scheduled, GET(watch, scheduled_steps), size, joined, left, prefill, decode);
+    return RECORD(scheduled, GET(watch, scheduled_steps), size, joined, left, prefill, decode, began);
 }
 
 static PyObject *scheduled(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -183,8 +183,8 @@ static PyObject *scheduled(PyObject *module, PyObject *const *args, Py_ssize_t c
         || read_tables(watch, output, admitted, grown, tables) < 0)
         return hand_over(twins.scheduled, args, count);
     long long prefill = admit(watch, scheduler, tokens, tables);
-    if (prefill < 0 || step_scheduled(watch, tokens, prefill, total) < 0 || blocks_changed(watch, grown, tables) < 0
-        || (PyDict_GET_SIZE(tables) && count_queues(watch, scheduler) < 0)) {
+    if (prefill < 0 || step_scheduled(watch, tokens, prefill, total, args[0]) < 0
+        || blocks_changed(watch, grown, tables) < 0 || (PyDict_GET_SIZE(tables) && count_queues(watch, scheduler) < 0)) {
         Py_SETREF(GET(watch, needs_review), Py_NewRef(Py_True));
         return NULL;
     }
@@ -213,7 +213,7 @@ static int count_outputs(PyObject *by_client, Py_ssize_t *tokens, Py_ssize_t *se
     return 0;
 }
 
-static int step_completed(PyObject *watch, PyObject *step, PyObject *by_client) {
+static int step_completed(PyObject *watch, PyObject *step, PyObject *by_client, PyObject *arrived) {
     OWNED batch = ATTRIBUTE(step, num_scheduled_tokens);
     Py_ssize_t size = length(Py_XNewRef(batch)), tokens, served;
     if (size <= 0) return (int)size;
@@ -222,7 +222,8 @@ static int step_completed(PyObject *watch, PyObject *step, PyObject *by_client) 
     if (served != size && (without == NULL || count_outputs(by_client, &tokens, &served, without) < 0)) return -1;
     OWNED ids = without == NULL ? Py_NewRef(empty) : PySequence_Tuple(without);
     OWNED total = PyLong_FromSsize_t(tokens);
-    return add_to(&GET(watch, completed_steps), 1) < 0 ? -1 : RECORD(completed, GET(watch, completed_steps), total, ids);
+    if (add_to(&GET(watch, completed_steps), 1) < 0) return -1;
+    return RECORD(completed, GET(watch, completed_steps), total, ids, arrived);
 }
 
 PyObject *finish_reason(PyObject *request) {
@@ -268,7 +269,7 @@ static PyObject *updated(PyObject *module, PyObject *const *args, Py_ssize_t cou
     if (!has_arguments(count, 5)) return NULL;
     PyObject *scheduler = args[1];
     OWNED watch = find_by_id(watches, scheduler);
-    if (watch == NULL || args[4] != Py_None || step_completed(watch, args[2], args[3]) < 0)
+    if (watch == NULL || args[4] != Py_None || step_completed(watch, args[2], args[3], args[0]) < 0)
         return hand_over(twins.updated, args, count);
     Py_ssize_t ended = PyList_GET_SIZE(GET(watch, ended));
     if (is_ordinary(watch, -ended)) {

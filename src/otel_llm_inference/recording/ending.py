@@ -69,7 +69,7 @@ def _cut_short(outcome: Outcome) -> Iterator[str]:
         yield "the wait for the reporter was interrupted, so the last data is missing"
     elif outcome.unfinished:
         yield "the reporter had not finished: it has died, or an engine process is still running"
-        yield from (f"journals are in {launch}" for launch in outcome.unfinished)
+        yield from (f"journals are in {launch}" for launch in outcome.unfinished if launch.exists())
 
 
 def _describe(recording: Recording) -> Iterator[str]:

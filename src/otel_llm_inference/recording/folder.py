@@ -75,7 +75,7 @@ class Recording:
         else:
             self.kept.add(1, len(line))
 
-    def mark_end(self, is_whole: bool, refused_exports: int, absent_processes: int) -> None:
+    def mark_end(self, exit_code: int, is_whole: bool, refused_exports: int, absent_processes: int) -> None:
         dropped = {
             "recording_cap": self.over_cap.exports,
             "recording_unwritten": self.unwritten.exports,
@@ -83,7 +83,7 @@ class Recording:
             "process_lost": absent_processes,
         }
         with suppress(OSError):  # then it says that it is unfinished
-            _write(self._marks_file, _line(self._marks.export(is_whole, dropped)))
+            _write(self._marks_file, _line(self._marks.export(is_whole, dropped, exit_code)))
 
     def close(self) -> None:
         """Leave nothing empty behind, so that a run that recorded nothing can be repeated as it was."""

@@ -27,9 +27,9 @@ class Launches:
         self._last_changes: dict[Path, tuple[Progress, float]] = {}
 
     def unfinished(self) -> list[Path]:
-        """A reporter removes its launch's folder when all is sent."""
+        """A reporter removes its launch's folder, and the link to it, when all is sent."""
         inside = (each for parent in (self.journals, self.links) if parent for each in parent.glob("*"))
-        return sorted({each.resolve() for each in inside if each.is_dir()})
+        return sorted({each.resolve() for each in inside if each.is_dir() or each.is_symlink()})
 
     def count_absent(self) -> int:
         """The processes that found no room for a journal, or for a launch."""

@@ -21,7 +21,7 @@ class Marks:
         self._resource = _texts({"service.name": "otel-llm-inference run", "service.instance.id": str(uuid.uuid4())})
         self._start = time.time_ns()
 
-    def export(self, has_ended: bool, dropped: Mapping[str, int]) -> Export:
+    def export(self, has_ended: bool, dropped: Mapping[str, int], exit_code: int | None = None) -> Export:
         times = {"startTimeUnixNano": str(self._start), "timeUnixNano": str(time.time_ns())}
 
         def points(key: str, values: Mapping[str, int]) -> dict[str, Any]:
@@ -33,6 +33,10 @@ class Marks:
         if dropped:
             lost = points(attr.DROP_REASON, dropped) | {"aggregationTemporality": _CUMULATIVE, "isMonotonic": True}
             metrics.append({"name": metric.DROPPED.name, "unit": metric.DROPPED.unit, "sum": lost})
+        if exit_code is not None:
+            metrics.append(
+                {"name": metric.EXIT_CODE.name, "gauge": {"dataPoints": [{**times, "asInt": str(exit_code)}]}}
+            )
         version = {"key": registry.VERSION_KEY, "value": {"intValue": str(registry.VERSION)}}
         scope = {"name": registry.SCOPE, "version": __version__, "attributes": [version]}
         scoped = {"scope": scope, "metrics": metrics}

@@ -33,7 +33,7 @@ def record(words: Sequence[str], out: Path | None, cap: int) -> Outcome:
             exit_code = command.run(environment.for_command(receiver.endpoint, launches.journals, launches.links))
             was_interrupted = not launches.wait(command.is_told_to_stop, _Progress(recording).show)
             unfinished, absent = launches.unfinished(), launches.count_absent()
-        recording.mark_end(not unfinished, receiver.refused.total(), absent)
+        recording.mark_end(exit_code, not unfinished, receiver.refused.total(), absent)
     return Outcome(exit_code, recording, receiver.refused, unfinished, was_interrupted, absent)
 
 

@@ -10,6 +10,8 @@ NAMES = (
     "slow-step",
     "preemption",
     "failed-request",
+    "failed-step",
+    "failed-command",
     "warmup-gap",
     "incomplete-data",
     "compile-cache-miss",

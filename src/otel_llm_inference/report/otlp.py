@@ -57,6 +57,7 @@ class Span(_Message, frozen=True):
     start_time_unix_nano: _Unsigned = 0
     end_time_unix_nano: _Unsigned = 0
     attributes: tuple[Pair, ...] = ()
+    dropped_attributes_count: int = 0
     status: Status = Status()
 
 

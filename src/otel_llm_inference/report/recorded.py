@@ -13,7 +13,7 @@ from otel_llm_inference.report.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
 
 REPORT_FORMAT = "otel-llm-inference.report"
-_OF_RUN_TOO = (metric.END_MARK.name, metric.DROPPED.name)  # so they are no sign of an engine
+_OF_RUN_TOO = (metric.END_MARK.name, metric.DROPPED.name, metric.EXIT_CODE.name)  # no sign of an engine
 
 
 @dataclass
@@ -47,13 +47,15 @@ class Recorded:
         self.counted_spans: set[int] = set()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
+        self.failed_steps: list[Span] = []
+        self.cut_spans = 0  # by a limit on their attributes
         self.first_time = sys.maxsize
         self.longest_retention = 0.0
         self.totals = Totals(
             *(metric.STEP_DURATION, metric.STEP_REQUESTS, metric.STEP_TOKENS, metric.PADDING_TOKENS),
             *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
             *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
-            *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED, metric.SPANS, metric.END_MARK),
+            *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED, metric.SPANS, metric.END_MARK, metric.EXIT_CODE),
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE),
         )
         self._requests = Requests()
@@ -74,6 +76,7 @@ class Recorded:
             # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
             if (identity := hash((found.trace_id, found.span_id, found.start))) not in self._seen:
                 self._seen.add(identity)
+                self.cut_spans += found.is_cut
                 self.first_time = min(self.first_time, found.start)
                 self._note_engine(found)
                 self._takers[found.name](found)
@@ -157,6 +160,8 @@ class Recorded:
 
     def _add_step(self, found: Span) -> None:
         number = found.attributes.integer
+        if attr.ERROR_TYPE in found.attributes:
+            self.failed_steps.append(found)
         kind = "compile" if number(attr.COMPILE_COUNT) else "prefill" if number(attr.PREFILL_TOKENS) else "decode"
         self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), number(attr.BATCH_SIZE), kind))
 

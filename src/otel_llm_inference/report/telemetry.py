@@ -57,6 +57,7 @@ class Span:
     end: int
     attributes: Attributes
     message: str = ""
+    is_cut: bool = False
 
     @property
     def seconds(self) -> float:
@@ -96,7 +97,8 @@ def spans(export: otlp.Export, names: Container[str]) -> Iterator[Span]:
                 if not start or not end:
                     raise otlp.Malformed(f"a {span.name} span has no startTimeUnixNano or no endTimeUnixNano")
                 ids, attributes = (span.trace_id, span.span_id, span.parent_span_id), _attributes(span.attributes)
-                yield Span(span.name, launch, *ids, start, max(start, end), attributes, span.status.message)
+                is_cut = span.dropped_attributes_count > 0
+                yield Span(span.name, launch, *ids, start, max(start, end), attributes, span.status.message, is_cut)
 
 
 def identities(export: otlp.Export) -> Iterator[int]:

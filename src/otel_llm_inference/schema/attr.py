@@ -110,6 +110,17 @@ FILE = attribute("code.file.path", "string", "Its file.")
 LINE = attribute("code.line.number", "int", "Its first line.")
 STACKTRACE = attribute("code.stacktrace", "string", "The caller's stack, innermost last, without torch's frames.")
 
+ACTIVITY = attribute(
+    "engine.activity",
+    "string",
+    "What the engine's loop was doing. `launching` is the workers' host time, where the loop had to wait for it.",
+    "scheduling",
+    "launching",
+    "device_wait",
+    "outputs",
+    "other",
+    "idle",
+)
 STEP_NUMBER = attribute("step.number", "int", "The engine's forward steps, counting from 1.")
 STEP_KEPT = attribute(
     "step.kept",
@@ -126,7 +137,7 @@ STEP_KEPT = attribute(
 )
 STEP_RANKS = attribute("step.ranks", "int[]", "The ranks on the scheduler's host that ran the step, if several did.")
 RANK_SECONDS = attribute("step.rank_seconds", "double[]", "The host time of each of those.")
-SLOWEST_RANK = attribute("step.slowest_rank", "int", "The one that took longest.")
+SLOWEST_RANK = attribute("step.slowest_rank", "int", "The one whose host took longest.")
 REQUEST_IDS = attribute("request.ids", "string[]", "The requests in the step, up to 6 KB of ids.")
 REQUEST_IDS_OMITTED = attribute("request.ids.omitted", "int", "Ids that did not fit.")
 
@@ -150,6 +161,22 @@ RESUMED_TOKENS = attribute(
 RECOMPUTED_TOKENS = attribute("request.recomputed_tokens", "int", "Tokens computed again after preemptions.")
 PREEMPTIONS = attribute("request.preemptions", "int", "Times that it was preempted.")
 COMPILE_WAIT_SECONDS = attribute("request.compile_wait_seconds", "double", "Time that its steps spent compiling.")
+LORA = attribute("request.lora_adapter", "string", "The name of its LoRA adapter.")
+TIME_TO_FIRST_TOKEN = attribute("request.time_to_first_token", "double", "Its TTFT in seconds, as in the histogram.")
+ENGINE_TIME_TO_FIRST_TOKEN = attribute(
+    "request.engine.time_to_first_token", "double", "Behind a server: the engine core's own view of that."
+)
+ENGINE_SECONDS = attribute("request.engine.duration", "double", "Behind a server: how long the engine core had it.")
+TEMPLATE_SECONDS = attribute("request.chat_template_seconds", "double", "Time to apply its chat template.")
+TOKENIZE_SECONDS = attribute("request.tokenize_seconds", "double", "Time to tokenize its prompt.")
+LAG_BEFORE_SECONDS = attribute(
+    "request.event_loop_lag_seconds",
+    "double",
+    "A pause of the server's event loop that ended as it was read. Its client may have waited up to that much longer.",
+)
+SERVER_ACTIVITY = attribute(
+    "server.activity", "string", "What the API server was doing.", "chat_template", "tokenize", "detokenize"
+)
 FIRST_STEP = attribute("request.first_step", "int", "The first step that it was in.")
 LAST_STEP = attribute("request.last_step", "int", "The last step that it was in.")
 DEVICE_BLOCKS_PEAK = attribute("request.device_blocks.peak", "int", "Most device blocks held, shared ones too.")

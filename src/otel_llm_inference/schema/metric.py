@@ -103,7 +103,22 @@ WARMUP_DURATION = metric(
     buckets=_SLOW_SECONDS,
 )
 
-STEP_DURATION = metric("step.duration", "histogram", "s", "Host time of each step.", buckets=_STEP_SECONDS)
+ENGINE_TIME = metric("engine.time", "counter", "s", "The engine loop's wall time, by activity.", attr.ACTIVITY)
+STEP_DURATION = metric(
+    "step.duration",
+    "histogram",
+    "s",
+    "Time from when a step could start until its result arrived.",
+    buckets=_STEP_SECONDS,
+)
+STEP_DEVICE_TIME = metric(
+    "step.device_time",
+    "histogram",
+    "s",
+    "Time between CUDA events round a sample of steps, with `OTEL_LLM_INFERENCE_DEVICE_TIMING`.",
+    attr.RANK,
+    buckets=_STEP_SECONDS,
+)
 STEP_RANK_TIME = metric("step.rank_time", "counter", "s", "Each rank's host time in steps, on every host.", attr.RANK)
 STEP_REQUESTS = metric("step.requests", "histogram", "{request}", "Requests in each step.", buckets=_doubling(1, 12))
 STEP_TOKENS = metric("step.tokens", "counter", "{token}", "Tokens computed, as prefill or decode.", attr.PHASE)
@@ -148,6 +163,23 @@ TIME_PER_OUTPUT_TOKEN = metric(
     *_GEN_AI,
     buckets=(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
 )
+FINE_TIME_PER_OUTPUT_TOKEN = metric(
+    "time_per_output_token",
+    "histogram",
+    "s",
+    "The same, in buckets of 1 ms up to 20 ms. The standard ones begin at 10 ms.",
+    buckets=(*(ms / 1000 for ms in range(1, 21)), 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.5, 1, 2.5),
+)
+SERVER_TIME = metric(
+    "server.time", "counter", "s", "The API server's own work. Requests' times can overlap.", attr.SERVER_ACTIVITY
+)
+LOOP_LAG = metric(
+    "server.event_loop.lag",
+    "histogram",
+    "s",
+    "How late a timer on the API server's event loop fires, 20 times a second.",
+    buckets=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60),
+)
 
 STALLS = metric("stalls", "counter", "{stall}", "Times that the engine was stuck. Starts at 0.", attr.STALL_KIND)
 CRASHES = metric("crashes", "counter", "{crash}", "Times that the engine died at work. Starts at 0.")
@@ -158,3 +190,4 @@ HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by stat
 DROPPED = metric("dropped", "counter", "{item}", "What we lost or left out. Starts at 0.", attr.DROP_REASON)
 SPANS = metric("spans", "counter", "{span}", "Spans queued for export. Those not counted as dropped should arrive.")
 END_MARK = metric("end_mark", "gauge", "{mark}", "1 in the last export after an orderly end, and else 0.", attr.END_OF)
+EXIT_CODE = metric("command.exit_code", "gauge", "{code}", "Only in a recording: how `run`'s command ended.")

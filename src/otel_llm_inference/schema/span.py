@@ -103,7 +103,7 @@ COMPILE_AOT_AUTOGRAD = span("compile.aot_autograd", "A stretch spent in AOTAutog
 COMPILE_BACKEND = span("compile.backend", "A stretch spent in the backend. The three kinds add up to the compile.")
 STEP = span(
     "step",
-    "One forward pass, in the worker's host time. Root of its own trace.",
+    "One forward pass, from when it could start until its result arrived. Root of its own trace.",
     attr.STEP_NUMBER,
     attr.STEP_KEPT,
     *_BATCH,
@@ -132,7 +132,7 @@ PREEMPTION = span(
 )
 REQUEST = span(
     "request",
-    "One sequence from arrival to finish, in its caller's trace or its own.",
+    "One sequence from its receipt until its end is handed on, in its caller's trace or its own.",
     attr.REQUEST_ID,
     attr.RESPONSE_ID,
     attr.OPERATION,
@@ -146,6 +146,13 @@ REQUEST = span(
     attr.RECOMPUTED_TOKENS,
     attr.PREEMPTIONS,
     attr.COMPILE_WAIT_SECONDS,
+    attr.LORA,
+    attr.TIME_TO_FIRST_TOKEN,
+    attr.ENGINE_TIME_TO_FIRST_TOKEN,
+    attr.ENGINE_SECONDS,
+    attr.TEMPLATE_SECONDS,
+    attr.TOKENIZE_SECONDS,
+    attr.LAG_BEFORE_SECONDS,
     attr.FIRST_STEP,
     attr.LAST_STEP,
     attr.DEVICE_BLOCKS_PEAK,
@@ -160,7 +167,7 @@ REQUEST = span(
     attr.TIMELINE_HOST,
     attr.INCOMPLETE,
 )
-REQUEST_QUEUE = span("request.queue", "From arrival until the request is first scheduled.")
+REQUEST_QUEUE = span("request.queue", "From being sent to the engine until it is first scheduled.")
 REQUEST_PREFILL = span("request.prefill", "From being scheduled until a token comes out.", attr.STEP_NUMBER)
 REQUEST_DECODE = span("request.decode", "From that token until the request ends or is preempted.")
 REQUEST_PREEMPTED = span("request.preempted", "From a preemption until it is scheduled again.", *_PREEMPTION)

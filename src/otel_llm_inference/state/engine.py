@@ -8,6 +8,7 @@ from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
 from otel_llm_inference.schema import attr
 from otel_llm_inference.state.cache import NOTHING, Cache
+from otel_llm_inference.state.loop_time import LoopTime
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.outputs import Outputs
 from otel_llm_inference.state.request import Request
@@ -50,6 +51,7 @@ class Engine:
         self.has_had_work_since = 0
         self.totals = Totals()
         self.steps = Steps(self)
+        self.loop = LoopTime(self.totals.activity_nanoseconds)
         self.outputs = Outputs(self)
         self.cache = Cache(self)
         self._last_heard = 0
@@ -86,9 +88,10 @@ class Engine:
             return False  # its output is read when the pause ends
         return not self.requests.keys().isdisjoint(step.requests)
 
-    def gap(self) -> None:
+    def gap(self, time: int) -> None:
         """Some of its scheduler's events are missing."""
         self.steps.in_flight.clear()
+        self.loop.gap(time)
         self.outputs.interrupt()
         self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = True
         for request in self.open_requests.by_id.values():
@@ -96,22 +99,28 @@ class Engine:
 
     def scheduler_ended(self, time: int) -> None:
         self.steps.close(time)
+        self.loop.end(time)
         self.cache.forget_holders()
         for request in list(self.open_requests.by_id.values()):
             if request.engine is self:
-                self.open_requests.end(request, time, is_whole=False)
+                self.open_requests.end(request, time)
 
     def _scheduled(self, event: events.StepScheduled, time: int, pid: int) -> None:
         self.scheduler_pid, self._last_heard = pid, time
+        if event.prefill_tokens is not None:  # a plain module has no loop
+            self.loop.scheduled(event.began, time, self.steps.clock.is_pipelined and bool(self.steps.in_flight))
         self.steps.scheduled(event, time)
 
     def _executed(self, event: events.StepExecuted, time: int, pid: int) -> None:
         self.ranks[event.rank] = pid
         self.steps.executed(event)
+        if pid == self.scheduler_pid:
+            self.loop.launched_in_loop(event.end)
         self.observer.step_executed(self, event, pid)
 
     def _completed(self, event: events.StepCompleted, time: int, pid: int) -> None:
-        step = self.steps.completed(event.number, time)
+        step = self.steps.completed(event, time)
+        self.loop.completed(step.end if step else 0, event.awaited, event.arrived, time)
         self.outputs.step_completed(event, step.requests if step else (), time)
 
     def _queues_changed(self, event: events.QueuesChanged, time: int, pid: int) -> None:
@@ -122,7 +131,11 @@ class Engine:
         if not self.has_queued_work:
             self.has_had_work_since = time
         is_empty = event.is_empty
-        self.queues, self.has_queued_work = event, not (is_empty or event.is_resting)
+        has_work = not (is_empty or event.is_resting)
+        if has_work != self.has_queued_work or self.queues is None:
+            self.loop.work_changed(has_work, time)
+            self.steps.clock.work_changed(has_work, time)
+        self.queues, self.has_queued_work = event, has_work
         if is_empty and self._may_have_missed_ends:  # an idle engine has no next step in which to take a snapshot
             self._snapshot(events.Snapshot(self.key, (), live=()), time, pid)
 
@@ -146,7 +159,7 @@ class Engine:
             self.outputs.forget(id)
             request = self.requests.pop(id)
             request.incomplete = True
-            self.open_requests.end(request, time, is_whole=False)
+            self.open_requests.end(request, time)
 
     def _request(self, id: str, prompt_tokens: int | None, time: int) -> Request:
         """One whose arrival was missed has only a row, and is never reported."""
@@ -163,7 +176,7 @@ class Engine:
 
     def _received(self, event: events.RequestReceived, time: int, pid: int) -> None:
         self.front_end_pids.add(pid)
-        self.open_requests.received(self, event, time)
+        self.open_requests.received(self, event, time, pid)
 
     def _queued(self, event: events.RequestQueued, time: int, pid: int) -> None:
         if event.request in self.cache.retained:
@@ -199,14 +212,28 @@ class Engine:
         self.requests.pop(id, None)
         self.cache.request_finished(id, request, time)
         if request is not None:
-            request.finished = event
+            request.finished, request.finished_at = event, time
             request.stop_computing(event.computed_tokens)
-            self.open_requests.end(request, time, is_whole=request.client_id is None or request.answered is not None)
+            self.open_requests.end(request, time)
         elif self._has_had_gap:
             self.observer.request_lost()
 
+    def _handed_on(self, event: events.OutputsHandedOn, time: int, pid: int) -> None:
+        """Requests whose scheduler is on another host are counted there."""
+        self.totals.server_nanoseconds["detokenize"] += event.time - event.began
+        by_id = self.open_requests.by_id
+        for request in filter(None, map(by_id.get, event.firsts)):
+            if request.first_token is not None and not request.incomplete:
+                request.first_output = event.time
+                self.observer.first_token(request, event.time)
+        if (example := by_id.get(event.example or "")) is not None and example.queued is not None:
+            for last, count in event.gaps:
+                self.observer.next_tokens(example.engine, event.time - last, count, example)
+
     def _described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
         self.descriptions[event.topic] = event.values
+        if isinstance(stages := event.values.get("pipeline_parallel_size"), int):
+            self.steps.clock.set_stages(stages)
 
     def _block_sized(self, event: events.BlockSized, time: int, pid: int) -> None:
         self.cache.block_bytes = event.bytes
@@ -228,7 +255,9 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.RequestPreempted: Engine._preempted,
     events.RequestMeasured: Engine._measured,
     events.RequestFinished: Engine._finished,
-    events.RequestAnswered: lambda engine, event, time, _: engine.open_requests.answered(event, time),
+    events.RequestAnswered: lambda engine, event, time, pid: engine.open_requests.answered(event, time, pid),
+    events.RequestHandedOn: lambda engine, event, time, _: engine.open_requests.handed_on(event.request, time),
+    events.OutputsHandedOn: Engine._handed_on,
     events.EngineDescribed: Engine._described,
     events.BlockSized: Engine._block_sized,
     events.CacheBytesChanged: Engine._bytes_changed,

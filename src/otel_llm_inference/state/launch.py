@@ -33,13 +33,24 @@ class Launch:
                 self.hooks[event.hook] = max(known, event.state, key=_HOOK_STATES_BEST_FIRST.index)
             case events.TaskBegan(engine=str(key), rank=int(rank)) if key in self.engines:
                 self.engines[key].ranks[rank] = pid
+            case events.ServerWorked() if engine := self.served_by(event.engine):
+                engine.totals.server_nanoseconds[event.activity] += event.nanoseconds
             case Unreadable():
                 raise ValueError(event.cause)
 
-    def gap(self, pid: int) -> None:
+    def served_by(self, key: str | None) -> Engine | None:
+        """A server that cannot name its engine is taken to mean the newest."""
+        return self.engines.get(key or "") or next(reversed(self.engines.values()), None)
+
+    def stop_awaiting_server(self, pid: int, time: int, has_ended: bool) -> None:
+        for requests in self._open_requests.values():
+            requests.stop_awaiting(pid, time, has_ended)
+
+    def gap(self, pid: int, time: int) -> None:
+        self.stop_awaiting_server(pid, time, has_ended=False)
         for engine in self.engines.values():
             if engine.scheduler_pid in (None, pid):
-                engine.gap()
+                engine.gap(time)
 
     def tick(self, time: int) -> None:
         self.time = time
@@ -49,6 +60,8 @@ class Launch:
             requests.tick(time, instance in held_up)
         for at, engine in enumerate(current):
             engine.cache.tick(time)
+            if not engine.has_ended:
+                engine.loop.tick(time)
             engine.steps.stop_waiting_for_ranks(time)
             # `llm = LLM(...)` starts the new engine before it lets go of the old one.
             if engine.has_ended and time - self._end_times.setdefault(engine.key, time) >= OUTLIVED_NS:

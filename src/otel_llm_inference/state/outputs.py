@@ -17,6 +17,7 @@ class Outputs:
         self.are_tokens = True  # until a step gives a request several
         self._completed = 0
         self._receiving_since: dict[str, int] = {}  # for those that the last step gave a token
+        self._timed_here: dict[str, None] = {}  # of those, the ones whose outputs no server times
         self._steady_batch: tuple[str, ...] | None = None  # the last step's, if all of it got one
         self._last_time = 0
         self._prefilling: dict[str, int] = {}  # request -> the step that admitted it
@@ -41,9 +42,9 @@ class Outputs:
                 for id in receiving.keys() - now:
                     self._cease(id)
             self._steady_batch = None if event.without_output else batch
-        if receiving:
-            example = engine.reported(next(iter(receiving)))
-            engine.observer.next_tokens(engine, time - self._last_time, len(receiving), example)
+        if self._timed_here:
+            example = engine.reported(next(iter(self._timed_here)))
+            engine.observer.next_tokens(engine, time - self._last_time, len(self._timed_here), example)
         for id in joined:
             self._begin(id, time)
         self._completed, self._last_time = self._completed + 1, time
@@ -67,10 +68,15 @@ class Outputs:
 
     def _begin(self, id: str, time: int) -> None:
         self._receiving_since[id] = self._completed
-        if (request := self._engine.requests.get(id)) is None:
+        request = self._engine.requests.get(id)
+        if request is not None and request.is_streamed:
+            request.first_token = request.first_token or time
+            return
+        self._timed_here[id] = None
+        if request is None:
             return
         if request.first_token is None:
-            request.first_token = time
+            request.first_token = request.first_output = time
             if not request.incomplete and not request.was_given_up:
                 self._engine.observer.first_token(request, time)
         elif request.last_token is not None and not request.incomplete and not request.is_session:
@@ -78,6 +84,7 @@ class Outputs:
 
     def _cease(self, id: str) -> None:
         since = self._receiving_since.pop(id)
+        self._timed_here.pop(id, None)
         if (request := self._engine.requests.get(id)) is not None:
             request.outputs += self._completed - since
             request.last_token = self._last_time

@@ -33,6 +33,15 @@ class Request(Struct, eq=False, gc=False):
     client_id: str | None = None
     operation: str | None = None
     trace_headers: Mapping[str, str] | None = None
+    received: events.RequestReceived | None = None
+    server_pid: int | None = None  # if that process says when it hands the end on
+    is_streamed: bool = False  # and each output before that
+    sent: int | None = None  # by its front end, to the engine
+    queued_at: int | None = None
+    finished_at: int | None = None
+    first_output: int | None = None  # when its client could have the first token
+    handed_on: int | None = None
+    is_undelivered: bool = False  # its server ended first
     queued: events.RequestQueued | None = None
     answered: events.RequestAnswered | None = None
     measured: events.RequestMeasured | None = None
@@ -98,6 +107,17 @@ class Request(Struct, eq=False, gc=False):
         self.engine.totals.tokens["recomputed"] += again
 
     @property
+    def is_whole(self) -> bool:
+        """Every side that knows of it has recorded its end."""
+        if self.was_refused:
+            return True
+        return self.finished is not None and not self.awaits_server and (self.client_id is None or bool(self.answered))
+
+    @property
+    def awaits_server(self) -> bool:
+        return self.server_pid is not None and self.handed_on is None
+
+    @property
     def is_waiting(self) -> bool:
         return self.phase.name in (QUEUE, PREEMPTED)
 
@@ -110,7 +130,7 @@ class Request(Struct, eq=False, gc=False):
     def error_type(self) -> str | None:
         if self.answered and self.answered.error_type:
             return self.answered.error_type
-        reason = self.reason
+        reason = None if self.is_undelivered else self.reason
         return "unfinished" if reason is None else "engine_error" if reason == "error" else None
 
     @property

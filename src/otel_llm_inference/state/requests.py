@@ -25,16 +25,19 @@ class OpenRequests:
         self._observer = observer
         self.by_id: OrderedDict[str, Request] = OrderedDict()
         self._ending: OrderedDict[str, Request] = OrderedDict()
+        self._with_server: OrderedDict[str, Request] = OrderedDict()  # the engine has done with these
         # Closed before any scheduler here had them. One may yet get them, and that is no new request.
         self._unqueued: OrderedDict[str, Request] = OrderedDict()
         self._last_held_up = 0
 
-    def received(self, engine: Engine, event: events.RequestReceived, time: int) -> None:
+    def received(self, engine: Engine, event: events.RequestReceived, time: int, pid: int) -> None:
         if event.request in self.by_id:  # the id is being used again
             self._close(self.by_id[event.request], time)
         request = self._add(Request.arriving(event.request, engine, min(event.arrival, time)), time)
         request.client_id, request.operation = event.client_id, event.operation
-        request.trace_headers = event.trace_headers
+        request.trace_headers, request.received, request.sent = event.trace_headers, event, time
+        if event.is_served:  # until now it was the server's work, and no wait in a queue
+            request.server_pid, request.is_streamed, request.phase.start = pid, event.is_streamed, time
         self._unqueued.pop(event.request, None)
 
     def queued(self, engine: Engine, event: events.RequestQueued, time: int) -> Request:
@@ -46,25 +49,47 @@ class OpenRequests:
             request = self._add(late, time)
         request = request or self._add(Request.arriving(event.request, engine, time), time)
         request.engine, request.queued, request.prompt_tokens = engine, event, event.prompt_tokens
-        request.operation = request.operation or event.operation
+        request.operation, request.queued_at = request.operation or event.operation, time
         return request
 
-    def answered(self, event: events.RequestAnswered, time: int) -> None:
+    def answered(self, event: events.RequestAnswered, time: int, pid: int) -> None:
         request = self.by_id.get(event.request)
         if request is not None and request.answered is None:
             request.answered = event
-            self.end(request, time, is_whole=request.finished is not None or request.was_refused)
+            if pid == request.server_pid:
+                request.handed_on = request.end = time
+            self.end(request, time)
 
-    def end(self, request: Request, time: int, is_whole: bool) -> None:
+    def handed_on(self, id: str, time: int) -> None:
+        if (request := self.by_id.get(id)) is not None and request.awaits_server:
+            request.handed_on = request.end = time
+            self.end(request, time)
+
+    def end(self, request: Request, time: int) -> None:
+        """One side has done with it."""
         if self.by_id.get(request.id) is not request:
             return
         request.end = request.end or time
-        if is_whole:
+        if request.is_whole:
             self._close(request, time)
         else:
-            self._ending.setdefault(request.id, request)
+            (self._with_server if request.awaits_server else self._ending).setdefault(request.id, request)
+
+    def are_awaiting(self, server_pid: int) -> bool:
+        return any(each.server_pid == server_pid and each.awaits_server for each in self.by_id.values())
+
+    def stop_awaiting(self, server_pid: int, time: int, has_ended: bool) -> None:
+        """The server has ended, or has a gap in its journal."""
+        for request in [each for each in self.by_id.values() if each.server_pid == server_pid]:
+            request.is_undelivered, request.server_pid = has_ended and request.awaits_server, None
+            if self._with_server.pop(request.id, None):
+                self.end(request, time)
 
     def tick(self, time: int, is_held_up: bool) -> None:
+        while (
+            self._with_server and time - ((first := next(iter(self._with_server.values()))).end or 0) > LONGEST_WAIT_NS
+        ):
+            self._close(first, time)
         if is_held_up:
             self._last_held_up = time
         while self._ending:
@@ -90,6 +115,7 @@ class OpenRequests:
     def _close(self, request: Request, time: int) -> None:
         del self.by_id[request.id]
         self._ending.pop(request.id, None)
+        self._with_server.pop(request.id, None)
         if request.incomplete and request.reason is None:
             self._observer.request_lost()
             return

@@ -12,8 +12,9 @@ class Step(Struct, eq=False):
     scheduled: events.StepScheduled
     time: int
     requests: tuple[str, ...]  # empty if they are not known
-    start: int | None = None
+    start: int | None = None  # of its workers' calls, as is the end
     end: int = 0
+    times: tuple[int, int] | None = None  # from when it could start until its result arrived
     is_complete: bool = False  # the scheduler has its output
     error: Sequence[str] | None = None
     returned: dict[int, int] = {}  # rank -> its time

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.step import Step
+from otel_llm_inference.state.step_clock import StepClock
 
 if TYPE_CHECKING:
     from otel_llm_inference.state.engine import Engine
@@ -20,6 +21,7 @@ UNFINISHED = ("unfinished", "the process ended first")
 class Steps:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.clock = StepClock()
         self.number = self.size = 0  # of the last that was scheduled
         self.in_flight: dict[int, Step] = {}
         self.last_progress = 0
@@ -88,9 +90,13 @@ class Steps:
         elif self.failed and self.failed.number == event.number:
             self.failed.returned[event.rank] = event.end - event.start
 
-    def completed(self, number: int, time: int) -> Step | None:
-        self.last_progress = time
+    def completed(self, event: events.StepCompleted, time: int) -> Step | None:
+        number, self.last_progress = event.number, time
         if step := self.in_flight.pop(number, None):
+            arrival = step.end or time
+            if event.arrived:
+                arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(number + 1))
+            step.times = self.clock.times(step, arrival)
             step.is_complete, self.workers_are_heard = True, bool(step.returned)
             if self.failed and self.failed.number < number:  # workers run ahead of the scheduler
                 self.failed = None
@@ -120,7 +126,9 @@ class Steps:
             self._end(self.in_flight.pop(number), time if step.error else None)
 
     def _end(self, step: Step, completion: int | None) -> None:
-        if step.start is not None:
-            self._engine.observer.step_ended(self._engine, step, step.start, step.end)
-        elif completion is not None:  # no worker on this host: the scheduler's wait stands in
-            self._engine.observer.step_ended(self._engine, step, step.time, completion)
+        if step.is_plain and step.start is not None:  # such calls run side by side
+            step.times = step.start, step.end
+        elif step.times is None and (end := step.end or completion):  # no result came
+            step.times = (step.time, end) if step.is_plain else self.clock.times(step, end)
+        if step.times is not None:
+            self._engine.observer.step_ended(self._engine, step, *step.times)

@@ -11,6 +11,8 @@ class Totals:
         self.step_tokens: defaultdict[str, int] = defaultdict(int)  # by phase
         self.preemptions: defaultdict[str, int] = defaultdict(int)  # by mode
         self.blocks_moved: defaultdict[str, int] = defaultdict(int)  # by direction
+        self.activity_nanoseconds: defaultdict[str, int] = defaultdict(int)
+        self.server_nanoseconds: defaultdict[str, int] = defaultdict(int)  # by activity
         self.rank_nanoseconds: defaultdict[int, int] = defaultdict(int)
 
     def restart(self) -> None:

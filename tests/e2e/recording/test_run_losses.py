@@ -160,3 +160,34 @@ def test_a_child_that_finds_no_room_is_counted(tmp_path):
     code += "os.wait() if os.fork() else serve()"
     on_a_disk(tmp_path, "size=9m", code)
     assert "1 process that had no journal" in findings(tmp_path / "out")["incomplete-data"]["summary"]
+
+
+def test_a_later_launch_does_not_hide_one_that_died_with_its_reporter(tmp_path):
+    once = f"{sys.executable} {PROGRAMS / 'toy_engine.py'}"
+    script = (
+        f"{once} 'import os; serve(in_step=at(3, lambda: os.kill(os.getpid(), 9)))'; {once} 'serve(); time.sleep(1)'"
+    )
+    result = run(tmp_path, "--out", "out", "sh", "-c", script, env={"OTEL_LLM_INFERENCE_REPORTER": "thread"})
+    assert "In an earlier launch" in result.stderr
+    assert "unfinished" in findings(tmp_path / "out")["incomplete-data"]["summary"]
+
+
+CAUGHT = (
+    "try: serve(in_step=at(3, lambda: 1 / 0))\nexcept ZeroDivisionError: [*map(engine.finish_request, 'abc')]; serve()"
+)
+
+
+@pytest.mark.parametrize(
+    ("code", "variables", "expected"),
+    [
+        ("import os; serve(); os.kill(os.getpid(), 9)", {}, {"failed-command": "warning"}),
+        ("import os; serve(); os.kill(os.getpid(), 15)", {}, {}),
+        ("serve(); sys.exit(3)", {}, {"failed-command": "note"}),
+        (CAUGHT, {}, {"failed-step": "warning"}),
+        ("serve()", {"OTEL_ATTRIBUTE_COUNT_LIMIT": "4"}, {"incomplete-data": "warning"}),
+    ],
+    ids=["killed while idle", "asked to stop", "its own exit code", "a step raised", "attributes cut"],
+)
+def test_what_goes_wrong_with_no_crash_is_said(tmp_path, code, variables, expected):
+    run(tmp_path, *toy(code), env=variables)
+    assert {name: each["severity"] for name, each in findings(tmp_path / "out").items()} == expected

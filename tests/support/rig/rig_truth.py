@@ -13,6 +13,7 @@ class Truth:
         self.peaks = Counter()
         self.preemptions = Counter()
         self.compiles = []
+        self.device_seconds = []
         self.blocks = self.stored = self.loaded = 0
 
     def told(self, output):
@@ -30,6 +31,10 @@ class Truth:
             self.peaks[id] = max(self.peaks[id], self._held[id])
         if output.num_scheduled_tokens:
             self.batches.append(dict(output.num_scheduled_tokens))
+
+    def ran(self, seconds):
+        if self._path:
+            self.device_seconds.append(seconds)
 
     def compiled(self, shape):
         """A compile in warm-up has step 0."""

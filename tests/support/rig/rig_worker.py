@@ -4,6 +4,10 @@ Its options come from the engine's `additional_config`:
 
     buckets    batch sizes compiled in warm-up, through a torch.compile backend of its own
     step_ms    device time of a step; compile_seconds, that of a compile
+    token_us   more device time for each token of a step
+    is_async   it returns at once, and the result is waited for later, as on a GPU
+    faults     [kind, first step, last step, ms]: more time on the `device` or the `host`, or a full `gc`
+    events     CUDA events are there, as stand-ins that read the device's clock
     windows    a sliding window for each layer, None for full attention, or "mamba" (vLLM 0.35)
     slow_id    the first step of a request whose id starts with this takes SLOW_SECONDS
     slow_rank  this rank takes 20 ms more in each step, and 300 ms more in the 30th
@@ -20,6 +24,7 @@ import time
 
 import torch
 from rig_copies import finish_copies
+from rig_device import Device, Pending
 from rig_truth import Truth
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -41,6 +46,7 @@ class RigWorker(WorkerBase):
         self.buckets = self.options.get("buckets", [])
         self.truth = Truth(self.options.get("truth"), self.rank)
         self.prefill_lengths = {}
+        self.timeline = Device(self.options, self.truth)
 
     def load_model(self, **_):
         def rig_backend(graph, inputs):
@@ -73,7 +79,8 @@ class RigWorker(WorkerBase):
         return None if tokens else self.result
 
     def sample_tokens(self, _grammar):
-        return self.result
+        is_pending = self.options.get("is_async") and self.result is not None
+        return Pending(self.result, self.timeline.ready_at) if is_pending else self.result
 
     def run_batch(self, output):
         size = len(output.num_scheduled_tokens)
@@ -90,7 +97,7 @@ class RigWorker(WorkerBase):
             self.forward(torch.zeros(next((bucket for bucket in self.buckets if bucket >= size), size), 8))
         if any(new.req_id.startswith(self.options.get("slow_id", ())) for new in output.scheduled_new_reqs):
             time.sleep(SLOW_SECONDS)
-        time.sleep(self.options.get("step_ms", 0) / 1000)
+        self.timeline.run(step, output.total_num_scheduled_tokens)
         if self.rank == self.options.get("slow_rank"):
             time.sleep(0.3 if step == 30 else 0.02)
 

@@ -24,5 +24,12 @@ def announce(launch: Path) -> None:
             (links / launch.name).symlink_to(launch)
 
 
+def withdraw(launch: Path) -> None:
+    """Only its own reporter does this. That the launch's folder is gone says little: a later launch may sweep it."""
+    if links := folder():
+        with suppress(OSError):
+            (links / launch.name).unlink()
+
+
 def has_left() -> bool:
     return (links := folder()) is not None and not links.exists()

@@ -5,6 +5,7 @@ An ordinary function takes the method's place, with no proxy, no `Call` and no g
 """
 
 import functools
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +26,10 @@ if native.extension is not None:
 
 @dataclass(frozen=True)
 class Hot:
-    """A reader in two halves, which sees a method's instance and first argument."""
+    """A reader in two halves, which sees a method's instance and first argument.
+
+    With no first half, the state is the time at which the call began.
+    """
 
     before: Callable[[Any, Any], Any] | None  # (instance, first) -> a state for `after`, or None to skip it
     after: Callable[[Any, Any, Any, Any, BaseException | None], None] | None = None  # (state, ..., result, error)
@@ -33,7 +37,7 @@ class Hot:
     def __call__(self, call: Call) -> Around:
         """As an ordinary reader, for a target that is not a plain function on a class."""
         first = call.first if call.args or call.kwargs else None
-        state = self.before is None or self.before(call.instance, first)
+        state = time.monotonic_ns() if self.before is None else self.before(call.instance, first)
         if state is not None and self.after is not None:
             yield
             self.after(state, call.instance, first, call.result, call.error)
@@ -62,7 +66,8 @@ class HotMethod(Slot):
             if not guard.stopped and (only is None or type(instance) in only):
                 first = args[0] if args else next(iter(kwargs.values()), None)
                 try:
-                    if (state := before is None or before(instance, first)) is None or after is None:
+                    state = time.monotonic_ns() if before is None else before(instance, first)
+                    if state is None or after is None:
                         guard.failures_in_a_row = 0
                 except Exception as failure:
                     guard.failed(failure)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from otel_llm_inference.capture import front_end
+from otel_llm_inference.capture.server.http import Exchange
 from otel_llm_inference.journal.events import RequestReceived
 
 
@@ -15,9 +16,14 @@ class Caller(NamedTuple):
     trace_headers: Mapping[str, str] | None
     announced_as: str | None = None  # the id under which another process has recorded the request
     operation: str | None = None  # the scheduler cannot tell a chat from a completion
+    exchange: Exchange | None = None
 
     def asks_for(self, engine: str, request: str) -> RequestReceived:
-        return RequestReceived(engine, request, self.client_id, self.arrival, self.trace_headers, self.operation)
+        event = RequestReceived(engine, request, self.client_id, self.arrival, self.trace_headers, self.operation)
+        if self.exchange is not None:
+            self.exchange.first_request = request
+            event.preparation, event.lag_before = self.exchange.preparation, self.exchange.lag_before
+        return event
 
 
 from_server: ContextVar[Caller | None] = ContextVar("otel_llm_inference.transformers.caller", default=None)

@@ -1,5 +1,6 @@
 """`model.generate()`. The hooks are on its loop: one on `forward` would end up inside what torch compiles."""
 
+import time
 from contextvars import ContextVar
 from functools import partial
 
@@ -49,10 +50,10 @@ def _running() -> Generation | None:
 
 def _prepare_inputs(call: Call) -> Around:
     if (generation := _running()) and call.instance is generation.model:
-        before = generation.passes
+        before, began = generation.passes, time.monotonic_ns()
         yield
         if call.error is None and generation.passes == before:
-            generation.inputs_ready(call.result)
+            generation.inputs_ready(call.result, began)
 
 
 def _follow_own_inputs(model: object) -> None:
@@ -69,8 +70,10 @@ def _check_criteria(call: Call) -> Around:
             generation.criteria_checked(call["input_ids"], call.result)
 
 
-def _next_turn(call: Call) -> None:
+def _next_turn(call: Call) -> Around:
+    """Some releases read the last verdict only in this call."""
     if generation := _running():
+        yield
         generation.turn_ended()
 
 

@@ -52,6 +52,7 @@ class Generation:
         self._latest = input_ids
         self._token_times: list[int] = []
         self._has_sampled = False
+        self._awaited = 0
         self.passes = 0
         self._step: tuple[Call, Iterator[None]] | None = None
         count = self._rows // self._beams * config.num_return_sequences if self._beams else self._rows
@@ -73,7 +74,7 @@ class Generation:
         recorder.flush()
         return requests
 
-    def inputs_ready(self, inputs: Mapping[str, Any]) -> None:
+    def inputs_ready(self, inputs: Mapping[str, Any], began: int) -> None:
         """A forward pass follows. An open step was a chunk of the prompt, and gave no token."""
         self._end_step(None)
         names = ("decoder_input_ids", "inputs_embeds", "input_ids")
@@ -86,7 +87,7 @@ class Generation:
             for request in self._requests:
                 recorder.admitted(request, max(0, self._width - length) if sees_whole_prompt else 0)
         prefill = 0 if self._token_times else min(length, self._width)
-        recorder.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows)
+        recorder.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows, began)
         if recorder.is_snapshot_due(len(self._requests)):
             recorder.snapshot(self._requests, dict.fromkeys(self._requests, (None, len(self._token_times))), None)
         recorder.flush()
@@ -97,7 +98,8 @@ class Generation:
         next(self._step[1])
 
     def criteria_checked(self, input_ids: Any, verdict: Any) -> None:
-        self._has_sampled, self._latest = True, input_ids
+        """The loop reads the verdict next, which is where it waits for the device."""
+        self._has_sampled, self._latest, self._awaited = True, input_ids, time.monotonic_ns()
         if self._beams is None and self._rows > 1:
             self._verdicts.append(verdict)
 
@@ -112,9 +114,9 @@ class Generation:
         step[0].error = error
         next(step[1], None)
         step[0].error = None
-        self._lane.recorder.step_completed(0, () if has_sampled else self._requests)
-        self._lane.recorder.flush()
         now = time.monotonic_ns()
+        self._lane.recorder.step_completed(0, () if has_sampled else self._requests, now, self._awaited)
+        self._lane.recorder.flush()
         if has_sampled:
             self._token_times.append(now)
         if now >= self._measure_due:

@@ -1,5 +1,6 @@
 """The continuous-batching loop: steps, and each request's way through them. All of it is on one thread."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ class _Watch:
         self.coming_back: set[str] = set()  # preempted, and about to be queued again
         self.maybe_finished: dict[str, str | None] = {}  # with the error's type, if it failed
         self.in_flight: deque[Batch] = deque()
+        self.began = self.awaited = self.arrived = 0  # the last scheduling, wait for the device, and result
 
     def adopt(self, processor: Any) -> None:
         self.processor = processor
@@ -64,7 +66,7 @@ class _Watch:
             if entry.has_new_token:
                 self.prefilling.remove(id)
         self.in_flight.append(batch)
-        self.recorder.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens)
+        self.recorder.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens, self.began)
 
     def abandon_steps(self) -> None:
         """These failed, or ran ahead for requests that have since ended."""
@@ -141,6 +143,7 @@ def _prepare(processor: Any, _: Any) -> _Watch | None:
         return None
     if watch.processor is None:
         watch.adopt(processor)
+    watch.began = time.monotonic_ns()
     return watch
 
 
@@ -171,6 +174,7 @@ def _stepped(state: _InStep, processor: Any, _: Any, result: Any, error: BaseExc
 def _update(processor: Any, _: Any) -> _InUpdate | None:
     if (watch := _attached()) is None:
         return None
+    watch.arrived = time.monotonic_ns()
     entries = host_side(processor.inputs_and_outputs).requests_in_batch
     # With asynchronous batching this is the step before the one that has just been launched.
     batch = watch.in_flight.popleft() if watch.in_flight and watch.in_flight[0].entries is entries else None
@@ -180,11 +184,22 @@ def _update(processor: Any, _: Any) -> _InUpdate | None:
 def _updated(before: _InUpdate, processor: Any, _: Any, result: Any, error: BaseException | None) -> None:
     watch, batch, lengths, forks = before
     if batch is not None:
-        watch.recorder.step_completed(*batch.outcome(lengths))
+        watch.recorder.step_completed(*batch.outcome(lengths), watch.arrived, watch.awaited)
     for id, state in processor.scheduler.active_requests.items() if forks else ():
         if str(id) not in watch.live:
             watch.queue(state)
     watch.review()
+
+
+def _await_device(ios: Any, _: Any) -> None:
+    if watch := _attached():
+        watch.awaited = time.monotonic_ns()
+
+
+def _result_arrived(_: int, ios: Any, first: Any, result: Any, error: BaseException | None) -> None:
+    """Asynchronous batching waits here, at the start of its update."""
+    if watch := _attached():
+        watch.arrived = time.monotonic_ns()
 
 
 def _pause(call: Call) -> Around:
@@ -233,11 +248,18 @@ def _preempt(call: Call) -> Around:
 
 _PACKAGE = "transformers.generation.continuous_batching"
 _PROCESSOR = f"{_PACKAGE}.continuous_api:ContinuousBatchProcessor"
+_IO = f"{_PACKAGE}.input_outputs"
 _SCHEDULER = f"{_PACKAGE}.scheduler:Scheduler"
 HOOKS = [
     Hook("transformers.batching.schedule", f"{_PROCESSOR}.prepare_next_batch", Hot(_prepare, _prepared)),
     Hook("transformers.batching.step", f"{_PROCESSOR}._generation_step", Hot(_step, _stepped)),
     Hook("transformers.batching.update", f"{_PROCESSOR}.update_batch", Hot(_update, _updated)),
+    Hook("transformers.batching.wait", f"{_IO}:ContinuousBatchingIOs.retrieve_device_outputs", Hot(_await_device)),
+    Hook(
+        "transformers.batching.result",
+        f"{_IO}:ContinuousBatchingAsyncIOs.prepare_batch_update",
+        Hot(None, _result_arrived),
+    ),
     Hook("transformers.batching.pause", f"{_PACKAGE}.continuous_api:BackgroundThreadStatus.pause_and_wait", _pause),
     Hook("transformers.batching.add", f"{_SCHEDULER}.add_waiting_request", Hot(_add)),
     Hook("transformers.batching.finish", f"{_SCHEDULER}.finish_request", Hot(_may_end)),

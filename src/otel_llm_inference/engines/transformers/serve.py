@@ -8,6 +8,7 @@ import os
 import time
 from collections import deque
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,15 +16,18 @@ from weakref import WeakKeyDictionary
 from otel_llm_inference.capture import front_end, launch, startup
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.server import http
 from otel_llm_inference.engines.transformers import callers, generation, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
-from otel_llm_inference.journal.events import EngineStopping, RequestAnswered
+from otel_llm_inference.engines.transformers.results import Results
+from otel_llm_inference.journal.events import EngineStopping, RequestAnswered, RequestHandedOn
 
 # For further API servers, which are started after their one model's process.
 KEY_VARIABLE = "_OTEL_LLM_INFERENCE_SERVED_ENGINE"
 
 _keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by the queue to the model's process
-_client: ContextVar[Any] = ContextVar("otel_llm_inference.transformers.client", default=None)
+_results: WeakKeyDictionary[Any, Results] = WeakKeyDictionary()  # by the queue from it
+_sending: ContextVar["_Sending | None"] = ContextVar("otel_llm_inference.transformers.sending", default=None)
 _waiting: WeakKeyDictionary[Any, deque[Caller | None]] = WeakKeyDictionary()  # by inference thread
 
 
@@ -31,6 +35,7 @@ def _build_server(call: Call) -> Around:
     """The router is inside all middleware, so the request has its id and any server span is active."""
     yield
     if call.error is None:
+        http.adopt(call.result, lambda _: os.environ.get(KEY_VARIABLE))
         patcher.apply_to_object(call.result.router, [Hook("transformers.serve.request", "middleware_stack", _route)])
 
 
@@ -42,7 +47,17 @@ def _route(call: Call) -> None:
             id = f"resp_{id}"
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         operation = "chat" if scope["path"].endswith(("/chat/completions", "/responses")) else None
-        callers.from_server.set(Caller(id, time.monotonic_ns(), front_end.caller_context(headers), None, operation))
+        exchange, context = http.exchange.get(), front_end.caller_context(headers)
+        arrival = exchange.receipt if exchange else time.monotonic_ns()
+        callers.from_server.set(Caller(id, arrival, context, None, operation, exchange))
+
+
+def _prepare(call: Call) -> Around:
+    """One call applies a chat's template and tokenizes it."""
+    if (exchange := http.exchange.get()) is not None:
+        began = time.monotonic_ns()
+        yield
+        exchange.worked("tokenize", began)
 
 
 def _submit(call: Call) -> None:
@@ -82,15 +97,38 @@ def _shut_down(call: Call) -> None:
         launch.record(EngineStopping(key, None))
 
 
-def _send(call: Call) -> None:
-    _client.set(call.instance if call["method"] == "generate" else None)
+@dataclass
+class _Sending:
+    client: Any
+    is_streamed: bool
+    announced: tuple[str, str] | None = None  # its engine and its id
+
+
+def _read_results(call: Call) -> None:
+    queue = call.instance.results_queue
+    _results[queue] = Results(queue)
+
+
+def _send(call: Call) -> Around:
+    sending = _Sending(call.instance, call.get("streamer") is not None)
+    _sending.set(sending if call["method"] == "generate" else None)
+    yield
+    if sending.announced is not None:
+        launch.record(RequestHandedOn(*sending.announced))
+        if results := _results.get(call.instance.results_queue):
+            results.streams.close(sending.announced[1])
 
 
 def _number(call: Call) -> Around:
     yield
-    if (client := _client.get()) is not None and call.error is None:
-        key = _keys.get(client.requests_queue) or os.environ[KEY_VARIABLE]
-        launch.record(callers.current().asks_for(key, str(call.result)))
+    if (sending := _sending.get()) is not None and call.error is None:
+        key, id = _keys.get(sending.client.requests_queue) or os.environ[KEY_VARIABLE], str(call.result)
+        event, sending.announced = callers.current().asks_for(key, id), (key, id)
+        event.is_served = True
+        if sending.is_streamed and (results := _results.get(sending.client.results_queue)):
+            results.follow(key, id)
+            event.is_streamed = True
+        launch.record(event)
 
 
 def _build_runner(call: Call) -> None:
@@ -131,14 +169,17 @@ def _refuse(call: Call) -> Around:
 
 _UTILS = "transformers.cli.serving.utils"
 _MODELS = "transformers.cli.serving.model_manager"
+_CLIENT = f"{_MODELS}:EngineClient"
 HOOKS = [
     Hook("transformers.serve", "transformers.cli.serving.server:build_server", _build_server),
     Hook("transformers.serve.submit", f"{_UTILS}:InferenceThread.submit", _submit, optional=True),
     Hook("transformers.serve.submit", f"{_UTILS}:InferenceThread.async_submit", _submit, optional=True),
     Hook("transformers.serve.thread", f"{_UTILS}:InferenceThread._run", _run_thread, optional=True),
-    Hook("transformers.serve.start", f"{_MODELS}:EngineClient.start_process", _start_process, optional=True),
-    Hook("transformers.serve.stop", f"{_MODELS}:EngineClient.shutdown", _shut_down, optional=True),
-    Hook("transformers.serve.send", f"{_MODELS}:EngineClient._send_request", _send, ("method",), optional=True),
+    Hook("transformers.serve.start", f"{_CLIENT}.start_process", _start_process, optional=True),
+    Hook("transformers.serve.stop", f"{_CLIENT}.shutdown", _shut_down, optional=True),
+    Hook("transformers.serve.send", f"{_CLIENT}._send_request", _send, ("method",), optional=True, awaited=True),
+    Hook("transformers.serve.results", f"{_CLIENT}._start_reading_results", _read_results, optional=True),
+    Hook("transformers.serve.prepare", f"{_UTILS}:BaseHandler.run_in_thread", _prepare, optional=True, awaited=True),
     Hook("transformers.serve.number", f"{_MODELS}:make_request_id", _number, optional=True),
     Hook("transformers.serve.runner", f"{_UTILS}:GenerateRunner.__init__", _build_runner, ("model",), optional=True),
     Hook("transformers.serve.thread", f"{_UTILS}:GenerateRunner._process_requests", _run_requests, optional=True),

@@ -7,9 +7,27 @@ from typing import Any
 from otel_llm_inference.capture import input_dump
 from otel_llm_inference.capture.patching.hook import Hook
 from otel_llm_inference.capture.patching.imports import release_of
-from otel_llm_inference.engines.vllm import dump, front_end, moved, own_tracing, responses, scheduler, start, worker
+from otel_llm_inference.engines.vllm import (
+    dump,
+    front_end,
+    moved,
+    own_tracing,
+    responses,
+    scheduler,
+    server,
+    start,
+    worker,
+)
 
-HOOKS = [*start.HOOKS, *own_tracing.HOOKS, *responses.HOOKS, *front_end.HOOKS, *scheduler.HOOKS, *worker.HOOKS]
+HOOKS = [
+    *start.HOOKS,
+    *own_tracing.HOOKS,
+    *responses.HOOKS,
+    *server.HOOKS,
+    *front_end.HOOKS,
+    *scheduler.HOOKS,
+    *worker.HOOKS,
+]
 FIRST_SUPPORTED_V1 = (0, 10)
 
 

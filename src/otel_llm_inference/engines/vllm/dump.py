@@ -120,10 +120,13 @@ def dump_failure(_: object, core: Any, first: Any, result: Any, error: BaseExcep
 
 
 def _carry_trace(call: Call) -> Around:
-    """Only the front end knows the caller. vLLM passes this header to the scheduler, and never reads it."""
+    """Only the front end knows the trace. vLLM passes this header to the scheduler, and never reads it."""
     yield
     request = call["request"]
-    if trace_id := input_dump.callers_trace(front_end.caller_of(request)):
+    trace_id = input_dump.callers_trace(front_end.caller_of(request))
+    if trace_id is None and (group := front_end.group_of(call)) and (engine := front_end.engine_of(call.instance)):
+        trace_id = input_dump.own_trace(identity.instance_of(engine), group)
+    if trace_id:
         request.trace_headers = {**(request.trace_headers or {}), dump_values.TRACE_HEADER: trace_id}
 
 

@@ -4,15 +4,26 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import launch
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time
 from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.server import event_loop, http
+from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.vllm import responses
-from otel_llm_inference.journal.events import EngineStopping, RequestAnswered, RequestReceived
+from otel_llm_inference.journal.events import (
+    EngineLost,
+    EngineStopping,
+    Event,
+    RequestAnswered,
+    RequestHandedOn,
+    RequestReceived,
+)
 
 
 @dataclass
@@ -28,20 +39,24 @@ class _Ask:
 class _Session:
     """A request whose input comes in chunks. vLLM keeps no finish reason for it."""
 
-    def __init__(self, state: Any) -> None:
-        self.state = state
+    def __init__(self, state: Any, streams: Streams | None) -> None:
+        self.state, self._streams = state, streams
         self.last_reason: Any = None
         hook = Hook("vllm.request.chunk", "make_request_output", self._note_output, ("finish_reason",))
         patcher.apply_to_object(state, [hook])
 
     def _note_output(self, call: Call) -> None:
         self.last_reason = call["finish_reason"]
+        if self.last_reason is not None and self._streams is not None:
+            self._streams.pause(call.instance.request_id)
 
 
 @dataclass
 class _FrontEnd:
     engine: str
+    streams: Streams | None  # none for an offline engine, whose caller takes the outputs when it likes
     sessions: dict[str, _Session] = field(default_factory=dict)
+    held: dict[str, Event] | None = None  # the ends in a batch of outputs, until that is handed on
 
     def answer(self, request: str, reason: str, state: Any = None, error_type: str | None = None) -> None:
         input_tokens = None
@@ -49,15 +64,32 @@ class _FrontEnd:
             state, input_tokens = session.state, session.state.prompt_len
         count_tokens = state and getattr(state.detokenizer, "num_output_tokens", None)
         tokens = count_tokens() if count_tokens else None
-        launch.record(RequestAnswered(self.engine, request, reason, tokens, error_type, input_tokens))
+        self.end(request, RequestAnswered(self.engine, request, reason, tokens, error_type, input_tokens))
+
+    def end(self, request: str, event: Event) -> None:
+        if self.streams is not None:
+            self.streams.close(request)
+        if self.held is None:
+            launch.record(event)
+        else:
+            self.held[request] = event
 
 
 _front_ends: WeakKeyDictionary[Any, _FrontEnd] = WeakKeyDictionary()
 _ask: ContextVar[_Ask | None] = ContextVar("vllm.ask", default=None)
 
 
-def adopt(output_processor: Any, engine: str) -> None:
-    _front_ends[output_processor] = _FrontEnd(engine)
+_request_id = attrgetter("request_id")
+_NEEDED_TO_SERVE = [guard(f"vllm.request.{name}") for name in ("outputs", "answered")]
+
+
+def adopt(output_processor: Any, engine: str, is_asynchronous: bool) -> None:
+    _front_ends[output_processor] = _FrontEnd(engine, Streams() if is_asynchronous else None)
+
+
+def engine_of(client: Any) -> str | None:
+    front_end = _front_ends.get(getattr(client, "output_processor", client)) if client is not None else None
+    return front_end.engine if front_end else None
 
 
 def _asked(call: Call) -> Around:
@@ -72,6 +104,8 @@ def _asked(call: Call) -> Around:
         id += "-refused"
     operation = "embeddings" if type(call["params"]).__name__ == "PoolingParams" else ask.response.operation
     context = caller_context(ask.headers)
+    if (exchange := http.exchange.get()) is not None and exchange.first_request is None:
+        arrival, exchange.first_request = exchange.receipt, id
     launch.record(RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation))
     has_failed = isinstance(call.error, Exception)  # else its caller gave up
     reason, error_type = ("error", type(call.error).__name__) if has_failed else ("abort", None)
@@ -92,12 +126,39 @@ def _received(call: Call) -> Around:
     if (ask := _ask.get()) is not None:
         ask.is_received, response = True, ask.response
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
-    context = caller_of(request)
-    launch.record(RequestReceived(front_end.engine, id, response.id, arrival, context, response.operation))
+    event = RequestReceived(front_end.engine, id, response.id, arrival, caller_of(request), response.operation)
+    event.group, event.lora = group_of(call), request.lora_request and str(request.lora_request.lora_name)
+    if front_end.streams is not None and all(each.state == "active" for each in _NEEDED_TO_SERVE):
+        front_end.streams.open(id)
+        event.is_served = event.is_streamed = True
+    if (exchange := http.exchange.get()) is not None:
+        exchange.first_request = exchange.first_request or id
+        # A later turn of one response does not begin at its receipt.
+        if exchange.first_request == id or exchange.first_request in call.instance.request_states:
+            event.arrival, event.lag_before = exchange.receipt, exchange.lag_before
+            event.preparation = exchange.preparation
+    launch.record(event)
     if getattr(request, "resumable", False):
         yield
         if call.error is None:
-            front_end.sessions[id] = _Session(call.instance.request_states[id])
+            front_end.sessions[id] = _Session(call.instance.request_states[id], front_end.streams)
+
+
+def group_of(call: Call) -> str | None:
+    """In the output processor's `add_request`."""
+    return parent.request_id if (parent := call.get("parent_req")) else None
+
+
+def _hand_on(call: Call) -> Around:
+    front_end = _front_ends.get(call.instance)
+    if front_end is None or front_end.streams is None:
+        return
+    batch = front_end.streams.take_up([*map(_request_id, call.first)])
+    event_loop.watch(front_end.engine)
+    held = front_end.held = dict[str, Event]()
+    yield
+    front_end.held = None
+    launch.record(batch.handed_on(front_end.engine), *held.values())
 
 
 def _answered(call: Call) -> None:
@@ -113,6 +174,8 @@ def _forgotten(call: Call) -> None:
         is_in_a_chunk = state.streaming_input and state.input_chunk_queue is not None
         has_failed = session.last_reason is None or (is_in_a_chunk and reason != "abort")
         front_end.answer(state.request_id, "error" if has_failed else reason)
+    elif front_end and front_end.held is not None:  # an answer takes its place, unless it got an error for output
+        front_end.end(state.request_id, RequestHandedOn(front_end.engine, state.request_id))
 
 
 def _aborted(call: Call) -> Around:
@@ -131,8 +194,8 @@ def _engine_died(call: Call) -> None:
 def _shut_down(call: Call) -> None:
     """By default the server then kills its cores at once, in the middle of a step or not."""
     front_end = _front_ends.get(getattr(call.instance, "output_processor", call.instance))
-    if front_end and not call.instance.errored:
-        launch.record(EngineStopping(front_end.engine, None))
+    if front_end:
+        launch.record(EngineLost(front_end.engine) if call.instance.errored else EngineStopping(front_end.engine, None))
 
 
 _ASK = ("request_id", "params", "trace_headers")
@@ -142,6 +205,7 @@ HOOKS = [
     Hook("vllm.request.asked_async", "vllm.v1.engine.async_llm:AsyncLLM.add_request", _asked, _ASK, awaited=True),
     Hook("vllm.async_shutdown", "vllm.v1.engine.async_llm:AsyncLLM.shutdown", _shut_down),
     Hook("vllm.request.received", f"{_OUTPUTS}.add_request", _received, ("request",)),
+    Hook("vllm.request.outputs", f"{_OUTPUTS}.process_outputs", _hand_on),
     Hook("vllm.request.answered", f"{_OUTPUTS}._update_stats_from_finished", _answered, ("req_state", "finish_reason")),
     Hook("vllm.request.forgotten", f"{_OUTPUTS}._finish_request", _forgotten, ("req_state",), optional=True),
     Hook("vllm.request.aborted", f"{_OUTPUTS}.abort_requests", _aborted),

@@ -23,5 +23,9 @@ def introduce(config: Any) -> str:
     return key
 
 
+def instance_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
 def version() -> str:
     return str(getattr(sys.modules["vllm"], "__version__", "unknown"))

@@ -9,6 +9,7 @@ from otel_llm_inference.capture.patching.hook import Hook
 # A hook's name -> its earlier targets, newest first.
 EARLIER = {
     "vllm.server": ["vllm.entrypoints.openai.api_server:setup_server"],
+    "vllm.server.application": ["vllm.entrypoints.openai.api_server:build_app"],
     "vllm.response.base_id": [
         "vllm.entrypoints.openai.engine.serving:OpenAIServing._base_request_id",
         "vllm.entrypoints.openai.serving_engine:OpenAIServing._base_request_id",

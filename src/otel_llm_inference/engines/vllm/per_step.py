@@ -62,21 +62,21 @@ def freeing(scheduler: Any, request: Any) -> bool | None:
     return None if _update_guard.state == _abort_guard.state == "active" else True
 
 
-def scheduled(_: object, scheduler: Any, first: Any, output: Any, error: BaseException | None) -> None:
+def scheduled(began: int, scheduler: Any, first: Any, output: Any, error: BaseException | None) -> None:
     if error is not None:
         return
     watch, tokens = watch_of(scheduler), output.num_scheduled_tokens
     is_steady = tokens and not output.scheduled_new_reqs and _is_steady(watch)
     prefill = 0 if is_steady and not watch.prefilling else watch.admit(scheduler, output)
     if tokens:
-        watch.step_scheduled(tokens, prefill, output.total_num_scheduled_tokens - prefill)
+        watch.step_scheduled(tokens, prefill, output.total_num_scheduled_tokens - prefill, began)
     if is_steady and not any(output.scheduled_cached_reqs.new_block_ids):
         watch.flush()
     else:
         watch.review(scheduler, output)
 
 
-def updated(_: object, scheduler: Any, step: Any, by_client: Any, error: BaseException | None) -> None:
+def updated(began: int, scheduler: Any, step: Any, by_client: Any, error: BaseException | None) -> None:
     watch = watch_of(scheduler)
     try:
         if error is None and (batch := step.num_scheduled_tokens):
@@ -86,7 +86,7 @@ def updated(_: object, scheduler: Any, step: Any, by_client: Any, error: BaseExc
             counts = [*map(len, map(_new_tokens, outputs))]
             is_everyone = len(counts) == len(batch) and all(counts)
             without = [] if is_everyone else [*(batch.keys() - map(_request_id, compress(outputs, counts)))]
-            watch.step_completed(sum(counts), without)
+            watch.step_completed(sum(counts), without, began)
     finally:
         if _is_steady(watch):
             watch.flush()

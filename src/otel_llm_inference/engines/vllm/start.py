@@ -23,7 +23,7 @@ def _front_end(call: Call) -> Around:
     yield
     startup.end(engine, call.error)
     if call.error is None:
-        front_end.adopt(call.instance.output_processor, engine)
+        front_end.adopt(call.instance.output_processor, engine, hasattr(call.instance, "output_handler"))
 
 
 def _part_of_startup(call: Call) -> Around:

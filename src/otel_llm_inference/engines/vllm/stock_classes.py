@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.engines.vllm import cache, dump, pool, runner, scheduler, worker
+from otel_llm_inference.engines.vllm import cache, device_timing, dump, pool, runner, scheduler, worker
 from otel_llm_inference.engines.vllm_v0 import front_end as v0_front_end
 from otel_llm_inference.engines.vllm_v0 import runner as v0_runner
 from otel_llm_inference.engines.vllm_v0 import scheduler as v0_scheduler
@@ -26,7 +26,7 @@ _STREAMED = [replace(*_bound(True, request_chunk="make_request_output"), needs=(
 # The hook whose reader applies more -> each table that it applies, by the stock class.
 _APPLIED_BY = {
     "vllm.worker.init": {
-        "vllm.v1.worker.gpu_worker:Worker": worker.WORKER_HOOKS,
+        "vllm.v1.worker.gpu_worker:Worker": [*worker.WORKER_HOOKS, *device_timing.WORKER_HOOKS],
         "vllm.v1.worker.gpu_model_runner:GPUModelRunner": runner.RUNNER_HOOKS,
         "vllm.v1.worker.gpu.model_runner:GPUModelRunner": runner.RUNNER_HOOKS,
         "vllm.v1.executor.ray_utils:RayWorkerWrapper": _bound(True, ray_execute="execute_model_ray"),

@@ -12,7 +12,7 @@ from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.engines.vllm import cuda_graphs, executor, identity, layout, per_step, runner
+from otel_llm_inference.engines.vllm import cuda_graphs, device_timing, executor, identity, layout, per_step, runner
 from otel_llm_inference.engines.vllm.per_step import workers
 from otel_llm_inference.native import choose
 from otel_llm_inference.schema import attr, span
@@ -70,6 +70,8 @@ def _init_device(call: Call) -> Around:
         yield
         task.error = call.error
     _adopt_runner(wrapper.worker)
+    if call.error is None:
+        device_timing.adopt(wrapper.worker, steps)
 
 
 def _task(name: str) -> Callable[[Call], Around]:

@@ -58,8 +58,10 @@ def _context(call: Call) -> dict[str, str] | None:
 
 def _report_received(key: str, call: Call, arrival: int, context: dict[str, str] | None) -> None:
     response = responses.claim(call["request_id"])
-    for id in _engine_ids(call["request_id"], call["params"]):
-        launch.record(RequestReceived(key, id, response.id, arrival, context, response.operation))
+    ids, adapter = _engine_ids(call["request_id"], call["params"]), call.get("lora_request")
+    group, lora = call["request_id"] if len(ids) > 1 else None, adapter and str(adapter.lora_name)
+    for id in ids:
+        launch.record(RequestReceived(key, id, response.id, arrival, context, response.operation, group, lora))
 
 
 def _report_refused(key: str, call: Call) -> None:

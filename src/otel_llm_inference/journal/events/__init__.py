@@ -11,4 +11,5 @@ from otel_llm_inference.journal.events.cache import *
 from otel_llm_inference.journal.events.lifetime import *
 from otel_llm_inference.journal.events.preparation import *
 from otel_llm_inference.journal.events.requests import *
+from otel_llm_inference.journal.events.server import *
 from otel_llm_inference.journal.events.steps import *

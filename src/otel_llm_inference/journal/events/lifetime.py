@@ -28,6 +28,12 @@ class EngineStopping(Event, tag=4):
     error_type: str | None
 
 
+class EngineLost(Event, tag=7):
+    """Its front end stops because the engine has died."""
+
+    engine: str
+
+
 class ProcessEnding(Event, tag=5):
     """A process that ends without this was killed."""
 

@@ -14,6 +14,12 @@ class RequestReceived(Event, tag=30):
     arrival: int
     trace_headers: Mapping[str, str] | None
     operation: str | None = None  # where it knows better than the scheduler
+    group: str | None = None  # shared by the samples of one prompt
+    lora: str | None = None
+    is_served: bool = False  # this process will say when it hands the end on
+    is_streamed: bool = False  # and each output before that
+    preparation: Mapping[str, int] = {}  # nanoseconds, by the server's activity
+    lag_before: int = 0  # its event loop was held up for so long just before it read the request
 
 
 class RequestAnswered(Event, tag=31):

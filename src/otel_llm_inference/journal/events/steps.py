@@ -19,6 +19,7 @@ class StepScheduled(Event, tag=40):
     left: Sequence[str]
     prefill_tokens: int | None  # none for a plain module's call, which has no requests and no scheduler
     decode_tokens: int | None
+    began: int = 0  # when the scheduler set about it, if that is seen
 
 
 class StepExecuted(Event, tag=41):
@@ -41,6 +42,15 @@ class StepCompleted(Event, tag=42):
     number: int
     output_tokens: int | None  # none where sampling is out of sight
     without_output: Sequence[str] = ()  # those of its batch that got no token
+    arrived: int = 0  # when its result did. If that is not seen, the worker's call has waited for it
+    awaited: int = 0  # when the wait for the device began, if that was inside the worker's call
+
+
+class StepTimedOnDevice(Event, tag=45):
+    engine: str
+    number: int
+    rank: int
+    nanoseconds: int
 
 
 class QueuesChanged(Event, tag=43):

@@ -1,7 +1,16 @@
 """Findings in plain words, worst first."""
 
 from otel_llm_inference.report.finding_names import GRAVEST
-from otel_llm_inference.report.findings import cache, compiling, failures, late_compiles, lost_data, startup, waiting
+from otel_llm_inference.report.findings import (
+    cache,
+    compiling,
+    failures,
+    late_compiles,
+    lost_data,
+    other_failures,
+    startup,
+    waiting,
+)
 from otel_llm_inference.report.findings.finding import SEVERITIES, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed
@@ -11,6 +20,8 @@ _DETECTORS = (
     failures.crashes,
     failures.stalls,
     failures.failed_requests,
+    other_failures.failed_steps,
+    other_failures.failed_command,
     late_compiles.late_compiles,
     compiling.eager_fallbacks,
     compiling.recompiles,

@@ -13,7 +13,11 @@ _DROPPED = {
     "overrun": ("event", "overwritten in a journal", "Raise OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES."),
     "error": ("event", "that the reporter failed on", "Set OTEL_LLM_INFERENCE_LOG_LEVEL=debug for the traceback."),
     "queue_full": ("span", "that found the queue full", "Raise OTEL_BSP_MAX_QUEUE_SIZE."),
-    "export_failed": ("span", "whose export failed", "Check that the collector keeps up."),
+    "export_failed": (
+        "span",
+        "whose export failed",
+        "Check that the collector keeps up. A reporter thread has 3 s at exit.",
+    ),
     "request_lost": ("request", "whose start or end was never seen", ""),
     "reporter_replaced": ("reporter", "with what it had not yet exported", ""),
     "process_lost": ("process", "that had no journal", "Give OTEL_LLM_INFERENCE_JOURNAL_DIR room."),
@@ -33,7 +37,7 @@ class _Loss(NamedTuple):
 
 
 def lost_data(recorded: Recorded) -> Finding | None:
-    kinds = _ends, _hooks, _ranks, _dropped, _damage, _spans_not_here
+    kinds = _ends, _hooks, _ranks, _dropped, _damage, _cut_spans, _spans_not_here
     if not (losses := [loss for kind in kinds for loss in kind(recorded)]):
         return None
     evidence = [line for loss in losses for line in loss.evidence]
@@ -50,8 +54,8 @@ def _ends(recorded: Recorded) -> Iterator[_Loss]:
     unended = [each.attributes.text(attr.END_OF) for each in marks if not each.value]
     has_reporters = any(each.attributes.text(attr.END_OF) == "reporter" for each in marks)
     if "recording" in unended:
-        cause = "`run` is still going, was killed or interrupted, or ended before the engine did."
-        yield _Loss(_UNFINISHED, len(unended), "Let `run` end by itself, after the engine.", [cause])
+        cause = "`run` is still going or was cut short, a reporter was killed, or an engine outlived the command."
+        yield _Loss(_UNFINISHED, len(unended), "`otel-llm-inference blackbox` may have the end.", [cause])
     elif unended:
         cause = f"{counted(len(unended), 'reporter')} sent no end mark: still running, killed, or cut off."
         yield _Loss(_UNFINISHED, len(unended), "Give all the files, written after the engine has ended.", [cause])
@@ -92,6 +96,13 @@ def _damage(recorded: Recorded) -> Iterator[_Loss]:
         is_explained = "recording_cap" in recorded.totals.by(metric.DROPPED, attr.DROP_REASON)
         if named := [each for each in damage if not (is_explained and each.endswith(files.AS_AFTER_CAP))]:
             yield _Loss("parts of the files are missing or cannot be read", len(named), advice, named[:3])
+
+
+def _cut_spans(recorded: Recorded) -> Iterator[_Loss]:
+    if count := recorded.cut_spans:
+        yield _Loss(
+            f"{counted(count, 'span')} lost attributes to a limit", count, "Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT."
+        )
 
 
 def _spans_not_here(recorded: Recorded) -> Iterator[_Loss]:

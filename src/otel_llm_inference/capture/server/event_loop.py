@@ -1,0 +1,54 @@
+"""The lag of a server's event loop: how late a timer of ours fires."""
+
+import asyncio
+import time
+from contextvars import Context
+from weakref import WeakKeyDictionary
+
+from otel_llm_inference.capture import launch
+from otel_llm_inference.journal.events import LoopLagged
+
+TICK_NS = 50_000_000
+TICKS_IN_RECORD = 40
+
+
+class LagTimer:
+    def __init__(self, engine: str | None) -> None:
+        self.engine = engine
+        self._lags: list[int] = []
+        self._last_pause = (0, 0)  # its end and its length
+        self._set(time.monotonic_ns())
+
+    def pause_before(self, now: int) -> int:
+        """A request that is read now may have lain unread for this long. The timer may be yet to fire."""
+        end, length = self._last_pause
+        overdue = now - self._due
+        return overdue if overdue > TICK_NS else length if now - end < TICK_NS else 0
+
+    def _set(self, now: int) -> None:
+        self._due = now + TICK_NS
+        asyncio.get_running_loop().call_later(TICK_NS / 1e9, self._fire, context=Context())
+
+    def _fire(self) -> None:
+        if not launch.is_on():
+            _timers.clear()
+            return
+        now = time.monotonic_ns()
+        self._lags.append(lag := max(0, now - self._due))
+        if lag > TICK_NS:
+            self._last_pause = now, lag
+        if lag > TICK_NS or len(self._lags) == TICKS_IN_RECORD:
+            launch.record(LoopLagged(self.engine, self._lags))
+            self._lags = []
+        self._set(now)
+
+
+_timers: WeakKeyDictionary[asyncio.AbstractEventLoop, LagTimer] = WeakKeyDictionary()
+
+
+def watch(engine: str | None) -> LagTimer:
+    loop = asyncio.get_running_loop()
+    if (timer := _timers.get(loop)) is None:
+        timer = _timers[loop] = LagTimer(engine)
+    timer.engine = engine or timer.engine
+    return timer

@@ -1,0 +1,73 @@
+"""A server's Starlette application, seen from outside all of its middleware. Nothing here runs for a streamed chunk."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.front_end import caller_context
+from otel_llm_inference.capture.patching import patcher
+from otel_llm_inference.capture.patching.hook import Call, Hook
+from otel_llm_inference.capture.patching.hot import ById
+from otel_llm_inference.capture.server import event_loop
+from otel_llm_inference.journal.events import RequestRejected, ServerWorked
+
+# By the end of the path. Others, such as /tokenize and /health, ask for no inference.
+_OPERATIONS = {
+    "chat": ("/chat/completions", "/chat/completions/batch", "/responses", "/messages"),
+    "text_completion": ("/completions", "/generate", "/invocations", "/transcriptions", "/translations"),
+    "embeddings": ("/embeddings", "/embed", "/pooling", "/classify", "/score", "/rerank"),
+}
+FindEngine = Callable[[Any], str | None]  # given the application
+
+
+class Exchange:
+    """One HTTP request for inference."""
+
+    def __init__(self, scope: Mapping[str, Any], operation: str, engine: str | None) -> None:
+        self.receipt = time.monotonic_ns()
+        self.lag_before = event_loop.watch(engine).pause_before(self.receipt)
+        self.scope, self.operation, self.engine = scope, operation, engine
+        self.preparation: dict[str, int] = {}
+        self.first_request: str | None = None  # of those recorded for it
+
+    def worked(self, activity: str, began: int) -> None:
+        nanoseconds = time.monotonic_ns() - began
+        self.preparation[activity] = self.preparation.get(activity, 0) + nanoseconds
+        launch.record(ServerWorked(self.engine, activity, nanoseconds))
+
+    def headers(self) -> dict[str, str]:
+        return {name.decode("latin-1"): value.decode("latin-1") for name, value in self.scope["headers"]}
+
+
+exchange: ContextVar[Exchange | None] = ContextVar("otel_llm_inference.exchange", default=None)
+_applications: ById[FindEngine] = ById()
+
+
+def adopt(application: Any, find_engine: FindEngine) -> None:
+    _applications.attach(application, find_engine)
+    patcher.apply_to_class_of(application, [RECEIPT])
+    patcher.apply_on_import([RESPONSE])
+
+
+def _receive(call: Call) -> None:
+    """It runs in the request's task, whose context all that the request starts inherits."""
+    find_engine, scope = _applications.get(id(call.instance)), call.get("scope")
+    if find_engine is None or scope is None:  # uvicorn calls it with nothing, to see whether it is a factory
+        return
+    paths = _OPERATIONS.items() if scope.get("method") == "POST" else ()
+    operation = next((name for name, ends in paths if scope["path"].endswith(ends)), None)
+    exchange.set(Exchange(scope, operation, find_engine(call.instance)) if operation else None)
+
+
+def _respond(call: Call) -> None:
+    """A streamed response has a method of its own, and no error status."""
+    if call.instance.status_code >= 400 and (it := exchange.get()) is not None and it.first_request is None:
+        it.first_request, headers = "", it.headers()
+        id, context = headers.get("x-request-id"), caller_context(headers)
+        launch.record(RequestRejected(it.engine, id, it.receipt, context, it.operation, int(call.instance.status_code)))
+
+
+RECEIPT = Hook("server.receipt", "__call__", _receive)
+RESPONSE = Hook("server.response", "starlette.responses:Response.__call__", _respond)

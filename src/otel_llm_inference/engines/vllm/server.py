@@ -1,0 +1,45 @@
+"""vLLM's API server, up to where it asks the engine."""
+
+import time
+from contextvars import ContextVar
+from typing import Any
+
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.server import http
+from otel_llm_inference.engines.vllm import front_end
+
+_template_began: ContextVar[int] = ContextVar("vllm.template_began", default=0)
+
+
+def _engine_of(application: Any) -> str | None:
+    return front_end.engine_of(getattr(application.state, "engine_client", None))
+
+
+def _build(call: Call) -> Around:
+    yield
+    if call.error is None:
+        http.adopt(call.result, _engine_of)
+
+
+def _render_chat(call: Call) -> None:
+    """Each renderer applies its template in its own way, and all then tokenize alike."""
+    _template_began.set(time.monotonic_ns())
+
+
+def _tokenize(call: Call) -> Around:
+    if (exchange := http.exchange.get()) is None:
+        return
+    if began := _template_began.get():
+        _template_began.set(0)
+        exchange.worked("chat_template", began)
+    began = time.monotonic_ns()
+    yield
+    exchange.worked("tokenize", began)
+
+
+_RENDERER = "vllm.renderers.base:BaseRenderer"
+HOOKS = [
+    Hook("vllm.server.application", "vllm.entrypoints.launchers.app:build_app", _build, optional=True),
+    Hook("vllm.server.template", f"{_RENDERER}.render_chat_async", _render_chat, optional=True),
+    Hook("vllm.server.tokenize", f"{_RENDERER}.tokenize_prompts_async", _tokenize, optional=True, awaited=True),
+]

@@ -1,0 +1,45 @@
+"""An API server's own work."""
+
+from collections.abc import Mapping, Sequence
+
+from otel_llm_inference.journal.events.base import Event
+
+
+class OutputsHandedOn(Event, tag=50):
+    """One batch of one engine's outputs is now with the tasks that answer the clients."""
+
+    engine: str
+    began: int  # when the server took the batch up
+    example: str | None  # one of its requests
+    firsts: Sequence[str]  # those that have had no output before
+    gaps: Sequence[tuple[int, int]]  # when others had their last output, and how many had it then
+    time: int
+
+
+class RequestHandedOn(Event, tag=51):
+    """The server has done with a request whose answer another process records."""
+
+    engine: str
+    request: str
+
+
+class ServerWorked(Event, tag=52):
+    engine: str | None  # none if the server cannot tell, here and below
+    activity: str
+    nanoseconds: int
+
+
+class LoopLagged(Event, tag=53):
+    engine: str | None
+    lags: Sequence[int]  # by how much each tick of a timer was late
+
+
+class RequestRejected(Event, tag=54):
+    """The HTTP layer answered with an error before any engine was asked."""
+
+    engine: str | None
+    client_id: str | None
+    arrival: int
+    trace_headers: Mapping[str, str] | None
+    operation: str
+    status: int

@@ -1,0 +1,45 @@
+"""What went wrong with no crash of the engine to explain it."""
+
+import signal
+from collections import Counter
+
+from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.wording import counted, listed, shortened
+from otel_llm_inference.schema import attr, metric, span
+
+_NO_FAULT = ("unfinished", "SystemExit", "KeyboardInterrupt", "CancelledError", "GeneratorExit")
+_ASKED_TO_STOP = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+def failed_steps(recorded: Recorded) -> Finding | None:
+    crashed = {each.engine for each in recorded.spans(span.CRASH)}
+    errors = Counter(
+        each.attributes.text(attr.ERROR_TYPE) or "" for each in recorded.failed_steps if each.engine not in crashed
+    )
+    if not (
+        kinds := [f"{count:,} with {shortened(kind, 40)}" for kind, count in errors.items() if kind not in _NO_FAULT]
+    ):
+        return None
+    count = sum(count for kind, count in errors.items() if kind not in _NO_FAULT)
+    summary = f"{counted(count, 'traced step')} failed, and the program went on: {listed(kinds)}."
+    return Finding("failed-step", "warning", summary, [], "Search the engine's log for those errors.", count)
+
+
+def failed_command(recorded: Recorded) -> Finding | None:
+    codes = [round(each.value) for each in recorded.totals.series(metric.EXIT_CODE)]
+    codes = [code for code in codes if code and code - 128 not in _ASKED_TO_STOP]
+    if not codes or recorded.spans(span.CRASH):
+        return None
+    if killed := [code - 128 for code in codes if code - 128 in set(signal.Signals)]:
+        summary = f"The command was ended by {signal.Signals(killed[0]).name}."
+        advice = "Unless you sent that, check the kernel's log for an out-of-memory kill or a fault."
+        return Finding("failed-command", "warning", summary, [], advice, len(codes))
+    return Finding(
+        "failed-command",
+        "note",
+        f"The command exited with code {codes[0]}.",
+        [],
+        "Read the end of its output.",
+        len(codes),
+    )

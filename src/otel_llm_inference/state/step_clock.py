@@ -1,0 +1,41 @@
+"""How long each step took for its requests: from when it could start until its result arrived."""
+
+from collections import deque
+
+from otel_llm_inference.state.step import Step
+
+NO_WAIT_NS = 500_000  # to pick up a result that is there already
+LEFT_UNREAD_NS = 100_000_000
+
+
+class StepClock:
+    def __init__(self) -> None:
+        self._ends: deque[int] = deque([0], maxlen=1)  # of the last steps, one for each stage of the pipeline
+        self._rest: tuple[int, int | None] = (0, 0)  # the last stretch with no work
+
+    def set_stages(self, stages: int) -> None:
+        self._ends = deque([0] * stages, maxlen=stages)
+
+    @property
+    def is_pipelined(self) -> bool:
+        return len(self._ends) > 1
+
+    def work_changed(self, has_work: bool, time: int) -> None:
+        self._rest = (self._rest[0], time) if has_work else (time, None)
+
+    def times(self, step: Step, end: int) -> tuple[int, int]:
+        """For steps in order. One can start once it is scheduled and a stage is free."""
+        start = max(step.time, min(self._ends[0], end))
+        self._ends.append(end := max(start, end))
+        return start, end
+
+    def arrival(self, step: Step, picked_up: int, following: Step | None) -> int:
+        """The engine can pick a result up well after it has arrived."""
+        rest_began, rest_ended = self._rest
+        if step.time <= rest_began and (rest_ended or picked_up) - rest_began > LEFT_UNREAD_NS:
+            return max(step.end, rest_began)  # it lay through a pause, or until the next request
+        if following is not None and following.start is not None and step.end <= following.start:
+            waited, launch = picked_up - following.end, following.end - following.start
+            if 0 <= waited < max(NO_WAIT_NS, launch // 10):
+                return following.start  # it lay there while the host launched the next, whose time that is
+        return picked_up

@@ -1,0 +1,89 @@
+"""`vllm serve` in front of a paced worker. Expected times are the client's, and vLLM's own histograms."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.vllm_server import THEIRS, Server
+
+pytestmark = pytest.mark.engine
+REJECTED = {
+    "long": ({"prompt": "w7 " * 5000}, 400),
+    "parameter": ({"prompt": "w7", "temperature": -1}, 400),
+    "shape": ({"prompt": {"not": "text"}}, 400),
+    "model": ({"prompt": "w7", "model": "absent"}, 404),
+}
+
+
+def paused(run):
+    with ThreadPoolExecutor(6) as pool:
+        streams = [pool.submit(run.stream, f"paused-{at}", 3000 if at else 5, 40) for at in range(6)]
+        time.sleep(0.5)
+        run.process.send_signal(signal.SIGSTOP)
+        time.sleep(5)
+        run.process.send_signal(signal.SIGCONT)
+    return [each.result() for each in streams]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    flags = "--no-enable-prefix-caching", "--middleware", "rig_middleware.Blocking"
+    with Server(tmp_path_factory.mktemp("client"), {"step_ms": 20, "token_us": 200, "is_async": True}, *flags) as run:
+        run.bench(80, 10)
+        run.histograms = run.both_histograms()
+        run.paused = paused(run)
+        run.blocked = run.stream("blocked", **{"X-Block": "4"})
+        run.post("samples", {"prompt": "w7", "n": 3, "max_tokens": 3}).read()
+        run.post("talk", {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 3}, "chat/completions").read()
+        run.statuses = {name: run.post(name, body).status for name, (body, _) in REJECTED.items()}
+        assert run.post("other", {}, "load_lora_adapter").status >= 400
+        run.process.send_signal(signal.SIGTERM)
+        return run.finish()
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_under_a_benchmark_our_histograms_agree_with_vllms(run, name):
+    (our_count, our_sum), (count, total) = run.histograms[name]
+    assert (our_count, our_sum) == (count, pytest.approx(total, rel=0.02))
+
+
+def test_with_a_paused_server_we_agree_with_the_client(run):
+    spans = [run.request(f"paused-{at}") for at in range(6)]
+    first_tokens = sum(span["request.time_to_first_token"] for span in spans)
+    assert first_tokens == pytest.approx(sum(times[0] for times in run.paused), rel=0.1)
+    assert [span.seconds for span in spans] == pytest.approx([times[-1] for times in run.paused], rel=0.1)
+    assert sum(span["request.engine.time_to_first_token"] for span in spans) < 0.6 * first_tokens
+    assert min(span.seconds - span["request.engine.duration"] for span in spans) > 0.5
+
+
+def test_a_middleware_that_blocks_is_in_the_requests_time_and_in_the_loops_lag(run):
+    span = run.request("blocked")
+    assert span["request.time_to_first_token"] == pytest.approx(run.blocked[0], rel=0.1)
+    assert span["request.engine.duration"] < 2
+    assert run.telemetry.children(span, "request.queue")[0].seconds < 2
+    assert run.telemetry.total("server.event_loop.lag") > 5 + 4 - 0.2
+
+
+def test_the_servers_own_work_is_shown(run):
+    chat = run.telemetry.span("request", {"gen_ai.response.id": "chatcmpl-talk"})
+    spent = {point["server.activity"]: point.value for point in run.telemetry.points("server.time")}
+    assert spent["chat_template"] == pytest.approx(chat["request.chat_template_seconds"])
+    assert 0 < chat["request.tokenize_seconds"] < spent["tokenize"]
+    assert 0 < spent["detokenize"] < run.telemetry.total("step.duration")
+    assert run.request("blocked").get("request.chat_template_seconds") is None
+
+
+def test_what_the_http_layer_rejects_is_counted_once(run):
+    assert run.statuses == {name: status for name, (_, status) in REJECTED.items()}
+    failed = [span for span in run.telemetry.spans("request") if span.error]
+    assert {span["request.id"]: int(span["error.type"]) for span in failed} == run.statuses
+    counts = [run.telemetry.samples("gen_ai.server.request.duration", {"error.type": code}) for code in ("400", "404")]
+    assert counts == [3, 1]
+
+
+def test_the_samples_of_one_request_share_a_trace(run):
+    samples = run.telemetry.spans("request", {"gen_ai.response.id": "cmpl-samples"})
+    [trace] = {span.trace_id for span in samples}
+    assert len(samples) == sum(span.trace_id == trace for span in run.telemetry.spans("request")) == 3

@@ -1,0 +1,77 @@
+"""`vllm serve` in front of the rig's worker, and its clients."""
+
+import json
+import re
+import subprocess
+import time
+import urllib.error
+import urllib.request
+
+from support.launching import QUIET, RIG, Launch, free_port, programs_of
+from support.rig.rig_engine import model_with_tokenizer
+
+THEIRS = {
+    "gen_ai.server.time_to_first_token": "time_to_first_token_seconds",
+    "gen_ai.server.request.duration": "e2e_request_latency_seconds",
+    "gen_ai.server.time_per_output_token": "request_time_per_output_token_seconds",
+    "inter_token_latency": "inter_token_latency_seconds",
+}
+
+
+class Server(Launch):
+    def __init__(self, folder, options, *flags, **more):
+        self.model, port = model_with_tokenizer(folder)["model"], free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        command = ["vllm", "serve", self.model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
+        command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
+        super().__init__(folder, [*command, *flags], "vllm", **more)
+
+    def __enter__(self):
+        try:
+            self.wait_for(lambda: "Application startup complete" in self.output, "the server")
+        except BaseException:
+            self.kill()
+            raise
+        self.core = int(re.search(r"EngineCore\S* pid=(\d+)", self.output)[1])
+        return self
+
+    def bench(self, prompts, rate, *flags):
+        command = [programs_of("vllm") / "vllm", "bench", "serve", "--base-url", self.url, "--model", self.model]
+        command += ["--random-input-len", 200, "--random-output-len", 40, "--ignore-eos", "--num-prompts", prompts]
+        variables = QUIET | {"PYTHONPATH": RIG, "HF_HUB_OFFLINE": "1"}
+        subprocess.run(
+            [*map(str, [*command, "--request-rate", rate, *flags])], env=variables, check=True, capture_output=True
+        )
+
+    def post(self, name, body, path="completions", **headers):
+        headers |= {"Content-Type": "application/json", "X-Request-Id": name}
+        request = urllib.request.Request(f"{self.url}/v1/{path}", json.dumps(body).encode(), headers)
+        try:
+            return urllib.request.urlopen(request)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def stream(self, name, words=5, tokens=20, **headers):
+        """When each chunk came, from the request's start."""
+        began, body = time.monotonic(), {"prompt": "w7 " * words, "max_tokens": tokens, "ignore_eos": True}
+        with self.post(name, body | {"stream": True}, **headers) as lines:
+            return [time.monotonic() - began for line in lines if line.startswith(b"data: {")]
+
+    def request(self, name):
+        return self.telemetry.span("request", {"gen_ai.response.id": f"cmpl-{name}"})
+
+    def both_histograms(self):
+        text = urllib.request.urlopen(f"{self.url}/metrics").read().decode()
+
+        def theirs(name, part):
+            return float(re.search(rf"^vllm:{name}_{part}{{.*}} (\S+)$", text, re.MULTILINE)[1])
+
+        ended = theirs("e2e_request_latency_seconds", "count")
+        self.wait_for(lambda: self.telemetry.samples("gen_ai.server.request.duration") == ended, "our metrics")
+        return {
+            ours: [
+                (self.telemetry.samples(ours), self.telemetry.total(ours)),
+                (theirs(name, "count"), theirs(name, "sum")),
+            ]
+            for ours, name in THEIRS.items()
+        }
