@@ -8,6 +8,7 @@ from otel_llm_inference.schema.registry import Metric
 
 _FINISHED = select(metric.REQUEST_DURATION, part="_count")
 _FAILED = select(metric.REQUEST_DURATION, f'{label(attr.ERROR_TYPE)}!=""', part="_count")
+_LOOP = rate(select(metric.ENGINE_TIME))
 _BROKEN_HOOKS = select(metric.HOOK_STATUS, equals(attr.HOOK_STATE, "missing", "failed", "stopped"), has_model=False)
 
 
@@ -30,9 +31,9 @@ PANELS = [
     ),
     figure(
         "Time per token, p95",
-        "Over the time range shown, estimated from the histogram.",
+        "Over the time range shown, to within 1 ms up to 20 ms.",
         "s",
-        _p95_in_range(metric.TIME_PER_OUTPUT_TOKEN),
+        _p95_in_range(metric.FINE_TIME_PER_OUTPUT_TOKEN),
     ),
     figure(
         "Output now",
@@ -78,7 +79,7 @@ PANELS = [
         "Time per output token",
         "Each finished request's mean. A diamond opens that request's trace.",
         "s",
-        metric.TIME_PER_OUTPUT_TOKEN,
+        metric.FINE_TIME_PER_OUTPUT_TOKEN,
     ),
     chart(
         "Queue",
@@ -96,7 +97,9 @@ PANELS = [
         names=("prefill", "decode"),
         stacked=True,
     ),
-    spread("Step time", "Host time of a forward step. A diamond opens that step's trace.", "s", metric.STEP_DURATION),
+    spread(
+        "Step time", "Until the step's result arrived. A diamond opens that step's trace.", "s", metric.STEP_DURATION
+    ),
     chart(
         "Batch size",
         "Mean number of requests in a step.",
@@ -123,6 +126,37 @@ PANELS = [
         Query(total(rate(_FAILED)), "failed"),
         names=("failed",),
     ),
+    chart(
+        "Device or host?",
+        "The engine loop's time. Mostly `device_wait`: the device is the bottleneck. A worker that waits for its "
+        "device inside its own call shows as `launching`.",
+        "percentunit",
+        Query(f"{total(_LOOP, attr.ACTIVITY)} / on () group_left () ({total(_LOOP)} > 0)", legend(attr.ACTIVITY)),
+        stacked=True,
+    ).span(12),
+    chart(
+        "Device time of a step, by rank",
+        "The mean of a sample, from CUDA events. It needs OTEL_LLM_INFERENCE_DEVICE_TIMING=true.",
+        "s",
+        Query(
+            f"{total(rate(select(metric.STEP_DEVICE_TIME, part='_sum')), attr.RANK)}"
+            f" / ({total(rate(select(metric.STEP_DEVICE_TIME, part='_count')), attr.RANK)} > 0)",
+            f"rank {legend(attr.RANK)}",
+        ),
+    ).span(12),
+    chart(
+        "API server's work",
+        "Seconds spent each second. Requests are tokenized side by side, so this can pass 100%.",
+        "percentunit",
+        Query(total(rate(select(metric.SERVER_TIME)), attr.SERVER_ACTIVITY), legend(attr.SERVER_ACTIVITY)),
+        stacked=True,
+    ).span(12),
+    chart(
+        "API server's event loop lag",
+        "Share of the time for which the loop was held up, in the server where it is highest. No request is read then.",
+        "percentunit",
+        Query(f"max({rate(select(metric.LOOP_LAG, part='_sum'))})", "lag", fixed(WASTE)),
+    ).span(12),
     chart(
         "Time in steps, by rank",
         "Share of each second that a rank's host spends in steps, in the engine where it is highest.",

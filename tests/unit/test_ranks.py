@@ -27,13 +27,14 @@ def test_a_step_waits_briefly_for_a_rank_that_the_scheduler_did_not_wait_for():
     for number in 1, 2:
         fold.feed(events.StepScheduled(ENGINE, number, 1, (), (), 0, 1))
         execute(fold, number, 0, 5)
+        fold.now += 5 * MS
         fold.feed(events.StepCompleted(ENGINE, number, 1))
     execute(fold, 1, 1, 40)
     fold.wait(2)
     telemetry = fold.read()
     first, second = telemetry.spans("step")
     assert (first["step.ranks"], first["step.rank_seconds"], first["step.slowest_rank"]) == ([0, 1], [0.005, 0.04], 1)
-    assert (first.seconds, second.seconds, second.get("step.slowest_rank")) == (0.04, 0.005, None)
+    assert (first.seconds, second.seconds, second.get("step.slowest_rank")) == (0.005, 0.005, None)
     assert {point["rank"]: point.value for point in telemetry.points("step.rank_time")} == {0: 0.01, 1: 0.04}
 
 

@@ -72,7 +72,7 @@ class RequestSpans:
             attr.FIRST_STEP: request.first_step,
             attr.LAST_STEP: request.last_step,
             attr.INCOMPLETE: request.incomplete or None,
-            attr.TIME_TO_FIRST_TOKEN: _seconds(request.arrival, request.first_output),
+            attr.TIME_TO_FIRST_TOKEN: request.first_token and _seconds(request.arrival, request.first_output),
             **_describe_serving(request),
         }
         if request.queued is not None:
@@ -104,6 +104,7 @@ def _describe_serving(request: Request) -> dict[str, AttributeValue | None]:
         known |= {
             attr.ENGINE_TIME_TO_FIRST_TOKEN: _seconds(request.queued_at, request.first_token),
             attr.ENGINE_SECONDS: _seconds(request.queued_at, request.finished_at),
+            attr.HTTP_SECONDS: _seconds(0, received.preparation.get("http")),
             attr.TEMPLATE_SECONDS: _seconds(0, received.preparation.get("chat_template")),
             attr.TOKENIZE_SECONDS: _seconds(0, received.preparation.get("tokenize")),
             attr.LAG_BEFORE_SECONDS: received.lag_before / 1e9 or None,

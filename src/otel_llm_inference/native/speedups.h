@@ -61,5 +61,6 @@ int is_guard_active(PyObject *guard);
 int is_guard_running(PyObject *guard);
 
 extern PyTypeObject RingType, MethodType;
-extern PyMethodDef ring_functions[], method_functions[], scheduler_functions[], worker_functions[], dump_functions[];
+extern PyMethodDef ring_functions[], method_functions[], scheduler_functions[], worker_functions[], dump_functions[],
+    server_functions[];
 #define READER(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL}

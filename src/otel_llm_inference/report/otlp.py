@@ -69,6 +69,7 @@ class Point(_Message, frozen=True):
     as_double: float = 0
     sum: float = 0
     count: _Unsigned = 0
+    max: float = 0
 
 
 class Points(_Message, frozen=True):

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 
 from otel_llm_inference.report import compiles
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.wording import counted, duration, shortened, size
+from otel_llm_inference.report.wording import counted, duration, share, shortened, size
 from otel_llm_inference.schema import attr, metric
 
 MOST_LINES = 4
+_ACTIVITIES = {
+    "device_wait": "waiting for the device",
+    "launching": "in the workers' calls",
+    "scheduling": "scheduling",
+    "outputs": "outputs",
+    "other": "other",
+}
+_SERVER_ACTIVITIES = {"chat_template": "chat templates", "tokenize": "tokenizing", "detokenize": "detokenizing"}
 WHEN = {"warmup": "in warm-up", "serving": "after warm-up", "unknown": "with no warm-up marked"}
 
 
@@ -18,6 +26,8 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
         "KV cache": _pools,
         "Compiles": _compiles,
         "Steps": _steps,
+        "Loop": _loop,
+        "Server": _server,
         "Requests": _requests,
     }
     found = []
@@ -77,13 +87,39 @@ def _steps(recorded: Recorded) -> Iterator[str]:
     if sized := totals.samples(metric.STEP_REQUESTS):
         parts.append(f"mean batch {totals.sum(metric.STEP_REQUESTS) / sized:,.1f}")
     if timed := totals.samples(metric.STEP_DURATION):
-        parts.append(f"mean host time {duration(totals.sum(metric.STEP_DURATION) / timed)}")
+        parts.append(f"mean time {duration(totals.sum(metric.STEP_DURATION) / timed)}")
     tokens = totals.by(metric.STEP_TOKENS, attr.PHASE) | {"padding": round(totals.sum(metric.PADDING_TOKENS))}
     yield _with_tokens(", ".join(parts), tokens)
     # A pause that is too short to be a stall is lost in the mean.
-    if (slowest := max(recorded.steps, key=lambda each: each.seconds, default=None)) and slowest.number is not None:
+    crashed = {each.start for each in recorded.failed_steps}
+    ended = (each for each in recorded.steps if each.start not in crashed)
+    if (slowest := max(ended, key=lambda each: each.seconds, default=None)) and slowest.number is not None:
         work = {"compile": ", with a compile", "prefill": ", with prefill"}.get(slowest.kind, "")
         yield f"the slowest traced: step {slowest.number:,}, {duration(slowest.seconds)}{work}"
+
+
+def _loop(recorded: Recorded) -> Iterator[str]:
+    spent = recorded.totals.sums_by(metric.ENGINE_TIME, attr.ACTIVITY)
+    if "device_wait" not in spent or not (busy := sum(spent.get(name, 0) for name in _ACTIVITIES)):
+        return
+    parts = [
+        f"{words} {share(spent[name], busy)}" for name, words in _ACTIVITIES.items() if spent.get(name, 0) >= busy / 200
+    ]
+    yield f"busy for {duration(busy)}, idle for {duration(spent.get('idle', 0))}: {', '.join(parts)}"
+    # A worker may wait for its device inside its own call, so time there tells neither way.
+    if spent["device_wait"] > busy / 2:
+        yield "the device is the bottleneck"
+    elif busy - spent["device_wait"] - spent.get("launching", 0) > busy / 2:
+        yield "the host is the bottleneck"
+
+
+def _server(recorded: Recorded) -> Iterator[str]:
+    spent = recorded.totals.sums_by(metric.SERVER_TIME, attr.SERVER_ACTIVITY)
+    parts = [f"{words} {duration(spent[name])}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
+    if lags := [each.highest for each in recorded.totals.series(metric.LOOP_LAG) if each.highest]:
+        parts.append(f"event loop held up for at most {duration(max(lags))}")
+    if parts:
+        yield ", ".join(parts)
 
 
 def _requests(recorded: Recorded) -> Iterator[str]:

@@ -83,6 +83,7 @@ class Point:
     is_delta: bool
     value: float  # a histogram's sum
     count: int  # a histogram's samples
+    highest: float  # of those, or 0
 
     @property
     def engine(self) -> EngineKey:
@@ -117,9 +118,17 @@ def points(export: otlp.Export, names: Container[str]) -> Iterator[Point]:
             is_delta = data.aggregation_temporality in _DELTA
             for point in data.data_points:
                 if abs(value := point.as_int or point.as_double or point.sum) < _HUGE:
+                    highest = point.max if 0 < point.max < _HUGE else 0
                     times = point.start_time_unix_nano, point.time_unix_nano
                     yield Point(
-                        metric.name, launch, _attributes(point.attributes), *times, is_delta, value, point.count
+                        metric.name,
+                        launch,
+                        _attributes(point.attributes),
+                        *times,
+                        is_delta,
+                        value,
+                        point.count,
+                        highest,
                     )
 
 

@@ -28,7 +28,12 @@ class Totals:
                 return
             self._deltas.add(identity)
             if known:
-                sums = replace(point, value=known.value + point.value, count=known.count + point.count)
+                sums = replace(
+                    point,
+                    value=known.value + point.value,
+                    count=known.count + point.count,
+                    highest=max(known.highest, point.highest),
+                )
                 point = replace(sums, time=max(point.time, known.time))
         if known is None or point.time >= known.time:
             series[key] = point
@@ -49,6 +54,12 @@ class Totals:
 
     def samples(self, histogram: Metric) -> int:
         return sum(point.count for point in self.series(histogram))
+
+    def sums_by(self, counter: Metric, attribute: str) -> dict[str, float]:
+        totals: defaultdict[str, float] = defaultdict(float)
+        for point in self.series(counter):
+            totals[point.attributes.text(attribute) or ""] += point.value
+        return dict(totals)
 
     def by(self, metric: Metric, attribute: str) -> dict[str, int]:
         """A counter's value, or a histogram's samples, for each value of the attribute that has any."""

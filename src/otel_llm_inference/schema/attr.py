@@ -167,6 +167,9 @@ ENGINE_TIME_TO_FIRST_TOKEN = attribute(
     "request.engine.time_to_first_token", "double", "Behind a server: the engine core's own view of that."
 )
 ENGINE_SECONDS = attribute("request.engine.duration", "double", "Behind a server: how long the engine core had it.")
+HTTP_SECONDS = attribute(
+    "request.http_seconds", "double", "Time in vLLM's middleware and parsing. The span includes it if it is over 0.25."
+)
 TEMPLATE_SECONDS = attribute("request.chat_template_seconds", "double", "Time to apply its chat template.")
 TOKENIZE_SECONDS = attribute("request.tokenize_seconds", "double", "Time to tokenize its prompt.")
 LAG_BEFORE_SECONDS = attribute(

@@ -177,7 +177,7 @@ LOOP_LAG = metric(
     "server.event_loop.lag",
     "histogram",
     "s",
-    "How late a timer on the API server's event loop fires, 20 times a second.",
+    "How late a timer on the API server's event loop fires, 10 times a second.",
     buckets=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60),
 )
 

@@ -220,15 +220,15 @@ class Engine:
 
     def _handed_on(self, event: events.OutputsHandedOn, time: int, pid: int) -> None:
         """Requests whose scheduler is on another host are counted there."""
-        self.totals.server_nanoseconds["detokenize"] += event.time - event.began
+        self.totals.server_nanoseconds["detokenize"] += event.worked
         by_id = self.open_requests.by_id
         for request in filter(None, map(by_id.get, event.firsts)):
+            request.first_output = time
             if request.first_token is not None and not request.incomplete:
-                request.first_output = event.time
-                self.observer.first_token(request, event.time)
+                self.observer.first_token(request, time)
         if (example := by_id.get(event.example or "")) is not None and example.queued is not None:
-            for last, count in event.gaps:
-                self.observer.next_tokens(example.engine, event.time - last, count, example)
+            for gap, count in event.gaps:
+                self.observer.next_tokens(example.engine, gap, count, example)
 
     def _described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
         self.descriptions[event.topic] = event.values

@@ -70,6 +70,8 @@ class Outputs:
         self._receiving_since[id] = self._completed
         request = self._engine.requests.get(id)
         if request is not None and request.is_streamed:
+            if request.first_token is None and request.first_output and not request.incomplete:
+                self._engine.observer.first_token(request, request.first_output)  # sent on before the step had ended
             request.first_token = request.first_token or time
             return
         self._timed_here[id] = None

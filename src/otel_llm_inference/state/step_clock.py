@@ -37,5 +37,7 @@ class StepClock:
         if following is not None and following.start is not None and step.end <= following.start:
             waited, launch = picked_up - following.end, following.end - following.start
             if 0 <= waited < max(NO_WAIT_NS, launch // 10):
-                return following.start  # it lay there while the host launched the next, whose time that is
+                # It lay there while the host launched the next step, whose time that is.
+                was_queued_on_device = step.end < self._ends[0]
+                return following.start if was_queued_on_device else step.end
         return picked_up

@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import json
 import signal
+import time
 from contextlib import suppress
 
 import pytest
@@ -84,13 +85,17 @@ def test_requests_join_their_callers_trace_and_swaps_differ_from_resets(run):
     assert seen.span("request", {"request.id": reset["request.id"]})["request.recomputed_tokens"] > 0
 
 
-def ask(port, id, path="chat/completions", **body):
+def send(port, id, path="chat/completions", **body):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
     headers = {"x-request-id": id, "traceparent": f"00-{TRACE}-{'cd' * 8}-01", "content-type": "application/json"}
     chat = {} if "prompt" in body else {"messages": [{"role": "user", "content": "w3 w4 w5"}]}
     connection.request("POST", f"/v1/{path}", json.dumps({"model": "tiny", "max_tokens": 4, **chat, **body}), headers)
-    response = connection.getresponse()
-    assert response.status == 200, response.read()
+    return connection.getresponse()
+
+
+def ask(port, id, path="chat/completions", status=200, **body):
+    response = send(port, id, path, **body)
+    assert response.status == status, response.read()
     return response.read()
 
 
@@ -115,7 +120,8 @@ def test_the_server_passes_on_the_clients_id_and_trace(run, environment, tmp_pat
         usage = json.loads(ask(port, "whole"))["usage"]
         ask(port, "streamed", stream=True)
         ask(port, "completed", "completions", prompt="w3 w4")
-        server.wait_for(lambda: len(server.telemetry.spans("request")) == 3, "the requests' spans")
+        ask(port, "refused", status=422, no_such_field=1)
+        server.wait_for(lambda: len(server.telemetry.spans("request")) == 4, "the requests' spans")
         server.process.send_signal(signal.SIGTERM)
         server.finish(server.process.wait(60))
     seen = server.telemetry
@@ -126,9 +132,44 @@ def test_the_server_passes_on_the_clients_id_and_trace(run, environment, tmp_pat
         assert request["gen_ai.usage.output_tokens"] == usage["completion_tokens"]
         assert [len(seen.children(request, f"request.{part}")) for part in ("queue", "prefill", "decode")] == [1, 1, 1]
         assert request.get("request.device_blocks.peak") == (1 if flags else None)
-    operations = {each["gen_ai.response.id"]: each["gen_ai.operation.name"] for each in seen.spans("request")}
+    refused = seen.span("request", {"error.type": "422"})
+    assert (refused["request.id"], refused.trace_id) == ("refused", TRACE)
+    answered = [each for each in seen.spans("request") if each is not refused]
+    operations = {each["gen_ai.response.id"]: each["gen_ai.operation.name"] for each in answered}
     assert operations == {"whole": "chat", "streamed": "chat", "completed": "text_completion"}
     assert seen.samples("gen_ai.server.time_to_first_token", {"gen_ai.operation.name": "chat"}) == 2
+    assert seen.samples("inter_token_latency") == 3 * (usage["completion_tokens"] - 1)
     assert seen.span("startup").error is None
     assert seen.span("model.load").parent_id == seen.span("startup").id
     assert {point.get("engine.index", 0) for point in seen.exports[-1]} == {0}
+
+
+@pytest.mark.parametrize("flags", [BATCHING, []], ids=["continuous batching", "generate"])
+def test_with_a_paused_server_the_times_are_the_clients(run, environment, tmp_path, flags):
+    (tmp_path / "tiny").symlink_to(run.folder / "tiny")
+    port = free_port()
+    command = ["transformers", "serve", "tiny", "--device", "cpu", "--host", "127.0.0.1", "--port", port, *flags]
+    with Launch(tmp_path, command, environment, OFFLINE) as server:
+        server.wait_for(lambda: is_up(port), "the server")
+        ask(port, "first", stream=True)
+        began = time.monotonic()
+        response = send(port, "paused", stream=True, max_tokens=400)
+        [response.readline() for _ in range(6)]
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(5)
+        server.process.send_signal(signal.SIGCONT)
+        response.read()
+        waited = time.monotonic() - began
+        server.wait_for(lambda: len(server.telemetry.spans("request")) == 2, "the requests' spans")
+        server.process.send_signal(signal.SIGTERM)
+        server.finish(server.process.wait(60))
+    seen = server.telemetry
+    request = seen.span("request", {"gen_ai.response.id": "paused"})
+    assert request.seconds == pytest.approx(waited, rel=0.1)
+    assert min(seen.total("inter_token_latency"), seen.total("server.event_loop.lag")) > 4.7
+    if environment == "transformers":  # its engine is another process, and went on
+        assert request["request.engine.duration"] < request.seconds - 1
+        assert 0 < request["request.tokenize_seconds"] < seen.total("server.time")
+    spent = {point["engine.activity"]: point.value for point in seen.points("engine.time")}
+    assert min(spent[activity] for activity in ("scheduling", "launching", "device_wait", "outputs", "idle")) > 0
+    assert seen.total("step.duration") == pytest.approx(spent["launching"] + spent["device_wait"], rel=0.05)

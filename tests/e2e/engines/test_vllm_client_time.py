@@ -61,9 +61,9 @@ def test_with_a_paused_server_we_agree_with_the_client(run):
 def test_a_middleware_that_blocks_is_in_the_requests_time_and_in_the_loops_lag(run):
     span = run.request("blocked")
     assert span["request.time_to_first_token"] == pytest.approx(run.blocked[0], rel=0.1)
-    assert span["request.engine.duration"] < 2
+    assert span["request.engine.duration"] < 2 < 4 <= span["request.http_seconds"]
     assert run.telemetry.children(span, "request.queue")[0].seconds < 2
-    assert run.telemetry.total("server.event_loop.lag") > 5 + 4 - 0.2
+    assert run.telemetry.total("server.event_loop.lag") > 5 + 4 - 0.3
 
 
 def test_the_servers_own_work_is_shown(run):

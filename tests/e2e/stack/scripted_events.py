@@ -45,6 +45,8 @@ def step(number, joined, left, size, bucket, compiles=False):
         compile_graph(ids.of_step(ENGINE, number), "serving", number, "limit")
     record(events.StepExecuted(ENGINE, number, 0, start, now(), None, [("decode", bucket, 4, 1)]))
     record(events.StepCompleted(ENGINE, number, size))
+    record(events.StepTimedOnDevice(ENGINE, number, 0, 10**6))
+    record(events.ServerWorked(ENGINE, "tokenize", 10**6), events.LoopLagged(ENGINE, [10**6]))
 
 
 def admit(requests, number):

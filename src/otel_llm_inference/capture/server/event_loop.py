@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from otel_llm_inference.capture import launch
 from otel_llm_inference.journal.events import LoopLagged
 
-TICK_NS = 50_000_000
-TICKS_IN_RECORD = 40
+TICK_NS = 100_000_000
+TICKS_IN_RECORD = 20
 
 
 class LagTimer:

@@ -1,53 +1,48 @@
-"""When a server hands each request's outputs on. A batch costs a few calls, and no Python runs for a token."""
+"""When a server hands each request's outputs on. A batch is one record, and no Python runs for a token."""
 
 import time
 from collections import Counter
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterable
+from itertools import compress, repeat
 
+from otel_llm_inference.capture import launch
 from otel_llm_inference.journal.events import OutputsHandedOn
 
-
-class Batch:
-    __slots__ = ("began", "earlier", "example", "firsts", "time")
-
-    def __init__(self) -> None:
-        self.began = self.time = time.monotonic_ns()
-        self.earlier: Counter[Batch | None] = Counter()
-        self.firsts: list[str] = []
-        self.example: str | None = None
-
-    def handed_on(self, engine: str) -> OutputsHandedOn:
-        self.time, earlier, self.earlier = time.monotonic_ns(), self.earlier, Counter()  # or batches would chain up
-        gaps = [(batch.time, count) for batch, count in earlier.items() if batch is not None]
-        return OutputsHandedOn(engine, self.began, self.example, self.firsts, gaps, self.time)
+_NO_OUTPUT_YET, _PAUSED = -1, 0
 
 
 class Streams:
-    def __init__(self) -> None:
-        self._last: dict[str, Batch | None] = {}  # every open request
-        self._without_output: set[str] = set()
+    """The extension has a twin of `take_up` and `done`, which works on these slots."""
+
+    __slots__ = ("began", "engine", "last", "worked")
+
+    def __init__(self, engine: str) -> None:
+        self.engine = engine
+        self.last: dict[str, int] = {}  # when each open request last had an output
+        self.began = self.worked = 0  # of the last batch
 
     def open(self, request: str) -> None:
-        self._last[request] = None
-        self._without_output.add(request)
+        self.last[request] = _NO_OUTPUT_YET
 
     def pause(self, request: str) -> None:
         """It waits for more input, and that is no gap between tokens."""
-        if request in self._last:
-            self._last[request] = None
+        if request in self.last:
+            self.last[request] = _PAUSED
 
     def close(self, request: str) -> None:
-        self._last.pop(request, None)
-        self._without_output.discard(request)
+        self.last.pop(request, None)
 
-    def take_up(self, requests: Sequence[str]) -> Batch:
-        batch, last = Batch(), self._last
+    def take_up(self, requests: Iterable[str]) -> None:
+        """Recorded first, since the work on the batch records the ends of its requests."""
+        last, now = self.last, time.monotonic_ns()
         live = [*filter(last.__contains__, requests)]
-        batch.earlier.update(map(last.get, live))
-        last.update(zip(live, repeat(batch)))
-        if None in batch.earlier:
-            batch.firsts = [*self._without_output.intersection(live)]
-            self._without_output.difference_update(batch.firsts)
-        batch.example = live[0] if live else None
-        return batch
+        earlier = [*map(last.__getitem__, live)]
+        last.update(zip(live, repeat(now)))
+        counts = Counter(earlier)
+        firsts = [*compress(live, map(_NO_OUTPUT_YET.__eq__, earlier))] if _NO_OUTPUT_YET in counts else []
+        gaps = [(now - then, count) for then, count in counts.items() if then > _PAUSED]
+        launch.record(OutputsHandedOn(self.engine, self.worked, live[0] if live else None, firsts, gaps))
+        self.began, self.worked = now, 0
+
+    def done(self) -> None:
+        self.worked = time.monotonic_ns() - self.began

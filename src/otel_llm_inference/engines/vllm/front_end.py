@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,17 +12,21 @@ from otel_llm_inference.capture.front_end import caller_context, since_wall_time
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.capture.server import event_loop, http
 from otel_llm_inference.capture.server.hand_on import Streams
-from otel_llm_inference.engines.vllm import responses
+from otel_llm_inference.engines.vllm import per_batch, responses
 from otel_llm_inference.journal.events import (
     EngineLost,
     EngineStopping,
-    Event,
     RequestAnswered,
     RequestHandedOn,
     RequestReceived,
 )
+from otel_llm_inference.native import choose
+
+# vLLM's own histograms leave the HTTP layer out. So that the two agree we do too, unless it takes longer than this.
+ORDINARY_HTTP_NS = 250_000_000
 
 
 @dataclass
@@ -51,12 +54,12 @@ class _Session:
             self._streams.pause(call.instance.request_id)
 
 
-@dataclass
+@dataclass(eq=False)
 class _FrontEnd:
     engine: str
     streams: Streams | None  # none for an offline engine, whose caller takes the outputs when it likes
     sessions: dict[str, _Session] = field(default_factory=dict)
-    held: dict[str, Event] | None = None  # the ends in a batch of outputs, until that is handed on
+    unanswered: set[str] = field(default_factory=set)  # forgotten by the front end. An answer usually follows at once
 
     def answer(self, request: str, reason: str, state: Any = None, error_type: str | None = None) -> None:
         input_tokens = None
@@ -64,27 +67,28 @@ class _FrontEnd:
             state, input_tokens = session.state, session.state.prompt_len
         count_tokens = state and getattr(state.detokenizer, "num_output_tokens", None)
         tokens = count_tokens() if count_tokens else None
-        self.end(request, RequestAnswered(self.engine, request, reason, tokens, error_type, input_tokens))
-
-    def end(self, request: str, event: Event) -> None:
         if self.streams is not None:
             self.streams.close(request)
-        if self.held is None:
-            launch.record(event)
-        else:
-            self.held[request] = event
+        self.unanswered.discard(request)
+        launch.record(RequestAnswered(self.engine, request, reason, tokens, error_type, input_tokens))
+
+    def flush(self) -> None:
+        """These got an error in place of an output."""
+        for request in self.unanswered.copy():  # on another thread
+            self.unanswered.discard(request)
+            launch.record(RequestHandedOn(self.engine, request))
 
 
 _front_ends: WeakKeyDictionary[Any, _FrontEnd] = WeakKeyDictionary()
 _ask: ContextVar[_Ask | None] = ContextVar("vllm.ask", default=None)
 
 
-_request_id = attrgetter("request_id")
 _NEEDED_TO_SERVE = [guard(f"vllm.request.{name}") for name in ("outputs", "answered")]
 
 
 def adopt(output_processor: Any, engine: str, is_asynchronous: bool) -> None:
-    _front_ends[output_processor] = _FrontEnd(engine, Streams() if is_asynchronous else None)
+    streams = per_batch.streams.attach(output_processor, Streams(engine)) if is_asynchronous else None
+    _front_ends[output_processor] = _FrontEnd(engine, streams)
 
 
 def engine_of(client: Any) -> str | None:
@@ -130,13 +134,15 @@ def _received(call: Call) -> Around:
     event.group, event.lora = group_of(call), request.lora_request and str(request.lora_request.lora_name)
     if front_end.streams is not None and all(each.state == "active" for each in _NEEDED_TO_SERVE):
         front_end.streams.open(id)
+        event_loop.watch(front_end.engine)
         event.is_served = event.is_streamed = True
     if (exchange := http.exchange.get()) is not None:
         exchange.first_request = exchange.first_request or id
         # A later turn of one response does not begin at its receipt.
         if exchange.first_request == id or exchange.first_request in call.instance.request_states:
-            event.arrival, event.lag_before = exchange.receipt, exchange.lag_before
-            event.preparation = exchange.preparation
+            in_http = max(0, arrival - exchange.receipt)
+            event.arrival = exchange.receipt if in_http > ORDINARY_HTTP_NS else arrival
+            event.preparation, event.lag_before = {**exchange.preparation, "http": in_http}, exchange.lag_before
     launch.record(event)
     if getattr(request, "resumable", False):
         yield
@@ -147,18 +153,6 @@ def _received(call: Call) -> Around:
 def group_of(call: Call) -> str | None:
     """In the output processor's `add_request`."""
     return parent.request_id if (parent := call.get("parent_req")) else None
-
-
-def _hand_on(call: Call) -> Around:
-    front_end = _front_ends.get(call.instance)
-    if front_end is None or front_end.streams is None:
-        return
-    batch = front_end.streams.take_up([*map(_request_id, call.first)])
-    event_loop.watch(front_end.engine)
-    held = front_end.held = dict[str, Event]()
-    yield
-    front_end.held = None
-    launch.record(batch.handed_on(front_end.engine), *held.values())
 
 
 def _answered(call: Call) -> None:
@@ -174,8 +168,10 @@ def _forgotten(call: Call) -> None:
         is_in_a_chunk = state.streaming_input and state.input_chunk_queue is not None
         has_failed = session.last_reason is None or (is_in_a_chunk and reason != "abort")
         front_end.answer(state.request_id, "error" if has_failed else reason)
-    elif front_end and front_end.held is not None:  # an answer takes its place, unless it got an error for output
-        front_end.end(state.request_id, RequestHandedOn(front_end.engine, state.request_id))
+    elif front_end and front_end.streams is not None:
+        front_end.streams.close(state.request_id)
+        front_end.unanswered.add(state.request_id)
+        launch.flush_soon(front_end.flush)
 
 
 def _aborted(call: Call) -> Around:
@@ -205,7 +201,11 @@ HOOKS = [
     Hook("vllm.request.asked_async", "vllm.v1.engine.async_llm:AsyncLLM.add_request", _asked, _ASK, awaited=True),
     Hook("vllm.async_shutdown", "vllm.v1.engine.async_llm:AsyncLLM.shutdown", _shut_down),
     Hook("vllm.request.received", f"{_OUTPUTS}.add_request", _received, ("request",)),
-    Hook("vllm.request.outputs", f"{_OUTPUTS}.process_outputs", _hand_on),
+    Hook(
+        "vllm.request.outputs",
+        f"{_OUTPUTS}.process_outputs",
+        Hot(choose(per_batch.take_up), choose(per_batch.handed_on)),
+    ),
     Hook("vllm.request.answered", f"{_OUTPUTS}._update_stats_from_finished", _answered, ("req_state", "finish_reason")),
     Hook("vllm.request.forgotten", f"{_OUTPUTS}._finish_request", _forgotten, ("req_state",), optional=True),
     Hook("vllm.request.aborted", f"{_OUTPUTS}.abort_requests", _aborted),

@@ -6,14 +6,13 @@ from otel_llm_inference.journal.events.base import Event
 
 
 class OutputsHandedOn(Event, tag=50):
-    """One batch of one engine's outputs is now with the tasks that answer the clients."""
+    """The server takes up one batch of one engine's outputs, to hand each to the task that answers its client."""
 
     engine: str
-    began: int  # when the server took the batch up
+    worked: int  # nanoseconds, on the batch before
     example: str | None  # one of its requests
     firsts: Sequence[str]  # those that have had no output before
-    gaps: Sequence[tuple[int, int]]  # when others had their last output, and how many had it then
-    time: int
+    gaps: Sequence[tuple[int, int]]  # nanoseconds since the others' last output, and how many had it then
 
 
 class RequestHandedOn(Event, tag=51):

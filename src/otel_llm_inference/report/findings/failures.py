@@ -120,7 +120,11 @@ def failed_requests(recorded: Recorded) -> Finding | None:
         if recorded.spans(span.CRASH) or not all(map(has_recovered, recorded.stalls)):
             advice = f"Start with the {'crash' if recorded.spans(span.CRASH) else 'stall'} above."
         return Finding("failed-request", "warning", summary, evidence, advice, errors.total())
-    kinds = listed(f"{count:,} with {shortened(kind, 40)}" for kind, count in errors.most_common())
+    kinds = listed(
+        f"{count:,} with {'HTTP ' * kind.isdecimal()}{shortened(kind, 40)}" for kind, count in errors.most_common()
+    )
     severity: Severity = "error" if "engine_error" in errors else "warning"
     advice = "Search the engine's log for those ids."
+    if all(kind.isdecimal() and kind.startswith("4") for kind in errors):
+        advice = "The server refused them as bad requests. Its reply to each client says why."
     return Finding("failed-request", severity, f"{of_all} failed: {kinds}.", evidence, advice, errors.total())
