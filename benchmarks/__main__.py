@@ -5,6 +5,7 @@ import sys
 import accuracy
 import own_costs
 import report_scale
+import slowdowns
 
 import engines
 
@@ -20,6 +21,8 @@ PARTS = [
     accuracy.server_share,
     accuracy.step_time,
     accuracy.client_time,
+    slowdowns.slowdowns,
+    slowdowns.slowdowns_on_cpu_model,
     own_costs.reporter,
     own_costs.overload,
     own_costs.import_cost,

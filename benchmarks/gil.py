@@ -19,14 +19,18 @@ ENGINE = re.compile(r"-packages/(vllm|transformers|torch)/|/(rig|programs)/")
 # Frames below these are the engine's own work. Any other call that we make into the engine is our cost.
 WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/capture/patching/|/vllm/tracing/|/opentelemetry/")
 _SCHEDULERS = "schedule|update_from_output|add_request|_free_request|touch|append_n|prepend_n"
-CALL_SITE = re.compile(rf"(scheduler|self|pool|queue)\.({_SCHEDULERS})\(|return func\(\*args")
-HOOKED = re.compile(rf"(\w+\.)?({_SCHEDULERS}|execute_model|sample_tokens) \(")
+CALL_SITE = re.compile(
+    rf"(scheduler|self|pool|queue)\.({_SCHEDULERS})\(|return func\(\*args|output_processor\.process_outputs\("
+)
+HOOKED = re.compile(rf"(\w+\.)?({_SCHEDULERS}|execute_model|sample_tokens|process_outputs) \(")
 NATIVE = "at the call in "
 
 
 @cache
 def is_call_site(frame):
-    found = re.search(r"\((.*-packages/vllm/v1/(engine/core|core/.*|serial_utils)\.py):(\d+)\)$", frame)
+    found = re.search(
+        r"\((.*-packages/vllm/v1/(engine/(?:core|async_llm|llm_engine)|core/.*|serial_utils)\.py):(\d+)\)$", frame
+    )
     return bool(found and CALL_SITE.search(linecache.getline(found[1], int(found[3]))))
 
 

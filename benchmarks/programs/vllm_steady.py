@@ -27,11 +27,21 @@ def timed(function, sign):
     return call
 
 
+def named_for(kind):
+    """As methods that are written in the class are, which get the extension's wrapper."""
+    for name, method in vars(kind).items():
+        if callable(method):
+            method.__qualname__ = f"{kind.__name__}.{name}"
+    return kind
+
+
+@named_for
 class TimedScheduler(AsyncScheduler):
     schedule = timed(AsyncScheduler.schedule, -1)
     update_from_output = timed(AsyncScheduler.update_from_output, -1)
 
 
+@named_for
 class TimedWorker(RigWorker):
     execute_model = timed(RigWorker.execute_model, -1)
     sample_tokens = timed(RigWorker.sample_tokens, -1)

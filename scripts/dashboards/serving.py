@@ -1,5 +1,6 @@
 """Are requests served well, and can these figures be trusted?"""
 
+from grafana_foundation_sdk.models.common import GraphDrawStyle
 from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, jaeger_search, ranking, spread
 from promql import INSTANCE, SERVICE, count_in, equals, label, last_in_range, legend, quantile, rate, select, total
 
@@ -163,6 +164,22 @@ PANELS = [
         "percentunit",
         Query(f"max by ({label(attr.RANK)}) ({rate(select(metric.STEP_RANK_TIME))})", f"rank {legend(attr.RANK)}"),
     ).span(12),
+    chart(
+        "Time lost in slowdowns",
+        "Steps and pauses beyond what their work explains, by cause, when each ends. Click a bar for the span, with "
+        "the evidence and the requests that it held up.",
+        "s",
+        Query(
+            f"{total(count_in('$__interval', select(metric.SLOWDOWN_TIME)), SERVICE, attr.SLOWDOWN_CAUSE)} > 0",
+            legend(attr.SLOWDOWN_CAUSE),
+            jaeger_search("These slowdowns in Jaeger", span.SLOWDOWN, {attr.SLOWDOWN_CAUSE: attr.SLOWDOWN_CAUSE}),
+        ),
+        stacked=True,
+        empty="None in this range",
+    )
+    .draw_style(GraphDrawStyle.BARS)
+    .max_data_points(120)
+    .span(24),
     events(
         "Stalls and crashes",
         "Empty is good. Click a bar for the span, with the step, its requests and the black box's path.",

@@ -56,6 +56,16 @@ groups:
             of {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }}.
           runbook: docs/alerts.md#kvcacheleak
 
+      # A compile has its own alert.
+      - alert: EngineSlowedDown
+        expr: increase(llm_inference_slowdown_lost_time_seconds_total{llm_inference_slowdown_cause!="compile"}[5m]) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} lost {{ printf "%.0f" $value }} s
+            in 5 minutes to slowdowns, with the cause {{ $labels.llm_inference_slowdown_cause }}.
+          runbook: docs/alerts.md#enginesloweddown
+
       # The counter keeps the alert up after a stall that ended, or that took the engine with it.
       - alert: EngineStalled
         expr: |

@@ -1,9 +1,11 @@
 """What an adapter observes of a scheduler. Nothing is worked out here: it is recorded, if it has changed."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.launch.stack_sampler import loop_threads
 from otel_llm_inference.capture.request_log import RequestLog
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, Event
@@ -16,11 +18,14 @@ class SchedulerRecorder:
 
     __slots__ = (
         "_gaps",
+        "_starved_after",
+        "_thread",
         "batch",
         "completed_steps",
         "engine",
         "epoch",
         "gauges",
+        "held",
         "live",
         "log",
         "next_fill",
@@ -32,8 +37,10 @@ class SchedulerRecorder:
         self.engine = engine
         self.unwritten: list[Event] = []
         self.batch: set[str] = set()
+        self.held: Mapping[str, str] = {}
+        self._starved_after = -1
         self.gauges: dict[str, Event] = {}  # as last recorded
-        self.scheduled_steps = self.completed_steps = self.next_fill = self.live = 0
+        self.scheduled_steps = self.completed_steps = self.next_fill = self.live = self._thread = 0
         self.epoch, self._gaps = launch.epoch(), launch.gaps()
         self.log = RequestLog(engine) if launch.settings.log_requests else None
 
@@ -68,15 +75,39 @@ class SchedulerRecorder:
         """For a lane with no step in flight: its next has this number, and other lanes took those between."""
         self.scheduled_steps = self.completed_steps = number - 1
 
-    def step_scheduled(self, batch: Collection[str], prefill_tokens: int, decode_tokens: int, began: int = 0) -> None:
+    def step_scheduled(
+        self,
+        batch: Collection[str],
+        prefill_tokens: int,
+        decode_tokens: int,
+        began: int = 0,
+        prefills: Mapping[str, int] | None = None,
+    ) -> None:
         """Only the batch's change is written: its ids would be most of the journal."""
+        if self._thread != (thread := threading.get_ident()):
+            self._thread = thread
+            loop_threads.add(threading.current_thread())
+            self.unwritten.append(events.LoopThreadSeen(self.engine, threading.get_native_id()))
         before, self.batch = self.batch, set(batch)
         joined = [*(self.batch - before)]
         left = [] if len(before) + len(joined) == len(self.batch) else [*(before - self.batch)]
         number = self.scheduled_steps = self.scheduled_steps + 1
         self.unwritten.append(
-            events.StepScheduled(self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens, began)
+            events.StepScheduled(
+                self.engine, number, len(batch), joined, left, prefill_tokens, decode_tokens, began, prefills or {}
+            )
         )
+
+    def nothing_scheduled(self) -> None:
+        if self.live and self.scheduled_steps == self.completed_steps != self._starved_after:
+            self._starved_after = self.scheduled_steps
+            self.unwritten.append(events.NothingScheduled(self.engine))
+
+    def hold(self, reasons: Mapping[str, str]) -> None:
+        if reasons != self.held:
+            self.held = reasons
+            self.gauges["held"] = held = events.RequestsHeld(self.engine, reasons)
+            self.unwritten.append(held)
 
     def step_completed(
         self, output_tokens: int, without_output: Sequence[str] = (), arrived: int = 0, awaited: int = 0

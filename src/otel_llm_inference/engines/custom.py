@@ -212,7 +212,7 @@ class CustomEngine:
             self._swapped.remove(id)
             self._recorder.admitted(id, self._computed(id), self._prompts[id])
         receivers = [id for id, tokens in prefill.items() if self._advance(id, tokens)] + decoding
-        self._recorder.step_scheduled(batch, sum(prefill.values()), len(decoding))
+        self._recorder.step_scheduled(batch, sum(prefill.values()), len(decoding), prefills=prefill)
         self._report()
         if self._recorder.is_snapshot_due(len(self._prompts)):
             running = self._recorder.batch | self._blocks.keys()

@@ -18,7 +18,7 @@ def of_process(engine: Engine | None, pid: int, rank: int | None) -> dict[str, A
 
 def of_batch(step: Step) -> dict[str, AttributeValue]:
     size: dict[str, AttributeValue] = {} if step.scheduled.size is None else {attr.BATCH_SIZE: step.scheduled.size}
-    return size if step.is_plain else {**size, attr.BATCH_TOKENS: step.tokens, **_id_list(step.requests)}
+    return size if step.is_plain else {**size, attr.BATCH_TOKENS: step.tokens, **id_list(step.requests)}
 
 
 def batch_in_words(step: Step) -> str:
@@ -54,7 +54,7 @@ def of_incident(engine: Engine, step: Step) -> dict[str, AttributeValue]:
 
 
 def of_requests(engine: Engine, requests: Sequence[str]) -> dict[str, AttributeValue]:
-    known = _id_list(requests)
+    known = id_list(requests)
     omitted = known.get(attr.REQUEST_IDS_OMITTED)
     rows = [engine.row(id) for id in (requests[:-omitted] if isinstance(omitted, int) else requests)]
     known[attr.PROMPT_LENGTHS] = [-1 if row.prompt_tokens is None else row.prompt_tokens for row in rows]
@@ -64,7 +64,7 @@ def of_requests(engine: Engine, requests: Sequence[str]) -> dict[str, AttributeV
     return known
 
 
-def _id_list(requests: Sequence[str]) -> dict[str, AttributeValue]:
+def id_list(requests: Sequence[str]) -> dict[str, AttributeValue]:
     listed: list[str] = []
     room = ID_LIST_CHARACTERS
     for request in map(text.name, requests):

@@ -12,6 +12,7 @@ from otel_llm_inference.exporter.input_dump import DumpCosts
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.requests import Requests
 from otel_llm_inference.exporter.server import Server
+from otel_llm_inference.exporter.slowdown.export import SlowdownExport
 from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.exporter.stalls import Stalls
 from otel_llm_inference.exporter.startups import Startups
@@ -26,6 +27,7 @@ from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.request import Request
+from otel_llm_inference.state.slowdowns import Slowdown
 from otel_llm_inference.state.step import Step
 
 
@@ -40,6 +42,7 @@ class Exporter(Observer):
         self._stalls: dict[str, Stalls] = {}
         self._requests = Requests(spans, metrics, bool(settings.dump_dir))
         self._server = Server(self.launch, spans, metrics)
+        self._slowdowns = SlowdownExport(self.launch, spans, metrics, forensics)
         self._crashes = Crashes(spans, metrics, forensics)
         self._startups = Startups(spans, metrics, self.launch.engines)
         self._compiles = Compiles(spans, metrics, self._steps, self._startups)
@@ -53,7 +56,9 @@ class Exporter(Observer):
             events.EngineLost: self._engine_lost,
             events.ProcessEnding: self._process_ending,
             events.StepTimedOnDevice: lambda event, *_: self._steps[event.engine].timed_on_device(event),
-            events.LoopLagged: self._server.lagged,
+            events.LoopLagged: self._loop_lagged,
+            events.RequestReceived: self._slowdowns.request_received,
+            events.StackSampled: self._slowdowns.stack_sampled,
             events.RequestRejected: self._server.rejected,
             events.DumpWorked: DumpCosts(metrics).worked,
             events.StartupBegan: self._startups.began,
@@ -121,6 +126,7 @@ class Exporter(Observer):
     def close(self, time: int) -> None:
         self.process_ended(None, time)
         self._contain(self.launch.close_requests, time)
+        self._contain(self._slowdowns.close)
 
     def step_scheduled(self, engine: Engine, step: Step) -> None:
         if (size := step.scheduled.size) is not None:
@@ -134,6 +140,9 @@ class Exporter(Observer):
 
     def step_ended(self, engine: Engine, step: Step, start: int, end: int) -> None:
         self._steps[engine.key].ended(step, start, end)
+
+    def slowdown_ended(self, engine: Engine, slowdown: Slowdown) -> None:
+        self._slowdowns.ended(engine, slowdown)
 
     def first_token(self, request: Request, time: int) -> None:
         self._requests.first_token(request, time)
@@ -169,12 +178,17 @@ class Exporter(Observer):
     def _tick(self, time: int) -> None:
         self._compiles.tick(time)
         self.launch.tick(time)
+        self._slowdowns.tick(time)
         engines = self.launch.engines
         warming = {key for key, _ in self._startups.at_work()}
         # Data-parallel ranks may step together, so that all wait for the one that compiles.
         compiling = {engines[key].instance for key, _ in self._compiles.at_work() if key in engines}
         for key, stalls in self._stalls.items():
             stalls.tick(time, key in warming or engines[key].instance in compiling)
+
+    def _loop_lagged(self, event: events.LoopLagged, time: int, pid: int) -> None:
+        self._server.lagged(event)
+        self._slowdowns.loop_lagged(event, time, pid)
 
     def _process_ending(self, event: events.ProcessEnding, time: int, pid: int) -> None:
         self._endings[pid] = self._endings.get(pid) or event.error_type
@@ -203,6 +217,7 @@ class Exporter(Observer):
             )
             self._metrics.add(metric.CRASHES, engine.labels, 0)
             self._compiles.start_at_zero(engine)
+            self._slowdowns.start_at_zero(engine)
 
     def _engine_described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
         self._startups.silent_ranks.take(event, is_repeated=self._spans.is_muted)

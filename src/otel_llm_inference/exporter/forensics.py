@@ -3,13 +3,13 @@
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from otel_llm_inference import library_paths
 from otel_llm_inference.blackbox import location, record
-from otel_llm_inference.journal import layout, stacks
+from otel_llm_inference.journal import doorbell, layout, stacks
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger, printable
@@ -20,7 +20,10 @@ MOST_FRAMES = 14
 MOST_BYTES = 1 << 18
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x\w+.*:$", re.MULTILINE)
 _PLUMBING = re.compile(r'otel_llm_inference/|"threading\.py".* in (_bootstrap|run)')
-_OUR_THREADS = re.compile(r"launch/watchdog\.py|exporter/(thread|span_queue)\.py|journal/folder\.py|opentelemetry/sdk/")
+_OUR_THREADS = re.compile(
+    r"launch/(watchdog|stack_sampler)\.py|exporter/(thread|span_queue)\.py|journal/(folder|doorbell)\.py"
+    r"|opentelemetry/sdk/"
+)
 
 
 class Forensics:
@@ -50,6 +53,18 @@ class Forensics:
             time.sleep(0.3)
         note = {pid: ", whose GIL was not released" if reader in silent else "" for pid, reader in asked.items()}
         return "\n".join(f"Process {pid} ({titles[pid]}){note[pid]}\n{_read(asked[pid])}" for pid in asked)
+
+    def sample_stacks(self, pids: Container[int], nanoseconds: int) -> None:
+        """They come as events, for so long."""
+        for reader in self._journals.readers:
+            if reader.pid in pids:
+                reader.header[layout.SAMPLE_UNTIL_WORD] = time.monotonic_ns() + nanoseconds
+                doorbell.ring(reader.path)
+
+    def collection_times(self, pid: int) -> list[int]:
+        """Nanoseconds so far, by generation."""
+        header = next((reader.header for reader in self._journals.readers if reader.pid == pid), None)
+        return [header[word] if header else 0 for word in layout.GC_WORDS]
 
     def keep(self, kind: str, cause: str, stacks: str = "") -> Path | None:
         self.show_life()

@@ -18,7 +18,7 @@ class Server:
         self._spans = spans
         self._metrics = metrics
 
-    def lagged(self, event: events.LoopLagged, time: int, pid: int) -> None:
+    def lagged(self, event: events.LoopLagged) -> None:
         if engine := self._launch.served_by(event.engine):
             for lag in event.lags:
                 self._metrics.record(metric.LOOP_LAG, engine.labels, lag / 1e9)

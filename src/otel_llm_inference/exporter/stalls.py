@@ -1,6 +1,5 @@
 """Notices that an engine makes no progress, and says so while it lasts."""
 
-import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +14,13 @@ from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.log import logger
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.state.admission import KV_BLOCKS
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.step import Step
 
 MOST_RECORDS = 3  # so that an engine that keeps stalling does not push others' records out
 STACK_CHARACTERS = 12_000
+_HELD_FOR = {"kv_transfer": "its KV cache to arrive", "grammar": "its grammar to compile"}
 
 
 class _Stall(NamedTuple):
@@ -106,17 +107,22 @@ class Stalls:
         return known, f"{what} (ranks not returned: {', '.join(map(str, missing))})" if missing else what
 
     def _describe_queue(self) -> tuple[dict[str, AttributeValue], str]:
-        engine, layout = self._engine, self._engine.descriptions.get("layout", {})
+        engine, admission = self._engine, self._engine.admission
         known = descriptions.of_requests(engine, list(engine.requests))
         what = f"the scheduler has run nothing while requests wait ({len(engine.requests)})"
-        oldest, pool = next(iter(engine.requests), None), self._engine.cache.pools.get("device")
-        block_size, groups = layout.get("block_size"), layout.get("groups")
-        if oldest is not None and pool and isinstance(block_size, int) and isinstance(groups, int) and block_size:
-            row = engine.row(oldest)
-            whole = math.ceil(((row.prompt_tokens or 0) + row.outputs) / block_size) * groups
-            needed, free = max(0, whole - row.device_blocks), pool.free + pool.cached
-            known |= {attr.REQUEST_ID: text.name(oldest), attr.BLOCKS_NEEDED: needed, attr.BLOCKS_FREE: free}
-            what += f"; the oldest, {text.name(oldest)}, needs {needed} blocks and {free} are free"
+        # Those that wait for a transfer hold blocks meanwhile, so they are the cause even if others lack blocks.
+        head = next(admission.heads(), None)
+        held = {reason: id for id, reason in reversed(list(admission.held.items())) if id in engine.requests}
+        if reason := next((each for each in _HELD_FOR if each in held and (each == "kv_transfer" or not head)), None):
+            name = text.name(held[reason])
+            known |= {attr.REQUEST_ID: name, attr.WAITING_FOR: reason}
+            return known, f"{what}; {name} waits for {_HELD_FOR[reason]}"
+        if (head := head or next(iter(engine.requests.values()), None)) and (blocks := admission.blocks_for(head)):
+            name, (needed, free) = text.name(head.id), blocks
+            known |= {attr.REQUEST_ID: name, attr.BLOCKS_NEEDED: needed, attr.BLOCKS_FREE: free}
+            if needed > free:
+                known[attr.WAITING_FOR] = KV_BLOCKS
+                what += f"; the oldest, {name}, needs {needed} blocks and {free} are free"
         return known, what
 
     def _processes(self, step: Step | None) -> dict[int, str]:

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from otel_llm_inference.journal import layout, stacks
+from otel_llm_inference.journal import doorbell, layout, stacks
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger
 
@@ -59,6 +59,7 @@ class Journals:
         reader.close()
         reader.path.unlink(missing_ok=True)
         stacks.path_beside(reader.path).unlink(missing_ok=True)
+        doorbell.path_beside(reader.path).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._closed.set()

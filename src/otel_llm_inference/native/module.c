@@ -72,7 +72,9 @@ PyMODINIT_FUNC PyInit__speedups(void) {
     OWNED module = PyModule_Create(&definition);
     if (module == NULL || PyModule_AddType(module, &RingType) < 0 || PyModule_AddType(module, &MethodType) < 0)
         return NULL;
-    PyMethodDef *tables[] = {method_functions, scheduler_functions, worker_functions, dump_functions, server_functions};
+    PyMethodDef *tables[] = {
+        method_functions, scheduler_functions, worker_functions, dump_functions, server_functions, gc_functions,
+    };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(tables); at++)
         if (PyModule_AddFunctions(module, tables[at]) < 0) return NULL;
     return Py_NewRef(module);

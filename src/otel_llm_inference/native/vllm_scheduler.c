@@ -9,13 +9,13 @@
     X(0, watch, scheduled_steps) X(0, watch, completed_steps) X(0, watch, next_fill) X(0, watch, epoch) \
     X(0, watch, cache) X(0, watch, ended) X(0, watch, prefilling) X(0, watch, needs_review) X(1, cache, pool) \
     X(1, cache, freed) X(1, cache, holders) X(1, cache, first_table) X(2, pool, cached) X(2, pool, suspects) \
-    X(2, pool, queue) X(2, pool, usable) X(2, pool, reserved)
+    X(2, pool, queue) X(2, pool, usable) X(2, pool, reserved) X(0, watch, passed_over) X(0, watch, held)
 #define NAMES(X) \
     X(num_scheduled_tokens) X(total_num_scheduled_tokens) X(scheduled_new_reqs) X(scheduled_cached_reqs) X(req_id) \
     X(req_ids) X(block_ids) X(new_block_ids) X(running) X(requests) X(num_free_blocks) X(outputs) X(new_token_ids) \
     X(request_id) X(num_computed_tokens) X(num_tokens) X(num_prompt_tokens) X(num_output_tokens) X(max_tokens) \
     X(pooling_params) X(resumable) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
-    X(queues) X(text_completion)
+    X(queues) X(text_completion) X(note_held)
 #include "bound.h"
 
 static struct { PyObject *added, *scheduled, *updated, *freeing, *suspect; } twins;
@@ -122,7 +122,7 @@ static int read_tables(PyObject *watch, PyObject *output, PyObject *admitted, Py
 }
 
 /* `Watch.admit`, for those that have `tables`. */
-static long long admit(PyObject *watch, PyObject *scheduler, PyObject *tokens, PyObject *tables) {
+static long long admit(PyObject *watch, PyObject *scheduler, PyObject *tokens, PyObject *tables, PyObject *prefills) {
     PyObject *id, *cache = GET(watch, cache);
     for (Py_ssize_t position = 0; PyDict_Next(tables, &position, &id, NULL);)
         if (PySet_Add(GET(watch, prefilling), id) < 0 || PySet_Add(GET(cache, holders), id) < 0) return -1;
@@ -137,7 +137,10 @@ static long long admit(PyObject *watch, PyObject *scheduler, PyObject *tokens, P
         long long computed = integer(ATTRIBUTE(request, num_computed_tokens));
         long long beyond_prompt = computed - integer(ATTRIBUTE(request, num_tokens));
         if (PyErr_Occurred() || (beyond_prompt >= 0 && PySet_Discard(GET(watch, prefilling), id) < 0)) return -1;
-        prefill += count - (beyond_prompt > 0 ? beyond_prompt : 0);
+        long long own = count - (beyond_prompt > 0 ? beyond_prompt : 0);
+        OWNED counted = PyLong_FromLongLong(own);
+        if (counted == NULL || PyDict_SetItem(prefills, id, counted) < 0) return -1;
+        prefill += own;
         if (PyDict_Contains(tables, id) != 1) continue;
         OWNED step = PyLong_FromLongLong(NUMBER(watch, scheduled_steps) + 1);
         OWNED cached = PyLong_FromLongLong(computed - count);
@@ -147,7 +150,8 @@ static long long admit(PyObject *watch, PyObject *scheduler, PyObject *tokens, P
     return PyErr_Occurred() ? -1 : prefill;
 }
 
-static int step_scheduled(PyObject *watch, PyObject *tokens, long long prefill_tokens, long long total, PyObject *began) {
+static int step_scheduled(PyObject *watch, PyObject *tokens, long long prefill_tokens, long long total, PyObject *began,
+                          PyObject *prefills) {
     OWNED joined = PyList_New(0);
     OWNED left = PyList_New(0);
     OWNED batch = Py_NewRef(GET(watch, batch));
@@ -166,7 +170,13 @@ static int step_scheduled(PyObject *watch, PyObject *tokens, long long prefill_t
     OWNED prefill = PyLong_FromLongLong(prefill_tokens);
     OWNED decode = PyLong_FromLongLong(total - prefill_tokens);
     if (add_to(&GET(watch, scheduled_steps), 1) < 0) return -1;
-    return RECORD(scheduled, GET(watch, scheduled_steps), size, joined, left, prefill, decode, began);
+    return RECORD(scheduled, GET(watch, scheduled_steps), size, joined, left, prefill, decode, began, prefills);
+}
+
+static int note_held(PyObject *watch, PyObject *scheduler) {
+    if (!PyObject_Size(GET(watch, passed_over)) && !PyObject_Size(GET(watch, held))) return 0;
+    OWNED noted = PyErr_Occurred() ? NULL : CALL_METHOD(names.note_held, watch, scheduler);
+    return noted == NULL ? -1 : 0;
 }
 
 static PyObject *scheduled(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -178,13 +188,15 @@ static PyObject *scheduled(PyObject *module, PyObject *const *args, Py_ssize_t c
     long long total = integer(ATTRIBUTE(output, total_num_scheduled_tokens));
     OWNED grown = PyDict_New();
     OWNED tables = PyDict_New();
+    OWNED prefills = PyDict_New();
     if (PyErr_Occurred() || total <= 0 || !PyDict_Check(tokens) || !PyList_Check(admitted)
         || !is_ordinary(watch, PyList_GET_SIZE(admitted)) || PyList_GET_SIZE(GET(watch, ended))
         || read_tables(watch, output, admitted, grown, tables) < 0)
         return hand_over(twins.scheduled, args, count);
-    long long prefill = admit(watch, scheduler, tokens, tables);
-    if (prefill < 0 || step_scheduled(watch, tokens, prefill, total, args[0]) < 0
-        || blocks_changed(watch, grown, tables) < 0 || (PyDict_GET_SIZE(tables) && count_queues(watch, scheduler) < 0)) {
+    long long prefill = admit(watch, scheduler, tokens, tables, prefills);
+    if (prefill < 0 || step_scheduled(watch, tokens, prefill, total, args[0], prefills) < 0
+        || blocks_changed(watch, grown, tables) < 0 || (PyDict_GET_SIZE(tables) && count_queues(watch, scheduler) < 0)
+        || note_held(watch, scheduler) < 0) {
         Py_SETREF(GET(watch, needs_review), Py_NewRef(Py_True));
         return NULL;
     }

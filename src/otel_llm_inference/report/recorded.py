@@ -56,13 +56,14 @@ class Recorded:
             *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
             *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
             *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED, metric.SPANS, metric.END_MARK, metric.EXIT_CODE),
+            metric.SLOWDOWN_TIME,
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
         )
         self._requests = Requests()
         self._stall_ages: list[Point] = []
         self._seen: set[int] = set()
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
-        self._spans: dict[str, list[Span]] = {name: [] for name in (*whole, span.STALL, span.CRASH)}
+        self._spans: dict[str, list[Span]] = {name: [] for name in (*whole, span.STALL, span.CRASH, span.SLOWDOWN)}
         self._takers: dict[str, Callable[[Span], None]] = {
             **dict.fromkeys(self._spans, self._keep),
             span.STEP: self._add_step,

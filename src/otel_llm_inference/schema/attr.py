@@ -222,10 +222,43 @@ OUTPUT_LENGTHS = attribute(
 HELD_BLOCKS = attribute("request.device_blocks", "int[]", "For each of `request.ids`.")
 BLOCKS_NEEDED = attribute("stall.blocks_needed", "int", "More blocks that the oldest request needs, with no cache hit.")
 BLOCKS_FREE = attribute("stall.blocks_free", "int", "Free and cached blocks.")
+WAITING_FOR = attribute(
+    "stall.waiting_for",
+    "string",
+    "What that request waits for, if that is known.",
+    "kv_blocks",
+    "kv_transfer",
+    "grammar",
+)
 BLACKBOX_PATH = attribute("blackbox.path", "string", "The record that was kept, on the engine's host.")
 STALL_KIND = attribute(
     "stall.kind", "string", "`step`: a step does not end. `starved`: requests wait and none is run.", "step", "starved"
 )
+
+SLOWDOWN_CAUSE = attribute(
+    "slowdown.cause",
+    "string",
+    "What accounts for at least half of the time lost.",
+    "compile",
+    "gc",
+    "cpu_throttled",
+    "cpu_contention",
+    "host",
+    "device",
+    "server",
+    "unknown",
+)
+SLOWDOWN_STEPS = attribute("slowdown.steps", "int", "The slow steps. A pause of the API server has none.")
+LOST_SECONDS = attribute(
+    "slowdown.lost_seconds", "double", "Their time, and the gaps before them, beyond the expected."
+)
+EXPECTED_SECONDS = attribute("slowdown.expected_seconds", "double", "What those steps should have taken together.")
+IS_NEW_NORMAL = attribute(
+    "slowdown.new_normal", "boolean", "It had not ended after 30 s, and its pace is now expected."
+)
+WAS_STOPPED = attribute("slowdown.stopped", "boolean", "The process was stopped, by a signal or a debugger.")
+GC_GENERATION = attribute("slowdown.gc_generation", "int", "The generation whose collections took longest.")
+THROTTLE_REASONS = attribute("slowdown.throttle_reasons", "string[]", "Why GPUs ran below their clocks, from NVML.")
 
 HOOK_NAME = attribute("hook.name", "string", "The hook.")
 HOOK_STATE = attribute(

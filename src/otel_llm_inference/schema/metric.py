@@ -181,6 +181,9 @@ LOOP_LAG = metric(
     buckets=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60),
 )
 
+SLOWDOWN_TIME = metric(
+    "slowdown.lost_time", "counter", "s", "Time lost in slowdowns that have ended. Starts at 0.", attr.SLOWDOWN_CAUSE
+)
 STALLS = metric("stalls", "counter", "{stall}", "Times that the engine was stuck. Starts at 0.", attr.STALL_KIND)
 CRASHES = metric("crashes", "counter", "{crash}", "Times that the engine died at work. Starts at 0.")
 STALL_AGE = metric("stall.age", "gauge", "s", "How long the engine has been stuck; 0 when it is not.")

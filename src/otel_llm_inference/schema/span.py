@@ -197,7 +197,27 @@ STALL = span(
     attr.REQUEST_ID,
     attr.BLOCKS_NEEDED,
     attr.BLOCKS_FREE,
+    attr.WAITING_FOR,
     attr.STACKTRACE,
+)
+SLOWDOWN = span(
+    "slowdown",
+    "A run of steps that took longer than their workload explains, or one long pause. `step.number` is the first.",
+    attr.STEP_NUMBER,
+    attr.SLOWDOWN_STEPS,
+    attr.LOST_SECONDS,
+    attr.EXPECTED_SECONDS,
+    attr.SLOWDOWN_CAUSE,
+    attr.IS_NEW_NORMAL,
+    attr.WAS_STOPPED,
+    attr.GC_GENERATION,
+    attr.THROTTLE_REASONS,
+    *_WHERE,
+    attr.FUNCTION,
+    attr.FILE,
+    attr.LINE,
+    attr.STACKTRACE,
+    *_IDS,
 )
 CRASH = span("crash", "A process of the engine ended in the middle of its work.", attr.PID, *_INCIDENT)
 KV_CACHE_RETAINED = span(

@@ -7,12 +7,14 @@ from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
 from otel_llm_inference.schema import attr
+from otel_llm_inference.state.admission import Admission
 from otel_llm_inference.state.cache import NOTHING, Cache
 from otel_llm_inference.state.loop_time import LoopTime
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.outputs import Outputs
 from otel_llm_inference.state.request import Request
 from otel_llm_inference.state.requests import MOST_REQUESTS, OpenRequests
+from otel_llm_inference.state.slowdowns import Slowdowns
 from otel_llm_inference.state.step import Step
 from otel_llm_inference.state.steps import Steps
 from otel_llm_inference.state.totals import Totals
@@ -29,7 +31,14 @@ class Row(NamedTuple):
 
 
 class Engine:
-    def __init__(self, seen: events.EngineSeen, index: int, open_requests: OpenRequests, observer: Observer) -> None:
+    def __init__(
+        self,
+        seen: events.EngineSeen,
+        index: int,
+        open_requests: OpenRequests,
+        observer: Observer,
+        engines: Collection["Engine"],
+    ) -> None:
         self.seen, self.key, self.instance = seen, seen.engine, seen.instance
         self.labels: Labels = (
             (attr.ENGINE_NAME, seen.name),
@@ -38,7 +47,7 @@ class Engine:
             *([(attr.DATA_PARALLEL_RANK, seen.data_parallel_rank)] if seen.data_parallel_rank else []),
         )
         self.attributes: dict[str, AttributeValue] = dict(self.labels)
-        self.observer = observer
+        self.observer, self._engines = observer, engines
         self.descriptions: dict[str, Attributes] = {}  # by topic
         self.scheduler_pid: int | None = None
         self.ranks: dict[int, int] = {}  # those on this host, and their processes
@@ -52,6 +61,9 @@ class Engine:
         self.totals = Totals()
         self.steps = Steps(self)
         self.loop = LoopTime(self.totals.activity_nanoseconds)
+        self.slowdowns = Slowdowns(self)
+        self.admission = Admission(self)
+        self.loop_thread: events.LoopThreadSeen | None = None
         self.outputs = Outputs(self)
         self.cache = Cache(self)
         self._last_heard = 0
@@ -77,6 +89,11 @@ class Engine:
     def has_work(self) -> bool:
         return self.has_queued_work or self.running_step() is not None
 
+    def has_had_company(self, since: int) -> bool:
+        """Another engine of its process has been at work, as when `generate()` is called on several threads."""
+        others = (each.steps for each in self._engines if each is not self and each.scheduler_pid == self.scheduler_pid)
+        return any(steps.in_flight or steps.last_progress > since for steps in others)
+
     def is_held_up(self, time: int) -> bool:
         """Its scheduler has work and is silent, so it has not read what the front end has sent meanwhile."""
         return not self.has_ended and time - self._last_heard >= HELD_UP_NS and self.has_work()
@@ -92,6 +109,7 @@ class Engine:
         """Some of its scheduler's events are missing."""
         self.steps.in_flight.clear()
         self.loop.gap(time)
+        self.slowdowns.interrupt()
         self.outputs.interrupt()
         self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = True
         for request in self.open_requests.by_id.values():
@@ -100,6 +118,7 @@ class Engine:
     def scheduler_ended(self, time: int) -> None:
         self.steps.close(time)
         self.loop.end(time)
+        self.slowdowns.close()
         self.cache.forget_holders()
         for request in list(self.open_requests.by_id.values()):
             if request.engine is self:
@@ -120,7 +139,6 @@ class Engine:
 
     def _completed(self, event: events.StepCompleted, time: int, pid: int) -> None:
         step = self.steps.completed(event, time)
-        self.loop.completed(step.end if step else 0, event.awaited, event.arrived, time)
         self.outputs.step_completed(event, step.requests if step else (), time)
 
     def _queues_changed(self, event: events.QueuesChanged, time: int, pid: int) -> None:
@@ -135,6 +153,7 @@ class Engine:
         if has_work != self.has_queued_work or self.queues is None:
             self.loop.work_changed(has_work, time)
             self.steps.clock.work_changed(has_work, time)
+            self.slowdowns.interrupt()
         self.queues, self.has_queued_work = event, has_work
         if is_empty and self._may_have_missed_ends:  # an idle engine has no next step in which to take a snapshot
             self._snapshot(events.Snapshot(self.key, (), live=()), time, pid)
@@ -157,6 +176,7 @@ class Engine:
         self._may_have_missed_ends = False
         for id in [id for id in self.requests if id not in live]:
             self.outputs.forget(id)
+            self.admission.leave(id)
             request = self.requests.pop(id)
             request.incomplete = True
             self.open_requests.end(request, time)
@@ -182,10 +202,15 @@ class Engine:
         if event.request in self.cache.retained:
             self.cache.release(event.request, time)
         self.outputs.forget(event.request)
-        self.requests[event.request] = self.open_requests.queued(self, event, time)
+        was_idle = not self.requests and not self.steps.in_flight
+        request = self.requests[event.request] = self.open_requests.queued(self, event, time)
+        self.admission.queued(request)
+        if was_idle and request.sent is not None and request.server_pid not in (None, pid):
+            self.slowdowns.work_lay_unread(time - max(request.sent, self._last_heard))
 
     def _admitted(self, event: events.RequestAdmitted, time: int, pid: int) -> None:
         request = self._request(event.request, event.prompt_tokens, time)
+        self.admission.leave(event.request)
         if request.queued is not None and request.is_waiting:
             request.admit(event, time)
             self.outputs.expect_first_token(event.request, event.step)
@@ -195,6 +220,7 @@ class Engine:
         self.steps.leave(event.request)
         if request := self.reported(event.request):
             request.preempt(event, time)
+            self.admission.preempted(request, event.step)
         self.observer.preempted(self, event, request, time)
 
     def _measured(self, event: events.RequestMeasured, time: int, pid: int) -> None:
@@ -209,6 +235,7 @@ class Engine:
             return
         self.steps.leave(id)
         self.outputs.forget(id)
+        self.admission.leave(id)
         self.requests.pop(id, None)
         self.cache.request_finished(id, request, time)
         if request is not None:
@@ -230,10 +257,16 @@ class Engine:
             for gap, count in event.gaps:
                 self.observer.next_tokens(example.engine, gap, count, example)
 
+    def _loop_thread_seen(self, event: events.LoopThreadSeen, time: int, pid: int) -> None:
+        self.loop_thread = event
+
     def _described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
         self.descriptions[event.topic] = event.values
         if isinstance(stages := event.values.get("pipeline_parallel_size"), int):
             self.steps.clock.set_stages(stages)
+
+    def _limits_described(self, event: events.LimitsDescribed, time: int, pid: int) -> None:
+        self.admission.limits = event
 
     def _block_sized(self, event: events.BlockSized, time: int, pid: int) -> None:
         self.cache.block_bytes = event.bytes
@@ -258,6 +291,10 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.RequestAnswered: lambda engine, event, time, pid: engine.open_requests.answered(event, time, pid),
     events.RequestHandedOn: lambda engine, event, time, _: engine.open_requests.handed_on(event.request, time),
     events.OutputsHandedOn: Engine._handed_on,
+    events.RequestsHeld: lambda engine, event, time, _: engine.admission.hold(event.reasons, time),
+    events.NothingScheduled: lambda engine, *_: engine.slowdowns.interrupt(),
+    events.LimitsDescribed: Engine._limits_described,
+    events.LoopThreadSeen: Engine._loop_thread_seen,
     events.EngineDescribed: Engine._described,
     events.BlockSized: Engine._block_sized,
     events.CacheBytesChanged: Engine._bytes_changed,

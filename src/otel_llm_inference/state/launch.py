@@ -63,6 +63,7 @@ class Launch:
             if not engine.has_ended:
                 engine.loop.tick(time)
             engine.steps.stop_waiting_for_ranks(time)
+            engine.slowdowns.tick()
             # `llm = LLM(...)` starts the new engine before it lets go of the old one.
             if engine.has_ended and time - self._end_times.setdefault(engine.key, time) >= OUTLIVED_NS:
                 later = current[at + 1 :]
@@ -77,4 +78,4 @@ class Launch:
             earlier.is_replaced |= earlier.has_ended and earlier.instance != seen.instance
         requests = self._open_requests.setdefault(seen.instance, OpenRequests(self._observer))
         index = list(self._open_requests).index(seen.instance)
-        self.engines[seen.engine] = Engine(seen, index, requests, self._observer)
+        self.engines[seen.engine] = Engine(seen, index, requests, self._observer, self.engines.values())

@@ -10,6 +10,7 @@ SCHEDULING, LAUNCHING, DEVICE_WAIT, OUTPUTS, OTHER, IDLE = _ALL = registry.ATTRI
 class LoopTime:
     def __init__(self, nanoseconds: defaultdict[str, int]) -> None:
         self._nanoseconds = nanoseconds
+        self.host = self.launching = 0  # running totals, the first of all but waiting for the device, and idling
         self._counted_until: int | None = None
         self._launched_until = 0  # by a worker in the loop's own process
         self._is_idle = self._has_ended = self._is_awaiting_result = False
@@ -57,5 +58,8 @@ class LoopTime:
         if self._counted_until is None:
             self._counted_until = until or None
         elif until > self._counted_until and not self._has_ended:
-            self._nanoseconds[activity] += until - self._counted_until
-            self._counted_until = until
+            spent, self._counted_until = until - self._counted_until, until
+            self._nanoseconds[activity] += spent
+            if activity not in (DEVICE_WAIT, IDLE):
+                self.host += spent
+                self.launching += spent if activity == LAUNCHING else 0

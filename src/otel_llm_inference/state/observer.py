@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from otel_llm_inference.state.cache import Retained
     from otel_llm_inference.state.engine import Engine
     from otel_llm_inference.state.request import Request
+    from otel_llm_inference.state.slowdowns import Slowdown
     from otel_llm_inference.state.step import Step
 
 
@@ -20,6 +21,8 @@ class Observer:
     def step_executed(self, engine: Engine, event: StepExecuted, pid: int) -> None: ...
 
     def step_ended(self, engine: Engine, step: Step, start: int, end: int) -> None: ...
+
+    def slowdown_ended(self, engine: Engine, slowdown: Slowdown) -> None: ...
 
     def first_token(self, request: Request, time: int) -> None: ...
 

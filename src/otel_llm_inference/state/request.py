@@ -53,6 +53,7 @@ class Request(Struct, eq=False, gc=False):
     first_step: int | None = None
     last_step: int | None = None
     outputs: int = 0  # the steps that had given it tokens when it last began or ceased to get them
+    prefilled: int = 0  # tokens, since it was last admitted, with those that it did not have to compute
     cached_tokens: int = 0
     resumed_tokens: int = 0
     recomputed_tokens: int = 0
@@ -63,6 +64,7 @@ class Request(Struct, eq=False, gc=False):
     earlier_phases: list[Phase] = []
     omitted_phases: int = 0
     compile_waits: tuple[CompileWait, ...] = ()
+    holds: tuple[tuple[int, str | None], ...] = ()  # from when its scheduler passed it over for a reason, or no longer
     trace: Any = None  # the exporter's
     _most_computed: int = 0
     _resumed_from: int | None = None
@@ -80,7 +82,7 @@ class Request(Struct, eq=False, gc=False):
             self.omitted_phases += 1
 
     def admit(self, event: events.RequestAdmitted, time: int) -> None:
-        tokens, cause = self.engine.totals.tokens, self.phase.cause
+        tokens, cause, self.prefilled = self.engine.totals.tokens, self.phase.cause, event.cached_tokens
         if self.first_step is None:
             self.first_step, self.cached_tokens = event.step, event.cached_tokens
             tokens["input"] += self.prompt_tokens or 0
@@ -91,6 +93,10 @@ class Request(Struct, eq=False, gc=False):
             tokens["resumed"] += event.cached_tokens
         was_swapped = isinstance(cause, events.RequestPreempted) and cause.mode == "swap"
         self.enter(Phase(DECODE, time) if was_swapped and self.first_token is not None else Phase(PREFILL, time, event))
+
+    def hold(self, reason: str | None, time: int) -> None:
+        if len(self.holds) < MOST_PHASES + (reason is None):
+            self.holds += ((time, reason),)
 
     def preempt(self, event: events.RequestPreempted, time: int) -> None:
         self.preemptions += 1

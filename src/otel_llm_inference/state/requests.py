@@ -108,6 +108,7 @@ class OpenRequests:
             oldest = next(iter(self.by_id.values()))
             oldest.incomplete = True
             oldest.engine.requests.pop(oldest.id, None)
+            oldest.engine.admission.leave(oldest.id)
             self._close(oldest, time)
         self.by_id[request.id] = request
         return request

@@ -6,12 +6,15 @@ from msgspec import Struct
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.compile_wait import CompileWait
+from otel_llm_inference.state.pace import Workload
 
 
 class Step(Struct, eq=False):
     scheduled: events.StepScheduled
     time: int
     requests: tuple[str, ...]  # empty if they are not known
+    workload: Workload
+    usual: int = 0  # the time that such a step takes
     start: int | None = None  # of its workers' calls, as is the end
     end: int = 0
     times: tuple[int, int] | None = None  # from when it could start until its result arrived

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
+from otel_llm_inference.state.pace import Workload
 from otel_llm_inference.state.step import Step
 from otel_llm_inference.state.step_clock import StepClock
 
@@ -27,7 +28,7 @@ class Steps:
         self.last_progress = 0
         self.failed: Step | None = None  # unless a later step has gone well
         self.workers_are_heard = True  # of the last step that completed
-        self._batch: dict[str, None] = {}  # in the order of joining
+        self._batch: dict[str, int] = {}  # in the order of joining: each one's context, less the step's number
         self._requests: tuple[str, ...] | None = ()  # shared by steps while the batch stays the same
         # Only one rank answers the scheduler, so a step can complete before the slowest has returned.
         self._completed: dict[int, tuple[Step, int]] = {}
@@ -47,13 +48,12 @@ class Steps:
         for id in event.left:
             self.leave(id)
         if event.joined or self._requests is None:
-            self._batch.update(dict.fromkeys(sorted(event.joined)))
+            self._join(event.joined, event.number)
             self._requests = tuple(self._batch)
         self.number, self.size = event.number, event.size or 0
         # After a gap the members are not known until the next snapshot.
-        step = self.in_flight[event.number] = Step(
-            event, time, self._requests if len(self._batch) == event.size else ()
-        )
+        requests = self._requests if len(self._batch) == event.size else ()
+        step = self.in_flight[event.number] = Step(event, time, requests, self._workload(event))
         if len(self.in_flight) > MOST_IN_FLIGHT:
             self._end(self.in_flight.pop(next(iter(self.in_flight))), None)
         if event.prefill_tokens is not None and event.decode_tokens is not None:
@@ -62,8 +62,24 @@ class Steps:
             tokens["decode"] += event.decode_tokens
         self._engine.observer.step_scheduled(self._engine, step)
 
+    def _join(self, ids: Sequence[str], number: int) -> None:
+        for id in sorted(ids):
+            request = self._engine.requests.get(id)
+            self._batch[id] = ((request.prompt_tokens or 0) + request.outputs if request else 0) - number
+
+    def _workload(self, event: events.StepScheduled) -> Workload:
+        pairs = 0
+        for id, tokens in event.prefills.items():
+            if (request := self._engine.requests.get(id)) is not None and id in self._batch:
+                pairs += tokens * (request.prefilled + tokens // 2)
+                request.prefilled += tokens
+                self._batch[id] = request.prefilled - event.number
+        context = sum(self._batch.values()) + len(self._batch) * event.number
+        return Workload(event.prefill_tokens or 0, event.decode_tokens or 0, max(0, context), pairs)
+
     def restore_batch(self, batch: Sequence[str]) -> None:
-        self._batch = dict.fromkeys(sorted(batch))
+        self._batch = {}
+        self._join(batch, self.number)
         self._requests = tuple(self._batch)
         if (last := self.in_flight.get(self.number)) and last.scheduled.size == len(batch):
             last.requests = self._requests
@@ -97,6 +113,8 @@ class Steps:
             if event.arrived:
                 arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(number + 1))
             step.times = self.clock.times(step, arrival)
+            self._engine.loop.completed(step.end, event.awaited, event.arrived, time)
+            self._engine.slowdowns.completed(step, *step.times)
             step.is_complete, self.workers_are_heard = True, bool(step.returned)
             if self.failed and self.failed.number < number:  # workers run ahead of the scheduler
                 self.failed = None

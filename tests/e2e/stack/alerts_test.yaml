@@ -149,3 +149,23 @@ tests:
         exp_alerts:
           - exp_labels: {host_name: h, llm_inference_hook_name: b, llm_inference_hook_state: stopped, severity: warning}
             exp_annotations: {summary: "The hook b on h is in the state stopped, so some telemetry is absent.", runbook: "docs/alerts.md#hookbroken"}
+
+  - name: a long slowdown fires with its cause, and neither short ones nor a compile do
+    interval: 30s
+    input_series:
+      - series: llm_inference_slowdown_lost_time_seconds_total{host_name="h", gen_ai_request_model="m", llm_inference_slowdown_cause="gc"}
+        values: 0x19 18x30
+      - series: llm_inference_slowdown_lost_time_seconds_total{host_name="h", gen_ai_request_model="m", llm_inference_slowdown_cause="compile"}
+        values: 0x19 60x30
+      - series: llm_inference_slowdown_lost_time_seconds_total{host_name="h", gen_ai_request_model="m", llm_inference_slowdown_cause="host"}
+        values: 0+0.3x50
+    alert_rule_test:
+      - {eval_time: 9m30s, alertname: EngineSlowedDown}
+      - eval_time: 10m15s
+        alertname: EngineSlowedDown
+        exp_alerts:
+          - exp_labels: {host_name: h, gen_ai_request_model: m, llm_inference_slowdown_cause: gc, severity: warning}
+            exp_annotations:
+              summary: m on h lost 20 s in 5 minutes to slowdowns, with the cause gc.
+              runbook: docs/alerts.md#enginesloweddown
+      - {eval_time: 15m30s, alertname: EngineSlowedDown}

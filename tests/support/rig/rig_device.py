@@ -1,7 +1,9 @@
 """A stand-in for a device: work is queued on it, and takes a set time."""
 
 import gc
+import json
 import time
+from pathlib import Path
 
 import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput
@@ -25,24 +27,61 @@ def spin(seconds):
         pass
 
 
+def collect_for(seconds):
+    gc.unfreeze()
+    end = time.monotonic() + seconds
+    gc.collect()
+    while time.monotonic() < end:
+        gc.collect()
+
+
+def compile_for(seconds, size):
+    def slow_backend(graph, inputs):
+        time.sleep(seconds)
+        return graph.forward
+
+    torch._dynamo.reset()
+    torch.compile(lambda batch: batch.cos(), backend=slow_backend)(torch.zeros(size))
+
+
 class Device:
     def __init__(self, options, truth):
         self.options, self.truth, self.ready_at = options, truth, 0
+        self.faults = [*options.get("faults", ())]
+        self.order = options.get("orders") and Path(options["orders"], "order.json")
+        self.ordered_until = None
         if options.get("events"):
             self.stand_in_for_cuda_events()
 
+    def take_order(self, step):
+        """The file has a fault's kind, steps and ms, and is removed when the fault is over."""
+        if self.ordered_until is None and self.order.exists():
+            kind, steps, ms = json.loads(self.order.read_text())
+            self.ordered_until = step + steps
+            self.faults = [(kind, step, step + steps - 1, ms)]
+        elif step == self.ordered_until:
+            self.ordered_until = None
+            self.order.unlink()
+
     def run(self, step, tokens):
         seconds = self.options.get("step_ms", 0) / 1e3 + self.options.get("token_us", 0) * tokens / 1e6
-        for kind, first, last, ms in self.options.get("faults", ()):
+        if self.order:
+            self.take_order(step)
+        for kind, first, last, ms in self.faults:
             if not first <= step <= last:
                 continue
             if kind == "device":
                 seconds += ms / 1000
             elif kind == "host":
                 spin(ms / 1000)
+            elif kind == "double on device":
+                seconds *= 2
+            elif kind == "double on host":  # an asynchronous device hides the first half
+                spin(seconds * (2 if self.options.get("is_async") else 1))
+            elif kind == "compile":
+                compile_for(ms / 1000, step)
             else:
-                gc.unfreeze()
-                gc.collect()
+                collect_for(ms / 1000)
         self.truth.ran(seconds)
         self.ready_at = max(self.ready_at, time.monotonic()) + seconds
         if not self.options.get("is_async"):

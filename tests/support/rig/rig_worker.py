@@ -6,7 +6,8 @@ Its options come from the engine's `additional_config`:
     step_ms    device time of a step; compile_seconds, that of a compile
     token_us   more device time for each token of a step
     is_async   it returns at once, and the result is waited for later, as on a GPU
-    faults     [kind, first step, last step, ms]: more time on the `device` or the `host`, or a full `gc`
+    faults     [kind, first step, last step, ms]: more time on the `device` or the `host`, or in a `gc`
+    orders     a folder in which it is given faults while it runs
     events     CUDA events are there, as stand-ins that read the device's clock
     windows    a sliding window for each layer, None for full attention, or "mamba" (vLLM 0.35)
     slow_id    the first step of a request whose id starts with this takes SLOW_SECONDS

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         EngineSeen,
         Event,
         LastingEvent,
+        LimitsDescribed,
     )
     from otel_llm_inference.journal.writer import JournalWriter
 
@@ -75,7 +76,7 @@ def record_lasting(event: LastingEvent) -> None:
         writer.append_lasting(event)
 
 
-def describe(event: EngineSeen | EngineDescribed | BlockSized | BlockTablesDescribed) -> None:
+def describe(event: EngineSeen | EngineDescribed | BlockSized | BlockTablesDescribed | LimitsDescribed) -> None:
     """Record what others depend on: once, and again in any journal that a fork of this process opens."""
     key = type(event), event.engine, getattr(event, "topic", "")
     if _descriptions.get(key) != event:
@@ -178,7 +179,7 @@ def _forget_parent() -> None:
     if _writer is not None:
         _thread = _thread._replace(providers=(None, None))  # the parent's reporter serves this child too
     if _watchdog is not None:
-        _watchdog.stacks.close()
+        _watchdog.close()
     _reporter, _watchdog, _joining = None, None, threading.RLock()
     _flushes.clear()
     write_to(None)

@@ -87,7 +87,8 @@ class Generation:
             for request in self._requests:
                 recorder.admitted(request, max(0, self._width - length) if sees_whole_prompt else 0)
         prefill = 0 if self._token_times else min(length, self._width)
-        recorder.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows, began)
+        prefills = dict.fromkeys(self._requests, prefill) if prefill else None
+        recorder.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows, began, prefills)
         if recorder.is_snapshot_due(len(self._requests)):
             recorder.snapshot(self._requests, dict.fromkeys(self._requests, (None, len(self._token_times))), None)
         recorder.flush()

@@ -60,13 +60,16 @@ class _Watch:
             self.recorder.admitted(id, entry.state.position_offset - entry.query_length, prompt_tokens(entry.state))
             if self.tables is not None:
                 self.tables.left_host(id, is_restored=True)
-        prefill_tokens = 0
+        prefills = {}
         for id, entry in batch.among(self.prefilling):
-            prefill_tokens += entry.query_length
+            prefills[id] = entry.query_length
             if entry.has_new_token:
                 self.prefilling.remove(id)
         self.in_flight.append(batch)
-        self.recorder.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens, self.began)
+        prefill_tokens = sum(prefills.values())
+        self.recorder.step_scheduled(
+            batch.requests, prefill_tokens, batch.tokens - prefill_tokens, self.began, prefills
+        )
 
     def abandon_steps(self) -> None:
         """These failed, or ran ahead for requests that have since ended."""

@@ -67,9 +67,14 @@ def scheduled(began: int, scheduler: Any, first: Any, output: Any, error: BaseEx
         return
     watch, tokens = watch_of(scheduler), output.num_scheduled_tokens
     is_steady = tokens and not output.scheduled_new_reqs and _is_steady(watch)
-    prefill = 0 if is_steady and not watch.prefilling else watch.admit(scheduler, output)
+    prefills = {} if is_steady and not watch.prefilling else watch.admit(scheduler, output)
     if tokens:
-        watch.step_scheduled(tokens, prefill, output.total_num_scheduled_tokens - prefill, began)
+        prefill = sum(prefills.values())
+        watch.step_scheduled(tokens, prefill, output.total_num_scheduled_tokens - prefill, began, prefills)
+    else:
+        watch.nothing_scheduled()
+    if watch.passed_over or watch.held:
+        watch.note_held(scheduler)
     if is_steady and not any(output.scheduled_cached_reqs.new_block_ids):
         watch.flush()
     else:

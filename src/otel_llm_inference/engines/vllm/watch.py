@@ -4,18 +4,18 @@ from typing import Any
 
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
-from otel_llm_inference.engines.vllm import identity
+from otel_llm_inference.engines.vllm import admission, identity
 from otel_llm_inference.engines.vllm.cache import CacheWatch
 
 # Block tables change more often between releases than the rest, so they may fail alone.
 cache_guard = guard("vllm.kv_cache")
-_schedule_guard = guard("vllm.scheduler.schedule")
+_schedule_guard, _admission_guard = guard("vllm.scheduler.schedule"), guard("vllm.scheduler.admission")
 
 
 class Watch(SchedulerRecorder):
     """Holds no reference to its scheduler, which would keep that alive."""
 
-    __slots__ = ("_sees_pauses", "cache", "ended", "has_had_sessions", "needs_review", "prefilling")
+    __slots__ = ("_sees_pauses", "cache", "ended", "has_had_sessions", "needs_review", "passed_over", "prefilling")
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(identity.introduce(scheduler.vllm_config))
@@ -23,14 +23,16 @@ class Watch(SchedulerRecorder):
         self.cache = cache_guard.run(CacheWatch, scheduler, self) if has_cache else None
         self.ended: list[Any] = []
         self.prefilling: set[str] = set()
+        self.passed_over = admission.passed_over(scheduler)
+        _admission_guard.run(admission.describe_limits, self.engine, scheduler)
         self.has_had_sessions = False
         self.needs_review = True  # after the next call into the scheduler, whatever that does
         # A pause that cannot be seen must not pass for a stall.
         self._sees_pauses = not hasattr(scheduler, "pause_state") or guard("vllm.scheduler.pause").state is not None
 
-    def admit(self, scheduler: Any, output: Any) -> int:
-        """Return the step's prefill tokens."""
-        tokens, requests, prefill = output.num_scheduled_tokens, scheduler.requests, 0
+    def admit(self, scheduler: Any, output: Any) -> dict[str, int]:
+        """Return each request's prefill tokens in the step."""
+        tokens, requests, prefills = output.num_scheduled_tokens, scheduler.requests, {}
         joined = [*getattr(output.scheduled_cached_reqs, "resumed_req_ids", ())]
         for new in output.scheduled_new_reqs:
             joined.append(new.req_id)
@@ -41,10 +43,13 @@ class Watch(SchedulerRecorder):
             if id in tokens:
                 # A prompt's last token can be scheduled together with speculative ones.
                 beyond_prompt = requests[id].num_computed_tokens - requests[id].num_tokens
-                prefill += tokens[id] - max(0, beyond_prompt)
+                prefills[id] = tokens[id] - max(0, beyond_prompt)
                 if beyond_prompt >= 0:
                     self.prefilling.remove(id)
-        return prefill
+        return prefills
+
+    def note_held(self, scheduler: Any) -> None:
+        self.hold(_admission_guard.run(admission.reasons, scheduler, self.passed_over) or {})
 
     def review(self, scheduler: Any, output: Any = None) -> None:
         """Record the blocks, ends and gauges as they are now, and flush."""

@@ -53,6 +53,13 @@ class RequestAdmitted(Event, tag=33):
     prompt_tokens: int | None = None  # for a reader that has not seen it arrive
 
 
+class RequestsHeld(Event, tag=37):
+    """All the waiting requests that the scheduler passes over for a reason of their own, whatever room it has."""
+
+    engine: str
+    reasons: Mapping[str, str]  # grammar, lora or kv_transfer
+
+
 class RequestPreempted(Event, tag=34):
     engine: str
     request: str

@@ -20,6 +20,7 @@ class StepScheduled(Event, tag=40):
     prefill_tokens: int | None  # none for a plain module's call, which has no requests and no scheduler
     decode_tokens: int | None
     began: int = 0  # when the scheduler set about it, if that is seen
+    prefills: Mapping[str, int] = {}  # whose the prefill tokens are
 
 
 class StepExecuted(Event, tag=41):
@@ -46,11 +47,42 @@ class StepCompleted(Event, tag=42):
     awaited: int = 0  # when the wait for the device began, if that was inside the worker's call
 
 
+class NothingScheduled(Event, tag=48):
+    """With no step in flight, the scheduler has found nothing that can run. That holds until the next step."""
+
+    engine: str
+
+
+class LoopThreadSeen(Event, tag=46):
+    """The thread that runs the scheduler."""
+
+    engine: str
+    native_id: int
+
+
+class StackSampled(Event, tag=47):
+    """Only while the reporter asks, which it does during a slowdown."""
+
+    native_id: int  # of its thread
+    frames: Sequence[tuple[str, int, str]]  # file, line and function, the innermost last
+
+
 class StepTimedOnDevice(Event, tag=45):
     engine: str
     number: int
     rank: int
     nanoseconds: int
+
+
+class LimitsDescribed(Event, tag=49):
+    """What stops a scheduler from admitting requests."""
+
+    engine: str
+    batch_slots: int
+    token_budget: int
+    spare_blocks: int = 0  # that it keeps free
+    splits_prompts: bool = True
+    is_in_order: bool = True  # of arrival
 
 
 class QueuesChanged(Event, tag=43):

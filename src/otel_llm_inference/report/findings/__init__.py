@@ -8,6 +8,7 @@ from otel_llm_inference.report.findings import (
     late_compiles,
     lost_data,
     other_failures,
+    slowdowns,
     startup,
     waiting,
 )
@@ -33,7 +34,7 @@ _DETECTORS = (
     cache.leaks,
     cache.preemptions,
     cache.large_holders,
-    waiting.slow_steps,
+    slowdowns.slow_steps,
     waiting.queueing,
     lost_data.lost_data,
 )

@@ -96,14 +96,21 @@ def _where_stuck(stacks: str) -> Iterator[str]:
 
 def _why_starved(stall: Span) -> tuple[list[str], str]:
     known = stall.attributes
+    who, reason = shortened(known.text(attr.REQUEST_ID) or "?"), known.text(attr.WAITING_FOR)
+    if reason == "grammar":
+        advice = "Simplify that request's schema or grammar, or send it once at start-up: compiled grammars are cached."
+        return [f"{who} was waiting for its structured-output grammar to compile."], advice
+    if reason == "kv_transfer":
+        advice = "Check the KV connector's log, and that the node or store that it loads from is up and can be reached."
+        return [f"{who} was waiting for a KV connector to load its cache."], advice
     needed, free = known.integer(attr.BLOCKS_NEEDED), known.integer(attr.BLOCKS_FREE)
-    advice = "Look for a KV transfer that never ends, or a scheduler that was left paused."
+    advice = "See where the scheduler was; the page has its stack."
     if needed is None or free is None:
-        return [], advice
-    oldest = shortened(known.text(attr.REQUEST_ID) or "?")
-    if needed > free:
-        advice = "That request does not fit. Grow the KV cache, lower the longest request allowed, or look for a leak."
-    return [f"The oldest request, {oldest}, needs {counted(needed, 'more block')}; free: {free:,}."], advice
+        return [*_where_stuck(known.text(attr.STACKTRACE) or "")], advice
+    if needed <= free:
+        return ["It was not for want of KV blocks.", *_where_stuck(known.text(attr.STACKTRACE) or "")], advice
+    advice = "That request does not fit. Grow the KV cache, lower the longest request allowed, or look for a leak."
+    return [f"The oldest request, {who}, needs {counted(needed, 'more block')}; free: {free:,}."], advice
 
 
 def failed_requests(recorded: Recorded) -> Finding | None:

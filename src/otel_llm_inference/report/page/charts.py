@@ -27,6 +27,9 @@ def build(recorded: Recorded) -> dict[str, Any] | None:
     events = {
         "compile": recorded.compiles_in("serving"),
         "stall": recorded.stalls,
+        "slowdown": [
+            each for each in recorded.spans(span.SLOWDOWN) if each.attributes.text(attr.SLOWDOWN_CAUSE) != "compile"
+        ],
         "preemption": recorded.spans(span.PREEMPTION),
     }
     lasting = [(each.start, each.seconds) for each in holders] + [(each.start, each.seconds) for each in recorded.steps]
@@ -137,6 +140,9 @@ def _marks(kind: str, spans: list[Span], origin: int, length: float, notes: list
     for each in spans:
         if kind == "preemption":
             label = f"{shortened(each.attributes.text(attr.REQUEST_ID) or 'a request', 48)} preempted"
+        elif kind == "slowdown":
+            lost, cause = each.attributes.number(attr.LOST_SECONDS) or 0, each.attributes.text(attr.SLOWDOWN_CAUSE)
+            label = f"Slowdown, {duration(lost)} lost: {shortened(cause or 'unknown')}"
         else:
             label = f"{'Late compile' if kind == 'compile' else 'Stall'}, {duration(each.seconds)}"
         start = (each.start - origin) / 1e9

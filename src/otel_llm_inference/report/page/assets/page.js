@@ -27,7 +27,7 @@ function drawMarks(plot, isUnderData) {
   ctx.beginPath();
   ctx.rect(bbox.left - 5 * pixel, 0, bbox.width + 10 * pixel, bbox.top + bbox.height);
   ctx.clip();
-  for (const kind of ["compile", "stall", "preemption"]) {
+  for (const kind of ["slowdown", "compile", "stall", "preemption"]) {
     const marks = data.marks.filter((mark) => mark.kind === kind);
     const isCrowded = marks.length > 40;
     ctx.fillStyle = colour(kind);

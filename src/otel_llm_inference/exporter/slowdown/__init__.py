@@ -1,0 +1,1 @@
+"""Slowdowns as spans and metrics, each with the cause that the evidence supports."""

@@ -1,0 +1,96 @@
+"""Names a slowdown's cause, if something accounts for half of the time lost. A wrong cause is worse than none."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+
+from otel_llm_inference.exporter.slowdown.evidence import Evidence, Frames, Hindrances
+from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.schema import attr
+from otel_llm_inference.state.slowdowns import Slowdown
+
+Cause = dict[str, AttributeValue]
+_WAITS_FOR_DEVICE = re.compile(r"(^|\.)(synchronize|_?get_output|_wait_for_output|_to_list)$")
+_WAITS_FOR_OTHERS = re.compile(r"shm_broadcast\.py|/zmq/|^zmq/")
+
+
+def _cause(name: str, **more: AttributeValue) -> Cause:
+    return {attr.SLOWDOWN_CAUSE: name, **more}
+
+
+def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
+    """The scheduler's thread is the first."""
+    half = slowdown.lost / 2
+    if slowdown.compiling >= half:
+        return _cause("compile")
+    seen = [(each.pid, each.during(slowdown.start, slowdown.end)) for each in threads]
+    if cause := _of_process(seen, half):
+        return cause
+    if seen and seen[0][1].unseen >= half:
+        return _cause("unknown")
+    if slowdown.more_outside + slowdown.more_launching < half:
+        return _cause("device") | _lagging_rank(slowdown)
+    is_in_worker = slowdown.more_outside < half
+    stacks: Counter[tuple[int, Frames]] = Counter()
+    for each in threads if is_in_worker else threads[:1]:
+        for frames, count in each.stacks_during(slowdown.start, slowdown.end).items():
+            if not _WAITS_FOR_OTHERS.search(frames[-1][0]):
+                stacks[each.pid, frames] += count
+    on_host = Counter({key: count for key, count in stacks.items() if not _is_device_wait(key[1])})
+    if is_in_worker and on_host.total() < stacks.total() / 3:  # the worker waits for its device inside its call
+        return _cause("device") | _lagging_rank(slowdown)
+    if on_host:
+        return _cause("host") | _hottest_line(on_host) | _lagging_rank(slowdown)
+    return _cause("unknown" if is_in_worker and not slowdown.shows_device_wait else "host") | _lagging_rank(slowdown)
+
+
+def of_server(start: int, end: int, thread: Evidence | None, pid: int) -> Cause:
+    collected = thread and _collection(pid, thread.during(start, end), (end - start) / 2)
+    return collected or _cause("server") | {attr.PID: pid}
+
+
+def _collection(pid: int, seen: Hindrances, enough: float) -> Cause | None:
+    if sum(seen.collections) < enough:
+        return None
+    return _cause("gc") | {attr.PID: pid, attr.GC_GENERATION: seen.collections.index(max(seen.collections))}
+
+
+def _of_process(seen: Sequence[tuple[int, Hindrances]], enough: float) -> Cause | None:
+    """In this order, since each of these also shows as those after it."""
+    for pid, each in seen:
+        if each.stopped >= enough:
+            return _cause("cpu_contention") | {attr.PID: pid, attr.WAS_STOPPED: True}
+    for pid, each in seen:
+        if cause := _collection(pid, each, enough):
+            return cause
+    for field, name in ("throttled", "cpu_throttled"), ("run_queue", "cpu_contention"):
+        for pid, each in seen:
+            if getattr(each, field) >= enough:
+                return _cause(name) | {attr.PID: pid}
+    return None
+
+
+def _is_device_wait(frames: Frames) -> bool:
+    return any(_WAITS_FOR_DEVICE.search(function) for *_, function in frames[-3:])
+
+
+def _hottest_line(stacks: Counter[tuple[int, Frames]]) -> Cause:
+    """Samples of one busy function fall on its several lines, so the function is chosen first."""
+    functions: Counter[tuple[int, str, str]] = Counter()
+    for (pid, frames), count in stacks.items():
+        functions[pid, frames[-1][0], frames[-1][2]] += count
+    [(hottest, samples)] = functions.most_common(1)
+    if samples < stacks.total() / 3:
+        return {}
+    pid, frames = next(key for key, _ in stacks.most_common() if (key[0], key[1][-1][0], key[1][-1][2]) == hottest)
+    file, line, function = frames[-1]
+    trace = "\n".join(f'File "{file}", line {line}, in {function}' for file, line, function in frames)
+    return {attr.PID: pid, attr.FILE: file, attr.LINE: line, attr.FUNCTION: function, attr.STACKTRACE: trace}
+
+
+def _lagging_rank(slowdown: Slowdown) -> Cause:
+    if len(slowdown.rank_times) < 2:
+        return {}
+    (rank, longest), *others = slowdown.rank_times.most_common()
+    return {attr.RANK: rank} if longest - statistics.median(time for _, time in others) >= slowdown.lost / 2 else {}

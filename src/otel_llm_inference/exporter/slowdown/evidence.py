@@ -1,0 +1,65 @@
+"""The recent history of one thread of an engine, from which a slowdown's share of each hindrance is read."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from otel_llm_inference.exporter.slowdown import kernel
+
+KEPT_READINGS = 512  # over a minute
+BASELINE_READINGS = 15
+LONGEST_UNSEEN_NS = 1_000_000_000
+Frames = tuple[tuple[str, int, str], ...]
+
+
+class _Reading(NamedTuple):
+    time: int
+    times: kernel.Times
+    collections: Sequence[int]
+
+
+class Hindrances(NamedTuple):
+    """Nanoseconds more than usual."""
+
+    stopped: int = 0
+    run_queue: int = 0
+    throttled: int = 0
+    collections: Sequence[int] = (0,)  # by generation
+    unseen: int = 0  # the reporter was held up too
+
+
+class Evidence:
+    def __init__(self, pid: int, native_id: int) -> None:
+        self.pid = pid
+        self._thread = kernel.Thread(pid, native_id)
+        self._readings: deque[_Reading] = deque(maxlen=KEPT_READINGS)
+        self.stacks: deque[tuple[int, Frames]] = deque(maxlen=KEPT_READINGS)
+
+    def read(self, time: int, collections: Sequence[int]) -> None:
+        if (times := self._thread.read()) is not None:
+            self._readings.append(_Reading(time, times, collections))
+
+    def during(self, start: int, end: int) -> Hindrances:
+        before = [each for each in self._readings if each.time <= start]
+        inside = [each for each in self._readings if start < each.time < end]
+        after = [each for each in self._readings if each.time >= end][:1]
+        if len(readings := before[-1:] + inside + after) < 2:
+            return Hindrances(unseen=end - start)
+        baseline = before[-BASELINE_READINGS:] or readings[:1]
+        scale = (readings[-1].time - readings[0].time) / (baseline[-1].time - baseline[0].time or 1)
+        now, usual = _change(readings[0], readings[-1]), _change(baseline[0], baseline[-1])
+        run_queue, throttled = (round(a - b * scale) for a, b in zip(now, usual, strict=True))
+        collections = [b - a for a, b in zip(readings[0].collections, readings[-1].collections, strict=True)]
+        # A stop is seen only at a reading, and stands for the time round it.
+        moments = [start, *(each.time for each in inside), end]
+        stopped = sum(moments[at + 2] - moments[at] for at, each in enumerate(inside) if each.times.is_stopped)
+        unseen = sum(b - a for a, b in pairwise(moments) if b - a > LONGEST_UNSEEN_NS)
+        return Hindrances(min(stopped, end - start), run_queue, throttled, collections, unseen)
+
+    def stacks_during(self, start: int, end: int) -> Counter[Frames]:
+        return Counter(frames for time, frames in self.stacks if start <= time <= end)
+
+
+def _change(first: _Reading, last: _Reading) -> tuple[int, int]:
+    return last.times.run_queue - first.times.run_queue, last.times.throttled - first.times.throttled

@@ -1,0 +1,150 @@
+"""Gathers evidence while engines run, and sends each slowdown once the evidence for all of it is in."""
+
+import time as clock
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from otel_llm_inference import ids
+from otel_llm_inference.exporter import descriptions
+from otel_llm_inference.exporter.forensics import Forensics
+from otel_llm_inference.exporter.metrics import Metrics
+from otel_llm_inference.exporter.slowdown import causes
+from otel_llm_inference.exporter.slowdown.evidence import Evidence
+from otel_llm_inference.exporter.slowdown.nvml import Throttling
+from otel_llm_inference.exporter.spans import Spans
+from otel_llm_inference.journal import events
+from otel_llm_inference.schema import attr, metric, registry, span
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.launch import Launch
+from otel_llm_inference.state.slowdowns import MOST_REQUESTS, Slowdown
+
+READ_EVERY_NS = 100_000_000
+SAMPLE_NS = 300_000_000  # until a little after the next look
+LONGEST_SAMPLING_NS = 5_000_000_000  # of one slowdown
+SERVER_PAUSE_NS = 150_000_000  # of lag. Up to a tick of the timer comes on top of that
+SERVER_CATCHES_UP_NS = 1_000_000_000
+
+
+class _Due(NamedTuple):
+    engine: Engine
+    slowdown: Slowdown
+    server_pid: int | None
+
+
+class SlowdownExport:
+    def __init__(self, launch: Launch, spans: Spans, metrics: Metrics, forensics: Forensics | None) -> None:
+        self._launch = launch
+        self._spans = spans
+        self._metrics = metrics
+        self._forensics = forensics
+        self._threads: dict[tuple[int, int], Evidence] = {}
+        self._server_pids: set[int] = set()
+        self._throttling = Throttling()
+        self._due: deque[_Due] = deque()
+        self._under_way_since: dict[str, int] = {}
+        self._last: dict[str, Slowdown] = {}
+        self._last_read = 0
+
+    def start_at_zero(self, engine: Engine) -> None:
+        for cause in registry.ATTRIBUTES[attr.SLOWDOWN_CAUSE].values:
+            self._metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, cause)), 0.0)
+
+    def ended(self, engine: Engine, slowdown: Slowdown) -> None:
+        self._last[engine.key] = slowdown
+        if not self._spans.is_muted:
+            self._due.append(_Due(engine, slowdown, None))
+
+    def stack_sampled(self, event: events.StackSampled, time: int, pid: int) -> None:
+        if evidence := self._threads.get((pid, event.native_id)):
+            evidence.stacks.append((time, tuple(event.frames)))
+
+    def loop_lagged(self, event: events.LoopLagged, time: int, pid: int) -> None:
+        """A long lag is recorded at once, so it is the last."""
+        self._server_pids.add(pid)
+        if (
+            event.lags[-1] >= SERVER_PAUSE_NS
+            and not self._spans.is_muted
+            and (engine := self._launch.served_by(event.engine))
+        ):
+            pause = Slowdown(engine.steps.number, time - event.lags[-1])
+            pause.end, pause.lost = time, event.lags[-1]
+            self._add_held_up(engine, pause)
+            self._due.append(_Due(engine, pause, pid))
+
+    def request_received(self, event: events.RequestReceived, time: int, pid: int) -> None:
+        for due in self._due:
+            if due.server_pid == pid and (event.arrival < due.slowdown.end or event.lag_before):
+                due.slowdown.requests[event.request] = None
+
+    def tick(self, time: int) -> None:
+        if (now := clock.monotonic_ns()) - self._last_read >= READ_EVERY_NS and self._forensics is not None:
+            self._last_read = now
+            self._gather(self._forensics, time, now)
+        while self._due and time - self._due[0].slowdown.end > (SERVER_CATCHES_UP_NS if self._due[0].server_pid else 0):
+            self._send(*self._due.popleft())
+
+    def close(self) -> None:
+        while self._due:
+            self._send(*self._due.popleft())
+
+    def _gather(self, forensics: Forensics, time: int, now: int) -> None:
+        engines = [engine for engine in self._launch.engines.values() if not engine.has_ended]
+        wanted = {*(key for each in engines for key in _threads_of(each)), *((pid, pid) for pid in self._server_pids)}
+        for key in () if self._due else self._threads.keys() - wanted:
+            del self._threads[key]
+        for key in wanted:
+            if key not in self._threads:
+                self._threads[key] = Evidence(*key)
+            self._threads[key].read(now, forensics.collection_times(key[0]))
+        for engine in engines:
+            if now - time > SAMPLE_NS or not engine.slowdowns.is_under_way(time):
+                self._under_way_since.pop(engine.key, None)
+            elif now - self._under_way_since.setdefault(engine.key, now) < LONGEST_SAMPLING_NS:
+                forensics.sample_stacks({pid for pid, _ in _threads_of(engine)}, SAMPLE_NS)
+                self._throttling.ask()
+
+    def _add_held_up(self, engine: Engine, pause: Slowdown) -> None:
+        for id, request in engine.open_requests.by_id.items():
+            if len(pause.requests) < MOST_REQUESTS and (request.end is None or request.awaits_server):
+                pause.requests[id] = None
+
+    def _send(self, engine: Engine, slowdown: Slowdown, server_pid: int | None) -> None:
+        if server_pid is None:
+            cause = causes.of_engine(
+                slowdown, [self._threads[key] for key in _threads_of(engine) if key in self._threads]
+            )
+        elif not slowdown.requests or self._is_the_engines_own(engine, slowdown, server_pid):
+            return
+        else:
+            cause = causes.of_server(
+                slowdown.start, slowdown.end, self._threads.get((server_pid, server_pid)), server_pid
+            )
+        name = str(cause[attr.SLOWDOWN_CAUSE])
+        known = engine.attributes | cause | descriptions.id_list(list(slowdown.requests))
+        known |= {attr.STEP_NUMBER: slowdown.first_step, attr.SLOWDOWN_STEPS: slowdown.steps}
+        known[attr.LOST_SECONDS] = slowdown.lost / 1e9
+        if slowdown.steps:
+            known[attr.EXPECTED_SECONDS] = slowdown.expected / 1e9
+        if slowdown.is_new_normal:
+            known[attr.IS_NEW_NORMAL] = True
+        if name == "device" and (reasons := self._throttling.since(slowdown.start)):
+            known[attr.THROTTLE_REASONS] = reasons
+        self._metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, name)), slowdown.lost / 1e9)
+        self._spans.send(span.SLOWDOWN, ids.new_trace(), None, slowdown.start, slowdown.end, known)
+
+    def _is_the_engines_own(self, engine: Engine, pause: Slowdown, server_pid: int) -> bool:
+        """What holds up a process that is both server and engine is counted once."""
+        last = self._last.get(engine.key)
+        return (
+            server_pid == engine.scheduler_pid
+            and last is not None
+            and last.start < pause.end
+            and pause.start < last.end
+        )
+
+
+def _threads_of(engine: Engine) -> Iterator[tuple[int, int]]:
+    if engine.scheduler_pid is not None and engine.loop_thread is not None:
+        yield engine.scheduler_pid, engine.loop_thread.native_id
+        yield from ((pid, pid) for pid in set(engine.ranks.values()) - {engine.scheduler_pid})

@@ -1,0 +1,148 @@
+"""Finds runs of steps that took longer than their workload explains, and long pauses."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from typing import TYPE_CHECKING, NamedTuple
+
+from otel_llm_inference.state.pace import Pace, Workload
+from otel_llm_inference.state.step import Step
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+
+SLOW_FACTOR = 1.5
+LEAST_EXCESS_NS = 1_000_000
+PAUSE_NS = 200_000_000
+RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
+STEPS_TO_RECOVER = 4
+NEW_NORMAL_NS, NEW_NORMAL_STEPS = 30_000_000_000, 30
+OVERDUE_NS = 60_000_000
+MOST_REQUESTS = 4096
+
+
+class _Mark(NamedTuple):
+    """The loop's running totals after a step."""
+
+    steps: int
+    host: int  # all but waiting for the device, and idling
+    launching: int
+
+
+class Slowdown:
+    def __init__(self, first_step: int, start: int) -> None:
+        self.first_step, self.start, self.end = first_step, start, start
+        self.steps = self.lost = self.expected = 0  # of the slow steps alone
+        self.compiling = 0
+        self.requests: dict[str, None] = {}
+        self.rank_times: Counter[int] = Counter()
+        self.has_pause = self.is_new_normal = False
+        # How much more than usual the loop spent outside the workers' calls, and in them.
+        self.more_outside = self.more_launching = 0
+        self.shows_device_wait = False  # its workers return before their device has finished
+
+    @property
+    def is_real(self) -> bool:
+        return self.has_pause or (self.steps >= RUN_STEPS and self.lost >= RUN_LOSS_NS)
+
+
+class Slowdowns:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.pace = Pace()
+        self._last_end = self._unread = 0
+        self._open: Slowdown | None = None
+        self._unlearnt: list[tuple[Workload, int]] = []
+        self._normal_in_a_row = 0
+        # A launch is counted a step before its result, so a slowdown is measured from the older of these.
+        self._marks = deque([_Mark(0, 0, 0)] * 3, maxlen=3)
+        self._before = self._marks[0]
+        self._usual_host = self._usual_launching = self._usual_step = 0.0
+
+    def interrupt(self) -> None:
+        """The time until the next step is not the loop's fault: it rests, has nothing that can run, or is not seen."""
+        self._last_end = 0
+
+    def work_lay_unread(self, nanoseconds: int) -> None:
+        """An idle engine reads a request at once."""
+        self._unread = nanoseconds if nanoseconds >= PAUSE_NS else 0
+
+    def completed(self, step: Step, start: int, end: int) -> None:
+        since = min(start, self._last_end) if self._last_end else start - self._unread
+        self._unread = 0
+        self._last_end = end if self._engine.has_queued_work else 0
+        loop, took = self._engine.loop, end - since
+        self._marks.append(_Mark(self._marks[-1].steps + 1, loop.host, loop.launching))
+        compiling = sum(stop - begin for begin, stop in step.compile_wait.until(end)) if step.compile_wait else 0
+        if (expected := self.pace.expect(step.workload)) is None:
+            usual = longest = max(0, end - start - compiling)
+        else:
+            usual, longest = expected
+        excess = took - usual
+        is_pause = excess >= PAUSE_NS and (took > longest or max(start - since, compiling) >= PAUSE_NS)
+        is_run = expected is not None and excess > LEAST_EXCESS_NS and took > SLOW_FACTOR * usual
+        step.usual = usual
+        if (is_pause or is_run) and (compiling or not self._engine.has_had_company(since)):
+            self._add(step, since, end, excess, is_pause, compiling)
+            self._unlearnt.append((step.workload, took))
+        elif self._open is None:
+            self._learn(step.workload, took)
+        else:
+            self._normal_in_a_row += 1
+            if self._normal_in_a_row == STEPS_TO_RECOVER:
+                self.close()
+            self.pace.learn(step.workload, took)
+
+    def is_under_way(self, time: int) -> bool:
+        if self._open is not None and not self._normal_in_a_row and self._open.steps > 1:
+            return True
+        step = next(iter(self._engine.steps.in_flight.values()), None)
+        since = self._last_end or (step.time if step else 0)
+        if not since or not self._engine.has_queued_work or time - since < OVERDUE_NS:
+            return False
+        expected = self.pace.expect(step.workload) if step else (0, 0)
+        return expected is not None and time - since > expected[1] + OVERDUE_NS
+
+    def tick(self) -> None:
+        if self._open is not None and not self._engine.has_work():
+            self.close()
+
+    def close(self) -> None:
+        found, self._open = self._open, None
+        if found is None:
+            return
+        # What keeps coming back for one workload is that workload's pace. The median outvotes the rest.
+        for workload, took in self._unlearnt if found.steps < RUN_STEPS else ():
+            self.pace.learn(workload, took)
+        self._unlearnt = []
+        if found.is_real:
+            steps, host, launching = (now - then for now, then in zip(self._marks[-1], self._before, strict=True))
+            found.more_launching = round(launching - steps * self._usual_launching)
+            found.more_outside = round(host - steps * self._usual_host) - found.more_launching
+            found.shows_device_wait = self._usual_host < 0.8 * self._usual_step
+            self._engine.observer.slowdown_ended(self._engine, found)
+
+    def _add(self, step: Step, start: int, end: int, excess: int, is_pause: bool, compiling: int) -> None:
+        if (found := self._open) is None:
+            found, self._before = Slowdown(step.number, start), self._marks[0]
+        self._open, self._normal_in_a_row = found, 0
+        found.end, found.steps, found.lost = end, found.steps + 1, found.lost + excess
+        found.expected += step.usual
+        found.compiling += compiling
+        found.has_pause |= is_pause
+        found.rank_times.update(step.returned)
+        if len(found.requests) < MOST_REQUESTS:
+            found.requests.update(dict.fromkeys(step.requests))
+        if end - found.start > NEW_NORMAL_NS and found.steps >= NEW_NORMAL_STEPS and found.lost > found.compiling * 2:
+            found.is_new_normal = True
+            self.close()
+            self.pace = Pace()
+
+    def _learn(self, workload: Workload, took: int) -> None:
+        self.pace.learn(workload, took)
+        _, before, now = self._marks
+        if now.host - before.host <= 2 * took:  # else it has some of a wait that was not counted
+            share = 1 / min(now.steps, 16)
+            self._usual_host += (now.host - before.host - self._usual_host) * share
+            self._usual_launching += (now.launching - before.launching - self._usual_launching) * share
+            self._usual_step += (took - self._usual_step) * share
