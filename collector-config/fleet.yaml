@@ -25,7 +25,7 @@ processors:
     decision_cache:
       sampled_cache_size: 500000
     policies:
-      # All but ordinary steps and requests: start-ups, compiles, preemptions, stalls, crashes and leaks,
+      # All but ordinary steps and requests: start-ups, compiles, preemptions, slowdowns, stalls, crashes and leaks,
       # and with them the requests that were preempted or waited for a compile, and the steps that stalled or
       # led up to a crash.
       - name: telling
@@ -38,6 +38,17 @@ processors:
             - span.attributes["llm_inference.request.preemptions"] > 0
             - span.attributes["llm_inference.step.kept"] == "stall"
             - span.attributes["llm_inference.step.kept"] == "crash"
+      # Requests that lost seconds to others or to a slowdown, so that `explain --jaeger` finds them.
+      - name: delayed
+        type: ottl_condition
+        ottl_condition:
+          error_mode: ignore
+          span:
+            - span.attributes["llm_inference.request.time.interference"] > 2.0
+            - span.attributes["llm_inference.request.time.slowdown"] > 2.0
+            - span.attributes["llm_inference.request.time.queue.token_budget"] > 5.0
+            - span.attributes["llm_inference.request.time.queue.batch_slots"] > 5.0
+            - span.attributes["llm_inference.request.time.queue.kv_blocks"] > 5.0
       - name: errors
         type: status_code
         status_code:

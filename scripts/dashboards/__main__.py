@@ -7,6 +7,7 @@ from pathlib import Path
 import compiles
 import kv_cache
 import promql
+import request_time
 import serving
 from grafana_foundation_sdk.builders import dashboard, prometheus
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -21,6 +22,7 @@ DASHBOARDS = {
     "kv-cache": ("KV cache", kv_cache, "now-5m"),
     "compiles": ("Warm-up and compiles", compiles, "now-30m"),
     "serving": ("Serving", serving, "now-15m"),
+    "request-time": ("Request time and tenants", request_time, "now-15m"),
 }
 
 
@@ -53,7 +55,7 @@ def render(name: str) -> str:
     others = dashboard.DashboardLink("Dashboards").type(model.DashboardLinkType.DASHBOARDS).tags([TAG])
     board.link(others.include_vars(True).keep_time(True)).variables(variables()).annotation(late_compiles())
     for number, panel in enumerate(subject.PANELS, 1):
-        board.with_panel(panel.id(number))
+        (board.with_row if isinstance(panel, dashboard.Row) else board.with_panel)(panel.id(number))
     built = board.build()
     for control in *built.links, *built.annotations.list_val:
         control.placement = None  # the SDK's default hides them in a menu

@@ -130,9 +130,11 @@ class Engine:
         with suppress(Mistake):  # a copy, or instrumentation that is turned on later, gets the last good one
             self._cache = arguments.pools(*given)
 
-    def add_request(self, request_id: str, *, prompt_tokens: int, max_tokens: int | None = None) -> None:
-        """A request has arrived. Its trace joins the span that is active now."""
-        self._record("add_request", CustomEngine.add_request, request_id, prompt_tokens, max_tokens)
+    def add_request(
+        self, request_id: str, *, prompt_tokens: int, max_tokens: int | None = None, tenant: str | None = None
+    ) -> None:
+        """A request has arrived. Its trace joins the span that is active now. `tenant` says who sent it."""
+        self._record("add_request", CustomEngine.add_request, request_id, prompt_tokens, max_tokens, tenant)
 
     def set_blocks(self, request_id: str, *, device: Iterable[int] = (), host: Iterable[int] = ()) -> None:
         """The numbers of all the blocks that the request holds now. Call it when they change."""

@@ -32,6 +32,21 @@ def _whole_number(default: int, lowest: int, highest: int, description: str) -> 
     return _setting(default, f"a whole number from {lowest} to {highest}", parse, description)
 
 
+def _seconds(text: str) -> float:
+    if not 0 <= float(text) <= 86400:
+        raise ValueError(text)
+    return float(text)
+
+
+def _tenant_source(text: str) -> str:
+    kind, colon, name = text.partition(":")
+    if kind.lower() not in (
+        ("header", "baggage") if name.strip() else () if colon else ("off", "user", "lora", "api_key")
+    ):
+        raise ValueError(text)
+    return kind.lower() + colon + name.strip()
+
+
 @dataclass(frozen=True)
 class Settings:
     step_spans: str = _choice(
@@ -47,6 +62,18 @@ class Settings:
         500,
         "How many of the largest KV cache holders get their own series; the rest are summed as `other`. "
         "0 keeps request ids out of metrics.",
+    )
+    tenant: str = _setting(
+        "off",
+        "off, header:NAME, baggage:KEY, user, lora, api_key",
+        _tenant_source,
+        "What names a request's tenant. `user` is that field of the body. Of a key, only a digest is recorded.",
+    )
+    keep_slow_seconds: float = _setting(
+        0,
+        "seconds, from 0 to 86400",
+        _seconds,
+        "Trace requests that took at least so long, and those that failed, even if the sampler would not. 0 is off.",
     )
     device_timing: bool = _switch(
         "Time up to ten of vLLM's steps a second on each rank's GPU, with CUDA events. It has not yet run on a GPU."

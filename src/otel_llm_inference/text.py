@@ -16,3 +16,13 @@ def name(text: str) -> str:
     if len(text) <= NAME_CHARACTERS:
         return text
     return f"{text[: NAME_CHARACTERS - 17]}~{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 99.95:
+        return f"{seconds:,.0f} s"
+    if seconds >= 0.9995:
+        return f"{seconds:.1f} s"
+    if seconds >= 0.00995 or not seconds:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds * 1000:.1f} ms" if seconds >= 0.00005 else "<0.1 ms"

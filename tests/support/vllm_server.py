@@ -7,7 +7,7 @@ import time
 import urllib.error
 import urllib.request
 
-from support.launching import QUIET, RIG, Launch, free_port, programs_of
+from support.launching import PATIENCE_SECONDS, QUIET, RIG, Launch, free_port, programs_of
 from support.rig.rig_engine import model_with_tokenizer
 
 THEIRS = {
@@ -19,12 +19,14 @@ THEIRS = {
 
 
 class Server(Launch):
-    def __init__(self, folder, options, *flags, **more):
+    def __init__(self, folder, options, *flags, is_recorded=False, **more):
         self.model, port = model_with_tokenizer(folder)["model"], free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = ["vllm", "serve", self.model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
         command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
-        super().__init__(folder, [*command, *flags], "vllm", **more)
+        self.recording = folder / "recording"
+        before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else []
+        super().__init__(folder, [*before, *command, *flags], "vllm", launcher=not is_recorded, **more)
 
     def __enter__(self):
         try:
@@ -34,6 +36,10 @@ class Server(Launch):
             raise
         self.core = int(re.search(r"EngineCore\S* pid=(\d+)", self.output)[1])
         return self
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(PATIENCE_SECONDS)
 
     def bench(self, prompts, rate, *flags):
         command = [programs_of("vllm") / "vllm", "bench", "serve", "--base-url", self.url, "--model", self.model]

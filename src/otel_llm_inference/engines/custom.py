@@ -5,7 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from otel_llm_inference.capture import compiles, input_dump, launch, place, startup, warmup
+from otel_llm_inference import text
+from otel_llm_inference.capture import compiles, input_dump, launch, place, startup, tenant, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.front_end import caller_context
 from otel_llm_inference.capture.patching.hook import Around, Call
@@ -85,7 +86,7 @@ class CustomEngine:
             pools = [BlockPool(tier, size=size) for tier, size in sizes.items()]
             self._recorder.describe_tables(pools, [0, 1 if "host" in sizes else None])
 
-    def add_request(self, id: str, prompt_tokens: int, max_tokens: int | None) -> None:
+    def add_request(self, id: str, prompt_tokens: int, max_tokens: int | None, sender: str | None) -> None:
         if (id := arguments.request_id("request_id", id)) in self._prompts:
             raise Mistake("request_id", f"request_id must be a string that no live request has, not {shown(id)}")
         most = arguments.optional_count("add_request", "max_tokens", max_tokens, arguments.LARGEST)
@@ -96,7 +97,10 @@ class CustomEngine:
         self._rehearsed.discard(id)
         self.ready()
         self._waiting.add(id)
-        self._recorder.unwritten.append(RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None)))
+        named = None if sender is None else arguments.or_else(None, "add_request", arguments.text, "tenant", sender)
+        received = RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None))
+        received.tenant = text.name(named) if named else tenant.of(None)
+        self._recorder.unwritten.append(received)
         self._recorder.queued(id, "text_completion", self._prompts[id], most)
         self._report()
 

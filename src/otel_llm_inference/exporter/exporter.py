@@ -40,7 +40,7 @@ class Exporter(Observer):
         self._metrics = metrics
         self._steps: dict[str, StepExport] = {}  # by engine, as are the stalls
         self._stalls: dict[str, Stalls] = {}
-        self._requests = Requests(spans, metrics, bool(settings.dump_dir))
+        self._requests = Requests(spans, metrics, settings)
         self._server = Server(self.launch, spans, metrics)
         self._slowdowns = SlowdownExport(self.launch, spans, metrics, forensics)
         self._crashes = Crashes(spans, metrics, forensics)
@@ -104,6 +104,7 @@ class Exporter(Observer):
             yield
             self._spans.is_muted = False
             self._metrics.restart()
+            self._requests.tenants.restart()
             for engine in self.launch.engines.values():
                 engine.totals.restart()
             self._metrics.dropped("reporter_replaced")

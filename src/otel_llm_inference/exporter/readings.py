@@ -37,6 +37,8 @@ def _totals(engine: Engine) -> Iterator[Reading]:
         yield metric.ENGINE_TIME, engine.labelled((attr.ACTIVITY, activity)), nanoseconds / 1e9
     for activity, nanoseconds in totals.server_nanoseconds.items():
         yield metric.SERVER_TIME, engine.labelled((attr.SERVER_ACTIVITY, activity)), nanoseconds / 1e9
+    for part, nanoseconds in totals.part_nanoseconds.items():
+        yield metric.REQUEST_TIME, engine.labelled((attr.PART, part)), nanoseconds / 1e9
     for rank, nanoseconds in totals.rank_nanoseconds.items():
         yield metric.STEP_RANK_TIME, engine.labelled((attr.RANK, rank)), nanoseconds / 1e9
 

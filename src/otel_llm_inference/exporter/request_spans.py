@@ -8,7 +8,7 @@ from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.exporter.spans import Sampled
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
-from otel_llm_inference.schema import attr, span
+from otel_llm_inference.schema import attr, parts, span
 from otel_llm_inference.state.request import DECODE, MOST_PHASES, PREEMPTED, PREFILL, QUEUE, Phase, Request
 
 _NAMES = {
@@ -73,7 +73,9 @@ class RequestSpans:
             attr.LAST_STEP: request.last_step,
             attr.INCOMPLETE: request.incomplete or None,
             attr.TIME_TO_FIRST_TOKEN: request.first_token and _seconds(request.arrival, request.first_output),
+            attr.TENANT: request.tenant and text.name(request.tenant),
             **_describe_serving(request),
+            **_describe_time(request, self._end),
         }
         if request.queued is not None:
             waited = sum([stop - start for _, times in self._waits for start, stop in times])
@@ -94,6 +96,24 @@ class RequestSpans:
 
 def _seconds(start: int | None, end: int | None) -> float | None:
     return None if start is None or end is None else (end - start) / 1e9
+
+
+def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | None]:
+    if (account := request.account) is None or request.incomplete or request.queued is None or not account.parts:
+        return {}
+    spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
+    delays = [
+        parts.Delay(text.name(culprit.id), culprit.tenant and text.name(culprit.tenant), part, amount // 1000 / 1e6)
+        for culprit, part, amount in account.delayed_by()
+    ]
+    known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}
+    known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, delays) if spent else None
+    if delays:
+        known[attr.DELAYED_BY_IDS], tenants, known[attr.DELAYED_BY_PARTS], known[attr.DELAYED_BY_SECONDS] = zip(
+            *delays, strict=True
+        )
+        known[attr.DELAYED_BY_TENANTS] = [each or "" for each in tenants] if any(tenants) else None
+    return known
 
 
 def _describe_serving(request: Request) -> dict[str, AttributeValue | None]:

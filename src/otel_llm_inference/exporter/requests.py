@@ -5,8 +5,11 @@ from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.request_spans import RequestSpans
 from otel_llm_inference.exporter.span_queue import Priority
 from otel_llm_inference.exporter.spans import Sampled, Spans
+from otel_llm_inference.exporter.tenants import Tenants
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema.parts import PARTS
+from otel_llm_inference.settings import Settings
 from otel_llm_inference.state.cache import Retained
 from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.request import Request
@@ -18,10 +21,12 @@ def _gen_ai_labels(request: Request) -> Labels:
 
 
 class Requests:
-    def __init__(self, spans: Spans, metrics: Metrics, is_dumped: bool) -> None:
+    def __init__(self, spans: Spans, metrics: Metrics, settings: Settings) -> None:
         self._spans = spans
         self._metrics = metrics
-        self._is_dumped = is_dumped
+        self._is_dumped = bool(settings.dump_dir)
+        self._slow_ns = settings.keep_slow_seconds * 1e9
+        self.tenants = Tenants(metrics)
 
     def ids_of(self, request: Request | None) -> SpanIds | None:
         """None if its trace is not sampled."""
@@ -44,11 +49,15 @@ class Requests:
 
     def closed(self, request: Request, end: int) -> None:
         trace, error_type = self.ids_of(request), request.error_type
+        is_kept = bool(self._slow_ns and (error_type or end - request.arrival >= self._slow_ns))
+        if is_kept and not trace:
+            request.trace = self._spans.sample(span.REQUEST, request.trace_headers, is_wanted=True)
+            trace = self.ids_of(request)
         if trace and not request.is_closed:
             spans = RequestSpans(request, request.trace, end)
             spans.trace = request.trace = self._spans.placed(request.trace, spans.count)
             trace = spans.trace.ids
-            self._spans.send_later(spans.count, spans, Priority.NOTABLE if error_type else Priority.ORDINARY)
+            self._spans.send_later(spans.count, spans, Priority.NOTABLE if error_type or is_kept else Priority.ORDINARY)
             if spans.omitted:
                 self._metrics.dropped("rate_cap", spans.omitted)
         # Only the scheduler's host counts a request that has one, so that nothing counts twice.
@@ -60,6 +69,11 @@ class Requests:
         record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, trace)
         if request.queued is None:
             return
+        if (account := request.account) is not None and not request.incomplete:
+            spent = engine.totals.part_nanoseconds
+            for part in account.parts if spent else PARTS:
+                spent[part] += round(account.parts.get(part, 0))
+            self.tenants.closed(request, account, end)
         # Between a session's tokens lies the wait for its input.
         tokens = 0 if request.is_session else request.output_tokens or 0
         if request.first_output is not None and tokens > 1 and not failure and request.reason != "abort":

@@ -40,14 +40,16 @@ class Spans:
         self._random_bits = random.Random().getrandbits  # not the module's own, which engines seed
         self.is_muted = False
 
-    def sample(self, name: str, headers: Mapping[str, str] | None, own_trace: int | None = None) -> Sampled | None:
+    def sample(
+        self, name: str, headers: Mapping[str, str] | None, own_trace: int | None = None, is_wanted: bool = False
+    ) -> Sampled | None:
         context, trace_id, parent_id = _NO_CALLER, own_trace or self._random_bits(128) or 1, None
         if headers:
             context = TraceContextTextMapPropagator().extract(headers)
             if (caller := trace.get_current_span(context).get_span_context()).is_valid:
                 trace_id, parent_id = caller.trace_id, caller.span_id
         result = self._sampler.should_sample(context, trace_id, name)
-        if result.decision is not sampling.Decision.RECORD_AND_SAMPLE:
+        if result.decision is not sampling.Decision.RECORD_AND_SAMPLE and not is_wanted:
             return None
         sampled = Sampled(SpanIds(trace_id, self._random_bits(64) or 1), parent_id, result.trace_state)
         is_alone = parent_id is None and own_trace is None

@@ -69,12 +69,12 @@ def moment(nanoseconds: int) -> datetime:
     return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=nanoseconds // 1000)
 
 
-def _time(nanoseconds: int) -> str:
+def timestamp(nanoseconds: int) -> str:
     return moment(nanoseconds).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def _request(request: Request) -> dict[str, Any]:
-    return {field: getattr(request, field) for field in _REQUEST_FIELDS} | {"start": _time(request.start)}
+    return {field: getattr(request, field) for field in _REQUEST_FIELDS} | {"start": timestamp(request.start)}
 
 
 def _startup(startup: Startup) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _startup(startup: Startup) -> dict[str, Any]:
     return {
         "model": root.attributes.text(attr.MODEL),
         "trace_id": root.trace_id,
-        "start": _time(root.start),
+        "start": timestamp(root.start),
         "seconds": root.seconds,
         "error_type": root.attributes.text(attr.ERROR_TYPE),
         "seconds_by_work": startup.seconds_by_work,
@@ -93,7 +93,7 @@ def _compile(compile: Span) -> dict[str, Any]:
     known = compile.attributes
     return {
         "trace_id": compile.trace_id,
-        "start": _time(compile.start),
+        "start": timestamp(compile.start),
         "seconds": compile.seconds,
         "stage": compiles.stage(compile),
         "kind": known.text(attr.COMPILE_KIND),

@@ -19,5 +19,6 @@ NAMES = (
     "unused-bucket",
     "large-holder",
     "queueing",
+    "interference",
 )
 ANY = "any"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from otel_llm_inference.report import compiles
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, duration, share, shortened, size
-from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.schema import attr, metric, parts
 
 MOST_LINES = 4
 _ACTIVITIES = {
@@ -29,6 +29,7 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
         "Loop": _loop,
         "Server": _server,
         "Requests": _requests,
+        "Time": _time,
     }
     found = []
     for heading, write in writers.items():
@@ -127,6 +128,12 @@ def _requests(recorded: Recorded) -> Iterator[str]:
         line = counted(count, "request")
         line += f", {len(recorded.requests):,} of them traced" if len(recorded.requests) < count else ""
         yield _with_tokens(line, recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE))
+
+
+def _time(recorded: Recorded) -> Iterator[str]:
+    if whole := sum(recorded.seconds_by_part.values()):
+        ranked = parts.largest_first(recorded.seconds_by_part)
+        yield ", ".join(f"{part} {share(seconds, whole)}" for part, seconds in ranked if seconds >= whole / 200)
 
 
 def _with_tokens(line: str, tokens: dict[str, int]) -> str:

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from otel_llm_inference.report import compiles, otlp, stalls, startup_time, telemetry
-from otel_llm_inference.report.requests import Request, Requests
+from otel_llm_inference.report.requests import PHASES, Request, Requests
 from otel_llm_inference.report.telemetry import Attributes, EngineKey, Point, Span
 from otel_llm_inference.report.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema.parts import PARTS
 
 REPORT_FORMAT = "otel-llm-inference.report"
 _OF_RUN_TOO = (metric.END_MARK.name, metric.DROPPED.name, metric.EXIT_CODE.name)  # no sign of an engine
@@ -56,7 +57,7 @@ class Recorded:
             *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
             *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
             *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED, metric.SPANS, metric.END_MARK, metric.EXIT_CODE),
-            metric.SLOWDOWN_TIME,
+            *(metric.SLOWDOWN_TIME, metric.REQUEST_TIME),
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
         )
         self._requests = Requests()
@@ -68,19 +69,12 @@ class Recorded:
             **dict.fromkeys(self._spans, self._keep),
             span.STEP: self._add_step,
             span.REQUEST: self._requests.add,
-            span.REQUEST_QUEUE: self._requests.add_wait,
-            span.REQUEST_PREEMPTED: self._requests.add_wait,
+            **dict.fromkeys(PHASES, self._requests.add_phase),
         }
 
     def add(self, export: otlp.Export) -> None:
         for found in telemetry.spans(export, self._takers):
-            # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
-            if (identity := hash((found.trace_id, found.span_id, found.start))) not in self._seen:
-                self._seen.add(identity)
-                self.cut_spans += found.is_cut
-                self.first_time = min(self.first_time, found.start)
-                self._note_engine(found)
-                self._takers[found.name](found)
+            self.add_span(found)
         self.counted_spans.update(telemetry.identities(export))
         for point in telemetry.points(export, self.totals):
             if point.metric not in _OF_RUN_TOO:
@@ -92,6 +86,16 @@ class Recorded:
                 self.longest_retention = max(self.longest_retention, point.value)
             elif point.value and point.metric == metric.STALL_AGE.name:
                 self._stall_ages.append(point)
+
+    def add_span(self, found: Span) -> None:
+        # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
+        identity = hash((found.trace_id, found.span_id, found.start))
+        if identity not in self._seen and found.name in self._takers:
+            self._seen.add(identity)
+            self.cut_spans += found.is_cut
+            self.first_time = min(self.first_time, found.start)
+            self._note_engine(found)
+            self._takers[found.name](found)
 
     def finish(self) -> None:
         self.steps.sort(key=lambda each: each.start)
@@ -117,6 +121,17 @@ class Recorded:
     @cached_property
     def requests(self) -> list[Request]:
         return self._requests.by_arrival()
+
+    @cached_property
+    def seconds_by_part(self) -> dict[str, float]:
+        """Summed over all requests."""
+        if counted := self.totals.sums_by(metric.REQUEST_TIME, attr.PART):
+            return {part: seconds for part, seconds in counted.items() if part in PARTS and seconds > 0}
+        totals: dict[str, float] = {}
+        for request in self.requests:
+            for part, seconds in request.parts.items():
+                totals[part] = totals.get(part, 0) + seconds
+        return totals
 
     @cached_property
     def compiles(self) -> list[Span]:

@@ -1,11 +1,27 @@
 """Requests, kept small enough for hundreds of thousands of them, and the columns of their table."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from otel_llm_inference.report.telemetry import EngineKey, Span
+from otel_llm_inference.report.telemetry import Attributes, EngineKey, Span
 from otel_llm_inference.schema import attr, span
+from otel_llm_inference.schema.parts import Delay
+
+PHASES = {
+    span.REQUEST_QUEUE: "queue",
+    span.REQUEST_PREFILL: "prefill",
+    span.REQUEST_DECODE: "decode",
+    span.REQUEST_PREEMPTED: "preempted",
+}
+_PART_OF = {key: part for part, key in attr.TIME_IN.items()}
+
+
+class Phase(NamedTuple):
+    start: int
+    end: int
+    name: str
 
 
 @dataclass(slots=True)
@@ -32,8 +48,24 @@ class Request:
     timeline_seconds: "array[float]"
     timeline_device: "array[int]"
     timeline_host: "array[int]"
+    response_id: str | None
+    tenant: str | None
+    time_to_first_token: float | None
+    cached_tokens: int | None
+    finish_reason: str | None
+    parts: dict[str, float]
+    delayed_by: tuple[Delay, ...]
+    phases: Sequence[Phase] = ()
     queued_seconds: float | None = None
     preempted_seconds: float | None = None
+
+    @property
+    def interference_seconds(self) -> float | None:
+        return self.parts.get("interference", 0.0) if self.parts else None
+
+    @property
+    def end(self) -> int:
+        return self.start + round(self.seconds * 1e9)
 
 
 class Column(NamedTuple):
@@ -49,6 +81,7 @@ COLUMNS = (
     Column("preemptions", "Preemptions", ""),
     Column("queued_seconds", "Queued", "s"),
     Column("preempted_seconds", "Paused", "s"),
+    Column("interference_seconds", "Others' prefills", "s"),
     Column("compile_wait_seconds", "Lost to compiles", "s"),
     Column("seconds", "Total", "s"),
 )
@@ -59,11 +92,11 @@ class Requests:
 
     def __init__(self) -> None:
         self._requests: list[tuple[int, Request]] = []
-        self._waits: dict[str, dict[int, int]] = {span.REQUEST_QUEUE: {}, span.REQUEST_PREEMPTED: {}}
+        self._phases: dict[int, list[Phase]] = {}
 
-    def add_wait(self, wait: Span) -> None:
-        nanoseconds, parent = self._waits[wait.name], hash((wait.trace_id, wait.parent_id))
-        nanoseconds[parent] = nanoseconds.get(parent, 0) + wait.end - wait.start
+    def add_phase(self, found: Span) -> None:
+        phases = self._phases.setdefault(hash((found.trace_id, found.parent_id)), [])
+        phases.append(Phase(found.start, found.end, PHASES[found.name]))
 
     def add(self, found: Span) -> None:
         known = found.attributes
@@ -88,17 +121,38 @@ class Requests:
             timeline_seconds=array("d", known.numbers(attr.TIMELINE_SECONDS)),
             timeline_device=array("q", known.integers(attr.TIMELINE_DEVICE)),
             timeline_host=array("q", known.integers(attr.TIMELINE_HOST)),
+            response_id=known.text(attr.RESPONSE_ID),
+            tenant=known.text(attr.TENANT),
+            time_to_first_token=_as_float(known.number(attr.TIME_TO_FIRST_TOKEN)),
+            cached_tokens=known.integer(attr.CACHED_TOKENS),
+            finish_reason=next(iter(known.texts(attr.FINISH_REASONS)), None),
+            parts={
+                _PART_OF[key]: float(known[key]) for key in known if key in _PART_OF and (known.number(key) or 0) > 0
+            },
+            delayed_by=_delays(known),
         )
         self._requests.append((hash((found.trace_id, found.span_id)), request))
 
     def by_arrival(self) -> list[Request]:
-        queued, preempted = self._waits[span.REQUEST_QUEUE], self._waits[span.REQUEST_PREEMPTED]
         for key, request in self._requests:
-            if key in queued:
-                request.queued_seconds = queued[key] / 1e9
-            if key in preempted or request.preemptions == 0:
-                request.preempted_seconds = preempted.get(key, 0) / 1e9
+            request.phases = sorted(self._phases.get(key, ()))
+            request.queued_seconds = _seconds_in("queue", request.phases)
+            request.preempted_seconds = _seconds_in("preempted", request.phases)
+            if request.preempted_seconds is None and request.preemptions == 0:
+                request.preempted_seconds = 0.0
         return sorted((request for _, request in self._requests), key=lambda each: (each.start, each.id))
+
+
+def _seconds_in(name: str, phases: Sequence[Phase]) -> float | None:
+    times = [each.end - each.start for each in phases if each.name == name]
+    return sum(times) / 1e9 if times else None
+
+
+def _delays(known: Attributes) -> tuple[Delay, ...]:
+    if not (ids := known.texts(attr.DELAYED_BY_IDS)):
+        return ()
+    tenants = [each or None for each in known.texts(attr.DELAYED_BY_TENANTS)] or [None] * len(ids)
+    return tuple(map(Delay, ids, tenants, known.texts(attr.DELAYED_BY_PARTS), known.numbers(attr.DELAYED_BY_SECONDS)))
 
 
 def _as_float(number: float | None) -> float | None:

@@ -79,7 +79,7 @@ def _show_requests(console: Console, recorded: Recorded) -> None:
     table.add_column("Request", overflow="fold")
     for column in columns:
         # Headings of two short lines let the table fit in 80 columns.
-        heading = column.heading.replace(" blocks", "\nblocks").replace(" compiles", "\ncompiles")
+        heading = column.heading.replace(" blocks", "\nblocks").replace(" compiles", "\ncompiles").replace("' ", "'\n")
         table.add_column(
             heading.replace("-", "-\n").replace("Preemptions", "Pre-\nempted"), justify="right", no_wrap=True
         )

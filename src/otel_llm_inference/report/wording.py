@@ -3,20 +3,11 @@
 from collections.abc import Iterable
 
 from otel_llm_inference.log import printable
+from otel_llm_inference.text import duration as duration
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith('s') else 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 99.95:
-        return f"{seconds:,.0f} s"
-    if seconds >= 0.9995:
-        return f"{seconds:.1f} s"
-    if seconds >= 0.00995 or not seconds:
-        return f"{seconds * 1000:.0f} ms"
-    return f"{seconds * 1000:.1f} ms" if seconds >= 0.00005 else "<0.1 ms"
 
 
 def share(part: float, whole: float) -> str:

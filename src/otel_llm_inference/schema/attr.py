@@ -1,5 +1,6 @@
 """Attributes."""
 
+from otel_llm_inference.schema.parts import PARTS
 from otel_llm_inference.schema.registry import attribute
 
 ENGINE_NAME = attribute("engine.name", "string", "The engine, such as `vllm`.")
@@ -161,6 +162,16 @@ RESUMED_TOKENS = attribute(
 RECOMPUTED_TOKENS = attribute("request.recomputed_tokens", "int", "Tokens computed again after preemptions.")
 PREEMPTIONS = attribute("request.preemptions", "int", "Times that it was preempted.")
 COMPILE_WAIT_SECONDS = attribute("request.compile_wait_seconds", "double", "Time that its steps spent compiling.")
+TIME_IN = {part: attribute(f"request.time.{part}", "double", f"Seconds {words}.") for part, words in PARTS.items()}
+PART = attribute("request.part", "string", "A part of a request's time, as in `request.time.*`.", *PARTS)
+DELAYED_BY_IDS = attribute(
+    "request.delayed_by.ids", "string[]", "Up to three requests that cost it most, largest first."
+)
+DELAYED_BY_PARTS = attribute("request.delayed_by.parts", "string[]", "The part in which each did.", *PARTS)
+DELAYED_BY_SECONDS = attribute("request.delayed_by.seconds", "double[]", "Each one's share of that part.")
+DELAYED_BY_TENANTS = attribute("request.delayed_by.tenants", "string[]", "Each one's tenant, or an empty string.")
+EXPLANATION = attribute("request.explanation", "string", "Where its time went, in one sentence.")
+TENANT = attribute("tenant", "string", "Who sent a request. In metrics, all but the largest are `other`.")
 LORA = attribute("request.lora_adapter", "string", "The name of its LoRA adapter.")
 TIME_TO_FIRST_TOKEN = attribute("request.time_to_first_token", "double", "Its TTFT in seconds, as in the histogram.")
 ENGINE_TIME_TO_FIRST_TOKEN = attribute(

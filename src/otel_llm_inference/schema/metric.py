@@ -1,7 +1,7 @@
 """Metrics. All but our own health also carry the engine's attributes."""
 
 from otel_llm_inference.schema import attr
-from otel_llm_inference.schema.registry import metric
+from otel_llm_inference.schema.registry import Metric, metric
 
 
 def _doubling(first: float, count: int) -> tuple[float, ...]:
@@ -180,6 +180,21 @@ LOOP_LAG = metric(
     "How late a timer on the API server's event loop fires, 10 times a second.",
     buckets=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60),
 )
+
+REQUEST_TIME = metric("request.time", "counter", "s", "The time of requests that have ended, by part.", attr.PART)
+
+
+def _by_tenant(name: str, unit: str, description: str, *attributes: str) -> Metric:
+    return metric(f"tenant.{name}", "counter", unit, description, attr.TENANT, *attributes)
+
+
+TENANT_TOKENS = _by_tenant("tokens", "{token}", "Input and output tokens of its requests.", attr.TOKEN_TYPE)
+TENANT_BLOCK_SECONDS = _by_tenant("block_seconds", "{block_second}", "GPU blocks that they held, times for how long.")
+TENANT_STEP_TIME = _by_tenant(
+    "step_time", "s", "Their share of steps: their own prefills, and an equal part of the rest."
+)
+TENANT_TIME_LOST = _by_tenant("time_lost", "s", "Their time outside `server`, `prefill` and `decode`.")
+TENANT_TIME_CAUSED = _by_tenant("time_caused", "s", "The delay that they caused, summed over all other requests.")
 
 SLOWDOWN_TIME = metric(
     "slowdown.lost_time", "counter", "s", "Time lost in slowdowns that have ended. Starts at 0.", attr.SLOWDOWN_CAUSE

@@ -7,6 +7,7 @@ from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
 from otel_llm_inference.schema import attr
+from otel_llm_inference.state.accounts import Accounts
 from otel_llm_inference.state.admission import Admission
 from otel_llm_inference.state.cache import NOTHING, Cache
 from otel_llm_inference.state.loop_time import LoopTime
@@ -63,6 +64,7 @@ class Engine:
         self.loop = LoopTime(self.totals.activity_nanoseconds)
         self.slowdowns = Slowdowns(self)
         self.admission = Admission(self)
+        self.accounts = Accounts(self)
         self.loop_thread: events.LoopThreadSeen | None = None
         self.outputs = Outputs(self)
         self.cache = Cache(self)
@@ -110,6 +112,7 @@ class Engine:
         self.steps.in_flight.clear()
         self.loop.gap(time)
         self.slowdowns.interrupt()
+        self.accounts.gap()
         self.outputs.interrupt()
         self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = True
         for request in self.open_requests.by_id.values():
@@ -155,6 +158,7 @@ class Engine:
             self.steps.clock.work_changed(has_work, time)
             self.slowdowns.interrupt()
         self.queues, self.has_queued_work = event, has_work
+        self.accounts.room_changed(time)
         if is_empty and self._may_have_missed_ends:  # an idle engine has no next step in which to take a snapshot
             self._snapshot(events.Snapshot(self.key, (), live=()), time, pid)
 
@@ -233,6 +237,8 @@ class Engine:
         id, request = event.request, self.reported(event.request)
         if id in self.cache.retained:  # its end is recorded again after a gap
             return
+        if request is not None:
+            self.accounts.finished(request, time)
         self.steps.leave(id)
         self.outputs.forget(id)
         self.admission.leave(id)
@@ -265,6 +271,15 @@ class Engine:
         if isinstance(stages := event.values.get("pipeline_parallel_size"), int):
             self.steps.clock.set_stages(stages)
 
+    def _nothing_scheduled(self, event: events.NothingScheduled, time: int, pid: int) -> None:
+        self.slowdowns.interrupt()
+        self.accounts.nothing_scheduled(time)
+
+    def _pool_changed(self, event: events.PoolChanged, time: int, pid: int) -> None:
+        self.cache.pool_changed(event)
+        if self.admission.waiting:
+            self.accounts.room_changed(time)
+
     def _limits_described(self, event: events.LimitsDescribed, time: int, pid: int) -> None:
         self.admission.limits = event
 
@@ -292,7 +307,7 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.RequestHandedOn: lambda engine, event, time, _: engine.open_requests.handed_on(event.request, time),
     events.OutputsHandedOn: Engine._handed_on,
     events.RequestsHeld: lambda engine, event, time, _: engine.admission.hold(event.reasons, time),
-    events.NothingScheduled: lambda engine, *_: engine.slowdowns.interrupt(),
+    events.NothingScheduled: Engine._nothing_scheduled,
     events.LimitsDescribed: Engine._limits_described,
     events.LoopThreadSeen: Engine._loop_thread_seen,
     events.EngineDescribed: Engine._described,
@@ -300,7 +315,7 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.CacheBytesChanged: Engine._bytes_changed,
     events.BlockTablesDescribed: lambda engine, event, *_: engine.cache.tables_described(event),
     events.BlocksChanged: lambda engine, event, time, _: engine.cache.blocks_changed(event, time),
-    events.PoolChanged: lambda engine, event, *_: engine.cache.pool_changed(event),
+    events.PoolChanged: Engine._pool_changed,
     events.EmptySlotsMeasured: lambda engine, event, time, _: engine.cache.empty_slots_measured(event, time),
     events.BlocksMoved: lambda engine, event, *_: engine.cache.blocks_moved(event.to_host, event.to_device),
 }

@@ -62,6 +62,7 @@ class Launch:
             engine.cache.tick(time)
             if not engine.has_ended:
                 engine.loop.tick(time)
+                engine.accounts.tick(time)
             engine.steps.stop_waiting_for_ranks(time)
             engine.slowdowns.tick()
             # `llm = LLM(...)` starts the new engine before it lets go of the old one.

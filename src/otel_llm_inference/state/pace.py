@@ -63,6 +63,10 @@ class Pace:
         bound = round(heapq.nsmallest(WITNESSES, bounds)[-1])
         return Expected(bound, 2 * bound)
 
+    def known(self, workload: Workload) -> int | None:
+        cell = self._cells[workload.prefill_tokens > 0].get(_key(workload.sizes()))
+        return cell.expected.usual if cell is not None and len(cell.times) >= KNOWN_SAMPLES else None
+
     def learn(self, workload: Workload, nanoseconds: int) -> None:
         cells, sizes = self._cells[workload.prefill_tokens > 0], workload.sizes()
         if (cell := cells.get(key := _key(sizes))) is None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, field
 
 from otel_llm_inference.journal import events
+from otel_llm_inference.state.account import Account
 from otel_llm_inference.state.compile_wait import CompileWait
 from otel_llm_inference.state.occupancy import Occupancy
 
@@ -65,6 +66,7 @@ class Request(Struct, eq=False, gc=False):
     omitted_phases: int = 0
     compile_waits: tuple[CompileWait, ...] = ()
     holds: tuple[tuple[int, str | None], ...] = ()  # from when its scheduler passed it over for a reason, or no longer
+    account: Account | None = None
     trace: Any = None  # the exporter's
     _most_computed: int = 0
     _resumed_from: int | None = None
@@ -91,6 +93,7 @@ class Request(Struct, eq=False, gc=False):
             self._resumed_from = event.cached_tokens
             self.resumed_tokens += event.cached_tokens
             tokens["resumed"] += event.cached_tokens
+        self.engine.accounts.admitted(self, event.step, max(0, self._most_computed - event.cached_tokens), time)
         was_swapped = isinstance(cause, events.RequestPreempted) and cause.mode == "swap"
         self.enter(Phase(DECODE, time) if was_swapped and self.first_token is not None else Phase(PREFILL, time, event))
 
@@ -102,6 +105,7 @@ class Request(Struct, eq=False, gc=False):
         self.preemptions += 1
         self.stop_computing(event.computed_tokens)
         self.enter(Phase(PREEMPTED, time, event))
+        self.engine.accounts.preempted(self, time)
 
     def stop_computing(self, computed_tokens: int) -> None:
         """Count the tokens that it has computed for a second time since it last resumed."""
@@ -118,6 +122,10 @@ class Request(Struct, eq=False, gc=False):
         if self.was_refused:
             return True
         return self.finished is not None and not self.awaits_server and (self.client_id is None or bool(self.answered))
+
+    @property
+    def tenant(self) -> str | None:
+        return self.received.tenant if self.received else None
 
     @property
     def awaits_server(self) -> bool:

@@ -38,6 +38,7 @@ class OpenRequests:
         request.trace_headers, request.received, request.sent = event.trace_headers, event, time
         if event.is_served:  # until now it was the server's work, and no wait in a queue
             request.server_pid, request.is_streamed, request.phase.start = pid, event.is_streamed, time
+        engine.accounts.open(request, time)
         self._unqueued.pop(event.request, None)
 
     def queued(self, engine: Engine, event: events.RequestQueued, time: int) -> Request:
@@ -48,6 +49,8 @@ class OpenRequests:
         if late := self._unqueued.pop(event.request, None):
             request = self._add(late, time)
         request = request or self._add(Request.arriving(event.request, engine, time), time)
+        if request.account is None or request.engine is not engine:  # a front end cannot tell which rank will get it
+            engine.accounts.open(request, time)
         request.engine, request.queued, request.prompt_tokens = engine, event, event.prompt_tokens
         request.operation, request.queued_at = request.operation or event.operation, time
         return request
@@ -117,6 +120,7 @@ class OpenRequests:
         del self.by_id[request.id]
         self._ending.pop(request.id, None)
         self._with_server.pop(request.id, None)
+        request.engine.accounts.close(request, request.end or time)
         if request.incomplete and request.reason is None:
             self._observer.request_lost()
             return

@@ -29,6 +29,17 @@ class _Mark(NamedTuple):
     launching: int
 
 
+class Verdict(NamedTuple):
+    """On one step, with the gap before it."""
+
+    since: int
+    end: int
+    compiling: int
+    lost: int
+    is_confirmed: bool  # it is in a slowdown
+    is_suspected: bool  # it may yet turn out to be
+
+
 class Slowdown:
     def __init__(self, first_step: int, start: int) -> None:
         self.first_step, self.start, self.end = first_step, start, start
@@ -57,6 +68,7 @@ class Slowdowns:
         # A launch is counted a step before its result, so a slowdown is measured from the older of these.
         self._marks = deque([_Mark(0, 0, 0)] * 3, maxlen=3)
         self._before = self._marks[0]
+        self._last_decode: int | None = None
         self._usual_host = self._usual_launching = self._usual_step = 0.0
 
     def interrupt(self) -> None:
@@ -67,7 +79,7 @@ class Slowdowns:
         """An idle engine reads a request at once."""
         self._unread = nanoseconds if nanoseconds >= PAUSE_NS else 0
 
-    def completed(self, step: Step, start: int, end: int) -> None:
+    def completed(self, step: Step, start: int, end: int) -> Verdict:
         since = min(start, self._last_end) if self._last_end else start - self._unread
         self._unread = 0
         self._last_end = end if self._engine.has_queued_work else 0
@@ -82,9 +94,11 @@ class Slowdowns:
         is_pause = excess >= PAUSE_NS and (took > longest or max(start - since, compiling) >= PAUSE_NS)
         is_run = expected is not None and excess > LEAST_EXCESS_NS and took > SLOW_FACTOR * usual
         step.usual = usual
-        if (is_pause or is_run) and (compiling or not self._engine.has_had_company(since)):
-            self._add(step, since, end, excess, is_pause, compiling)
+        if not step.workload.prefill_tokens:
+            self._last_decode = min(usual, took)
+        if is_slow := (is_pause or is_run) and bool(compiling or not self._engine.has_had_company(since)):
             self._unlearnt.append((step.workload, took))
+            self._add(step, since, end, excess, is_pause, compiling)
         elif self._open is None:
             self._learn(step.workload, took)
         else:
@@ -92,6 +106,13 @@ class Slowdowns:
             if self._normal_in_a_row == STEPS_TO_RECOVER:
                 self.close()
             self.pace.learn(step.workload, took)
+        is_suspected = self._open is not None and not self._open.is_real
+        is_confirmed = not is_suspected and (is_slow or self._open is not None)
+        return Verdict(since, end, compiling, excess * is_slow, is_confirmed, is_suspected)
+
+    def without_prefills(self, workload: Workload) -> int | None:
+        """What a step of its decoding requests alone takes."""
+        return self.pace.known(Workload(0, workload.decode_tokens, workload.context, 0)) or self._last_decode
 
     def is_under_way(self, time: int) -> bool:
         if self._open is not None and not self._normal_in_a_row and self._open.steps > 1:

@@ -15,6 +15,7 @@ class Step(Struct, eq=False):
     requests: tuple[str, ...]  # empty if they are not known
     workload: Workload
     usual: int = 0  # the time that such a step takes
+    blocked_by: str = "other"  # why it had no room for more requests
     start: int | None = None  # of its workers' calls, as is the end
     end: int = 0
     times: tuple[int, int] | None = None  # from when it could start until its result arrived

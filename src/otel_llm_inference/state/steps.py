@@ -25,6 +25,7 @@ class Steps:
         self.clock = StepClock()
         self.number = self.size = 0  # of the last that was scheduled
         self.in_flight: dict[int, Step] = {}
+        self.last: Step | None = None
         self.last_progress = 0
         self.failed: Step | None = None  # unless a later step has gone well
         self.workers_are_heard = True  # of the last step that completed
@@ -53,13 +54,14 @@ class Steps:
         self.number, self.size = event.number, event.size or 0
         # After a gap the members are not known until the next snapshot.
         requests = self._requests if len(self._batch) == event.size else ()
-        step = self.in_flight[event.number] = Step(event, time, requests, self._workload(event))
+        step = self.last = self.in_flight[event.number] = Step(event, time, requests, self._workload(event))
         if len(self.in_flight) > MOST_IN_FLIGHT:
             self._end(self.in_flight.pop(next(iter(self.in_flight))), None)
         if event.prefill_tokens is not None and event.decode_tokens is not None:
             tokens = self._engine.totals.step_tokens
             tokens["prefill"] += event.prefill_tokens
             tokens["decode"] += event.decode_tokens
+            self._engine.accounts.scheduled(step)
         self._engine.observer.step_scheduled(self._engine, step)
 
     def _join(self, ids: Sequence[str], number: int) -> None:
@@ -114,7 +116,7 @@ class Steps:
                 arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(number + 1))
             step.times = self.clock.times(step, arrival)
             self._engine.loop.completed(step.end, event.awaited, event.arrived, time)
-            self._engine.slowdowns.completed(step, *step.times)
+            self._engine.accounts.completed(step, self._engine.slowdowns.completed(step, *step.times))
             step.is_complete, self.workers_are_heard = True, bool(step.returned)
             if self.failed and self.failed.number < number:  # workers run ahead of the scheduler
                 self.failed = None

@@ -13,6 +13,7 @@ class Totals:
         self.blocks_moved: defaultdict[str, int] = defaultdict(int)  # by direction
         self.activity_nanoseconds: defaultdict[str, int] = defaultdict(int)
         self.server_nanoseconds: defaultdict[str, int] = defaultdict(int)  # by activity
+        self.part_nanoseconds: defaultdict[str, int] = defaultdict(int)
         self.rank_nanoseconds: defaultdict[int, int] = defaultdict(int)
 
     def restart(self) -> None:

@@ -9,7 +9,12 @@ import yaml
 from support.launching import CHECKOUT
 
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((CHECKOUT / "dashboards").glob("*.json"))}
-PANELS = {(name, panel["title"]): panel for name, board in DASHBOARDS.items() for panel in board["panels"]}
+PANELS = {
+    (name, panel["title"]): panel
+    for name, board in DASHBOARDS.items()
+    for panel in board["panels"]
+    if panel["type"] != "row"
+}
 _PROVISIONED = yaml.safe_load((CHECKOUT / "server-config/grafana/datasources/llm-inference.yaml").read_text())
 SOURCES = {source["uid"]: source for source in _PROVISIONED["datasources"]}
 STEP_SECONDS = 0.5

@@ -40,7 +40,11 @@ def start_up():
 
 def step(number, joined, left, size, bucket, compiles=False):
     start = now()
-    record(events.StepScheduled(ENGINE, number, size, joined, left, 10 * len(joined), size - len(joined)))
+    record(
+        events.StepScheduled(
+            ENGINE, number, size, joined, left, 10 * len(joined), size - len(joined), start, dict.fromkeys(joined, 10)
+        )
+    )
     if compiles:
         compile_graph(ids.of_step(ENGINE, number), "serving", number, "limit")
     record(events.StepExecuted(ENGINE, number, 0, start, now(), None, [("decode", bucket, 4, 1)]))
@@ -51,6 +55,7 @@ def step(number, joined, left, size, bucket, compiles=False):
 
 def admit(requests, number):
     for request in requests:
+        record(events.RequestReceived(ENGINE, request, None, now(), None, tenant=request.partition("-")[0]))
         record(events.RequestQueued(ENGINE, request, "text_completion", 10, 2))
         record(events.RequestAdmitted(ENGINE, request, number, 0))
 
@@ -72,7 +77,9 @@ def serve():
     record(events.BlocksChanged(ENGINE, counts={HOLDER: (7, 0, 0), "failed": (3, 0, 0), "swapped": (0, 0, 2)}))
     record(events.PoolChanged(ENGINE, "device", 10, 0, 54, 0))
     record(events.PoolChanged(ENGINE, "host", 2, 0, 6, 0))
+    time.sleep(0.3)  # a slowdown
     step(3, [], ["swapped"], 2, None)
+    record(events.QueuesChanged(ENGINE, 2, 0, 1, is_resting=True))
     while not os.path.exists("go-on"):
         time.sleep(0.05)
     finish(HOLDER), finish("swapped"), finish("failed", "error")

@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections import Counter
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
 from e2e.stack import grafana
 from e2e.stack.scenario import ID, ODD_MODEL, ORDINARY, REQUESTS, USAGE, played
+from otel_llm_inference.cli import main
 from support.launching import CHECKOUT, wait_until
 
 pytestmark = pytest.mark.engine
@@ -55,7 +58,7 @@ def test_a_panel_has_data_with_its_legends_labels_and_links_that_find_traces(run
                 assert run.stack.follow(grafana.fill_link(link, labels)), (link, labels)
 
 
-def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_or_a_fault(run):
+def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_server_or_tenants(run):
     filled = {
         title
         for (_, title), panel in grafana.PANELS.items()
@@ -64,6 +67,9 @@ def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_or_a_fault
     assert {title for _, title in grafana.PANELS} - filled <= {
         *("Padding", "Padding waste", "Bucket coverage", "Buckets to add", "Buckets to drop"),
         *("Steps without a CUDA graph", "Stuck for", "Stalls and crashes", "Our health: hooks that are not active"),
+        *("Device time of a step, by rank", "API server's work", "API server's event loop lag"),
+        *("Time lost in slowdowns", "Delay caused to others", "Time lost", "Tokens"),
+        *("Share of an engine's time", "GPU blocks held"),
     }
 
 
@@ -172,6 +178,35 @@ def test_a_search_by_operation_stage_and_duration_finds_the_slow_compiles(run):
     for span in found:
         assert str(tuple(late[span["step.number"]])) in span["compile.inputs"]
     assert not run.stack.traces("shared", **search, minDuration="10m")
+
+
+def test_explain_asks_jaeger_for_a_request_whatever_its_id(run):
+    def explain(*arguments):
+        return CliRunner().invoke(main, ["explain", "--jaeger", run.stack.jaeger.url(16686), *arguments])
+
+    for request in REQUESTS:
+        rows = json.loads(explain("--json", request).stdout)["requests"]
+        assert {row["id"] for row in rows} == {request}
+        for row in rows:
+            assert sum(row["parts"].values()) == pytest.approx(row["seconds"], abs=1e-4)
+    [(victim, _)] = Counter(run.truth["preemptions"]).most_common(1)
+    row = next(
+        each for each in json.loads(explain("--json", victim).stdout)["requests"] if "preempted" in each["parts"]
+    )
+    assert {each["id"] for each in row["delayed_by"]} <= set(REQUESTS) - {victim}
+    assert "preempted" in {each["part"] for each in row["delayed_by"]}
+    assert f"{victim} took" in explain(row["trace_id"]).stdout
+    everything = [
+        span
+        for service in ("shared", "gaudi", "fleet", "restarted", "doomed")
+        for span in spans_of(run.stack.traces(service), "request")
+    ]
+    longest = sorted((span["duration"] / 1e6 for span in everything), reverse=True)[:2]
+    assert [
+        each["seconds"] for each in json.loads(explain("--json", "--slowest", "2").stdout)["requests"]
+    ] == pytest.approx(longest)
+    unknown = explain("nobody")
+    assert (unknown.exit_code, "There is no request with the id 'nobody'" in unknown.stderr) == (2, True)
 
 
 def test_the_queue_on_disk_outlives_the_collector(run):

@@ -37,7 +37,7 @@ def test_the_committed_dashboards_are_what_the_generator_writes(tmp_path):
 def test_panels_are_described_obey_the_variables_and_tile_the_page(name):
     panels = grafana.DASHBOARDS[name]["panels"]
     assert len({panel["title"] for panel in panels}) == len(panels)
-    for panel in panels:
+    for panel in (each for each in panels if each["type"] != "row"):
         assert panel["description"]
         assert panel["fieldConfig"]["defaults"]["unit"]
         for target in panel["targets"]:

@@ -18,6 +18,8 @@ def finish_copies(orders, truth):
         truth.loaded += len(orders.load_cpu_blocks)
         arrived = set(orders.load_event_to_reqs.get(orders.load_event, ()))
         done = SimpleCPUOffloadWorkerMetadata({orders.store_event: 1} if orders.store_cpu_blocks else {})
+    elif hasattr(orders, "arrived"):
+        arrived, done = orders.arrived, None
     else:
         return None
     return KVConnectorOutput(finished_recving=arrived or None, kv_connector_worker_meta=done)

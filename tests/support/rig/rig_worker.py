@@ -10,6 +10,7 @@ Its options come from the engine's `additional_config`:
     orders     a folder in which it is given faults while it runs
     events     CUDA events are there, as stand-ins that read the device's clock
     windows    a sliding window for each layer, None for full attention, or "mamba" (vLLM 0.35)
+    grammar_seconds  each grammar takes so much longer to compile
     slow_id    the first step of a request whose id starts with this takes SLOW_SECONDS
     slow_rank  this rank takes 20 ms more in each step, and 300 ms more in the 30th
     fatal_size a batch of this many requests raises an error
@@ -40,6 +41,13 @@ def tiny_model(batch):
     return batch.sin() + 1
 
 
+def slow_grammars(seconds):
+    from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
+
+    compile_grammar = XgrammarBackend.compile_grammar
+    XgrammarBackend.compile_grammar = lambda *args, **more: time.sleep(seconds) or compile_grammar(*args, **more)
+
+
 class RigWorker(WorkerBase):
     def init_device(self):
         self.device = torch.device("cpu")
@@ -48,6 +56,8 @@ class RigWorker(WorkerBase):
         self.truth = Truth(self.options.get("truth"), self.rank)
         self.prefill_lengths = {}
         self.timeline = Device(self.options, self.truth)
+        if seconds := self.options.get("grammar_seconds"):
+            slow_grammars(seconds)
 
     def load_model(self, **_):
         def rig_backend(graph, inputs):
@@ -150,6 +160,9 @@ class RigWorker(WorkerBase):
 
     def initialize_from_config(self, config):
         self.truth.blocks = config.num_blocks
+
+    def add_lora(self, _request):
+        return True
 
     def save_truth(self):
         self.truth.save()

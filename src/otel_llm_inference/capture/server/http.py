@@ -30,6 +30,7 @@ class Exchange:
         self.lag_before = event_loop.watch(engine).pause_before(self.receipt)
         self.scope, self.operation, self.engine = scope, operation, engine
         self.preparation: dict[str, int] = {}
+        self.user: object = None  # as its body gives it
         self.first_request: str | None = None  # of those recorded for it
 
     def worked(self, activity: str, began: int) -> None:

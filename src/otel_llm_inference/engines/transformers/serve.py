@@ -60,6 +60,11 @@ def _prepare(call: Call) -> Around:
         exchange.worked("tokenize", began)
 
 
+def _validate(call: Call) -> None:
+    if (exchange := http.exchange.get()) is not None and isinstance(call.first, dict):
+        exchange.user = call.first.get("user")
+
+
 def _submit(call: Call) -> None:
     _waiting.setdefault(call.instance, deque()).append(callers.from_server.get())
 
@@ -180,6 +185,7 @@ HOOKS = [
     Hook("transformers.serve.send", f"{_CLIENT}._send_request", _send, ("method",), optional=True, awaited=True),
     Hook("transformers.serve.results", f"{_CLIENT}._start_reading_results", _read_results, optional=True),
     Hook("transformers.serve.prepare", f"{_UTILS}:BaseHandler.run_in_thread", _prepare, optional=True, awaited=True),
+    Hook("transformers.serve.body", f"{_UTILS}:BaseHandler._validate_request", _validate, optional=True),
     Hook("transformers.serve.number", f"{_MODELS}:make_request_id", _number, optional=True),
     Hook("transformers.serve.runner", f"{_UTILS}:GenerateRunner.__init__", _build_runner, ("model",), optional=True),
     Hook("transformers.serve.thread", f"{_UTILS}:GenerateRunner._process_requests", _run_requests, optional=True),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference.capture import launch, tenant
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
@@ -110,7 +110,8 @@ def _asked(call: Call) -> Around:
     context = caller_context(ask.headers)
     if (exchange := http.exchange.get()) is not None and exchange.first_request is None:
         arrival, exchange.first_request = exchange.receipt, id
-    launch.record(RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation))
+    sender = tenant.of(exchange, None, ask.headers)
+    launch.record(RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation, tenant=sender))
     has_failed = isinstance(call.error, Exception)  # else its caller gave up
     reason, error_type = ("error", type(call.error).__name__) if has_failed else ("abort", None)
     launch.record(RequestAnswered(front_end.engine, id, reason, None, error_type, is_refusal=True))
@@ -132,6 +133,7 @@ def _received(call: Call) -> Around:
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
     event = RequestReceived(front_end.engine, id, response.id, arrival, caller_of(request), response.operation)
     event.group, event.lora = group_of(call), request.lora_request and str(request.lora_request.lora_name)
+    event.tenant = tenant.of(http.exchange.get(), event.lora, ask.headers if ask else None)
     if front_end.streams is not None and all(each.state == "active" for each in _NEEDED_TO_SERVE):
         front_end.streams.open(id)
         event_loop.watch(front_end.engine)

@@ -24,7 +24,8 @@ class Batch:
         self.requests: list[str] = list(map(_request_id, self._groups))
         self._lengths = self._output_lengths()
         prefills = list(compress(range(len(metadata)), map(_is_prompt, metadata))) if outputs.num_prefill_groups else []
-        self.prefill_tokens = sum(map(self._prefill_tokens, prefills))
+        self.prefills = {self.requests[at]: self._prefill_tokens(at) for at in prefills}
+        self.prefill_tokens = sum(self.prefills.values())
         decoding = sum(map(len, map(_block_tables, metadata))) - len(prefills)
         # Lookahead slots are for speculative tokens, or for the further passes of multi-step scheduling.
         self.decode_tokens: int = decoding * (1 + outputs.num_lookahead_slots)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference.capture import launch, tenant
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
@@ -60,8 +60,11 @@ def _report_received(key: str, call: Call, arrival: int, context: dict[str, str]
     response = responses.claim(call["request_id"])
     ids, adapter = _engine_ids(call["request_id"], call["params"]), call.get("lora_request")
     group, lora = call["request_id"] if len(ids) > 1 else None, adapter and str(adapter.lora_name)
+    sender = tenant.of(None, lora, call.get("trace_headers") or _http_headers.get())
     for id in ids:
-        launch.record(RequestReceived(key, id, response.id, arrival, context, response.operation, group, lora))
+        launch.record(
+            RequestReceived(key, id, response.id, arrival, context, response.operation, group, lora, tenant=sender)
+        )
 
 
 def _report_refused(key: str, call: Call) -> None:

@@ -127,7 +127,7 @@ def _schedule(call: Call) -> Around:
     if metadata:
         batch = watch.batches[id(scheduler)] = Batch(metadata, outputs, scheduler.cache_config.block_size)
         _admit(watch.recorder, batch)
-        watch.recorder.step_scheduled(batch.requests, batch.prefill_tokens, batch.decode_tokens)
+        watch.recorder.step_scheduled(batch.requests, batch.prefill_tokens, batch.decode_tokens, 0, batch.prefills)
     watch.maybe_finished.update((group.request_id, group) for group in outputs.ignored_seq_groups)
     if watch.cache is not None:
         watch.cache.scheduled(outputs)

@@ -20,6 +20,7 @@ class RequestReceived(Event, tag=30):
     is_streamed: bool = False  # and each output before that
     preparation: Mapping[str, int] = {}  # nanoseconds, by the server's activity
     lag_before: int = 0  # its event loop was held up for so long just before it read the request
+    tenant: str | None = None
 
 
 class RequestAnswered(Event, tag=31):

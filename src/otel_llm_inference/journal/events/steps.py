@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from otel_llm_inference.journal.events.base import Event
+from otel_llm_inference.journal.events.base import Event, LastingEvent
 from otel_llm_inference.journal.events.cache import BlocksChanged
 
 # A forward call's bucket family and shape (none, if it ran without a graph), padded batch size and padding tokens.
@@ -74,7 +74,7 @@ class StepTimedOnDevice(Event, tag=45):
     nanoseconds: int
 
 
-class LimitsDescribed(Event, tag=49):
+class LimitsDescribed(LastingEvent, tag=49):
     """What stops a scheduler from admitting requests."""
 
     engine: str

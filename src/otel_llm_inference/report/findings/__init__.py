@@ -36,6 +36,7 @@ _DETECTORS = (
     cache.large_holders,
     slowdowns.slow_steps,
     waiting.queueing,
+    waiting.interference,
     lost_data.lost_data,
 )
 

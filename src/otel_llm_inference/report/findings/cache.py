@@ -2,9 +2,11 @@
 
 import heapq
 import statistics
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 
+from otel_llm_inference.report.findings import remedies
 from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request, largest_first
@@ -40,14 +42,9 @@ def preemptions(recorded: Recorded) -> Finding | None:
         computed = recorded.totals.sum(metric.STEP_TOKENS)
         summary += f", and {counted(recomputed, 'token')} had to be computed again"
         summary += f" ({share(recomputed, computed)} of all tokens computed)" if computed >= recomputed else ""
-    advice = "Give the KV cache more memory, or run fewer requests at once"
-    if any(each.name == "vllm" for each in recorded.engines.values()):
-        advice += " (in vLLM: --gpu-memory-utilization, --max-num-seqs)"
-    evidence = list(_preemption_evidence(recorded, events, victims))
-    waiting = sum(each.preempted_seconds or 0 for each in victims)
-    return Finding(
-        "preemption", "warning", f"{summary}.", evidence, f"{advice}.", count, longest or None, None, waiting
-    )
+    evidence, advice = list(_preemption_evidence(recorded, events, victims)), remedies.remedy(recorded, "preempted")
+    waiting = recorded.seconds_by_part.get("preempted") or sum(each.preempted_seconds or 0 for each in victims)
+    return Finding("preemption", "warning", f"{summary}.", evidence, advice, count, longest or None, None, waiting)
 
 
 def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[Request]) -> Iterator[str]:
@@ -72,27 +69,39 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
 
 
 def large_holders(recorded: Recorded) -> Finding | None:
-    """Worth saying when blocks ran out, or when one request alone came close to making them."""
+    """Outsized requests that were there when blocks ran out, or one that alone came close to making them."""
     holders = [each for each in recorded.requests if each.device_blocks_peak]
     if len(holders) < 2:
         return None
-    largest = heapq.nsmallest(MOST_LISTED, holders, key=largest_first)
-    peak = largest[0].device_blocks_peak or 0
     median = statistics.median_low(each.device_blocks_peak or 0 for each in holders)
-    engine = recorded.engines.get(largest[0].engine)
+    outsized = [each for each in holders if (each.device_blocks_peak or 0) >= _OUTSIZED * median]
+    if is_short := bool(recorded.preemption_count or recorded.seconds_by_part.get("queue.kv_blocks")):
+        outsized = _there_when_short(recorded, outsized)
+    if not (largest := heapq.nsmallest(MOST_LISTED, outsized, key=largest_first)):
+        return None
+    peak, engine = largest[0].device_blocks_peak or 0, recorded.engines.get(largest[0].engine)
     pool = engine.device_blocks if engine else None
-    is_outsized = peak >= _OUTSIZED * median
-    if not recorded.preemption_count and not (is_outsized and pool and peak >= pool / 2):
+    if not is_short and not (pool and peak >= pool / 2):
         return None
     of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
-    figures = f"{shortened(largest[0].id)}, peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}."
-    if not is_outsized:
-        advice = "Capping long requests would gain little. Grow the pool, or admit fewer at once."
-        return Finding("large-holder", "note", f"No cache holder stands out. The largest, {figures}", [], advice, 0)
-    advice = "A few long requests crowd out the rest: cap prompt and output length, or serve them apart."
-    count = sum((each.device_blocks_peak or 0) >= _OUTSIZED * median for each in holders)
-    evidence = [_holding(each) for each in largest]
-    return Finding("large-holder", "note", f"The largest cache holder, {figures}", evidence, advice, count)
+    summary = f"The largest cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
+    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}."
+    advice = "A few long requests crowd out the rest: cap" if is_short else "Two such requests would fill the pool: cap"
+    advice += " prompt and output length, or serve them apart."
+    return Finding("large-holder", "note", summary, [_holding(each) for each in largest], advice, len(outsized))
+
+
+def _there_when_short(recorded: Recorded, requests: list[Request]) -> list[Request]:
+    blamed = {id for id, _ in remedies.culprits(recorded, remedies.FOR_BLOCKS)}
+    moments = [each.start for each in recorded.spans(span.PREEMPTION)]
+    moments += [phase.start for each in recorded.requests for phase in each.phases if phase.name == "preempted"]
+    moments.sort()
+
+    def was_holding(request: Request) -> bool:
+        since = request.start + round((request.queued_seconds or 0) * 1e9)
+        return bisect_left(moments, since) < bisect_right(moments, request.end)
+
+    return [each for each in requests if each.id in blamed or was_holding(each)]
 
 
 def _holding(request: Request) -> str:

@@ -44,9 +44,7 @@ def slow_steps(recorded: Recorded) -> Finding | None:
 
 
 def _from_slowdowns(recorded: Recorded) -> Finding | None:
-    found = [
-        each for each in recorded.spans(span.SLOWDOWN) if _cause(each) in _CAUSES and not _is_stall(recorded, each)
-    ]
+    found = [each for each in recorded.spans(span.SLOWDOWN) if has_own_cause(each) and not _is_stall(recorded, each)]
     by_cause: Counter[tuple[str, str]] = Counter()
     for each in found:
         by_cause[_words(each)] += round(_lost(each) * 1e9)
@@ -63,10 +61,14 @@ def _from_slowdowns(recorded: Recorded) -> Finding | None:
         WARNING_SECONDS, WARNING_SHARE * recorded.totals.sum(metric.STEP_DURATION)
     )
     severity: Severity = "warning" if is_grave else "note"
-    evidence = [_describe(each) for each in found[:MOST_LISTED]]
+    evidence = [describe(each) for each in found[:MOST_LISTED]]
     stack = next((each.attributes.text(attr.STACKTRACE) for each in found if _words(each)[0] == cause), None)
     waiting = sum(_lost(each) * max(1, each.requests_named) for each in found)
     return Finding("slow-step", severity, summary, evidence, advice, len(found) or 1, seconds, stack, waiting)
+
+
+def has_own_cause(slowdown: Span) -> bool:
+    return _cause(slowdown) in _CAUSES
 
 
 def _cause(slowdown: Span) -> str:
@@ -86,7 +88,7 @@ def _is_stall(recorded: Recorded, slowdown: Span) -> bool:
     return any(min(each.end, slowdown.end) - max(each.start, slowdown.start) > _lost(slowdown) * 5e8 for each in stalls)
 
 
-def _describe(slowdown: Span) -> str:
+def describe(slowdown: Span) -> str:
     known = slowdown.attributes
     first, steps = known.integer(attr.STEP_NUMBER) or 0, known.integer(attr.SLOWDOWN_STEPS) or 0
     line = f"At step {first:,}, {duration(_lost(slowdown))}"

@@ -1,0 +1,84 @@
+"""Where does requests' time go, and which tenants take it?"""
+
+from grafana_foundation_sdk.builders import dashboard
+from panels import GPU, HARM, WASTE, Query, chart, jaeger_search, ranking
+from promql import SERVICE, count_in, equals, legend, rate, select, total
+
+from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema.parts import OWN_WORK, PARTS
+from otel_llm_inference.schema.registry import Metric
+
+_TIME = rate(select(metric.REQUEST_TIME))
+_ENDED = rate(select(metric.REQUEST_DURATION, part="_count"))
+_LOST = select(metric.REQUEST_TIME, equals(attr.PART, *(part for part in PARTS if part not in OWN_WORK)))
+_NO_TENANTS = "Set OTEL_LLM_INFERENCE_TENANT"
+
+
+def _by_tenant(counter: Metric) -> Query:
+    link = jaeger_search("This tenant's requests in Jaeger", span.REQUEST, {attr.TENANT: attr.TENANT})
+    return Query(total(rate(select(counter)), SERVICE, attr.TENANT), legend(attr.TENANT), link)
+
+
+def _in_range(counter: Metric) -> Query:
+    return Query(f"sort_desc({total(count_in('$__range', select(counter)), attr.TENANT)})", legend(attr.TENANT))
+
+
+PANELS = [
+    dashboard.Row("Where the time goes"),
+    chart(
+        "A request's time, by part",
+        "The mean of the requests that end in each interval. The parts add up to their duration.",
+        "s",
+        Query(f"{total(_TIME, attr.PART)} / on () group_left () ({total(_ENDED)} > 0) > 0", legend(attr.PART)),
+        stacked=True,
+    ).span(16),
+    ranking(
+        "Time lost, by part",
+        "Summed over the requests that ended in the time range shown. Their own prefill and decode are left out.",
+        "s",
+        Query(f"sort_desc({total(count_in('$__range', _LOST), attr.PART)} > 0)", legend(attr.PART)),
+        WASTE,
+        "None",
+    ),
+    dashboard.Row("Tenants"),
+    ranking(
+        "Delay caused to others",
+        "Summed over all the requests that waited for this tenant's prefills, slots or blocks.",
+        "s",
+        _in_range(metric.TENANT_TIME_CAUSED),
+        HARM,
+        _NO_TENANTS,
+    ),
+    ranking(
+        "Time lost",
+        "What this tenant's requests lost in queues, preemptions, compiles, slowdowns and others' prefills.",
+        "s",
+        _in_range(metric.TENANT_TIME_LOST),
+        WASTE,
+        _NO_TENANTS,
+    ),
+    ranking(
+        "Tokens",
+        "Input and output, in the time range shown.",
+        "short",
+        _in_range(metric.TENANT_TOKENS),
+        GPU,
+        _NO_TENANTS,
+    ),
+    chart(
+        "Share of an engine's time",
+        "Its own prefills, and an equal part of the rest of each step. It is counted when a request ends.",
+        "percentunit",
+        _by_tenant(metric.TENANT_STEP_TIME),
+        stacked=True,
+        empty=_NO_TENANTS,
+    ).span(12),
+    chart(
+        "GPU blocks held",
+        "The mean, counted when a request ends.",
+        "none",
+        _by_tenant(metric.TENANT_BLOCK_SECONDS),
+        stacked=True,
+        empty=_NO_TENANTS,
+    ).span(12),
+]

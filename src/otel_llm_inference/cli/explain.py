@@ -1,0 +1,72 @@
+"""`otel-llm-inference explain`."""
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from otel_llm_inference.cli.failure import Failure
+from otel_llm_inference.log import printable
+
+MOST_SHOWN = 10  # of those that one id names
+
+
+@click.command()
+@click.option(
+    "--slowest", type=click.IntRange(1, 100_000), metavar="N", help="Explain the N slowest, in place of an ID."
+)
+@click.option("--jaeger", metavar="URL", help="Ask Jaeger, in place of a recording.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.argument("arguments", nargs=-1, metavar="[ID] [RECORDING]...")
+def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: tuple[str, ...]) -> None:
+    """Say where a request's time went, and which other requests took it.
+
+    ID is a response id, a request id or a trace id. Exits 2 if there is no such request.
+
+    \b
+    Examples:
+      otel-llm-inference explain chatcmpl-8f2a recordings/20260101-120000
+      otel-llm-inference explain --slowest 3 --jaeger http://localhost:16686
+    """
+    if not slowest and not arguments:
+        raise click.UsageError("Give a request's ID, or --slowest N.")
+    id, paths = ("", arguments) if slowest else (arguments[0].strip(), arguments[1:])
+    if bool(paths) == bool(jaeger):
+        what = "--slowest N" if slowest else "an ID"
+        raise click.UsageError(f"Give {what} and then either a recording or --jaeger URL.")
+    from otel_llm_inference.report import explanation, reading
+    from otel_llm_inference.report.errors import CannotReport
+    from otel_llm_inference.report.explanation import terminal
+    from otel_llm_inference.report.explanation.jaeger import Jaeger
+    from otel_llm_inference.report.terminal import open_console, plain
+
+    try:
+        if jaeger:
+            source = Jaeger(jaeger)
+            recorded, where = source.slowest(slowest) if slowest else source.find(id), source.name
+        else:
+            recorded, where = reading.read([*map(Path, paths)]), ", ".join(paths)
+    except CannotReport as error:
+        raise Failure(str(error)) from error
+    for warning in recorded.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    found = explanation.slowest(recorded.requests, slowest) if slowest else explanation.matching(recorded, id)
+    untraced = recorded.request_count - len(recorded.requests)
+    if not found:
+        problem = "There is no request" + (f" with the id {id[:200]!r}" if not slowest else "")
+        hint = f" {untraced:,} of its requests were not traced." if untraced else ""
+        raise Failure(f"{problem} in {where}.{hint}" + (" A request is there once it has ended." if jaeger else ""))
+    if slowest and untraced:
+        click.echo(f"Warning: {untraced:,} requests were not traced, and may have been slower.", err=True)
+    if as_json:
+        json.dump(explanation.as_json(found), sys.stdout, indent=2)
+        sys.stdout.write("\n")
+        return
+    console, shown = open_console(), found[: slowest or MOST_SHOWN]
+    for at, request in enumerate(shown):
+        if at:
+            console.print("\n")
+        terminal.show(console, recorded, request)
+    if len(shown) < len(found):
+        console.print(plain(f"\nThe {len(shown)} slowest of {len(found):,} requests. --json gives all.", "dim"))

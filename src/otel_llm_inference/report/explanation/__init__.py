@@ -1,0 +1,86 @@
+"""Why one request took as long as it did."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from otel_llm_inference.report.data import timestamp
+from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.requests import Request
+from otel_llm_inference.report.wording import counted, duration, share, shortened
+from otel_llm_inference.schema import parts
+
+FORMAT, VERSION = "otel-llm-inference.explanation", 1
+RESPONSE_PREFIXES = ("", "cmpl-", "chatcmpl-")  # that a server puts before a client's X-Request-Id
+
+
+def matching(recorded: Recorded, id: str) -> list[Request]:
+    """The slowest first. A response or a trace can have several."""
+    for prefix in RESPONSE_PREFIXES:
+        named = (each for each in recorded.requests if prefix + id in (each.id, each.response_id))
+        if found := [*named] or [each for each in recorded.requests if each.trace_id == id.lower()]:
+            return slowest(found, len(found))
+    return []
+
+
+def slowest(requests: Sequence[Request], count: int) -> list[Request]:
+    return heapq.nlargest(count, requests, key=lambda each: each.seconds)
+
+
+def as_json(requests: Sequence[Request]) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "requests": [_as_json(each) for each in requests]}
+
+
+def _as_json(request: Request) -> dict[str, Any]:
+    return {
+        "id": request.id,
+        "response_id": request.response_id,
+        "trace_id": request.trace_id,
+        "tenant": request.tenant,
+        "start": timestamp(request.start),
+        "seconds": request.seconds,
+        "parts": dict(parts.largest_first(request.parts)),
+        "delayed_by": [each._asdict() for each in request.delayed_by],
+        "timeline": [{"phase": name, "start": start, "seconds": seconds} for name, start, seconds in timeline(request)],
+        "explanation": list(sentences(request)),
+    }
+
+
+def timeline(request: Request) -> Iterator[tuple[str, float, float]]:
+    """Each phase's name, and its start and length in seconds."""
+    phases = [(each.name, each.start, each.end) for each in request.phases]
+    if phases and request.parts.get("server"):
+        phases = [("server", request.start, phases[0][1]), *phases, ("server", phases[-1][2], request.end)]
+    for name, start, end in phases:
+        if name != "server" or end - start >= request.seconds * 1e6:
+            yield name, (start - request.start) / 1e9, (end - start) / 1e9
+
+
+def sentences(request: Request) -> Iterator[str]:
+    if request.error_type == "unfinished":
+        yield "It had not finished when the engine's process ended."
+    elif request.error_type:
+        yield f"It failed with {'HTTP ' * request.error_type.isdecimal()}{shortened(request.error_type)}."
+    elif request.finish_reason == "abort":
+        yield "It was aborted before it finished, as when a client disconnects."
+    if not request.parts:
+        if request.incomplete:
+            yield "Some of its events were lost, so its time cannot be split."
+        elif request.phases:
+            yield "It was recorded by a release that did not split a request's time."
+        else:
+            yield "No scheduler in this recording had it, so its time cannot be split."
+        return
+    lost = [each for each in parts.largest_first(request.parts) if each[0] not in parts.OWN_WORK]
+    if lost and lost[0][1] >= request.seconds * parts.NOTABLE_SHARE:
+        part, seconds = lost[0]
+        yield f"It spent {duration(seconds)}, {share(seconds, request.seconds)} of its time, {parts.PARTS[part]}."
+    else:
+        part, seconds = parts.largest_first(request.parts)[0]
+        yield f"Little held it up: it spent {share(seconds, request.seconds)} of its time {parts.PARTS[part]}."
+    for delay in request.delayed_by:
+        if delay.seconds >= request.seconds / 100:
+            yield f"{delay.who} {delay.deed}, which cost it {duration(delay.seconds)}."
+    if request.preemptions:
+        again = counted(request.recomputed_tokens or 0, "token")
+        yield f"It was preempted {counted(request.preemptions, 'time')}, and computed {again} again."

@@ -1,0 +1,227 @@
+"""Splits each step's time by what it went to, charges those who delayed others, and keeps each request's account."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from otel_llm_inference.state import account
+from otel_llm_inference.state.account import INTERFERENCE, LORA, PREEMPTED, QUEUED, RUNNING, Account, Stretch
+from otel_llm_inference.state.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET
+from otel_llm_inference.state.blame import Blame, Culprit
+from otel_llm_inference.state.slowdowns import PAUSE_NS, Verdict
+from otel_llm_inference.state.timeline import Timeline
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+    from otel_llm_inference.state.request import Request
+    from otel_llm_inference.state.step import Step
+
+MOST_STRETCHES = 32  # before the oldest is settled
+_NOTHING = (0,) * len(account.COLUMNS)
+
+
+class _Interval(NamedTuple):
+    start: int
+    end: int
+    reason: str  # why others had no room
+    compiling: int = 0
+    lost: int = 0
+    prefill_share: float = 0
+    members: int = 0
+
+    def amounts(self, is_slowdown: bool) -> list[float]:
+        amounts: list[float] = [*_NOTHING]
+        amounts[account.COMPILE], amounts[account.SLOWDOWN] = self.compiling, self.lost * is_slowdown
+        rest = self.end - self.start - self.compiling - self.lost * is_slowdown
+        added = amounts[account.ADDED] = rest * self.prefill_share
+        amounts[account.PER_MEMBER] = (rest - added) / self.members if self.members else 0
+        if self.reason == OTHER:
+            amounts[account.ADDED_IF_OPEN] = added
+        else:
+            amounts[account.COLUMN_OF[self.reason]] = rest
+        return amounts
+
+
+class Accounts:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._timeline = Timeline(len(account.COLUMNS))
+        self._in_batch = Blame()
+        self._in_queue = {each: Blame() for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)}
+        self._admitted: dict[int, list[Account]] = {}  # by step
+        self._unconfirmed: list[_Interval] = []  # since steps turned slow, while too few have been to be sure
+        self._undecided: Step | None = None
+        self._is_starved = False
+
+    def open(self, request: Request, time: int) -> None:
+        """It is on its way to this engine's queue, or in it."""
+        request.account = Account(Culprit(request.id, request.tenant, time))
+        self._wait(request.account, QUEUED, request.sent or time)
+
+    def admitted(self, request: Request, step: int, tokens_again: int, time: int) -> None:
+        if (own := request.account) is not None:
+            own.stretches.append(Stretch(RUNNING, time, tokens_again=tokens_again))
+            self._admitted.setdefault(step, []).append(own)
+            if len(own.stretches) > MOST_STRETCHES:
+                own.settle(own.stretches.pop(0), own.stretches[0].start, self._timeline, request.holds)
+
+    def preempted(self, request: Request, time: int) -> None:
+        if (own := request.account) is not None and own.stretches:
+            self._end_stretches(own)
+            self._wait(own, PREEMPTED, max(time, own.stretches[-1].start))
+
+    def finished(self, request: Request, time: int) -> None:
+        self.tick(time)
+        if (own := request.account) is not None and own.culprit.until is None:
+            self._end_stretches(own)
+            own.culprit.until = time
+            for blame in self._in_batch, *self._in_queue.values():
+                blame.forget(own.culprit)
+
+    def scheduled(self, step: Step) -> None:
+        self.tick(step.time)
+        self._is_starved, self._undecided = False, step
+        self.room_changed(step.time)
+
+    def room_changed(self, time: int) -> None:
+        """The pool and the queues as a step leaves them follow it in the same record."""
+        if (step := self._undecided) is not None and step.time == time:
+            step.blocked_by = self._engine.admission.reason(step.number, step.tokens)
+
+    def nothing_scheduled(self, time: int) -> None:
+        self._add(_Interval(self._timeline.end, time, OTHER), is_slowdown=False)
+        self._is_starved = True
+
+    def tick(self, time: int) -> None:
+        if self._is_starved and time > self._timeline.end:
+            reason = self._engine.admission.reason(-1, 0)
+            self._charge_queue(reason, time - self._timeline.end, {}, 0, ())
+            self._add(_Interval(self._timeline.end, time, reason), is_slowdown=False)
+            self._is_starved = self._engine.has_queued_work
+
+    def completed(self, step: Step, verdict: Verdict) -> None:
+        timeline, end = self._timeline, verdict.end
+        start = min(max(verdict.since, timeline.end), end)
+        self._add(_Interval(timeline.end, start, OTHER), is_slowdown=False)
+        for number in [number for number in self._admitted if number <= step.number]:
+            for own in self._admitted.pop(number):
+                self._begin_running(own, start)
+        compiling = min(verdict.compiling, end - start)
+        lost = max(0, min(verdict.lost, end - start) - compiling)
+        rest = end - start - compiling - lost
+        share = self._prefill_share(step, rest)
+        prefills = self._note_prefills(step, rest * share, end)
+        self._in_batch.charge(prefills, rest * share, len(step.requests) - 1)
+        self._charge_queue(step.blocked_by, rest, prefills, share, step.requests)
+        interval = _Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests))
+        if verdict.is_confirmed and self._unconfirmed:
+            timeline.take_back(len(self._unconfirmed))
+            for each in self._unconfirmed:
+                timeline.add(each.end, each.amounts(is_slowdown=True))
+        if not verdict.is_suspected:
+            self._unconfirmed = []
+        self._add(interval, verdict.is_confirmed, verdict.is_suspected)
+
+    def gap(self) -> None:
+        self._admitted.clear()
+        self._is_starved = False
+
+    def close(self, request: Request, end: int) -> None:
+        """Its parts then add up to the time from its arrival until `end`."""
+        if (own := request.account) is None or not own.stretches:
+            return
+        self.finished(request, end)
+        stretches, own.stretches = own.stretches, []
+        left = max(request.arrival, min(request.finished_at or end, end))
+        stuck = self._stuck_since(left) if request.finished_at is None else left
+        for stretch, following in zip(stretches, [*(each.start for each in stretches[1:]), stuck], strict=True):
+            own.settle(stretch, max(stretch.start, min(following, stuck)), self._timeline, request.holds)
+        if (stuck := max(stuck, stretches[0].start)) < left:
+            compiling = sum(max(0, b - max(a, stuck)) for wait in request.compile_waits for a, b in wait.until(left))
+            own.add("compile", min(compiling, left - stuck))
+            own.add("slowdown", left - stuck - compiling)
+        outside = end - request.arrival - sum(own.parts.values())
+        if not (request.received and request.received.is_served):  # its engine takes it from a queue that is not seen
+            own.add(
+                "server",
+                prepared := min(outside, sum(request.received.preparation.values())) if request.received else 0,
+            )
+            own.add("queue.other", outside - prepared)
+        else:
+            own.add("server", outside)
+
+    def _stuck_since(self, end: int) -> int:
+        """For a request that ends in a step which never does."""
+        step = next(iter(self._engine.steps.in_flight.values()), None) or self._engine.steps.last
+        if step is None or step.is_complete:
+            return end
+        expected = self._engine.slowdowns.pace.expect(step.workload)
+        due = max(step.time, self._timeline.end) + (expected.longest if expected else end)
+        return due if end - due >= PAUSE_NS else end
+
+    def _add(self, interval: _Interval, is_slowdown: bool, is_suspected: bool = False) -> None:
+        if interval.end > self._timeline.end:
+            self._timeline.add(interval.end, interval.amounts(is_slowdown))
+            if is_suspected or self._unconfirmed:
+                self._unconfirmed = [*self._unconfirmed[-256:], interval]
+
+    def _wait(self, own: Account, kind: str, start: int) -> None:
+        waiting = self._engine.admission.waiting
+        own.stretches.append(Stretch(kind, start, {name: each.mark(waiting) for name, each in self._in_queue.items()}))
+
+    def _begin_running(self, own: Account, start: int) -> None:
+        """Its wait lasts until its first step can start, which is well after it was scheduled if another is running."""
+        if len(own.stretches) > 1 and (running := own.stretches[-1]).kind == RUNNING and own.culprit.until is None:
+            self._end_stretches(own)
+            running.start, running.marks = max(running.start, start), {INTERFERENCE: self._in_batch.mark()}
+
+    def _end_stretches(self, own: Account) -> None:
+        for stretch in own.stretches[-2:]:
+            for name, mark in stretch.marks.items():
+                blame = self._in_batch if stretch.kind == RUNNING else self._in_queue[name]
+                if shares := blame.since(mark, stretch.start, own.culprit):
+                    stretch.shares[name] = shares
+            stretch.marks = {}
+
+    def _prefill_share(self, step: Step, nanoseconds: int) -> float:
+        """Of the step's time: all beyond what its batch takes without prefills."""
+        prefill, decode, *_ = step.workload
+        if not prefill or nanoseconds <= 0:
+            return 0
+        without = self._engine.slowdowns.without_prefills(step.workload)
+        return prefill / (prefill + decode) if without is None else max(0, 1 - without / nanoseconds)
+
+    def _note_prefills(self, step: Step, added: float, end: int) -> dict[Culprit, int]:
+        weights = {}
+        for id, tokens in step.scheduled.prefills.items():
+            if (request := self._engine.requests.get(id)) and (own := request.account) and own.stretches:
+                weights[own.culprit] = tokens
+                running = next((each for each in reversed(own.stretches) if each.kind == RUNNING), own.stretches[-1])
+                running.prefill_end, running.prefill_tokens = end, running.prefill_tokens + tokens
+                running.own_prefill += added * tokens / (step.workload.prefill_tokens or 1)
+        return weights
+
+    def _charge_queue(
+        self, reason: str, nanoseconds: int, prefills: Mapping[Culprit, int], share: float, batch: tuple[str, ...]
+    ) -> None:
+        engine, admission = self._engine, self._engine.admission
+        if len(engine.open_requests.by_id) <= len(batch):
+            return
+        if LORA in admission.held.values():
+            adapted = (id for id in batch if (it := engine.requests.get(id)) and it.received and it.received.lora)
+            self._in_queue[LORA].charge(self._weights(dict.fromkeys(adapted, 1)), nanoseconds, len(admission.held))
+        if reason == OTHER:
+            self._in_queue[INTERFERENCE].charge(prefills, nanoseconds * share, admission.waiting)
+            return
+        if reason == KV_BLOCKS:
+            weights = self._weights({id: held[0] for id, held in engine.cache.holders.items()})
+        else:
+            weights = self._weights(dict.fromkeys(batch, 1))
+        if reason == TOKEN_BUDGET:
+            weights |= prefills
+        self._in_queue[reason].charge(weights, nanoseconds, admission.waiting)
+
+    def _weights(self, by_id: Mapping[str, int]) -> dict[Culprit, int]:
+        find = self._engine.requests.get
+        return {it.account.culprit: weight for id, weight in by_id.items() if (it := find(id)) and it.account}

@@ -1,0 +1,41 @@
+"""Running totals of where an engine's time went, so that a request's share is a difference between two moments."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from operator import add, sub
+
+MOST_MOMENTS = 16_384
+_Row = tuple[float, ...]
+
+
+class Timeline:
+    """Past the limit, the older half keeps every second moment. Between two moments, totals grow evenly."""
+
+    def __init__(self, columns: int) -> None:
+        self._times = [0]
+        self._rows: list[_Row] = [(0,) * columns]
+
+    @property
+    def end(self) -> int:
+        return self._times[-1]
+
+    def add(self, end: int, amounts: Sequence[float]) -> None:
+        self._times.append(end)
+        self._rows.append(tuple(map(add, self._rows[-1], amounts)))
+        if len(self._times) > MOST_MOMENTS:
+            del self._times[1 : MOST_MOMENTS // 2 : 2], self._rows[1 : MOST_MOMENTS // 2 : 2]
+
+    def take_back(self, count: int) -> None:
+        del self._times[len(self._times) - count :], self._rows[len(self._rows) - count :]
+
+    def between(self, start: int, end: int) -> _Row:
+        return tuple(map(sub, self._at(end), self._at(start)))
+
+    def _at(self, time: int) -> _Row:
+        times, rows = self._times, self._rows
+        if time >= times[-1]:
+            return rows[-1]
+        if times[at := bisect_left(times, time)] == time or not at:
+            return rows[at]
+        share = (time - times[at - 1]) / (times[at] - times[at - 1])
+        return tuple([a + (b - a) * share for a, b in zip(rows[at - 1], rows[at], strict=True)])
