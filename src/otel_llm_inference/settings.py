@@ -19,8 +19,8 @@ def _choice(default: str, *others: str, description: str) -> Any:
     return _setting(default, ", ".join(choices), lambda text: choices[choices.index(text.lower())], description)
 
 
-def _switch(description: str) -> Any:
-    return _setting(False, "false, true", lambda text: bool(("false", "true").index(text.lower())), description)
+def _switch(description: str, default: bool = False) -> Any:
+    return _setting(default, "false, true", lambda text: bool(("false", "true").index(text.lower())), description)
 
 
 def _whole_number(default: int, lowest: int, highest: int, description: str) -> Any:
@@ -74,6 +74,9 @@ class Settings:
         "seconds, from 0 to 86400",
         _seconds,
         "Trace requests that took at least so long, and those that failed, even if the sampler would not. 0 is off.",
+    )
+    prefix_analysis: bool = _switch(
+        "Give each prefix-cache miss a cause, and project the hits of other pool sizes.", default=True
     )
     device_timing: bool = _switch(
         "Time up to ten of vLLM's steps a second on each rank's GPU, with CUDA events. It has not yet run on a GPU."

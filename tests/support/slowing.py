@@ -45,7 +45,7 @@ def in_worker(server, kind, steps, ms=0):
     draft, order = server.folder / "order.draft", server.folder / "order.json"
     draft.write_text(json.dumps([kind, steps, ms]))
     draft.rename(order)
-    wait_until(lambda: not order.exists(), "the fault to end")
+    wait_until(lambda: not order.exists(), "the fault to end", 60)
 
 
 def stop(pid, seconds):

@@ -66,10 +66,24 @@ class SchedulerRecorder:
             events.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session)
         )
 
-    def admitted(self, request: str, cached_tokens: int, prompt_tokens: int | None = None) -> None:
+    def admitted(
+        self, request: str, cached_tokens: int, prompt_tokens: int | None = None, loaded_tokens: int = 0
+    ) -> None:
         """For one that is not in `batch` and is in the next step. If it was running already, this is ignored."""
         step = self.scheduled_steps + 1
-        self.unwritten.append(events.RequestAdmitted(self.engine, request, step, cached_tokens, prompt_tokens))
+        self.unwritten.append(
+            events.RequestAdmitted(self.engine, request, step, cached_tokens, prompt_tokens, loaded_tokens)
+        )
+
+    def describe_prefixes(self, block_tokens: int, eviction: str | None) -> bool:
+        """Return whether digests are wanted."""
+        if launch.settings.prefix_analysis:
+            launch.describe(events.PrefixCacheDescribed(self.engine, block_tokens, eviction))
+        return launch.settings.prefix_analysis
+
+    def hashed(self, request: str, first: int, digests: Sequence[int]) -> None:
+        if digests or not first:
+            self.unwritten.append(events.BlocksHashed(self.engine, request, first, digests))
 
     def skip_to(self, number: int) -> None:
         """For a lane with no step in flight: its next has this number, and other lanes took those between."""

@@ -103,8 +103,9 @@ _callers_producers: weakref.WeakSet["LLMInferenceMetricProducer"] = weakref.Weak
 class LLMInferenceMetricProducer(StoreProducer):
     """For a program that passes its own `meter_provider`: give one to each reader, in `metric_producers`.
 
-    Without it the provider gets every metric but `llm_inference.kv_cache.request.usage` and
-    `llm_inference.inter_token_latency`, which SDK instruments cannot carry.
+    Without it the provider gets every metric but `llm_inference.kv_cache.request.usage`,
+    `llm_inference.kv_cache.eviction.idle_time` and `llm_inference.inter_token_latency`,
+    which SDK instruments cannot carry.
     """
 
     def __init__(self) -> None:

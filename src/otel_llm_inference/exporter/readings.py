@@ -29,10 +29,15 @@ def _totals(engine: Engine) -> Iterator[Reading]:
         (metric.TOKENS, attr.TOKEN_TYPE, totals.tokens),
         (metric.STEP_TOKENS, attr.PHASE, totals.step_tokens),
         (metric.PREEMPTIONS, attr.PREEMPTION_MODE, totals.preemptions),
+        (metric.KV_HITS, attr.HIT_SOURCE, totals.hits),
+        (metric.KV_MISSES, attr.MISS_CAUSE, totals.misses),
+        (metric.KV_PROJECTED_HITS, attr.CAPACITY_FACTOR, totals.projected_hits),
         (metric.KV_IO, attr.DIRECTION, totals.blocks_moved),
     ]:
         for label, count in counts.items():
             yield counter, engine.labelled((key, label)), count
+    for count in totals.evictions.values():
+        yield metric.KV_EVICTIONS, engine.labels, count
     for activity, nanoseconds in totals.activity_nanoseconds.items():
         yield metric.ENGINE_TIME, engine.labelled((attr.ACTIVITY, activity)), nanoseconds / 1e9
     for activity, nanoseconds in totals.server_nanoseconds.items():

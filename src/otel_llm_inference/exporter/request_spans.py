@@ -82,6 +82,8 @@ class RequestSpans:
             known |= {
                 attr.MAX_TOKENS: None if request.is_session else request.queued.max_tokens,
                 attr.CACHED_TOKENS: request.cached_tokens,
+                attr.LOADED_TOKENS: request.loaded_tokens or None,
+                **{attr.MISSED_TOKENS[cause]: tokens for cause, tokens in (request.misses or {}).items()},
                 attr.RESUMED_TOKENS: request.resumed_tokens,
                 attr.RECOMPUTED_TOKENS: request.recomputed_tokens,
                 attr.PREEMPTIONS: request.preemptions,

@@ -8,7 +8,7 @@ never pass as a record. Integers are little-endian. Version 1 differs only in it
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 MAGIC = int.from_bytes(b"LLMJRNL\0", "little")
 VERSION = 2
@@ -47,21 +47,27 @@ def frame(payload: bytes, sequence: int, time: int, position: int) -> bytes:
     return _FRONT.pack(_MARK, zlib.adler32(body, position & 0xFFFFFFFF)) + body
 
 
+def whole_records(data: bytes, position: int, start: int = 0) -> Iterator[tuple[int, int, int, bytes]]:
+    """Each one's offset, sequence number, time and payload. `data` lies at `position` in the stream."""
+    at, size = data.find(_MARK, start), len(data)
+    while 0 <= at <= size - _BOTH.size:
+        checksum, length, sequence, time = _BOTH.unpack_from(data, at)
+        end = at + _BOTH.size + length
+        if end <= size and zlib.adler32(data[at + _FRONT.size : end], (position + at) & 0xFFFFFFFF) == checksum:
+            yield at, sequence, time, data[end - length : end]
+            at = data.find(_MARK, end)
+        else:
+            at = data.find(_MARK, at + 1)
+
+
 def unframe(data: bytes, position: int, start: int, most: int, pid: int) -> tuple[bytes, int]:
-    """The next whole records in `data`, which lies at `position` in the stream, and where to go on from.
+    """The next whole records, and where to go on from.
 
     They come as one JSON list of `[time, sequence, payload, pid]`, to be decoded in one call.
     """
     found: list[bytes] = []
-    at, size = data.find(_MARK, start), len(data)
-    while 0 <= at <= size - _BOTH.size:
+    for at, sequence, time, payload in whole_records(data, position, start):
         if len(found) == most:
             return b"[%b]" % b",".join(found), at
-        checksum, length, sequence, time = _BOTH.unpack_from(data, at)
-        end = at + _BOTH.size + length
-        if end <= size and zlib.adler32(data[at + _FRONT.size : end], (position + at) & 0xFFFFFFFF) == checksum:
-            found.append(b"[%d,%d,%b,%d]" % (time, sequence, data[end - length : end], pid))
-            at = data.find(_MARK, end)
-        else:
-            at = data.find(_MARK, at + 1)
-    return b"[%b]" % b",".join(found), size
+        found.append(b"[%d,%d,%b,%d]" % (time, sequence, payload, pid))
+    return b"[%b]" % b",".join(found), len(data)

@@ -4,7 +4,9 @@ import struct
 from itertools import chain
 from typing import BinaryIO, NamedTuple
 
-from otel_llm_inference.journal import layout, records, version_1
+import msgspec
+
+from otel_llm_inference.journal import events, layout, records, version_1
 from otel_llm_inference.journal.records import Record
 
 _HEADER = struct.Struct(f"<{layout.HEADER_WORDS}Q")
@@ -38,10 +40,25 @@ def _ring_bytes(file: BinaryIO, words: tuple[int, ...]) -> tuple[int, bytes]:
     return position, data
 
 
+def _without_digests(data: bytes, position: int) -> bytes:
+    """Every record keeps its place and length. What is no whole record may hold digests too, and is left out."""
+    kept, tag = bytearray(len(data)), events.BlocksHashed.__struct_config__.tag
+    for at, sequence, time, payload in layout.whole_records(data, position):
+        if f"[{tag},".encode() in payload:
+            raw = map(bytes, msgspec.json.decode(payload, type=list[msgspec.Raw]))
+            emptied = [
+                each[: each.rindex(b"[")] + b"[]]" if each.startswith(f"[{tag},".encode()) else each for each in raw
+            ]
+            payload = (b"[%b]" % b",".join(emptied)).ljust(len(payload))
+        record = layout.frame(payload, sequence, time, position + at)
+        kept[at : at + len(record)] = record
+    return bytes(kept)
+
+
 def cut(file: BinaryIO) -> bytes:
     front = bytearray(file.read(layout.RING_OFFSET).ljust(layout.RING_OFFSET, b"\0"))
     position, data = _ring_bytes(file, header(bytes(front)))
-    size = max(1, len(data))
+    data, size = _without_digests(data, position), max(1, len(data))
     struct.pack_into("<Q", front, layout.RING_BYTES_WORD * 8, size)
     room = size - position % size
     return bytes(front) + data[room:] + data[:room]

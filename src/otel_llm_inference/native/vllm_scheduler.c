@@ -9,17 +9,19 @@
     X(0, watch, scheduled_steps) X(0, watch, completed_steps) X(0, watch, next_fill) X(0, watch, epoch) \
     X(0, watch, cache) X(0, watch, ended) X(0, watch, prefilling) X(0, watch, needs_review) X(1, cache, pool) \
     X(1, cache, freed) X(1, cache, holders) X(1, cache, first_table) X(2, pool, cached) X(2, pool, suspects) \
-    X(2, pool, queue) X(2, pool, usable) X(2, pool, reserved) X(0, watch, passed_over) X(0, watch, held)
+    X(2, pool, queue) X(2, pool, usable) X(2, pool, reserved) X(0, watch, passed_over) X(0, watch, held) \
+    X(0, watch, hashing)
 #define NAMES(X) \
     X(num_scheduled_tokens) X(total_num_scheduled_tokens) X(scheduled_new_reqs) X(scheduled_cached_reqs) X(req_id) \
     X(req_ids) X(block_ids) X(new_block_ids) X(running) X(requests) X(num_free_blocks) X(outputs) X(new_token_ids) \
     X(request_id) X(num_computed_tokens) X(num_tokens) X(num_prompt_tokens) X(num_output_tokens) X(max_tokens) \
     X(pooling_params) X(resumable) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
-    X(queues) X(text_completion) X(note_held)
+    X(queues) X(text_completion) X(note_held) X(block_hashes)
 #include "bound.h"
 
 static struct { PyObject *added, *scheduled, *updated, *freeing, *suspect; } twins;
-static struct { PyObject *queued, *admitted, *scheduled, *completed, *finished, *blocks, *pool, *queues; } tags;
+static struct { PyObject *queued, *admitted, *scheduled, *completed, *finished, *blocks, *pool, *queues, *hashed; } tags;
+static struct { const char *key; Py_ssize_t length; long long mask; } digest;
 static PyObject *bound, *watches, *pool_counts, *update_guard, *abort_guard, *record_in_python, *empty;
 
 #define EVENT(kind, ...) TUPLE(tags.kind, GET(watch, engine), __VA_ARGS__)
@@ -121,6 +123,31 @@ static int read_tables(PyObject *watch, PyObject *output, PyObject *admitted, Py
     return 0;
 }
 
+/* `prefixes.record`. Hashes that are not as expected give no digests, and their tokens miss for another reason. */
+static int record_hashes(PyObject *watch, PyObject *request, PyObject *id, int is_output) {
+    PyObject *hashing = GET(watch, hashing);
+    if (hashing == Py_None) return 0;
+    Py_ssize_t size = PyLong_AsSsize_t(PyTuple_GET_ITEM(hashing, 0)), stride = PyLong_AsSsize_t(PyTuple_GET_ITEM(hashing, 1));
+    Py_ssize_t in_prompt = integer(ATTRIBUTE(request, num_prompt_tokens)) / size;
+    OWNED hashes = ATTRIBUTE(request, block_hashes);
+    if (hashes == NULL || !PyList_Check(hashes)) return PyErr_Clear(), 0;
+    Py_ssize_t first = is_output ? in_prompt : 0, end = PyList_GET_SIZE(hashes) / stride;
+    if (!is_output && end > in_prompt) end = in_prompt;
+    if (end <= first && first) return 0;
+    OWNED digests = PyList_New(0);
+    char keyed[128];
+    memcpy(keyed, digest.key, digest.length);
+    for (Py_ssize_t at = first; digests != NULL && at < end && (at + 1) * stride <= PyList_GET_SIZE(hashes); at++) {
+        PyObject *hash = PyList_GET_ITEM(hashes, (at + 1) * stride - 1);
+        if (!PyBytes_Check(hash) || digest.length + PyBytes_GET_SIZE(hash) > (Py_ssize_t)sizeof keyed) return 0;
+        memcpy(keyed + digest.length, PyBytes_AS_STRING(hash), PyBytes_GET_SIZE(hash));
+        OWNED made = PyLong_FromLongLong(PyHash_GetFuncDef()->hash(keyed, digest.length + PyBytes_GET_SIZE(hash)) & digest.mask);
+        if (made == NULL || PyList_Append(digests, made) < 0) return -1;
+    }
+    OWNED position = PyLong_FromSsize_t(first);
+    return RECORD(hashed, id, position, digests);
+}
+
 /* `Watch.admit`, for those that have `tables`. */
 static long long admit(PyObject *watch, PyObject *scheduler, PyObject *tokens, PyObject *tables, PyObject *prefills) {
     PyObject *id, *cache = GET(watch, cache);
@@ -145,7 +172,7 @@ static long long admit(PyObject *watch, PyObject *scheduler, PyObject *tokens, P
         OWNED step = PyLong_FromLongLong(NUMBER(watch, scheduled_steps) + 1);
         OWNED cached = PyLong_FromLongLong(computed - count);
         OWNED prompt = ATTRIBUTE(request, num_prompt_tokens);
-        if (RECORD(admitted, id, step, cached, prompt) < 0) return -1;
+        if (PyErr_Occurred() || record_hashes(watch, request, id, 0) < 0 || RECORD(admitted, id, step, cached, prompt) < 0) return -1;
     }
     return PyErr_Occurred() ? -1 : prefill;
 }
@@ -265,7 +292,8 @@ static int record_ends(PyObject *watch) {
         OWNED outputs = ATTRIBUTE(request, num_output_tokens);
         OWNED computed = ATTRIBUTE(request, num_computed_tokens);
         OWNED end = EVENT(finished, id, reason, outputs, computed);
-        if (end == NULL || PyList_Append(ends, end) < 0 || PyDict_SetItem(tables, id, empty) < 0) return -1;
+        if (end == NULL || record_hashes(watch, request, id, 1) < 0) return -1;
+        if (PyList_Append(ends, end) < 0 || PyDict_SetItem(tables, id, empty) < 0) return -1;
     }
     if (PyErr_Occurred() || blocks_changed(watch, grown, tables) < 0) return -1;
     PyObject *id;
@@ -337,9 +365,10 @@ static PyObject *suspect(PyObject *module, PyObject *const *args, Py_ssize_t cou
 static PyObject *bind_scheduler(PyObject *module, PyObject *args) {
     PyObject *kinds[3];
     if (!PyArg_ParseTuple(
-            args, "(OOO)(O!O!OOO)(OOOOOOOO)(OOOOO)", &kinds[0], &kinds[1], &kinds[2], &PyDict_Type, &watches, &PyDict_Type,
-            &pool_counts, &update_guard, &abort_guard, &record_in_python, &tags.queued, &tags.admitted, &tags.scheduled,
-            &tags.completed, &tags.finished, &tags.blocks, &tags.pool, &tags.queues, &twins.added, &twins.scheduled,
+            args, "(OOO)(O!O!OOOy#L)(OOOOOOOOO)(OOOOO)", &kinds[0], &kinds[1], &kinds[2], &PyDict_Type, &watches, &PyDict_Type,
+            &pool_counts, &update_guard, &abort_guard, &record_in_python, &digest.key, &digest.length, &digest.mask,
+            &tags.queued, &tags.admitted, &tags.scheduled,
+            &tags.completed, &tags.finished, &tags.blocks, &tags.pool, &tags.queues, &tags.hashed, &twins.added, &twins.scheduled,
             &twins.updated, &twins.freeing, &twins.suspect))
         return NULL;
     Py_XSETREF(bound, Py_NewRef(args));  /* it keeps all of these alive */

@@ -162,6 +162,28 @@ RESUMED_TOKENS = attribute(
 RECOMPUTED_TOKENS = attribute("request.recomputed_tokens", "int", "Tokens computed again after preemptions.")
 PREEMPTIONS = attribute("request.preemptions", "int", "Times that it was preempted.")
 COMPILE_WAIT_SECONDS = attribute("request.compile_wait_seconds", "double", "Time that its steps spent compiling.")
+_MISSES = {
+    "new": "that no earlier request had",
+    "evicted": "that had been evicted",
+    "partial_block": "at the prompt's end, which no cache can give",
+    "in_flight": "that another request was still computing",
+    "reset": "that were lost when the cache was reset",
+    "other": "that missed for another or an unknown reason",
+}
+MISSED_TOKENS = {
+    cause: attribute(f"request.missed_tokens.{cause}", "int", f"Prompt tokens {words}.")
+    for cause, words in _MISSES.items()
+}
+LOADED_TOKENS = attribute(
+    "request.loaded_tokens", "int", "Of its cached tokens, those from the CPU tier or another connector."
+)
+MISS_CAUSE = attribute("miss.cause", "string", "Why, as in `request.missed_tokens.*`.", *_MISSES)
+HIT_SOURCE = attribute(
+    "hit.source", "string", "The GPU, the CPU tier, or any other connector.", "device", "host", "external"
+)
+CAPACITY_FACTOR = attribute(
+    "capacity.factor", "string", "Times today's GPU pool.", "0.5", "1", "2", "4", "8", "unlimited"
+)
 TIME_IN = {part: attribute(f"request.time.{part}", "double", f"Seconds {words}.") for part, words in PARTS.items()}
 PART = attribute("request.part", "string", "A part of a request's time, as in `request.time.*`.", *PARTS)
 DELAYED_BY_IDS = attribute(

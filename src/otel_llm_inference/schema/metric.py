@@ -181,6 +181,24 @@ LOOP_LAG = metric(
     buckets=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60),
 )
 
+KV_HITS = metric("kv_cache.hits", "counter", "{token}", "Prompt tokens that were cached.", attr.HIT_SOURCE)
+KV_MISSES = metric("kv_cache.misses", "counter", "{token}", "The other prompt tokens, by cause.", attr.MISS_CAUSE)
+KV_PROJECTED_HITS = metric(
+    "kv_cache.projected_hits",
+    "counter",
+    "{token}",
+    "Prompt tokens that a GPU pool of that size would have had.",
+    attr.CAPACITY_FACTOR,
+)
+KV_EVICTIONS = metric("kv_cache.evictions", "counter", "{block}", "Cached GPU blocks that were given to other tokens.")
+KV_EVICTION_IDLE = metric(
+    "kv_cache.eviction.idle_time",
+    "histogram",
+    "s",
+    "How long each of those had gone unused.",
+    buckets=(0.1, 1, 3, 10, 30, 100, 300, 1000, 3600),
+    needs_producer=True,
+)
 REQUEST_TIME = metric("request.time", "counter", "s", "The time of requests that have ended, by part.", attr.PART)
 
 

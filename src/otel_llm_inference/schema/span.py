@@ -146,6 +146,8 @@ REQUEST = span(
     attr.RECOMPUTED_TOKENS,
     attr.PREEMPTIONS,
     attr.COMPILE_WAIT_SECONDS,
+    attr.LOADED_TOKENS,
+    *attr.MISSED_TOKENS.values(),
     *attr.TIME_IN.values(),
     attr.DELAYED_BY_IDS,
     attr.DELAYED_BY_PARTS,

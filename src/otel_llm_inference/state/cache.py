@@ -51,6 +51,10 @@ class Cache:
         return pools
 
     @property
+    def held_by_live(self) -> int:
+        return max(0, self._tables.in_use("device") - sum(each.blocks for each in self.retained.values()))
+
+    @property
     def fill(self) -> float | None:
         """How full the device blocks that requests hold were, when that was last measured."""
         return self._fill if self._tables.in_use("device") else None

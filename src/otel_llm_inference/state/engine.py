@@ -13,6 +13,7 @@ from otel_llm_inference.state.cache import NOTHING, Cache
 from otel_llm_inference.state.loop_time import LoopTime
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.outputs import Outputs
+from otel_llm_inference.state.prefixes.cache import PrefixCache
 from otel_llm_inference.state.request import Request
 from otel_llm_inference.state.requests import MOST_REQUESTS, OpenRequests
 from otel_llm_inference.state.slowdowns import Slowdowns
@@ -68,6 +69,7 @@ class Engine:
         self.loop_thread: events.LoopThreadSeen | None = None
         self.outputs = Outputs(self)
         self.cache = Cache(self)
+        self.prefixes: PrefixCache | None = None
         self._last_heard = 0
         self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = False
 
@@ -107,6 +109,14 @@ class Engine:
             return False  # its output is read when the pause ends
         return not self.requests.keys().isdisjoint(step.requests)
 
+    def forget(self, id: str, computed_tokens: int, time: int) -> None:
+        """Its scheduler no longer has this request."""
+        self.outputs.forget(id)
+        self.admission.leave(id)
+        self.requests.pop(id, None)
+        if self.prefixes is not None:
+            self.prefixes.left(id, computed_tokens, time, has_ended=True)
+
     def gap(self, time: int) -> None:
         """Some of its scheduler's events are missing."""
         self.steps.in_flight.clear()
@@ -141,6 +151,8 @@ class Engine:
         self.observer.step_executed(self, event, pid)
 
     def _completed(self, event: events.StepCompleted, time: int, pid: int) -> None:
+        if self.prefixes is not None:
+            self.prefixes.settle(time)
         step = self.steps.completed(event, time)
         self.outputs.step_completed(event, step.requests if step else (), time)
 
@@ -179,9 +191,8 @@ class Engine:
         """The scheduler's other requests ended unseen, and the front end may yet say how."""
         self._may_have_missed_ends = False
         for id in [id for id in self.requests if id not in live]:
-            self.outputs.forget(id)
-            self.admission.leave(id)
-            request = self.requests.pop(id)
+            request = self.requests[id]
+            self.forget(id, request.prompt_tokens or 0, time)
             request.incomplete = True
             self.open_requests.end(request, time)
 
@@ -205,7 +216,7 @@ class Engine:
     def _queued(self, event: events.RequestQueued, time: int, pid: int) -> None:
         if event.request in self.cache.retained:
             self.cache.release(event.request, time)
-        self.outputs.forget(event.request)
+        self.forget(event.request, 0, time)
         was_idle = not self.requests and not self.steps.in_flight
         request = self.requests[event.request] = self.open_requests.queued(self, event, time)
         self.admission.queued(request)
@@ -222,6 +233,8 @@ class Engine:
     def _preempted(self, event: events.RequestPreempted, time: int, pid: int) -> None:
         self.totals.preemptions[event.mode] += 1
         self.steps.leave(event.request)
+        if self.prefixes is not None:
+            self.prefixes.left(event.request, event.computed_tokens, time, has_ended=False)
         if request := self.reported(event.request):
             request.preempt(event, time)
             self.admission.preempted(request, event.step)
@@ -240,9 +253,7 @@ class Engine:
         if request is not None:
             self.accounts.finished(request, time)
         self.steps.leave(id)
-        self.outputs.forget(id)
-        self.admission.leave(id)
-        self.requests.pop(id, None)
+        self.forget(id, event.computed_tokens, time)
         self.cache.request_finished(id, request, time)
         if request is not None:
             request.finished, request.finished_at = event, time
@@ -277,8 +288,13 @@ class Engine:
 
     def _pool_changed(self, event: events.PoolChanged, time: int, pid: int) -> None:
         self.cache.pool_changed(event)
+        if self.prefixes is not None:
+            self.prefixes.pool_changed()
         if self.admission.waiting:
             self.accounts.room_changed(time)
+
+    def _prefixes_described(self, event: events.PrefixCacheDescribed, time: int, pid: int) -> None:
+        self.prefixes = self.prefixes or PrefixCache(self, event)
 
     def _limits_described(self, event: events.LimitsDescribed, time: int, pid: int) -> None:
         self.admission.limits = event
@@ -308,6 +324,9 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.OutputsHandedOn: Engine._handed_on,
     events.RequestsHeld: lambda engine, event, time, _: engine.admission.hold(event.reasons, time),
     events.NothingScheduled: Engine._nothing_scheduled,
+    events.PrefixCacheDescribed: Engine._prefixes_described,
+    events.BlocksHashed: lambda engine, event, *_: engine.prefixes.hashed(event) if engine.prefixes else None,
+    events.PrefixCacheReset: lambda engine, *_: engine.prefixes.reset() if engine.prefixes else None,
     events.LimitsDescribed: Engine._limits_described,
     events.LoopThreadSeen: Engine._loop_thread_seen,
     events.EngineDescribed: Engine._described,

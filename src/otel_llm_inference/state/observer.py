@@ -37,4 +37,6 @@ class Observer:
     def request_lost(self) -> None:
         """Its start or its end was in a gap."""
 
+    def blocks_evicted(self, engine: Engine, count: int, idle: int) -> None: ...
+
     def blocks_retained(self, engine: Engine, retained: Retained, time: int, is_over: bool) -> None: ...

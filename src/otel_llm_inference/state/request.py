@@ -56,6 +56,8 @@ class Request(Struct, eq=False, gc=False):
     outputs: int = 0  # the steps that had given it tokens when it last began or ceased to get them
     prefilled: int = 0  # tokens, since it was last admitted, with those that it did not have to compute
     cached_tokens: int = 0
+    loaded_tokens: int = 0
+    misses: Mapping[str, int] | None = None  # prompt tokens, by cause
     resumed_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
@@ -85,7 +87,10 @@ class Request(Struct, eq=False, gc=False):
 
     def admit(self, event: events.RequestAdmitted, time: int) -> None:
         tokens, cause, self.prefilled = self.engine.totals.tokens, self.phase.cause, event.cached_tokens
+        if self.engine.prefixes is not None:
+            self.engine.prefixes.admitted(self, event, self.first_step is None)
         if self.first_step is None:
+            self.loaded_tokens = event.loaded_tokens
             self.first_step, self.cached_tokens = event.step, event.cached_tokens
             tokens["input"] += self.prompt_tokens or 0
             tokens["cached"] += event.cached_tokens

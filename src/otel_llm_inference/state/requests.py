@@ -110,8 +110,7 @@ class OpenRequests:
         if len(self.by_id) >= MOST_REQUESTS:
             oldest = next(iter(self.by_id.values()))
             oldest.incomplete = True
-            oldest.engine.requests.pop(oldest.id, None)
-            oldest.engine.admission.leave(oldest.id)
+            oldest.engine.forget(oldest.id, 0, time)
             self._close(oldest, time)
         self.by_id[request.id] = request
         return request
@@ -125,7 +124,10 @@ class OpenRequests:
             self._observer.request_lost()
             return
         if request.is_session and request.first_step is not None and request.input_tokens is not None:
-            request.engine.totals.tokens["input"] += request.input_tokens - (request.prompt_tokens or 0)
+            later_chunks = request.input_tokens - (request.prompt_tokens or 0)
+            request.engine.totals.tokens["input"] += later_chunks
+            if request.engine.prefixes is not None:
+                request.engine.totals.misses["other"] += later_chunks
         self._observer.request_closed(request, request.end or time)
         request.is_closed = True
         if request.queued is None and request.answered is not None and not request.was_refused:

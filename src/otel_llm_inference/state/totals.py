@@ -13,6 +13,10 @@ class Totals:
         self.blocks_moved: defaultdict[str, int] = defaultdict(int)  # by direction
         self.activity_nanoseconds: defaultdict[str, int] = defaultdict(int)
         self.server_nanoseconds: defaultdict[str, int] = defaultdict(int)  # by activity
+        self.hits: defaultdict[str, int] = defaultdict(int)  # tokens, by source
+        self.misses: defaultdict[str, int] = defaultdict(int)  # by cause
+        self.projected_hits: defaultdict[str, int] = defaultdict(int)  # by factor
+        self.evictions: defaultdict[str, int] = defaultdict(int)  # under an empty key
         self.part_nanoseconds: defaultdict[str, int] = defaultdict(int)
         self.rank_nanoseconds: defaultdict[int, int] = defaultdict(int)
 

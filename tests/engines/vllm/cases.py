@@ -48,6 +48,8 @@ class Case:
     host_blocks: int = 1000
     copy_delay: int = 0  # in steps, at most
     stop_chance: float = 0
+    longest: int = MOST_TOKENS
+    blocks: int | None = None  # in place of the spare ones
     top_requests: int = 32
     seed: int = 0
 

@@ -71,6 +71,12 @@ def check_counters(traffic, reporter):
         if life.hits:
             tokens.update(input=life.request.num_prompt_tokens, cached=life.hits[0], resumed=sum(life.hits[1:]))
     assert Counter(reporter.series("tokens", "token.type")) == tokens
+    if traffic.case.prefix_caching:
+        assert sum(reporter.series("kv_cache.hits", "hit.source").values()) == tokens["cached"]
+        assert sum(reporter.series("kv_cache.misses", "miss.cause").values()) == tokens["input"] - tokens["cached"]
+        curve = list(reporter.series("kv_cache.projected_hits", "capacity.factor").values())
+        assert curve == sorted(curve)
+        assert max(curve, default=0) <= tokens["input"]
     assert Counter(reporter.series("step.tokens", "phase")) == traffic.step_tokens
     batches = reporter.value("step.requests")
     steps = (sum(batches.counts), batches.total) if batches else (0, 0)
@@ -86,6 +92,8 @@ def check_traces(traffic, reporter):
     assert spans.keys() == traffic.lives.keys()
     for id, life in traffic.lives.items():
         found = attributes(spans[id])
+        parts = sum(seconds for key, seconds in found.items() if key.startswith("request.time."))
+        assert abs(parts - (spans[id].end_time - spans[id].start_time) / 1e9) < 1e-4
         device, shared, host = map(max, zip(*life.holdings, strict=True))
         expected = {
             "request.device_blocks.peak": device,

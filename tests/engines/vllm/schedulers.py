@@ -37,7 +37,10 @@ def _configure(config, case):
     config.model_config.runner_type = "pooling" if case.pooling else "generate"
     config.cache_config.block_size = case.block_size
     config.cache_config.enable_prefix_caching = case.prefix_caching
-    config.cache_config.num_gpu_blocks_override = groups * (MOST_TOKENS // case.block_size + 2) + case.spare_blocks
+    config.cache_config.num_gpu_blocks_override = (
+        case.blocks or groups * (MOST_TOKENS // case.block_size + 2) + case.spare_blocks
+    )
+    config.model_config.max_model_len = case.longest
     config.scheduler_config.max_num_batched_tokens = case.token_budget
     config.scheduler_config.max_num_scheduled_tokens = case.token_budget
     config.scheduler_config.policy = case.policy

@@ -49,7 +49,7 @@ class Device:
         self.options, self.truth, self.ready_at = options, truth, 0
         self.faults = [*options.get("faults", ())]
         self.order = options.get("orders") and Path(options["orders"], "order.json")
-        self.ordered_until = None
+        self.steps, self.ordered_until = 0, None
         if options.get("events"):
             self.stand_in_for_cuda_events()
 
@@ -63,7 +63,8 @@ class Device:
             self.ordered_until = None
             self.order.unlink()
 
-    def run(self, step, tokens):
+    def run(self, tokens):
+        step = self.steps = self.steps + 1
         seconds = self.options.get("step_ms", 0) / 1e3 + self.options.get("token_us", 0) * tokens / 1e6
         if self.order:
             self.take_order(step)

@@ -108,7 +108,7 @@ class RigWorker(WorkerBase):
             self.forward(torch.zeros(next((bucket for bucket in self.buckets if bucket >= size), size), 8))
         if any(new.req_id.startswith(self.options.get("slow_id", ())) for new in output.scheduled_new_reqs):
             time.sleep(SLOW_SECONDS)
-        self.timeline.run(step, output.total_num_scheduled_tokens)
+        self.timeline.run(output.total_num_scheduled_tokens)
         if self.rank == self.options.get("slow_rank"):
             time.sleep(0.3 if step == 30 else 0.02)
 

@@ -23,15 +23,7 @@ from otel_llm_inference.settings import Settings
 
 if TYPE_CHECKING:
     from otel_llm_inference.capture.launch.watchdog import Watchdog
-    from otel_llm_inference.journal.events import (
-        BlockSized,
-        BlockTablesDescribed,
-        EngineDescribed,
-        EngineSeen,
-        Event,
-        LastingEvent,
-        LimitsDescribed,
-    )
+    from otel_llm_inference.journal.events import Event, LastingEvent
     from otel_llm_inference.journal.writer import JournalWriter
 
 FOLDER_VARIABLE = "_OTEL_LLM_INFERENCE_LAUNCH"
@@ -76,9 +68,9 @@ def record_lasting(event: LastingEvent) -> None:
         writer.append_lasting(event)
 
 
-def describe(event: EngineSeen | EngineDescribed | BlockSized | BlockTablesDescribed | LimitsDescribed) -> None:
+def describe(event: LastingEvent) -> None:
     """Record what others depend on: once, and again in any journal that a fork of this process opens."""
-    key = type(event), event.engine, getattr(event, "topic", "")
+    key = type(event), getattr(event, "engine", ""), getattr(event, "topic", "")
     if _descriptions.get(key) != event:
         record_lasting(event)
         _descriptions[key] = event

@@ -1,5 +1,6 @@
 """The continuous-batching loop: steps, and each request's way through them. All of it is on one thread."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any
 
+from otel_llm_inference.capture import digests
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import Hot
@@ -14,10 +16,11 @@ from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.transformers.batch import Batch, host_side, output_tokens, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables
-from otel_llm_inference.journal.events import RequestAnswered
+from otel_llm_inference.journal.events import PrefixCacheReset, RequestAnswered
 
 # The cache's classes change more than the rest, so its figures may fail alone.
 _cache_guard = guard("transformers.batching.kv_cache")
+_prefix_guard = guard("transformers.batching.prefixes")
 
 
 def _finish_reason(state: Any) -> str:
@@ -33,6 +36,7 @@ class _Watch:
         self.recorder = self.lane.recorder
         self.processor: Any = None
         self.tables: Tables | None = None
+        self.block_tokens: int | None = None  # if digests are wanted
         self.live: dict[str, Any] = {}
         self.prefilling: set[str] = set()
         self.coming_back: set[str] = set()  # preempted, and about to be queued again
@@ -43,6 +47,23 @@ class _Watch:
     def adopt(self, processor: Any) -> None:
         self.processor = processor
         self.tables = _cache_guard.run(Tables, processor, self.lane)
+        self.block_tokens = _prefix_guard.run(self._describe_prefixes, processor.cache)
+
+    def _describe_prefixes(self, cache: Any) -> int | None:
+        sizes = [each.tokens_per_page for each in cache.cache_allocators.values()]
+        if not cache.use_prefix_sharing or not self.recorder.describe_prefixes(
+            math.lcm(*sizes), "all" if len(sizes) == 1 else None
+        ):
+            return None
+        self.recorder.unwritten.append(PrefixCacheReset(self.lane.key))  # an earlier manager's cache has gone
+        return math.lcm(*sizes)
+
+    def _record_hashes(self, id: str, state: Any, is_output: bool) -> None:
+        if size := self.block_tokens:
+            prompt = prompt_tokens(state)
+            tokens = state.initial_tokens + state.generated_tokens if is_output else state.initial_tokens[:prompt]
+            if (first := prompt // size * is_output) < len(tokens) // size or not is_output:
+                self.recorder.hashed(id, first, digests.of_tokens(tokens, size, first))
 
     def queue(self, state: Any) -> None:
         id = str(state.request_id)
@@ -57,6 +78,7 @@ class _Watch:
 
     def schedule(self, batch: Batch) -> None:
         for id, entry in batch.among(set(batch.requests) - self.recorder.batch):
+            _prefix_guard.run(self._record_hashes, id, entry.state, False)
             self.recorder.admitted(id, entry.state.position_offset - entry.query_length, prompt_tokens(entry.state))
             if self.tables is not None:
                 self.tables.left_host(id, is_restored=True)
@@ -109,6 +131,7 @@ class _Watch:
         reason = "error" if error_type else _finish_reason(state)
         tokens = output_tokens(state)
         self.recorder.unwritten.append(RequestAnswered(self.lane.key, id, reason, tokens, error_type))
+        _prefix_guard.run(self._record_hashes, id, state, True)
         self.recorder.finished(id, reason, tokens, state.position_offset)
         self.recorder.flush()  # before its id can be announced again
         self.session.forget(id)

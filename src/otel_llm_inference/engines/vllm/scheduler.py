@@ -9,6 +9,7 @@ from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.engines.vllm import identity, offload, per_step
 from otel_llm_inference.engines.vllm.per_step import watch_of
 from otel_llm_inference.engines.vllm.watch import Watch, cache_guard
+from otel_llm_inference.journal.events import PrefixCacheReset
 from otel_llm_inference.native import choose
 from otel_llm_inference.schema import span
 
@@ -42,6 +43,13 @@ def _review(_: object, scheduler: Any, first: Any, result: Any, error: BaseExcep
     watch_of(scheduler).review(scheduler)
 
 
+def _reset(_: object, scheduler: Any, first: Any, is_done: Any, error: BaseException | None) -> None:
+    watch = watch_of(scheduler)
+    if is_done:
+        watch.unwritten.append(PrefixCacheReset(watch.engine))
+    watch.review(scheduler)
+
+
 SCHEDULER_HOOKS = [
     Hook("vllm.scheduler.add", "add_request", Hot(None, choose(per_step.added))),
     Hook("vllm.scheduler.schedule", "schedule", Hot(None, choose(per_step.scheduled))),
@@ -50,6 +58,6 @@ SCHEDULER_HOOKS = [
     Hook("vllm.scheduler.free", "_free_request", Hot(choose(per_step.freeing), _review)),
     Hook("vllm.scheduler.abort", "finish_requests", Hot(None, _review)),
     Hook("vllm.scheduler.pause", "set_pause_state", Hot(None, _review), optional=True),
-    Hook("vllm.scheduler.reset", "reset_prefix_cache", Hot(None, _review)),
+    Hook("vllm.scheduler.reset", "reset_prefix_cache", Hot(None, _reset)),
 ]
 HOOKS = [Hook("vllm.scheduler.init", "vllm.v1.core.sched.scheduler:Scheduler.__init__", _build, ("vllm_config",))]

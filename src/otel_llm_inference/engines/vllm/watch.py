@@ -4,23 +4,33 @@ from typing import Any
 
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
-from otel_llm_inference.engines.vllm import admission, identity
+from otel_llm_inference.engines.vllm import admission, identity, prefixes
 from otel_llm_inference.engines.vllm.cache import CacheWatch
 
 # Block tables change more often between releases than the rest, so they may fail alone.
-cache_guard = guard("vllm.kv_cache")
+cache_guard, _prefix_guard = guard("vllm.kv_cache"), guard("vllm.kv_cache.prefixes")
 _schedule_guard, _admission_guard = guard("vllm.scheduler.schedule"), guard("vllm.scheduler.admission")
 
 
 class Watch(SchedulerRecorder):
     """Holds no reference to its scheduler, which would keep that alive."""
 
-    __slots__ = ("_sees_pauses", "cache", "ended", "has_had_sessions", "needs_review", "passed_over", "prefilling")
+    __slots__ = (
+        "_sees_pauses",
+        "cache",
+        "ended",
+        "has_had_sessions",
+        "hashing",
+        "needs_review",
+        "passed_over",
+        "prefilling",
+    )
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(identity.introduce(scheduler.vllm_config))
         has_cache = not hasattr(scheduler, "kv_cache_config") or bool(scheduler.kv_cache_config.kv_cache_groups)
         self.cache = cache_guard.run(CacheWatch, scheduler, self) if has_cache else None
+        self.hashing = _prefix_guard.run(prefixes.describe, scheduler, self) if self.cache else None
         self.ended: list[Any] = []
         self.prefilling: set[str] = set()
         self.passed_over = admission.passed_over(scheduler)
@@ -38,7 +48,10 @@ class Watch(SchedulerRecorder):
             joined.append(new.req_id)
         for id in joined:
             self.prefilling.add(id)
-            self.admitted(id, requests[id].num_computed_tokens - tokens[id], requests[id].num_prompt_tokens)
+            request = requests[id]
+            self._record_hashes(request, is_output=False)
+            cached = request.num_computed_tokens - tokens[id]
+            self.admitted(id, cached, request.num_prompt_tokens, min(cached, prefixes.loaded_tokens(request)))
         for id in tuple(self.prefilling):
             if id in tokens:
                 # A prompt's last token can be scheduled together with speculative ones.
@@ -77,6 +90,7 @@ class Watch(SchedulerRecorder):
 
     def record_end(self, request: Any) -> None:
         self.prefilling.discard(request.request_id)
+        self._record_hashes(request, is_output=True)
         reason = str(request.get_finished_reason())
         self.finished(request.request_id, reason, request.num_output_tokens, request.num_computed_tokens)
 
@@ -87,6 +101,10 @@ class Watch(SchedulerRecorder):
         unfinished = self._sees_pauses and scheduler.get_num_unfinished_requests()
         self.queues(running, waiting, None, not unfinished)
         return bool(0 < unfinished == running + waiting == len(scheduler.requests) == self.live)
+
+    def _record_hashes(self, request: Any, is_output: bool) -> None:
+        if self.hashing is not None:
+            _prefix_guard.run(prefixes.record, self, request, *self.hashing, is_output)
 
     def _snapshot(self, scheduler: Any) -> None:
         requests = scheduler.requests

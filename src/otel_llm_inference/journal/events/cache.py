@@ -67,3 +67,25 @@ class BlocksMoved(Event, tag=26):
     engine: str
     to_host: int
     to_device: int
+
+
+DIGEST_BITS = 40
+
+
+class PrefixCacheDescribed(LastingEvent, tag=39):
+    engine: str
+    block_tokens: int  # that one digest covers
+    eviction: str | None  # `lru`, or `all` at once. None if that is not known, as with several kinds of layer
+
+
+class BlocksHashed(Event, tag=38):
+    """Before a request's admission or end. The digests' key stays in this process, and a black box leaves them out."""
+
+    engine: str
+    request: str
+    first: int  # of its blocks
+    digests: Sequence[int]
+
+
+class PrefixCacheReset(Event, tag=55):
+    engine: str

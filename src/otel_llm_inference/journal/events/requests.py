@@ -52,6 +52,7 @@ class RequestAdmitted(Event, tag=33):
     step: int
     cached_tokens: int  # tokens that it does not have to compute
     prompt_tokens: int | None = None  # for a reader that has not seen it arrive
+    loaded_tokens: int = 0  # of the cached, those that a connector brings
 
 
 class RequestsHeld(Event, tag=37):

@@ -1,0 +1,235 @@
+"""Follows each request's blocks through the model, and gives every prompt token that missed a cause."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.state.prefixes.forgotten import Forgotten
+from otel_llm_inference.state.prefixes.free_queue import FreeQueue, Pool
+from otel_llm_inference.state.prefixes.tree import Node, Tree
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+    from otel_llm_inference.state.request import Request
+
+CAUSES = NEW, EVICTED, PARTIAL_BLOCK, IN_FLIGHT, RESET, OTHER = (
+    "new",
+    "evicted",
+    "partial_block",
+    "in_flight",
+    "reset",
+    "other",
+)
+FACTORS = {"0.5": 0.5, "1": 1, "2": 2, "4": 4, "8": 8, "unlimited": float("inf")}
+_HALF, _REAL = 0, 1
+MOST_NODES, MOST_BLOCKS = 1 << 16, 1 << 21
+
+
+class _Chain:
+    __slots__ = ("copies", "digests", "last")
+
+    def __init__(self, digests: array[int]) -> None:
+        self.digests = digests
+        self.last: Node | None = None  # while it holds blocks
+        self.copies = 0  # blocks that it computes although the cache has them
+
+
+class PrefixCache:
+    def __init__(self, engine: Engine, described: events.PrefixCacheDescribed) -> None:
+        self._engine, self._size, self._eviction = engine, described.block_tokens, described.eviction
+        self._tree, self._forgotten = Tree(), Forgotten()
+        self._pools = [Pool(factor) for factor in FACTORS.values()]
+        self._queue = FreeQueue(self._pools)
+        self._chains: dict[str, _Chain] = {}
+        self._reset_order = self._allocated = 0  # the second since the pool was last looked at
+        self._is_stale = False
+        totals = engine.totals
+        totals.misses.update(dict.fromkeys(CAUSES, 0))
+        totals.hits["device"] += 0
+        if self._eviction is not None:
+            totals.projected_hits.update(dict.fromkeys(FACTORS, 0))
+            totals.evictions[""] += 0
+
+    def hashed(self, event: events.BlocksHashed) -> None:
+        chain = self._chains.get(event.request)
+        if chain is None and not event.first and event.request in self._engine.requests:
+            self._chains[event.request] = _Chain(array("q", event.digests))
+        elif chain is not None and event.first <= len(chain.digests):
+            chain.digests.extend(event.digests[len(chain.digests) - event.first :])
+
+    def admitted(self, request: Request, event: events.RequestAdmitted, is_first: bool) -> None:
+        chain, prompt = self._chains.get(request.id), request.prompt_tokens or 0
+        held, misses = (
+            (event.cached_tokens - event.loaded_tokens) // self._size,
+            Counter({OTHER: prompt - event.cached_tokens}),
+        )
+        reach = [held] * len(self._pools)
+        self._allocated += prompt // self._size + 1 - held
+        if chain is not None and chain.last is None:
+            path = self._tree.match(self._tree.root, chain.digests)
+            known = path[-1].end if path else 0
+            seen, order = self._forgotten.take(chain.digests[known:])
+            self._queue.take_forgotten(order, max(seen, held - known))
+            if is_first and len(chain.digests) >= (prompt - 1) // self._size:
+                misses, reach = self._look_up(path, known + seen, order, prompt, event)
+            self._hold(chain, path, request.id, (prompt - 1) // self._size)
+        if is_first:
+            self._count(request, event, +misses, reach)
+
+    def left(self, id: str, computed_tokens: int, time: int, has_ended: bool) -> None:
+        chain = self._chains.pop(id, None) if has_ended else self._chains.get(id)
+        if chain is None or (last := chain.last) is None:
+            return
+        computed = computed_tokens // self._size
+        if len(more := chain.digests[last.end : computed]):
+            last = self._lengthen(chain, last, more)
+        if chain.copies:
+            self._queue.append(Node(None, 0, array("q", bytes(8 * chain.copies))), time)
+        chain.last, chain.copies = None, 0
+        self._release(last, id, computed, time)
+        while self._queue and (self._tree.blocks > MOST_BLOCKS or max(self._tree.nodes, len(self._queue)) > MOST_NODES):
+            if (oldest := self._queue.forget_oldest()).parent is not None:
+                self._tree.remove(oldest)
+                self._forgotten.add(oldest)
+
+    def reset(self) -> None:
+        self._reset_order = self._queue.next_order
+        for pool in self._pools:
+            self._queue.empty(pool)
+
+    def pool_changed(self) -> None:
+        self._is_stale = True
+
+    def settle(self, time: int) -> None:
+        """Once all that a step's scheduling did is known, each pool evicts what it has no room for."""
+        cache = self._engine.cache
+        if not self._is_stale or self._eviction is None or (gauge := cache.pools.get("device")) is None:
+            return
+        self._is_stale, self._allocated = False, 0
+        held = cache.held_by_live
+        size = gauge.active + gauge.cached + gauge.free + gauge.reserved
+        flushes = self._eviction == "all"
+        for pool in self._pools[:-1]:
+            if pool.factor != 1:
+                if pool.blocks > (room := max(0, int(size * pool.factor) - gauge.reserved - held)):
+                    self._queue.evict(pool, 0 if flushes else room)
+            elif flushes or not gauge.free:
+                for count, freed_at in self._queue.evict(pool, gauge.cached + max(0, gauge.active - held)):
+                    self._engine.totals.evictions[""] += count
+                    self._engine.observer.blocks_evicted(self._engine, count, time - freed_at)
+
+    def _look_up(
+        self, path: Sequence[Node], seen: int, order: int, prompt: int, event: events.RequestAdmitted
+    ) -> tuple[Counter[str], list[int]]:
+        """The missed tokens by cause, and the blocks that each pool would have hit."""
+        size, held = self._size, (event.cached_tokens - event.loaded_tokens) // self._size
+        known, most = path[-1].end if path else 0, (prompt - 1) // size  # the last token is always computed
+        reach = [0, *[held] * (len(self._pools) - 1)]
+        stretches: list[tuple[int, str]] = []  # each cause, up to this block
+        for node in path:
+            stretches += self._causes(node)
+            for at, pool in enumerate(self._pools):
+                was_in = at == _HALF or node.was_in >> at & 1
+                if node.start <= reach[at]:
+                    reach[at] = max(
+                        reach[at], node.start + (len(node.digests) * was_in if node.refs else pool.holds(node))
+                    )
+        if seen > known:
+            stretches.append((seen, RESET if order < self._reset_order else EVICTED if self._eviction else OTHER))
+            reach = [
+                max(seen, each) if each >= known and order >= pool.oldest else each
+                for each, pool in zip(reach, self._pools, strict=True)
+            ]
+        misses, at = Counter[str](), event.cached_tokens
+        ends = [(min(end, most) * size, cause) for end, cause in stretches]
+        if size > 1:
+            ends += [(prompt // size * size * (seen <= most), NEW), (prompt, PARTIAL_BLOCK)]
+        for end, cause in *ends, (prompt, NEW if seen <= most else PARTIAL_BLOCK):
+            if end > at:
+                misses[cause], at = misses[cause] + end - at, end
+        if next(iter(misses), None) == OTHER:  # no size of pool would have helped
+            reach[_REAL:] = [held] * len(reach[_REAL:])
+        reach[_HALF], reach[_REAL] = min(reach[_HALF], held), held
+        return misses, [min(each, max(most, held)) for each in reach]
+
+    def _causes(self, node: Node) -> list[tuple[int, str]]:
+        if node.refs:
+            maker = self._engine.requests.get(node.maker or "")
+            return [(node.end, IN_FLIGHT if maker is not None and maker.phase.name == "prefill" else OTHER)]
+        if node.order < self._reset_order:
+            return [(node.end, RESET)]
+        if self._eviction is None:
+            return [(node.end, OTHER)]
+        # This very step can have evicted it, which the pool does not show yet.
+        gauge = self._engine.cache.pools.get("device")
+        is_full = gauge is not None and gauge.free <= self._allocated + self._engine.steps.size
+        safe = self._pools[_REAL].holds(node)
+        if is_full:
+            safe = 0 if self._eviction == "all" else min(safe, self._pools[_HALF].holds(node))
+        return [(node.start + safe, OTHER), (node.end, EVICTED)]
+
+    def _count(self, request: Request, event: events.RequestAdmitted, misses: Counter[str], reach: list[int]) -> None:
+        totals, on_device = self._engine.totals, event.cached_tokens - event.loaded_tokens
+        request.misses = misses
+        for cause, tokens in misses.items():
+            totals.misses[cause] += tokens
+        totals.hits["device"] += on_device
+        if event.loaded_tokens:
+            totals.hits["host" if "host" in self._engine.cache.tiers else "external"] += event.loaded_tokens
+        for factor, blocks in zip(FACTORS, reach, strict=True) if self._eviction is not None else ():
+            totals.projected_hits[factor] += on_device if blocks == reach[_REAL] else blocks * self._size
+
+    def _hold(self, chain: _Chain, path: list[Node], id: str, hittable: int) -> None:
+        for node in path:
+            chain.copies += max(0, self._present_until(node) - max(hittable, node.start))
+            self._pin(node, id)
+        last = path[-1] if path else self._tree.root
+        if len(rest := chain.digests[last.end :]):
+            last = self._tree.grow(last, rest)
+            last.refs, last.maker = 1, id
+        chain.last = last
+
+    def _present_until(self, node: Node) -> int:
+        """An engine that flushes its cache also merges equal blocks."""
+        return 0 if self._eviction != "lru" else node.end if node.refs else node.start + self._pools[_REAL].holds(node)
+
+    def _pin(self, node: Node, id: str | None) -> None:
+        if not node.refs:
+            node.was_in = sum(1 << at for at, pool in enumerate(self._pools) if pool.holds(node) == len(node.digests))
+            node.maker = id
+            self._queue.take(node)
+        node.refs += 1
+
+    def _lengthen(self, chain: _Chain, last: Node, more: array[int]) -> Node:
+        """By the blocks of its output."""
+        for node in self._tree.match(last, more):
+            chain.copies += max(0, self._present_until(node) - node.start)
+            self._pin(node, None)
+            last, more = node, more[len(node.digests) :]
+        if more and last.refs == 1 and not last.children and last.parent is not None:
+            self._tree.lengthen(last, more)
+        elif more:
+            last = self._tree.grow(last, more)
+            last.refs = 1
+        return last
+
+    def _release(self, last: Node, id: str, computed: int, time: int) -> None:
+        node: Node | None = last
+        while node is not None and node.parent is not None:
+            # What it was the first to ask for, and never got to, has not been seen.
+            is_unmade = (
+                node.refs == 1 and node.maker == id and not node.was_in and not node.children and computed < node.end
+            )
+            if is_unmade and computed > node.start:
+                self._tree.split(node, computed - node.start)
+            parent, node.refs = node.parent, node.refs - 1
+            if is_unmade:
+                self._tree.remove(node)
+            elif not node.refs:
+                node.maker = None
+                self._queue.append(node, time)
+            node = parent

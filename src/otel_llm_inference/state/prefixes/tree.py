@@ -1,0 +1,80 @@
+"""Every prefix that is remembered, as a radix tree of digests. A digest stands for its block and all before it."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+
+
+class Node:
+    """Blocks that have always been used together."""
+
+    __slots__ = ("children", "digests", "freed_at", "maker", "order", "parent", "refs", "start", "was_in")
+
+    def __init__(self, parent: Node | None, start: int, digests: array[int]) -> None:
+        self.parent, self.start, self.digests = parent, start, digests
+        self.children: dict[int, Node] | None = None
+        self.refs = 0
+        # Blocks are numbered as they are freed, a request's last one first. This is the number of this node's last.
+        self.order = self.freed_at = 0
+        self.maker: str | None = None  # the live request that computes it
+        self.was_in = 0  # a bit for each pool that had it before then
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.digests)
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = Node(None, 0, array("q"))
+        self.nodes = self.blocks = 0
+
+    def match(self, below: Node, digests: array[int]) -> list[Node]:
+        """The nodes that these go on with. The last is split if they only share its beginning."""
+        path, at = [], 0
+        while at < len(digests) and below.children and (node := below.children.get(digests[at])):
+            shared = _shared(node.digests, digests, at)
+            below, at = node if shared == len(node.digests) else self.split(node, shared), at + shared
+            path.append(below)
+        return path
+
+    def grow(self, parent: Node, digests: array[int]) -> Node:
+        node = Node(parent, parent.end, digests)
+        parent.children = parent.children or {}
+        parent.children[digests[0]] = node
+        self.nodes, self.blocks = self.nodes + 1, self.blocks + len(digests)
+        return node
+
+    def lengthen(self, leaf: Node, digests: array[int]) -> None:
+        leaf.digests += digests
+        self.blocks += len(digests)
+
+    def split(self, node: Node, count: int) -> Node:
+        """Return a new parent, which has its first blocks."""
+        upper = Node(node.parent, node.start, node.digests[:count])
+        if node.parent is not None and node.parent.children is not None:
+            node.parent.children[node.digests[0]] = upper
+        node.parent, node.start, node.digests = upper, node.start + count, node.digests[count:]
+        upper.children, upper.refs, upper.maker, upper.was_in = (
+            {node.digests[0]: node},
+            node.refs,
+            node.maker,
+            node.was_in,
+        )
+        upper.order, upper.freed_at = node.order + len(node.digests), node.freed_at
+        self.nodes += 1
+        return upper
+
+    def remove(self, leaf: Node) -> None:
+        if leaf.parent is not None and leaf.parent.children is not None:
+            del leaf.parent.children[leaf.digests[0]]
+            leaf.parent.children = leaf.parent.children or None
+            self.nodes, self.blocks, leaf.parent = self.nodes - 1, self.blocks - len(leaf.digests), None
+
+
+def _shared(own: array[int], others: array[int], at: int) -> int:
+    most = min(len(own), len(others) - at)
+    if own[most - 1] == others[at + most - 1]:
+        return most
+    return bisect_left(range(most), True, key=lambda index: own[index] != others[at + index])
