@@ -1,6 +1,7 @@
 """A record as text for a terminal or a bug report."""
 
 import textwrap
+import time as clock
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -9,27 +10,30 @@ from otel_llm_inference.blackbox.history import History, PastStep
 from otel_llm_inference.blackbox.record import Record
 from otel_llm_inference.log import printable
 from otel_llm_inference.state.step import Step
+from otel_llm_inference.text import duration
 
 
-def render(record: Record, steps: int) -> str:
-    return "\n".join(map(printable, _lines(record, steps)))
+def render(record: Record, steps: int, is_running: bool = False) -> str:
+    return "\n".join(map(printable, _lines(record, steps, is_running)))
 
 
-def _lines(record: Record, steps: int) -> Iterator[str]:
+def _lines(record: Record, steps: int, is_running: bool) -> Iterator[str]:
     incident = record.incident
     if incident:
         yield f"{str(incident.get('kind')).capitalize()} at {incident.get('time')}: {incident.get('cause')}"
+    elif is_running:
+        yield "The engine is running, and these are its latest steps. `otel-llm-inference top` shows it live."
     else:
-        yield "Journals that no reporter has closed: the engine is running, or was killed together with its reporter."
+        yield "Journals that no reporter has closed: the engine was killed together with its reporter."
     yield f"Record: {record.folder}"
     for engine in history.of_engines(record.journals, steps):
         yield ""
-        yield from _engine(engine)
+        yield from _engine(engine, is_running)
     if incident.get("stacks"):
         yield from ["", "Stacks", *str(incident["stacks"]).splitlines()]
 
 
-def _engine(past: History) -> Iterator[str]:
+def _engine(past: History, is_running: bool) -> Iterator[str]:
     engine = past.engine
     seen = engine.seen
     rank = f", data-parallel rank {seen.data_parallel_rank}" if seen.data_parallel_rank else ""
@@ -49,27 +53,35 @@ def _engine(past: History) -> Iterator[str]:
         yield "No step had been scheduled."
     for step in past.steps.values():
         yield ""
-        yield from _step(step, past)
+        yield from _step(step, past, is_running)
 
 
-def _outcome(step: Step, missing: list[int]) -> str:
+def _outcome(step: Step, past: History, is_running: bool) -> str:
     if step.error:
         return f"FAILED with {step.error[0]}"
     if step.is_complete:
-        return f"took {max(step.returned.values()) / 1e6:.1f} ms" if step.returned else "completed"
-    if missing:
-        return f"DID NOT END; ranks that had not returned: {', '.join(map(str, missing))}"
-    return "DID NOT END; its ranks had returned, but the scheduler had no output" if step.returned else "DID NOT END"
+        return f"took {(step.times[1] - step.times[0]) / 1e6:.1f} ms" if step.times and step.returned else "completed"
+    missing, current = past.engine.ranks_in(step), past.engine.running_step()
+    waiting = f"; waiting for rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}" if missing else ""
+    if is_running:
+        return f"under way for {duration(max(0, clock.time_ns() - past.epoch - step.time) / 1e9)}{waiting}"
+    if not step.is_plain and (current is None or (current.number > step.number and step.returned and not missing)):
+        return "its ranks had returned, and the scheduler had yet to read its output" if step.returned else "not run"
+    if not step.is_plain and current is not None and current.number < step.number and not step.returned:
+        return f"queued behind step {current.number}"
+    return "DID NOT END" + (
+        waiting or "; its ranks had returned, but the scheduler had no output" * bool(step.returned)
+    )
 
 
-def _step(step: PastStep, past: History) -> Iterator[str]:
+def _step(step: PastStep, past: History, is_running: bool) -> Iterator[str]:
     engine, scheduled, time = past.engine, step.step.scheduled, past.epoch + step.step.time
     parts = [f"Step {scheduled.number} at {datetime.fromtimestamp(time / 1e9, UTC):%H:%M:%S.%f}"[:-3]]
     if scheduled.size is not None:
         parts.append(f"batch of {scheduled.size}")
     if scheduled.prefill_tokens is not None:
         parts.append(f"{scheduled.prefill_tokens} prefill and {scheduled.decode_tokens} decode tokens")
-    yield f"{', '.join(parts)}: {_outcome(step.step, engine.ranks_in(step.step))}"
+    yield f"{', '.join(parts)}: {_outcome(step.step, past, is_running)}"
     if step.preempted:
         yield f"  preempted: {', '.join(id[:200] for id in step.preempted)}"
     if not step.rows:

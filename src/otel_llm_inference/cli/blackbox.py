@@ -38,7 +38,7 @@ def blackbox(folder: Path | None, steps: int) -> None:
     for problem in newest.problems:
         click.echo(printable(f"Warning: {problem}"), err=True)
     try:
-        rendered = text.render(newest, steps)
+        rendered = text.render(newest, steps, record.is_running(newest.folder))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Failure(f"{newest.folder} cannot be read: a journal's values make no sense ({error})") from error
     click.echo(rendered)

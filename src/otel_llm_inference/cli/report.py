@@ -34,8 +34,16 @@ def _finding_names(context: click.Context, option: click.Parameter, values: tupl
     metavar="FINDING,...",
     help=f"Exit 1 if one of these is found. `{ANY}` is any error or warning.",
 )
+@click.option(
+    "--slo",
+    multiple=True,
+    metavar="OBJECTIVE,...",
+    help="Such as ttft.p95=500ms, for ttft, tpot, itl or duration. Gives goodput and the finding `slo`.",
+)
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="DIR_OR_FILE...")
-def report(as_json: bool, as_csv: bool, html: Path | None, fail_on: set[str], paths: tuple[Path, ...]) -> None:
+def report(
+    as_json: bool, as_csv: bool, html: Path | None, fail_on: set[str], slo: tuple[str, ...], paths: tuple[Path, ...]
+) -> None:
     """Say what is wrong in a recording, and write its HTML page.
 
     Reads the folders that `run` makes and the Collector's file exporter output: OTLP/JSON, plain or gzip,
@@ -44,36 +52,48 @@ def report(as_json: bool, as_csv: bool, html: Path | None, fail_on: set[str], pa
     \b
     Examples:
       otel-llm-inference report recordings/20260101-120000
+      otel-llm-inference report --slo ttft.p95=500ms --fail-on slo recordings/20260101-120000
       otel-llm-inference report --fail-on late-compile,leak traces.json.gz
     """
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
-    from otel_llm_inference.report import data, findings, page, reading, terminal
+    from otel_llm_inference.report import data, findings, objectives, page, reading, terminal
     from otel_llm_inference.report.errors import CannotReport
 
     try:
+        wanted = [objectives.parse(each) for value in slo for each in value.split(",")]
+    except ValueError as error:
+        raise click.BadParameter(printable(str(error)), param_hint="--slo") from None
+    if "slo" in fail_on and not wanted:
+        raise click.UsageError("--fail-on slo needs an objective, such as --slo ttft.p95=500ms.")
+    try:
         found = reading.read(paths)
-        diagnosis = findings.diagnose(found)
+        if found.run_count > 1:
+            found.warnings.append(
+                f"{found.run_count} runs are merged in this report. `otel-llm-inference compare` sets two side by side."
+            )
+        judgement = objectives.judge(found, wanted)
+        diagnosis = findings.diagnose(found, objectives.finding(found, judgement))
         if html:
-            page.write(html, found, diagnosis)
+            page.write(html, found, diagnosis, judgement)
     except CannotReport as error:
         raise Failure(str(error)) from error
     for warning in found.warnings:
         _warn(warning)
     if as_json:
-        data.write_json(sys.stdout, found, diagnosis)
+        data.write_json(sys.stdout, found, diagnosis, judgement)
     elif as_csv:
         data.write_csv(codecs.getwriter("utf-8")(sys.stdout.buffer), found)
     else:
         # The page comes first, so that it is written even if a reader such as `head` hangs up.
         if not html and (html := page.default_path(paths)):
             try:
-                page.write(html, found, diagnosis)
+                page.write(html, found, diagnosis, judgement)
             except CannotReport as error:  # a folder that is read-only must not cost the diagnosis
                 _warn(str(error))
                 html = None
         console = terminal.open_console()
-        terminal.show(console, found, diagnosis)
+        terminal.show(console, found, diagnosis, judgement)
         if html:
             console.print()
             terminal.show_sections(console, [("Page", [str(html)])])

@@ -18,6 +18,7 @@ Reading = tuple[Metric, Labels, float]
 
 @dataclass(slots=True)
 class Distribution:
+    bounds: tuple[float, ...]
     counts: list[int]
     total: float = 0
     lowest: float = math.inf
@@ -28,8 +29,19 @@ class Distribution:
 Snapshot = dict[Metric, dict[Labels, float | Distribution]]
 
 
+_LATENCIES = (
+    metric.TIME_TO_FIRST_TOKEN,
+    metric.FINE_TIME_PER_OUTPUT_TOKEN,
+    metric.INTER_TOKEN_LATENCY,
+    metric.REQUEST_DURATION,
+)
+_FINE_BOUNDS = tuple(float(f"{0.0005 * 1.04**power:.3g}") for power in range(370))  # up to 16 minutes
+
+
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, is_fine: bool = False) -> None:
+        """`is_fine`: latencies get buckets 4% apart, which cost a recording little and a time series database much."""
+        self._bounds = {each: tuple(sorted({*each.buckets, *_FINE_BOUNDS})) for each in _LATENCIES if is_fine}
         self.start_time = time.time_ns()
         # The exporter holds this while it works, so that a snapshot shows one moment.
         self.lock = threading.RLock()
@@ -56,8 +68,9 @@ class Metrics:
     ) -> None:
         found = self._distributions.get((histogram, labels))
         if found is None:
-            found = self._distributions[histogram, labels] = Distribution([0] * (len(histogram.buckets) + 1))
-        bucket = bisect_left(histogram.buckets, value)
+            bounds = self._bounds.get(histogram, histogram.buckets)
+            found = self._distributions[histogram, labels] = Distribution(bounds, [0] * (len(bounds) + 1))
+        bucket = bisect_left(found.bounds, value)
         found.counts[bucket] += times
         found.total += value * times
         if value < found.lowest:
@@ -65,7 +78,7 @@ class Metrics:
         if value > found.highest:
             found.highest = value
         if trace is not None:
-            found.exemplars[bucket] = value, time.time_ns(), trace
+            found.exemplars[bisect_left(histogram.buckets, value)] = value, time.time_ns(), trace
         for listener in self.on_record:
             listener(histogram, labels, value, trace)
 

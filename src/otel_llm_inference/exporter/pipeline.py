@@ -38,7 +38,7 @@ _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"
 class Pipeline:
     def __init__(self, launcher_pid: int) -> None:
         resource = _resource(launcher_pid)
-        self.metrics = Metrics()
+        self.metrics = Metrics(is_fine=under_run.is_on())
         with destinations.ours_in_force():
             self._span_exporters = list(_exporters("traces"))
         queues, batching = [], span_settings.batching()

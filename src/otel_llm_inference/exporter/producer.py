@@ -92,7 +92,7 @@ class StoreProducer(export.MetricProducer):
         if min(counts) < 0 or not all(is_exportable(metric, each) for each in numbers):
             return None
         return export.HistogramDataPoint(
-            dict(labels), start, now, sum(counts), total, counts, metric.buckets, lowest, highest, exemplars
+            dict(labels), start, now, sum(counts), total, counts, value.bounds, lowest, highest, exemplars
         )
 
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from otel_llm_inference import text
 from otel_llm_inference.exporter import descriptions
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.silent_ranks import SilentRanks
@@ -105,6 +106,8 @@ class Startups:
         engine = self._engines.get(startup.engine or "")
         attributes = {**engine.attributes, attr.ENGINE_VERSION: engine.seen.version} if engine else {}
         attributes |= self.silent_ranks.describe(engine) if engine else {}
+        if engine and (settings := engine.descriptions.get("settings")):
+            attributes[attr.ENGINE_SETTINGS] = [text.encodable(f"{name}={value}") for name, value in settings.items()]
         self._spans.send(
             span.STARTUP, SpanIds(began.trace_id, began.span_id), None, began.start, time, attributes, error
         )

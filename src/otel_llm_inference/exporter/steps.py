@@ -60,4 +60,6 @@ class StepExport:
     def _send(self, step: Step, start: int, end: int, kept: str) -> None:
         attributes = self.engine.attributes | descriptions.of_batch(step) | descriptions.of_work(step)
         attributes[attr.STEP_KEPT] = kept
+        if kept != "crash" and (pool := self.engine.cache.pools.get("device")):
+            attributes[attr.ACTIVE_BLOCKS] = pool.active
         self._spans.send(span.STEP, ids.of_step(self.engine.key, step.number), None, start, end, attributes, step.error)

@@ -24,13 +24,13 @@ def header(data: bytes) -> tuple[int, ...]:
     return words
 
 
-def _ring_bytes(file: BinaryIO, words: tuple[int, ...]) -> tuple[int, bytes]:
+def ring_bytes(file: BinaryIO, words: tuple[int, ...], wanted: int | None = None) -> tuple[int, bytes]:
     """The position and bytes of the stream's end. A file that was cut short gives what it still has."""
     size, head = words[layout.RING_BYTES_WORD], words[layout.RING_HEAD_WORD]
     if not 0 < size < 1 << 40:
         raise ValueError("its header is damaged")
-    # Two intervals, so that the last steps have a whole snapshot before them.
-    wanted = 2 * (layout.SNAPSHOT_EVERY_BYTES + words[layout.LARGEST_SNAPSHOT_WORD])
+    if wanted is None:  # two intervals, so that the last steps have a whole snapshot before them
+        wanted = 2 * (layout.SNAPSHOT_EVERY_BYTES + words[layout.LARGEST_SNAPSHOT_WORD])
     position = max(0, head - min(size, wanted, layout.MOST_TAIL_BYTES))
     before_wrap = min(head - position, size - position % size)
     data = b""
@@ -57,7 +57,7 @@ def _without_digests(data: bytes, position: int) -> bytes:
 
 def cut(file: BinaryIO) -> bytes:
     front = bytearray(file.read(layout.RING_OFFSET).ljust(layout.RING_OFFSET, b"\0"))
-    position, data = _ring_bytes(file, header(bytes(front)))
+    position, data = ring_bytes(file, header(bytes(front)))
     data, size = _without_digests(data, position), max(1, len(data))
     struct.pack_into("<Q", front, layout.RING_BYTES_WORD * 8, size)
     room = size - position % size
@@ -67,7 +67,7 @@ def cut(file: BinaryIO) -> bytes:
 def read(file: BinaryIO) -> Tail:
     front = file.read(layout.RING_OFFSET)
     words = header(front)
-    position, data = _ring_bytes(file, words)
+    position, data = ring_bytes(file, words)
     pid, decode = words[layout.PID_WORD], version_1.Decoder() if words[layout.VERSION_WORD] == 1 else records.decode
     lasting = list(chain.from_iterable(records.batches(front[layout.HEADER_BYTES :], 0, pid, decode)))
     if rest := list(chain.from_iterable(records.batches(data, position, pid, decode))):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otel_llm_inference.recording.errors import CannotRun
+from otel_llm_inference.recording.idle import IdleExports
 from otel_llm_inference.recording.marks import Marks
 from otel_llm_inference.recording.otlp_json import Export
 
@@ -48,6 +49,7 @@ class Recording:
         self.over_cap = Amount()
         self.unwritten = Amount()
         self.write_error: str | None = None
+        self._idle = IdleExports()
         self._newest: dict[str, _Segment] = {}
         self._removable: deque[_Segment] = deque()
         self._made_folder = folder is None or not os.path.lexists(folder)
@@ -62,6 +64,10 @@ class Recording:
             raise CannotRun(message) from error
 
     def append(self, signal: str, export: Export) -> None:
+        for each in self._idle.to_write(export):
+            self._append(signal, each)
+
+    def _append(self, signal: str, export: Export) -> None:
         line = _line(export)
         try:
             segment = self._segment_for(signal, len(line))
@@ -76,6 +82,8 @@ class Recording:
             self.kept.add(1, len(line))
 
     def mark_end(self, exit_code: int, is_whole: bool, refused_exports: int, absent_processes: int) -> None:
+        for export in self._idle.held():
+            self._append("metrics", export)
         dropped = {
             "recording_cap": self.over_cap.exports,
             "recording_unwritten": self.unwritten.exports,

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from otel_llm_inference.log import printable
 from otel_llm_inference.recording import environment
 from otel_llm_inference.recording.command import Command
 from otel_llm_inference.recording.folder import Recording
@@ -29,6 +30,8 @@ class Outcome(NamedTuple):
 def record(words: Sequence[str], out: Path | None, cap: int) -> Outcome:
     command = Command(words, environment.search_path())
     with command.taking_signals(), closing(Launches()) as launches, closing(Recording(out, cap)) as recording:
+        with suppress(OSError):
+            print(f"otel-llm-inference: recording in {printable(str(recording.folder))}", file=sys.stderr)
         with Receiver(recording.append) as receiver:
             exit_code = command.run(environment.for_command(receiver.endpoint, launches.journals, launches.links))
             was_interrupted = not launches.wait(command.is_told_to_stop, _Progress(recording).show)

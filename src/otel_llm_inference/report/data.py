@@ -7,14 +7,16 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TextIO
 
 from otel_llm_inference.log import printable
-from otel_llm_inference.report import compiles
+from otel_llm_inference.report import compiles, latency, prefix_cache
 from otel_llm_inference.report import findings as diagnosis
 from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.startup_time import Startup
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.schema import attr
+from otel_llm_inference.schema.parts import PARTS
 
 VERSION = 1
 _FINDING_FIELDS = ("name", "severity", "summary", "evidence", "advice", "count", "seconds", "stack")
@@ -22,11 +24,12 @@ _REQUEST_FIELDS = (
     *("id", "model", "trace_id", "start", "seconds", "input_tokens", "output_tokens"),
     *("device_blocks_peak", "host_blocks_peak", "block_seconds", "preemptions", "recomputed_tokens"),
     *("queued_seconds", "preempted_seconds", "compile_wait_seconds", "error_type", "incomplete"),
+    *("response_id", "time_to_first_token", "time_per_output_token", "cached_tokens", "finish_reason", "tenant"),
 )
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
-def write_json(out: TextIO, recorded: Recorded, findings: list[Finding]) -> None:
+def write_json(out: TextIO, recorded: Recorded, findings: list[Finding], judgement: Judgement = NO_OBJECTIVES) -> None:
     engine_fields = ("name", "version", "model", "block_size", "device_blocks", "host_blocks")
     report = {
         "format": REPORT_FORMAT,
@@ -39,10 +42,23 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding]) -> None
             "steps": recorded.step_count,
             "preemptions": recorded.preemption_count,
         },
+        "latency": {kind.name: _distribution(found) for kind, found in latency.distributions(recorded).items()},
+        "throughput": (rates := latency.throughput(recorded)) and rates._asdict(),
+        "hit_rate": latency.hit_rate(recorded),
+        "prefix_cache": (prefixes := prefix_cache.of(recorded)) and prefixes._asdict(),
+        "seconds_by_part": recorded.seconds_by_part,
+        "objectives": [
+            {"objective": it.objective.text, "limit": it.objective.seconds, "measured": it.measured, "met": it.is_met}
+            for it in judgement.results
+        ],
+        "goodput": judgement.goodput and judgement.goodput._asdict(),
         "engines": [{field: getattr(each, field) for field in engine_fields} for each in recorded.engines.values()],
         "startups": [_startup(each) for each in recorded.startups],
         "compiles": [_compile(each) for each in recorded.compiles],
-        "requests": [_request(each) for each in recorded.requests],
+        "requests": [
+            _request(each) | {"parts": each.parts, "delayed_by": [delay._asdict() for delay in each.delayed_by]}
+            for each in recorded.requests
+        ],
     }
     json.dump(report, out, indent=2)
     out.write("\n")
@@ -51,8 +67,15 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding]) -> None
 def write_csv(out: StreamWriter, recorded: Recorded) -> None:
     # Quoted text stays one cell even where a spreadsheet splits at semicolons.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(_REQUEST_FIELDS)
-    writer.writerows(map(_cell, _request(each).values()) for each in recorded.requests)
+    writer.writerow([*_REQUEST_FIELDS, *(f"time.{part}" for part in PARTS)])
+    for each in recorded.requests:
+        parts = (each.parts.get(part, 0.0) if each.parts else None for part in PARTS)
+        writer.writerow([*map(_cell, _request(each).values()), *parts])
+
+
+def _distribution(found: latency.Distribution) -> dict[str, Any]:
+    percentiles = {f"p{each}": found.percentile(each) for each in latency.PERCENTILES}
+    return percentiles | {"mean": found.mean, "count": found.samples, "source": found.source}
 
 
 def _cell(value: object) -> object:

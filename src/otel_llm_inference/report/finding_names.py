@@ -20,5 +20,7 @@ NAMES = (
     "large-holder",
     "queueing",
     "interference",
+    "prefix-cache",
+    "slo",
 )
 ANY = "any"

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from otel_llm_inference.report import compiles
+from otel_llm_inference.report import compiles, prefix_cache
+from otel_llm_inference.report.findings import prefixes
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, duration, share, shortened, size
 from otel_llm_inference.schema import attr, metric, parts
@@ -24,6 +25,7 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
         "Engine": engines,
         "Start-up": _startups,
         "KV cache": _pools,
+        "Prefixes": _prefixes,
         "Compiles": _compiles,
         "Steps": _steps,
         "Loop": _loop,
@@ -69,6 +71,21 @@ def _pools(recorded: Recorded) -> Iterator[str]:
         yield f"{line}; {counted(engine.host_blocks, 'CPU block')}" if engine.host_blocks else line
         if engine.layout and (shapes := engine.layout.attributes.texts(attr.KV_LAYOUT)):
             yield shortened(", ".join(shapes), 200)
+
+
+def _prefixes(recorded: Recorded) -> Iterator[str]:
+    if (found := prefix_cache.of(recorded)) is None:
+        return
+    tiers = {"device": "GPU", "host": "CPU"}
+    hits = [f"{tiers.get(source, source)} {share(tokens, found.input_tokens)}" for source, tokens in found.hits.items()]
+    misses = [f"{cause} {share(tokens, found.input_tokens)}" for cause, tokens in parts.largest_first(found.misses)]
+    yield f"hits: {', '.join(hits) or 'none'}; misses: {', '.join(misses) or 'none'}"
+    if not found.projected_hits:
+        yield "what other pool sizes would hit is not known for this kind of cache"
+    elif found.projected("unlimited") - found.hit_rate < 0.02:
+        yield "more memory would not raise the hit rate"
+    else:
+        yield f"by size of pool: {prefixes.curve(found)}"
 
 
 def _compiles(recorded: Recorded) -> Iterator[str]:
@@ -126,6 +143,8 @@ def _server(recorded: Recorded) -> Iterator[str]:
 def _requests(recorded: Recorded) -> Iterator[str]:
     if count := recorded.request_count:
         line = counted(count, "request")
+        if aborted := sum(each.outcome == "aborted" for each in recorded.requests):
+            line += f", {aborted:,} aborted"
         line += f", {len(recorded.requests):,} of them traced" if len(recorded.requests) < count else ""
         yield _with_tokens(line, recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE))
 

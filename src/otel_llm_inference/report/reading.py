@@ -8,10 +8,11 @@ from typing import NamedTuple
 from otel_llm_inference.report import files, otlp
 from otel_llm_inference.report.documents import Documents, Skipped
 from otel_llm_inference.report.errors import CannotReport, Fatal, NoEngineData
-from otel_llm_inference.report.recorded import REPORT_FORMAT, Recorded
+from otel_llm_inference.report.recorded import Recorded
 
 MOST_NAMED = 3  # faults of one file
 MOST_IN_A_ROW = 1000
+OUR_FORMATS = "otel-llm-inference."
 
 
 class _Faults(NamedTuple):
@@ -24,7 +25,11 @@ class _Faults(NamedTuple):
 
 def read(paths: Sequence[Path]) -> Recorded:
     recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
-    faults = {file: _read_file(file, documents, recorded) for file in found}
+    faults, last = {}, None
+    for file in found:
+        if last != (last := file if file in paths else file.parent):
+            recorded.launches_by_input.append(set())
+        faults[file] = _read_file(file, documents, recorded)
     if recorded.first_time == sys.maxsize:
         for each in sorted(faults.values(), key=lambda each: not each.is_telemetry):
             if each.messages:
@@ -55,7 +60,7 @@ def _read_file(file: Path, documents: Documents, recorded: Recorded) -> _Faults:
     number, in_a_row, is_telemetry = 0, 0, files.is_segment(file)
     try:
         for line, document in documents.of(file):
-            if isinstance(document, dict) and document.get("format") == REPORT_FORMAT:
+            if isinstance(document, dict) and str(document.get("format")).startswith(OUR_FORMATS):
                 continue  # the output of --json, saved in the recording's folder
             place = f"{file}, line {line}" if line else str(file)
             try:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from otel_llm_inference.report import compiles, otlp, stalls, startup_time, telemetry
@@ -25,6 +26,7 @@ class Engine:
     device_blocks: int | None = None
     host_blocks: int | None = None
     layout: Span | None = None  # the last `kv_cache.init`
+    settings: tuple[str, ...] = ()
 
     @property
     def block_size(self) -> int | None:
@@ -37,6 +39,8 @@ class Step(NamedTuple):
     number: int | None
     batch_size: int | None
     kind: str  # compile, prefill or decode
+    tokens: int
+    is_typical: bool  # it was not traced for standing out
 
 
 class Recorded:
@@ -48,6 +52,9 @@ class Recorded:
         self.counted_spans: set[int] = set()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
+        self.active_blocks: list[tuple[int, EngineKey, int]] = []  # each with its time
+        self.waiting_requests: list[tuple[int, EngineKey, int]] = []
+        self.launches_by_input: list[set[int]] = []
         self.failed_steps: list[Span] = []
         self.cut_spans = 0  # by a limit on their attributes
         self.first_time = sys.maxsize
@@ -57,7 +64,10 @@ class Recorded:
             *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
             *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
             *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED, metric.SPANS, metric.END_MARK, metric.EXIT_CODE),
-            *(metric.SLOWDOWN_TIME, metric.REQUEST_TIME),
+            *(metric.SLOWDOWN_TIME, metric.REQUEST_TIME, metric.KV_HITS, metric.KV_MISSES, metric.KV_PROJECTED_HITS),
+            *(metric.KV_EVICTIONS, metric.KV_EVICTION_IDLE, metric.KV_USAGE, metric.REQUEST_ACTIVE),
+            *(metric.TIME_TO_FIRST_TOKEN, metric.TIME_PER_OUTPUT_TOKEN, metric.FINE_TIME_PER_OUTPUT_TOKEN),
+            metric.INTER_TOKEN_LATENCY,
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
         )
         self._requests = Requests()
@@ -86,6 +96,11 @@ class Recorded:
                 self.longest_retention = max(self.longest_retention, point.value)
             elif point.value and point.metric == metric.STALL_AGE.name:
                 self._stall_ages.append(point)
+            elif point.metric == metric.KV_USAGE.name:
+                if (point.attributes.text(attr.TIER), point.attributes.text(attr.KV_STATE)) == ("device", "active"):
+                    self.active_blocks.append((point.time, point.engine, round(point.value)))
+            elif point.metric == metric.REQUEST_ACTIVE.name and point.attributes.text(attr.REQUEST_STATE) == "waiting":
+                self.waiting_requests.append((point.time, point.engine, round(point.value)))
 
     def add_span(self, found: Span) -> None:
         # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
@@ -98,12 +113,14 @@ class Recorded:
             self._takers[found.name](found)
 
     def finish(self) -> None:
-        self.steps.sort(key=lambda each: each.start)
+        for timed in self.steps, self.active_blocks, self.waiting_requests:
+            timed.sort(key=itemgetter(0))
         for spans in self._spans.values():
             spans.sort(key=lambda each: (each.start, each.end))
         for each in self.spans(span.STARTUP):
             if engine := self.engines.get(each.engine):
                 engine.version = each.attributes.text(attr.ENGINE_VERSION)
+                engine.settings = each.attributes.texts(attr.ENGINE_SETTINGS)
         for each in self.spans(span.KV_CACHE_INIT):
             if (engine := self.engines.get(each.engine)) and (blocks := each.attributes.integer(attr.KV_BLOCKS)):
                 engine.layout, engine.device_blocks = each, blocks
@@ -114,6 +131,16 @@ class Recorded:
             tier = point.attributes.text(attr.TIER)
             if (engine := self.engines.get(point.engine)) and tier in ("device", "host"):
                 setattr(engine, f"{tier}_blocks", round(point.value))
+
+    @property
+    def run_count(self) -> int:
+        """Files of one run share its launches."""
+        runs: list[set[int]] = []
+        for launches in filter(None, self.launches_by_input):
+            runs = [each for each in runs if not each & launches] + [
+                launches.union(*(each for each in runs if each & launches))
+            ]
+        return len(runs)
 
     def spans(self, *names: str) -> list[Span]:
         return [each for name in names for each in self._spans[name]]
@@ -166,6 +193,8 @@ class Recorded:
         return max(self.totals.by(metric.COMPILES, attr.STAGE).get(stage, 0), len(self.compiles_in(stage)))
 
     def _note_engine(self, found: Span | Point) -> None:
+        if self.launches_by_input and attr.ENGINE_NAME in found.attributes:
+            self.launches_by_input[-1].add(found.launch)
         if (name := found.attributes.text(attr.ENGINE_NAME)) and found.engine not in self.engines:
             self.engines[found.engine] = Engine(name, found.attributes.text(attr.MODEL) or "unknown")
 
@@ -179,7 +208,11 @@ class Recorded:
         if attr.ERROR_TYPE in found.attributes:
             self.failed_steps.append(found)
         kind = "compile" if number(attr.COMPILE_COUNT) else "prefill" if number(attr.PREFILL_TOKENS) else "decode"
-        self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), number(attr.BATCH_SIZE), kind))
+        work = number(attr.BATCH_SIZE), kind, number(attr.BATCH_TOKENS) or 0
+        is_typical = found.attributes.text(attr.STEP_KEPT) in ("sample", "all")
+        self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical))
+        if (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
+            self.active_blocks.append((found.end, found.engine, blocks))
 
 
 def _interned(value: Any) -> Any:

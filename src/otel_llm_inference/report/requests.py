@@ -64,6 +64,17 @@ class Request:
         return self.parts.get("interference", 0.0) if self.parts else None
 
     @property
+    def outcome(self) -> str | None:
+        """None if it succeeded."""
+        return self.error_type or ("aborted" if self.finish_reason == "abort" else None)
+
+    @property
+    def time_per_output_token(self) -> float | None:
+        if self.time_to_first_token is None or (self.output_tokens or 0) < 2:
+            return None
+        return max(0, self.seconds - self.time_to_first_token) / ((self.output_tokens or 0) - 1)
+
+    @property
     def end(self) -> int:
         return self.start + round(self.seconds * 1e9)
 
@@ -75,15 +86,17 @@ class Column(NamedTuple):
 
 
 COLUMNS = (
+    Column("seconds", "Total", "s"),
+    Column("time_to_first_token", "TTFT", "s"),
+    Column("time_per_output_token", "TPOT", "s"),
     Column("device_blocks_peak", "GPU peak blocks", ""),
     Column("host_blocks_peak", "CPU peak blocks", ""),
     Column("block_seconds", "Block-seconds", ""),
     Column("preemptions", "Preemptions", ""),
     Column("queued_seconds", "Queued", "s"),
-    Column("preempted_seconds", "Paused", "s"),
+    Column("preempted_seconds", "Preempted", "s"),
     Column("interference_seconds", "Others' prefills", "s"),
     Column("compile_wait_seconds", "Lost to compiles", "s"),
-    Column("seconds", "Total", "s"),
 )
 
 
@@ -136,6 +149,10 @@ class Requests:
     def by_arrival(self) -> list[Request]:
         for key, request in self._requests:
             request.phases = sorted(self._phases.get(key, ()))
+            if request.time_to_first_token is None and request.output_tokens:  # the first release left it out
+                ends = [each.start for each in request.phases if each.name == "decode"]
+                ends += [request.end] if request.output_tokens == 1 else []
+                request.time_to_first_token = (ends[0] - request.start) / 1e9 if ends else None
             request.queued_seconds = _seconds_in("queue", request.phases)
             request.preempted_seconds = _seconds_in("preempted", request.phases)
             if request.preempted_seconds is None and request.preemptions == 0:

@@ -84,6 +84,9 @@ class Point:
     value: float  # a histogram's sum
     count: int  # a histogram's samples
     highest: float  # of those, or 0
+    lowest: float
+    bounds: tuple[float, ...]
+    counts: tuple[int, ...]
 
     @property
     def engine(self) -> EngineKey:
@@ -119,6 +122,8 @@ def points(export: otlp.Export, names: Container[str]) -> Iterator[Point]:
             for point in data.data_points:
                 if abs(value := point.as_int or point.as_double or point.sum) < _HUGE:
                     highest = point.max if 0 < point.max < _HUGE else 0
+                    buckets = point.explicit_bounds, point.bucket_counts
+                    is_sound = len(buckets[0]) + 1 == len(buckets[1]) and all(0 <= each < _HUGE for each in buckets[0])
                     times = point.start_time_unix_nano, point.time_unix_nano
                     yield Point(
                         metric.name,
@@ -129,6 +134,8 @@ def points(export: otlp.Export, names: Container[str]) -> Iterator[Point]:
                         value,
                         point.count,
                         highest,
+                        point.min if 0 < point.min < _HUGE else 0,
+                        *(buckets if is_sound else ((), ())),
                     )
 
 

@@ -11,15 +11,27 @@ from rich.text import Text
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report import findings as diagnosis
-from otel_llm_inference.report import overview
+from otel_llm_inference.report import headline, overview
 from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.requests import known_columns, largest_first
+from otel_llm_inference.report.requests import known_columns
 from otel_llm_inference.report.wording import figure, shortened
 
 MOST_ROWS = 10
 _WIDEST = 120
 _MARGIN = 11
+# Two short lines each, so that the table fits in 80 columns.
+_HEADINGS = {
+    "seconds": "Total",
+    "time_to_first_token": "TTFT",
+    "queued_seconds": "Queued",
+    "preempted_seconds": "Pre-\nempted",
+    "interference_seconds": "Others'\nprefills",
+    "compile_wait_seconds": "Lost to\ncompiles",
+    "device_blocks_peak": "GPU\nblocks",
+    "host_blocks_peak": "CPU\nblocks",
+}
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
@@ -38,9 +50,10 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def show(console: Console, recorded: Recorded, findings: list[Finding]) -> None:
+def show(console: Console, recorded: Recorded, findings: list[Finding], judgement: Judgement = NO_OBJECTIVES) -> None:
     style = "bold green" if diagnosis.is_healthy(findings) else "bold"
     console.print(plain(diagnosis.verdict(recorded, findings), style))
+    _show_headline(console, headline.of(recorded, judgement))
     for finding in findings:
         console.print()
         _show_finding(console, finding)
@@ -65,6 +78,17 @@ def show_sections(console: Console, sections: Iterable[tuple[str, Sequence[str]]
             show_row(console, plain("" if index else heading, "dim"), line)
 
 
+def _show_headline(console: Console, found: headline.Headline) -> None:
+    if found.rows or found.lines:
+        console.print()
+    for label, cells in [("Latency", found.columns), *found.rows] if found.rows else ():
+        line = plain(f"{label:<{_MARGIN - 1}}", "dim") + plain(
+            "".join(f"{each:>10}" for each in cells), "dim" * (label == "Latency")
+        )
+        console.print(line, soft_wrap=True)
+    show_sections(console, found.lines)
+
+
 def _show_finding(console: Console, finding: Finding) -> None:
     label = plain(finding.severity.upper(), _COLOURS[finding.severity])
     show_row(console, label, f"{finding.summary} [{finding.name}]", "bold")
@@ -74,18 +98,23 @@ def _show_finding(console: Console, finding: Finding) -> None:
 
 
 def _show_requests(console: Console, recorded: Recorded) -> None:
-    requests, columns = recorded.requests, known_columns(recorded.requests)
+    requests = heapq.nlargest(MOST_ROWS, recorded.requests, key=lambda each: each.seconds)
+    # A column that says nothing of these gives its room to the ids.
+    columns = [
+        each
+        for each in known_columns(requests)
+        if each.field in _HEADINGS and any(getattr(it, each.field) for it in requests)
+    ]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
     table.add_column("Request", overflow="fold")
     for column in columns:
-        # Headings of two short lines let the table fit in 80 columns.
-        heading = column.heading.replace(" blocks", "\nblocks").replace(" compiles", "\ncompiles").replace("' ", "'\n")
-        table.add_column(
-            heading.replace("-", "-\n").replace("Preemptions", "Pre-\nempted"), justify="right", no_wrap=True
-        )
-    for request in heapq.nsmallest(MOST_ROWS, requests, key=largest_first):
+        table.add_column(_HEADINGS[column.field], justify="right", no_wrap=True)
+    for request in requests:
         cells = (plain(figure(getattr(request, column.field), column.unit)) for column in columns)
-        table.add_row(plain(shortened(request.id, 48), "red" if request.error_type else ""), *cells)
+        outcome = f" ({shortened(request.outcome, 24)})" if request.outcome else ""
+        table.add_row(plain(shortened(request.id, 48) + outcome, "red" if request.outcome else ""), *cells)
     console.print(table)
-    if len(requests) > MOST_ROWS:
-        console.print(plain(f"The {MOST_ROWS} largest of {len(requests):,} requests. `report --csv` gives all.", "dim"))
+    which = f"The {MOST_ROWS} slowest of {len(recorded.requests):,} requests; `report --csv` gives all. "
+    console.print(
+        plain(which * (len(recorded.requests) > MOST_ROWS) + "`otel-llm-inference explain ID` says why.", "dim")
+    )

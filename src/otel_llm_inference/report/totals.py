@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
+from operator import add
 
 from otel_llm_inference.report.telemetry import Point
 from otel_llm_inference.schema import registry
@@ -33,6 +34,8 @@ class Totals:
                     value=known.value + point.value,
                     count=known.count + point.count,
                     highest=max(known.highest, point.highest),
+                    lowest=min(known.lowest, point.lowest),
+                    counts=tuple(map(add, known.counts, point.counts)) if known.bounds == point.bounds else (),
                 )
                 point = replace(sums, time=max(point.time, known.time))
         if known is None or point.time >= known.time:

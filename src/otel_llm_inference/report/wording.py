@@ -10,6 +10,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith('s') else 's'}"
 
 
+def precise(seconds: float) -> str:
+    """Three figures, where two runs may be compared."""
+    value, unit = (seconds, "s") if seconds >= 0.9995 else (seconds * 1000, "ms")
+    return f"{rate(value)} {unit}"
+
+
+def rate(value: float) -> str:
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
 def share(part: float, whole: float) -> str:
     fraction = part / whole if whole else 0
     return "under 1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"

@@ -123,6 +123,8 @@ ACTIVITY = attribute(
     "idle",
 )
 STEP_NUMBER = attribute("step.number", "int", "The engine's forward steps, counting from 1.")
+ACTIVE_BLOCKS = attribute("step.active_blocks", "int", "GPU blocks in use when it ended, a shared one counted once.")
+ENGINE_SETTINGS = attribute("engine.settings", "string[]", "Those that shape performance, as `name=value`.")
 STEP_KEPT = attribute(
     "step.kept",
     "string",

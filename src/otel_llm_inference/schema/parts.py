@@ -23,7 +23,7 @@ PARTS = {
 }
 OWN_WORK = ("server", "prefill", "decode")
 NOTABLE_SHARE = 0.1
-_DEEDS = {
+DEEDS = {
     "queue.kv_blocks": "held the blocks",
     "queue.batch_slots": "held a slot",
     "queue.token_budget": "took the token budget",
@@ -45,7 +45,7 @@ class Delay(NamedTuple):
 
     @property
     def deed(self) -> str:
-        return _DEEDS.get(self.part, "was there")
+        return DEEDS.get(self.part, "was there")
 
 
 def largest_first(parts: Mapping[str, float]) -> list[tuple[str, float]]:

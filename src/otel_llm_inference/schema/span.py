@@ -19,6 +19,7 @@ STARTUP = span(
     "startup",
     "Root of one trace, from process start until the engine is ready.",
     attr.ENGINE_VERSION,
+    attr.ENGINE_SETTINGS,
     attr.SILENT_RANKS,
     attr.REMOTE_RANKS,
 )
@@ -106,6 +107,7 @@ STEP = span(
     "One forward pass, from when it could start until its result arrived. Root of its own trace.",
     attr.STEP_NUMBER,
     attr.STEP_KEPT,
+    attr.ACTIVE_BLOCKS,
     *_BATCH,
     attr.PREFILL_TOKENS,
     attr.DECODE_TOKENS,

@@ -39,7 +39,7 @@ class Cache:
         self._tables = BlockTables(events.BlockTablesDescribed(engine.key, [events.BlockPool()], [0]))
         self._moved = 0, 0
         self._fill: float | None = None
-        self._measured: tuple[events.EmptySlotsMeasured, int] | None = None
+        self._measured: events.EmptySlotsMeasured | None = None  # until blocks change
 
     @property
     def pools(self) -> Mapping[str, events.PoolChanged]:
@@ -71,8 +71,8 @@ class Cache:
         self._pools[event.tier] = event
         self.tiers.add(event.tier)
 
-    def empty_slots_measured(self, event: events.EmptySlotsMeasured, time: int) -> None:
-        self._measured = event, time
+    def empty_slots_measured(self, event: events.EmptySlotsMeasured) -> None:
+        self._measured = event
         in_use = self._tables.in_use("device")
         self._fill = min(1.0, max(0.0, 1 - event.blocks / in_use)) if in_use else None
 
@@ -83,10 +83,13 @@ class Cache:
         self._moved = to_host, to_device
 
     def blocks_changed(self, event: events.BlocksChanged, time: int) -> None:
-        tables = self._tables
+        tables, self._measured = self._tables, None
         self._hold(tables.apply(event), time)
         if tables.to_host:
             self.blocks_moved(tables.to_host, tables.to_device)
+
+    def gap(self) -> None:
+        self._measured = None
 
     def restore(self, event: events.BlocksChanged | None, time: int) -> None:
         """Those that the event does not name hold nothing."""
@@ -96,8 +99,8 @@ class Cache:
         self.retained = {id: each for id, each in self.retained.items() if id in holdings}
         self._hold({**dict.fromkeys(self.holders, NOTHING), **holdings}, time)
         self._fill = None  # it was a share of blocks that were not right
-        if self._measured and self._measured[1] == time:
-            self.empty_slots_measured(*self._measured)
+        if self._measured:
+            self.empty_slots_measured(self._measured)
 
     def _hold(self, holdings: Mapping[str, Holding], time: int) -> None:
         requests = self._engine.requests

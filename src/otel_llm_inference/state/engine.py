@@ -123,6 +123,7 @@ class Engine:
         self.loop.gap(time)
         self.slowdowns.interrupt()
         self.accounts.gap()
+        self.cache.gap()
         self.outputs.interrupt()
         self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = True
         for request in self.open_requests.by_id.values():
@@ -335,6 +336,6 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.BlockTablesDescribed: lambda engine, event, *_: engine.cache.tables_described(event),
     events.BlocksChanged: lambda engine, event, time, _: engine.cache.blocks_changed(event, time),
     events.PoolChanged: Engine._pool_changed,
-    events.EmptySlotsMeasured: lambda engine, event, time, _: engine.cache.empty_slots_measured(event, time),
+    events.EmptySlotsMeasured: lambda engine, event, *_: engine.cache.empty_slots_measured(event),
     events.BlocksMoved: lambda engine, event, *_: engine.cache.blocks_moved(event.to_host, event.to_device),
 }

@@ -88,7 +88,7 @@ class Request(Struct, eq=False, gc=False):
     def admit(self, event: events.RequestAdmitted, time: int) -> None:
         tokens, cause, self.prefilled = self.engine.totals.tokens, self.phase.cause, event.cached_tokens
         if self.engine.prefixes is not None:
-            self.engine.prefixes.admitted(self, event, self.first_step is None)
+            self.engine.prefixes.admitted(self, event, self.first_step is None, time)
         if self.first_step is None:
             self.loaded_tokens = event.loaded_tokens
             self.first_step, self.cached_tokens = event.step, event.cached_tokens

@@ -15,4 +15,5 @@ if is_stuck:
 for number in range(10):  # so many that sampling cannot keep them all by chance
     own, now = ids.child_of(ids.of_step("stuck", number)), time.monotonic_ns()
     pipeline.spans.send(span.STALL if is_stuck else span.STEP, own, None, now, now, {})
-pipeline.shut_down()
+pipeline.drain(lambda: True)
+pipeline.shut_down(30, has_ended=True)

@@ -1,5 +1,6 @@
 """Shows one hook what a later release might, while the engine itself goes on as it is."""
 
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
@@ -41,7 +42,9 @@ def _misled(hook, fault, called):
 
     def before(instance, first):
         called.add(hook.name)
-        return hook.reader.before is None or hook.reader.before(instance, shown(first, "other arguments"))
+        if hook.reader.before is None:
+            return time.monotonic_ns()
+        return hook.reader.before(instance, shown(first, "other arguments"))
 
     def after(state, instance, first, result, error):
         hook.reader.after(state, instance, shown(first, "other arguments"), shown(result, "another result"), error)

@@ -10,7 +10,6 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 import otel_llm_inference
-from engines.vllm import schedulers
 from engines.vllm.cases import FULL, MAMBA, MIXED, Arrival, Case
 from engines.vllm.reporting import reporting
 from engines.vllm.traffic import Traffic
@@ -110,8 +109,9 @@ def blocks_read(context, windows, monkeypatch):
 
     arrivals = [Arrival(own_tokens=context + offset, max_tokens=20) for offset in range(8)]
     with reporting(ring_bytes=1 << 20), monkeypatch.context() as patch:
-        patch.setattr(schedulers._core().vllm_config.model_config, "max_model_len", 512)
-        traffic = Traffic(Case(arrivals, windows=windows, spare_blocks=2000, prefix_caching=windows == MAMBA))
+        traffic = Traffic(
+            Case(arrivals, windows=windows, spare_blocks=2000, longest=512, prefix_caching=windows == MAMBA)
+        )
         calls = traffic.play()
         while len(traffic.batch_sizes) < 6:
             next(calls)

@@ -1,4 +1,4 @@
-"""The engine's settings, for the black box. Only those named here: others can hold keys and addresses."""
+"""The engine's settings, for the black box and `compare`. Only those named here: others can hold keys and addresses."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ _SETTINGS = {
     "scheduler_config": (
         "max_num_seqs",
         "max_num_batched_tokens",
+        "long_prefill_token_threshold",
         "enable_chunked_prefill",
         "async_scheduling",
         "policy",

@@ -32,7 +32,7 @@ def show(console: Console, recorded: Recorded, request: Request) -> None:
     part, seconds = next(
         (each for each in parts.largest_first(request.parts) if each[0] not in parts.OWN_WORK), ("", 0)
     )
-    if seconds >= request.seconds / 4 and part not in ("", "compile", "slowdown", "queue.other"):
+    if seconds >= request.seconds / 4 and remedies.has_remedy(part):
         show_row(console, plain("Fix", "green"), remedies.remedy(recorded, part))
 
 

@@ -8,6 +8,7 @@ from otel_llm_inference.report.findings import (
     late_compiles,
     lost_data,
     other_failures,
+    prefixes,
     slowdowns,
     startup,
     waiting,
@@ -34,6 +35,7 @@ _DETECTORS = (
     cache.leaks,
     cache.preemptions,
     cache.large_holders,
+    prefixes.prefix_misses,
     slowdowns.slow_steps,
     waiting.queueing,
     waiting.interference,
@@ -41,8 +43,8 @@ _DETECTORS = (
 )
 
 
-def diagnose(recorded: Recorded) -> list[Finding]:
-    return sorted(filter(None, (detect(recorded) for detect in _DETECTORS)), key=_worst_first)
+def diagnose(recorded: Recorded, *more: Finding | None) -> list[Finding]:
+    return sorted(filter(None, [*(detect(recorded) for detect in _DETECTORS), *more]), key=_worst_first)
 
 
 def _worst_first(finding: Finding) -> tuple[int, int, float, float]:

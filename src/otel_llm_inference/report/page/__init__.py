@@ -13,11 +13,12 @@ from markupsafe import Markup
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report import findings as diagnosis
-from otel_llm_inference.report import overview, wording
+from otel_llm_inference.report import headline, overview, prefix_cache, wording
 from otel_llm_inference.report.data import moment
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.findings.finding import Finding
-from otel_llm_inference.report.page import charts, tables, waterfall
+from otel_llm_inference.report.objectives import NO_OBJECTIVES, Judgement
+from otel_llm_inference.report.page import charts, rows, tables, waterfall
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.version import __version__
 
@@ -34,7 +35,7 @@ def default_path(inputs: Sequence[Path]) -> Path | None:
     return first.with_name(f"{Path(first.name.removesuffix('.gz')).stem}.report.html") if is_on_disk else None
 
 
-def write(path: Path, recorded: Recorded, findings: list[Finding]) -> None:
+def write(path: Path, recorded: Recorded, findings: list[Finding], judgement: Judgement = NO_OBJECTIVES) -> None:
     """The page is for its owner alone, as the recording is, and replaces only an earlier page."""
     try:
         if path.exists() and not _is_page(path):
@@ -42,7 +43,7 @@ def write(path: Path, recorded: Recorded, findings: list[Finding]) -> None:
         with tempfile.TemporaryDirectory(prefix=".report-", dir=path.parent) as folder:
             draft = Path(folder, "page")
             draft.touch(0o600)
-            draft.write_text(render(recorded, findings), "utf-8")
+            draft.write_text(render(recorded, findings, judgement), "utf-8")
             os.replace(draft, path)
     except OSError as error:
         raise CannotReport(f"{path} cannot be written: {error.strerror}. Give --html another file.") from error
@@ -56,13 +57,15 @@ def _is_page(path: Path) -> bool:
     return not head or _SIGNATURE in head
 
 
-def render(recorded: Recorded, findings: list[Finding]) -> str:
+def render(recorded: Recorded, findings: list[Finding], judgement: Judgement) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
     )
     environment.filters |= {"duration": wording.duration, "figure": wording.figure, "printable": printable}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = f"/*!\n{_asset('uplot/LICENSE')}\n*/\n{_asset('uplot/uPlot.iife.min.js')}\n{_asset('page.js')}"
+    script = f"/*!\n{_asset('uplot/LICENSE')}\n*/\n{_asset('uplot/uPlot.iife.min.js')}\n"
+    script += "\n".join(_asset(name) for name in ("common.js", "requests.js", "charts.js", "page.js"))
+    listed = rows.chosen(recorded)
     return environment.from_string(_asset("page.html")).render(
         version=__version__,
         engines=list(dict.fromkeys(overview.engines(recorded))),
@@ -72,10 +75,13 @@ def render(recorded: Recorded, findings: list[Finding]) -> str:
         findings=findings,
         warnings=recorded.warnings,
         overview=overview.sections(recorded),
-        charts=charts.build(recorded),
+        headline=headline.of(recorded, judgement),
+        prefixes=prefix_cache.of(recorded),
+        charts=charts.build(recorded, listed),
+        rows=Markup(rows.as_json(recorded, listed)),
         waterfalls=waterfall.build(recorded),
         startup_count=len(recorded.startups),
-        requests=tables.requests(recorded),
+        requests=tables.requests(recorded, listed),
         compiles=tables.compiles(recorded),
         style=Markup(_asset("uplot/uPlot.min.css") + _asset("page.css")),
         script=Markup(script),

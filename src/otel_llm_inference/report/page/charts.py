@@ -1,110 +1,52 @@
 """The data of the charts over time, cut down to what a screen can show. Times are seconds from the first."""
 
-import heapq
-import math
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from otel_llm_inference.log import printable
+from otel_llm_inference.report.findings import slowdowns
+from otel_llm_inference.report.page import holders, load
+from otel_llm_inference.report.page.holders import MOST_TIMES
 from otel_llm_inference.report.recorded import Recorded, Step
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.telemetry import Span
-from otel_llm_inference.report.wording import counted, duration, shortened
+from otel_llm_inference.report.wording import duration, shortened
 from otel_llm_inference.schema import attr, span
 
-MOST_TIMES = 1500
-MOST_NAMED = 40
 MOST_MARKS = 200
-_TIERS = {"device": "GPU", "host": "CPU"}
 
 
-def build(recorded: Recorded) -> dict[str, Any] | None:
-    holders = [each for each in recorded.requests if each.timeline_seconds]
-    if not holders and not recorded.steps:
+def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | None:
+    if not recorded.requests and not recorded.steps:
         return None
     events = {
         "compile": recorded.compiles_in("serving"),
         "stall": recorded.stalls,
-        "slowdown": [
-            each for each in recorded.spans(span.SLOWDOWN) if each.attributes.text(attr.SLOWDOWN_CAUSE) != "compile"
-        ],
+        "slowdown": [*filter(slowdowns.has_own_cause, recorded.spans(span.SLOWDOWN))],
+        "crash": recorded.spans(span.CRASH),
         "preemption": recorded.spans(span.PREEMPTION),
     }
-    lasting = [(each.start, each.seconds) for each in holders] + [(each.start, each.seconds) for each in recorded.steps]
+    lasting = [(each.start, each.seconds) for each in recorded.requests] + [
+        (each.start, each.seconds) for each in recorded.steps
+    ]
     lasting += [(each.start, each.seconds) for spans in events.values() for each in spans]
     origin = min(start for start, _ in lasting)
     length = max(1e-3, *((start - origin) / 1e9 + seconds for start, seconds in lasting))
     notes: list[str] = []
+    if len(engines := {each.engine for each in recorded.requests}) > 1:
+        notes.append(f"The charts show {len(engines)} engines together.")
+    if 0 < len(recorded.requests) < recorded.request_count:
+        traced = f"Only {len(recorded.requests):,} of {recorded.request_count:,} requests were traced"
+        notes.append(f"{traced}; running requests and throughput are scaled up from those.")
     return {
+        "origin": origin / 1e9,
         "length": length,
-        **_cache(recorded, holders, origin, length, notes),
+        "load": load.build(recorded, origin, length),
+        **holders.build(recorded, listed, origin, length, notes),
         "steps": _steps(recorded, origin, length, notes),
         "marks": [mark for kind, spans in events.items() for mark in _marks(kind, spans, origin, length, notes)],
         "notes": notes,
     }
-
-
-def _cache(recorded: Recorded, holders: list[Request], origin: int, length: float, notes: list[str]) -> dict[str, Any]:
-    times = _exact_times(holders, origin, length)
-    if times is None:
-        times = [round(length * index / (MOST_TIMES - 1), 6) for index in range(MOST_TIMES)]
-        notes.append(f"Blocks are read at {MOST_TIMES:,} moments, {duration(times[1])} apart.")
-    largest = heapq.nlargest(MOST_NAMED, range(len(holders)), key=lambda index: holders[index].block_seconds or 0)
-    named = sorted(largest)
-    groups = [[holders[index]] for index in named]
-    names = [printable(shortened(holders[index].id, 48)) for index in named]
-    has_rest = len(holders) > len(named)
-    if has_rest:
-        apart = set(named)
-        groups.insert(0, [each for index, each in enumerate(holders) if index not in apart])
-        names.insert(0, counted(len(groups[0]), "other request"))
-        notes.append(
-            f"The {len(named)} requests with the most block-seconds have a colour; the rest are summed in grey."
-        )
-    if any(each.shares_blocks for each in holders):
-        notes.append("A shared block counts for each holder, so the stack can pass the size of the pool.")
-    if holders and len(recorded.requests) < recorded.request_count:
-        notes.append(f"Only {len(recorded.requests):,} of {recorded.request_count:,} requests were traced.")
-    engines = {each.engine for each in holders}
-    if len(engines) > 1:
-        notes.append(f"The charts show {len(engines)} engines together.")
-    engine = next((value for key, value in recorded.engines.items() if engines == {key}), None)
-    tiers = [
-        {
-            "name": name,
-            "limit": getattr(engine, f"{tier}_blocks", None),
-            "blocks": [_held(group, f"timeline_{tier}", origin, times) for group in groups],
-        }
-        for tier, name in _TIERS.items()
-        if any(getattr(each, f"timeline_{tier}") for each in holders)
-    ]
-    return {"times": times, "names": names, "hasRest": has_rest, "tiers": tiers}
-
-
-def _exact_times(holders: list[Request], origin: int, length: float) -> list[float] | None:
-    """Every moment at which a holding changed, unless there are too many."""
-    times = {0.0, length}
-    for request in holders:
-        start = (request.start - origin) / 1e9
-        times.update(math.ceil((start + offset) * 1e4) / 1e4 for offset in (*request.timeline_seconds, request.seconds))
-        if len(times) > MOST_TIMES:
-            return None
-    return sorted(times)
-
-
-def _held(requests: Iterable[Request], timeline: str, origin: int, times: list[float]) -> list[int]:
-    """The blocks that these requests hold together at each of the times."""
-    changes = [0] * (len(times) + 1)
-    for request in requests:
-        start, before = (request.start - origin) / 1e9 - 1e-9, 0
-        for offset, blocks in zip(request.timeline_seconds, getattr(request, timeline), strict=False):
-            if blocks != before:
-                changes[bisect_left(times, start + offset)] += blocks - before
-                before = blocks
-        changes[bisect_left(times, start + request.seconds)] -= before
-    return list(accumulate(changes[:-1]))
 
 
 def _steps(recorded: Recorded, origin: int, length: float, notes: list[str]) -> list[list[Any]]:
@@ -143,6 +85,8 @@ def _marks(kind: str, spans: list[Span], origin: int, length: float, notes: list
         elif kind == "slowdown":
             lost, cause = each.attributes.number(attr.LOST_SECONDS) or 0, each.attributes.text(attr.SLOWDOWN_CAUSE)
             label = f"Slowdown, {duration(lost)} lost: {shortened(cause or 'unknown')}"
+        elif kind == "crash":
+            label = f"Crash: {shortened(each.attributes.text(attr.ERROR_TYPE) or 'an error')}"
         else:
             label = f"{'Late compile' if kind == 'compile' else 'Stall'}, {duration(each.seconds)}"
         start = (each.start - origin) / 1e9

@@ -8,13 +8,12 @@ from typing import NamedTuple
 from otel_llm_inference.report import compiles as compile_spans
 from otel_llm_inference.report.overview import WHEN
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.requests import Column, Request, known_columns, largest_first
+from otel_llm_inference.report.requests import Column, Request, known_columns
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import listed, shortened
 from otel_llm_inference.schema import attr
 
-MOST_REQUESTS = 500
-LEADERS = 50
+FIRST_ROWS = 100
 MOST_COMPILES = 100
 _LONGEST_TEXT = 16_000
 
@@ -40,19 +39,14 @@ class CompileList(NamedTuple):
     note: str | None
 
 
-def requests(recorded: Recorded) -> RequestTable:
-    rows, columns, note = recorded.requests, known_columns(recorded.requests), None
-    if len(rows) > MOST_REQUESTS:
-        # Whichever column is sorted from the top, its first rows are the true ones.
-        leaders = [each for each in rows if each.error_type][:LEADERS]
-        for value in (attrgetter(column.field) for column in columns):
-            leaders += heapq.nlargest(LEADERS, filter(value, rows), key=value)
-        rows = list({id(each): each for each in leaders}.values())
-        note = (
-            f"{len(rows):,} of {len(recorded.requests):,} requests: the top {LEADERS} of every column, and the first "
-            f"{LEADERS} that failed. The findings cover all of them, and so does report --csv."
-        )
-    return RequestTable(columns, sorted(rows, key=largest_first), note)
+def requests(recorded: Recorded, listed: list[Request]) -> RequestTable:
+    """The rows that show before the page's script has run, or without it."""
+    note = None
+    if len(listed) < len(recorded.requests):
+        note = f"The page has the {len(listed):,} slowest or failed. report --csv has all {len(recorded.requests):,}."
+    elif len(listed) < recorded.request_count:
+        note = f"Only {len(listed):,} of {recorded.request_count:,} requests were traced."
+    return RequestTable(known_columns(listed), heapq.nlargest(FIRST_ROWS, listed, key=attrgetter("seconds")), note)
 
 
 def compiles(recorded: Recorded) -> CompileList:

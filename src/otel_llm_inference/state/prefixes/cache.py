@@ -45,7 +45,9 @@ class PrefixCache:
         self._pools = [Pool(factor) for factor in FACTORS.values()]
         self._queue = FreeQueue(self._pools)
         self._chains: dict[str, _Chain] = {}
-        self._reset_order = self._allocated = 0  # the second since the pool was last looked at
+        self._reset_order = 0
+        # Blocks that admissions have taken since the pool was last recorded: all, the new ones, and the evicted ones.
+        self._taken = self._allocated = self._evicted = 0
         self._is_stale = False
         totals = engine.totals
         totals.misses.update(dict.fromkeys(CAUSES, 0))
@@ -61,14 +63,15 @@ class PrefixCache:
         elif chain is not None and event.first <= len(chain.digests):
             chain.digests.extend(event.digests[len(chain.digests) - event.first :])
 
-    def admitted(self, request: Request, event: events.RequestAdmitted, is_first: bool) -> None:
+    def admitted(self, request: Request, event: events.RequestAdmitted, is_first: bool, time: int) -> None:
+        self.settle(time)
         chain, prompt = self._chains.get(request.id), request.prompt_tokens or 0
         held, misses = (
             (event.cached_tokens - event.loaded_tokens) // self._size,
             Counter({OTHER: prompt - event.cached_tokens}),
         )
         reach = [held] * len(self._pools)
-        self._allocated += prompt // self._size + 1 - held
+        allocated, unheld = prompt // self._size + 1 - held, self._pools[_REAL].blocks
         if chain is not None and chain.last is None:
             path = self._tree.match(self._tree.root, chain.digests)
             known = path[-1].end if path else 0
@@ -77,6 +80,9 @@ class PrefixCache:
             if is_first and len(chain.digests) >= (prompt - 1) // self._size:
                 misses, reach = self._look_up(path, known + seen, order, prompt, event)
             self._hold(chain, path, request.id, (prompt - 1) // self._size)
+        self._allocated += allocated
+        self._taken += allocated + min(held, unheld - self._pools[_REAL].blocks)
+        self._is_stale = True
         if is_first:
             self._count(request, event, +misses, reach)
 
@@ -102,25 +108,29 @@ class PrefixCache:
             self._queue.empty(pool)
 
     def pool_changed(self) -> None:
-        self._is_stale = True
+        self._is_stale, self._taken, self._allocated, self._evicted = True, 0, 0, 0
 
     def settle(self, time: int) -> None:
-        """Once all that a step's scheduling did is known, each pool evicts what it has no room for."""
+        """Each pool evicts what it has no room for. An admission can evict what the next one would have hit."""
         cache = self._engine.cache
         if not self._is_stale or self._eviction is None or (gauge := cache.pools.get("device")) is None:
             return
-        self._is_stale, self._allocated = False, 0
-        held = cache.held_by_live
+        self._is_stale, held, flushes = False, cache.held_by_live, self._eviction == "all"
         size = gauge.active + gauge.cached + gauge.free + gauge.reserved
-        flushes = self._eviction == "all"
         for pool in self._pools[:-1]:
             if pool.factor != 1:
-                if pool.blocks > (room := max(0, int(size * pool.factor) - gauge.reserved - held)):
+                if pool.blocks > (room := max(0, int(size * pool.factor) - gauge.reserved - held - self._taken)):
                     self._queue.evict(pool, 0 if flushes else room)
-            elif flushes or not gauge.free:
-                for count, freed_at in self._queue.evict(pool, gauge.cached + max(0, gauge.active - held)):
-                    self._engine.totals.evictions[""] += count
-                    self._engine.observer.blocks_evicted(self._engine, count, time - freed_at)
+            elif (short := self._allocated - gauge.free - self._evicted) > 0:
+                self._evict(0 if flushes else max(0, pool.blocks - short), time)
+            elif not self._allocated and (flushes or not gauge.free):
+                self._evict(gauge.cached + max(0, gauge.active - held), time)
+
+    def _evict(self, most: int, time: int) -> None:
+        for count, freed_at in self._queue.evict(self._pools[_REAL], most):
+            self._evicted += count * bool(self._allocated)
+            self._engine.totals.evictions[""] += count
+            self._engine.observer.blocks_evicted(self._engine, count, time - freed_at)
 
     def _look_up(
         self, path: Sequence[Node], seen: int, order: int, prompt: int, event: events.RequestAdmitted
@@ -164,9 +174,9 @@ class PrefixCache:
             return [(node.end, RESET)]
         if self._eviction is None:
             return [(node.end, OTHER)]
-        # This very step can have evicted it, which the pool does not show yet.
+        # Running requests can have evicted it in this very step, which the pool does not show yet.
         gauge = self._engine.cache.pools.get("device")
-        is_full = gauge is not None and gauge.free <= self._allocated + self._engine.steps.size
+        is_full = gauge is not None and gauge.free < self._allocated + self._engine.steps.size
         safe = self._pools[_REAL].holds(node)
         if is_full:
             safe = 0 if self._eviction == "all" else min(safe, self._pools[_HALF].holds(node))

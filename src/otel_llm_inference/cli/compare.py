@@ -1,0 +1,44 @@
+"""`otel-llm-inference compare`."""
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from otel_llm_inference.cli.failure import Failure
+from otel_llm_inference.log import printable
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--fail-on-regression", is_flag=True, help="Exit 1 if B is worse than A by more than noise.")
+@click.argument("a", type=click.Path(path_type=Path))
+@click.argument("b", type=click.Path(path_type=Path))
+def compare(as_json: bool, fail_on_regression: bool, a: Path, b: Path) -> None:
+    """Set two recordings side by side, and say what changed from A to B.
+
+    \b
+    Example:
+      otel-llm-inference compare --fail-on-regression recordings/before recordings/after
+    """
+    from otel_llm_inference.report import comparison, reading, terminal
+    from otel_llm_inference.report.comparison import output
+    from otel_llm_inference.report.errors import CannotReport
+
+    try:
+        first, second = reading.read([a]), reading.read([b])
+    except CannotReport as error:
+        raise Failure(str(error)) from error
+    for warning in *first.warnings, *second.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    found = comparison.compare(first, second)
+    if as_json:
+        click.echo(json.dumps(output.as_json(found), indent=2))
+    else:
+        output.show(terminal.open_console(), found, (str(a), str(b)))
+    if fail_on_regression and bool(first.request_count) != bool(second.request_count):
+        raise Failure(f"{b if first.request_count else a} has no requests, so the two cannot be compared.")
+    if fail_on_regression and found.regressions:
+        click.echo(f"Failed on: {', '.join(each.name for each in found.regressions)}", err=True)
+        sys.exit(1)

@@ -1,0 +1,59 @@
+"""Whether a difference is larger than chance, and large enough to matter."""
+
+import math
+import random
+from collections.abc import Sequence
+
+from otel_llm_inference.report.latency import Distribution, percentile
+
+WORSE, BETTER, SAME, UNCLEAR = "worse", "better", "same", "unclear"
+LEAST_CHANGE, LEAST_SECONDS = 0.1, 0.001
+BLOCKS, DRAWS, MOST_SAMPLES = 12, 300, 4000
+CERTAINTY = 99
+LEAST_BEYOND = 4  # samples above a percentile, for it to mean anything
+
+
+def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
+    """Requests that are near in time are alike, so whole stretches of a run are drawn again, not single requests."""
+    first, second = (percentile(sorted(each), percent) for each in (a, b))
+    if (verdict := _by_size(first, second)) == SAME:
+        return SAME
+    if min(len(a), len(b)) * (100 - percent) / 100 < LEAST_BEYOND:
+        return UNCLEAR
+    draw = random.Random(0)
+    changes = sorted(_redrawn(b, percent, draw) - _redrawn(a, percent, draw) for _ in range(DRAWS))
+    return verdict if percentile(changes, 100 - CERTAINTY) * percentile(changes, CERTAINTY) > 0 else UNCLEAR
+
+
+def _redrawn(samples: Sequence[float], percent: float, draw: random.Random) -> float:
+    length, stride = max(1, len(samples) // BLOCKS), len(samples) // MOST_SAMPLES + 1
+    starts = [draw.randint(0, len(samples) - length) for _ in range(len(samples) // length)]
+    return percentile(sorted(each for start in starts for each in samples[start : start + length : stride]), percent)
+
+
+def of_histograms(a: Distribution | None, b: Distribution | None, percent: float, independent: int) -> str:
+    """The percentiles that chance could have put in this one's place must not overlap."""
+    if a is None or b is None:
+        return UNCLEAR
+    if (verdict := _by_size(a.percentile(percent), b.percentile(percent))) == SAME:
+        return SAME
+    if independent * (100 - percent) / 100 < LEAST_BEYOND:
+        return UNCLEAR
+    reach = 2 * math.sqrt(percent * (100 - percent) / independent)
+    lower, higher = (a, b) if verdict == WORSE else (b, a)
+    return (
+        verdict if lower.percentile(min(100, percent + reach)) < higher.percentile(max(0, percent - reach)) else UNCLEAR
+    )
+
+
+def of_rates(a: float | None, b: float | None, requests: int) -> str:
+    """Random arrivals alone make a rate differ by about one part in the root of their number."""
+    if not a or b is None:
+        return UNCLEAR
+    if abs(change := b / a - 1) < LEAST_CHANGE:
+        return SAME
+    return UNCLEAR if abs(change) < 2.3 * math.sqrt(2 / max(1, requests)) else BETTER if change > 0 else WORSE
+
+
+def _by_size(a: float, b: float) -> str:
+    return SAME if abs(b - a) < max(LEAST_CHANGE * min(a, b), LEAST_SECONDS) else WORSE if b > a else BETTER

@@ -1,0 +1,62 @@
+"""The queue, the throughput and the pool over time, each as a value for every one of a few hundred intervals."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.telemetry import EngineKey
+
+INTERVALS = 300
+
+
+def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
+    width = length / INTERVALS * 1e9
+
+    def mean(stretches: Iterable[tuple[int, int, float]]) -> list[float]:
+        """Each stretch has its value from its start until its end."""
+        whole, partial = [0.0] * (INTERVALS + 2), [0.0] * (INTERVALS + 2)
+        for start, end, value in stretches:
+            for time, sign in (start, value), (end, -value):
+                place, inside = divmod(min(INTERVALS, max(0, (time - origin) / width)), 1)
+                partial[int(place)] += sign * (1 - inside)
+                whole[int(place) + 1] += sign
+        return [round(max(0, a + b), 2) for a, b in zip(accumulate(whole), partial, strict=True)][:INTERVALS]
+
+    def sampled(points: Sequence[tuple[int, EngineKey, int]]) -> list[float] | None:
+        last: dict[EngineKey, tuple[int, int]] = {}
+        stretches = []
+        for time, engine, value in points:
+            since, before = last.get(engine, (time, 0))
+            stretches.append((since, time, before))
+            last[engine] = time, value
+        return (
+            mean([*stretches, *((time, origin + round(length * 1e9), value) for time, value in last.values())])
+            if points
+            else None
+        )
+
+    phases = [phase for each in recorded.requests for phase in each.phases]
+    is_whole = len(recorded.requests) >= recorded.request_count
+    scale = recorded.request_count / (len(recorded.requests) or 1)
+    waiting = mean((it.start, it.end, 1) for it in phases if it.name in ("queue", "preempted")) if phases else None
+    return {
+        "times": [round(length * at / INTERVALS, 6) for at in range(INTERVALS)],
+        "waiting": waiting if is_whole else sampled(recorded.waiting_requests),
+        "running": mean((it.start, it.end, scale) for it in phases if it.name in ("prefill", "decode"))
+        if phases
+        else None,
+        "output": mean(_outputs(recorded, scale)) if phases else None,
+        "active": sampled(recorded.active_blocks),
+        "limit": sum(each.device_blocks or 0 for each in recorded.engines.values()) or None,
+    }
+
+
+def _outputs(recorded: Recorded, scale: float) -> Iterable[tuple[int, int, float]]:
+    """A request's tokens are spread evenly over its time in decode."""
+    for request in recorded.requests:
+        decoding = [each for each in request.phases if each.name == "decode"] or request.phases[-1:]
+        if nanoseconds := sum(each.end - each.start for each in decoding):
+            yield from (
+                (each.start, each.end, scale * (request.output_tokens or 0) / nanoseconds * 1e9) for each in decoding
+            )

@@ -1,0 +1,1 @@
+"""The engines on this host as they are now, from their journals."""

@@ -1,0 +1,92 @@
+"""One moment of each engine, as the JSON that `top --json` prints and its view draws."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.request import Request
+from otel_llm_inference.top.watching import Host, WatchedLaunch
+
+FORMAT, VERSION = "otel-llm-inference.top", 1
+
+
+def of_host(host: Host, now: int) -> dict[str, Any]:
+    engines = [
+        _engine(watched, engine, now)
+        for watched in host.launches.values()
+        for engine in watched.launch.engines.values()
+        if not engine.has_ended
+    ]
+    return {"format": FORMAT, "version": VERSION, "engines": engines}
+
+
+def _engine(watched: WatchedLaunch, engine: Engine, now: int) -> dict[str, Any]:
+    first, last = watched.samples[engine.key][0], watched.samples[engine.key][-1]
+    seconds, spent = (last.time - first.time) / 1e9 or 1, last.activities - first.activities
+    pools = {
+        tier: {state: getattr(pool, state) for state in ("active", "cached", "free", "reserved")}
+        for tier, pool in engine.cache.pools.items()
+    }
+    return {
+        "name": engine.seen.name,
+        "version": engine.seen.version,
+        "model": engine.seen.model,
+        "pid": engine.scheduler_pid,
+        "step": engine.steps.number,
+        **_doing(watched, engine, now),
+        "running": engine.queues.running if engine.queues else None,
+        "waiting": engine.queues.waiting + (engine.queues.swapped or 0) if engine.queues else None,
+        "pool": pools,
+        "output_tokens_per_second": (last.output_tokens - first.output_tokens) / seconds,
+        "prefill_tokens_per_second": (last.step_tokens["prefill"] - first.step_tokens["prefill"]) / seconds,
+        "loop": {activity: nanoseconds / spent.total() for activity, nanoseconds in spent.most_common()},
+        "requests": list(_requests(engine, now)),
+    }
+
+
+def _doing(watched: WatchedLaunch, engine: Engine, now: int) -> dict[str, Any]:
+    step, since = engine.running_step(), None
+    if work := watched.work_of(engine):
+        activity, since = work
+    elif step is not None:
+        activity, since = "step", max(step.time, engine.steps.last_progress)
+    elif engine.has_queued_work:
+        activity, since = "between steps", max(engine.has_had_work_since, engine.steps.last_progress)
+    else:
+        activity = "paused" if engine.queues and not engine.queues.is_empty else "idle"
+    return {"activity": activity, "activity_seconds": since and max(0, now - since) / 1e9}
+
+
+def _requests(engine: Engine, now: int) -> Iterator[dict[str, Any]]:
+    """Oldest first. Of one whose arrival the ring no longer has, the age is not known."""
+    received, last = engine.open_requests.by_id, engine.steps.last
+    reason = (
+        last.blocked_by
+        if last is not None and engine.steps.in_flight
+        else engine.admission.reason(-1, last.tokens if last and engine.queues and engine.queues.running else 0)
+    )
+    since = engine.steps.last_progress
+    unread = (
+        it
+        for it in received.values()
+        if it.engine is engine and it.queued is None and it.answered is None and (it.sent or 0) > since
+    )
+    for request in *engine.requests.values(), *(each for each in unread if each.id not in engine.requests):
+        known, row = received.get(request.id), engine.row(request.id)
+        state = _state(engine, request)
+        yield {
+            "id": request.id,
+            "state": state,
+            "age_seconds": known and max(0, now - known.arrival) / 1e9,
+            "prompt_tokens": row.prompt_tokens,
+            "output_tokens": row.outputs,
+            "blocks": row.device_blocks if engine.cache.tiers or engine.cache.holders else None,
+            "tenant": known and known.tenant,
+            "waiting_for": engine.admission.held.get(request.id, reason) if state in ("waiting", "preempted") else None,
+        }
+
+
+def _state(engine: Engine, request: Request) -> str:
+    if request.queued is None and request.id in engine.requests:  # it is known from a snapshot of those running
+        return "decode" if engine.outputs.of(request) else "prefill"
+    return "waiting" if request.phase.name == "queue" else request.phase.name

@@ -1,0 +1,82 @@
+"""A snapshot in a terminal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from otel_llm_inference.report.terminal import plain
+from otel_llm_inference.report.wording import duration, figure, rate, share, shortened
+
+BAR_CELLS = 30
+HEAD_LINES = 9
+LONG_SECONDS = 2  # in one step, or between two
+_COLUMNS = {
+    "state": ("State", ""),
+    "age_seconds": ("Age", "s"),
+    "prompt_tokens": ("Prompt", ""),
+    "output_tokens": ("Output", ""),
+    "blocks": ("Blocks", ""),
+    "tenant": ("Tenant", ""),
+    "waiting_for": ("Waits for", ""),
+}
+
+
+def render(engines: Sequence[Mapping[str, Any]], lines: int | None) -> RenderableType:
+    """With no number of lines, every request is listed."""
+    rows = None if lines is None else max(2, lines // len(engines) - HEAD_LINES)
+    return Group(*(part for engine in engines for part in _engine(engine, rows)))
+
+
+def _engine(engine: Mapping[str, Any], rows: int | None) -> Iterator[RenderableType]:
+    process = f", process {engine['pid']}" if engine["pid"] else ""
+    yield plain(f"{engine['name']} {engine['version']}, {shortened(engine['model'], 80)}{process}", "bold")
+    seconds, activity = engine["activity_seconds"] or 0, engine["activity"]
+    doing = f"step {engine['step']:,}" if activity == "step" else activity
+    is_long = seconds >= LONG_SECONDS
+    loop = ", ".join(f"{name} {part:.0%}" for name, part in engine["loop"].items() if part >= 0.005)
+    yield (
+        plain("Loop       ", "dim")
+        + plain(doing + f" for {duration(seconds)}" * is_long, "bold red" * is_long)
+        + plain(loop and f"; last 5 s: {loop}")
+    )
+    for tier, pool in engine["pool"].items():
+        yield plain(f"{'CPU' if tier == 'host' else 'GPU'} blocks ", "dim") + plain(_pool(pool))
+    tokens = f"{rate(engine['output_tokens_per_second'])} output, {rate(engine['prefill_tokens_per_second'])} prefill"
+    yield plain("Tokens/s   ", "dim") + plain(tokens)
+    if engine["running"] is not None:
+        yield plain("Requests   ", "dim") + plain(f"{engine['running']:,} running, {engine['waiting']:,} waiting")
+    if engine["requests"]:
+        yield from _requests(engine["requests"], rows)
+    yield plain("")
+
+
+def _pool(pool: Mapping[str, int]) -> str:
+    whole = sum(pool.values())
+    active, cached = (round(BAR_CELLS * pool[state] / (whole or 1)) for state in ("active", "cached"))
+    bar = ("#" * active + "." * cached).ljust(BAR_CELLS)[:BAR_CELLS]
+    return f"[{bar}] {pool['active']:,} of {whole:,} in use ({share(pool['active'], whole)}), {pool['cached']:,} cached"
+
+
+def _requests(requests: Sequence[Mapping[str, Any]], rows: int | None) -> Iterator[RenderableType]:
+    waiting, running = ([each for each in requests if bool(each["waiting_for"]) is it] for it in (True, False))
+    if rows is not None:  # the oldest of both kinds
+        running = running[: max(rows // 2, rows - len(waiting))]
+        waiting = waiting[: rows - len(running)]
+    shown = [*running, *waiting]
+    fields = [name for name in _COLUMNS if any(each[name] is not None for each in shown)]
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("Request", no_wrap=True, overflow="ellipsis")
+    for name in fields:
+        is_text = name in ("state", "tenant", "waiting_for")
+        table.add_column(_COLUMNS[name][0], justify="left" if is_text else "right", no_wrap=True)
+    for each in shown:
+        cells = (
+            shortened(each[name], 20) if isinstance(each[name], str) else figure(each[name], _COLUMNS[name][1])
+            for name in fields
+        )
+        table.add_row(plain(shortened(each["id"], 48)), *map(plain, cells), style="yellow" * bool(each["waiting_for"]))
+    yield table
+    if len(shown) < len(requests):
+        yield plain(f"and {len(requests) - len(shown):,} more", "dim")

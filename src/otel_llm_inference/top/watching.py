@@ -1,0 +1,112 @@
+"""Finds the running launches, and keeps the state of each up to date."""
+
+import tempfile
+from collections import Counter, deque
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_llm_inference.blackbox import location, record
+from otel_llm_inference.journal import events, layout
+from otel_llm_inference.journal.onlooker import Onlooker
+from otel_llm_inference.journal.records import Record
+from otel_llm_inference.settings import Settings
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.launch import Launch
+from otel_llm_inference.state.observer import Observer
+
+SAMPLE_NS, WINDOW_NS = 250_000_000, 5_000_000_000
+HOLD_BACK_NS = 20_000_000  # another process may still be writing a record of that time
+
+
+class Sample(NamedTuple):
+    time: int
+    step_tokens: Counter[str]
+    output_tokens: int
+    activities: Counter[str]
+
+
+class WatchedLaunch:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.launch = folder, Launch(Observer())
+        self.samples: dict[str, deque[Sample]] = {}
+        self.open_work: dict[int, tuple[str | None, str, int]] = {}  # each one's engine, name and start
+        self._onlookers: dict[Path, Onlooker] = {}
+        self._unfolded: list[Record] = []
+        self._sampled = 0
+
+    def update(self, now: int) -> None:
+        for path in self.folder.glob(f"*{layout.SUFFIX}"):
+            with suppress(OSError, ValueError):  # it has just gone, or has no header yet
+                self._unfolded += self._onlookers.setdefault(path, Onlooker(path)).read_new()
+        self._unfolded.sort(key=attrgetter("time"))
+        due = [each for each in self._unfolded if each.time <= now - HOLD_BACK_NS]
+        del self._unfolded[: len(due)]
+        for each in due:
+            if each.time - self._sampled >= SAMPLE_NS:
+                self._sample(each.time)
+            if each.missing:
+                self.launch.gap(each.pid, each.time)
+            for event in each.events:
+                with suppress(KeyError, ValueError):  # its engine's introduction is missing, or it is a later release's
+                    self.launch.apply(event, each.time, each.pid)
+                self._follow_work(event, each.time)
+        self._sample(now - HOLD_BACK_NS)
+
+    def work_of(self, engine: Engine) -> tuple[str, int] | None:
+        """The innermost compile or part of start-up that is under way, and since when."""
+        return next((work[1:] for work in reversed(self.open_work.values()) if work[0] in (None, engine.key)), None)
+
+    def _follow_work(self, event: events.Event, time: int) -> None:
+        match event:
+            case events.TaskBegan():
+                self.open_work[event.span_id] = event.engine, event.name.removeprefix("llm_inference."), time
+            case events.CompileBegan():
+                self.open_work[event.span_id] = event.engine, "compile", time
+            case events.TaskEnded() | events.CompileEnded():
+                self.open_work.pop(event.span_id, None)
+            case events.EngineStopping() if event.engine in self.launch.engines:
+                self.launch.engines[event.engine].has_ended = True
+
+    def _sample(self, time: int) -> None:
+        self._sampled = time
+        self.launch.tick(time)
+        for key, engine in self.launch.engines.items():
+            totals, kept = engine.totals, self.samples.setdefault(key, deque())
+            kept.append(
+                Sample(
+                    time,
+                    Counter(totals.step_tokens),
+                    totals.tokens.get("output", 0),
+                    Counter(totals.activity_nanoseconds),
+                )
+            )
+            while len(kept) > 2 and time - kept[1].time >= WINDOW_NS:
+                kept.popleft()
+
+
+class Host:
+    def __init__(self, settings: Settings, folder: Path | None) -> None:
+        self.roots = (
+            [folder] if folder else [*dict.fromkeys([location.of_journals(settings), Path(tempfile.gettempdir())])]
+        )
+        self.launches: dict[Path, WatchedLaunch] = {}
+
+    def update(self, now: int) -> None:
+        name = f"{location.LAUNCH_PREFIX}*"
+        found = {
+            each for root in self.roots for pattern in (name, f"{name}/{name}") for each in (root, *root.glob(pattern))
+        }
+        self.launches = {
+            each: self.launches.get(each) or WatchedLaunch(each) for each in sorted(found) if _is_running(each)
+        }
+        for each in self.launches.values():
+            each.update(now)
+
+
+def _is_running(folder: Path) -> bool:
+    try:
+        return record.is_running(folder)
+    except OSError:  # it is another user's
+        return False
