@@ -29,6 +29,11 @@ def of_step(engine: str, number: int) -> SpanIds:
     return SpanIds(int.from_bytes(digest[:16]), int.from_bytes(digest[16:]))
 
 
+def of_prefill(request: str) -> SpanIds:
+    """The first half of a split request, whose id the second half's engine is told."""
+    return of_step(f"prefill/{request.encode(errors='surrogatepass')!r}", 0)
+
+
 def trace_of_request(instance: str, request: str) -> int:
     """For a request with no caller, so that the input dump can name its trace before the reporter has made it."""
     name = f"{instance}/request/{request}".encode(errors="surrogatepass")

@@ -163,6 +163,9 @@ class Exporter(Observer):
     def blocks_evicted(self, engine: Engine, count: int, idle: int) -> None:
         self._metrics.record(metric.KV_EVICTION_IDLE, engine.labels, idle / 1e9, None, count)
 
+    def lease_ended(self, retained: Retained, time: int) -> None:
+        self._requests.lease_ended(retained, time)
+
     def blocks_retained(self, engine: Engine, retained: Retained, time: int, is_over: bool) -> None:
         self._requests.blocks_retained(engine, retained, time, is_over)
 

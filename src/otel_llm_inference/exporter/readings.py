@@ -19,6 +19,7 @@ def of_launch(launch: Launch, top_requests: int) -> Iterator[Reading]:
     for engine in launch.engines.values():
         yield from _totals(engine)
         if not engine.is_replaced:
+            yield from ((metric.ENGINE_ROLE, engine.labelled((attr.ENGINE_ROLE, role)), 1) for role in engine.roles)
             yield from _queues(engine)
             yield from _cache(engine, top_requests, launch.time)
 
@@ -69,7 +70,7 @@ def _cache(engine: Engine, top_requests: int, now: int) -> Iterator[Reading]:
         yield metric.KV_FILL, engine.labelled((attr.TIER, "device")), fill
     yield metric.KV_SHARED, labels, sum(held[_SHARED] for held in cache.holders.values())
     yield metric.KV_RETAINED, labels, sum(each.blocks for each in cache.retained.values())
-    oldest = min((each.since for each in cache.retained.values()), default=now)
+    oldest = min((each.leased_until for each in cache.retained.values()), default=now)
     yield metric.KV_RETAINED_AGE, labels, max(0, now - oldest) / 1e9
 
 

@@ -1,5 +1,6 @@
 """A request's span, and a child for each of its phases."""
 
+import math
 from collections.abc import Sequence
 
 from otel_llm_inference import text
@@ -23,7 +24,7 @@ _SPAN_IDS = (1 << 64) - 1
 class RequestSpans:
     """Only counted when the request closes. They are built when they are sent, and not at all if they are shed."""
 
-    __slots__ = ("_end", "_phases", "_request", "_waits", "count", "omitted", "trace")
+    __slots__ = ("_end", "_phases", "_request", "_transfers", "_waits", "count", "omitted", "trace")
 
     def __init__(self, request: Request, trace: Sampled, end: int) -> None:
         self._request, self.trace, self._end = request, trace, end
@@ -33,7 +34,11 @@ class RequestSpans:
             left_out = DECODE if request.output_tokens == 1 else None  # its only token ended it
             phases = *request.earlier_phases, request.phase
             self._phases = [phase for phase in phases if phase.start < end and phase.name != left_out]
-        self.count = 1 + len(self._phases) + min(len(self._waits), MOST_PHASES)
+        holds = zip(request.holds, [*(time for time, _ in request.holds[1:]), end], strict=False)
+        self._transfers = [
+            (start, min(stop, end)) for (start, why), stop in holds if why == "kv_transfer" and start < end
+        ]
+        self.count = 1 + len(self._transfers) + len(self._phases) + min(len(self._waits), MOST_PHASES)
         self.omitted = request.omitted_phases + max(0, len(self._waits) - MOST_PHASES)
 
     def __call__(self) -> list[Span]:
@@ -47,6 +52,9 @@ class RequestSpans:
             spans.append(
                 Span(_NAMES[phase.name], trace_id, child, own, phase.start, stop, _describe(phase), None, (), state)
             )
+        for first, last in self._transfers:
+            child = (own + len(spans)) % _SPAN_IDS + 1
+            spans.append(Span(span.REQUEST_KV_TRANSFER, trace_id, child, own, first, last, {}, None, (), state))
         for wait, times in self._waits[:MOST_PHASES]:
             child = (own + len(spans)) % _SPAN_IDS + 1
             known = {attr.STEP_NUMBER: wait.step, attr.COMPILE_COUNT: len(wait.compiles)}
@@ -89,6 +97,7 @@ class RequestSpans:
                 attr.PREEMPTIONS: request.preemptions,
                 attr.COMPILE_WAIT_SECONDS: waited / 1e9,
                 **_describe_blocks(request, self._end),
+                **_describe_half(request),
             }
         if request.measured is not None:
             known[attr.DEVICE_BYTES_PEAK] = request.measured.device_bytes
@@ -115,6 +124,24 @@ def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | Non
             *delays, strict=True
         )
         known[attr.DELAYED_BY_TENANTS] = [each or "" for each in tenants] if any(tenants) else None
+    return known
+
+
+def _describe_half(request: Request) -> dict[str, AttributeValue | None]:
+    if (split := request.split) is None:
+        return {}
+    known: dict[str, AttributeValue | None] = {attr.ENGINE_ROLE: split.half}
+    if split.half == "decode":
+        size, bytes = request.engine.descriptions.get("layout", {}).get("block_size"), request.engine.cache.block_bytes
+        known |= {
+            attr.PREFILL_ID: split.prefill_id and text.name(split.prefill_id),
+            attr.CACHED_TOKENS: request.cached_tokens - request.loaded_tokens,
+            attr.LOADED_TOKENS: None,
+            attr.TRANSFERRED_TOKENS: request.loaded_tokens,
+            attr.TRANSFERRED_BYTES: math.ceil(request.loaded_tokens / size) * bytes
+            if isinstance(size, int) and size and bytes
+            else None,
+        }
     return known
 
 

@@ -3,6 +3,7 @@
 from otel_llm_inference import ids, text
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.request_spans import RequestSpans
+from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.exporter.span_queue import Priority
 from otel_llm_inference.exporter.spans import Sampled, Spans
 from otel_llm_inference.exporter.tenants import Tenants
@@ -13,6 +14,8 @@ from otel_llm_inference.settings import Settings
 from otel_llm_inference.state.cache import Retained
 from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.request import Request
+
+LEASE_SLACK_NS = 100_000_000  # a connector starts its clock just before we hear of the request's end
 
 
 def _gen_ai_labels(request: Request) -> Labels:
@@ -36,11 +39,26 @@ class Requests:
             # An id names the trace only with the dump on, because requests that use the same id then share one.
             name = (request.received and request.received.group) or (request.id if self._is_dumped else None)
             own = ids.trace_of_request(request.engine.instance, name) if name else None
-            request.trace = self._spans.sample(span.REQUEST, request.trace_headers, own) or False
+            request.trace = self._sample(request, own) or False
         trace: Sampled | None = request.trace
         return trace.ids if trace else None
 
+    def _sample(self, request: Request, own: int | None, is_wanted: bool = False) -> Sampled | None:
+        """Both halves of a split request get one trace even if their proxy passes no context."""
+        first = ids.of_prefill(request.split.prefill_id) if request.split and request.split.prefill_id else None
+        sampled = self._spans.sample(span.REQUEST, request.trace_headers, first.trace_id if first else own, is_wanted)
+        if sampled is None or first is None:
+            return sampled
+        first = first._replace(trace_id=sampled.ids.trace_id)
+        return (
+            sampled._replace(ids=first)
+            if request.half == "prefill"
+            else sampled._replace(links=(*sampled.links, first))
+        )
+
     def first_token(self, request: Request, time: int) -> None:
+        if request.half == "prefill":
+            return
         labels, seconds = _gen_ai_labels(request), (time - request.arrival) / 1e9
         self._metrics.record(metric.TIME_TO_FIRST_TOKEN, labels, seconds, self.ids_of(request))
 
@@ -51,7 +69,7 @@ class Requests:
         trace, error_type = self.ids_of(request), request.error_type
         is_kept = bool(self._slow_ns and (error_type or end - request.arrival >= self._slow_ns))
         if is_kept and not trace:
-            request.trace = self._spans.sample(span.REQUEST, request.trace_headers, is_wanted=True)
+            request.trace = self._sample(request, None, is_wanted=True)
             trace = self.ids_of(request)
         if trace and not request.is_closed:
             spans = RequestSpans(request, request.trace, end)
@@ -66,7 +84,10 @@ class Requests:
         engine, record = request.engine, self._metrics.record
         labels = _gen_ai_labels(request)
         failure: Labels = ((attr.ERROR_TYPE, error_type),) if error_type else ()
-        record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, trace)
+        if request.half == "prefill" and not failure and request.reason != "abort":  # it counts where it ends
+            record(metric.PREFILL_HALF_DURATION, engine.labels, (end - request.arrival) / 1e9, trace)
+        else:
+            record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, trace)
         if request.queued is None:
             return
         if (account := request.account) is not None and not request.incomplete:
@@ -85,6 +106,17 @@ class Requests:
         for tier in engine.cache.tiers:
             peak = request.occupancy.device_peak if tier == "device" else request.occupancy.host_peak
             record(metric.KV_REQUEST_PEAK, engine.labelled((attr.TIER, tier)), peak, trace)
+
+    def lease_ended(self, retained: Retained, time: int) -> None:
+        if retained.request is not None and (parent := self.ids_of(retained.request)):
+            known = retained.request.engine.attributes | {attr.KV_BLOCKS: retained.blocks}
+            known[attr.LEASE_EXPIRED] = time >= retained.leased_until - LEASE_SLACK_NS
+            made = [
+                Span(
+                    span.REQUEST_KV_LEASE, *ids.child_of(parent), parent.span_id, retained.since, time, known, None, ()
+                )
+            ]
+            self._spans.send_later(1, lambda: made, Priority.ORDINARY)
 
     def blocks_retained(self, engine: Engine, retained: Retained, time: int, is_over: bool) -> None:
         attributes = engine.attributes | {attr.REQUEST_ID: text.name(retained.id)}

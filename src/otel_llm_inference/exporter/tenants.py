@@ -68,10 +68,10 @@ class Tenants:
         lost = sum(amount for part, amount in account.parts.items() if part not in parts.OWN_WORK)
         if tenant != attr.OTHER and (replaced := ranking.add(tenant, account.step_time + account.culprit.caused, end)):
             del totals[replaced]
-        was_run = request.first_step is not None
+        was_run = request.first_step is not None and request.half != "decode"
         usage: Sequence[float] = (
             (request.input_tokens or 0) * was_run,
-            request.output_tokens or 0,
+            (request.output_tokens or 0) * (request.half != "prefill"),
             request.occupancy.block_seconds(end),
             *(each / 1e9 for each in (account.step_time, lost, account.culprit.caused)),
         )

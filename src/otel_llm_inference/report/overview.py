@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from otel_llm_inference.report import compiles, prefix_cache
 from otel_llm_inference.report.findings import prefixes
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.wording import counted, duration, share, shortened, size
+from otel_llm_inference.report.wording import counted, duration, listed, share, shortened, size
 from otel_llm_inference.schema import attr, metric, parts
 
 MOST_LINES = 4
@@ -44,9 +44,14 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
 
 
 def engines(recorded: Recorded) -> Iterator[str]:
-    for engine in recorded.engines.values():
+    for key, engine in recorded.engines.items():
+        roles = sorted(
+            it.attributes.text(attr.ENGINE_ROLE) or ""
+            for it in recorded.totals.series(metric.ENGINE_ROLE)
+            if it.engine == key
+        )
         name = " ".join(map(shortened, filter(None, [engine.name, engine.version])))
-        yield f"{name}, {shortened(engine.model, 120)}"
+        yield f"{name}, {shortened(engine.model, 120)}" + (f", {listed(roles)} node" if roles else "")
 
 
 def _startups(recorded: Recorded) -> Iterator[str]:

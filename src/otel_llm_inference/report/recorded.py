@@ -7,7 +7,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from otel_llm_inference.report import compiles, otlp, stalls, startup_time, telemetry
+from otel_llm_inference.report import compiles, halves, otlp, stalls, startup_time, telemetry
 from otel_llm_inference.report.requests import PHASES, Request, Requests
 from otel_llm_inference.report.telemetry import Attributes, EngineKey, Point, Span
 from otel_llm_inference.report.totals import Totals
@@ -67,7 +67,7 @@ class Recorded:
             *(metric.SLOWDOWN_TIME, metric.REQUEST_TIME, metric.KV_HITS, metric.KV_MISSES, metric.KV_PROJECTED_HITS),
             *(metric.KV_EVICTIONS, metric.KV_EVICTION_IDLE, metric.KV_USAGE, metric.REQUEST_ACTIVE),
             *(metric.TIME_TO_FIRST_TOKEN, metric.TIME_PER_OUTPUT_TOKEN, metric.FINE_TIME_PER_OUTPUT_TOKEN),
-            metric.INTER_TOKEN_LATENCY,
+            *(metric.INTER_TOKEN_LATENCY, metric.ENGINE_ROLE),
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
         )
         self._requests = Requests()
@@ -79,6 +79,7 @@ class Recorded:
             **dict.fromkeys(self._spans, self._keep),
             span.STEP: self._add_step,
             span.REQUEST: self._requests.add,
+            span.REQUEST_KV_LEASE: self._requests.add_lease,
             **dict.fromkeys(PHASES, self._requests.add_phase),
         }
 
@@ -147,7 +148,7 @@ class Recorded:
 
     @cached_property
     def requests(self) -> list[Request]:
-        return self._requests.by_arrival()
+        return halves.joined(self._requests.by_arrival())
 
     @cached_property
     def seconds_by_part(self) -> dict[str, float]:

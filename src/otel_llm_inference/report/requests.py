@@ -14,6 +14,7 @@ PHASES = {
     span.REQUEST_PREFILL: "prefill",
     span.REQUEST_DECODE: "decode",
     span.REQUEST_PREEMPTED: "preempted",
+    span.REQUEST_KV_TRANSFER: "transfer",
 }
 _PART_OF = {key: part for part, key in attr.TIME_IN.items()}
 
@@ -22,6 +23,12 @@ class Phase(NamedTuple):
     start: int
     end: int
     name: str
+
+
+class Lease(NamedTuple):
+    blocks: int
+    seconds: float
+    has_expired: bool
 
 
 @dataclass(slots=True)
@@ -55,6 +62,12 @@ class Request:
     finish_reason: str | None
     parts: dict[str, float]
     delayed_by: tuple[Delay, ...]
+    half: str | None  # prefill or decode, or both once they are joined
+    prefill_id: str | None
+    transferred_tokens: int | None
+    transferred_bytes: int | None
+    lease: Lease | None = None
+    prefill_half: "Request | None" = None
     phases: Sequence[Phase] = ()
     queued_seconds: float | None = None
     preempted_seconds: float | None = None
@@ -105,7 +118,12 @@ class Requests:
 
     def __init__(self) -> None:
         self._requests: list[tuple[int, Request]] = []
+        self._leases: dict[int, Lease] = {}
         self._phases: dict[int, list[Phase]] = {}
+
+    def add_lease(self, found: Span) -> None:
+        blocks, has_expired = found.attributes.integer(attr.KV_BLOCKS), found.attributes.get(attr.LEASE_EXPIRED)
+        self._leases[hash((found.trace_id, found.parent_id))] = Lease(blocks or 0, found.seconds, has_expired is True)
 
     def add_phase(self, found: Span) -> None:
         phases = self._phases.setdefault(hash((found.trace_id, found.parent_id)), [])
@@ -143,12 +161,16 @@ class Requests:
                 _PART_OF[key]: float(known[key]) for key in known if key in _PART_OF and (known.number(key) or 0) > 0
             },
             delayed_by=_delays(known),
+            half=known.text(attr.ENGINE_ROLE),
+            prefill_id=known.text(attr.PREFILL_ID),
+            transferred_tokens=known.integer(attr.TRANSFERRED_TOKENS),
+            transferred_bytes=known.integer(attr.TRANSFERRED_BYTES),
         )
         self._requests.append((hash((found.trace_id, found.span_id)), request))
 
     def by_arrival(self) -> list[Request]:
         for key, request in self._requests:
-            request.phases = sorted(self._phases.get(key, ()))
+            request.phases, request.lease = sorted(self._phases.get(key, ())), self._leases.get(key)
             if request.time_to_first_token is None and request.output_tokens:  # the first release left it out
                 ends = [each.start for each in request.phases if each.name == "decode"]
                 ends += [request.end] if request.output_tokens == 1 else []

@@ -179,6 +179,15 @@ MISSED_TOKENS = {
 LOADED_TOKENS = attribute(
     "request.loaded_tokens", "int", "Of its cached tokens, those from the CPU tier or another connector."
 )
+ENGINE_ROLE = attribute(
+    "engine.role", "string", "Of an engine or a request's half, where prefill is disaggregated.", "prefill", "decode"
+)
+PREFILL_ID = attribute("request.remote_request_id", "string", "On a decode node: the `request.id` of its prefill half.")
+TRANSFERRED_TOKENS = attribute("request.transferred_tokens", "int", "Prompt tokens whose KV came from that half.")
+TRANSFERRED_BYTES = attribute("request.transferred_bytes", "int", "The size of their blocks, over all ranks.")
+LEASE_EXPIRED = attribute(
+    "kv_cache.lease_expired", "boolean", "No other node had read the blocks when the lease ran out."
+)
 MISS_CAUSE = attribute("miss.cause", "string", "Why, as in `request.missed_tokens.*`.", *_MISSES)
 HIT_SOURCE = attribute(
     "hit.source", "string", "The GPU, the CPU tier, or any other connector.", "device", "host", "external"
@@ -234,12 +243,13 @@ TOKEN_TYPE = attribute(
     "token.type",
     "string",
     "`input` and `output` are the client's; `cached` and `resumed` were found in the cache, at first and after "
-    "a preemption; `recomputed` were computed again.",
+    "a preemption; `recomputed` were computed again; `transferred` came from a prefill node.",
     "input",
     "output",
     "cached",
     "resumed",
     "recomputed",
+    "transferred",
 )
 
 PREEMPTION_MODE = attribute("preemption.mode", "string", "What became of its blocks.", "recompute", "swap")

@@ -52,7 +52,12 @@ KV_REQUEST_PEAK = metric(
 KV_RETAINED = metric(
     "kv_cache.retained", "up-down counter", "{block}", "Device blocks still held by requests that have finished."
 )
-KV_RETAINED_AGE = metric("kv_cache.retained.age", "gauge", "s", "Time since the oldest of those finished.")
+KV_RETAINED_AGE = metric(
+    "kv_cache.retained.age",
+    "gauge",
+    "s",
+    "The longest that one has been held past its end, or past its connector's lease.",
+)
 KV_IO = metric("kv_cache.io", "counter", "{block}", "Blocks that workers were told to copy.", attr.DIRECTION)
 PREEMPTIONS = metric("preemptions", "counter", "{preemption}", "Requests preempted.", attr.PREEMPTION_MODE)
 
@@ -181,6 +186,16 @@ LOOP_LAG = metric(
     buckets=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60),
 )
 
+ENGINE_ROLE = metric(
+    "engine.role", "gauge", "{role}", "1 for each role that it is set up for, or has played.", attr.ENGINE_ROLE
+)
+PREFILL_HALF_DURATION = metric(
+    "request.prefill_half.duration",
+    "histogram",
+    "s",
+    "Of requests that go on to a decode node. Only that node counts them in `gen_ai.server.*`.",
+    buckets=_SLOW_SECONDS,
+)
 KV_HITS = metric("kv_cache.hits", "counter", "{token}", "Prompt tokens that were cached.", attr.HIT_SOURCE)
 KV_MISSES = metric("kv_cache.misses", "counter", "{token}", "The other prompt tokens, by cause.", attr.MISS_CAUSE)
 KV_PROJECTED_HITS = metric(

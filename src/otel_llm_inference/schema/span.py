@@ -148,6 +148,10 @@ REQUEST = span(
     attr.RECOMPUTED_TOKENS,
     attr.PREEMPTIONS,
     attr.COMPILE_WAIT_SECONDS,
+    attr.ENGINE_ROLE,
+    attr.PREFILL_ID,
+    attr.TRANSFERRED_TOKENS,
+    attr.TRANSFERRED_BYTES,
     attr.LOADED_TOKENS,
     *attr.MISSED_TOKENS.values(),
     *attr.TIME_IN.values(),
@@ -183,6 +187,13 @@ REQUEST_QUEUE = span("request.queue", "From being sent to the engine until it is
 REQUEST_PREFILL = span("request.prefill", "From being scheduled until a token comes out.", attr.STEP_NUMBER)
 REQUEST_DECODE = span("request.decode", "From that token until the request ends or is preempted.")
 REQUEST_PREEMPTED = span("request.preempted", "From a preemption until it is scheduled again.", *_PREEMPTION)
+REQUEST_KV_TRANSFER = span("request.kv_transfer", "While it waited, a connector loaded its KV cache.")
+REQUEST_KV_LEASE = span(
+    "request.kv_lease",
+    "After its end, a connector kept its blocks for another node.",
+    attr.KV_BLOCKS,
+    attr.LEASE_EXPIRED,
+)
 REQUEST_COMPILE_WAIT = span(
     "request.compile_wait",
     "A step's compiles, from the first to the last, with links to them. It overlaps prefill or decode.",

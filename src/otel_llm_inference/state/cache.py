@@ -24,6 +24,7 @@ class Retained:
     request: Request | None
     since: int
     blocks: int
+    leased_until: int  # with no lease, when its request ended
     is_announced: bool = False
 
 
@@ -120,11 +121,18 @@ class Cache:
 
     def request_finished(self, id: str, request: Request | None, time: int) -> None:
         if blocks := self.holders.pop(id, NOTHING)[0]:
-            self.retained[id] = Retained(id, request, time, blocks)
+            lease = request.split.lease_seconds if request and request.split else 0
+            self.retained[id] = Retained(id, request, time, blocks, time + round(lease * 1e9))
+
+    def renew(self, seconds: Mapping[str, float], time: int) -> None:
+        for id in seconds.keys() & self.retained.keys():
+            self.retained[id].leased_until = max(self.retained[id].leased_until, time + round(seconds[id] * 1e9))
 
     def release(self, id: str, time: int) -> None:
         retained = self.retained.pop(id)
-        if time - retained.since > SUSPECT_AFTER_NS:
+        if retained.leased_until > retained.since:
+            self._engine.observer.lease_ended(retained, time)
+        if retained.is_announced or time - retained.leased_until > SUSPECT_AFTER_NS:
             self._engine.observer.blocks_retained(self._engine, retained, time, is_over=True)
 
     def forget_holders(self) -> None:
@@ -133,6 +141,6 @@ class Cache:
 
     def tick(self, time: int) -> None:
         for retained in self.retained.values():
-            if not retained.is_announced and time - retained.since > SUSPECT_AFTER_NS:
+            if not retained.is_announced and time - retained.leased_until > SUSPECT_AFTER_NS:
                 retained.is_announced = True
                 self._engine.observer.blocks_retained(self._engine, retained, time, is_over=False)

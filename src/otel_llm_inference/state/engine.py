@@ -60,6 +60,7 @@ class Engine:
         self.queues: events.QueuesChanged | None = None
         self.has_queued_work = False
         self.has_had_work_since = 0
+        self.roles: set[str] = set()  # prefill and decode, where those are apart
         self.totals = Totals()
         self.steps = Steps(self)
         self.loop = LoopTime(self.totals.activity_nanoseconds)
@@ -224,6 +225,11 @@ class Engine:
         if was_idle and request.sent is not None and request.server_pid not in (None, pid):
             self.slowdowns.work_lay_unread(time - max(request.sent, self._last_heard))
 
+    def _split(self, event: events.RequestSplit, time: int, pid: int) -> None:
+        self.roles.add(event.half)
+        if request := self.requests.get(event.request):
+            request.split = event
+
     def _admitted(self, event: events.RequestAdmitted, time: int, pid: int) -> None:
         request = self._request(event.request, event.prompt_tokens, time)
         self.admission.leave(event.request)
@@ -280,6 +286,8 @@ class Engine:
 
     def _described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
         self.descriptions[event.topic] = event.values
+        if role := {"kv_producer": "prefill", "kv_consumer": "decode"}.get(str(event.values.get("kv_role"))):
+            self.roles.add(role)
         if isinstance(stages := event.values.get("pipeline_parallel_size"), int):
             self.steps.clock.set_stages(stages)
 
@@ -316,6 +324,8 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.Snapshot: Engine._snapshot,
     events.RequestReceived: Engine._received,
     events.RequestQueued: Engine._queued,
+    events.RequestSplit: Engine._split,
+    events.LeasesRenewed: lambda engine, event, time, _: engine.cache.renew(event.seconds, time),
     events.RequestAdmitted: Engine._admitted,
     events.RequestPreempted: Engine._preempted,
     events.RequestMeasured: Engine._measured,

@@ -49,7 +49,13 @@ class Outputs:
             self._begin(id, time)
         self._completed, self._last_time = self._completed + 1, time
         if event.output_tokens is not None:
-            engine.totals.tokens["output"] += event.output_tokens
+            # The one token of a prefill node is thrown away.
+            unused = (
+                sum((it := engine.requests.get(id)) is not None and it.half == "prefill" for id in joined)
+                if engine.roles
+                else 0
+            )
+            engine.totals.tokens["output"] += event.output_tokens - unused
             self.are_tokens &= event.output_tokens <= len(receiving) or not batch
         if self._prefilling:
             self._end_prefills(event.number, time)

@@ -44,6 +44,7 @@ class Request(Struct, eq=False, gc=False):
     handed_on: int | None = None
     is_undelivered: bool = False  # its server ended first
     queued: events.RequestQueued | None = None
+    split: events.RequestSplit | None = None
     answered: events.RequestAnswered | None = None
     measured: events.RequestMeasured | None = None
     finished: events.RequestFinished | None = None
@@ -88,12 +89,15 @@ class Request(Struct, eq=False, gc=False):
     def admit(self, event: events.RequestAdmitted, time: int) -> None:
         tokens, cause, self.prefilled = self.engine.totals.tokens, self.phase.cause, event.cached_tokens
         if self.engine.prefixes is not None:
-            self.engine.prefixes.admitted(self, event, self.first_step is None, time)
+            self.engine.prefixes.admitted(self, event, self.first_step is None and self.half != "decode", time)
         if self.first_step is None:
             self.loaded_tokens = event.loaded_tokens
             self.first_step, self.cached_tokens = event.step, event.cached_tokens
-            tokens["input"] += self.prompt_tokens or 0
-            tokens["cached"] += event.cached_tokens
+            if self.half == "decode":  # its prompt was counted where it was computed
+                tokens["transferred"] += event.loaded_tokens
+            else:
+                tokens["input"] += self.prompt_tokens or 0
+                tokens["cached"] += event.cached_tokens
         else:
             self._resumed_from = event.cached_tokens
             self.resumed_tokens += event.cached_tokens
@@ -127,6 +131,10 @@ class Request(Struct, eq=False, gc=False):
         if self.was_refused:
             return True
         return self.finished is not None and not self.awaits_server and (self.client_id is None or bool(self.answered))
+
+    @property
+    def half(self) -> str | None:
+        return self.split.half if self.split else None
 
     @property
     def tenant(self) -> str | None:

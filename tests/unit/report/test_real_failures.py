@@ -72,6 +72,6 @@ def test_an_engine_that_leaks(tmp_path):
 
 def test_an_engine_that_fails_to_start(tmp_path):
     run(tmp_path, *TOY, "with engine.warmup(): raise MemoryError('no room')")
-    (failed,) = data(tmp_path / "out")["findings"]
-    assert (failed["name"], failed["severity"]) == ("failed-startup", "error")
+    failed, exited = data(tmp_path / "out")["findings"]
+    assert (failed["name"], failed["severity"], exited["name"]) == ("failed-startup", "error", "failed-command")
     assert not missing(said(failed), "MemoryError", "no room", "warm-up")

@@ -8,6 +8,7 @@ from otel_llm_inference.capture import input_dump
 from otel_llm_inference.capture.patching.hook import Hook
 from otel_llm_inference.capture.patching.imports import release_of
 from otel_llm_inference.engines.vllm import (
+    disaggregation,
     dump,
     front_end,
     moved,
@@ -27,6 +28,7 @@ HOOKS = [
     *front_end.HOOKS,
     *scheduler.HOOKS,
     *worker.HOOKS,
+    *disaggregation.HOOKS,
 ]
 FIRST_SUPPORTED_V1 = (0, 10)
 

@@ -19,7 +19,7 @@ _SETTINGS = {
     "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     "speculative_config": ("method", "num_speculative_tokens"),
     "compilation_config": ("cudagraph_mode",),
-    "kv_transfer_config": ("kv_connector",),
+    "kv_transfer_config": ("kv_connector", "kv_role"),
     "lora_config": ("max_loras",),
 }
 

@@ -14,7 +14,7 @@ from otel_llm_inference.capture import digests, launch, place
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hot import ById
-from otel_llm_inference.engines.vllm import pool
+from otel_llm_inference.engines.vllm import disaggregation, pool
 from otel_llm_inference.engines.vllm.cache import CacheWatch
 from otel_llm_inference.engines.vllm.watch import Watch
 from otel_llm_inference.journal import events
@@ -50,6 +50,8 @@ def added(_: object, scheduler: Any, request: Any, result: Any, error: BaseExcep
             if is_session := bool(getattr(request, "resumable", False)):
                 watch.has_had_sessions = watch.needs_review = True
             watch.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session)
+            if half := disaggregation.split(watch.engine, scheduler, request):
+                watch.unwritten.append(half)
         watch.count_queues(scheduler)
     finally:
         watch.flush()

@@ -29,5 +29,7 @@ def record(recorder: SchedulerRecorder, request: Any, size: int, stride: int, is
     )
 
 
-def loaded_tokens(request: Any) -> int:
-    return int(getattr(getattr(request, "prefill_stats", None), "num_external_cached_tokens", 0))
+def loaded_tokens(request: Any, cached_tokens: int) -> int:
+    """Of a prompt that is loaded whole, the last token is computed all the same."""
+    stats = getattr(request, "prefill_stats", None)
+    return max(0, cached_tokens - stats.num_local_cached_tokens) if stats and stats.num_external_cached_tokens else 0

@@ -51,7 +51,7 @@ class Watch(SchedulerRecorder):
             request = requests[id]
             self._record_hashes(request, is_output=False)
             cached = request.num_computed_tokens - tokens[id]
-            self.admitted(id, cached, request.num_prompt_tokens, min(cached, prefixes.loaded_tokens(request)))
+            self.admitted(id, cached, request.num_prompt_tokens, prefixes.loaded_tokens(request, cached))
         for id in tuple(self.prefilling):
             if id in tokens:
                 # A prompt's last token can be scheduled together with speculative ones.

@@ -44,6 +44,21 @@ class RequestQueued(Event, tag=32):
     is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
 
 
+class RequestSplit(Event, tag=56):
+    """It is one half of a request whose prefill and decode run on different engines. This follows its being queued."""
+
+    engine: str
+    request: str
+    half: str  # prefill or decode
+    prefill_id: str | None  # the id of the first half, if it is known
+    lease_seconds: float  # for which a connector may keep its blocks after its end
+
+
+class LeasesRenewed(Event, tag=57):
+    engine: str
+    seconds: Mapping[str, float]  # from now, by request
+
+
 class RequestAdmitted(Event, tag=33):
     """The request joins the batch. That is an admission if it is new or was preempted."""
 

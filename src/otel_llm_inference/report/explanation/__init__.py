@@ -7,7 +7,7 @@ from typing import Any
 from otel_llm_inference.report.data import timestamp
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
-from otel_llm_inference.report.wording import counted, duration, share, shortened
+from otel_llm_inference.report.wording import counted, duration, share, shortened, size
 from otel_llm_inference.schema import parts
 
 FORMAT, VERSION = "otel-llm-inference.explanation", 1
@@ -17,10 +17,15 @@ RESPONSE_PREFIXES = ("", "cmpl-", "chatcmpl-")  # that a server puts before a cl
 def matching(recorded: Recorded, id: str) -> list[Request]:
     """The slowest first. A response or a trace can have several."""
     for prefix in RESPONSE_PREFIXES:
-        named = (each for each in recorded.requests if prefix + id in (each.id, each.response_id))
-        if found := [*named] or [each for each in recorded.requests if each.trace_id == id.lower()]:
+        named = (each for each in recorded.requests if prefix + id in _names(each))
+        if found := [*named] or [each for each in recorded.requests if id.lower() in _names(each)]:
             return slowest(found, len(found))
     return []
+
+
+def _names(request: Request) -> tuple[str | None, ...]:
+    own = request.id, request.response_id, request.trace_id
+    return (*own, *_names(request.prefill_half)) if request.prefill_half else own
 
 
 def slowest(requests: Sequence[Request], count: int) -> list[Request]:
@@ -50,10 +55,30 @@ def timeline(request: Request) -> Iterator[tuple[str, float, float]]:
     """Each phase's name, and its start and length in seconds."""
     phases = [(each.name, each.start, each.end) for each in request.phases]
     if phases and request.parts.get("server"):
-        phases = [("server", request.start, phases[0][1]), *phases, ("server", phases[-1][2], request.end)]
+        phases = [
+            ("server", request.start, phases[0][1]),
+            *phases,
+            ("server", max(end for *_, end in phases), request.end),
+        ]
     for name, start, end in phases:
         if name != "server" or end - start >= request.seconds * 1e6:
             yield name, (start - request.start) / 1e9, (end - start) / 1e9
+
+
+def _halves(request: Request) -> Iterator[str]:
+    if request.half == "prefill":
+        yield "This is its prefill half. Give the decode node's recording too for the rest."
+    elif request.half == "decode":
+        yield "This is its decode half. Give the prefill node's recording too for what came before."
+    if request.transferred_tokens:
+        seconds = sum(each.end - each.start for each in request.phases if each.name == "transfer") / 1e9
+        bytes = f" ({size(request.transferred_bytes)})" if request.transferred_bytes else ""
+        tokens = counted(request.transferred_tokens, "token")
+        yield f"The KV of {tokens}{bytes} came from the prefill node in {duration(seconds)}."
+    if lease := request.lease:
+        ending = ", until its lease ran out unread" * lease.has_expired
+        node = "decode" if request.half == "decode" else "prefill"
+        yield f"The {node} node kept {counted(lease.blocks, 'block')} for {duration(lease.seconds)} more{ending}."
 
 
 def sentences(request: Request) -> Iterator[str]:
@@ -81,6 +106,7 @@ def sentences(request: Request) -> Iterator[str]:
     for delay in request.delayed_by:
         if delay.seconds >= request.seconds / 100:
             yield f"{delay.who} {delay.deed}, which cost it {duration(delay.seconds)}."
+    yield from _halves(request)
     if request.preemptions:
         again = counted(request.recomputed_tokens or 0, "token")
         yield f"It was preempted {counted(request.preemptions, 'time')}, and computed {again} again."
