@@ -1,8 +1,11 @@
 """Text for spans and messages. Outsiders' is made safe to export."""
 
 import hashlib
+import re
 
 NAME_CHARACTERS = 200
+# A guard of torch's that tests a tensor's shape, and not a value that happens to be called `batch_size`.
+SIZE_GUARD = re.compile(r"\b(?:size|stride|rank) mismatch|\.(?:size|stride)\(\)\[")
 
 
 def encodable(text: str) -> str:

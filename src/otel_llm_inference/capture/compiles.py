@@ -120,11 +120,12 @@ def _log(
         attr.COMPILE_CACHE: "cache",
         attr.COMPILE_INPUTS: "inputs",
         attr.NEAREST: "nearest warmed" if stage == "serving" else "",
-        attr.COMPILE_REASON: "because",
+        attr.COMPILE_CHANGES if attr.COMPILE_CHANGES in attributes else attr.COMPILE_GUARD: "because",
     }
     for key, label in labels.items():
         if label and (value := attributes.get(key)):
-            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
+            between = "; " if key == attr.COMPILE_CHANGES else ", "
+            text = between.join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
             parts.append(f"{label} {text}")
     parts.append(f"from {call_stack.as_chain(stack)}")
     level = logging.WARNING if stage == "serving" or outcome == "limit" else logging.INFO

@@ -16,16 +16,16 @@ class Shape(NamedTuple):
     dynamic: frozenset[str] = frozenset()  # compiled for any size, so never the cause of a later miss
 
 
-def _distance(new: Shape, old: Shape) -> tuple[int, int, float]:
+def distance(new: Shape, old: Shape) -> tuple[int, int, float]:
     shared = (new.sizes.keys() & old.sizes.keys()) - old.dynamic
     gaps = [abs(math.log((new.sizes[name] + 1) / (old.sizes[name] + 1))) for name in shared]
     return len(new.sizes.keys() ^ old.sizes.keys()), sum(map(bool, gaps)), sum(gaps)
 
 
-def explain(new: Shape, warmed: Sequence[Shape]) -> dict[str, AttributeValue]:
+def explain(new: Shape, warmed: Sequence[Shape], nearest: Shape | None = None) -> dict[str, AttributeValue]:
     if not warmed:
         return {}
-    nearest = min(warmed, key=lambda old: _distance(new, old))
+    nearest = nearest or min(warmed, key=lambda old: distance(new, old))
     differing = {
         name: {old.sizes[name] for old in warmed if name in old.sizes}
         for name, size in new.sizes.items()

@@ -36,7 +36,8 @@ def _reason(code: CodeType, variant: dict[str, str]) -> dict[str, AttributeValue
     )
     fewest = min(differences, key=len, default=None)
     earlier.append(variant)
-    return {attr.COMPILE_REASON: "; ".join(fewest[:MOST_DIFFERENCES])} if fewest else {}
+    changes = (fewest or [])[:MOST_DIFFERENCES]
+    return {attr.COMPILE_REASON: "; ".join(changes), attr.COMPILE_CHANGES: changes} if changes else {}
 
 
 def _specialisation(call: Call) -> misses.Shape:

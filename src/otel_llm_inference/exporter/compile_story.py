@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from otel_llm_inference import text
 from otel_llm_inference.exporter import descriptions
 from otel_llm_inference.exporter.steps import StepExport
 from otel_llm_inference.ids import SpanIds
@@ -44,8 +45,12 @@ def summary(known: Mapping[str, Any]) -> str:
         how = "beyond the largest warmed," if known[attr.MISS_BEYOND_LARGEST] else "and the nearest warmed is"
         how = "which was warmed, but not with the rest of this shape" if nearest == size else f"{how} {nearest}"
         parts.append(f"{known[attr.MISS_DIMENSION]} is {size}, {how}")
-    elif attr.COMPILE_REASON in known:
-        parts.append(known[attr.COMPILE_REASON].partition("\n")[0][:200])
+        if attr.COMPILE_GUARD in known and not text.SIZE_GUARD.search(known[attr.COMPILE_GUARD]):
+            parts.append(known[attr.COMPILE_GUARD])
+    elif attr.COMPILE_CHANGES in known:
+        parts += known[attr.COMPILE_CHANGES][:3]
+    elif guard := known.get(attr.COMPILE_GUARD, known.get(attr.COMPILE_REASON)):
+        parts.append(guard.partition("\n")[0][:200])
     if attr.RECENT_PREEMPTIONS in known:
         ago = known[attr.STEPS_SINCE_PREEMPTION]
         when = {0: "in this step", 1: "in the step before"}.get(ago, f"{ago} steps earlier")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from otel_llm_inference import text
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr, span
@@ -30,9 +31,25 @@ def function_name(qualified: str) -> str:
 
 
 def failed_guard(compile: Span) -> str | None:
-    """The first guard that failed, without torch's compile id before it or the line of source after it."""
+    """The nearest variant's. An older recording has only torch's list, with compile ids and lines of source."""
     first = (compile.attributes.text(attr.COMPILE_REASON) or "").partition("\n")[0]
-    return shortened(re.sub(r"^\d+/\d+: ", "", first).partition("  # ")[0].strip(), 140) or None
+    guard = compile.attributes.text(attr.COMPILE_GUARD) or re.sub(r"^\d+/\d+: ", "", first).partition("  # ")[0]
+    return shortened(guard.strip(), 140) or None
+
+
+def change(compile: Span) -> str | None:
+    """The most telling way in which it differs from the nearest variant, apart from a missed size."""
+    missed = f"{compile.attributes.text(attr.MISS_DIMENSION)} is "
+    changes = (each for each in compile.attributes.texts(attr.COMPILE_CHANGES) if not each.startswith(missed))
+    return shortened(next(changes, ""), 140) or None
+
+
+def is_for_a_size(compile: Span) -> bool:
+    """Whether other shapes are all that is known to set it apart, so that padding could spare it."""
+    if attr.COMPILE_CHANGES in compile.attributes:
+        return change(compile) is None
+    guard = failed_guard(compile)
+    return guard is None or text.SIZE_GUARD.search(guard) is not None
 
 
 def without_notices_of_finished(compiles: Sequence[Span]) -> list[Span]:

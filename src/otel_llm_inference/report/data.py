@@ -104,6 +104,8 @@ def _compile(compile: Span) -> dict[str, Any]:
         "cache": known.text(attr.COMPILE_CACHE),
         "inputs": known.texts(attr.COMPILE_INPUTS),
         "reason": known.text(attr.COMPILE_REASON),
+        "guard": known.text(attr.COMPILE_GUARD),
+        "changes": known.texts(attr.COMPILE_CHANGES),
         "request_ids": known.texts(attr.REQUEST_IDS),
         "stack": known.text(attr.STACKTRACE),
     }

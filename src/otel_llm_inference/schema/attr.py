@@ -78,6 +78,10 @@ COMPILE_BACKEND = attribute("compile.backend", "string", "The backend's name.")
 COMPILE_ID = attribute("compile.id", "string", "torch's `frame/attempt`, as tlparse shows it. Not unique.")
 COMPILE_INPUTS = attribute("compile.inputs", "string[]", "Input shapes and dtypes, folded, without parameters.")
 COMPILE_REASON = attribute("compile.reason", "string", "The guards that failed, for a recompile.")
+COMPILE_GUARD = attribute("compile.guard", "string", "The one that failed in the nearest earlier variant.")
+COMPILE_CHANGES = attribute(
+    "compile.changes", "string[]", "How the arguments' types, or a kernel's constants, differ from that variant's."
+)
 COMPILE_CACHE = attribute(
     "compile.cache", "string", "Absent when no compile cache that we can read was asked.", "hit", "miss"
 )

@@ -68,6 +68,8 @@ _COMPILE = (
     attr.COMPILE_ID,
     attr.COMPILE_INPUTS,
     attr.COMPILE_REASON,
+    attr.COMPILE_GUARD,
+    attr.COMPILE_CHANGES,
     attr.COMPILE_CACHE,
     attr.COMPILE_OUTCOME,
     attr.GRAPH_BREAKS,

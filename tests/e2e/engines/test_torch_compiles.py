@@ -61,6 +61,19 @@ def test_a_new_shape_is_set_beside_the_nearest_earlier_one(run):
     assert [span["compile.id"] for span in compiles(run, "resized")] == ["0/0", "0/1", "0/2", "0/3"]
 
 
+def test_a_recompile_is_explained_by_the_nearest_variant_and_only_by_what_it_guards(run):
+    _, new_flag, new_size = compiles(run, "flagged")
+    assert (new_flag["compile.guard"], new_flag.get("compile.miss.size")) == ("flag == False", None)
+    assert "flag == True" in new_size["compile.reason"].splitlines()[0]
+    assert new_size["compile.guard"].endswith("expected 2, actual 4")
+    assert new_flag.get("compile.changes") is new_size.get("compile.changes") is None
+
+
+def test_the_users_function_is_named_and_not_its_wrapper(run):
+    assert compiles(run, "decorated")
+    assert compiles(run, "Linear.forward")
+
+
 def test_a_graph_break_has_its_line(run):
     line = next(at for at, text in enumerate(PROGRAM.read_text().splitlines(), 1) if "breaks here" in text)
     [graph_break] = compiles(run, "branching")[0]["compile.graph_breaks"]

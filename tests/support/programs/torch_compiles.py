@@ -81,6 +81,22 @@ def slow(batch):
     return batch.abs()
 
 
+def flagged(batch, flag, unused):
+    return batch + 1 if flag else batch - 1
+
+
+def logged(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@logged
+def decorated(batch):
+    return batch.tanh()
+
+
 def untouched(number):
     return number
 
@@ -121,6 +137,9 @@ except torch._dynamo.exc.BackendCompilerFailed as error:
     failure = type(error.inner_exception).__name__
 torch.compile(lowered, backend="aot_eager")(torch.ones(2))
 torch.compile(slow, backend=backend, options={"seconds": 6})(torch.ones(2))
+for size, flag, unused in (2, False, None), (2, True, []), (4, False, {}):
+    torch.compile(flagged, backend=backend, dynamic=False)(torch.ones(size), flag, unused)
+torch.compile(decorated, backend=backend)(torch.ones(2))
 torch.compile(untouched, backend=backend)(1)
 torch.manual_seed(0)
 module = torch.compile(torch.nn.Linear(4, 2), backend="eager", fullgraph=True)

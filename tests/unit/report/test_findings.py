@@ -263,6 +263,17 @@ def test_a_missed_size_says_how_long_after_a_preemption_and_where_warm_up_ends(t
     assert not missing(late({"compile.miss.size": 5})["advice"], "5", "4")
 
 
+def test_late_compiles_are_grouped_by_cause_the_costliest_first(tmp_path):
+    changed = LATE | {"compile.changes": ["cache is Static, and was Dynamic"], "compile.reason": "size mismatch"}
+    late = span("compile", 0, 3, LATE | MISS), span("compile", 3, 5, changed), span("compile", 5, 7, changed)
+    (finding,) = data(write(tmp_path, *late))["findings"]
+    by_cache, by_size, *_ = finding["evidence"]
+    assert not missing(by_cache, "2", "4.0 s", "Static")
+    assert not missing(by_size, "1", "3.0 s", "x.shape[1]")
+    assert finding["summary"].index("Static") < finding["summary"].index("x.shape[1]")
+    assert "mismatch" not in said(finding)
+
+
 STARVED = {"stall.kind": "starved", "stall.blocks_free": 4}
 LIMIT = {"compile.outcome": "limit"}
 # What no figure shows: a field, a span, the span's attributes in cases that read alike, and in one that must not.
@@ -278,6 +289,12 @@ CONTRASTS = {
         "compile",
         [LIMIT, LIMIT | {"compile.reason": "size mismatch"}],
         LIMIT | {"compile.reason": "n == 7"},
+    ),
+    "a recompile for a value that is called a size": (
+        "advice",
+        "compile",
+        [{"compile.reason": "size mismatch"}, {"compile.reason": "2 <= x.size()[0]"}],
+        {"compile.reason": "batch_size == 7"},
     ),
     "a new combination of sizes": ("summary", "compile", [LATE], LATE | {"compile.nearest": ["(2, 2)"]}),
     "a compile straight after a preemption": (

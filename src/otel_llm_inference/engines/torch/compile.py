@@ -10,7 +10,7 @@ from typing import Any
 from otel_llm_inference.capture import compiles
 from otel_llm_inference.capture.compiles import Compile
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.engines.torch import graphs, guards
+from otel_llm_inference.engines.torch import decorators, graphs, guards, variants
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr, span
 
@@ -56,25 +56,28 @@ def _compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]
 
 def _frame(call: Call) -> Around:
     code = call["code"]
+    function = decorators.code_under(code, call.get("closure"))
+    variant = variants.Variant(str(call["compile_id"]), id(function), variants.arguments_of(code, call["locals"]))
     known: dict[str, AttributeValue] = {
-        **compiles.source_of(code),
+        **compiles.source_of(function),
         attr.COMPILE_BACKEND: _backend_name(call["compiler_fn"]),
-        attr.COMPILE_ID: str(call["compile_id"]),
+        attr.COMPILE_ID: variant.id,
     }
     with _compiling("dynamo", known) as compile:
+        variants.compiling[compile] = variant
         yield
         gave_up = isinstance(call.error, sys.modules["torch._dynamo.exc"].Unsupported) and not call["one_graph"]
         if gave_up and _hit_limit(call.error):
             compile.attributes[attr.COMPILE_OUTCOME] = "limit"
         elif gave_up:  # the caller's code runs all the same
             compile.attributes[attr.COMPILE_OUTCOME] = "eager"
+            compile.attributes |= compiles.source_of(code)  # what a wrapper calls may still be compiled
             graphs.note_break(compile, str(call.error), getattr(call.error, "real_stack", None))
         elif call.error is not None:
             compile.error = call.error
         else:
             compile.counted = getattr(call.result, "guarded_code", call.result) is not None
-        if shape := graphs.traced.get(compile):
-            compile.compare_with_warmed(code, shape)
+        variants.explain(compile, variant, code)
 
 
 def _hit_limit(error: object) -> bool:
@@ -106,13 +109,15 @@ def _load(call: Call) -> Around:
 def _failed_guards(call: Call) -> Around:
     yield
     if (compile := compiles.current()) and call.result:
-        reasons = map(guards.without_values, call.result)
+        reasons = list(map(guards.without_values, call.result))
         compile.attributes[attr.COMPILE_REASON] = "\n".join(reasons)[:REASON_CHARACTERS]
+        if variant := variants.compiling.get(compile):
+            variant.failed_guards = guards.by_variant(reasons)
 
 
 _CONVERT = "torch._dynamo.convert_frame"
 HOOKS = [
-    Hook("torch.compile", f"{_CONVERT}:_compile", _frame, ("code", "compiler_fn", "one_graph", "compile_id")),
+    Hook("torch.compile", f"{_CONVERT}:_compile", _frame, ("code", "locals", "compiler_fn", "one_graph", "compile_id")),
     Hook("torch.compile.reason", f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", _failed_guards),
     Hook(
         "torch.aot_compile",

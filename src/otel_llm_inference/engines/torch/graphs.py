@@ -4,18 +4,16 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import call_stack, compiles, misses, shapes
 from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.capture.patching.hook import Call, Hook
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.engines.torch import variants
 from otel_llm_inference.schema import attr
 
 MOST_BREAKS = 4
 _WEIGHT = re.compile(r"_(parameters|buffers)\[|_(parameters|buffers)_")
 _SOURCE_MARKS = re.compile(r"^[LG]_|_$")
-
-traced: WeakKeyDictionary[Compile, misses.Shape] = WeakKeyDictionary()
 
 
 def _name(node: Any) -> str:
@@ -59,14 +57,20 @@ def note_break(compile: Compile, cause: str, stack: Sequence[Any] | None) -> Non
 def _graph(call: Call) -> None:
     if compile := compiles.current():
         examples = call.get("example_inputs")  # not passed before torch 2.8
-        traced[compile] = describe_inputs(call["gm"], call.instance.example_inputs() if examples is None else examples)
-        compile.attributes[attr.COMPILE_INPUTS] = traced[compile].text
+        shape = describe_inputs(call["gm"], call.instance.example_inputs() if examples is None else examples)
+        compile.attributes[attr.COMPILE_INPUTS] = shape.text
+        if variant := variants.compiling.get(compile):
+            variant.shape = shape
 
 
-def _subgraph(call: Call) -> None:
-    reason = call.get("reason")
-    if (compile := compiles.current()) and reason is not None and reason.graph_break:
-        note_break(compile, str(reason.reason), reason.user_stack)
+def _subgraph(call: Call) -> Around:
+    if compile := compiles.current():
+        reason = call.get("reason")
+        if reason is not None and reason.graph_break:
+            note_break(compile, str(reason.reason), reason.user_stack)
+        yield
+        if variant := variants.compiling.get(compile):
+            variants.note_guards(variant, {guard.name for guard in call.instance.guards})
 
 
 _OUTPUT = "torch._dynamo.output_graph:OutputGraph"

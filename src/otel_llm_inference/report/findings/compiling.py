@@ -29,18 +29,24 @@ def eager_fallbacks(recorded: Recorded) -> Finding | None:
     )
 
 
+def _how_to_spare(spans: list[Span]) -> str:
+    """By the cause that took the longest."""
+    sizes = [each for each in spans if compiles.is_for_a_size(each)]
+    others = [each for each in spans if not compiles.is_for_a_size(each)]
+    if not others or compiles.elapsed(sizes) > compiles.elapsed(others):
+        return "Pad inputs to fewer shapes or mark the changing dimension dynamic"
+    if compiles.change(max(others, key=lambda each: each.seconds)):
+        return "It is compiled again for each change in its arguments. Keep their types and constants the same"
+    return "It is compiled again for each value that the guard tests. Move that value out of the compiled code"
+
+
 def _at_limit(names: list[str], spans: list[Span]) -> Finding:
-    guards = list(filter(None, map(compiles.failed_guard, spans)))
-    if guards and not any("size" in guard or "shape" in guard for guard in guards):
-        advice = "It is compiled again for each value that the guard tests. Move that value out of the compiled code"
-    else:
-        advice = "Pad inputs to fewer shapes or mark the changing dimension dynamic"
     return Finding(
         "eager-fallback",
         "warning",
         f"{listed(names, 3)} hit torch's recompile limit: each new variant now runs uncompiled.",
         [_where_and_why(each) for each in spans[:MOST_LISTED]],
-        f"{advice}, or raise torch._dynamo.config.recompile_limit.",
+        f"{_how_to_spare(spans)}, or raise torch._dynamo.config.recompile_limit.",
         len(names),
     )
 
@@ -51,6 +57,8 @@ def _where_and_why(compile: Span) -> str:
         line += f" ({shortened(file, 120)}:{known.integer(attr.LINE) or '?'})"
     if (step := known.integer(attr.STEP_NUMBER)) is not None:
         line += f", in step {step:,}"
+    if change := compiles.change(compile):
+        return f"{line}; {change}"
     if guard := compiles.failed_guard(compile):
         return f"{line}; the guard that failed: {guard}"
     breaks = known.texts(attr.GRAPH_BREAKS)
@@ -69,8 +77,7 @@ def recompiles(recorded: Recorded) -> Finding | None:
         "warning",
         f"{counted(len(again), 'recompile')} of {listed(names, 3)} took {duration(seconds)}.",
         [_where_and_why(each) for each in sorted(again, key=lambda each: -each.seconds)[:MOST_LISTED]],
-        "Pad inputs to a few shapes, or mark the changing dimension dynamic. "
-        "This program marks no warm-up, so these may be a part of one.",
+        f"{_how_to_spare(again)}. This program marks no warm-up, so these may be a part of one.",
         len(again),
         seconds,
     )

@@ -1,28 +1,18 @@
 """Compiles after warm-up: who waited, which sizes were missed, and what led there."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from otel_llm_inference.report import compiles
+from otel_llm_inference.report.findings import compile_causes
+from otel_llm_inference.report.findings.compile_causes import Cause
 from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
-from otel_llm_inference.report.wording import counted, duration, listed, shortened
+from otel_llm_inference.report.wording import counted, duration, shortened
 from otel_llm_inference.schema import attr
 
-
-class _Miss(NamedTuple):
-    noun: str
-    sizes: list[int]
-    warmed: list[int]
-
-    @property
-    def words(self) -> str:
-        if self.noun.endswith("="):
-            return f"{self.noun}{listed(self.sizes)}"
-        return f"{self.noun}{'s' * (len(self.sizes) > 1)} {listed(self.sizes)}"
+MOST_IN_SUMMARY = 2
 
 
 def late_compiles(recorded: Recorded) -> Finding | None:
@@ -33,15 +23,17 @@ def late_compiles(recorded: Recorded) -> Finding | None:
     if not late:
         advice = "Include the traces in the report to see the shapes and who waited."
         return Finding("late-compile", "warning", f"{what}.", ["Only the metrics show them."], advice, count)
-    seconds, misses = compiles.elapsed(late), _misses(late)
+    seconds, causes = compiles.elapsed(late), compile_causes.causes(late)
     is_partial = count > len(late) or any(compiles.outcome(each) == "running" for each in late)
     time = f"{'at least ' * is_partial}{duration(seconds)}{' in all' * (len(late) > 2 and not is_partial)}"
     stalled = _stalled(recorded, late)
     summary = f"{what} stalled {stalled} for {time}" if stalled else f"{what} took {time}"
-    if causes := [*_causes(late, misses), *_after_preemptions(late)]:
-        summary += f": {'; '.join(causes)}"
-    evidence, waiting = list(_evidence(late, count)), seconds * _mean_waiting(late)
-    advice = _advice(late, misses)
+    said = [each.words for each in causes[:MOST_IN_SUMMARY]]
+    if others := causes[MOST_IN_SUMMARY:]:
+        said.append(f"and {counted(len(others), 'other cause')}")
+    summary += f": {'; '.join([*said, *_after_preemptions(late)])}"
+    evidence, waiting = [*_by_cause(causes), *_evidence(late, count)], seconds * _mean_waiting(late)
+    advice = _advice(late, causes)
     return Finding("late-compile", "warning", f"{summary}.", evidence, advice, count, seconds, waiting=waiting)
 
 
@@ -57,51 +49,6 @@ def _stalled(recorded: Recorded, late: list[Span]) -> str | None:
     has_omissions = any(each.attributes.integer(attr.REQUEST_IDS_OMITTED) for each in late)
     is_floor = has_omissions and len(late) > 1 and len(recorded.requests) < recorded.request_count
     return f"{'at least ' * is_floor}{counted(count, 'request')}" if count else None
-
-
-def _misses(late: list[Span]) -> list[_Miss]:
-    """The dimensions that took a size which warm-up never had, the costliest first."""
-    groups: defaultdict[tuple[str, str], list[Span]] = defaultdict(list)
-    for each in late:
-        dimension, size = each.attributes.text(attr.MISS_DIMENSION), each.attributes.integer(attr.MISS_SIZE)
-        if dimension and size is not None and size not in each.attributes.integers(attr.MISS_WARMED_SIZES):
-            groups[compiles.subject(each), dimension].append(each)
-    misses: dict[tuple[int, ...], _Miss] = {}
-    for (_, dimension), group in sorted(groups.items(), key=lambda item: -compiles.elapsed(item[1])):
-        sizes = {each.attributes[attr.MISS_SIZE] for each in group}
-        warmed = {size for each in group for size in each.attributes.integers(attr.MISS_WARMED_SIZES)}
-        miss = _Miss(_noun(dimension, group), sorted(sizes), sorted(warmed - sizes))
-        # After graph breaks, each part misses the same sizes under a name of its own.
-        misses.setdefault((*miss.sizes, -1, *miss.warmed), miss)
-    return list(misses.values())
-
-
-def _noun(dimension: str, group: list[Span]) -> str:
-    """A tensor's dimension gets the operator's word for it only if every one of its misses bears that out."""
-
-    def always_equals(*keys: str) -> bool:
-        return all(each.attributes[attr.MISS_SIZE] in map(each.attributes.integer, keys) for each in group)
-
-    if dimension == "batch" or (dimension.endswith("[0]") and always_equals(attr.BATCH_SIZE, attr.PADDED_SIZE)):
-        return "batch size"
-    return "token count" if always_equals(attr.BATCH_TOKENS) else f"{shortened(dimension)}="
-
-
-def _causes(late: list[Span], misses: list[_Miss]) -> Iterator[str]:
-    for miss in misses[:2]:
-        warmed = miss.warmed
-        known = ", ".join(map(str, warmed)) if len(warmed) <= 8 else f"{len(warmed)} sizes up to {warmed[-1]}"
-        yield f"{miss.words} {'were' if len(miss.sizes) > 1 else 'was'} not warmed (warmed: {known or 'none'})"
-    if misses:
-        return
-    slowest = max(late, key=lambda each: each.seconds)
-    subject = shortened(compiles.subject(slowest))
-    if guard := compiles.failed_guard(slowest):
-        yield f"{subject} was compiled again because a guard failed ({guard})"
-    elif attr.NEAREST in slowest.attributes:
-        yield f"warm-up never ran {subject} with this combination of sizes"
-    else:
-        yield f"warm-up did not cover {subject} as it was called"
 
 
 def _after_preemptions(late: list[Span]) -> Iterator[str]:
@@ -149,23 +96,14 @@ def _with_padding_blocks(late: list[Span]) -> Span | None:
     return next((each for each in late if each.attributes.integer(attr.PADDING_BLOCKS)), None)
 
 
-def _advice(late: list[Span], misses: list[_Miss]) -> str:
-    slowest = max(late, key=lambda each: each.seconds)
-    kind = slowest.attributes.text(attr.COMPILE_KIND)
-    if misses:
-        miss = misses[0]
-        advice = f"Add {miss.words} to warm-up"
-        if miss.warmed and miss.sizes[-1] > miss.warmed[-1]:
-            advice += f", or keep the scheduler from going above {miss.warmed[-1]}"
-        else:
-            advice += ", or pad up to a size that is warmed"
-        advice += ". To compile once for all sizes, use torch._dynamo.mark_dynamic." if kind == "dynamo" else "."
-    elif kind == "triton":
-        advice = "Send a request like this one before taking traffic, and keep TRITON_CACHE_DIR between starts."
-    elif attr.COMPILE_REASON in slowest.attributes:
-        advice = "Keep what the guard tests the same from call to call, or run each of its values in warm-up."
-    else:
-        advice = "Make the same call in warm-up. The page has each compile's inputs and stack."
+def _by_cause(causes: list[Cause]) -> Iterator[str]:
+    for cause in causes[:MOST_LISTED] if len(causes) > 1 else ():
+        cost = f"{counted(len(cause.compiles), 'compile')}, {duration(compiles.elapsed(cause.compiles))}"
+        yield f"{cost}: {cause.words}."
+
+
+def _advice(late: list[Span], causes: list[Cause]) -> str:
+    advice = " ".join(dict.fromkeys(each.advice for each in causes[:MOST_IN_SUMMARY]))
     if _with_padding_blocks(late):
         return f"Make the model runner's padding rows refer to no blocks. Failing that, {advice[0].lower()}{advice[1:]}"
     return advice

@@ -84,6 +84,7 @@ def _details(compile: Span) -> Iterator[tuple[str, str | None]]:
     yield "Summary", known.text(attr.COMPILE_SUMMARY)
     yield "Inputs", "\n".join(known.texts(attr.COMPILE_INPUTS))
     yield "Nearest warmed", "\n".join(known.texts(attr.NEAREST))
+    yield "Changed", "\n".join(known.texts(attr.COMPILE_CHANGES)) or known.text(attr.COMPILE_GUARD)
     yield "Reason", known.text(attr.COMPILE_REASON)
     yield "Graph breaks", "\n".join(known.texts(attr.GRAPH_BREAKS))
     yield "Error", compile.message or known.text(attr.ERROR_TYPE)
