@@ -112,7 +112,9 @@ def _log(
     when = {"warmup": " in warm-up", "serving": " after warm-up"}.get(stage, "")
     parts = [f"compile{when}{f', in step {step}' if step else ''}: {seconds:.2f} s", kind]
     outcome = attributes[attr.COMPILE_OUTCOME]
-    if outcome != "compiled":
+    if outcome == "failed" and attr.COMPILE_LIMIT in attributes:
+        parts.append(f"recompile limit hit ({attributes[attr.COMPILE_LIMIT]}): the call raises")
+    elif outcome != "compiled":
         parts.append("recompile limit hit: new shapes now run eagerly" if outcome == "limit" else f"outcome {outcome}")
     labels = {
         attr.FUNCTION: "function",
@@ -128,5 +130,6 @@ def _log(
             text = between.join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
             parts.append(f"{label} {text}")
     parts.append(f"from {call_stack.as_chain(stack)}")
-    level = logging.WARNING if stage == "serving" or outcome == "limit" else logging.INFO
+    is_at_limit = outcome == "limit" or attr.COMPILE_LIMIT in attributes
+    level = logging.WARNING if stage == "serving" or is_at_limit else logging.INFO
     logger.log(level, "%s", printable("; ".join(parts)))

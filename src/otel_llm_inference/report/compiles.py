@@ -20,6 +20,18 @@ def outcome(compile: Span) -> str:
     return compile.attributes.text(attr.COMPILE_OUTCOME) or "compiled"
 
 
+def raised_at_limit(compile: Span) -> bool:
+    """An older recording has only the error's type."""
+    known = compile.attributes
+    is_at_limit = attr.COMPILE_LIMIT in known or known.text(attr.ERROR_TYPE) == "FailOnRecompileLimitHit"
+    return is_at_limit and outcome(compile) == "failed"
+
+
+def is_refused(compile: Span) -> bool:
+    """At its recompile limit torch compiles nothing, whether it then raises or runs the code as it is."""
+    return outcome(compile) == "limit" or raised_at_limit(compile)
+
+
 def subject(compile: Span) -> str:
     known = compile.attributes
     kind = {"cuda_graph": "a CUDA graph", "vendor": "the model's graph"}.get(known.text(attr.COMPILE_KIND) or "")

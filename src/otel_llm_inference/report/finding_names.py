@@ -7,6 +7,7 @@ NAMES = (
     "late-compile",
     "eager-fallback",
     "recompile",
+    "recompile-limit",
     "slow-step",
     "preemption",
     "failed-request",

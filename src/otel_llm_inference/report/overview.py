@@ -77,6 +77,8 @@ def _compiles(recorded: Recorded) -> Iterator[str]:
             spans = recorded.compiles_in(stage)
             parts.append(f"{count:,} {when}" + (f" ({duration(compiles.elapsed(spans))})" if spans else ""))
     yield ", ".join(parts) or "none seen"
+    if refused := sum(map(compiles.is_refused, recorded.compiles)):
+        yield f"{refused:,} of them refused at the recompile limit"
 
 
 def _steps(recorded: Recorded) -> Iterator[str]:

@@ -94,6 +94,11 @@ COMPILE_OUTCOME = attribute(
     "limit",
     "failed",
 )
+COMPILE_LIMIT = attribute(
+    "compile.limit",
+    "string",
+    "The limit that torch hit, as `recompile_limit=8`. With outcome `failed`, the call raised.",
+)
 GRAPH_BREAKS = attribute("compile.graph_breaks", "string[]", "Each graph break's file, line and cause.")
 NEAREST = attribute(
     "compile.nearest", "string[]", "The most similar warmed inputs; with no warm-up, the most similar earlier ones."

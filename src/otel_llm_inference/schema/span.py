@@ -72,6 +72,7 @@ _COMPILE = (
     attr.COMPILE_CHANGES,
     attr.COMPILE_CACHE,
     attr.COMPILE_OUTCOME,
+    attr.COMPILE_LIMIT,
     attr.GRAPH_BREAKS,
     attr.NEAREST,
     attr.MISS_DIMENSION,

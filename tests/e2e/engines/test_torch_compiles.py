@@ -86,6 +86,13 @@ def test_the_recompile_limit_is_a_lasting_state(run):
     assert any(line.startswith("WARNING") and "recompile limit" in line for line in run.log)
 
 
+def test_calls_that_raise_at_the_limit_name_it(run):
+    refused = [span for span in compiles(run, "limited_whole") if span.error]
+    assert [span["compile.limit"] for span in refused] == ["recompile_limit=2"] * run.result["refusals"] != []
+    assert compiles(run, "limited")[-1]["compile.limit"] == "recompile_limit=2"
+    assert sum(line.startswith("WARNING") and "the call raises" in line for line in run.log) == len(refused)
+
+
 def test_500_inputs_make_a_small_span(run):
     assert [span.size < 16_000 for span in compiles(run, "wide")] == [True, True]
 

@@ -44,6 +44,10 @@ def limited(batch):
     return batch.cos()
 
 
+def limited_whole(batch):
+    return batch.cosh()
+
+
 def wide(tensors):
     return [tensor + 1 for tensor in tensors]
 
@@ -110,6 +114,12 @@ torch.compile(branching, backend=backend)(torch.ones(2))
 with torch._dynamo.config.patch(recompile_limit=2):
     for size in range(2, 7):
         torch.compile(limited, backend=backend, dynamic=False)(torch.ones(size))
+    refusals = 0
+    for size in range(2, 6):
+        try:
+            torch.compile(limited_whole, backend=backend, dynamic=False, fullgraph=True)(torch.ones(size))
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            refusals += 1
 for rows in 2, 3:
     torch.compile(wide, backend=backend, dynamic=False)([torch.ones(rows, 2 + at) for at in range(500)])
 for prompt in "first secret", "second secret":
@@ -149,4 +159,4 @@ in_place.compile(backend="eager")
 outputs.append(torch.compile(nesting, backend="eager", fullgraph=True)(torch.ones(4)).tolist())
 counted = {group: dict(counters[group]) for group in ("frames", "stats")}
 result = {"calls": backend_calls, "log": recompile_log, "failure": failure, "outputs": outputs, "counters": counted}
-print("RESULT", json.dumps(result))
+print("RESULT", json.dumps(result | {"refusals": refusals}))

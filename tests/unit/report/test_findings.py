@@ -10,6 +10,7 @@ from unit.report.reporting import data, figures, missing, point, report, request
 
 LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "forward", "step.number": 7}
 MISS = {"compile.miss.dimension": "x.shape[1]", "compile.miss.size": 3, "compile.miss.warmed_sizes": [2, 4]}
+REFUSED = {"compile.outcome": "failed", "compile.limit": "accumulated_recompile_limit=3"}
 STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["req-a", "req-b"], "stall.recovered": False}
 STACKS = """Process 5 (rank 0)
  Thread 0
@@ -98,6 +99,21 @@ CASES = {
             span("compile", 1, 3, LATE | {"stage": "unknown", "compile.reason": "r"}),
         ],
         Expected("warning", 1, 2, ["1", "2.0 s", "forward"]),
+    ),
+    "recompile-limit is no late compile": (
+        [span("compile", at, at + 1, LATE | REFUSED) for at in range(2)],
+        Expected("error", 2, None, ["3", "2", "forward"], ["torch._dynamo.config.accumulated_recompile_limit"]),
+    ),
+    "recompile-limit in an older recording is no recompile": (
+        [
+            span(
+                "compile",
+                0,
+                1,
+                {"compile.outcome": "failed", "error.type": "FailOnRecompileLimitHit", "compile.reason": "r"},
+            )
+        ],
+        Expected("error", 1, None, ["1"], ["torch._dynamo.config.recompile_limit"]),
     ),
     "eager-fallback": (
         [point("compile.eager_fallback", 1, {"code.function.name": "forward"})],

@@ -67,6 +67,8 @@ def _frame(call: Call) -> Around:
         variants.compiling[compile] = variant
         yield
         gave_up = isinstance(call.error, sys.modules["torch._dynamo.exc"].Unsupported) and not call["one_graph"]
+        if limit := _limit_reached(call.error):
+            compile.attributes[attr.COMPILE_LIMIT] = limit
         if gave_up and _hit_limit(call.error):
             compile.attributes[attr.COMPILE_OUTCOME] = "limit"
         elif gave_up:  # the caller's code runs all the same
@@ -82,6 +84,14 @@ def _frame(call: Call) -> Around:
 
 def _hit_limit(error: object) -> bool:
     return "recompile limit" in str(getattr(error, "gb_type", "")) or "LimitExceeded" in type(error).__name__
+
+
+def _limit_reached(error: BaseException | None) -> str | None:
+    """Where torch may not fall back, it raises another error from the one that names the limit."""
+    for each in filter(_hit_limit, (error, getattr(error, "__cause__", None))):
+        if name := re.search(r"\w*(?:recompile|cache_size)_limit\b", str(each)):
+            return f"{name[0]}={getattr(sys.modules['torch._dynamo.config'], name[0], '?')}"
+    return None
 
 
 def _ahead_of_time(call: Call) -> Around:

@@ -24,6 +24,7 @@ _DETECTORS = (
     other_failures.failed_command,
     late_compiles.late_compiles,
     compiling.eager_fallbacks,
+    compiling.raised_at_limit,
     compiling.recompiles,
     compiling.cache_misses,
     startup.failed_startups,

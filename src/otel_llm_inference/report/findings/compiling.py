@@ -46,9 +46,33 @@ def _at_limit(names: list[str], spans: list[Span]) -> Finding:
         "warning",
         f"{listed(names, 3)} hit torch's recompile limit: each new variant now runs uncompiled.",
         [_where_and_why(each) for each in spans[:MOST_LISTED]],
-        f"{_how_to_spare(spans)}, or raise torch._dynamo.config.recompile_limit.",
+        _advice_at_limit(spans),
         len(names),
     )
+
+
+def raised_at_limit(recorded: Recorded) -> Finding | None:
+    refused = list(filter(compiles.raised_at_limit, recorded.compiles))
+    if not refused:
+        return None
+    first = {compiles.subject(each): each for each in reversed(refused)}
+    limit = refused[0].attributes.text(attr.COMPILE_LIMIT)
+    return Finding(
+        "recompile-limit",
+        "error",
+        f"{listed(first, 3)} hit torch's recompile limit{f' ({shortened(limit)})' if limit else ''}, and "
+        f"{counted(len(refused), 'call')} raised: fullgraph=True or fail_on_recompile_limit_hit forbids running it "
+        "uncompiled.",
+        [_where_and_why(each) for each in first.values()][:MOST_LISTED],
+        _advice_at_limit(refused),
+        len(refused),
+    )
+
+
+def _advice_at_limit(spans: list[Span]) -> str:
+    """torch has two limits, and raising the other would not help."""
+    limit = next(filter(None, (each.attributes.text(attr.COMPILE_LIMIT) for each in spans)), "recompile_limit")
+    return f"{_how_to_spare(spans)}, or raise torch._dynamo.config.{shortened(limit.partition('=')[0])}."
 
 
 def _where_and_why(compile: Span) -> str:
@@ -68,7 +92,7 @@ def _where_and_why(compile: Span) -> str:
 def recompiles(recorded: Recorded) -> Finding | None:
     """With no warm-up to tell early from late, a function's second compile is the one that was not planned."""
     again = [each for each in recorded.compiles_in("unknown") if each.attributes.text(attr.COMPILE_REASON)]
-    again = [each for each in again if compiles.outcome(each) not in ("limit", "eager")]
+    again = [each for each in again if compiles.outcome(each) != "eager" and not compiles.is_refused(each)]
     if not again:
         return None
     seconds, names = compiles.elapsed(again), dict.fromkeys(map(compiles.subject, again))

@@ -17,6 +17,9 @@ MOST_IN_SUMMARY = 2
 
 def late_compiles(recorded: Recorded) -> Finding | None:
     late, count = recorded.compiles_in("serving"), recorded.compile_count("serving")
+    # Those have findings of their own.
+    count -= sum(map(compiles.is_refused, late))
+    late = [each for each in late if not compiles.is_refused(each)]
     if not count:
         return None
     what = f"{counted(count, 'compile')} after warm-up"
