@@ -1,9 +1,12 @@
 """The words in which a compile is explained."""
 
+import os
+
 import pytest
 
 from otel_llm_inference.capture.buckets import Buckets
 from otel_llm_inference.engines.torch.guards import without_values
+from otel_llm_inference.engines.vllm.compile_cache import _why_absent
 from otel_llm_inference.exporter import compile_story
 
 
@@ -32,3 +35,14 @@ def test_a_new_combination_of_warmed_sizes_is_not_called_a_new_size():
 )
 def test_a_guard_loses_its_values_and_keeps_its_names_and_sizes(guard, said):
     assert without_values(guard) == (said or guard)
+
+
+@pytest.mark.parametrize(
+    ("left", "reason"), [("other/rank_0_0/model", "key_changed"), ("key/inductor_cache/fxgraph", "not_saved")]
+)
+def test_only_what_an_earlier_start_left_explains_a_missing_model(tmp_path, left, reason):
+    (tmp_path / left).parent.mkdir(parents=True)
+    (tmp_path / left).touch()
+    assert _why_absent(tmp_path / "key") == "empty"
+    os.utime(tmp_path / left, (0, 0))
+    assert _why_absent(tmp_path / "key") == reason

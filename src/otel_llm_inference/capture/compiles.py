@@ -21,6 +21,7 @@ MOST_PARTS = 200
 MOST_REMEMBERED = 1024
 _SHORTEST_PART_NS = 1_000_000
 _warmed: WeakKeyDictionary[CodeType, list[misses.Shape]] = WeakKeyDictionary()
+_missed: dict[str, dict[str, AttributeValue]] = {}  # by the kind of compile that is to follow
 
 
 class Compile(Task):
@@ -62,6 +63,11 @@ def current() -> Compile | None:
     return task if isinstance(task, Compile) else None
 
 
+def missed_before(kind: str, why: dict[str, AttributeValue]) -> None:
+    """An engine's own cache has missed, so the next compile of this kind is a miss, whatever torch's caches hold."""
+    _missed[kind] = {**why, attr.COMPILE_CACHE: "miss"}
+
+
 def _stage(here: Place) -> str:
     if here.task is not None and here.task.warming:
         return "warmup"
@@ -75,7 +81,8 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     engine, rank = (here.engine, here.rank) if here.engine is not None else (home.engine, home.rank)
     stage, stack = _stage(here), call_stack.capture()
     compile = Compile(ids.child_of(above), stage)
-    known = {**known, attr.STACKTRACE: call_stack.as_traceback(stack)}
+    compile.attributes |= _missed.pop(kind, {})
+    known = {**known, **compile.attributes, attr.STACKTRACE: call_stack.as_traceback(stack)}
     if padded_size := sum(size or 0 for _, _, size, _ in here.buckets or ()):  # a step may make several calls
         known.setdefault(attr.PADDED_SIZE, padded_size)
     start = compile.start
@@ -85,7 +92,7 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
         with place.inside(compile, engine, rank):
             yield compile
     finally:
-        error, compile.error = _describe_error(kind, compile.error), None
+        error, compile.error = describe_error(compile.error, with_message=kind != "vendor"), None
         compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
         launch.record(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error, compile.parts))
         if compile.counted:
@@ -93,11 +100,11 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
             _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
 
 
-def _describe_error(kind: str, error: BaseException | None) -> tuple[str, str] | None:
+def describe_error(error: BaseException | None, with_message: bool = True) -> tuple[str, str] | None:
     """torch quotes values after the first line. A vendor's compile is a forward call, which may quote tokens."""
     if error is None:
         return None
-    message = "" if kind == "vendor" else str(getattr(error, "inner_exception", error))
+    message = str(getattr(error, "inner_exception", error)) if with_message else ""
     return type(error).__name__, message.strip().partition("\n")[0][: place.MESSAGE_CHARACTERS]
 
 
@@ -120,6 +127,9 @@ def _log(
         attr.FUNCTION: "function",
         attr.COMPILE_BACKEND: "backend",
         attr.COMPILE_CACHE: "cache",
+        attr.CACHE_MISS_REASON: "miss reason",
+        attr.CACHE_KEY: "key" if attr.CACHE_KEY_PARTS in attributes else "",
+        attr.CACHE_KEY_PARTS: "key parts",
         attr.COMPILE_INPUTS: "inputs",
         attr.NEAREST: "nearest warmed" if stage == "serving" else "",
         attr.COMPILE_CHANGES if attr.COMPILE_CHANGES in attributes else attr.COMPILE_GUARD: "because",

@@ -57,6 +57,7 @@ def _compile(call: Call) -> Around:
         compile.error = call.error
         if type(call.result).__name__ == "CompiledKernel":
             compile.note_cache(hit=True)  # unless `_lower` has noted a miss
+            compile.attributes[attr.CACHE_KEY] = str(call.result.hash)
         elif call.error is None:  # cancelled by a hook, or handed to another thread
             compile.counted = call.result is not None
 

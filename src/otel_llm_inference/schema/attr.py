@@ -85,6 +85,24 @@ COMPILE_CHANGES = attribute(
 COMPILE_CACHE = attribute(
     "compile.cache", "string", "Absent when no compile cache that we can read was asked.", "hit", "miss"
 )
+CACHE_KEY = attribute("compile.cache.key", "string", "What vLLM, or else Inductor or Triton, looked for in its cache.")
+CACHE_KEY_PARTS = attribute(
+    "compile.cache.key_parts",
+    "string[]",
+    "A digest of each part of vLLM's key: environment, config, compiler and code.",
+)
+CACHE_MISS_REASON = attribute(
+    "compile.cache.miss_reason",
+    "string",
+    "Why it missed, where the cache shows that.",
+    "empty",
+    "key_changed",
+    "not_saved",
+    "source_changed",
+    "load_failed",
+    "guard_failed",
+)
+CACHE_ERROR = attribute("compile.cache.error", "string", "What loading the saved model raised.")
 COMPILE_OUTCOME = attribute(
     "compile.outcome",
     "string",

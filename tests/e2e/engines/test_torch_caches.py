@@ -18,3 +18,4 @@ def test_caches_filled_without_us_are_hit_with_us(tmp_path_factory):
     assert plain.result["outputs"] == ours.result["outputs"]
     seen = [(s["compile.kind"], s["compile.backend"], s["compile.cache"]) for s in ours.telemetry.spans("compile")]
     assert seen == [("dynamo", "inductor", "hit"), ("aot_load", "inductor", "hit")]
+    assert list(cache.glob(f"fxgraph/*/{ours.telemetry.spans('compile')[0]['compile.cache.key']}"))

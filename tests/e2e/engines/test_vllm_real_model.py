@@ -60,6 +60,15 @@ def test_the_next_start_shows_what_became_of_the_saved_model(warm):
     assert warm.telemetry.total("compiles", {"compile.kind": "aot"}) == counters["num_aot_compiles"]
 
 
+def test_the_key_and_the_reason_for_a_miss_are_those_in_vllms_log(cold, warm):
+    first, second = (run.telemetry.span("compile", {"compile.kind": "aot"}) for run in (cold, warm))
+    key, error = re.search(r"load failure from \S+/(\w+)/rank_0_0/model, reason: (.*)", warm.output).groups()
+    assert first["compile.cache.key"] == second["compile.cache.key"] == key
+    assert first["compile.cache.key_parts"] == second["compile.cache.key_parts"]
+    assert (first["compile.cache.miss_reason"], second["compile.cache.miss_reason"]) == ("empty", "load_failed")
+    assert second["compile.cache.error"].partition(": ")[2] == error
+
+
 def test_the_layout_is_that_of_the_workers_tensors(cold):
     cache, (shape, same_shape) = cold.telemetry.span("kv_cache.init"), cold.result["kv_shapes"]
     assert shape == same_shape

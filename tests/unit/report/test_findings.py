@@ -11,6 +11,13 @@ from unit.report.reporting import data, figures, missing, point, report, request
 LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "forward", "step.number": 7}
 MISS = {"compile.miss.dimension": "x.shape[1]", "compile.miss.size": 3, "compile.miss.warmed_sizes": [2, 4]}
 REFUSED = {"compile.outcome": "failed", "compile.limit": "accumulated_recompile_limit=3"}
+REJECTED = {
+    "compile.cache": "miss",
+    "compile.cache.key": "fc69",
+    "compile.cache.key_parts": ["config=ab"],
+    "compile.cache.miss_reason": "load_failed",
+    "compile.cache.error": "EOFError",
+}
 STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["req-a", "req-b"], "stall.recovered": False}
 STACKS = """Process 5 (rank 0)
  Thread 0
@@ -130,6 +137,17 @@ CASES = {
     "compile-cache-miss": (
         [span("compile", 0, end, {"stage": "warmup", "compile.cache": how}) for end, how in [(1, "hit"), (20, "miss")]],
         Expected("note", 1, 20, ["1", "2", "20.0 s"], ["TORCHINDUCTOR_CACHE_DIR"]),
+    ),
+    "compile-cache-miss of a model that was saved and cannot be loaded": (
+        [
+            span("compile", at, end, REJECTED | {"compile.kind": kind})
+            for at, end, kind in [(0, 2, "aot_load"), (2, 9, "aot")]
+        ],
+        Expected("note", 1, 9, ["1", "9.0 s", "loaded"], ["fc69", "config=ab", "EOFError"], absent=["first start"]),
+    ),
+    "compile-cache-miss of such a model in an older recording": (
+        [span("compile", 0, 2, {"compile.kind": "aot_load", "compile.cache": "miss"})],
+        Expected("note", 1, 2, ["1", "2.0 s"], absent=["first start", "changed"]),
     ),
     "slow-startup": (
         [READY, span("warmup", -40, 0, parent=READY), span("compile", -35, -5, {"stage": "warmup"}, READY)],

@@ -116,6 +116,14 @@ def _load(call: Call) -> Around:
             compile.attributes[attr.COMPILE_BACKEND] = _without_address(str(artifacts.backend_name))
 
 
+def _graph_lookup(call: Call) -> Around:
+    yield
+    if (compile := compiles.current()) and call.error is None and attr.CACHE_KEY not in compile.attributes:
+        compile.attributes[attr.CACHE_KEY] = str(call["key"])
+        if call.result[1].get("cache_status_detailed") == "guard_miss":
+            compile.attributes[attr.CACHE_MISS_REASON] = "guard_failed"
+
+
 def _failed_guards(call: Call) -> Around:
     yield
     if (compile := compiles.current()) and call.result:
@@ -129,6 +137,13 @@ _CONVERT = "torch._dynamo.convert_frame"
 HOOKS = [
     Hook("torch.compile", f"{_CONVERT}:_compile", _frame, ("code", "locals", "compiler_fn", "one_graph", "compile_id")),
     Hook("torch.compile.reason", f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", _failed_guards),
+    Hook(
+        "torch.compile.cache",
+        "torch._inductor.codecache:FxGraphCache.load_with_key",
+        _graph_lookup,
+        ("key",),
+        optional=True,
+    ),
     Hook(
         "torch.aot_compile",
         "torch._dynamo.aot_compile:aot_compile_fullgraph",

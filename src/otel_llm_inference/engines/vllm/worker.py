@@ -1,6 +1,5 @@
 """Any worker's start-up and steps, seen from the wrapper that vLLM puts round every one."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,16 @@ from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.engines.vllm import cuda_graphs, device_timing, executor, identity, layout, per_step, runner
+from otel_llm_inference.engines.vllm import (
+    compile_cache,
+    cuda_graphs,
+    device_timing,
+    executor,
+    identity,
+    layout,
+    per_step,
+    runner,
+)
 from otel_llm_inference.engines.vllm.per_step import workers
 from otel_llm_inference.native import choose
 from otel_llm_inference.schema import attr, span
@@ -127,20 +135,6 @@ def _sleep(call: Call) -> None:
         steps.warm_again()
 
 
-def _load_saved_model(call: Call) -> Around:
-    if os.path.exists(call["aot_compilation_path"]):
-        with compiles.compiling("aot_load", {}) as compile:
-            yield
-            compile.error = call.error
-            compile.note_cache(hit=call.result is not None)
-
-
-def _own_cache_lookup(call: Call) -> Around:
-    yield
-    if (compile := compiles.current()) and not call.instance.disable_cache:
-        compile.note_cache(hit=call.result is not None)
-
-
 WORKER_HOOKS = [
     Hook("vllm.worker.load_model", "load_model", _task(span.MODEL_LOAD)),
     Hook("vllm.worker.profile", "determine_available_memory", _profile),
@@ -164,14 +158,7 @@ HOOKS = [
     Hook(
         "vllm.worker.execute", f"{_WRAPPER}.execute_model", Hot(choose(per_step.begin_step), choose(per_step.executed))
     ),
-    Hook("vllm.compile_cache", "vllm.compilation.backends:CompilerManager.load", _own_cache_lookup, optional=True),
-    Hook(
-        "vllm.compile_cache.aot",
-        "vllm.compilation.decorators:_try_load_aot_compiled_fn",
-        _load_saved_model,
-        ("aot_compilation_path",),
-        optional=True,
-    ),
+    *compile_cache.HOOKS,
     *cuda_graphs.HOOKS,
     *executor.HOOKS,
 ]

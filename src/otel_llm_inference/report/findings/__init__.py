@@ -3,6 +3,7 @@
 from otel_llm_inference.report.finding_names import GRAVEST
 from otel_llm_inference.report.findings import (
     cache,
+    compile_cache,
     compiling,
     failures,
     late_compiles,
@@ -26,7 +27,7 @@ _DETECTORS = (
     compiling.eager_fallbacks,
     compiling.raised_at_limit,
     compiling.recompiles,
-    compiling.cache_misses,
+    compile_cache.cache_misses,
     startup.failed_startups,
     startup.slow_startup,
     startup.warmup_gaps,

@@ -105,24 +105,3 @@ def recompiles(recorded: Recorded) -> Finding | None:
         len(again),
         seconds,
     )
-
-
-def cache_misses(recorded: Recorded) -> Finding | None:
-    asked = [each for each in recorded.compiles if each.attributes.text(attr.COMPILE_CACHE)]
-    missed = [each for each in asked if each.attributes[attr.COMPILE_CACHE] == "miss"]
-    if not missed:
-        return None
-    seconds = compiles.elapsed(missed)
-    slowest = sorted(missed, key=lambda each: -each.seconds)[:MOST_LISTED]
-    is_cold = len(missed) == len(asked)
-    which = counted(len(missed), "compile") if is_cold else f"{len(missed):,} of {counted(len(asked), 'compile')}"
-    return Finding(
-        "compile-cache-miss",
-        "note",
-        f"{which} missed the compile cache and took {duration(seconds)}.",
-        [f"{duration(each.seconds)} for {shortened(compiles.subject(each))}." for each in slowest],
-        f"{'A first start always misses. ' * is_cold}Keep the cache folders between starts (TORCHINDUCTOR_CACHE_DIR, "
-        "TRITON_CACHE_DIR, and VLLM_CACHE_ROOT for vLLM). If they are kept, the model, a flag or a version changed.",
-        len(missed),
-        seconds,
-    )

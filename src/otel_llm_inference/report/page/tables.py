@@ -90,6 +90,9 @@ def _details(compile: Span) -> Iterator[tuple[str, str | None]]:
     yield "Error", compile.message or known.text(attr.ERROR_TYPE)
     keys = {"kind": attr.COMPILE_KIND, "backend": attr.COMPILE_BACKEND, "cache": attr.COMPILE_CACHE, "rank": attr.RANK}
     yield "Compiler", ", ".join(f"{word} {known[key]}" for word, key in keys.items() if key in known)
+    keys = {"key": attr.CACHE_KEY, "missed:": attr.CACHE_MISS_REASON, "loading raised": attr.CACHE_ERROR}
+    lines = [f"{word} {known[key]}" for word, key in keys.items() if key in known]
+    yield "Cache", "\n".join([*lines, *known.texts(attr.CACHE_KEY_PARTS)])
     yield "Source", (file := known.text(attr.FILE)) and f"{file}:{known.integer(attr.LINE) or '?'}"
     yield "Requests", listed(known.texts(attr.REQUEST_IDS), 12, ", ")
     yield "Stack", known.text(attr.STACKTRACE)
