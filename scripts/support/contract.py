@@ -18,7 +18,8 @@ _STATES = ("missing", "found", "unknown", "skipped")
 
 def check(folder: Path) -> list[EngineResult]:
     """With every hook that a setting can turn on."""
-    return list(check_engines(Source([folder]), Settings(dump_dir="unused")))
+    on_the_path = [folder, *folder.glob("*/*_packages")]  # CuTeDSL's wheel adds a folder of its own
+    return list(check_engines(Source(on_the_path), Settings(dump_dir="unused")))
 
 
 def names_by_state(results: list[EngineResult]) -> dict[str, list[str]]:

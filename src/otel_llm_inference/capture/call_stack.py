@@ -8,7 +8,9 @@ from typing import NamedTuple
 from otel_llm_inference import library_paths
 
 MOST_FRAMES = 20
-_MACHINERY = frozenset({"torch", "triton", "wrapt", "contextlib", "otel_llm_inference"})
+_MACHINERY = frozenset(
+    {"torch", "triton", "cutlass", "tilelang", "flydsl", "wrapt", "contextlib", "otel_llm_inference"}
+)
 
 
 class Frame(NamedTuple):

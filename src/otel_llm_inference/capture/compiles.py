@@ -20,13 +20,14 @@ home = Place()
 MOST_PARTS = 200
 MOST_REMEMBERED = 1024
 _SHORTEST_PART_NS = 1_000_000
-_warmed: WeakKeyDictionary[CodeType, list[misses.Shape]] = WeakKeyDictionary()
+_warmed: WeakKeyDictionary[CodeType, dict[str, list[misses.Shape]]] = WeakKeyDictionary()  # by kind
 _missed: dict[str, dict[str, AttributeValue]] = {}  # by the kind of compile that is to follow
 
 
 class Compile(Task):
-    def __init__(self, ids: SpanIds, stage: str) -> None:
+    def __init__(self, ids: SpanIds, kind: str, stage: str) -> None:
         super().__init__(span.COMPILE, ids, {}, warming=stage == "warmup")
+        self.kind = kind
         self.stage = stage
         self.counted = True
         self.start = time.monotonic_ns()
@@ -41,7 +42,7 @@ class Compile(Task):
             self.parts.append((part, since))
 
     def compare_with_warmed(self, code: CodeType, shape: misses.Shape) -> None:
-        warmed = _warmed.setdefault(code, [])
+        warmed = _warmed.setdefault(code, {}).setdefault(self.kind, [])
         if self.stage != "warmup":
             self.attributes |= misses.explain(shape, warmed)
         if self.stage != "serving" and len(warmed) < MOST_REMEMBERED:
@@ -80,7 +81,7 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     here, above = place.here(), startup.parent()
     engine, rank = (here.engine, here.rank) if here.engine is not None else (home.engine, home.rank)
     stage, stack = _stage(here), call_stack.capture()
-    compile = Compile(ids.child_of(above), stage)
+    compile = Compile(ids.child_of(above), kind, stage)
     compile.attributes |= _missed.pop(kind, {})
     known = {**known, **compile.attributes, attr.STACKTRACE: call_stack.as_traceback(stack)}
     if padded_size := sum(size or 0 for _, _, size, _ in here.buckets or ()):  # a step may make several calls
@@ -95,7 +96,8 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
         error, compile.error = describe_error(compile.error, with_message=kind != "vendor"), None
         compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
         launch.record(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error, compile.parts))
-        if compile.counted:
+        # An autotuner compiles dozens of configurations, and its own line stands for them.
+        if compile.counted and getattr(here.task, "kind", None) != "triton_autotune":
             seconds = (time.monotonic_ns() - start) / 1e9
             _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
 

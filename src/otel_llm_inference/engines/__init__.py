@@ -11,10 +11,14 @@ from otel_llm_inference.engines import outside
 # One whose hooks depend on the release also has `hooks_for(package)`. `doctor` calls that with a stand-in that
 # has only `__name__`, `__path__` and `__version__`, and then `later_hooks(hooks)` if there is one.
 ADAPTERS = {
+    "cutlass": f"{__name__}.kernels.cutedsl",
+    "flashinfer": f"{__name__}.kernels.flashinfer",
+    "flydsl": f"{__name__}.kernels.flydsl",
     "rtp_llm": f"{__name__}.rtp_llm",
+    "tilelang": f"{__name__}.kernels.tilelang",
     "torch": f"{__name__}.torch",
     "transformers": f"{__name__}.transformers",
-    "triton": f"{__name__}.triton",
+    "triton": f"{__name__}.kernels.triton",
     "vllm": f"{__name__}.vllm",
     "vllm_gaudi": f"{__name__}.vllm_plugins.gaudi",
     "vllm_rbln": f"{__name__}.vllm_plugins.rbln",

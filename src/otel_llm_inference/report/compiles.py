@@ -8,6 +8,14 @@ from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr, span
 
+_KERNELS = {
+    "triton_autotune": "Triton's autotuning of ",
+    "cutedsl": "CuTeDSL's ",
+    "tilelang": "TileLang's ",
+    "flashinfer": "FlashInfer's ",
+    "flydsl": "FlyDSL's ",
+}
+
 
 def stage(compile: Span) -> str:
     found = compile.attributes.text(attr.STAGE)
@@ -35,7 +43,8 @@ def is_refused(compile: Span) -> bool:
 def subject(compile: Span) -> str:
     known = compile.attributes
     kind = {"cuda_graph": "a CUDA graph", "vendor": "the model's graph"}.get(known.text(attr.COMPILE_KIND) or "")
-    return function_name(known.text(attr.FUNCTION) or kind or "a function")
+    name = function_name(known.text(attr.FUNCTION) or kind or "a function")
+    return _KERNELS.get(known.text(attr.COMPILE_KIND) or "", "") + name
 
 
 def function_name(qualified: str) -> str:

@@ -69,7 +69,20 @@ RETENTION_ENDED = attribute("kv_cache.retained.released", "boolean", "False whil
 
 STAGE = attribute("stage", "string", "`warmup` is before the engine is ready.", "warmup", "serving", "unknown")
 COMPILE_KIND = attribute(
-    "compile.kind", "string", "What was compiled.", "dynamo", "aot", "aot_load", "cuda_graph", "triton", "vendor"
+    "compile.kind",
+    "string",
+    "What was compiled.",
+    "dynamo",
+    "aot",
+    "aot_load",
+    "cuda_graph",
+    "triton",
+    "vendor",
+    "triton_autotune",
+    "cutedsl",
+    "tilelang",
+    "flashinfer",
+    "flydsl",
 )
 COMPILE_SUMMARY = attribute(
     "compile.summary", "string", "After warm-up: the cause and the cost, in words that may change."

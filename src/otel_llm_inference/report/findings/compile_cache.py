@@ -47,7 +47,7 @@ _REASONS = {
         "Fill the cache with the sizes that this start used.",
     ),
 }
-_FOLDERS = {"triton": "TRITON_CACHE_DIR"}
+_FOLDERS = {"triton": "TRITON_CACHE_DIR", "tilelang": "TILELANG_CACHE_DIR", "flashinfer": "~/.cache/flashinfer"}
 _TORCH_FOLDERS = "TORCHINDUCTOR_CACHE_DIR (in vLLM: VLLM_CACHE_ROOT)"
 
 

@@ -10,9 +10,14 @@ from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import listed, shortened
 from otel_llm_inference.schema import attr
 
-_SEND_ONE = "Send a request like this one before taking traffic"
+_SEND_ONE = "Send a request like this one before taking traffic."
 _KERNEL_ADVICE = {
-    "triton": f"{_SEND_ONE}, and keep TRITON_CACHE_DIR between starts.",
+    "triton": f"{_SEND_ONE} Keep TRITON_CACHE_DIR between starts.",
+    "triton_autotune": f"{_SEND_ONE} Keep TRITON_CACHE_DIR between starts, with TRITON_CACHE_AUTOTUNING=1.",
+    "cutedsl": _SEND_ONE,
+    "tilelang": f"{_SEND_ONE} Keep TILELANG_CACHE_DIR between starts.",
+    "flashinfer": f"{_SEND_ONE} Install flashinfer-jit-cache, or keep ~/.cache/flashinfer between starts.",
+    "flydsl": _SEND_ONE,
 }
 
 
@@ -24,7 +29,10 @@ class Cause(NamedTuple):
 
 def causes(late: list[Span]) -> list[Cause]:
     """The costliest first. A compile for a new size and a new value is under both."""
-    found = [*_missed_sizes(late), *_others(late)]
+    # What a kernel's tuning or build compiles on its way has that one for its cause.
+    kernels = {each.span_id for each in late if each.attributes.text(attr.COMPILE_KIND) in _KERNEL_ADVICE}
+    outermost = [each for each in late if each.parent_id not in kernels]
+    found = [*_missed_sizes(outermost), *_others(outermost)]
     return sorted(found, key=lambda each: -compiles.elapsed(each.compiles))
 
 
@@ -69,7 +77,7 @@ def _missed(noun: str, sizes: list[int], warmed: list[int], example: Span) -> Ca
     words = f"{named} {'were' if len(sizes) > 1 else 'was'} not warmed (warmed: {known or 'none'})"
     kind = example.attributes.text(attr.COMPILE_KIND) or ""
     if kind in _KERNEL_ADVICE:  # the engine chooses a kernel's constants, and its operator cannot pad them
-        return Cause(words, _KERNEL_ADVICE[kind], [])
+        return Cause(f"{words} for {shortened(compiles.subject(example))}", _KERNEL_ADVICE[kind], [])
     advice = f"Add {named} to warm-up"
     if warmed and sizes[-1] > warmed[-1]:
         advice += f", or keep the scheduler from going above {warmed[-1]}"

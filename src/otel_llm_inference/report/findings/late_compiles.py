@@ -1,5 +1,6 @@
 """Compiles after warm-up: who waited, which sizes were missed, and what led there."""
 
+import re
 import statistics
 from collections.abc import Iterator
 
@@ -106,7 +107,8 @@ def _by_cause(causes: list[Cause]) -> Iterator[str]:
 
 
 def _advice(late: list[Span], causes: list[Cause]) -> str:
-    advice = " ".join(dict.fromkeys(each.advice for each in causes[:MOST_IN_SUMMARY]))
+    sentences = (each for cause in causes[:MOST_IN_SUMMARY] for each in re.split(r"(?<=\.) ", cause.advice))
+    advice = " ".join(dict.fromkeys(sentences))
     if _with_padding_blocks(late):
         return f"Make the model runner's padding rows refer to no blocks. Failing that, {advice[0].lower()}{advice[1:]}"
     return advice

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, misses, shapes
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.engines.kernels import triton_autotune
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 
@@ -76,4 +77,5 @@ HOOKS = [
         optional=True,
     ),
     Hook("triton.compile.cache", "triton.compiler.compiler:ASTSource.make_ir", _lower, optional=True),
+    *triton_autotune.HOOKS,
 ]

@@ -1,0 +1,25 @@
+"""What the kernel compilers' readers share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from otel_llm_inference.capture import compiles
+from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture.patching.hook import Call
+from otel_llm_inference.schema import attr
+
+
+@contextmanager
+def compiling(kind: str, name: object, call: Call) -> Iterator[Compile]:
+    """A compiler's entry points call one another. The outermost is the compile."""
+    if (outer := compiles.current()) and outer.kind == kind:
+        yield outer
+        return
+    with compiles.compiling(kind, {attr.FUNCTION: str(name)[:200]} if name else {}) as compile:
+        yield compile
+        compile.error = call.error
+
+
+def name_of(function: object) -> str:
+    """A kernel may be a function, or an object that is called."""
+    return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
