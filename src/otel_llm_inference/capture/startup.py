@@ -12,16 +12,22 @@ from otel_llm_inference.capture.patching import import_clock, patcher
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue, StartupBegan, StartupEnded, TaskBegan, TaskEnded
-from otel_llm_inference.schema import span
+from otel_llm_inference.schema import attr, span
 
 IDS_VARIABLE = "_OTEL_LLM_INFERENCE_STARTUP"
 
 stage = "unknown"
+_role: dict[str, AttributeValue] = {}
 _root: SpanIds | None = None
 _first_of_process = True
 _first_request = threading.Lock()
-# Work done before it was certain that an engine would start: span name -> start and end.
-_prelude: dict[str, tuple[int, int]] = {}
+# Work done before it was certain that an engine would start: span name -> start, end and attributes.
+_prelude: dict[str, tuple[int, int, dict[str, AttributeValue]]] = {}
+
+
+def act_as(role: str) -> None:
+    """The first role holds: an engine core that runs its own worker is still the engine core."""
+    _role.setdefault(attr.ROLE, role)
 
 
 def note_prelude(name: str) -> Iterator[None]:
@@ -29,12 +35,16 @@ def note_prelude(name: str) -> Iterator[None]:
     _note_imports()
     start = time.monotonic_ns()
     yield
-    _prelude[name] = start, time.monotonic_ns()
+    _prelude[name] = start, time.monotonic_ns(), {}
 
 
 def _note_imports() -> None:
-    if stretch := import_clock.stop():
-        _prelude[span.IMPORTS] = stretch
+    if imports := import_clock.stop():
+        times = {attr.IMPORTS_CPU_SECONDS: imports.on_cpu, attr.IMPORTS_CPU_WAIT_SECONDS: imports.waiting_for_cpu}
+        known: dict[str, AttributeValue] = {key: each / 1e9 for key, each in times.items() if each is not None}
+        if imports.without_bytecode is not None:
+            known[attr.IMPORTS_WITHOUT_BYTECODE] = round(imports.without_bytecode, 2)
+        _prelude[span.IMPORTS] = imports.start, imports.end, known
 
 
 def inherited() -> SpanIds | None:
@@ -48,23 +58,25 @@ def begin(engine: str | None = None) -> SpanIds:
     _root = _root or inherited()
     if _root is None:
         _root = ids.new_trace()
-        starts = [time.monotonic_ns(), *(start for start, _ in _prelude.values())]
+        starts = [time.monotonic_ns(), *(start for start, _, _ in _prelude.values())]
         if _first_of_process:
             starts.append(_process_start())
         launch.record_lasting(StartupBegan(*_root, min(starts)))
         os.environ[IDS_VARIABLE] = f"{_root.trace_id} {_root.span_id}"
     _first_of_process, stage = False, "warmup"
     while _prelude:
-        name, (start, end) = _prelude.popitem()
-        past_task(_root, name, start, end, engine, None)
+        name, (start, end, known) = _prelude.popitem()
+        past_task(_root, name, start, end, engine, None, **known)
     patcher.report_moved_modules()
     return _root
 
 
-def past_task(above: SpanIds, name: str, start: int, end: int, engine: str | None, rank: int | None) -> None:
+def past_task(
+    above: SpanIds, name: str, start: int, end: int, engine: str | None, rank: int | None, **attributes: AttributeValue
+) -> None:
     done = ids.child_of(above)
     launch.record(TaskBegan(*done, above.span_id, name, start, engine, rank))
-    launch.record(TaskEnded(done.span_id, end, {}, None))
+    launch.record(TaskEnded(done.span_id, end, attributes | _role, None))
 
 
 def ready_since_loading(engine: str) -> None:
@@ -123,7 +135,7 @@ def task(name: str, engine: str | None, rank: int | None, **attributes: Attribut
             yield opened
     finally:
         error, opened.error = place.describe_error(opened.error), None
-        launch.record(TaskEnded(opened.ids.span_id, time.monotonic_ns(), opened.attributes, error))
+        launch.record(TaskEnded(opened.ids.span_id, time.monotonic_ns(), opened.attributes | _role, error))
 
 
 def _process_start() -> int:
@@ -137,3 +149,4 @@ def _process_start() -> int:
 
 
 os.register_at_fork(after_in_child=_prelude.clear)
+os.register_at_fork(after_in_child=_role.clear)

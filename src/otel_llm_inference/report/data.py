@@ -12,7 +12,7 @@ from otel_llm_inference.report import findings as diagnosis
 from otel_llm_inference.report.findings.finding import Finding
 from otel_llm_inference.report.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.requests import Request
-from otel_llm_inference.report.startup_time import Startup
+from otel_llm_inference.report.startup_time import Startup, imports_of
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.schema import attr
 
@@ -86,6 +86,19 @@ def _startup(startup: Startup) -> dict[str, Any]:
         "seconds": root.seconds,
         "error_type": root.attributes.text(attr.ERROR_TYPE),
         "seconds_by_work": startup.seconds_by_work,
+        "imports": [_imports(each) for each in imports_of(startup)],
+    }
+
+
+def _imports(imports: Span) -> dict[str, Any]:
+    known = imports.attributes
+    return {
+        "pid": known.integer(attr.PID),
+        "role": known.text(attr.ROLE),
+        "seconds": imports.seconds,
+        "cpu_seconds": known.number(attr.IMPORTS_CPU_SECONDS),
+        "cpu_wait_seconds": known.number(attr.IMPORTS_CPU_WAIT_SECONDS),
+        "without_bytecode": known.number(attr.IMPORTS_WITHOUT_BYTECODE),
     }
 
 

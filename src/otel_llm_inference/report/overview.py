@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from otel_llm_inference.report import compiles
+from otel_llm_inference.report import compiles, startup_time
+from otel_llm_inference.report.processes import Processes
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.wording import counted, duration, share, shortened, size
+from otel_llm_inference.report.wording import counted, duration, listed, share, shortened, size
 from otel_llm_inference.schema import attr, metric
 
 MOST_LINES = 4
@@ -47,7 +48,8 @@ def engines(recorded: Recorded) -> Iterator[str]:
 
 
 def _startups(recorded: Recorded) -> Iterator[str]:
-    for root, _, seconds_by_work in recorded.startups:
+    for startup in recorded.startups:
+        root, parts, seconds_by_work = startup
         ending = "not ready after" if attr.ERROR_TYPE in root.attributes else "ready in"
         large = [
             f"{work.replace(': ', ' ')} {duration(seconds)}"
@@ -55,6 +57,11 @@ def _startups(recorded: Recorded) -> Iterator[str]:
             if seconds >= root.seconds / 50
         ]
         yield f"{ending} {duration(root.seconds)}: {', '.join(large)}"
+        processes, imports = Processes(parts), startup_time.imports_of(startup)
+        if processes.are_several and imports:
+            yield "imports: " + listed(
+                (f"{processes.name(each)} {duration(each.seconds)}" for each in imports), 4, ", "
+            )
 
 
 def _pools(recorded: Recorded) -> Iterator[str]:

@@ -51,6 +51,11 @@ def startups(roots: Iterable[Span], work: Iterable[Span]) -> list[Startup]:
     return found
 
 
+def imports_of(startup: Startup) -> list[Span]:
+    """One for each process, the longest first."""
+    return sorted((each for each in startup.parts if each.name == span.IMPORTS), key=lambda each: -each.seconds)
+
+
 def label(work: Span) -> str:
     phase = work.attributes.text(attr.PHASE)
     return f"{WORK[work.name]}: {phase}" if phase in registry.ATTRIBUTES[attr.PHASE].values else WORK[work.name]

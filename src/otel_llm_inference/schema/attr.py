@@ -11,12 +11,26 @@ RANK = attribute("rank", "int", "The worker's rank in its engine.")
 SILENT_RANKS = attribute("ranks.silent", "string[]", "Ranks on this host that send no telemetry.")
 REMOTE_RANKS = attribute("ranks.remote", "string[]", "Ranks on other hosts, which send their own.")
 PID = attribute("process.pid", "int", "The process that did the work.")
+ROLE = attribute(
+    "role",
+    "string",
+    "What that process is. `program` is one that uses the engine as a library.",
+    "api_server",
+    "engine_core",
+    "worker",
+    "program",
+)
 ERROR_TYPE = attribute(
     "error.type",
     "string",
     "An exception's class, `engine_error`, `stalled`, `killed`, or `unfinished` if the process ended first.",
 )
 
+IMPORTS_CPU_SECONDS = attribute("imports.cpu_seconds", "double", "Time that the importing thread ran on a CPU.")
+IMPORTS_CPU_WAIT_SECONDS = attribute("imports.cpu_wait_seconds", "double", "Time that it was ready, and had no CPU.")
+IMPORTS_WITHOUT_BYTECODE = attribute(
+    "imports.without_bytecode", "double", "The share of modules that had no `.pyc` file, from a sample of up to 200."
+)
 PHASE = attribute("phase", "string", "What is warmed up.", "profile", "prefill", "decode", "capture", "sampler")
 BATCH_SIZE = attribute("batch.size", "int", "Requests in the batch.")
 BATCH_TOKENS = attribute("batch.tokens", "int", "Tokens that the batch computes.")

@@ -22,15 +22,26 @@ STARTUP = span(
     attr.SILENT_RANKS,
     attr.REMOTE_RANKS,
 )
-IMPORTS = span("imports", "A process imports torch and the engine.", attr.PID)
-ENGINE_CONFIG = span("engine.config", "The engine inspects the model and settles its configuration.", attr.PID)
-WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE)
-DEVICE_INIT = span("device.init", "A worker sets up its device and joins the other ranks.", *_WHERE)
-MODEL_LOAD = span("model.load", "A worker loads the model.", *_WHERE)
+IMPORTS = span(
+    "imports",
+    "A process imports torch and the engine.",
+    attr.PID,
+    attr.ROLE,
+    attr.IMPORTS_CPU_SECONDS,
+    attr.IMPORTS_CPU_WAIT_SECONDS,
+    attr.IMPORTS_WITHOUT_BYTECODE,
+)
+ENGINE_CONFIG = span(
+    "engine.config", "The engine inspects the model and settles its configuration.", attr.PID, attr.ROLE
+)
+WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE, attr.ROLE)
+DEVICE_INIT = span("device.init", "A worker sets up its device and joins the other ranks.", *_WHERE, attr.ROLE)
+MODEL_LOAD = span("model.load", "A worker loads the model.", *_WHERE, attr.ROLE)
 KV_CACHE_INIT = span(
     "kv_cache.init",
     "A worker allocates or resizes its KV cache.",
     *_WHERE,
+    attr.ROLE,
     attr.KV_BLOCKS,
     attr.KV_BLOCK_SIZE,
     attr.KV_GROUPS,
@@ -44,15 +55,17 @@ SCHEDULER_INIT = span(
     "scheduler.init",
     "The scheduler and its block pools are built.",
     attr.PID,
+    attr.ROLE,
     attr.HOST_TIER,
     attr.HOST_TIER_ABSENT,
     attr.HOST_BLOCKS,
 )
-WARMUP = span("warmup", "A worker warms up its model, or wakes from sleep.", *_WHERE, attr.WARMUP_GAPS)
+WARMUP = span("warmup", "A worker warms up its model, or wakes from sleep.", *_WHERE, attr.ROLE, attr.WARMUP_GAPS)
 WARMUP_PHASE = span(
     "warmup.phase",
     "One part of warm-up. Phases can nest.",
     *_WHERE,
+    attr.ROLE,
     attr.PHASE,
     *_BATCH,
     attr.BUCKET_FAMILY,

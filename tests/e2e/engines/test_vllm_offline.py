@@ -45,6 +45,7 @@ def test_startup_is_one_trace_across_processes(telemetry):
     assert names >= {"imports", "model.load", "kv_cache.init", "warmup", "warmup.phase", "compile"}
     assert names >= {"Worker init", "Prepare model"}, "vLLM's own spans"
     assert telemetry.span("imports")["process.pid"] != telemetry.span("model.load")["process.pid"]
+    assert (telemetry.span("imports")["role"], telemetry.span("model.load")["role"]) == ("program", "engine_core")
 
 
 def test_finished_phases_arrive_while_later_ones_run(telemetry):

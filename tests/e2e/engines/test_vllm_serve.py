@@ -72,6 +72,14 @@ def request(run, name):
     return span
 
 
+def test_processes_have_the_roles_that_vllm_logs_them_under(run):
+    roles = {"APIServer": "api_server", "EngineCore": "engine_core", "Worker": "worker"}
+    logged = {int(pid): roles[name] for name, pid in re.findall(rf"\(({'|'.join(roles)})\S* pid=(\d+)\)", run.output)}
+    seen = {(span["process.pid"], span["role"]) for span in run.telemetry.all_spans if span.get("role")}
+    assert sorted(seen) == sorted(logged.items())
+    assert len(seen) == 4
+
+
 def test_every_rank_is_in_the_one_startup_trace(run):
     root = run.telemetry.span("startup")
     for name in "model.load", "kv_cache.init", "warmup":

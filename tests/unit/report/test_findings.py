@@ -18,6 +18,7 @@ REJECTED = {
     "compile.cache.miss_reason": "load_failed",
     "compile.cache.error": "EOFError",
 }
+CPU, CPU_WAIT, NO_PYC = "imports.cpu_seconds", "imports.cpu_wait_seconds", "imports.without_bytecode"
 STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["req-a", "req-b"], "stall.recovered": False}
 STACKS = """Process 5 (rank 0)
  Thread 0
@@ -152,6 +153,28 @@ CASES = {
     "slow-startup": (
         [READY, span("warmup", -40, 0, parent=READY), span("compile", -35, -5, {"stage": "warmup"}, READY)],
         Expected("note", 1, 50, ["50.0 s", "30.0 s", "60%", "compiling"], ["warm-up", "10.0 s"]),
+    ),
+    **{
+        f"slow-startup with imports {how}": (
+            [READY, span("imports", -50, -10, known, READY)],
+            Expected("note", 1, 50, ["50.0 s", "40.0 s", "80%", "imports"], facts, absent),
+        )
+        for how, known, facts, absent in [
+            ("that compile", {CPU: 39.0, NO_PYC: 0.9}, ["39.0 s", "90%", "compileall"], ["disk"]),
+            ("that run", {CPU: 39.0, NO_PYC: 0.0}, ["PYTHONPROFILEIMPORTTIME=1"], ["disk", "pyc"]),
+            ("that lack a CPU", {CPU: 9.0, CPU_WAIT: 30.0}, ["30.0 s", "CPU limit"], ["disk", "pyc"]),
+            ("that are blocked", {CPU: 9.0, CPU_WAIT: 1.0, NO_PYC: 1.0}, ["30.0 s", "disk"], ["compileall", "limit"]),
+            ("in an older recording", {}, [], ["disk", "pyc"]),
+        ]
+    },
+    "failed-startup names the process": (
+        [
+            BROKEN,
+            span("imports", 0, 1, {"process.pid": 5, "role": "api_server"}, BROKEN),
+            span("worker.init", 1, 2, {"process.pid": 6, "role": "worker", "rank": 3}, BROKEN),
+            span("model.load", 2, 8, {"process.pid": 6, "error.type": "unfinished"}, BROKEN),
+        ],
+        Expected("error", 1, 8, ["8.0 s"], ["worker of rank 3"]),
     ),
     "failed-startup": (
         [BROKEN, span("model.load", 1, 8, {"error.type": "MemoryError"}, BROKEN)],

@@ -80,6 +80,7 @@ def _key(trace_id: int, pid: int) -> str:
 
 
 def _start_process(call: Call) -> Around:
+    startup.act_as("api_server")
     root = startup.begin()
     yield
     if call.error is None:
@@ -134,6 +135,7 @@ def _number(call: Call) -> Around:
 def _build_runner(call: Call) -> None:
     if (root := startup.inherited()) is None:  # no server started this process
         return
+    startup.act_as("engine_core")
     lanes.serve_as(_key(root.trace_id, os.getpid()))
     if type(call.instance).__name__ == "GenerateRunner":  # with no manager, this is all of its start-up
         lane = generation.borrow_lane(call["model"])

@@ -9,7 +9,15 @@ from otel_llm_inference.engines.vllm import described, front_end, identity, per_
 from otel_llm_inference.journal.events import EngineStopping
 from otel_llm_inference.schema import span
 
+_SERVERS = "vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.launcher"
 _is_core_unseen = False
+
+
+def act_as_front_end(is_async: bool) -> None:
+    """`vllm bench` imports the server's modules too, but its engine is not asynchronous."""
+    main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
+    is_server = is_async and any(name in sys.modules or name == main for name in _SERVERS)
+    startup.act_as("api_server" if is_server else "program")
 
 
 def configure(call: Call) -> Around:
@@ -17,6 +25,7 @@ def configure(call: Call) -> Around:
 
 
 def _front_end(call: Call) -> Around:
+    act_as_front_end(is_async=hasattr(call.instance, "generate"))
     # No context is attached here: the tasks that the front end starts would keep it for ever.
     startup.begin()
     engine = identity.introduce(call["vllm_config"])
@@ -31,7 +40,13 @@ def _part_of_startup(call: Call) -> Around:
         yield
 
 
+def _server(call: Call) -> Around:
+    startup.act_as("api_server")
+    yield from _part_of_startup(call)
+
+
 def _core(call: Call) -> Around:
+    startup.act_as("engine_core")
     yield from _part_of_startup(call)
     startup.serving()
     if call.error is None:
@@ -47,6 +62,7 @@ def join_building() -> None:
     global _is_core_unseen
     if startup.stage != "warmup":
         _is_core_unseen = True
+        startup.act_as("engine_core")
         startup.begin()
 
 
@@ -72,7 +88,7 @@ def _shut_down(call: Call) -> None:
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
 HOOKS = [
     Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", configure),
-    Hook("vllm.server", "vllm.entrypoints.launchers.launcher:setup_server", _part_of_startup, optional=True),
+    Hook("vllm.server", "vllm.entrypoints.launchers.launcher:setup_server", _server, optional=True),
     Hook("vllm.engine", "vllm.v1.engine.llm_engine:LLMEngine.__init__", _front_end, ("vllm_config",)),
     Hook("vllm.async_engine", "vllm.v1.engine.async_llm:AsyncLLM.__init__", _front_end, ("vllm_config",)),
     Hook("vllm.client", f"{_CLIENT}.make_client", _part_of_startup),

@@ -34,6 +34,7 @@ def _rank(wrapper: Any) -> int:
 
 
 def _build(call: Call) -> Around:
+    startup.act_as("worker")
     startup.begin()
     wrapper = call.instance
     engine = identity.introduce(call["all_kwargs"][wrapper.rpc_rank]["vllm_config"])
@@ -49,6 +50,7 @@ def join_building(wrapper: Any) -> None:
     """For a process that is inside `init_worker` already."""
     if place.here().task is None:
         _unseen_builds[wrapper] = time.monotonic_ns()
+        startup.act_as("worker")
         startup.begin()
 
 

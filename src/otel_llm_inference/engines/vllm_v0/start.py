@@ -9,6 +9,7 @@ from otel_llm_inference.engines.vllm_v0 import front_end, identity, scheduler
 def _engine(call: Call) -> Around:
     if not identity.is_in_use():
         return
+    startup.act_as("engine_core" if startup.inherited() else "program")  # a server's child inherits its start-up
     whole = call.get("vllm_config")
     key = identity.introduce(call["model_config"] if whole is None else whole.model_config)
     yield
@@ -20,6 +21,7 @@ def _engine(call: Call) -> Around:
 
 def _server(call: Call) -> None:
     """The server asks this just before it starts the engine's process, which must inherit the start-up."""
+    startup.act_as("api_server")
     startup.begin()
 
 

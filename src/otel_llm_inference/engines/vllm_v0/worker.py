@@ -34,6 +34,7 @@ def _build(call: Call) -> Around:
     above, wrapper = place.here().task, call.instance
     if not identity.is_in_use() or (above is not None and above.name == span.WORKER_INIT):  # a draft model's worker
         return
+    startup.act_as("worker")
     # From 0.7 a wrapper is given every rank's arguments.
     arguments = call.first[wrapper.rpc_rank] if "rpc_rank" in vars(wrapper) else call.kwargs
     engine, rank = identity.introduce(identity.config_in(arguments, "model_config")), int(arguments["rank"])

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_llm_inference.report import compiles, startup_time
+from otel_llm_inference.report import compiles, import_time, startup_time
+from otel_llm_inference.report.processes import Processes
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.startup_time import Startup
 from otel_llm_inference.report.telemetry import Span
@@ -50,7 +51,8 @@ def _waterfall(startup: Startup) -> Waterfall:
     shown = heapq.nlargest(MOST_ROWS, groups, key=compiles.elapsed)
     shown.sort(key=lambda parts: (parts[0].start, -parts[-1].end))
     has_ranks = len({each.attributes.integer(attr.RANK) for each in startup.parts} - {None}) > 1
-    rows = [_row(root, parts, shown[:index], has_ranks) for index, parts in enumerate(shown)]
+    processes = Processes(startup.parts)
+    rows = [_row(root, parts, shown[:index], has_ranks, processes) for index, parts in enumerate(shown)]
     known = root.attributes
     return Waterfall(known.text(attr.MODEL), root.seconds, known.text(attr.ERROR_TYPE), rows, len(groups) - len(shown))
 
@@ -59,7 +61,7 @@ def _process(part: Span) -> int | None:
     return part.attributes.integer(attr.PID)
 
 
-def _row(root: Span, parts: list[Span], earlier: list[list[Span]], has_ranks: bool) -> Row:
+def _row(root: Span, parts: list[Span], earlier: list[list[Span]], has_ranks: bool, processes: Processes) -> Row:
     first, whole = parts[0], max(1, root.end - root.start)
     # By time and process: the chain of parents runs through the engine's own spans, which are not read.
     depth = sum(
@@ -71,7 +73,10 @@ def _row(root: Span, parts: list[Span], earlier: list[list[Span]], has_ranks: bo
         start, end = (min(max(time - root.start, 0), whole) * 100 / whole for time in (part.start, part.end))
         bars.append((round(start, 2), round(end - start, 2)))
     details = list(_details(first)) if len(parts) == 1 else [f"{len(parts):,} times"]
-    if has_ranks and (rank := first.attributes.integer(attr.RANK)) is not None:
+    process = processes.name(first) if processes.are_several else None
+    if process and (first.name == span.IMPORTS or not process.startswith("process")):
+        details.insert(0, process)
+    if has_ranks and "rank" not in (process or "") and (rank := first.attributes.integer(attr.RANK)) is not None:
         details.append(f"rank {rank}")
     has_failed = any(attr.ERROR_TYPE in each.attributes for each in parts)
     colour = "failed" if has_failed else _COLOURS.get(first.name, "other")
@@ -88,5 +93,5 @@ def _details(part: Span) -> Iterator[str]:
         yield shortened(shape)
     elif size := known.integer(attr.BATCH_SIZE):
         yield f"batch {size:,}"
-    elif part.name == span.IMPORTS and (process := _process(part)):
-        yield f"process {process}"
+    elif part.name == span.IMPORTS and (states := import_time.in_words(part)):
+        yield states
