@@ -28,6 +28,7 @@ FIRST_HOOKS = [*vllm.HOOKS, *torch.HOOKS]
 HOOKS = {hook.name: hook for hook in [*stock_classes.applied_by(vllm.HOOKS), *FIRST_HOOKS]}
 # Only a server, several processes, a compiled model or a GPU runner calls these.
 UNREACHED = (
+    "torch.compile.cache",
     "vllm.async_",
     "vllm.compile_cache",
     "vllm.core_launch",
