@@ -353,6 +353,12 @@ CONTRASTS = {
         [{"compile.reason": "size mismatch"}, {"compile.reason": "2 <= x.size()[0]"}],
         {"compile.reason": "batch_size == 7"},
     ),
+    "a kernel whose cache was kept": (
+        "advice",
+        "compile",
+        [LATE | {"compile.kind": "flashinfer", "compile.cache": "miss"}],
+        LATE | {"compile.kind": "flashinfer", "compile.cache": "hit"},
+    ),
     "a new combination of sizes": ("summary", "compile", [LATE], LATE | {"compile.nearest": ["(2, 2)"]}),
     "a compile straight after a preemption": (
         "summary",

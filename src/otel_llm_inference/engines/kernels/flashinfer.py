@@ -12,7 +12,10 @@ def _first_use(call: Call) -> Around:
     library = Path(spec.get_library_path())
     before = _modified(library)
     with kernel.compiling("flashinfer", spec.name, call) as compile:
-        compile.counted = not getattr(spec, "is_aot", False)  # a module from a wheel is only loaded
+        if getattr(spec, "is_aot", False):  # a module from a wheel is only loaded
+            compile.counted = False
+            yield
+            return
         yield
         # ninja is run whether or not it has work, so only the library shows whether it had.
         compile.note_cache(hit=call.error is None and before is not None and _modified(library) == before)

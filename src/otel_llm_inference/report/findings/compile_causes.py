@@ -36,6 +36,11 @@ def causes(late: list[Span]) -> list[Cause]:
     return sorted(found, key=lambda each: -compiles.elapsed(each.compiles))
 
 
+def _kernel_advice(compile: Span) -> str | None:
+    advice = _KERNEL_ADVICE.get(compile.attributes.text(attr.COMPILE_KIND) or "")
+    return _SEND_ONE if advice and compile.attributes.text(attr.COMPILE_CACHE) == "hit" else advice
+
+
 def _missed_dimension(compile: Span) -> str | None:
     known = compile.attributes
     size = known.integer(attr.MISS_SIZE)
@@ -76,8 +81,10 @@ def _missed(noun: str, sizes: list[int], warmed: list[int], example: Span) -> Ca
     known = ", ".join(map(str, warmed)) if len(warmed) <= 8 else f"{len(warmed)} sizes up to {warmed[-1]}"
     words = f"{named} {'were' if len(sizes) > 1 else 'was'} not warmed (warmed: {known or 'none'})"
     kind = example.attributes.text(attr.COMPILE_KIND) or ""
-    if kind in _KERNEL_ADVICE:  # the engine chooses a kernel's constants, and its operator cannot pad them
-        return Cause(f"{words} for {shortened(compiles.subject(example))}", _KERNEL_ADVICE[kind], [])
+    if for_kernel := _kernel_advice(
+        example
+    ):  # the engine chooses a kernel's constants, and its operator cannot pad them
+        return Cause(f"{words} for {shortened(compiles.subject(example))}", for_kernel, [])
     advice = f"Add {named} to warm-up"
     if warmed and sizes[-1] > warmed[-1]:
         advice += f", or keep the scheduler from going above {warmed[-1]}"
@@ -94,7 +101,7 @@ def _others(late: list[Span]) -> Iterator[Cause]:
         is_compared = attr.COMPILE_GUARD in each.attributes or attr.COMPILE_CHANGES in each.attributes
         if _missed_dimension(each) is None or (is_compared and not compiles.is_for_a_size(each)):
             words, advice = _explain(each)
-            advice = _KERNEL_ADVICE.get(each.attributes.text(attr.COMPILE_KIND) or "", advice)
+            advice = _kernel_advice(each) or advice
             # After graph breaks, each part is compiled again for the same change.
             key = re.sub(r"\b\d+\b", "", compiles.change(each) or words)
             groups.setdefault(key, Cause(words, advice, [])).compiles.append(each)
