@@ -19,14 +19,14 @@ THEIRS = {
 
 
 class Server(Launch):
-    def __init__(self, folder, options, *flags, is_recorded=False, **more):
+    def __init__(self, folder, options, *flags, environment="vllm", is_recorded=False, **more):
         self.model, port = model_with_tokenizer(folder)["model"], free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = ["vllm", "serve", self.model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
         command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
         self.recording = folder / "recording"
         before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else []
-        super().__init__(folder, [*before, *command, *flags], "vllm", launcher=not is_recorded, **more)
+        super().__init__(folder, [*before, *command, *flags], environment, launcher=not is_recorded, **more)
 
     def __enter__(self):
         try:

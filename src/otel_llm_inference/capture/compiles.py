@@ -20,12 +20,14 @@ home = Place()
 MOST_PARTS = 200
 MOST_REMEMBERED = 1024
 _SHORTEST_PART_NS = 1_000_000
-_warmed: WeakKeyDictionary[CodeType, list[misses.Shape]] = WeakKeyDictionary()
+_warmed: WeakKeyDictionary[CodeType, dict[str, list[misses.Shape]]] = WeakKeyDictionary()  # by kind
+_missed: dict[str, dict[str, AttributeValue]] = {}  # by the kind of compile that is to follow
 
 
 class Compile(Task):
-    def __init__(self, ids: SpanIds, stage: str) -> None:
+    def __init__(self, ids: SpanIds, kind: str, stage: str) -> None:
         super().__init__(span.COMPILE, ids, {}, warming=stage == "warmup")
+        self.kind = kind
         self.stage = stage
         self.counted = True
         self.start = time.monotonic_ns()
@@ -40,7 +42,7 @@ class Compile(Task):
             self.parts.append((part, since))
 
     def compare_with_warmed(self, code: CodeType, shape: misses.Shape) -> None:
-        warmed = _warmed.setdefault(code, [])
+        warmed = _warmed.setdefault(code, {}).setdefault(self.kind, [])
         if self.stage != "warmup":
             self.attributes |= misses.explain(shape, warmed)
         if self.stage != "serving" and len(warmed) < MOST_REMEMBERED:
@@ -62,6 +64,11 @@ def current() -> Compile | None:
     return task if isinstance(task, Compile) else None
 
 
+def missed_before(kind: str, why: dict[str, AttributeValue]) -> None:
+    """An engine's own cache has missed, so the next compile of this kind is a miss, whatever torch's caches hold."""
+    _missed[kind] = {**why, attr.COMPILE_CACHE: "miss"}
+
+
 def _stage(here: Place) -> str:
     if here.task is not None and here.task.warming:
         return "warmup"
@@ -74,8 +81,9 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
     here, above = place.here(), startup.parent()
     engine, rank = (here.engine, here.rank) if here.engine is not None else (home.engine, home.rank)
     stage, stack = _stage(here), call_stack.capture()
-    compile = Compile(ids.child_of(above), stage)
-    known = {**known, attr.STACKTRACE: call_stack.as_traceback(stack)}
+    compile = Compile(ids.child_of(above), kind, stage)
+    compile.attributes |= _missed.pop(kind, {})
+    known = {**known, **compile.attributes, attr.STACKTRACE: call_stack.as_traceback(stack)}
     if padded_size := sum(size or 0 for _, _, size, _ in here.buckets or ()):  # a step may make several calls
         known.setdefault(attr.PADDED_SIZE, padded_size)
     start = compile.start
@@ -85,19 +93,20 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
         with place.inside(compile, engine, rank):
             yield compile
     finally:
-        error, compile.error = _describe_error(kind, compile.error), None
+        error, compile.error = describe_error(compile.error, with_message=kind != "vendor"), None
         compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
         launch.record(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error, compile.parts))
-        if compile.counted:
+        # An autotuner compiles dozens of configurations, and its own line stands for them.
+        if compile.counted and getattr(here.task, "kind", None) != "triton_autotune":
             seconds = (time.monotonic_ns() - start) / 1e9
             _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
 
 
-def _describe_error(kind: str, error: BaseException | None) -> tuple[str, str] | None:
+def describe_error(error: BaseException | None, with_message: bool = True) -> tuple[str, str] | None:
     """torch quotes values after the first line. A vendor's compile is a forward call, which may quote tokens."""
     if error is None:
         return None
-    message = "" if kind == "vendor" else str(getattr(error, "inner_exception", error))
+    message = str(getattr(error, "inner_exception", error)) if with_message else ""
     return type(error).__name__, message.strip().partition("\n")[0][: place.MESSAGE_CHARACTERS]
 
 
@@ -112,20 +121,27 @@ def _log(
     when = {"warmup": " in warm-up", "serving": " after warm-up"}.get(stage, "")
     parts = [f"compile{when}{f', in step {step}' if step else ''}: {seconds:.2f} s", kind]
     outcome = attributes[attr.COMPILE_OUTCOME]
-    if outcome != "compiled":
+    if outcome == "failed" and attr.COMPILE_LIMIT in attributes:
+        parts.append(f"recompile limit hit ({attributes[attr.COMPILE_LIMIT]}): the call raises")
+    elif outcome != "compiled":
         parts.append("recompile limit hit: new shapes now run eagerly" if outcome == "limit" else f"outcome {outcome}")
     labels = {
         attr.FUNCTION: "function",
         attr.COMPILE_BACKEND: "backend",
         attr.COMPILE_CACHE: "cache",
+        attr.CACHE_MISS_REASON: "miss reason",
+        attr.CACHE_KEY: "key" if attr.CACHE_KEY_PARTS in attributes else "",
+        attr.CACHE_KEY_PARTS: "key parts",
         attr.COMPILE_INPUTS: "inputs",
         attr.NEAREST: "nearest warmed" if stage == "serving" else "",
-        attr.COMPILE_REASON: "because",
+        attr.COMPILE_CHANGES if attr.COMPILE_CHANGES in attributes else attr.COMPILE_GUARD: "because",
     }
     for key, label in labels.items():
         if label and (value := attributes.get(key)):
-            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
+            between = "; " if key == attr.COMPILE_CHANGES else ", "
+            text = between.join(map(str, value)) if isinstance(value, list) else str(value).partition("\n")[0]
             parts.append(f"{label} {text}")
     parts.append(f"from {call_stack.as_chain(stack)}")
-    level = logging.WARNING if stage == "serving" or outcome == "limit" else logging.INFO
+    is_at_limit = outcome == "limit" or attr.COMPILE_LIMIT in attributes
+    level = logging.WARNING if stage == "serving" or is_at_limit else logging.INFO
     logger.log(level, "%s", printable("; ".join(parts)))

@@ -3,9 +3,18 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from otel_llm_inference import text
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr, span
+
+_KERNELS = {
+    "triton_autotune": "Triton's autotuning of ",
+    "cutedsl": "CuTeDSL's ",
+    "tilelang": "TileLang's ",
+    "flashinfer": "FlashInfer's ",
+    "flydsl": "FlyDSL's ",
+}
 
 
 def stage(compile: Span) -> str:
@@ -19,10 +28,23 @@ def outcome(compile: Span) -> str:
     return compile.attributes.text(attr.COMPILE_OUTCOME) or "compiled"
 
 
+def raised_at_limit(compile: Span) -> bool:
+    """An older recording has only the error's type."""
+    known = compile.attributes
+    is_at_limit = attr.COMPILE_LIMIT in known or known.text(attr.ERROR_TYPE) == "FailOnRecompileLimitHit"
+    return is_at_limit and outcome(compile) == "failed"
+
+
+def is_refused(compile: Span) -> bool:
+    """At its recompile limit torch compiles nothing, whether it then raises or runs the code as it is."""
+    return outcome(compile) == "limit" or raised_at_limit(compile)
+
+
 def subject(compile: Span) -> str:
     known = compile.attributes
     kind = {"cuda_graph": "a CUDA graph", "vendor": "the model's graph"}.get(known.text(attr.COMPILE_KIND) or "")
-    return function_name(known.text(attr.FUNCTION) or kind or "a function")
+    name = function_name(known.text(attr.FUNCTION) or kind or "a function")
+    return _KERNELS.get(known.text(attr.COMPILE_KIND) or "", "") + name
 
 
 def function_name(qualified: str) -> str:
@@ -30,9 +52,25 @@ def function_name(qualified: str) -> str:
 
 
 def failed_guard(compile: Span) -> str | None:
-    """The first guard that failed, without torch's compile id before it or the line of source after it."""
+    """The nearest variant's. An older recording has only torch's list, with compile ids and lines of source."""
     first = (compile.attributes.text(attr.COMPILE_REASON) or "").partition("\n")[0]
-    return shortened(re.sub(r"^\d+/\d+: ", "", first).partition("  # ")[0].strip(), 140) or None
+    guard = compile.attributes.text(attr.COMPILE_GUARD) or re.sub(r"^\d+/\d+: ", "", first).partition("  # ")[0]
+    return shortened(guard.strip(), 140) or None
+
+
+def change(compile: Span) -> str | None:
+    """The most telling way in which it differs from the nearest variant, apart from a missed size."""
+    missed = f"{compile.attributes.text(attr.MISS_DIMENSION)} is "
+    changes = (each for each in compile.attributes.texts(attr.COMPILE_CHANGES) if not each.startswith(missed))
+    return shortened(next(changes, ""), 140) or None
+
+
+def is_for_a_size(compile: Span) -> bool:
+    """Whether other shapes are all that is known to set it apart, so that padding could spare it."""
+    if attr.COMPILE_CHANGES in compile.attributes:
+        return change(compile) is None
+    guard = failed_guard(compile)
+    return guard is None or text.SIZE_GUARD.search(guard) is not None
 
 
 def without_notices_of_finished(compiles: Sequence[Span]) -> list[Span]:

@@ -13,7 +13,7 @@ from otel_llm_inference.report.findings.finding import Finding
 from otel_llm_inference.report.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.requests import Request
-from otel_llm_inference.report.startup_time import Startup
+from otel_llm_inference.report.startup_time import Startup, imports_of
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.schema import attr
 from otel_llm_inference.schema.parts import PARTS
@@ -109,6 +109,19 @@ def _startup(startup: Startup) -> dict[str, Any]:
         "seconds": root.seconds,
         "error_type": root.attributes.text(attr.ERROR_TYPE),
         "seconds_by_work": startup.seconds_by_work,
+        "imports": [_imports(each) for each in imports_of(startup)],
+    }
+
+
+def _imports(imports: Span) -> dict[str, Any]:
+    known = imports.attributes
+    return {
+        "pid": known.integer(attr.PID),
+        "role": known.text(attr.ROLE),
+        "seconds": imports.seconds,
+        "cpu_seconds": known.number(attr.IMPORTS_CPU_SECONDS),
+        "cpu_wait_seconds": known.number(attr.IMPORTS_CPU_WAIT_SECONDS),
+        "without_bytecode": known.number(attr.IMPORTS_WITHOUT_BYTECODE),
     }
 
 
@@ -125,8 +138,13 @@ def _compile(compile: Span) -> dict[str, Any]:
         "rank": known.integer(attr.RANK),
         "step": known.integer(attr.STEP_NUMBER),
         "cache": known.text(attr.COMPILE_CACHE),
+        "cache_key": known.text(attr.CACHE_KEY),
+        "cache_key_parts": known.texts(attr.CACHE_KEY_PARTS),
+        "cache_miss_reason": known.text(attr.CACHE_MISS_REASON),
         "inputs": known.texts(attr.COMPILE_INPUTS),
         "reason": known.text(attr.COMPILE_REASON),
+        "guard": known.text(attr.COMPILE_GUARD),
+        "changes": known.texts(attr.COMPILE_CHANGES),
         "request_ids": known.texts(attr.REQUEST_IDS),
         "stack": known.text(attr.STACKTRACE),
     }

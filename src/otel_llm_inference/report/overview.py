@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from otel_llm_inference.report import compiles, prefix_cache
+from otel_llm_inference.report import compiles, prefix_cache, startup_time
 from otel_llm_inference.report.findings import prefixes
+from otel_llm_inference.report.processes import Processes
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened, size
 from otel_llm_inference.schema import attr, metric, parts
@@ -55,7 +56,8 @@ def engines(recorded: Recorded) -> Iterator[str]:
 
 
 def _startups(recorded: Recorded) -> Iterator[str]:
-    for root, _, seconds_by_work in recorded.startups:
+    for startup in recorded.startups:
+        root, parts, seconds_by_work = startup
         ending = "not ready after" if attr.ERROR_TYPE in root.attributes else "ready in"
         large = [
             f"{work.replace(': ', ' ')} {duration(seconds)}"
@@ -63,6 +65,11 @@ def _startups(recorded: Recorded) -> Iterator[str]:
             if seconds >= root.seconds / 50
         ]
         yield f"{ending} {duration(root.seconds)}: {', '.join(large)}"
+        processes, imports = Processes(parts), startup_time.imports_of(startup)
+        if processes.are_several and imports:
+            yield "imports: " + listed(
+                (f"{processes.name(each)} {duration(each.seconds)}" for each in imports), 4, ", "
+            )
 
 
 def _pools(recorded: Recorded) -> Iterator[str]:
@@ -100,6 +107,8 @@ def _compiles(recorded: Recorded) -> Iterator[str]:
             spans = recorded.compiles_in(stage)
             parts.append(f"{count:,} {when}" + (f" ({duration(compiles.elapsed(spans))})" if spans else ""))
     yield ", ".join(parts) or "none seen"
+    if refused := sum(map(compiles.is_refused, recorded.compiles)):
+        yield f"{refused:,} of them refused at the recompile limit"
 
 
 def _steps(recorded: Recorded) -> Iterator[str]:

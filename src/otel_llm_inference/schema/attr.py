@@ -12,12 +12,26 @@ RANK = attribute("rank", "int", "The worker's rank in its engine.")
 SILENT_RANKS = attribute("ranks.silent", "string[]", "Ranks on this host that send no telemetry.")
 REMOTE_RANKS = attribute("ranks.remote", "string[]", "Ranks on other hosts, which send their own.")
 PID = attribute("process.pid", "int", "The process that did the work.")
+ROLE = attribute(
+    "role",
+    "string",
+    "What that process is. `program` is one that uses the engine as a library.",
+    "api_server",
+    "engine_core",
+    "worker",
+    "program",
+)
 ERROR_TYPE = attribute(
     "error.type",
     "string",
     "An exception's class, `engine_error`, `stalled`, `killed`, or `unfinished` if the process ended first.",
 )
 
+IMPORTS_CPU_SECONDS = attribute("imports.cpu_seconds", "double", "Time that the importing thread ran on a CPU.")
+IMPORTS_CPU_WAIT_SECONDS = attribute("imports.cpu_wait_seconds", "double", "Time that it was ready, and had no CPU.")
+IMPORTS_WITHOUT_BYTECODE = attribute(
+    "imports.without_bytecode", "double", "The share of modules that had no `.pyc` file, from a sample of up to 200."
+)
 PHASE = attribute("phase", "string", "What is warmed up.", "profile", "prefill", "decode", "capture", "sampler")
 BATCH_SIZE = attribute("batch.size", "int", "Requests in the batch.")
 BATCH_TOKENS = attribute("batch.tokens", "int", "Tokens that the batch computes.")
@@ -70,7 +84,20 @@ RETENTION_ENDED = attribute("kv_cache.retained.released", "boolean", "False whil
 
 STAGE = attribute("stage", "string", "`warmup` is before the engine is ready.", "warmup", "serving", "unknown")
 COMPILE_KIND = attribute(
-    "compile.kind", "string", "What was compiled.", "dynamo", "aot", "aot_load", "cuda_graph", "triton", "vendor"
+    "compile.kind",
+    "string",
+    "What was compiled.",
+    "dynamo",
+    "aot",
+    "aot_load",
+    "cuda_graph",
+    "triton",
+    "vendor",
+    "triton_autotune",
+    "cutedsl",
+    "tilelang",
+    "flashinfer",
+    "flydsl",
 )
 COMPILE_SUMMARY = attribute(
     "compile.summary", "string", "After warm-up: the cause and the cost, in words that may change."
@@ -79,9 +106,31 @@ COMPILE_BACKEND = attribute("compile.backend", "string", "The backend's name.")
 COMPILE_ID = attribute("compile.id", "string", "torch's `frame/attempt`, as tlparse shows it. Not unique.")
 COMPILE_INPUTS = attribute("compile.inputs", "string[]", "Input shapes and dtypes, folded, without parameters.")
 COMPILE_REASON = attribute("compile.reason", "string", "The guards that failed, for a recompile.")
+COMPILE_GUARD = attribute("compile.guard", "string", "The one that failed in the nearest earlier variant.")
+COMPILE_CHANGES = attribute(
+    "compile.changes", "string[]", "How the arguments' types, or a kernel's constants, differ from that variant's."
+)
 COMPILE_CACHE = attribute(
     "compile.cache", "string", "Absent when no compile cache that we can read was asked.", "hit", "miss"
 )
+CACHE_KEY = attribute("compile.cache.key", "string", "What vLLM, or else Inductor or Triton, looked for in its cache.")
+CACHE_KEY_PARTS = attribute(
+    "compile.cache.key_parts",
+    "string[]",
+    "A digest of each part of vLLM's key: environment, config, compiler and code.",
+)
+CACHE_MISS_REASON = attribute(
+    "compile.cache.miss_reason",
+    "string",
+    "Why it missed, where the cache shows that.",
+    "empty",
+    "key_changed",
+    "not_saved",
+    "source_changed",
+    "load_failed",
+    "guard_failed",
+)
+CACHE_ERROR = attribute("compile.cache.error", "string", "What loading the saved model raised.")
 COMPILE_OUTCOME = attribute(
     "compile.outcome",
     "string",
@@ -90,6 +139,11 @@ COMPILE_OUTCOME = attribute(
     "eager",
     "limit",
     "failed",
+)
+COMPILE_LIMIT = attribute(
+    "compile.limit",
+    "string",
+    "The limit that torch hit, as `recompile_limit=8`. With outcome `failed`, the call raised.",
 )
 GRAPH_BREAKS = attribute("compile.graph_breaks", "string[]", "Each graph break's file, line and cause.")
 NEAREST = attribute(

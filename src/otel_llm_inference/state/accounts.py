@@ -72,7 +72,7 @@ class Accounts:
             self._wait(own, PREEMPTED, max(time, own.stretches[-1].start))
 
     def finished(self, request: Request, time: int) -> None:
-        self.tick(time)
+        self._add_starved(time)
         if (own := request.account) is not None and own.culprit.until is None:
             self._end_stretches(own)
             own.culprit.until = time
@@ -80,7 +80,7 @@ class Accounts:
                 blame.forget(own.culprit)
 
     def scheduled(self, step: Step) -> None:
-        self.tick(step.time)
+        self._add_starved(step.time)
         self._is_starved, self._undecided = False, step
         self.room_changed(step.time)
 
@@ -94,6 +94,13 @@ class Accounts:
         self._is_starved = True
 
     def tick(self, time: int) -> None:
+        self._add_starved(time)
+        if not self._engine.open_requests.by_id:
+            self._admitted.clear()
+            for blame in self._in_batch, *self._in_queue.values():
+                blame.forget_ended()
+
+    def _add_starved(self, time: int) -> None:
         if self._is_starved and time > self._timeline.end:
             reason = self._engine.admission.reason(-1, 0)
             self._charge_queue(reason, time - self._timeline.end, {}, 0, ())

@@ -45,7 +45,7 @@ class Blame:
     def mark(self, waiting: int = 0) -> Mark:
         """At the end of a long queue, a mark that is a moment old is as good as a new one."""
         self._uses += 1
-        if self._mark.total != self._total and self._uses > waiting // SHARED_MARKS:
+        if self._mark.total != self._total and (self._mark.total < 0 or self._uses > waiting // SHARED_MARKS):
             self._mark, self._uses = Mark(self._total, self._charged.copy()), 0
         return self._mark
 
@@ -68,6 +68,10 @@ class Blame:
             self._ended.append((culprit, amount))
             if len(self._ended) > self._thin_at:
                 self._thin()
+
+    def forget_ended(self) -> None:
+        """For when nobody is left whom they could have delayed."""
+        self._ended, self._thin_at, self._mark = [], MOST_ENDED, Mark(-1, {})
 
     def _thin(self) -> None:
         """Whoever still waits has waited for all who came later, so one with enough larger successors is not named."""

@@ -29,10 +29,12 @@ HOOKS = {hook.name: hook for hook in [*stock_classes.applied_by(vllm.HOOKS), *FI
 # Only a server, several processes, a compiled model or a GPU runner calls these.
 UNREACHED = (
     "vllm.device_timing",  # it needs a setting, and CUDA events
+    "torch.compile.cache",
     "vllm.async_",
     "vllm.compile_cache",
     "vllm.core_launch",
     "vllm.cuda_graph.older.",
+    "vllm.nixl.",
     "vllm.ray.",
     "vllm.request.asked_async",
     "vllm.request.chunk",

@@ -44,6 +44,10 @@ def limited(batch):
     return batch.cos()
 
 
+def limited_whole(batch):
+    return batch.cosh()
+
+
 def wide(tensors):
     return [tensor + 1 for tensor in tensors]
 
@@ -81,6 +85,22 @@ def slow(batch):
     return batch.abs()
 
 
+def flagged(batch, flag, unused):
+    return batch + 1 if flag else batch - 1
+
+
+def logged(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@logged
+def decorated(batch):
+    return batch.tanh()
+
+
 def untouched(number):
     return number
 
@@ -94,6 +114,12 @@ torch.compile(branching, backend=backend)(torch.ones(2))
 with torch._dynamo.config.patch(recompile_limit=2):
     for size in range(2, 7):
         torch.compile(limited, backend=backend, dynamic=False)(torch.ones(size))
+    refusals = 0
+    for size in range(2, 6):
+        try:
+            torch.compile(limited_whole, backend=backend, dynamic=False, fullgraph=True)(torch.ones(size))
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            refusals += 1
 for rows in 2, 3:
     torch.compile(wide, backend=backend, dynamic=False)([torch.ones(rows, 2 + at) for at in range(500)])
 for prompt in "first secret", "second secret":
@@ -121,6 +147,9 @@ except torch._dynamo.exc.BackendCompilerFailed as error:
     failure = type(error.inner_exception).__name__
 torch.compile(lowered, backend="aot_eager")(torch.ones(2))
 torch.compile(slow, backend=backend, options={"seconds": 6})(torch.ones(2))
+for size, flag, unused in (2, False, None), (2, True, []), (4, False, {}):
+    torch.compile(flagged, backend=backend, dynamic=False)(torch.ones(size), flag, unused)
+torch.compile(decorated, backend=backend)(torch.ones(2))
 torch.compile(untouched, backend=backend)(1)
 torch.manual_seed(0)
 module = torch.compile(torch.nn.Linear(4, 2), backend="eager", fullgraph=True)
@@ -130,4 +159,4 @@ in_place.compile(backend="eager")
 outputs.append(torch.compile(nesting, backend="eager", fullgraph=True)(torch.ones(4)).tolist())
 counted = {group: dict(counters[group]) for group in ("frames", "stats")}
 result = {"calls": backend_calls, "log": recompile_log, "failure": failure, "outputs": outputs, "counters": counted}
-print("RESULT", json.dumps(result))
+print("RESULT", json.dumps(result | {"refusals": refusals}))

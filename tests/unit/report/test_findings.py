@@ -10,6 +10,15 @@ from unit.report.reporting import data, figures, missing, point, report, request
 
 LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "forward", "step.number": 7}
 MISS = {"compile.miss.dimension": "x.shape[1]", "compile.miss.size": 3, "compile.miss.warmed_sizes": [2, 4]}
+REFUSED = {"compile.outcome": "failed", "compile.limit": "accumulated_recompile_limit=3"}
+REJECTED = {
+    "compile.cache": "miss",
+    "compile.cache.key": "fc69",
+    "compile.cache.key_parts": ["config=ab"],
+    "compile.cache.miss_reason": "load_failed",
+    "compile.cache.error": "EOFError",
+}
+CPU, CPU_WAIT, NO_PYC = "imports.cpu_seconds", "imports.cpu_wait_seconds", "imports.without_bytecode"
 STUCK = {"stall.kind": "step", "step.number": 9, "request.ids": ["req-a", "req-b"], "stall.recovered": False}
 STACKS = """Process 5 (rank 0)
  Thread 0
@@ -99,6 +108,21 @@ CASES = {
         ],
         Expected("warning", 1, 2, ["1", "2.0 s", "forward"]),
     ),
+    "recompile-limit is no late compile": (
+        [span("compile", at, at + 1, LATE | REFUSED) for at in range(2)],
+        Expected("error", 2, None, ["3", "2", "forward"], ["torch._dynamo.config.accumulated_recompile_limit"]),
+    ),
+    "recompile-limit in an older recording is no recompile": (
+        [
+            span(
+                "compile",
+                0,
+                1,
+                {"compile.outcome": "failed", "error.type": "FailOnRecompileLimitHit", "compile.reason": "r"},
+            )
+        ],
+        Expected("error", 1, None, ["1"], ["torch._dynamo.config.recompile_limit"]),
+    ),
     "eager-fallback": (
         [point("compile.eager_fallback", 1, {"code.function.name": "forward"})],
         Expected("warning", 1, None, ["forward"], ["torch._dynamo.config.recompile_limit"]),
@@ -115,9 +139,42 @@ CASES = {
         [span("compile", 0, end, {"stage": "warmup", "compile.cache": how}) for end, how in [(1, "hit"), (20, "miss")]],
         Expected("note", 1, 20, ["1", "2", "20.0 s"], ["TORCHINDUCTOR_CACHE_DIR"]),
     ),
+    "compile-cache-miss of a model that was saved and cannot be loaded": (
+        [
+            span("compile", at, end, REJECTED | {"compile.kind": kind})
+            for at, end, kind in [(0, 2, "aot_load"), (2, 9, "aot")]
+        ],
+        Expected("note", 1, 9, ["1", "9.0 s", "loaded"], ["fc69", "config=ab", "EOFError"], absent=["first start"]),
+    ),
+    "compile-cache-miss of such a model in an older recording": (
+        [span("compile", 0, 2, {"compile.kind": "aot_load", "compile.cache": "miss"})],
+        Expected("note", 1, 2, ["1", "2.0 s"], absent=["first start", "changed"]),
+    ),
     "slow-startup": (
         [READY, span("warmup", -40, 0, parent=READY), span("compile", -35, -5, {"stage": "warmup"}, READY)],
         Expected("note", 1, 50, ["50.0 s", "30.0 s", "60%", "compiling"], ["warm-up", "10.0 s"]),
+    ),
+    **{
+        f"slow-startup with imports {how}": (
+            [READY, span("imports", -50, -10, known, READY)],
+            Expected("note", 1, 50, ["50.0 s", "40.0 s", "80%", "imports"], facts, absent),
+        )
+        for how, known, facts, absent in [
+            ("that compile", {CPU: 39.0, NO_PYC: 0.9}, ["39.0 s", "90%", "compileall"], ["disk"]),
+            ("that run", {CPU: 39.0, NO_PYC: 0.0}, ["PYTHONPROFILEIMPORTTIME=1"], ["disk", "pyc"]),
+            ("that lack a CPU", {CPU: 9.0, CPU_WAIT: 30.0}, ["30.0 s", "CPU limit"], ["disk", "pyc"]),
+            ("that are blocked", {CPU: 9.0, CPU_WAIT: 1.0, NO_PYC: 1.0}, ["30.0 s", "disk"], ["compileall", "limit"]),
+            ("in an older recording", {}, [], ["disk", "pyc"]),
+        ]
+    },
+    "failed-startup names the process": (
+        [
+            BROKEN,
+            span("imports", 0, 1, {"process.pid": 5, "role": "api_server"}, BROKEN),
+            span("worker.init", 1, 2, {"process.pid": 6, "role": "worker", "rank": 3}, BROKEN),
+            span("model.load", 2, 8, {"process.pid": 6, "error.type": "unfinished"}, BROKEN),
+        ],
+        Expected("error", 1, 8, ["8.0 s"], ["worker of rank 3"]),
     ),
     "failed-startup": (
         [BROKEN, span("model.load", 1, 8, {"error.type": "MemoryError"}, BROKEN)],
@@ -263,6 +320,17 @@ def test_a_missed_size_says_how_long_after_a_preemption_and_where_warm_up_ends(t
     assert not missing(late({"compile.miss.size": 5})["advice"], "5", "4")
 
 
+def test_late_compiles_are_grouped_by_cause_the_costliest_first(tmp_path):
+    changed = LATE | {"compile.changes": ["cache is Static, and was Dynamic"], "compile.reason": "size mismatch"}
+    late = span("compile", 0, 3, LATE | MISS), span("compile", 3, 5, changed), span("compile", 5, 7, changed)
+    (finding,) = data(write(tmp_path, *late))["findings"]
+    by_cache, by_size, *_ = finding["evidence"]
+    assert not missing(by_cache, "2", "4.0 s", "Static")
+    assert not missing(by_size, "1", "3.0 s", "x.shape[1]")
+    assert finding["summary"].index("Static") < finding["summary"].index("x.shape[1]")
+    assert "mismatch" not in said(finding)
+
+
 STARVED = {"stall.kind": "starved", "stall.blocks_free": 4}
 LIMIT = {"compile.outcome": "limit"}
 # What no figure shows: a field, a span, the span's attributes in cases that read alike, and in one that must not.
@@ -278,6 +346,18 @@ CONTRASTS = {
         "compile",
         [LIMIT, LIMIT | {"compile.reason": "size mismatch"}],
         LIMIT | {"compile.reason": "n == 7"},
+    ),
+    "a recompile for a value that is called a size": (
+        "advice",
+        "compile",
+        [{"compile.reason": "size mismatch"}, {"compile.reason": "2 <= x.size()[0]"}],
+        {"compile.reason": "batch_size == 7"},
+    ),
+    "a kernel whose cache was kept": (
+        "advice",
+        "compile",
+        [LATE | {"compile.kind": "flashinfer", "compile.cache": "miss"}],
+        LATE | {"compile.kind": "flashinfer", "compile.cache": "hit"},
     ),
     "a new combination of sizes": ("summary", "compile", [LATE], LATE | {"compile.nearest": ["(2, 2)"]}),
     "a compile straight after a preemption": (

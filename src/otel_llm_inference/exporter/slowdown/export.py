@@ -43,7 +43,7 @@ class SlowdownExport:
         self._throttling = Throttling()
         self._due: deque[_Due] = deque()
         self._under_way_since: dict[str, int] = {}
-        self._last: dict[str, Slowdown] = {}
+        self._last: dict[str, tuple[int, int]] = {}  # the start and end of each engine's
         self._last_read = 0
 
     def start_at_zero(self, engine: Engine) -> None:
@@ -51,7 +51,7 @@ class SlowdownExport:
             self._metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, cause)), 0.0)
 
     def ended(self, engine: Engine, slowdown: Slowdown) -> None:
-        self._last[engine.key] = slowdown
+        self._last[engine.key] = slowdown.start, slowdown.end
         if not self._spans.is_muted:
             self._due.append(_Due(engine, slowdown, None))
 
@@ -135,13 +135,8 @@ class SlowdownExport:
 
     def _is_the_engines_own(self, engine: Engine, pause: Slowdown, server_pid: int) -> bool:
         """What holds up a process that is both server and engine is counted once."""
-        last = self._last.get(engine.key)
-        return (
-            server_pid == engine.scheduler_pid
-            and last is not None
-            and last.start < pause.end
-            and pause.start < last.end
-        )
+        start, end = self._last.get(engine.key, (0, 0))
+        return server_pid == engine.scheduler_pid and start < pause.end and pause.start < end
 
 
 def _threads_of(engine: Engine) -> Iterator[tuple[int, int]]:

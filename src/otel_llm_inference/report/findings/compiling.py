@@ -29,20 +29,50 @@ def eager_fallbacks(recorded: Recorded) -> Finding | None:
     )
 
 
+def _how_to_spare(spans: list[Span]) -> str:
+    """By the cause that took the longest."""
+    sizes = [each for each in spans if compiles.is_for_a_size(each)]
+    others = [each for each in spans if not compiles.is_for_a_size(each)]
+    if not others or compiles.elapsed(sizes) > compiles.elapsed(others):
+        return "Pad inputs to fewer shapes or mark the changing dimension dynamic"
+    if compiles.change(max(others, key=lambda each: each.seconds)):
+        return "It is compiled again for each change in its arguments. Keep their types and constants the same"
+    return "It is compiled again for each value that the guard tests. Move that value out of the compiled code"
+
+
 def _at_limit(names: list[str], spans: list[Span]) -> Finding:
-    guards = list(filter(None, map(compiles.failed_guard, spans)))
-    if guards and not any("size" in guard or "shape" in guard for guard in guards):
-        advice = "It is compiled again for each value that the guard tests. Move that value out of the compiled code"
-    else:
-        advice = "Pad inputs to fewer shapes or mark the changing dimension dynamic"
     return Finding(
         "eager-fallback",
         "warning",
         f"{listed(names, 3)} hit torch's recompile limit: each new variant now runs uncompiled.",
         [_where_and_why(each) for each in spans[:MOST_LISTED]],
-        f"{advice}, or raise torch._dynamo.config.recompile_limit.",
+        _advice_at_limit(spans),
         len(names),
     )
+
+
+def raised_at_limit(recorded: Recorded) -> Finding | None:
+    refused = list(filter(compiles.raised_at_limit, recorded.compiles))
+    if not refused:
+        return None
+    first = {compiles.subject(each): each for each in reversed(refused)}
+    limit = refused[0].attributes.text(attr.COMPILE_LIMIT)
+    return Finding(
+        "recompile-limit",
+        "error",
+        f"{listed(first, 3)} hit torch's recompile limit{f' ({shortened(limit)})' if limit else ''}, and "
+        f"{counted(len(refused), 'call')} raised: fullgraph=True or fail_on_recompile_limit_hit forbids running it "
+        "uncompiled.",
+        [_where_and_why(each) for each in first.values()][:MOST_LISTED],
+        _advice_at_limit(refused),
+        len(refused),
+    )
+
+
+def _advice_at_limit(spans: list[Span]) -> str:
+    """torch has two limits, and raising the other would not help."""
+    limit = next(filter(None, (each.attributes.text(attr.COMPILE_LIMIT) for each in spans)), "recompile_limit")
+    return f"{_how_to_spare(spans)}, or raise torch._dynamo.config.{shortened(limit.partition('=')[0])}."
 
 
 def _where_and_why(compile: Span) -> str:
@@ -51,6 +81,8 @@ def _where_and_why(compile: Span) -> str:
         line += f" ({shortened(file, 120)}:{known.integer(attr.LINE) or '?'})"
     if (step := known.integer(attr.STEP_NUMBER)) is not None:
         line += f", in step {step:,}"
+    if change := compiles.change(compile):
+        return f"{line}; {change}"
     if guard := compiles.failed_guard(compile):
         return f"{line}; the guard that failed: {guard}"
     breaks = known.texts(attr.GRAPH_BREAKS)
@@ -60,7 +92,7 @@ def _where_and_why(compile: Span) -> str:
 def recompiles(recorded: Recorded) -> Finding | None:
     """With no warm-up to tell early from late, a function's second compile is the one that was not planned."""
     again = [each for each in recorded.compiles_in("unknown") if each.attributes.text(attr.COMPILE_REASON)]
-    again = [each for each in again if compiles.outcome(each) not in ("limit", "eager")]
+    again = [each for each in again if compiles.outcome(each) != "eager" and not compiles.is_refused(each)]
     if not again:
         return None
     seconds, names = compiles.elapsed(again), dict.fromkeys(map(compiles.subject, again))
@@ -69,29 +101,7 @@ def recompiles(recorded: Recorded) -> Finding | None:
         "warning",
         f"{counted(len(again), 'recompile')} of {listed(names, 3)} took {duration(seconds)}.",
         [_where_and_why(each) for each in sorted(again, key=lambda each: -each.seconds)[:MOST_LISTED]],
-        "Pad inputs to a few shapes, or mark the changing dimension dynamic. "
-        "This program marks no warm-up, so these may be a part of one.",
+        f"{_how_to_spare(again)}. This program marks no warm-up, so these may be a part of one.",
         len(again),
-        seconds,
-    )
-
-
-def cache_misses(recorded: Recorded) -> Finding | None:
-    asked = [each for each in recorded.compiles if each.attributes.text(attr.COMPILE_CACHE)]
-    missed = [each for each in asked if each.attributes[attr.COMPILE_CACHE] == "miss"]
-    if not missed:
-        return None
-    seconds = compiles.elapsed(missed)
-    slowest = sorted(missed, key=lambda each: -each.seconds)[:MOST_LISTED]
-    is_cold = len(missed) == len(asked)
-    which = counted(len(missed), "compile") if is_cold else f"{len(missed):,} of {counted(len(asked), 'compile')}"
-    return Finding(
-        "compile-cache-miss",
-        "note",
-        f"{which} missed the compile cache and took {duration(seconds)}.",
-        [f"{duration(each.seconds)} for {shortened(compiles.subject(each))}." for each in slowest],
-        f"{'A first start always misses. ' * is_cold}Keep the cache folders between starts (TORCHINDUCTOR_CACHE_DIR, "
-        "TRITON_CACHE_DIR, and VLLM_CACHE_ROOT for vLLM). If they are kept, the model, a flag or a version changed.",
-        len(missed),
         seconds,
     )

@@ -74,6 +74,7 @@ def stalls(recorded: Recorded) -> Finding | None:
     if worst.attributes.text(attr.STALL_KIND) == "starved":
         summary = f"The scheduler ran nothing for {time} while requests waited"
         evidence, advice = _why_starved(worst)
+        stack = None if attr.WAITING_FOR in worst.attributes else stack
     else:
         summary = f"The engine was stuck{_in_step(worst)} for {time}"
         summary += f", holding up {counted(_batch(worst), 'request')}" if _batch(worst) else ""

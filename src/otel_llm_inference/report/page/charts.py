@@ -38,6 +38,8 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
     if 0 < len(recorded.requests) < recorded.request_count:
         traced = f"Only {len(recorded.requests):,} of {recorded.request_count:,} requests were traced"
         notes.append(f"{traced}; running requests and throughput are scaled up from those.")
+    if recorded.requests:
+        notes.append("Throughput spreads each request's tokens evenly over its decode.")
     return {
         "origin": origin / 1e9,
         "length": length,

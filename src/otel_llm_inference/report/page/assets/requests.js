@@ -43,7 +43,7 @@ function explain(row) {
   const why = main
     ? `${lost ? "It" : "Little held it up: it"} spent ${duration(main[2])}, ${Math.round((100 * main[2]) / whole)}% of its time, ${main[1]}.`
     : "This recording does not split its time.";
-  const culprits = rows.delayed_by[row].map(([id, tenant, part, seconds]) =>
+  const culprits = rows.delayed_by[row].filter((delay) => delay[3] >= whole / 100).map(([id, tenant, part, seconds]) =>
     element("li", "", linkTo(id), `${tenant ? ` (tenant ${tenant})` : ""} ${book.deeds[part] ?? "was there"}, which cost it ${duration(seconds)}.`));
   const fix = lost && lost[2] >= whole / 4 && book.remedies[lost[0]];
   panel.querySelector("div").replaceChildren(

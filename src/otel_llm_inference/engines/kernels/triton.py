@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, misses, shapes
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.engines.kernels import triton_autotune
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 
@@ -36,7 +37,8 @@ def _reason(code: CodeType, variant: dict[str, str]) -> dict[str, AttributeValue
     )
     fewest = min(differences, key=len, default=None)
     earlier.append(variant)
-    return {attr.COMPILE_REASON: "; ".join(fewest[:MOST_DIFFERENCES])} if fewest else {}
+    changes = (fewest or [])[:MOST_DIFFERENCES]
+    return {attr.COMPILE_REASON: "; ".join(changes), attr.COMPILE_CHANGES: changes} if changes else {}
 
 
 def _specialisation(call: Call) -> misses.Shape:
@@ -56,6 +58,7 @@ def _compile(call: Call) -> Around:
         compile.error = call.error
         if type(call.result).__name__ == "CompiledKernel":
             compile.note_cache(hit=True)  # unless `_lower` has noted a miss
+            compile.attributes[attr.CACHE_KEY] = str(call.result.hash)
         elif call.error is None:  # cancelled by a hook, or handed to another thread
             compile.counted = call.result is not None
 
@@ -74,4 +77,5 @@ HOOKS = [
         optional=True,
     ),
     Hook("triton.compile.cache", "triton.compiler.compiler:ASTSource.make_ir", _lower, optional=True),
+    *triton_autotune.HOOKS,
 ]
