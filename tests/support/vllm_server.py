@@ -22,7 +22,13 @@ class Server(Launch):
     def __init__(self, folder, options, *flags, environment="vllm", is_recorded=False, **more):
         self.model, port = model_with_tokenizer(folder)["model"], free_port()
         self.url = f"http://127.0.0.1:{port}"
-        command = ["vllm", "serve", self.model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
+        # The CPU build's `vllm` command cannot find its own version.
+        command = (
+            ["vllm", "serve"]
+            if environment == "vllm"
+            else ["python", "-m", "vllm.entrypoints.openai.api_server", "--model"]
+        )
+        command += [self.model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
         command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
         self.recording = folder / "recording"
         before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else []

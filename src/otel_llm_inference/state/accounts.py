@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from otel_llm_inference.state import account
@@ -46,7 +46,7 @@ class _Interval(NamedTuple):
 class Accounts:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._timeline = Timeline(len(account.COLUMNS))
+        self._timeline = Timeline(len(account.COLUMNS), self._boundaries)
         self._in_batch = Blame()
         self._in_queue = {each: Blame() for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)}
         self._admitted: dict[int, list[Account]] = {}  # by step
@@ -157,6 +157,12 @@ class Accounts:
             own.add("queue.other", outside - prepared)
         else:
             own.add("server", outside)
+
+    def _boundaries(self) -> Iterator[int]:
+        for request in self._engine.open_requests.by_id.values():
+            if request.engine is self._engine and request.account is not None:
+                yield from (time for each in request.account.stretches for time in (each.start, each.prefill_end))
+                yield from (*(time for time, _ in request.holds), request.finished_at or 0, request.end or 0)
 
     def _stuck_since(self, end: int) -> int:
         """For a request that ends in a step which never does."""

@@ -1,17 +1,18 @@
 """Running totals of where an engine's time went, so that a request's share is a difference between two moments."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import add, sub
 
-MOST_MOMENTS = 16_384
+RECENT_MOMENTS = 4096
 _Row = tuple[float, ...]
 
 
 class Timeline:
-    """Past the limit, the older half keeps every second moment. Between two moments, totals grow evenly."""
+    """Between two moments, totals grow evenly. Of old moments it keeps only those that will be asked for."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, wanted: Callable[[], Iterable[int]]) -> None:
+        self._wanted, self._most = wanted, 2 * RECENT_MOMENTS
         self._times = [0]
         self._rows: list[_Row] = [(0,) * columns]
 
@@ -22,8 +23,11 @@ class Timeline:
     def add(self, end: int, amounts: Sequence[float]) -> None:
         self._times.append(end)
         self._rows.append(tuple(map(add, self._rows[-1], amounts)))
-        if len(self._times) > MOST_MOMENTS:
-            del self._times[1 : MOST_MOMENTS // 2 : 2], self._rows[1 : MOST_MOMENTS // 2 : 2]
+        if len(self._times) > self._most:
+            oldest = self._times[-RECENT_MOMENTS]
+            kept = sorted({0, *(time for time in self._wanted() if time < oldest)})
+            self._rows[:-RECENT_MOMENTS], self._times[:-RECENT_MOMENTS] = [*map(self._at, kept)], kept
+            self._most = 2 * len(self._times)
 
     def take_back(self, count: int) -> None:
         del self._times[len(self._times) - count :], self._rows[len(self._rows) - count :]

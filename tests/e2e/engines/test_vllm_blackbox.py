@@ -35,7 +35,7 @@ def test_the_record_names_the_fatal_steps_batch(run):
     truth, crash = run.truth(), run.telemetry.span("crash")
     assert (crash["step.number"], set(crash["request.ids"])) == (len(truth["batches"]), set(truth["batches"][-1]))
     text = blackbox(run.blackbox).stdout
-    step = re.search(r"\nStep 40 .*DID NOT END; ranks that had not returned: 0\n((?:  .*\n)+)", text)[1]
+    step = re.search(r"\nStep 40 .*DID NOT END; waiting for rank 0\n((?:  .*\n)+)", text)[1]
     rows = {id: (int(prompt), int(blocks)) for prompt, blocks, id in re.findall(r"(\d+) +\d+ +(\d+) +(\S+)", step)}
     assert rows == {id: (truth["batches"][0][id], truth["peaks"][id]) for id in truth["batches"][-1]}
     assert "tensor_parallel_size=2" in text

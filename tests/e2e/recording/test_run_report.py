@@ -80,8 +80,13 @@ def test_startup_counts_parallel_ranks_and_nested_phases_once(result, folder):
     assert shares.keys() - expected.keys() == {"compiling", "other"}
 
 
-def test_the_largest_requests_come_first(result):
-    assert re.findall(r"^(?:small|large)\S+ +(\d+) ", result.stderr, re.MULTILINE) == [*"9654321"]
+def test_each_request_has_a_row_with_its_blocks(result):
+    rows = re.findall(r"^(?:small|large)\S+ +(?:[\d.<]+ m?s +){2}(\d+) ", result.stderr, re.MULTILINE)
+    assert sorted(rows) == [*"1234569"]
+
+
+def test_it_says_where_it_records_before_the_command_starts(result):
+    assert result.stderr.startswith("otel-llm-inference: recording in out\n")
 
 
 def test_outsiders_text_is_escaped(result):

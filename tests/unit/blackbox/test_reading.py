@@ -48,7 +48,7 @@ def test_a_version_1_record_opens_whole():
     assert [len(each) for each in recorded] == json.loads((SAMPLE / "events.json").read_text())
     text = show(SAMPLE).output
     assert "was killed, aborted or hit a segmentation fault in step 40, with a batch of 2" in text
-    assert "DID NOT END; ranks that had not returned: 0" in text
+    assert "DID NOT END; waiting for rank 0" in text
     assert "blocks=65536, block_size=32" in text
 
 

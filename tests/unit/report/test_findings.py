@@ -36,6 +36,9 @@ UNFINISHED = span("compile", 0, 9, LATE)
 RETAINED = {"request.id": "req-a", "kv_cache.blocks": 12, "kv_cache.retained.released": False}
 QUEUED = span("request", 0, 10, {"request.id": "req-a"})
 DECODE = {"bucket.family": "decode"}
+VLLM = {"engine.name": "vllm"}
+WHALE = span("request", 0, 60, VLLM | {"request.id": "whale", "gen_ai.usage.input_tokens": 9000})
+SLOWED = {"step.number": 12, "slowdown.steps": 1, "slowdown.lost_seconds": 1.6, "request.ids": ["req-a"]}
 
 
 class Expected(NamedTuple):
@@ -47,6 +50,22 @@ class Expected(NamedTuple):
     absent: Sequence[str] = ()
 
 
+def delayed(part, seconds, by="whale"):
+    known = {"request.id": f"req-{seconds}", "gen_ai.usage.input_tokens": 20, "request.time.decode": 1.0}
+    blame = {"ids": [by], "parts": [part], "seconds": [float(seconds)]} if by else {}
+    known |= {f"request.time.{part}": float(seconds)} | {f"request.delayed_by.{key}": it for key, it in blame.items()}
+    return span("request", 0, seconds + 1, VLLM | known)
+
+
+def prefixes(hits, evicted, curve):
+    """In thousands of a hundred thousand tokens."""
+    found = [point("kv_cache.hits", hits * 1000, VLLM | {"hit.source": "device"})]
+    for cause, share in ("evicted", evicted), ("new", 100 - hits - evicted):
+        found.append(point("kv_cache.misses", share * 1000, {"miss.cause": cause}))
+    factors = zip(("0.5", "1", "2", "4", "8", "unlimited"), curve, strict=True)
+    return found + [point("kv_cache.projected_hits", it * 1000, {"capacity.factor": name}) for name, it in factors]
+
+
 CASES = {
     "slow-step": (
         [span("step", at, at + length, {"step.number": at}) for at, length in enumerate([0.25, 0.25, 6], 1)],
@@ -54,7 +73,43 @@ CASES = {
     ),
     "queueing": (
         [QUEUED, span("request.queue", 0, 8, parent=QUEUED)],
-        Expected("note", 1, 8, ["80%"], ["8.0 s", "req-a"]),
+        Expected("note", 1, 8, ["1", "8.0 s"], ["80%", "req-a"]),
+    ),
+    "queueing behind one long prompt": (
+        [WHALE, delayed("queue.token_budget", 50), delayed("queue.token_budget", 40)],
+        Expected("warning", 2, 50, ["2", "50.0 s"], ["whale", "9,000", "--long-prefill-token-threshold"]),
+    ),
+    "queueing for slots, with room in the cache": (
+        [delayed("queue.batch_slots", 9, by=None)],
+        Expected("note", 1, 9, ["1", "9.0 s"], ["--max-num-seqs"]),
+    ),
+    "queueing for slots, with a cache that is short too": (
+        [delayed("queue.batch_slots", 9, by=None), delayed("queue.kv_blocks", 3, by=None)],
+        Expected("note", 1, 9, ["1", "9.0 s"], ["replica"], ["--max-num-seqs"]),
+    ),
+    "interference": (
+        [WHALE, delayed("interference", 6)],
+        Expected("warning", 1, 6, ["1", "6.0 s"], ["whale", "--long-prefill-token-threshold"], ["--max-num-batched"]),
+    ),
+    "slow-step with its cause": (
+        [span("slowdown", 0, 2, SLOWED | {"slowdown.cause": "gc", "slowdown.gc_generation": 2, "process.pid": 55})],
+        Expected("warning", 1, 1.6, ["1", "1.6 s"], ["12", "55", "req-a", "gc.freeze()"]),
+    ),
+    "slow-step too short to be a warning": (
+        [span("slowdown", 0, 1, SLOWED | {"slowdown.cause": "unknown", "slowdown.lost_seconds": 0.3})],
+        Expected("note", 1, 0.3, ["1", "300 ms"], absent=["gc", "device's clocks"]),
+    ),
+    "prefix-cache": (
+        [
+            span("startup", 0, 1, VLLM),
+            *prefixes(14, 22, [9, 14, 20, 33, 34, 36]),
+            span("kv_cache.init", 0, 1, VLLM | {"kv_cache.bytes": 10 << 30}),
+        ],
+        Expected("warning", 22_000, None, ["14%", "22"], ["4", "40.0 GiB", "33%", "22%", "--kv-offloading-size"]),
+    ),
+    "prefix-cache that no pool would hold": (
+        prefixes(14, 22, [14, 14, 14, 14, 15, 36]),
+        Expected("warning", 22_000, None, ["14%", "22"], ["More memory would not help"], ["offload"]),
     ),
     "late-compile on two ranks": (
         [span("compile", rank, 10 + rank, LATE | {"rank": rank, "request.ids": ["req-a", "req-b"]}) for rank in (0, 1)],
@@ -379,15 +434,23 @@ def test_it_is_told_apart(tmp_path, case):
 
 
 def test_all_together_come_worst_first_and_have_the_public_names(tmp_path):
-    path = write(tmp_path, *(item for items, _ in CASES.values() for item in items))
-    findings = data(path)["findings"]
+    path = write(tmp_path, *(item for items, _ in CASES.values() for item in items), span("preemption", 0.5, 0.5))
+    findings = data("--slo", "duration.p50=1ms", path)["findings"]
     assert [each["name"] for each in findings[:3]] == ["crash", "failed-startup", "stall"]
     severities = [each["severity"] for each in findings]
     assert severities == sorted(severities, key=["error", "warning", "note"].index)
     without_a_crash = ["failed-step", "failed-command"]  # they are tested on real runs
     assert sorted([each["name"] for each in findings] + without_a_crash) == sorted(NAMES)
-    assert report(path).exit_code == 0
+    assert report("--slo", "duration.p50=1ms", path).exit_code == 0
     assert (tmp_path / "made-up.report.html").read_text().count('<article class="finding') == len(findings)
+
+
+def test_a_long_request_that_had_ended_is_not_blamed_for_preemptions(tmp_path):
+    small = [request(f"r{at}", 10, 20, 3) for at in range(4)]
+    preempted = span("preemption", 15, 15, {"request.id": "r1"})
+    for end, blamed in (9, []), (16, ["large-holder"]):
+        findings = data(write(tmp_path, request("long", 0, end, 40), *small, preempted))["findings"]
+        assert [each["name"] for each in findings] == ["preemption", *blamed]
 
 
 def test_a_healthy_run_says_so_in_a_line(tmp_path):

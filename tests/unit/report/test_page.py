@@ -11,6 +11,7 @@ from unit.report.reporting import RECORDING, data, figures, missing, report, req
 
 pytestmark = pytest.mark.engine
 MARKUP = "</script><img src=x onerror=alert(1)>\"'<!--"
+GPU = '[data-tier="0"]'
 PAINTED = """(canvas) => {
   const pixels = new Uint32Array(canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer);
   return pixels.filter((pixel) => pixel >>> 24 === 255).length / pixels.length;
@@ -49,7 +50,7 @@ def brightness(page):
 
 
 def hover(page, chart, share):
-    area = page.locator(".u-over").nth(chart)
+    area = page.locator(f"{chart} .u-over")
     area.hover(position={"x": area.bounding_box()["width"] * share, "y": 40})
     return page.inner_text("#tooltip")
 
@@ -60,7 +61,9 @@ def test_it_draws_in_both_schemes_and_can_switch(opened, scheme):
         assert (brightness(page) > 128) == (scheme == "light")
         page.click("#theme")
         assert (brightness(page) > 128) == (scheme == "dark")
-        gpu, cpu, steps = (canvas.evaluate(PAINTED) for canvas in page.locator("canvas").all())
+        *others, gpu, cpu, steps = (canvas.evaluate(PAINTED) for canvas in page.locator("canvas").all())
+        assert len(others) == 4
+        assert min(others) > 0
         assert gpu > 0.3
         assert cpu > 0.3
         assert steps > 0
@@ -75,10 +78,10 @@ def test_it_has_every_part(opened):
         for part in "(6, 8) float32", "size mismatch at index 0", "in RigWorker.execute_model":
             assert part in compile
         # In the first step, six prompts of 40 to 65 tokens hold blocks of 32.
-        tooltip = hover(page, 0, 0.06)
+        tooltip = hover(page, GPU, 0.06)
         assert not missing(tooltip, "13", "GPU", "367 ms")
         assert ["3"] in [figures(line) for line in tooltip.splitlines() if "5-821c149a" in line]
-        assert "1" in figures(hover(page, 2, 0.01))
+        assert "1" in figures(hover(page, "#steps", 0.01))
 
 
 def test_zoom_moves_every_chart_and_resets(opened):
@@ -94,9 +97,9 @@ def test_zoom_moves_every_chart_and_resets(opened):
 def test_the_table_sorts_by_value(opened):
     with opened(RECORDING) as page:
         ids = page.locator("#requests td:first-child")
-        page.get_by_role("button", name="Paused").click()
+        page.get_by_role("button", name="Preempted").click()
         assert [id[0] for id in ids.all_inner_texts()[:4]] == ["5", "4", "3", "2"]  # 1.4 s is above 785 ms
-        page.get_by_role("button", name="Paused").click()
+        page.get_by_role("button", name="Preempted").click()
         assert ids.last.inner_text()[0] == "5"
 
 
@@ -112,19 +115,42 @@ def test_outsiders_text_stays_text(opened, tmp_path):
         tmp_path, request(MARKUP, 0, 2, 5, named), span("preemption", 1, 1, named), span("compile", 0, 1, late)
     )
     with opened(source) as page:
-        assert hover(page, 0, 0.5).count(MARKUP) == 2  # as a holder, and as preempted
+        assert hover(page, GPU, 0.5).count(MARKUP) == 2  # as a holder, and as preempted
         assert MARKUP in page.title()
         assert page.inner_text("#requests td") == page.inner_text("#compiles pre.stack") == MARKUP
+        page.click("#requests td")
+        assert MARKUP in page.inner_text("#explanation")
         assert page.locator("img").count() == 0
 
 
-def test_many_requests_are_summarised_and_it_says_how(opened, tmp_path):
-    requests = [request(f"r{at}", at, at + 10, 2) for at in range(2000)] + [request("largest", 5000, 5001, 99)]
+def test_among_many_requests_each_can_be_found_and_holders_are_ranked(opened, tmp_path):
+    requests = [request(f"r{at}", at, at + 10, 2 + at % 5) for at in range(2000)] + [request("slowest", 1000, 1100, 99)]
     with opened(write(tmp_path, *requests)) as page:
-        assert not missing(page.inner_text("#timeline"), "40", "1,500")
-        assert not missing(page.inner_text("#requests"), "2,001", "50")
-        assert page.inner_text("#requests td") == "largest"
-        assert not missing(hover(page, 0, 0.2), "20", "GPU")
+        assert page.inner_text("#requests td") == "slowest"
+        assert "2,001" in page.inner_text("#found")
+        assert not missing(hover(page, GPU, 0.52), "139", "GPU", "slowest", "99")
+        page.fill("#search", "r1987")
+        assert page.locator("#requests td:first-child").all_inner_texts() == ["r1987"]
+
+
+def test_a_row_a_point_and_an_id_in_a_finding_each_open_the_explanation(opened, tmp_path):
+    blame = {"ids": ["whale"], "parts": ["interference"], "seconds": [6.0]}
+    frozen = {"request.id": "frozen", "request.time.interference": 6.0, "request.time.decode": 2.0}
+    frozen |= {f"request.delayed_by.{key}": value for key, value in blame.items()}
+    whale = {"request.id": "whale", "request.time.prefill": 6.0}
+    with opened(write(tmp_path, span("request", 0, 8, frozen), span("request", 1, 7, whale))) as page:
+        title = page.locator("#explanation h2")
+        page.click("#requests tbody tr")
+        assert not missing(page.inner_text("#explanation"), "frozen", "75%", "whale")
+        page.click("#explanation a")
+        assert title.inner_text().startswith("whale took 6 s")
+        page.keyboard.press("Escape")
+        page.locator(".finding a", has_text="frozen").click()
+        assert title.inner_text().startswith("frozen took")
+        page.keyboard.press("Escape")
+        x, y = page.evaluate("[plots[0].valToPos(1, 'x'), plots[0].valToPos(6, 'y')]")
+        page.locator("#latencies .u-over").click(position={"x": x, "y": y})
+        assert title.inner_text().startswith("whale took")
 
 
 def test_a_stalled_threads_innermost_frame_is_in_view(opened, tmp_path):

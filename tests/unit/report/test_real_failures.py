@@ -53,7 +53,8 @@ def test_an_engine_that_hangs_and_is_killed(tmp_path):
     assert not missing(crash["summary"], lasted)
     assert not missing(crash["advice"], "stall")
     assert not missing(unfinished["advice"], "crash")
-    (mark,) = charts.build(reading.read([tmp_path / "out"]))["marks"]
+    mark, crash = charts.build(reading.read([tmp_path / "out"]), [])["marks"]
+    assert crash["kind"] == "crash"
     assert mark["end"] - mark["start"] == pytest.approx(stall["seconds"], abs=1e-5)
 
 

@@ -42,11 +42,10 @@ def test_it_opens_whole(sample):
 
 
 def test_findings_are_specific_and_worst_first(sample):
-    late, preemption, holder = sample["findings"]
+    late, preemption = sample["findings"]
     assert [(each["name"], each["severity"], each["count"]) for each in sample["findings"]] == [
         ("late-compile", "warning", 2),
         ("preemption", "warning", 4),
-        ("large-holder", "note", 0),
     ]
     missed, warmed = ["5", "6"], ["1", "2", "4"]
     assert figures(late["summary"]) == sorted(["2", "6", "733 ms", *missed, *warmed])
@@ -54,7 +53,6 @@ def test_findings_are_specific_and_worst_first(sample):
     assert not missing(preemption["summary"], "4", "6", "1.4 s", "578")
     assert figures(preemption["summary"]).count("4") == 2  # preemptions, and requests
     assert not missing(preemption["advice"], "--gpu-memory-utilization", "--max-num-seqs")
-    assert not missing(holder["summary"], "13", "38%")
 
 
 def assert_still_holds(old, new):
@@ -69,7 +67,9 @@ def assert_still_holds(old, new):
 
 
 def test_the_json_of_version_1_only_gains_fields(sample):
-    assert_still_holds(json.loads((SAMPLES / "report-v1.json").read_text()), sample)
+    old = json.loads((SAMPLES / "report-v1.json").read_text())
+    assert old["findings"].pop()["summary"].startswith("No cache holder stands out")  # such a note is not given now
+    assert_still_holds(old, sample)
 
 
 def test_the_csv_of_version_1_only_gains_columns_at_the_end():
@@ -78,13 +78,14 @@ def test_the_csv_of_version_1_only_gains_columns_at_the_end():
     assert [row[: len(old[0])] for row in new] == old
 
 
-def test_the_terminal_leads_with_findings_and_ends_with_the_page(folder):
+def test_the_terminal_leads_with_latency_and_findings_and_ends_with_the_page(folder):
     text = report(folder).stdout
-    verdict, first, *_ = text.split("\n\n")
+    verdict, latency, first, *_ = text.split("\n\n")
     assert figures(verdict) == ["2", "6", "608"]
     assert list(shown(first)) == ["late-compile"]
-    assert list(shown(text)) == ["late-compile", "preemption", "large-holder"]
-    assert "5-821c149a 13 2 10.6 1 3.5 ms 1.4 s 367 ms 3.0 s" in words(text)
+    assert [line.split()[0] for line in latency.splitlines()[:5]] == ["Latency", "TTFT", "TPOT", "ITL", "Duration"]
+    assert list(shown(text)) == ["late-compile", "preemption"]
+    assert "5-821c149a 3.0 s 382 ms 13 2 3.5 ms 1.4 s 367 ms" in words(text)
     assert section(text, "Page") == text.split()[-1] == str(folder / "report.html")
     assert stat.S_IMODE((folder / "report.html").stat().st_mode) == 0o600
 

@@ -1,0 +1,128 @@
+"""Blame, tenants and the keeping of slow requests."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+from opentelemetry import baggage, context
+from opentelemetry.sdk.trace import sampling
+
+from otel_llm_inference import settings
+from otel_llm_inference.capture import launch, tenant
+from otel_llm_inference.exporter import tenants
+from otel_llm_inference.state import blame, timeline
+from support.paced import Paced
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monkeypatch):
+    monkeypatch.setattr(blame, "MOST_ENDED", 8)
+    draw, ledger, live, victims = Random(seed), blame.Blame(), [], []
+    for time in range(1, 600):
+        live.append(blame.Culprit(str(time), None, time))
+        if draw.random() < 0.05:
+            victims.append((ledger.mark(), time, Counter()))
+        weights = {each: draw.randint(1, 1000) for each in live}
+        ledger.charge(weights, amount := draw.uniform(1e3, 1e6), 1)
+        for *_, direct in victims:
+            direct.update({each: amount * weight / sum(weights.values()) for each, weight in weights.items()})
+        while len(live) > draw.randint(0, 6):
+            (ended := live.pop(draw.randrange(len(live)))).until = time + 0.5
+            ledger.forget(ended)
+    assert len(ledger._ended) < 100
+    for mark, start, direct in victims:
+        expected = [(each, pytest.approx(amount / direct.total())) for each, amount in direct.most_common(3)]
+        assert ledger.since(mark, start, None) == expected
+
+
+def test_a_request_that_outlasts_the_timelines_detail_keeps_its_totals(monkeypatch):
+    monkeypatch.setattr(timeline, "RECENT_MOMENTS", 32)
+    engine = Paced()
+    engine.join("long")
+    engine.run(prefills={"long": 10})
+    for at in range(100):
+        engine.run(9)
+        engine.join(name := f"short-{at}", 400)
+        engine.run(seconds=0.12 + 0.1 * (at == 3), prefills={name: 400})
+        engine.leave(name)
+    span = engine.result().span("request", {"request.id": "long"})
+    assert span["request.time.interference"] == pytest.approx(100 * 0.1 + 0.1, rel=0.01)
+    assert span["request.delayed_by.ids"][0] == "short-3"
+    assert "held up by other requests' prefills; short-3 was in prefill" in span["request.explanation"]
+
+
+def test_a_tenants_series_have_what_it_used_lost_and_caused():
+    engine = Paced()
+    for name in "a", "b":
+        engine.join(name, tenant="mice")
+    engine.run(prefills={"a": 10, "b": 10})
+    engine.run(20)
+    engine.join("c", 5000, tenant="whales")
+    engine.run(seconds=1.02, prefills={"c": 5000})
+    seen = engine.result()
+
+    def total(name, who):
+        return seen.total(f"tenant.{name}", {"tenant": who})
+
+    assert (total("time_caused", "whales"), total("time_lost", "whales")) == (pytest.approx(2), 0)
+    assert total("time_lost", "mice") == pytest.approx(2, abs=0.03)
+    assert total("step_time", "mice") + total("step_time", "whales") == pytest.approx(21 * 0.02 + 1.02)
+    assert (total("tokens", "mice"), total("tokens", "whales")) == (2 * 15, 5005)
+    assert seen.total("request.time") == pytest.approx(sum(each.seconds for each in seen.spans("request")))
+
+
+def test_a_large_tenant_is_found_among_very_many_and_memory_stays_flat():
+    ranking, draw, changes = tenants._Ranking(), Random(0), 0
+    for at in range(100_000):
+        is_large = at > 50_000 and at % 100 == 0
+        changes += bool(ranking.add("large" if is_large else str(at), draw.uniform(0.5, 1.5), at * 10**6))
+    assert "large" in ranking.named
+    assert (len(ranking.named), len(ranking._candidates) <= tenants.MOST_CANDIDATES, changes < 30) == (10, True, True)
+
+
+@pytest.mark.parametrize(
+    ("source", "headers", "expected"),
+    [
+        ("off", {"x-team": "red"}, None),
+        ("Header:X-Team", {"x-team": "red"}, "red"),
+        ("header:x-team", {"x-team": "röd".encode().decode("latin-1")}, "röd"),
+        ("header:x-team", {}, None),
+        ("baggage:org", {"baggage": "a=1,org=big%20co;p=1"}, "big co"),
+        ("lora", {}, "french"),
+        # sha256sum of `secret`
+        ("api_key", {"authorization": "Bearer secret"}, "key-2bb80d537b1d"),
+        ("api_key", {"x-api-key": "secret"}, "key-2bb80d537b1d"),
+        ("header:Authorization", {"authorization": "Bearer secret"}, "key-2bb80d537b1d"),
+    ],
+)
+def test_a_tenant_comes_from_the_chosen_source(source, headers, expected, monkeypatch):
+    monkeypatch.setenv("OTEL_LLM_INFERENCE_TENANT", source)
+    monkeypatch.setattr(launch, "settings", settings.read())
+    assert tenant.of(None, "french", headers) == expected
+
+
+def test_a_callers_own_baggage_names_the_tenant(monkeypatch):
+    monkeypatch.setattr(launch, "settings", settings.Settings(tenant="baggage:org"))
+    token = context.attach(baggage.set_baggage("org", "red"))
+    found = tenant.of(None)
+    context.detach(token)
+    assert found == "red"
+
+
+@pytest.mark.parametrize("source", ["header", "header:", "user:x", "cookie:a"])
+def test_a_bad_source_is_refused(source, monkeypatch):
+    monkeypatch.setenv("OTEL_LLM_INFERENCE_TENANT", source)
+    assert settings.read().tenant == "off"
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(0, []), (0.5, ["failed", "slow"])])
+def test_slow_and_failed_requests_can_be_kept_past_the_sampler(seconds, kept):
+    engine = Paced(keep_slow_seconds=seconds)
+    engine.exporter._spans._sampler = sampling.ALWAYS_OFF
+    for name in "quick", "failed", "slow":
+        engine.join(name)
+    engine.run(5)
+    engine.leave("quick")
+    engine.leave("failed", reason="error")
+    engine.run(30)
+    assert sorted(span["request.id"] for span in engine.result().spans("request")) == kept

@@ -1,0 +1,128 @@
+"""Which steps are slow, on scripted timelines, and which evidence names which cause."""
+
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from otel_llm_inference.exporter.slowdown import causes, nvml
+from otel_llm_inference.exporter.slowdown.evidence import Hindrances
+from otel_llm_inference.journal import events
+from otel_llm_inference.schema import attr
+from otel_llm_inference.state.slowdowns import Slowdown
+from support.folding import ENGINE
+from support.launching import wait_until
+from support.paced import Paced
+
+SECOND = 10**9
+
+
+@pytest.fixture
+def engine():
+    warm = Paced()
+    warm.join("a")
+    warm.run(prefills={"a": 10})
+    warm.run(30)
+    return warm
+
+
+def slowdowns(engine):
+    return [
+        (it["step.number"], it["slowdown.steps"], round(it["slowdown.lost_seconds"], 3))
+        for it in engine.result().spans("slowdown")
+    ]
+
+
+def test_ten_steps_at_twice_the_time_are_one_span_and_all_of_it_is_the_requests_loss(engine):
+    engine.run(10, 0.04)
+    engine.run(10)
+    assert slowdowns(engine) == [(32, 10, 0.2)]
+    seen = engine.read()
+    assert (seen.span("slowdown")["request.ids"], seen.span("request")["request.time.slowdown"]) == (["a"], 0.2)
+
+
+def test_a_few_slow_steps_are_noise(engine):
+    engine.run(3, 0.04)
+    engine.run(10)
+    assert slowdowns(engine) == []
+    assert engine.read().span("request").get("request.time.slowdown") is None
+
+
+def test_a_long_prefill_is_not_slow(engine):
+    for name, tokens in ("b", 8000), ("c", 100), ("d", 30_000):
+        engine.join(name, tokens)
+        engine.run(seconds=0.02 + tokens / 5000, prefills={name: tokens})
+        engine.run(5)
+    assert slowdowns(engine) == []
+
+
+def test_a_gap_counts_only_while_there_is_work_that_can_run(engine):
+    engine.wait(12)
+    engine.run(6)
+    engine.feed(events.NothingScheduled(ENGINE))
+    engine.wait(5)
+    engine.run(6)
+    engine.leave()
+    engine.wait(9)
+    engine.join("b")
+    engine.run(6)
+    assert slowdowns(engine) == [(32, 1, 12)]
+
+
+def test_a_permanent_change_is_reported_once(engine):
+    engine.run(1000, 0.1)
+    [span] = engine.result().spans("slowdown")
+    assert (span["slowdown.new_normal"], round(span.seconds)) == (True, 30)
+
+
+class Seen:
+    def __init__(self, pid=7, stacks=(), **hindrances):
+        self.pid, self._stacks, self._hindrances = pid, Counter(stacks), Hindrances(**hindrances)
+
+    def during(self, start, end):
+        return self._hindrances
+
+    def stacks_during(self, start, end):
+        return self._stacks
+
+
+def slowdown(**fields):
+    made = Slowdown(1, 0)
+    vars(made).update(end=2 * SECOND, lost=SECOND, **fields)
+    return made
+
+
+BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "synchronize"),)
+
+
+@pytest.mark.parametrize(
+    ("fields", "seen", "cause"),
+    [
+        ({"compiling": SECOND, "more_launching": SECOND}, Seen(run_queue=SECOND), "compile"),
+        ({"more_outside": SECOND}, Seen(collections=(0, 0, SECOND)), "gc"),
+        ({"more_outside": SECOND}, Seen(collections=(0, 0, SECOND // 4), stacks=[BUSY]), "host"),
+        ({"more_outside": SECOND}, Seen(throttled=SECOND, run_queue=SECOND), "cpu_throttled"),
+        ({"more_outside": SECOND}, Seen(run_queue=SECOND), "cpu_contention"),
+        ({}, Seen(), "device"),
+        ({}, Seen(unseen=SECOND), "unknown"),
+        ({"more_launching": SECOND}, Seen(stacks=[WAITING]), "device"),
+        ({"more_launching": SECOND}, Seen(), "unknown"),
+    ],
+)
+def test_a_cause_needs_evidence_for_half_of_the_loss(fields, seen, cause):
+    assert causes.of_engine(slowdown(**fields), [seen])[attr.SLOWDOWN_CAUSE] == cause
+
+
+def test_the_rank_that_lags_is_named():
+    times = Counter({0: SECOND // 10, 1: SECOND, 2: SECOND // 9})
+    assert causes.of_engine(slowdown(rank_times=times), [Seen()])[attr.RANK] == 1
+
+
+def test_throttle_reasons_come_from_a_stand_in_for_nvml(monkeypatch):
+    stand_in = SimpleNamespace(nvmlInit=list, nvmlDeviceGetCount=lambda: 2, nvmlDeviceGetHandleByIndex=int)
+    stand_in.nvmlDeviceGetCurrentClocksThrottleReasons = [0x1, 0x24].__getitem__  # idle; power cap and temperature
+    monkeypatch.setitem(sys.modules, "pynvml", stand_in)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (throttling := nvml.Throttling()).ask()
+    assert wait_until(lambda: throttling.since(0), "an answer", 10) == ["GPU 1: power cap", "GPU 1: temperature"]
