@@ -4,6 +4,7 @@ import sys
 
 import accuracy
 import own_costs
+import prefix_cache
 import report_scale
 import slowdowns
 
@@ -23,6 +24,8 @@ PARTS = [
     accuracy.client_time,
     slowdowns.slowdowns,
     slowdowns.slowdowns_on_cpu_model,
+    prefix_cache.capacity_curve,
+    prefix_cache.prefix_model,
     own_costs.reporter,
     own_costs.overload,
     own_costs.import_cost,

@@ -14,6 +14,7 @@ from otel_llm_inference.cli import main
 from otel_llm_inference.report import reading
 from otel_llm_inference.schema import attr, metric, span
 from support.launching import free_port
+from support.rig.rig_engine import model_with_tokenizer
 from support.vllm_server import Server
 
 pytestmark = pytest.mark.engine
@@ -21,7 +22,7 @@ PROMPT, OUTPUT, BLOCK, LEASE = 300, 12, 32, 12
 CALLER = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
 
 
-def node(folder, role):
+def node(folder, role, model):
     connector = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
     connector["kv_connector_extra_config"] = {"kv_lease_duration": LEASE}
     flags = "--load-format", "dummy", "--block-size", BLOCK, "--kv-cache-memory-bytes", 1 << 24, "--max-num-seqs", 4
@@ -33,7 +34,7 @@ def node(folder, role):
         "OMP_NUM_THREADS": 1,
     }
     flags += "--kv-transfer-config", json.dumps(connector), "--distributed-executor-backend", "uni"
-    return Server(folder, {}, *flags, environment="vllm-nixl", is_recorded=True, variables=variables)
+    return Server(folder, {}, *flags, model=model, environment="vllm-nixl", is_recorded=True, variables=variables)
 
 
 def proxy(prefiller, decoder, name, seed, pause=0.0, **headers):
@@ -50,7 +51,8 @@ def proxy(prefiller, decoder, name, seed, pause=0.0, **headers):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with ExitStack() as stack:
-        nodes = [node(tmp_path_factory.mktemp(role), role) for role in ("kv_producer", "kv_consumer")]
+        model = model_with_tokenizer(tmp_path_factory.mktemp("model"))["model"]  # NIXL compares its path
+        nodes = [node(tmp_path_factory.mktemp(role), role, model) for role in ("kv_producer", "kv_consumer")]
         for each in nodes:
             stack.callback(each.kill)
         prefiller, decoder = (each.__enter__() for each in nodes)

@@ -19,8 +19,8 @@ THEIRS = {
 
 
 class Server(Launch):
-    def __init__(self, folder, options, *flags, environment="vllm", is_recorded=False, **more):
-        self.model, port = model_with_tokenizer(folder)["model"], free_port()
+    def __init__(self, folder, options, *flags, model=None, environment="vllm", is_recorded=False, **more):
+        self.model, port = model or model_with_tokenizer(folder)["model"], free_port()
         self.url = f"http://127.0.0.1:{port}"
         # The CPU build's `vllm` command cannot find its own version.
         command = (

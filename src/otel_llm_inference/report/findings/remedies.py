@@ -16,7 +16,7 @@ _FLAGS = {
         "adapters": "--max-loras",
         "offload": "--kv-offloading-size",
     },
-    "transformers": {"memory": "num_blocks", "budget": "max_batch_tokens"},
+    "transformers": {"memory": "num_blocks", "budget": "max_batch_tokens", "chunk": "max_batch_tokens"},
 }
 _REPLICAS = "Add a replica, or send fewer requests"
 
