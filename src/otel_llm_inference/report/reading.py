@@ -8,6 +8,7 @@ from typing import NamedTuple
 from otel_llm_inference.report import files, otlp
 from otel_llm_inference.report.documents import Documents, Skipped
 from otel_llm_inference.report.errors import CannotReport, Fatal, NoEngineData
+from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.recorded import Recorded
 
 MOST_NAMED = 3  # faults of one file
@@ -23,6 +24,7 @@ class _Faults(NamedTuple):
     is_telemetry: bool
 
 
+@without_collections()
 def read(paths: Sequence[Path]) -> Recorded:
     recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
     faults, last = {}, None

@@ -84,7 +84,7 @@ class Recorded:
         }
 
     def add(self, export: otlp.Export) -> None:
-        for found in telemetry.spans(export, self._takers):
+        for found in telemetry.spans(export, self._takers, PHASES):
             self.add_span(found)
         self.counted_spans.update(telemetry.identities(export))
         for point in telemetry.points(export, self.totals):
@@ -109,8 +109,10 @@ class Recorded:
         if identity not in self._seen and found.name in self._takers:
             self._seen.add(identity)
             self.cut_spans += found.is_cut
-            self.first_time = min(self.first_time, found.start)
-            self._note_engine(found)
+            if found.start < self.first_time:
+                self.first_time = found.start
+            if found.attributes:
+                self._note_engine(found)
             self._takers[found.name](found)
 
     def finish(self) -> None:

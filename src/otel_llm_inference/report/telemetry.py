@@ -2,12 +2,14 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from otel_llm_inference.report import otlp
 from otel_llm_inference.schema import attr, registry
 
 _DELTA = (1, "1", "AGGREGATION_TEMPORALITY_DELTA")
+_int_value = attrgetter("int_value")
 # OTLP allows NaN and infinities. No figure of ours is one, and JSON could not carry it on.
 _HUGE = float(1 << 63)
 
@@ -39,6 +41,9 @@ class Attributes(dict[str, Any]):
     def _all(self, key: str, types: set[type]) -> tuple[Any, ...]:
         values = self.get(key)
         return values if type(values) is tuple and types.issuperset(map(type, values)) else ()
+
+
+_NONE = Attributes()
 
 
 class EngineKey(NamedTuple):
@@ -93,14 +98,15 @@ class Point:
         return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
 
 
-def spans(export: otlp.Export, names: Container[str]) -> Iterator[Span]:
+def spans(export: otlp.Export, names: Container[str], timed_only: Container[str]) -> Iterator[Span]:
     for launch, scoped in _our_scopes(export.resource_spans):
         for span in scoped.spans:
             if span.name in names:
                 start, end = span.start_time_unix_nano, span.end_time_unix_nano
                 if not start or not end:
                     raise otlp.Malformed(f"a {span.name} span has no startTimeUnixNano or no endTimeUnixNano")
-                ids, attributes = (span.trace_id, span.span_id, span.parent_span_id), _attributes(span.attributes)
+                ids = span.trace_id, span.span_id, span.parent_span_id
+                attributes = _NONE if span.name in timed_only else _attributes(span.attributes)
                 is_cut = span.dropped_attributes_count > 0
                 yield Span(span.name, launch, *ids, start, max(start, end), attributes, span.status.message, is_cut)
 
@@ -153,7 +159,7 @@ def _our_scopes(resources: tuple[otlp.OfResource, ...]) -> Iterator[tuple[int, o
 
 
 def _attributes(pairs: tuple[otlp.Pair, ...]) -> Attributes:
-    return Attributes({pair.key: pair.value.string_value or _value(pair.value) for pair in pairs})
+    return Attributes({pair.key: (it := pair.value).string_value or it.int_value or _value(it) for pair in pairs})
 
 
 def _value(value: otlp.Value) -> object:
@@ -162,5 +168,8 @@ def _value(value: otlp.Value) -> object:
     if value.double_value is not None:
         return value.double_value if abs(value.double_value) < _HUGE else None
     if value.array_value is not None:
-        return tuple([each.int_value or _value(each) for each in value.array_value.values])
+        values = value.array_value.values
+        if values and values[0].int_value is not None and None not in (whole := tuple(map(_int_value, values))):
+            return whole
+        return tuple([each.string_value or _value(each) for each in values])
     return value.bool_value if value.string_value is None else value.string_value

@@ -21,7 +21,8 @@ PARTS = {
     "compile": "waiting for a compile",
     "slowdown": "in a slowdown of the engine",
 }
-OWN_WORK = ("server", "prefill", "decode")
+ON_ITS_TOKENS = "prefill", "decode"
+OWN_WORK = "server", *ON_ITS_TOKENS
 NOTABLE_SHARE = 0.1
 DEEDS = {
     "queue.kv_blocks": "held the blocks",

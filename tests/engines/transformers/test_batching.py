@@ -65,6 +65,8 @@ def test_figures_equal_the_engines_at_every_step(reporter, case):
         request = seen.span("request", {"request.id": id})
         assert request["gen_ai.usage.input_tokens"] == len(result.prompt_ids)
         assert request["gen_ai.usage.output_tokens"] == len(result.generated_tokens)
+        parts = [seconds for key, seconds in request.attributes.items() if ".request.time." in key]
+        assert sum(parts) == pytest.approx(request.seconds, abs=1e-4)
         stopped = result.generated_tokens[-1] in generation.get("eos_token_id", ())
         assert request["gen_ai.response.finish_reasons"] == ["stop" if stopped else "length"]
         assert request["request.device_blocks.peak"] == truth.peaks[id]["device"]

@@ -12,6 +12,11 @@ from otel_llm_inference.journal.events import LeasesRenewed, RequestSplit
 NIXL_LEASE_SECONDS, LONG_LEASE_SECONDS = 30, 480
 
 
+def is_errand(request: Any) -> bool:
+    """A decode node makes one up, and aborts it at once, so that its connector lets a prefill node's blocks go."""
+    return bool(getattr(request, "abort_immediately", False))
+
+
 def split(engine: str, scheduler: Any, request: Any) -> RequestSplit | None:
     """Read it as it is added: connectors clear these flags. Without a connector they mean nothing."""
     params, config = getattr(request, "kv_transfer_params", None), scheduler.vllm_config.kv_transfer_config

@@ -44,7 +44,8 @@ def _is_steady(watch: Watch) -> bool:
 def added(_: object, scheduler: Any, request: Any, result: Any, error: BaseException | None) -> None:
     watch = watch_of(scheduler)
     try:
-        if scheduler.requests.get(request.request_id) is request:  # else it is more input for a live one
+        # Else it is more input for a live one.
+        if scheduler.requests.get(request.request_id) is request and not disaggregation.is_errand(request):
             is_pooling = getattr(request, "pooling_params", None) is not None
             operation, most = ("embeddings", None) if is_pooling else ("text_completion", request.max_tokens)
             if is_session := bool(getattr(request, "resumable", False)):

@@ -4,7 +4,7 @@ from typing import Any
 
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
-from otel_llm_inference.engines.vllm import admission, identity, prefixes
+from otel_llm_inference.engines.vllm import admission, disaggregation, identity, prefixes
 from otel_llm_inference.engines.vllm.cache import CacheWatch
 
 # Block tables change more often between releases than the rest, so they may fail alone.
@@ -89,6 +89,8 @@ class Watch(SchedulerRecorder):
             self.flush()
 
     def record_end(self, request: Any) -> None:
+        if disaggregation.is_errand(request):
+            return
         self.prefilling.discard(request.request_id)
         self._record_hashes(request, is_output=True)
         reason = str(request.get_finished_reason())

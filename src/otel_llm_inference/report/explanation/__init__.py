@@ -70,6 +70,9 @@ def _halves(request: Request) -> Iterator[str]:
         yield "This is its prefill half. Give the decode node's recording too for the rest."
     elif request.half == "decode":
         yield "This is its decode half. Give the prefill node's recording too for what came before."
+    for phase in request.phases:
+        if phase.name == "proxy":
+            yield f"The proxy took {duration((phase.end - phase.start) / 1e9)} between the nodes, which counts as `server`."
     if request.transferred_tokens:
         seconds = sum(each.end - each.start for each in request.phases if each.name == "transfer") / 1e9
         bytes = f" ({size(request.transferred_bytes)})" if request.transferred_bytes else ""
@@ -96,7 +99,7 @@ def sentences(request: Request) -> Iterator[str]:
         else:
             yield "No scheduler in this recording had it, so its time cannot be split."
         return
-    lost = [each for each in parts.largest_first(request.parts) if each[0] not in parts.OWN_WORK]
+    lost = [each for each in parts.largest_first(request.parts) if each[0] not in parts.ON_ITS_TOKENS]
     if lost and lost[0][1] >= request.seconds * parts.NOTABLE_SHARE:
         part, seconds = lost[0]
         yield f"It spent {duration(seconds)}, {share(seconds, request.seconds)} of its time, {parts.PARTS[part]}."

@@ -30,7 +30,7 @@ def show(console: Console, recorded: Recorded, request: Request) -> None:
     console.print()
     show_sections(console, [("Why", [*sentences(request), *_incidents(recorded, request)])])
     part, seconds = next(
-        (each for each in parts.largest_first(request.parts) if each[0] not in parts.OWN_WORK), ("", 0)
+        (each for each in parts.largest_first(request.parts) if each[0] not in parts.ON_ITS_TOKENS), ("", 0)
     )
     if seconds >= request.seconds / 4 and remedies.has_remedy(part):
         show_row(console, plain("Fix", "green"), remedies.remedy(recorded, part))
@@ -74,7 +74,8 @@ def _incidents(recorded: Recorded, request: Request) -> Iterator[str]:
             if each.engine == request.engine and each.start < request.end and request.start < each.end
         )
         is_notable = request.parts.get(part, 0) >= request.seconds * parts.NOTABLE_SHARE
-        return max(during, key=lambda each: each.seconds, default=None) if is_notable else None
+        found = max(during, key=lambda each: each.seconds, default=None)
+        return found if is_notable and found and found.seconds >= request.parts[part] / 4 else None
 
     of_server = [each for each in recorded.spans(span.SLOWDOWN) if not each.attributes.integer(attr.SLOWDOWN_STEPS)]
     of_engine = [each for each in recorded.spans(span.SLOWDOWN) if each.attributes.integer(attr.SLOWDOWN_STEPS)]

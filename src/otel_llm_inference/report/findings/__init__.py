@@ -15,6 +15,7 @@ from otel_llm_inference.report.findings import (
     waiting,
 )
 from otel_llm_inference.report.findings.finding import SEVERITIES, Finding
+from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed
 from otel_llm_inference.schema import metric
@@ -45,6 +46,7 @@ _DETECTORS = (
 )
 
 
+@without_collections()
 def diagnose(recorded: Recorded, *more: Finding | None) -> list[Finding]:
     return sorted(filter(None, [*(detect(recorded) for detect in _DETECTORS), *more]), key=_worst_first)
 

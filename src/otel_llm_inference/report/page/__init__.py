@@ -17,6 +17,7 @@ from otel_llm_inference.report import headline, overview, prefix_cache, wording
 from otel_llm_inference.report.data import moment
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.page import charts, rows, tables, waterfall
 from otel_llm_inference.report.recorded import Recorded
@@ -57,6 +58,7 @@ def _is_page(path: Path) -> bool:
     return not head or _SIGNATURE in head
 
 
+@without_collections()
 def render(recorded: Recorded, findings: list[Finding], judgement: Judgement) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text

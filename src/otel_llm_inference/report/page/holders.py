@@ -1,7 +1,7 @@
 """Who held the KV cache at each moment: each request if they are few, and else by rank."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -68,11 +68,10 @@ def _holdings(
     moments: list[list[tuple[int, int]]] = [[] for _ in times]
     for place, request in enumerate(holders):
         start = (request.start - origin) / 1e9 - 1e-9
-        if bisect_left(times, start) < bisect_left(times, start + request.seconds):
-            edges = [bisect_left(times, start + offset) for offset in (*request.timeline_seconds, request.seconds)]
-            for (first, end), blocks in zip(pairwise(edges), getattr(request, timeline), strict=False):
-                for at in range(first, end) if blocks else ():
-                    moments[at].append((blocks, place))
+        offsets, held = request.timeline_seconds, getattr(request, timeline)
+        for at in range(bisect_left(times, start), bisect_left(times, start + request.seconds)):
+            if 0 < (point := bisect_right(offsets, times[at] - start)) <= len(held) and held[point - 1]:
+                moments[at].append((held[point - 1], place))
     return [sorted(each, reverse=True) for each in moments]
 
 

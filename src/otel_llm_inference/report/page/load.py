@@ -17,10 +17,14 @@ def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
         """Each stretch has its value from its start until its end."""
         whole, partial = [0.0] * (INTERVALS + 2), [0.0] * (INTERVALS + 2)
         for start, end, value in stretches:
-            for time, sign in (start, value), (end, -value):
-                place, inside = divmod(min(INTERVALS, max(0, (time - origin) / width)), 1)
-                partial[int(place)] += sign * (1 - inside)
-                whole[int(place) + 1] += sign
+            first, last = (start - origin) / width, (end - origin) / width
+            if first < 0 or last > INTERVALS:
+                first, last = min(INTERVALS, max(0, first)), min(INTERVALS, max(0, last))
+            a, b = int(first) + 1, int(last) + 1
+            partial[a - 1] += value * (a - first)
+            partial[b - 1] -= value * (b - last)
+            whole[a] += value
+            whole[b] -= value
         return [round(max(0, a + b), 2) for a, b in zip(accumulate(whole), partial, strict=True)][:INTERVALS]
 
     def sampled(points: Sequence[tuple[int, EngineKey, int]]) -> list[float] | None:

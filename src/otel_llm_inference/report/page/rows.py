@@ -54,7 +54,7 @@ def as_json(recorded: Recorded, requests: Sequence[Request]) -> str:
         "origin": recorded.first_time / 1e9,
         "columns": columns,
         "parts": list(parts.PARTS.items()),
-        "ownWork": parts.OWN_WORK,
+        "ownWork": parts.ON_ITS_TOKENS,
         "deeds": parts.DEEDS,
         "remedies": {part: remedies.remedy(recorded, part) for part in fixed},
     }
@@ -66,4 +66,4 @@ def _text(value: str | None) -> str | None:
 
 
 def _short(value: float | None) -> float | None:
-    return round(value, 5) if isinstance(value, float) else value
+    return value * 1e5 // 1 / 1e5 if type(value) is float else value  # `round` is several times slower
