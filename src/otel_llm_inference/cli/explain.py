@@ -69,4 +69,5 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
             console.print("\n")
         terminal.show(console, recorded, request)
     if len(shown) < len(found):
-        console.print(plain(f"\nThe {len(shown)} slowest of {len(found):,} requests. --json gives all.", "dim"))
+        console.print()
+        console.print(plain(f"The {len(shown)} slowest of {len(found):,} requests. --json gives all.", "dim"))

@@ -98,6 +98,12 @@ def test_a_regression_names_its_figure_its_part_and_the_setting_that_differs(tmp
     assert (flagged, compare(before, after).exit_code) == ([1, 0], 0)
 
 
+def test_a_few_requests_show_only_a_change_that_no_chance_explains(tmp_path):
+    before = run(tmp_path / "a", 1, count=4)
+    for seed, slower, code in (2, 1.3, 0), (3, 20, 1):
+        assert compare("--fail-on-regression", before, run(tmp_path / str(seed), seed, slower, 4)).exit_code == code
+
+
 def test_a_larger_batch_is_not_a_slower_step(tmp_path):
     found = json.loads(compare("--json", run(tmp_path / "a", 1), run(tmp_path / "b", 2, batch=32)).stdout)
     assert found["figures"]["decode_step"]["verdict"] == "same"

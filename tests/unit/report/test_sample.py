@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
 from unit.report.reporting import RECORDING, SAMPLES, data, figures, missing, report, section, shown, words
@@ -57,7 +58,7 @@ def test_findings_are_specific_and_worst_first(sample):
 
 def assert_still_holds(old, new):
     if isinstance(old, dict):
-        for field in old.keys() - {"summary", "evidence", "advice"}:
+        for field in old.keys() - {"summary", "evidence", "advice", "explanation", "cautions"}:
             assert_still_holds(old[field], new[field])
     elif isinstance(old, list):
         for pair in zip(old, new, strict=True):
@@ -70,6 +71,21 @@ def test_the_json_of_version_1_only_gains_fields(sample):
     old = json.loads((SAMPLES / "report-v1.json").read_text())
     assert old["findings"].pop()["summary"].startswith("No cache holder stands out")  # such a note is not given now
     assert_still_holds(old, sample)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("explanation-v1", ["explain", "chat-tides"]), ("comparison-v1", ["compare", str(RECORDING)])],
+)
+def test_a_recording_with_parts_gives_what_it_gave(name, arguments):
+    """It is `scripts/demo`'s, with paths made relative and the host renamed."""
+    printed = CliRunner().invoke(main, [*arguments, "--json", str(SAMPLES / "recording-with-parts")]).stdout
+    assert_still_holds(json.loads((SAMPLES / f"{name}.json").read_text()), json.loads(printed))
+
+
+def test_a_recording_of_the_first_release_is_explained_as_far_as_it_goes():
+    text = CliRunner().invoke(main, ["explain", "--slowest", "1", str(RECORDING)]).stdout
+    assert not missing(text, "5-821c149a", "3.0 s", "preempted", "1.4 s", "did not split")
 
 
 def test_the_csv_of_version_1_only_gains_columns_at_the_end():

@@ -11,6 +11,7 @@ LEAST_CHANGE, LEAST_SECONDS = 0.1, 0.001
 BLOCKS, DRAWS, MOST_SAMPLES = 12, 300, 4000
 CERTAINTY = 99
 LEAST_BEYOND = 4  # samples above a percentile, for it to mean anything
+FEWEST, APART = 3, 1.5  # with fewer, two runs must lie this many times apart altogether
 
 
 def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
@@ -19,7 +20,8 @@ def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
     if (verdict := _by_size(first, second)) == SAME:
         return SAME
     if min(len(a), len(b)) * (100 - percent) / 100 < LEAST_BEYOND:
-        return UNCLEAR
+        is_apart = min(a) > APART * max(b) or min(b) > APART * max(a)
+        return verdict if is_apart and min(len(a), len(b)) >= FEWEST else UNCLEAR
     draw = random.Random(0)
     changes = sorted(_redrawn(b, percent, draw) - _redrawn(a, percent, draw) for _ in range(DRAWS))
     return verdict if percentile(changes, 100 - CERTAINTY) * percentile(changes, CERTAINTY) > 0 else UNCLEAR
@@ -37,10 +39,10 @@ def of_histograms(a: Distribution | None, b: Distribution | None, percent: float
         return UNCLEAR
     if (verdict := _by_size(a.percentile(percent), b.percentile(percent))) == SAME:
         return SAME
-    if independent * (100 - percent) / 100 < LEAST_BEYOND:
-        return UNCLEAR
-    reach = 2 * math.sqrt(percent * (100 - percent) / independent)
     lower, higher = (a, b) if verdict == WORSE else (b, a)
+    if independent * (100 - percent) / 100 < LEAST_BEYOND:
+        return verdict if independent >= FEWEST and higher.percentile(5) > APART * lower.percentile(95) else UNCLEAR
+    reach = 2 * math.sqrt(percent * (100 - percent) / independent)
     return (
         verdict if lower.percentile(min(100, percent + reach)) < higher.percentile(max(0, percent - reach)) else UNCLEAR
     )
@@ -52,7 +54,8 @@ def of_rates(a: float | None, b: float | None, requests: int) -> str:
         return UNCLEAR
     if abs(change := b / a - 1) < LEAST_CHANGE:
         return SAME
-    return UNCLEAR if abs(change) < 2.3 * math.sqrt(2 / max(1, requests)) else BETTER if change > 0 else WORSE
+    is_chance = b > 0 and abs(math.log(b / a)) < 2.3 * math.sqrt(2 / max(1, requests))
+    return UNCLEAR if is_chance else BETTER if change > 0 else WORSE
 
 
 def _by_size(a: float, b: float) -> str:

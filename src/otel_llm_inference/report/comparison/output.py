@@ -1,5 +1,6 @@
 """A comparison in a terminal, and as JSON."""
 
+import math
 from typing import Any
 
 from rich.console import Console
@@ -35,10 +36,15 @@ def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
         console.print(
             plain(f"B is worse than A in {listed([each.label for each in found.regressions], 4)}.", "bold red")
         )
+    elif any(
+        each.verdict == UNCLEAR and each.unit == "s" and (each.b or 0) > (each.a or math.inf) for each in found.rows
+    ):
+        console.print(plain("B shows no clear regression from A. Where it is slower, longer runs would tell.", "bold"))
     else:
         console.print(plain("B shows no regression from A.", "bold green"))
     show_sections(console, [("A", [names[0]]), ("B", [names[1]]), ("Caution", found.cautions)])
-    console.print(plain(f"\n{'':<27}{'A':>10}{'B':>10}{'change':>10}", "dim"))
+    console.print()
+    console.print(plain(f"{'':<27}{'A':>10}{'B':>10}{'change':>10}", "dim"))
     for row in found.rows:
         if row.a or row.b or row.unit == "s":
             words, style = _WORDS[row.verdict] if None not in (row.a, row.b) else ("", "")

@@ -72,7 +72,7 @@ def _halves(request: Request) -> Iterator[str]:
         yield "This is its decode half. Give the prefill node's recording too for what came before."
     for phase in request.phases:
         if phase.name == "proxy":
-            yield f"The proxy took {duration((phase.end - phase.start) / 1e9)} between the nodes, which counts as `server`."
+            yield f"Of its time in `server`, {duration((phase.end - phase.start) / 1e9)} was between the two nodes."
     if request.transferred_tokens:
         seconds = sum(each.end - each.start for each in request.phases if each.name == "transfer") / 1e9
         bytes = f" ({size(request.transferred_bytes)})" if request.transferred_bytes else ""
