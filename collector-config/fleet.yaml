@@ -18,7 +18,7 @@ processors:
 
   tail_sampling:
     # A start-up or a request can outlast any wait. Judged as its spans arrive, a trace is kept from the first
-    # telling one, however late that comes. For the same reason, no decision to drop is cached.
+    # notable one, however late that comes. For the same reason, no decision to drop is cached.
     sampling_strategy: span-ingest
     decision_wait: 30s
     num_traces: 100000
@@ -28,7 +28,7 @@ processors:
       # All but ordinary steps and requests: start-ups, compiles, preemptions, slowdowns, stalls, crashes and leaks,
       # and with them the requests that were preempted or waited for a compile, and the steps that stalled or
       # led up to a crash.
-      - name: telling
+      - name: notable
         type: ottl_condition
         ottl_condition:
           error_mode: ignore

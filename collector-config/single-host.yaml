@@ -21,7 +21,7 @@ processors:
 
 exporters:
   otlp_http/prometheus:
-    endpoint: http://prometheus:9090/api/v1/otlp
+    endpoint: ${env:PROMETHEUS_OTLP_URL:-http://prometheus:9090/api/v1/otlp}
     retry_on_failure: &retry
       initial_interval: 1s
       max_interval: 10s
@@ -32,7 +32,7 @@ exporters:
       queue_size: 268435456
       num_consumers: 1  # Prometheus takes exemplars and start times only in order
   otlp_grpc/jaeger:
-    endpoint: jaeger:4317
+    endpoint: ${env:JAEGER_OTLP_ADDRESS:-jaeger:4317}
     tls:
       insecure: true
     timeout: 30s

@@ -23,6 +23,11 @@ class LLMInferenceDistro(BaseDistro):
 class LLMInferenceConfigurator:
     def configure(self, **kwargs: Any) -> None:
         sdk_setup.quieten_exporters()
-        from otel_llm_inference import program_sdk  # the SDK reads some variables as it is imported
+        try:
+            from otel_llm_inference import program_sdk  # the SDK reads some variables as it is imported
+        except ImportError:  # an older SDK is injected ahead of ours, and raising would stop every instrumentor
+            from opentelemetry.sdk._configuration import _OTelSDKConfigurator
 
-        program_sdk.set_up(**kwargs)
+            _OTelSDKConfigurator().configure(**kwargs)  # type: ignore[no-untyped-call]
+        else:
+            program_sdk.set_up(**kwargs)

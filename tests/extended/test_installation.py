@@ -15,7 +15,7 @@ from support.launching import CHECKOUT, PROGRAMS, RIG, programs_of
 
 pytestmark = pytest.mark.engine
 PROJECT = CHECKOUT / "pyproject.toml"
-STACK = ["docker-compose.yml", "collector-config", "dashboards", "server-config"]
+STACK = ["docker-compose.yml", "collector-config", "dashboards", "kubernetes", "server-config"]
 CORE = ["unit", "e2e/api", "e2e/faults", "e2e/recording"]
 
 

@@ -99,6 +99,10 @@ class Launch:
         return [line for line in self.output.splitlines() if "[otel-llm-inference]" in line]
 
     @property
+    def warnings(self):
+        return [line for line in self.log if not line.startswith("INFO")]
+
+    @property
     def result(self):
         """What the program printed as JSON after the word RESULT."""
         return json.loads(self.output.rpartition("RESULT ")[2].splitlines()[0])

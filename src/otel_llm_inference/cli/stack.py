@@ -14,8 +14,8 @@ from otel_llm_inference.log import printable
 def stack(folder: Path) -> None:
     """Write the files that run Grafana, Jaeger, Prometheus and a collector.
 
-    DIR gets docker-compose.yml, the dashboards and each server's configuration. If any of those files is there
-    already, nothing is written.
+    DIR gets docker-compose.yml, the dashboards, each server's configuration and, in kubernetes/, manifests for an
+    engine and a gateway. If any of those files is there already, nothing is written.
 
     \b
     Example:

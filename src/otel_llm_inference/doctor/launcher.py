@@ -6,7 +6,9 @@ import sys
 from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 
-from otel_llm_inference import sdk_setup
+from opentelemetry.instrumentation import auto_instrumentation
+
+from otel_llm_inference import injected_sdk, sdk_setup
 from otel_llm_inference.doctor.check import Check
 from otel_llm_inference.recording.command import LAUNCHER
 
@@ -17,6 +19,11 @@ _DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 def checks() -> Iterator[Check]:
     """Also applies the winning distro's defaults to this process's environment, as the launcher would."""
     yield _on_path()
+    if injected := injected_sdk.folders(sys.path):
+        yield from map(_injected, injected)
+    else:
+        start_up = os.path.dirname(auto_instrumentation.__file__)
+        yield Check("detail", f"where the command cannot be changed, set PYTHONPATH={start_up}")
     yield _instrumentor()
     distro, check = _winner("distro", "OTEL_PYTHON_DISTRO")
     yield check
@@ -37,6 +44,14 @@ def _on_path() -> Check:
         text = f"{LAUNCHER} on PATH is {found}, of another environment" if found else f"{LAUNCHER} is not on PATH"
         return Check("note", f"{text}; `run` finds the right one.", f"To call it yourself, use {beside}.")
     return Check("ok", f"{found}")
+
+
+def _injected(folder: str) -> Check:
+    text = (
+        f"PYTHONPATH puts OpenTelemetry SDK {injected_sdk.version_in(folder)}, in {folder}, ahead of ours, as the "
+        "OpenTelemetry Operator does. The engine uses that one, and our reporter the one installed with us."
+    )
+    return Check("note", text)
 
 
 def _instrumentor() -> Check:

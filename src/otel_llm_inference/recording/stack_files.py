@@ -1,9 +1,9 @@
-"""Copies the Compose stack out of the package."""
+"""Copies the Compose stack and the Kubernetes manifests out of the package."""
 
 import os
 from pathlib import Path
 
-_PARTS = ("docker-compose.yml", "collector-config", "dashboards", "server-config")
+_PARTS = ("docker-compose.yml", "collector-config", "dashboards", "kubernetes", "server-config")
 _PACKAGE = Path(__file__).parents[1]
 
 

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
+from otel_llm_inference import injected_sdk
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.capture.launch import folders, other_host, under_run
 from otel_llm_inference.capture.launch.reporter import InThread, Reporter
@@ -55,7 +57,11 @@ def _open_in(folder: Path, settings: Settings) -> JournalWriter | None:
 
 
 def _start_reporter(folder: Path, settings: Settings, thread: InThread) -> Reporter:
-    if settings.reporter == "process" and not any(thread.providers):
+    in_thread = settings.reporter == "thread"
+    if in_thread and not any(thread.providers) and (injected := injected_sdk.folders(sys.path)):
+        logger.warning("The reporter runs as a process, since a thread would get the SDK in %s.", injected[0])
+        in_thread = False
+    if not in_thread and not any(thread.providers):
         try:
             (process := ReporterProcess(folder)).start()
             return process

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from otel_llm_inference import injected_sdk
 from otel_llm_inference.journal.heartbeat import Heartbeat, Progress
 from otel_llm_inference.log import logger
 
@@ -84,7 +85,7 @@ class ReporterProcess:
             raise OSError("there is no Python interpreter to run it")
         heartbeat.note(pid=0)
         self._seen = heartbeat.read()
-        path = [*filter(None, sys.path), str(Path(__file__).parents[3])]
+        path = injected_sdk.moved_last([*filter(None, sys.path), str(Path(__file__).parents[3])])
         # -S keeps sitecustomize, and so the launcher's instrumentation, out of the reporter.
         code = subprocess.call(
             [sys.executable, "-S", "-c", _PROGRAM, str(self._folder), str(heartbeat.fd), *path],

@@ -1,0 +1,94 @@
+"""Beside the older SDK that the OpenTelemetry Operator injects: its real packages, in its layout, with its variables."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from e2e.faults.toy import Toy
+from support.collector import Collector
+from support.launching import programs_of
+
+pytestmark = pytest.mark.engine
+WITH_A_SPAN_OF_ITS_OWN = """
+from opentelemetry import trace
+with trace.get_tracer("program").start_as_current_span("theirs"):
+    serve()
+"""
+
+
+@pytest.fixture(scope="module")
+def injected(tmp_path_factory):
+    [packages] = programs_of("operator").parent.glob("lib/*/site-packages")
+    folder = tmp_path_factory.mktemp("pod") / "otel-auto-instrumentation-python"
+    shutil.copytree(packages, folder, ignore=shutil.ignore_patterns("*otel_llm_inference*"))
+    return {
+        "PYTHONPATH": f"{folder}/opentelemetry/instrumentation/auto_instrumentation:{folder}",
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+        "OTEL_PROPAGATORS": "tracecontext,baggage,b3",
+        "OTEL_SERVICE_NAME": "chat",
+        "OTEL_TRACES_EXPORTER": "otlp",
+        "OTEL_METRICS_EXPORTER": "otlp",
+        "OTEL_LOGS_EXPORTER": "none",  # the tests' collector takes no logs
+    }
+
+
+def check_both_sdks_sent(run):
+    assert "Traceback" not in run.output
+    [theirs] = [span for span in run.telemetry.all_spans if span.name == "theirs"]
+    assert theirs.resource["telemetry.sdk.version"] == "1.44.0"
+    requests = run.telemetry.spans("request")
+    assert [span.trace_id for span in requests] == [theirs.trace_id] * 3
+    assert requests[0].resource["telemetry.sdk.version"] != "1.44.0"
+    assert [point.value for point in run.telemetry.points("tokens", {"token.type": "output"})] == [60]
+
+
+@pytest.mark.parametrize("launcher", [False, True])
+def test_the_engine_keeps_their_sdk_and_the_reporter_sends_with_ours(tmp_path, injected, launcher):
+    run = Toy(tmp_path, WITH_A_SPAN_OF_ITS_OWN, injected, launcher=launcher).finish()
+    check_both_sdks_sent(run)
+    assert run.warnings == []
+
+
+def test_our_distro_and_configurator_can_be_chosen(tmp_path, injected):
+    ours = dict.fromkeys(("OTEL_PYTHON_DISTRO", "OTEL_PYTHON_CONFIGURATOR"), "llm_inference")
+    check_both_sdks_sent(Toy(tmp_path, WITH_A_SPAN_OF_ITS_OWN, injected | ours, launcher=False).finish())
+
+
+def test_a_reporter_thread_becomes_a_process(tmp_path, injected):
+    variables = injected | {"OTEL_LLM_INFERENCE_REPORTER": "thread"}
+    run = Toy(tmp_path, WITH_A_SPAN_OF_ITS_OWN, variables, launcher=False).finish()
+    check_both_sdks_sent(run)
+    [warning] = run.warnings
+    assert "The reporter runs as a process" in warning
+
+
+def doctor(tmp_path, variables):
+    collector = Collector()
+    (tmp_path / "triton").mkdir()  # an engine, since to have none is a problem
+    (tmp_path / "triton/__init__.py").touch()
+    path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(tmp_path)]))
+    ours = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint, "OTEL_LLM_INFERENCE_JOURNAL_DIR": str(tmp_path)}
+    variables = variables | ours | {"PATH": str(programs_of(None)), "PYTHONPATH": path, "COLUMNS": "500"}
+    try:
+        done = subprocess.run(["otel-llm-inference", "doctor"], env=variables, capture_output=True, text=True)
+    finally:
+        collector.stop()
+    assert done.returncode == 0, done.stdout + done.stderr
+    return " ".join(done.stdout.split())
+
+
+def test_doctor_names_their_sdk(tmp_path, injected):
+    said = doctor(tmp_path, injected)
+    assert f"SDK 1.44.0, in {injected['PYTHONPATH'].split(':')[1]}, ahead of ours" in said
+    assert "accepted a test span" in said
+
+
+def test_the_path_that_doctor_gives_does_the_launchers_job_where_the_command_is_fixed(tmp_path):
+    said = doctor(tmp_path, {})
+    assert "ahead of ours" not in said
+    [folder] = re.findall(r"PYTHONPATH=(\S+)", said)
+    run = Toy(tmp_path, "serve()", {"PYTHONPATH": folder}, launcher=False).finish()
+    assert len(run.telemetry.spans("request")) == 3
