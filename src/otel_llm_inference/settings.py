@@ -8,6 +8,7 @@ from typing import Any
 from otel_llm_inference.log import logger
 
 PREFIX = "OTEL_LLM_INFERENCE_"
+MOST_CPUS = 8192  # that Linux can be built for
 
 
 def _setting(default: Any, allowed: str, parse: Callable[[str], Any], description: str) -> Any:
@@ -45,6 +46,23 @@ def _tenant_source(text: str) -> str:
     ):
         raise ValueError(text)
     return kind.lower() + colon + name.strip()
+
+
+def cpu_list(text: str) -> set[int]:
+    cpus: set[int] = set()
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        lowest, highest = int(first), int(last if dash else first)
+        if not lowest <= highest < MOST_CPUS:
+            raise ValueError(text)
+        cpus.update(range(lowest, highest + 1))
+    return cpus
+
+
+def _cpus(text: str) -> str:
+    if text.lower() not in ("auto", "inherit"):
+        cpu_list(text)
+    return text.lower()
 
 
 @dataclass(frozen=True)
@@ -95,6 +113,12 @@ class Settings:
         "thread",
         description="Where spans and metrics are built. A thread shares the GIL of the launching process "
         "and ends with it.",
+    )
+    reporter_cpus: str = _setting(
+        "auto",
+        "auto, inherit, or a list such as 0-1,8",
+        _cpus,
+        "Where the reporter process runs. `auto` is the container's CPUs that the engine is not pinned to, if any.",
     )
     stall_seconds: int = _whole_number(
         30, 0, 86400, "How long a step may run, or requests wait with none run, before that is a stall. 0 turns it off."

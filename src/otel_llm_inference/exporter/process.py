@@ -9,6 +9,8 @@ import threading
 import time
 from pathlib import Path
 
+from otel_llm_inference import log, settings
+from otel_llm_inference.exporter import affinity
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
 
@@ -28,15 +30,18 @@ def main(folder: str, heartbeat_fd: str) -> None:
         signal.signal(number, _stop_soon)
     heartbeat, journals = Heartbeat(int(heartbeat_fd)), Journals(Path(folder))
     heartbeat.note(pid=os.getpid())
+    chosen = settings.read()
+    log.set_level(chosen.log_level)
+    affinity.choose_cpus(chosen.reporter_cpus)
     journals.start_draining()
-    _report(journals, heartbeat)
+    _report(journals, heartbeat, chosen)
     sys.stdout.flush()
     os._exit(0)  # an exporter that is still retrying must not keep us
 
 
-def _report(journals: Journals, heartbeat: Heartbeat) -> None:
+def _report(journals: Journals, heartbeat: Heartbeat, chosen: settings.Settings) -> None:
     # A burst can fill a ring in less time than these imports take, so they come after the draining has begun.
-    from otel_llm_inference import log, sdk_setup, settings
+    from otel_llm_inference import sdk_setup
     from otel_llm_inference.blackbox import salvage
     from otel_llm_inference.capture.launch import under_run
     from otel_llm_inference.exporter import lingering
@@ -45,8 +50,7 @@ def _report(journals: Journals, heartbeat: Heartbeat) -> None:
     from otel_llm_inference.exporter.forensics import Forensics
     from otel_llm_inference.exporter.pipeline import BRIEF_SECONDS, Pipeline
 
-    launcher, chosen = heartbeat.read().launcher, settings.read()
-    log.set_level(chosen.log_level)
+    launcher = heartbeat.read().launcher
     sdk_setup.quieten_exporters()
     pipeline = Pipeline(launcher)
     exporter = Exporter(chosen, pipeline.spans, pipeline.metrics, Forensics(journals, chosen))
