@@ -1,6 +1,7 @@
 """Builds the stack's servers for the tests, in a cache outside the checkout.
 
-Needs Go, and micromamba for Compose. It exits with 3 where one of them is needed and missing.
+Needs Go, micromamba for Compose, and apt for the servers that users may have in place of ours. It exits with 3
+where one of them is needed and missing.
 
 python3 scripts/servers.py [NAME...]    build them if need be, and print their paths
 """
@@ -12,6 +13,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from environments import CACHE, CHECKOUT
@@ -22,7 +24,9 @@ PROMETHEUS = "github.com/prometheus/prometheus@v0.316.0"
 JAEGER = "github.com/jaegertracing/jaeger@v1.75.0"
 MODULES = {"jaeger": JAEGER, "prometheus": PROMETHEUS, "promtool": PROMETHEUS}
 COMPOSE = "docker-compose=5.5.1"
-NAMES = (*MODULES, "collector", "docker-compose")
+# Unpacked and not installed, since a package would start its server on the default port.
+DEBIAN = {"prometheus-2": "prometheus", "victoria-metrics": "victoria-metrics"}
+NAMES = (*MODULES, *DEBIAN, "collector", "docker-compose")
 # A test needs a short build more than a fast server. The tag leaves out Prometheus's cloud discovery.
 QUICKLY = ("-gcflags=all=-N -l -dwarf=false", "-ldflags=-s -w", "-tags=remove_all_sd")
 MISSING_TOOL = 3
@@ -39,7 +43,19 @@ def _run(*command: str | Path, folder: Path = CACHE) -> str:
 def _recipe(name: str) -> bytes:
     if name == "collector":
         return b"".join(path.read_bytes() for path in sorted(COLLECTOR.iterdir()))
-    return MODULES.get(name, COMPOSE).encode()
+    return (MODULES | DEBIAN).get(name, COMPOSE).encode()
+
+
+def _unpack(package: str, program: Path) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        try:
+            _run("apt-get", "download", "-qq", package, folder=folder)
+        except subprocess.CalledProcessError:
+            print(f"apt cannot download {package}. Try apt-get update.", file=sys.stderr)
+            sys.exit(MISSING_TOOL)
+        _run("dpkg-deb", "--extract", *folder.glob("*.deb"), ".", folder=folder)
+        shutil.copy(folder / "usr/bin" / package, program)
 
 
 def _build(name: str, program: Path) -> None:
@@ -49,6 +65,8 @@ def _build(name: str, program: Path) -> None:
         # Built inside its own module, so with the very dependencies of the release.
         source = Path(json.loads(_run("go", "mod", "download", "-json", MODULES[name]))["Dir"])
         _run("go", "build", *QUICKLY, "-o", program, f"./cmd/{name}", folder=source)
+    elif name in DEBIAN:
+        _unpack(DEBIAN[name], program)
     else:
         prefix = program.parent / "conda"
         _run("micromamba", "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", COMPOSE)

@@ -1,5 +1,6 @@
 """Who holds the KV cache?"""
 
+import prefix_cache
 from grafana_foundation_sdk.builders import common
 from grafana_foundation_sdk.models.common import SortOrder, TooltipDisplayMode
 from panels import (
@@ -26,7 +27,8 @@ DEVICE, HOST = equals(attr.TIER, "device"), equals(attr.TIER, "host")
 ACTIVE = equals(attr.KV_STATE, "active")
 NAMED, UNNAMED = (f'{label(attr.REQUEST_ID)}{test}"{attr.OTHER}"' for test in ("!=", "="))
 STATES = ("active", "cached", "free", "reserved")
-NO_HOST_TIER = "No CPU tier"
+NO_HOST_TIER = "Not reported"
+_UNSEEN = " Empty if the engine has no CPU tier, or if LMCache or another connector keeps it, which we cannot see."
 TRACE = jaeger_search(
     "Its trace in Jaeger, once it has finished",
     None,
@@ -48,12 +50,22 @@ def _held(tier: str) -> str:
 
 
 def _by_request(title: str, description: str, tier: str, *lines: Query, empty: str = "No data"):
-    requests = Query(_holders(tier), legend(attr.REQUEST_ID), TRACE)
+    requests = Query(_holders(tier), legend(attr.REQUEST_ID))
     rest = Query(total(select(metric.KV_REQUEST_USAGE, tier, UNNAMED)), attr.OTHER, fixed(REST))
     panel = chart(title, description, "none", requests, rest, *lines, stacked=True, empty=empty)
-    # Hundreds of ids would drown a legend, so the pointer names the one under it.
+    # Hundreds of ids would drown a legend, so the pointer names the one whose top edge is nearest.
     panel.tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.SINGLE).sort(SortOrder.NONE))
     return panel.legend(common.VizLegendOptions().show_legend(False)).axis_label("blocks").decimals(0)
+
+
+def _largest_in_range(title: str, blocks: str, tier: str, colour: str, empty: str):
+    peaks = f"max_over_time({select(metric.KV_REQUEST_USAGE, tier, NAMED)}[$__range]) > 0"
+    description = (
+        f"The ten requests that held most {blocks} blocks in the time range shown. Drag across a band of the chart, "
+        "and click its request here for the trace."
+    )
+    query = Query(f"sort_desc(topk(10, {peaks}))", legend(attr.REQUEST_ID), TRACE)
+    return ranking(title, description, "none", query, colour, empty)
 
 
 def _states(title: str, description: str, tier: str, empty: str = "No data"):
@@ -74,7 +86,7 @@ PANELS = [
     ),
     figure(
         "CPU pool filled",
-        "Share of the CPU tier that holds swapped or offloaded blocks.",
+        "Share of the CPU tier that holds swapped or offloaded blocks." + _UNSEEN,
         "percentunit",
         _share(HOST, "active", "cached"),
     ).no_value(NO_HOST_TIER),
@@ -100,7 +112,7 @@ PANELS = [
     ),
     figure(
         "Held by finished requests",
-        "GPU blocks that have outlived their request. A number that stays is a leak.",
+        "GPU blocks that have outlived their request: leased to a KV connector, or leaked.",
         "none",
         total(select(metric.KV_RETAINED)),
         {1: WASTE},
@@ -108,12 +120,12 @@ PANELS = [
     _by_request(
         "GPU blocks by request",
         "One band a request, under the pool's dashed limit. A shared block is in each holder's band, "
-        "and once in the solid line. Click a band for its trace.",
+        "and once in the solid line. Point at a band's top edge for its request.",
         DEVICE,
         Query(total(select(metric.KV_USAGE, DEVICE, ACTIVE)), "in use", line("text")),
         Query(total(select(metric.KV_LIMIT, DEVICE)) + " > 0", "limit", line(HARM, dashed=True)),
     )
-    .span(16)
+    .span(12)
     .height(10),
     ranking(
         "Largest holders now",
@@ -122,7 +134,12 @@ PANELS = [
         Query(f"sort_desc(topk(10, {_holders(DEVICE)}))", legend(attr.REQUEST_ID), TRACE),
         GPU,
         "No named request holds blocks",
-    ).height(10),
+    )
+    .span(6)
+    .height(10),
+    _largest_in_range("Largest holders in range", "GPU", DEVICE, GPU, "No named request held blocks")
+    .span(6)
+    .height(10),
     chart(
         "GPU against CPU",
         "Live requests' blocks on the GPU, and swapped or offloaded to the CPU, added over the requests.",
@@ -142,7 +159,7 @@ PANELS = [
     ),
     chart(
         "Swap traffic",
-        "Blocks copied each second between the GPU and the CPU.",
+        "Blocks copied each second between the GPU and the CPU." + _UNSEEN,
         "suffix: blocks/s",
         Query(total(rate(select(metric.KV_IO, equals(attr.DIRECTION, "to_host")))), "to CPU"),
         Query(total(rate(select(metric.KV_IO, equals(attr.DIRECTION, "to_device")))), "to GPU"),
@@ -150,7 +167,7 @@ PANELS = [
         empty=NO_HOST_TIER,
     ),
     _states("GPU pool", "Every block by state. Cached blocks are free, but still hold a prefix.", DEVICE),
-    _states("CPU pool", "Every block of the CPU tier by state.", HOST, NO_HOST_TIER),
+    _states("CPU pool", "Every block of the CPU tier by state." + _UNSEEN, HOST, NO_HOST_TIER),
     chart(
         "Pool memory in use",
         "Bytes in active GPU blocks, and in CPU blocks that hold anything, over all ranks.",
@@ -176,21 +193,23 @@ PANELS = [
     ).axis_label("blocks"),
     chart(
         "Longest hold by a finished request",
-        "How long ago the oldest request that still holds GPU blocks finished. A line that keeps rising is a leak.",
+        "How long GPU blocks have been held past their request's end or a connector's lease. A rising line is a leak.",
         "s",
         Query(f"max({select(metric.KV_RETAINED_AGE)})", "oldest", fixed(WASTE)),
     ),
     _by_request(
         "CPU blocks by request",
-        "Each live request's blocks that are swapped or offloaded to the CPU. Click a band for its trace.",
+        "Each live request's blocks that are swapped or offloaded to the CPU." + _UNSEEN,
         HOST,
         empty=NO_HOST_TIER,
-    ).span(12),
+    ),
+    _largest_in_range("Largest CPU holders in range", "CPU", HOST, CPU, "None reported"),
     spread(
         "Peak GPU blocks of a request",
         "The most blocks that each request held, as it finishes. A diamond opens that request's trace.",
         "none",
         metric.KV_REQUEST_PEAK,
         DEVICE,
-    ).span(12),
+    ),
+    *prefix_cache.PANELS,
 ]

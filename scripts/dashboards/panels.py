@@ -24,6 +24,8 @@ COLOURS = {
     **dict.fromkeys(("waiting", "unused", "padding"), WASTE),
     **dict.fromkeys(("serving", "missed", "recompute", "recomputed", "failed", "stopped", "missing"), HARM),
     **dict.fromkeys(("reserved", "warmup"), REST),
+    "device": GPU,
+    "host": CPU,
     "free": ROOM,
     "p95": "light-blue",
     "p99": "super-light-blue",
@@ -47,10 +49,16 @@ def line(colour: str, dashed: bool = False) -> Style:
     }
 
 
+def of_series(attribute: str) -> str:
+    """A label's value, in a link's title."""
+    return "${__field.labels." + promql.label(attribute) + "}"
+
+
 def jaeger_search(title: str, operation: str | None, tags: Mapping[str, str]) -> Style:
     """Links a series to the traces whose tags equal its labels.
 
-    Jaeger's `tag=key:value` needs no JSON, so percent-encoding alone keeps any request id a value.
+    Jaeger's `tag=key:value` needs no JSON, so percent-encoding alone keeps any request id a value. In a time series
+    Grafana offers the link of the nearest point, not of the area under the pointer, so stacked bands get none.
     """
 
     def value(label: str) -> str:
@@ -139,13 +147,20 @@ def spread(title: str, description: str, unit: str, histogram: Metric, *matchers
 
 
 def ranking(
-    title: str, description: str, unit: str, query: Query, colour: str, empty: str, names: Sequence[str] = ()
+    title: str,
+    description: str,
+    unit: str,
+    bars: Query | list[Query],
+    colour: str,
+    empty: str,
+    names: Sequence[str] = (),
 ) -> bargauge.Panel:
+    queries = bars if isinstance(bars, list) else [bars]
     panel = bargauge.Panel().span(8).height(8).no_value(empty).reduce_options(_last_value())
     panel.orientation(options.VizOrientation.HORIZONTAL).display_mode(options.BarGaugeDisplayMode.BASIC)
     panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color(colour))
     panel.sizing(options.BarGaugeSizing.MANUAL).min_viz_height(16).max_viz_height(32)
     panel.name_placement(options.BarGaugeNamePlacement.LEFT)
     # Without a display name, a lone bar is drawn with no name at all.
-    panel.display_name(re.sub(r"\{\{(\w+)\}\}", r"${__field.labels.\1}", query.legend))
-    return _colour(_fill(panel, title, description, unit, [query], instant=True), names)
+    panel.display_name(re.sub(r"\{\{(\w+)\}\}", r"${__field.labels.\1}", queries[0].legend))
+    return _colour(_fill(panel, title, description, unit, queries, instant=True), names)

@@ -1,9 +1,12 @@
 """The schema's signals as Prometheus names them, and the queries that the dashboards share."""
 
+import re
+
 from otel_llm_inference.schema import attr, registry
 from otel_llm_inference.schema.registry import Metric
 
 SERVICE, INSTANCE = "service_name", "instance"
+_LONGEST_GAP = "1h"  # in an engine's samples: as long as the Collector retries
 _UNIT_SUFFIXES = {"s": "_seconds", "By": "_bytes", "1": "_ratio"}
 
 
@@ -42,8 +45,17 @@ def rate(series: str) -> str:
 
 
 def count_in(window: str, series: str) -> str:
-    """Without `anchored`, Prometheus extrapolates, and two compiles read as 2.3."""
-    return f"increase({series}[{window}] anchored)"
+    """A counter's last value less its value before the window, in PromQL that every server parses.
+
+    `increase` extrapolates, so that two compiles read as 2.3, and misses what came with a series' first sample. It
+    serves only where the counter was reset inside the window. With no value before it, or a higher one, the counter
+    began from 0.
+    """
+    inside = f"{series}[{window}]"
+    estimate = f"increase({inside})" if re.match(r"\w+_seconds_(total|sum)", series) else f"round(increase({inside}))"
+    before = f"last_over_time({series}[{_LONGEST_GAP}] offset {window}) <= min_over_time({inside})"
+    last = f"last_over_time({inside})"
+    return f"(({estimate} and resets({inside}) > 0) or {last} - ({before}) or {last} + 0)"
 
 
 def last_in_range(series: str) -> str:

@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.builders import dashboard
 from panels import GPU, HARM, WASTE, Query, chart, jaeger_search, ranking
-from promql import SERVICE, count_in, equals, legend, rate, select, total
+from promql import SERVICE, count_in, equals, label, legend, rate, select, total
 
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
@@ -15,12 +15,19 @@ _NO_TENANTS = "Set OTEL_LLM_INFERENCE_TENANT"
 
 
 def _by_tenant(counter: Metric) -> Query:
+    return Query(total(rate(select(counter)), attr.TENANT), legend(attr.TENANT))
+
+
+def _in_range(counter: Metric) -> list[Query]:
+    """No span has the tenant `other`, so that bar has no link."""
     link = jaeger_search("This tenant's requests in Jaeger", span.REQUEST, {attr.TENANT: attr.TENANT})
-    return Query(total(rate(select(counter)), SERVICE, attr.TENANT), legend(attr.TENANT), link)
-
-
-def _in_range(counter: Metric) -> Query:
-    return Query(f"sort_desc({total(count_in('$__range', select(counter)), attr.TENANT)})", legend(attr.TENANT))
+    named, rest = (
+        count_in("$__range", select(counter, f'{label(attr.TENANT)}{test}"{attr.OTHER}"')) for test in ("!=", "=")
+    )
+    return [
+        Query(f"sort_desc({total(named, SERVICE, attr.TENANT)})", legend(attr.TENANT), link),
+        Query(total(rest, attr.TENANT), legend(attr.TENANT)),
+    ]
 
 
 PANELS = [
@@ -43,7 +50,7 @@ PANELS = [
     dashboard.Row("Tenants"),
     ranking(
         "Delay caused to others",
-        "Summed over all the requests that waited for this tenant's prefills, slots or blocks.",
+        "Summed over all the requests that waited for this tenant's prefills, slots or blocks. Click for its requests.",
         "s",
         _in_range(metric.TENANT_TIME_CAUSED),
         HARM,

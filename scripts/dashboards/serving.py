@@ -1,7 +1,7 @@
 """Are requests served well, and can these figures be trusted?"""
 
 from grafana_foundation_sdk.models.common import GraphDrawStyle
-from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, jaeger_search, ranking, spread
+from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, jaeger_search, of_series, ranking, spread
 from promql import INSTANCE, SERVICE, count_in, equals, label, last_in_range, legend, quantile, rate, select, total
 
 from otel_llm_inference.schema import attr, metric, span
@@ -18,7 +18,7 @@ def _p95_in_range(histogram: Metric) -> str:
 
 
 def _incidents(counter: Metric, name: str, operation: str, colour: str) -> Query:
-    link = jaeger_search(f"This engine's {name} in Jaeger", operation, {"service.instance.id": INSTANCE})
+    link = jaeger_search(f"The {name} of {of_series(INSTANCE)} in Jaeger", operation, {"service.instance.id": INSTANCE})
     counts = total(count_in("$__interval", select(counter)), SERVICE, INSTANCE)
     return Query(f"{counts} > 0", f"{name}: {legend(INSTANCE)}", {**fixed(colour), **link})
 
@@ -172,21 +172,25 @@ PANELS = [
         Query(
             f"{total(count_in('$__interval', select(metric.SLOWDOWN_TIME)), SERVICE, attr.SLOWDOWN_CAUSE)} > 0",
             legend(attr.SLOWDOWN_CAUSE),
-            jaeger_search("These slowdowns in Jaeger", span.SLOWDOWN, {attr.SLOWDOWN_CAUSE: attr.SLOWDOWN_CAUSE}),
+            jaeger_search(
+                f"Slowdowns by {of_series(attr.SLOWDOWN_CAUSE)} in Jaeger",
+                span.SLOWDOWN,
+                {attr.SLOWDOWN_CAUSE: attr.SLOWDOWN_CAUSE},
+            ),
         ),
         stacked=True,
         empty="None in this range",
     )
     .draw_style(GraphDrawStyle.BARS)
     .max_data_points(120)
-    .span(24),
+    .span(12),
     events(
         "Stalls and crashes",
         "Empty is good. Click a bar for the span, with the step, its requests and the black box's path.",
         _incidents(metric.STALLS, "stalls", span.STALL, WASTE),
         _incidents(metric.CRASHES, "crashes", span.CRASH, HARM),
         empty="None in this range",
-    ).span(12),
+    ),
     ranking(
         "Our health: hooks that are not active",
         "What each of these would report is absent. The engine's log says why.",
@@ -197,7 +201,7 @@ PANELS = [
         ),
         HARM,
         "None",
-    ).span(12),
+    ),
     events(
         "Our health: telemetry dropped",
         "Events and spans that were lost or left out, by reason. `rate_cap` loses spans only, never counts.",
@@ -206,5 +210,5 @@ PANELS = [
             legend(attr.DROP_REASON),
             fixed(WASTE),
         ),
-    ).span(12),
+    ),
 ]

@@ -18,6 +18,21 @@ groups:
           summary: "{{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} compiled after warm-up."
           runbook: docs/alerts.md#compileafterwarmup
 
+      # The threshold is a bound of the histogram's, so no interpolation decides.
+      - alert: HighTimeToFirstToken
+        expr: |
+          histogram_quantile(0.95, sum without (gen_ai_operation_name) (
+            rate(gen_ai_server_time_to_first_token_seconds_bucket[5m])
+          )) > 2.5
+          and sum without (gen_ai_operation_name) (increase(gen_ai_server_time_to_first_token_seconds_count[5m])) >= 20
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            TTFT p95 of {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }}
+            is {{ printf "%.1f" $value }} s.
+          runbook: docs/alerts.md#hightimetofirsttoken
+
       - alert: PreemptionStorm
         expr: sum without (llm_inference_preemption_mode) (rate(llm_inference_preemptions_total[2m])) * 60 > 10
         for: 5m

@@ -33,7 +33,7 @@ class RequestLog:
                     self._peaks = {id: self._peaks[id] for id in self._peaks.keys() & live}
 
     def _log(self, event: events.RequestFinished, device: int, host: int) -> None:
-        on_host = f"peak CPU blocks {host}" if "host" in self._tiers else "no CPU tier"
+        on_host = f"peak CPU blocks {host}" if "host" in self._tiers else "CPU blocks not reported"
         logger.info(
             "request %s finished (%s) after %d tokens%s",
             printable(event.request[:200]),

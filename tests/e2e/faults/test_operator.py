@@ -1,4 +1,4 @@
-"""Beside the older SDK that the OpenTelemetry Operator injects: its real packages, in its layout, with its variables."""
+"""Beside the older SDK that the OpenTelemetry Operator injects: its real packages, layout and variables."""
 
 import os
 import re

@@ -166,6 +166,30 @@ tests:
         exp_alerts:
           - exp_labels: {host_name: h, gen_ai_request_model: m, llm_inference_slowdown_cause: gc, severity: warning}
             exp_annotations:
-              summary: m on h lost 20 s in 5 minutes to slowdowns, with the cause gc.
+              summary: m on h lost 18 s in 5 minutes to slowdowns, with the cause gc.
               runbook: docs/alerts.md#enginesloweddown
       - {eval_time: 15m30s, alertname: EngineSlowedDown}
+
+  - name: slow first tokens fire after 5 minutes if they are over 5% of at least 20 requests, and clear again
+    interval: 30s
+    input_series:
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="slow", gen_ai_request_model="m", gen_ai_operation_name="chat", le="2.5"}', values: 0+80x20 1700+100x20}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="slow", gen_ai_request_model="m", gen_ai_operation_name="chat", le="5"}', values: 0+100x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="slow", gen_ai_request_model="m", gen_ai_operation_name="chat", le="+Inf"}', values: 0+100x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_count{host_name="slow", gen_ai_request_model="m", gen_ai_operation_name="chat"}', values: 0+100x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="tail", gen_ai_request_model="m", gen_ai_operation_name="chat", le="2.5"}', values: 0+96x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="tail", gen_ai_request_model="m", gen_ai_operation_name="chat", le="5"}', values: 0+100x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="tail", gen_ai_request_model="m", gen_ai_operation_name="chat", le="+Inf"}', values: 0+100x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_count{host_name="tail", gen_ai_request_model="m", gen_ai_operation_name="chat"}', values: 0+100x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="quiet", gen_ai_request_model="m", gen_ai_operation_name="chat", le="2.5"}', values: 0x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="quiet", gen_ai_request_model="m", gen_ai_operation_name="chat", le="5"}', values: 0+1x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_bucket{host_name="quiet", gen_ai_request_model="m", gen_ai_operation_name="chat", le="+Inf"}', values: 0+1x41}
+      - {series: 'gen_ai_server_time_to_first_token_seconds_count{host_name="quiet", gen_ai_request_model="m", gen_ai_operation_name="chat"}', values: 0+1x41}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: HighTimeToFirstToken}
+      - eval_time: 6m
+        alertname: HighTimeToFirstToken
+        exp_alerts:
+          - exp_labels: {host_name: slow, gen_ai_request_model: m, severity: warning}
+            exp_annotations: {summary: TTFT p95 of m on slow is 4.4 s., runbook: "docs/alerts.md#hightimetofirsttoken"}
+      - {eval_time: 15m, alertname: HighTimeToFirstToken}

@@ -17,7 +17,8 @@ from e2e.stack.servers import Stack, program
 from support.launching import CHECKOUT, PROGRAMS, Launch, wait_until
 
 HERE = Path(__file__).parent
-REQUESTS = ["plain", 'quote"back\\slash', "a&tag=b:c#d e+f%20", "${__from}{{x}}<b>", "ünï/çödé", "limit"]
+REQUESTS = ["plain", 'quote"back\\slash', "a&tag=b:c#d e+f%20", "${__from}{{x}}<b>", "ünï/çödé", "limit", "again"]
+SERVERS = "prometheus", "prometheus-2", "victoria-metrics"
 ODD_MODEL = "org/tiny-1.5b+lora (v2)"
 ORDINARY = 200
 _FLEET = yaml.safe_load((CHECKOUT / "collector-config/fleet.yaml").read_text())
@@ -53,6 +54,13 @@ class Engines:
         self.start(collector, "doomed", "doomed", script, OTEL_LLM_INFERENCE_STALL_SECONDS="1").finish(-signal.SIGKILL)
 
 
+def start(*servers):
+    for server in servers:
+        server.start()
+    for server in servers:
+        server.wait()
+
+
 def go_on(*launches):
     for launch in launches:
         (launch.folder / "go-on").touch()
@@ -73,7 +81,7 @@ def exported_after(stack, service, moment):
 @contextmanager
 def played(tmp_path_factory):
     """Yields the servers, still running, and what the engines themselves said."""
-    for name in "collector", "prometheus", "jaeger":
+    for name in "collector", "jaeger", *SERVERS:
         program(name)
     stack, began = Stack(tmp_path_factory.mktemp("stack")), time.time()
     with ExitStack() as cleanup:
@@ -82,16 +90,12 @@ def played(tmp_path_factory):
             cleanup.callback(server.stop)
         engines = Engines(tmp_path_factory, cleanup)
 
-        # An engine lives and ends while only the Collector is up, and then that goes down too.
-        stack.collector.start()
-        stack.collector.wait()
+        # An engine lives and ends while Prometheus and Jaeger are down, and then the Collector goes down too.
+        start(stack.collector, *stack.others)
         engines.scripted(stack.collector, "restarted", "fixed", holder="first-life").finish()
         stack.collector.stop()
         healthy_when_down = stack.collector.is_healthy()
-        for server in stack.servers:
-            server.start()
-        for server in stack.servers:
-            server.wait()
+        start(stack.jaeger, stack.prometheus, stack.collector, stack.gateway)
 
         engines.start(stack.gateway, "stuck", "stuck", HERE / "scripted_stall.py", "well").finish()
         undecided_until = time.time() + DECISION_SECONDS + 3
@@ -117,13 +121,16 @@ def played(tmp_path_factory):
 
         [instance] = set(stack.api("label/instance/values", **{"match[]": '{service_name="shared"}'})) - {"twin"}
         finished = 'sum(last_over_time(gen_ai_server_request_duration_seconds_count{service_name=~"shared|fleet"}[1h]))'
-        wait_until(lambda: stack.value(finished) == len(REQUESTS) + 4 + 4 + ORDINARY, "the last exports", 120)
-        wait_until(lambda: len(stack.traces("shared", operation="llm_inference.request")) == 10, "spans", 120)
+        for asked in map(stack.asking, SERVERS):
+            wait_until(lambda at=asked: at.value(finished) == len(REQUESTS) + 4 + 4 + ORDINARY, "the last exports", 120)
+        traced = len(REQUESTS) + 4
+        wait_until(lambda: len(stack.traces("shared", operation="llm_inference.request")) == traced, "spans", 120)
         yield SimpleNamespace(
             stack=stack,
             span={"start": began, "end": time.time()},
             moment=moment,
             halted=halted,
+            outputs=vllm.result,
             truth=vllm.truth(),
             gaudi_truth=gaudi.truth(),
             instance=instance,

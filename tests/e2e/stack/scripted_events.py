@@ -82,9 +82,10 @@ def serve():
     record(events.QueuesChanged(ENGINE, 2, 0, 1, is_resting=True))
     while not os.path.exists("go-on"):
         time.sleep(0.05)
+    step(4, [], [], 2, "batch=4")  # in a later export: with no zero at its start, a series needs two for a rate
     finish(HOLDER), finish("swapped"), finish("failed", "error")
     ordinary = [f"ordinary-{at}" for at in range(ORDINARY)]
-    admit(ordinary, 4)
+    admit(ordinary, 5)
     for request in ordinary:
         finish(request)
 

@@ -1,5 +1,6 @@
 """Runs docker-compose.yml's servers as plain processes: its commands and files, with other addresses and paths."""
 
+import copy
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from functools import cache
 import pytest
 import yaml
 
+from e2e.stack import manifests, other_servers
 from support.launching import CHECKOUT, free_port, wait_until
 
 COMPOSE = yaml.safe_load((CHECKOUT / "docker-compose.yml").read_text())
@@ -46,9 +48,9 @@ def fetch(url, **parameters):
 class Server:
     """One service. `peers` are the servers that its files name."""
 
-    def __init__(self, name, folder, peers=(), variables=None):
-        self.name, self._folder, self._peers, self._variables = name, folder, peers, variables or {}
-        self._service = COMPOSE["services"][name]
+    def __init__(self, name, folder, peers=(), service=None, runs=None):
+        self.name, self._folder, self._peers, self.runs = name, folder, peers, runs or name
+        self._service = service or COMPOSE["services"][name]
         self._mounts = dict(reversed(volume.split(":")[:2]) for volume in self._service["volumes"])
         self.ports = defaultdict(free_port)
         self._process = None
@@ -61,9 +63,9 @@ class Server:
 
     def _adapt(self, text):
         hosts = {"0.0.0.0": self, "127.0.0.1": self, **{peer.name: peer for peer in self._peers}}
-        text = re.sub(r"\$\{(\w+):-([^}]*)\}", lambda found: self._variables.get(found[1], found[2]), text)
+        text = re.sub(r"\$\{(\w+):-([^}]*)\}", r"\2", text)
         text = re.sub(
-            r"\b(0\.0\.0\.0|127\.0\.0\.1|collector|prometheus|jaeger)(:|, port: )(\d+)",
+            rf"\b({'|'.join(map(re.escape, hosts))})(:|, port: )(\d+)",
             lambda found: f"127.0.0.1{found[2]}{hosts[found[1]].ports[int(found[3])]}",
             text,
         )
@@ -77,8 +79,9 @@ class Server:
             for file in (CHECKOUT / source).iterdir() if source.startswith("./") else ():
                 (self._local(target) / file.name).write_text(self._adapt(file.read_text()))
         with open(self._folder / "log.txt", "a") as log:
-            command = [program(self.name), *map(self._adapt, self._service["command"])]
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self._folder)
+            command = [program(self.runs), *map(self._adapt, self._service["command"])]
+            variables = {name: self._adapt(value) for name, value in self._service.get("environment", {}).items()}
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self._folder, env=variables)
 
     @property
     def log(self):
@@ -88,7 +91,7 @@ class Server:
         """By the container's own health check. The images' wget is not on every machine, so we fetch its URL."""
         _, tool, *arguments = map(self._adapt, self._service["healthcheck"]["test"])
         if tool != "wget":
-            return subprocess.run([program(self.name), *arguments], capture_output=True).returncode == 0
+            return subprocess.run([program(self.runs), *arguments], capture_output=True).returncode == 0
         try:
             fetch(arguments[-1])
         except OSError:
@@ -117,19 +120,34 @@ class Server:
 
 
 class Stack:
-    """Prometheus and Jaeger, behind one Collector of each configuration."""
+    """Prometheus and Jaeger, behind Compose's Collector and the manifest's gateway. Other servers get a copy."""
 
     def __init__(self, folder):
-        self.jaeger = Server("jaeger", folder / "jaeger")
-        peers = [self.jaeger]
-        self.prometheus = Server("prometheus", folder / "prometheus", peers)
-        self.gateway = Server("collector", folder / "gateway", peers, {"COLLECTOR_CONFIG": "fleet"})
-        self.collector = Server("collector", folder / "collector", peers)
-        peers += [self.prometheus, self.collector]
-        self.servers = [self.gateway, *peers]
+        peers = []
+
+        def server(name, service=None, runs=None):
+            peers.append(Server(name, folder / name, peers, service, runs))
+            return peers[-1]
+
+        self.jaeger, self.prometheus = server("jaeger"), server("prometheus")
+        self.collector = server("collector", other_servers.fanned_out(COMPOSE["services"]["collector"]))
+        self.gateway = server("gateway", other_servers.fanned_out(manifests.gateway_as_compose_service()), "collector")
+        self.others = [
+            server("relay", other_servers.RELAY, "prometheus"),
+            server("prometheus-2", other_servers.PROMETHEUS_2),
+            server("victoria-metrics", other_servers.VICTORIA_METRICS),
+        ]
+        self.servers = peers
+        self._asked = self.prometheus.url(9090)
+
+    def asking(self, name):
+        """The same stack, with PromQL sent to that server."""
+        [server], view = [each for each in self.servers if each.name == name], copy.copy(self)
+        view._asked = server.url(8428 if name == "victoria-metrics" else 9090)
+        return view
 
     def api(self, path, **parameters):
-        return json.loads(fetch(f"{self.prometheus.url(9090)}/api/v1/{path}", **parameters))["data"]
+        return json.loads(fetch(f"{self._asked}/api/v1/{path}", **parameters))["data"]
 
     def samples(self, expression, time=None):
         found = self.api("query", query=expression, **({"time": f"{time:.3f}"} if time else {}))["result"]

@@ -1,27 +1,38 @@
-"""The shipped configurations and dashboards, on the real Collector, Prometheus and Jaeger."""
+"""The shipped configurations and dashboards, on the real Collector, Prometheus and Jaeger.
+
+A test that takes `anywhere` also runs on Prometheus 2 and on VictoriaMetrics, which were sent the same samples.
+"""
 
 import json
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from click.testing import CliRunner
 
 from e2e.stack import grafana
-from e2e.stack.scenario import ID, ODD_MODEL, ORDINARY, REQUESTS, USAGE, played
+from e2e.stack.scenario import ID, ODD_MODEL, ORDINARY, REQUESTS, SERVERS, USAGE, played
 from otel_llm_inference.cli import main
 from support.launching import CHECKOUT, wait_until
 
 pytestmark = pytest.mark.engine
 
 LEAD = "kv-cache", "GPU blocks by request"
+LARGEST = "kv-cache", "Largest holders in range"
+[ALERTS] = yaml.safe_load((CHECKOUT / "server-config/prometheus/alerts.yaml").read_text())["groups"]
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with played(tmp_path_factory) as outcome:
         yield outcome
+
+
+@pytest.fixture(params=SERVERS)
+def anywhere(run, request):
+    return SimpleNamespace(**vars(run) | {"stack": run.stack.asking(request.param), "server": request.param})
 
 
 def over_time(run, expression):
@@ -47,22 +58,22 @@ def holders(run, time, **chosen):
 
 
 @pytest.mark.parametrize("key", grafana.PANELS, ids=": ".join)
-def test_a_panel_has_data_with_its_legends_labels_and_links_that_find_traces(run, key):
+def test_a_panel_has_data_with_its_legends_labels_and_links_that_find_traces(anywhere, key):
     panel = grafana.PANELS[key]
     for target in panel["targets"]:
-        series = labels_of(run, target)
+        series = labels_of(anywhere, target)
         assert series, target["expr"]
         for labels in series:
             assert grafana.labels_in(target["legendFormat"]) <= labels.keys()
             for link in grafana.links(panel, target["refId"]):
-                assert run.stack.follow(grafana.fill_link(link, labels)), (link, labels)
+                assert anywhere.stack.follow(grafana.fill_link(link, labels)), (link, labels)
 
 
-def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_server_or_tenants(run):
+def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_server_or_tenants(anywhere):
     filled = {
         title
         for (_, title), panel in grafana.PANELS.items()
-        if labels_of(run, panel["targets"][0], instance=run.instance)
+        if labels_of(anywhere, panel["targets"][0], instance=anywhere.instance)
     }
     assert {title for _, title in grafana.PANELS} - filled <= {
         *("Padding", "Padding waste", "Bucket coverage", "Buckets to add", "Buckets to drop"),
@@ -74,52 +85,82 @@ def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_
 
 
 @pytest.mark.parametrize("name", grafana.DASHBOARDS)
-def test_variables_list_what_was_sent_and_narrow_each_other(run, name):
+def test_variables_list_what_was_sent_and_narrow_each_other(anywhere, name):
     queries = {each["name"]: each["query"] for each in grafana.DASHBOARDS[name]["templating"]["list"]}
 
     def options(variable, **chosen):
         text = grafana.interpolate(queries[variable], **chosen)
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", text).groups()
-        return set(run.stack.api(f"label/{label}/values", **{"match[]": series}, **run.span))
+        return set(anywhere.stack.api(f"label/{label}/values", **{"match[]": series}, **anywhere.span))
 
     assert options("service") == {"shared", "gaudi", "fleet", "restarted", "doomed"}
     assert options("model", service="fleet") == {ODD_MODEL}
     assert options("instance", model=ODD_MODEL) == {"far"}
-    assert options("instance", service="shared") == {"twin", run.instance}
+    assert options("instance", service="shared") == {"twin", anywhere.instance}
 
 
 @pytest.mark.parametrize("name", grafana.DASHBOARDS)
-def test_annotations_mark_each_late_compile_once(run, name):
+def test_annotations_mark_each_late_compile_once(anywhere, name):
     [annotation] = grafana.DASHBOARDS[name]["annotations"]["list"]
-    [marks] = over_time(run, grafana.interpolate(annotation["target"]["expr"], instance=run.instance))
+    [marks] = over_time(anywhere, grafana.interpolate(annotation["target"]["expr"], instance=anywhere.instance))
     assert grafana.labels_in(annotation["textFormat"]) <= marks["metric"].keys()
-    late = [each for each in run.truth["compiles"] if each["step"]]
+    late = [each for each in anywhere.truth["compiles"] if each["step"]]
     assert sum(float(count) for _, count in marks["values"]) == len(late) > 0
 
 
-def test_the_lead_panel_equals_the_engines_block_tables(run):
-    held = {request: blocks for request, blocks in run.halted["held"].items() if blocks}
+def test_the_lead_panel_equals_the_engines_block_tables(anywhere):
+    held = {request: blocks for request, blocks in anywhere.halted["held"].items() if blocks}
     assert 1 < len(held) < len(REQUESTS)
-    assert holders(run, run.moment, instance=run.instance) == held
-    lines = [run.stack.value(grafana.query(*LEAD, ref, instance=run.instance), run.moment) for ref in "BCD"]
-    assert lines == [0, sum(held.values()), run.halted["limit"]]
+    assert holders(anywhere, anywhere.moment, instance=anywhere.instance) == held
+    lines = [
+        anywhere.stack.value(grafana.query(*LEAD, ref, instance=anywhere.instance), anywhere.moment) for ref in "BCD"
+    ]
+    assert lines == [0, sum(held.values()), anywhere.halted["limit"]]
 
 
-def test_the_figures_equal_the_engines(run):
-    def figure(dashboard, title, time=run.span["end"]):
-        return run.stack.value(grafana.query(dashboard, title, instance=run.instance), time)
+def test_the_figures_equal_the_engines(anywhere):
+    def figure(dashboard, title, time=anywhere.span["end"]):
+        return anywhere.stack.value(grafana.query(dashboard, title, instance=anywhere.instance), time)
 
-    assert figure("kv-cache", "Running", run.moment) == run.halted["running"]
-    assert figure("kv-cache", "Preemptions in range") == sum(run.truth["preemptions"].values()) > 0
-    assert figure("compiles", "Compiles after warm-up") == sum(each["step"] > 0 for each in run.truth["compiles"])
+    assert figure("kv-cache", "Running", anywhere.moment) == anywhere.halted["running"]
+    assert figure("kv-cache", "Preemptions in range") == sum(anywhere.truth["preemptions"].values()) > 0
+    assert figure("compiles", "Compiles after warm-up") == sum(each["step"] > 0 for each in anywhere.truth["compiles"])
     assert figure("serving", "Broken hooks") == 0
 
 
-def test_the_bucket_panels_equal_the_gaudi_workers_log(run):
-    def bars(title):
-        return run.stack.samples(grafana.query("compiles", title, service="gaudi"), run.span["end"])
+def test_the_prefix_cache_panels_equal_the_engines_outputs(anywhere):
+    def values(title, ref="A"):
+        expression = grafana.query("kv-cache", title, ref, instance=anywhere.instance).replace("4s", "30m")
+        return [value for _, value in anywhere.stack.samples(expression, anywhere.span["end"])]
 
-    calls = run.gaudi_truth["calls"]
+    hit_rate = anywhere.outputs["cached"] / anywhere.outputs["prompt"]
+    assert hit_rate > 0
+    curve = [value for ref in "ABCDEF" for value in values("Hit rate with another pool size", ref)]
+    assert curve[1:] == pytest.approx([hit_rate] * 5)  # the one prompt that is repeated was still cached
+    assert sum(values("Prefix-cache hit rate")) == pytest.approx(hit_rate)
+    assert sum(values("Misses, by cause")) == pytest.approx(1 - hit_rate)
+
+
+def test_the_bars_of_a_count_add_up_to_the_engines(anywhere):
+    [bars] = [
+        each["values"]
+        for each in over_time(anywhere, grafana.query("kv-cache", "Preemptions", instance=anywhere.instance))
+        if each["metric"]["llm_inference_preemption_mode"] == "recompute"
+    ]
+    assert sum(float(count) for _, count in bars) == sum(anywhere.truth["preemptions"].values())
+
+
+def test_the_largest_holders_of_a_range_are_those_of_its_bands(anywhere):
+    expression = grafana.query(*LARGEST, instance=anywhere.instance).replace("[30m]", "[1s]")
+    ranked = {labels[ID]: blocks for labels, blocks in anywhere.stack.samples(expression, anywhere.moment)}
+    assert ranked == {request: blocks for request, blocks in anywhere.halted["held"].items() if blocks}
+
+
+def test_the_bucket_panels_equal_the_gaudi_workers_log(anywhere):
+    def bars(title):
+        return anywhere.stack.samples(grafana.query("compiles", title, service="gaudi"), anywhere.span["end"])
+
+    calls = anywhere.gaudi_truth["calls"]
     warmed, served = ({tuple(call["shape"]) for call in calls if call["warmup"] is each} for each in (True, False))
     coverage = {labels["llm_inference_bucket_state"]: count for labels, count in bars("Bucket coverage")}
     assert coverage == {"used": len(warmed & served), "unused": len(warmed - served), "missed": len(served - warmed)}
@@ -128,28 +169,30 @@ def test_the_bucket_panels_equal_the_gaudi_workers_log(run):
     assert [count for _, count in bars("Compiles after warm-up")] == [len(served - warmed)]
 
 
-def test_a_request_leaves_the_chart_with_the_first_export_that_lacks_it(run):
-    history = f'{USAGE}{{instance="{run.instance}", llm_inference_tier="device"}}[1h]'
+def test_a_request_leaves_the_chart_with_the_first_export_that_lacks_it(anywhere):
+    history = f'{USAGE}{{instance="{anywhere.instance}", llm_inference_tier="device"}}[1h]'
     times = {
         each["metric"][ID]: [time for time, _ in each["values"]]
-        for each in run.stack.api("query", query=history)["result"]
+        for each in anywhere.stack.api("query", query=history)["result"]
     }
     exports = times.pop("other")
     assert len(times) >= 4
     for request, seen in times.items():
         following = min(time for time in exports if time > seen[-1])
-        assert request in {labels[ID] for labels, _ in run.stack.samples(USAGE, following)}  # Prometheus repeats it
-        assert request not in holders(run, following, instance=run.instance)
+        assert request in {
+            labels[ID] for labels, _ in anywhere.stack.samples(USAGE, following)
+        }  # Prometheus repeats it
+        assert request not in holders(anywhere, following, instance=anywhere.instance)
 
 
-def test_two_engines_with_one_service_model_and_request_id_stay_apart(run):
-    both = run.stack.samples(grafana.query(*LEAD, service="shared"), run.moment)
-    by_instance = {labels["instance"]: blocks for labels, blocks in both if labels[ID] == run.twin_request}
-    assert by_instance == {"twin": 7, run.instance: run.halted["held"][run.twin_request]}
+def test_two_engines_with_one_service_model_and_request_id_stay_apart(anywhere):
+    both = anywhere.stack.samples(grafana.query(*LEAD, service="shared"), anywhere.moment)
+    by_instance = {labels["instance"]: blocks for labels, blocks in both if labels[ID] == anywhere.twin_request}
+    assert by_instance == {"twin": 7, anywhere.instance: anywhere.halted["held"][anywhere.twin_request]}
 
 
 def test_a_request_links_to_its_own_trace_whatever_its_id(run):
-    [link] = grafana.links(grafana.PANELS[LEAD], "A")
+    [link] = grafana.links(grafana.PANELS[LARGEST], "A")
     assert len(run.truth["peaks"]) == len(REQUESTS)
     for request, peak in run.truth["peaks"].items():
         labels = {"service_name": "shared", "instance": run.instance, ID: request}
@@ -186,14 +229,13 @@ def test_explain_asks_jaeger_for_a_request_whatever_its_id(run):
 
     for request in REQUESTS:
         rows = json.loads(explain("--json", request).stdout)["requests"]
-        assert {row["id"] for row in rows} == {request}
+        [engines_id] = [id for id in run.truth["peaks"] if id.rpartition("-")[0] == request]  # vLLM adds a suffix
+        assert [(row["id"], row["response_id"]) for row in rows] == [(engines_id, request)]
         for row in rows:
             assert sum(row["parts"].values()) == pytest.approx(row["seconds"], abs=1e-4)
     [(victim, _)] = Counter(run.truth["preemptions"]).most_common(1)
-    row = next(
-        each for each in json.loads(explain("--json", victim).stdout)["requests"] if "preempted" in each["parts"]
-    )
-    assert {each["id"] for each in row["delayed_by"]} <= set(REQUESTS) - {victim}
+    [row] = [each for each in json.loads(explain("--json", victim).stdout)["requests"] if "preempted" in each["parts"]]
+    assert {each["id"] for each in row["delayed_by"]} <= run.truth["peaks"].keys() - {victim}
     assert "preempted" in {each["part"] for each in row["delayed_by"]}
     assert f"{victim} took" in explain(row["trace_id"]).stdout
     everything = [
@@ -219,6 +261,13 @@ def test_a_restart_under_the_same_instance_id_loses_and_repeats_nothing(run):
         assert run.stack.value(grafana.query(dashboard, title, service="restarted")) == 2
 
 
+@pytest.mark.parametrize("server", SERVERS[1:])
+def test_with_no_zero_at_a_series_start_a_restart_can_hide_a_count_but_repeats_none(run, server):
+    for dashboard, title in ("compiles", "Compiles after warm-up"), ("serving", "Failed requests"):
+        query = grafana.query(dashboard, title, service="restarted")
+        assert run.stack.asking(server).value(query, run.span["end"]) in (1, 2)  # 2 if an export came before the 1
+
+
 def test_the_collectors_health_check_fails_when_it_is_down(run):
     assert not run.healthy_when_down
 
@@ -237,9 +286,8 @@ def test_jaeger_does_not_trace_itself(run):
 
 
 def test_alerts_use_series_that_exist_and_the_first_late_compile_fires(run):
-    [group] = yaml.safe_load((CHECKOUT / "server-config/prometheus/alerts.yaml").read_text())["groups"]
-    for rule in group["rules"]:
-        for selector in re.findall(r"\bllm_inference_\w+(?:\{[^}]*\}|(?=\[| >))", rule["expr"]):
+    for rule in ALERTS["rules"]:
+        for selector in re.findall(r"\b(?:llm_inference|gen_ai)_\w+(?:\{[^}]*\}|(?=\[| >))", rule["expr"]):
             assert run.stack.api("series", **{"match[]": selector}), selector
 
     def firing():
@@ -250,27 +298,55 @@ def test_alerts_use_series_that_exist_and_the_first_late_compile_fires(run):
     assert ("HookBroken", run.instance) not in firing()
 
 
+@pytest.mark.parametrize("rule", ALERTS["rules"], ids=lambda rule: rule["alert"])
+def test_an_alerts_expression_finds_the_engines_that_it_should(anywhere, rule):
+    def found(expression):
+        return {each["metric"]["instance"] for each in over_time(anywhere, expression)}
+
+    assert found(re.sub(r">=? [\d.]+", ">= 0", rule["expr"])), "it finds nothing even with no threshold"
+    at_fault = {
+        "CompileAfterWarmup": {anywhere.instance, "twin", "far", "fixed"},
+        "EngineStalled": {"stuck", "doomed"},
+        "EngineCrashed": {"doomed"},
+        "HookBroken": {"twin", "far", "fixed"},
+    }
+    assert found(rule["expr"]) >= at_fault.get(rule["alert"], set())
+    if rule["alert"] in ("EngineStalled", "EngineCrashed", "HookBroken", "KVCacheLeak"):
+        assert anywhere.instance not in found(rule["expr"])
+
+
+def test_prometheus_2_loads_the_alerts_and_raises_them(run):
+    older = run.stack.asking("prometheus-2")
+    assert older.api("status/buildinfo")["version"].startswith("2.")
+    [group] = older.api("rules")["groups"]
+    assert [(each["name"], each["health"]) for each in group["rules"]] == [(r["alert"], "ok") for r in ALERTS["rules"]]
+    assert older.samples('last_over_time(ALERTS{alertname="EngineCrashed", instance="doomed"}[1h])')
+
+
 def test_the_gateway_keeps_totals_and_no_request_id_in_metrics(run):
     assert run.stack.api(f"label/{ID}/values", **{"match[]": '{service_name="fleet"}'}) == ["other"]
     peaks = run.stack.samples(f'max_over_time({USAGE}{{service_name="fleet"}}[1h])')
     assert {labels["llm_inference_tier"]: blocks for labels, blocks in peaks} == {"device": 7 + 3, "host": 2}
 
 
-def test_the_gateway_keeps_every_telling_trace_whole_and_few_others(run):
+def test_the_gateway_keeps_every_notable_trace_whole_and_few_others(run):
     def kept():
         traces = run.stack.traces("fleet")
         requests = {span["request.id"] for span in spans_of(traces, "request")}
         return {"delayed", "swapped", "failed"} <= requests and (traces, requests)
 
-    traces, requests = wait_until(kept, "the telling requests", 60)
+    traces, requests = wait_until(kept, "the notable requests", 60)
     assert len(requests) < ORDINARY / 4
     assert len(spans_of(traces, "request.queue")) == len(requests)
     assert len(spans_of(traces, "startup")) == len(spans_of(traces, "preemption")) == 1
     assert sorted(span["stage"] for span in spans_of(traces, "compile")) == ["serving", "warmup"]
 
 
-def test_a_crash_is_on_the_dashboard_and_raises_its_alert(run):
-    assert run.stack.value(grafana.query("serving", "Crashes"), run.span["end"]) == 1
+def test_a_crash_is_on_the_dashboard(anywhere):
+    assert anywhere.stack.value(grafana.query("serving", "Crashes"), anywhere.span["end"]) == 1
+
+
+def test_a_crash_raises_its_alert(run):
     fired = 'last_over_time(ALERTS{alertname="EngineCrashed"}[1h])'
     [(labels, _)] = wait_until(lambda: run.stack.samples(fired), "the alert", 60)
     assert labels["instance"] == "doomed"

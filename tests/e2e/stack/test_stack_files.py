@@ -51,6 +51,18 @@ def test_panels_are_described_obey_the_variables_and_tile_the_page(name):
     assert set().union(*cells) == {(x, y) for x in range(24) for y in range(boxes[-1]["y"] + boxes[-1]["h"])}
 
 
+def test_no_stacked_band_has_a_link_and_stacked_bars_say_which_theirs_is():
+    """Grafana offers the link of the nearest point, which in a stack may be a neighbour's."""
+    for panel in grafana.PANELS.values():
+        style = panel["fieldConfig"]["defaults"].get("custom", {})
+        properties = [each for override in panel["fieldConfig"]["overrides"] for each in override["properties"]]
+        links = [link for each in properties if each["id"] == "links" for link in each["value"]]
+        for link in links if style.get("stacking", {}).get("mode") == "normal" else ():
+            assert style.get("drawStyle") == "bars", panel["title"]
+            differing = set(re.findall(r"tag=[\w.]+:\$\{__field.labels.(\w+)", link["url"])) - {"llm_inference_stage"}
+            assert all(f"${{__field.labels.{label}}}" in link["title"] for label in differing), panel["title"]
+
+
 def test_dashboards_use_provisioned_data_sources_and_published_ports():
     text = json.dumps([grafana.DASHBOARDS, grafana.SOURCES])
     used = {tuple(json.loads(each).values()) for each in re.findall(r'"datasource": (\{.*?\})', text)}

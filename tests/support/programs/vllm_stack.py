@@ -1,4 +1,7 @@
-"""Steps an overfull vLLM by hand, and halts once, so that its block tables can be held against Prometheus."""
+"""Steps an overfull vLLM by hand, and halts once, so that its block tables can be held against Prometheus.
+
+The last request comes when the others have ended, and repeats a prompt.
+"""
 
 import json
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 from rig_engine import ARGUMENTS, OFFLOAD
 from vllm import LLM, SamplingParams
 
-folder, names = Path(sys.argv[1]), json.loads(sys.argv[2])
+folder, (*names, repeater) = Path(sys.argv[1]), json.loads(sys.argv[2])
 options = {"buckets": [1, 2, 4], "truth": str(folder), "step_ms": 3}
 llm = LLM(**ARGUMENTS, **OFFLOAD, num_gpu_blocks_override=34, additional_config=options)
 engine = llm.llm_engine
@@ -32,6 +35,16 @@ print("RESULT", json.dumps(state), flush=True)
 while not (folder / "go-on").exists():
     time.sleep(0.05)
 
+ended = []
 while engine.has_unfinished_requests():
-    engine.step()
+    ended += [output for output in engine.step() if output.finished]
+sampling = SamplingParams(max_tokens=20, ignore_eos=True, detokenize=False)
+engine.add_request(repeater, {"prompt_token_ids": ended[-1].prompt_token_ids}, sampling)
+while engine.has_unfinished_requests():
+    ended += [output for output in engine.step() if output.finished]
+tokens = {
+    "prompt": sum(len(output.prompt_token_ids) for output in ended),
+    "cached": sum(output.num_cached_tokens for output in ended),
+}
+print("RESULT", json.dumps(tokens), flush=True)
 llm.collective_rpc("save_truth")

@@ -1,0 +1,4 @@
+global:
+  evaluation_interval: 10s
+
+rule_files: [ /etc/prometheus/alerts.yaml ]
