@@ -51,7 +51,8 @@ def _injected(folder: str) -> Check:
         f"PYTHONPATH puts OpenTelemetry SDK {injected_sdk.version_in(folder)}, in {folder}, ahead of ours, as the "
         "OpenTelemetry Operator does. The engine uses that one, and our reporter the one installed with us."
     )
-    return Check("note", text)
+    fix = "An older one breaks the gRPC exporter of vLLM's own tracing. If you need that, inject a newer image."
+    return Check("note", text, fix)
 
 
 def _instrumentor() -> Check:

@@ -1,13 +1,13 @@
-"""Beside the older SDK that the OpenTelemetry Operator injects: its real packages, layout and variables."""
+"""Beside the older SDK that the OpenTelemetry Operator injects, with the toy engine."""
 
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
 
 from e2e.faults.toy import Toy
+from support import operator_sdk
 from support.collector import Collector
 from support.launching import programs_of
 
@@ -21,18 +21,7 @@ with trace.get_tracer("program").start_as_current_span("theirs"):
 
 @pytest.fixture(scope="module")
 def injected(tmp_path_factory):
-    [packages] = programs_of("operator").parent.glob("lib/*/site-packages")
-    folder = tmp_path_factory.mktemp("pod") / "otel-auto-instrumentation-python"
-    shutil.copytree(packages, folder, ignore=shutil.ignore_patterns("*otel_llm_inference*"))
-    return {
-        "PYTHONPATH": f"{folder}/opentelemetry/instrumentation/auto_instrumentation:{folder}",
-        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-        "OTEL_PROPAGATORS": "tracecontext,baggage,b3",
-        "OTEL_SERVICE_NAME": "chat",
-        "OTEL_TRACES_EXPORTER": "otlp",
-        "OTEL_METRICS_EXPORTER": "otlp",
-        "OTEL_LOGS_EXPORTER": "none",  # the tests' collector takes no logs
-    }
+    return operator_sdk.inject(tmp_path_factory.mktemp("pod"))
 
 
 def check_both_sdks_sent(run):
