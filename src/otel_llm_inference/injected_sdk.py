@@ -13,7 +13,7 @@ def version_in(folder: str, distribution: str = "opentelemetry_sdk") -> str | No
 def folders(path: Sequence[str]) -> list[str]:
     """Empty unless an SDK lies beside our package: only that one is known to meet our requirements."""
     named = {os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each}
-    ahead = []
+    ahead: list[str] = []
     for folder in path:
         if version_in(folder):
             if version_in(folder, "otel_llm_inference"):

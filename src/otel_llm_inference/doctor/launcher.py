@@ -5,8 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
-
-from opentelemetry.instrumentation import auto_instrumentation
+from importlib.util import find_spec
 
 from otel_llm_inference import injected_sdk, sdk_setup
 from otel_llm_inference.doctor.check import Check
@@ -21,9 +20,8 @@ def checks() -> Iterator[Check]:
     yield _on_path()
     if injected := injected_sdk.folders(sys.path):
         yield from map(_injected, injected)
-    else:
-        start_up = os.path.dirname(auto_instrumentation.__file__)
-        yield Check("detail", f"where the command cannot be changed, set PYTHONPATH={start_up}")
+    elif (start_up := find_spec("opentelemetry.instrumentation.auto_instrumentation")) and start_up.origin:
+        yield Check("detail", f"where the command cannot be changed, set PYTHONPATH={os.path.dirname(start_up.origin)}")
     yield _instrumentor()
     distro, check = _winner("distro", "OTEL_PYTHON_DISTRO")
     yield check
