@@ -16,13 +16,14 @@ class Paced(Fold):
         self.feed(events.RequestQueued(ENGINE, id, "text_completion", prompt, None), self._queues())
         self.feed(events.RequestAdmitted(ENGINE, id, self.steps + 1, 0))
 
-    def run(self, count=1, seconds=0.02, prefills=None):
+    def run(self, count=1, seconds=0.02, prefills=None, meanwhile=lambda: None):
         for _ in range(count):
             self.steps, start, prefills = self.steps + 1, self.now, prefills or {}
             work = sum(prefills.values()), len(self.batch) - len(prefills), start, prefills
             self.feed(events.StepScheduled(ENGINE, self.steps, len(self.batch), self._joined, (), *work))
             self.feed(events.StepExecuted(ENGINE, self.steps, 0, start, start, None))
             self.wait(seconds)
+            meanwhile()
             self.feed(events.StepCompleted(ENGINE, self.steps, len(self.batch), (), self.now))
             self._joined = []
 

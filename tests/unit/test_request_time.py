@@ -10,7 +10,9 @@ from opentelemetry.sdk.trace import sampling
 from otel_llm_inference import settings
 from otel_llm_inference.capture import launch, tenant
 from otel_llm_inference.exporter import tenants
+from otel_llm_inference.journal import events
 from otel_llm_inference.state import blame, timeline
+from support.folding import ENGINE
 from support.paced import Paced
 
 
@@ -49,6 +51,40 @@ def test_a_request_that_outlasts_the_timelines_detail_keeps_its_totals(monkeypat
     assert span["request.time.interference"] == pytest.approx(100 * 0.1 + 0.1, rel=0.01)
     assert span["request.delayed_by.ids"][0] == "short-3"
     assert "held up by other requests' prefills; short-3 was in prefill" in span["request.explanation"]
+
+
+def test_a_prompt_that_is_aborted_in_its_step_is_still_to_blame():
+    engine = Paced()
+    engine.join("victim")
+    engine.run(prefills={"victim": 10})
+    engine.run(10)
+    engine.join("quitter", 4000)
+    engine.run(seconds=1.02, prefills={"quitter": 4000}, meanwhile=lambda: engine.leave("quitter", reason="abort"))
+    spans = {each["request.id"]: each for each in engine.result().spans("request")}
+    assert (spans["victim"]["request.delayed_by.ids"], spans["victim"]["request.delayed_by.seconds"]) == (
+        ["quitter"],
+        [pytest.approx(1)],
+    )
+    assert (spans["quitter"]["request.time.prefill"], spans["quitter"].get("request.time.decode")) == (1.02, None)
+
+
+def test_a_shared_prefix_is_blamed_once_among_its_holders():
+    engine = Paced()
+    names = ["hog", "s1", "s2", "s3", "s4", "evicted"]
+    for name in names:
+        engine.join(name)
+    tables = {name: [[*range(110), 200 + at]] for at, name in enumerate(names[1:5])} | {"hog": [[*range(300, 395)]]}
+    engine.feed(events.BlocksChanged(ENGINE, tables=tables))
+    engine.run(prefills=dict.fromkeys(names, 10))
+    engine.feed(events.RequestPreempted(ENGINE, "evicted", 2, "recompute", 10, None, None, None))
+    engine.batch.remove("evicted")
+    engine.run(100)
+    engine.batch.append("evicted")
+    span = engine.result().span("request", {"request.id": "evicted"})
+    assert (span["request.delayed_by.ids"][0], span["request.delayed_by.seconds"][0]) == (
+        "hog",
+        pytest.approx(2 * 95 / 209, abs=1e-3),
+    )
 
 
 def test_a_tenants_series_have_what_it_used_lost_and_caused():

@@ -49,6 +49,31 @@ def test_a_few_slow_steps_are_noise(engine):
     assert engine.read().span("request").get("request.time.slowdown") is None
 
 
+def test_bursts_and_hiccups_that_lose_much_are_found(engine):
+    for count in 5, 1:
+        engine.run(count, 0.19)
+        engine.run(10)
+    assert slowdowns(engine) == [(32, 5, 0.85), (47, 1, 0.17)]
+
+
+def test_a_slowdown_that_creeps_in_is_not_learnt(engine):
+    for seconds in 0.027, 0.035, 0.046, 0.06, 0.08:
+        engine.run(30, seconds)
+    [(first, steps, _)] = slowdowns(engine)
+    assert (first, steps) == (92, 90)
+
+
+def test_a_stop_in_a_prefill_of_unknown_pace_is_not_blamed_on_its_prompt(engine):
+    engine.exporter.time_halted = lambda *_: 3 * SECOND
+    engine.join("innocent", 60_000)
+    engine.run(seconds=3.34, prefills={"innocent": 60_000})
+    victim = engine.result().span("request", {"request.id": "a"})
+    assert (victim["request.time.slowdown"], victim["request.delayed_by.seconds"]) == (
+        3,
+        [pytest.approx(0.32, abs=1e-3)],
+    )
+
+
 def test_a_long_prefill_is_not_slow(engine):
     for name, tokens in ("b", 8000), ("c", 100), ("d", 30_000):
         engine.join(name, tokens)

@@ -2,19 +2,22 @@
 
 import hashlib
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from opentelemetry import baggage
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 
 from otel_llm_inference import text
 from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.server import http
+
+if TYPE_CHECKING:
+    from otel_llm_inference.capture.server.http import Exchange
 
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 _SECRET_HEADERS = (*_KEY_HEADERS, "proxy-authorization", "cookie")
 
 
-def of(exchange: http.Exchange | None, lora: str | None = None, given: Mapping[str, str] | None = None) -> str | None:
+def of(exchange: "Exchange | None", lora: str | None = None, given: Mapping[str, str] | None = None) -> str | None:
     """`given`: headers that the caller passed to the engine itself."""
     if (source := launch.settings.tenant) == "off":
         return None

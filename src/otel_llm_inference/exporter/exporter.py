@@ -41,7 +41,7 @@ class Exporter(Observer):
         self._steps: dict[str, StepExport] = {}  # by engine, as are the stalls
         self._stalls: dict[str, Stalls] = {}
         self._requests = Requests(spans, metrics, settings)
-        self._server = Server(self.launch, spans, metrics)
+        self._server = Server(self.launch, spans, metrics, bool(settings.keep_slow_seconds))
         self._slowdowns = SlowdownExport(self.launch, spans, metrics, forensics)
         self._crashes = Crashes(spans, metrics, forensics)
         self._startups = Startups(spans, metrics, self.launch.engines)
@@ -141,6 +141,9 @@ class Exporter(Observer):
 
     def step_ended(self, engine: Engine, step: Step, start: int, end: int) -> None:
         self._steps[engine.key].ended(step, start, end)
+
+    def time_halted(self, engine: Engine, start: int, end: int) -> int:
+        return self._slowdowns.time_halted(engine, start, end)
 
     def slowdown_ended(self, engine: Engine, slowdown: Slowdown) -> None:
         self._slowdowns.ended(engine, slowdown)

@@ -13,7 +13,8 @@ from otel_llm_inference.state.launch import Launch
 
 
 class Server:
-    def __init__(self, launch: Launch, spans: Spans, metrics: Metrics) -> None:
+    def __init__(self, launch: Launch, spans: Spans, metrics: Metrics, keeps_failures: bool) -> None:
+        self._keeps_failures = keeps_failures
         self._launch = launch
         self._spans = spans
         self._metrics = metrics
@@ -27,13 +28,14 @@ class Server:
         engine, status = self._launch.served_by(event.engine), str(event.status)
         labels: Labels = (*engine.labels, (attr.PROVIDER, engine.seen.name)) if engine else ()
         labels += (attr.OPERATION, event.operation), (attr.ERROR_TYPE, status)
-        trace = self._spans.sample(span.REQUEST, event.trace_headers)
+        trace = self._spans.sample(span.REQUEST, event.trace_headers, is_wanted=self._keeps_failures)
         self._metrics.record(
             metric.REQUEST_DURATION, labels, (time - event.arrival) / 1e9, trace.ids if trace else None
         )
         if trace is not None:
             known: dict[str, AttributeValue] = dict(labels)
             known[attr.REQUEST_ID] = text.name(event.client_id or f"rejected-{trace.ids.span_id:016x}")
+            known |= {attr.TENANT: text.name(event.tenant)} if event.tenant else {}
             ends, message = (event.arrival, time), f"rejected with HTTP {status}"
             made = [Span(span.REQUEST, *trace.ids, trace.parent_id, *ends, known, message, trace.links, trace.state)]
             # A flood of bad requests must not push steps and the engine's own failures out of the queue.

@@ -153,6 +153,10 @@ class Recorded:
         return halves.joined(self._requests.by_arrival())
 
     @cached_property
+    def requests_by_id(self) -> dict[str, Request]:
+        return {it.id: each for each in self.requests for it in (each, each.prefill_half) if it}
+
+    @cached_property
     def seconds_by_part(self) -> dict[str, float]:
         """Summed over all requests."""
         if counted := self.totals.sums_by(metric.REQUEST_TIME, attr.PART):

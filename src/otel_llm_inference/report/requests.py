@@ -51,7 +51,8 @@ class Request:
     compile_wait_seconds: float | None
     error_type: str | None
     incomplete: bool
-    shares_blocks: bool
+    shared_blocks_peak: int
+    lag_before: float  # its server's event loop was held up for so long just before it read it
     timeline_seconds: "array[float]"
     timeline_device: "array[int]"
     timeline_host: "array[int]"
@@ -148,7 +149,8 @@ class Requests:
             compile_wait_seconds=_as_float(known.number(attr.COMPILE_WAIT_SECONDS)),
             error_type=known.text(attr.ERROR_TYPE),
             incomplete=known.get(attr.INCOMPLETE) is True,
-            shares_blocks=bool(known.integer(attr.SHARED_BLOCKS_PEAK)),
+            shared_blocks_peak=known.integer(attr.SHARED_BLOCKS_PEAK) or 0,
+            lag_before=known.number(attr.LAG_BEFORE_SECONDS) or 0,
             timeline_seconds=array("d", known.numbers(attr.TIMELINE_SECONDS)),
             timeline_device=array("q", known.integers(attr.TIMELINE_DEVICE)),
             timeline_host=array("q", known.integers(attr.TIMELINE_HOST)),

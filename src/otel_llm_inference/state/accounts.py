@@ -51,6 +51,8 @@ class Accounts:
         self._in_queue = {each: Blame() for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)}
         self._admitted: dict[int, list[Account]] = {}  # by step
         self._unconfirmed: list[_Interval] = []  # since steps turned slow, while too few have been to be sure
+        self._prefilling: dict[int, dict[Account, int]] = {}  # tokens, by step in flight
+        self._leaving: list[Account] = []  # ended, with a prefill of theirs still in flight
         self._undecided: Step | None = None
         self._is_starved = False
 
@@ -76,6 +78,16 @@ class Accounts:
         if (own := request.account) is not None and own.culprit.until is None:
             self._end_stretches(own)
             own.culprit.until = time
+            self._leaving.append(own)
+            self._let_go(time)
+
+    def _let_go(self, time: int) -> None:
+        leaving, self._leaving = self._leaving, []
+        for own in leaving:
+            if any(own in each for each in self._prefilling.values()):
+                self._leaving.append(own)
+                continue
+            own.culprit.until = max(own.culprit.until or 0, time)
             for blame in self._in_batch, *self._in_queue.values():
                 blame.forget(own.culprit)
 
@@ -83,6 +95,13 @@ class Accounts:
         self._add_starved(step.time)
         self._is_starved, self._undecided = False, step
         self.room_changed(step.time)
+        if prefills := step.scheduled.prefills:
+            find = self._engine.requests.get
+            self._prefilling[step.number] = {
+                it.account: n for id, n in prefills.items() if (it := find(id)) and it.account
+            }
+            for number in self._prefilling.keys() - self._engine.steps.in_flight.keys():  # those that failed
+                del self._prefilling[number]
 
     def room_changed(self, time: int) -> None:
         """The pool and the queues as a step leaves them follow it in the same record."""
@@ -97,6 +116,8 @@ class Accounts:
         self._add_starved(time)
         if not self._engine.open_requests.by_id:
             self._admitted.clear()
+            self._prefilling.clear()
+            self._let_go(time)
             for blame in self._in_batch, *self._in_queue.values():
                 blame.forget_ended()
 
@@ -129,6 +150,8 @@ class Accounts:
         if not verdict.is_suspected:
             self._unconfirmed = []
         self._add(interval, verdict.is_confirmed, verdict.is_suspected)
+        if self._leaving:
+            self._let_go(end)
 
     def gap(self) -> None:
         self._admitted.clear()
@@ -141,6 +164,8 @@ class Accounts:
         self.finished(request, end)
         stretches, own.stretches = own.stretches, []
         left = max(request.arrival, min(request.finished_at or end, end))
+        if request.phase.name == "prefill":  # it ended before its first token
+            stretches[-1].prefill_end = left
         stuck = self._stuck_since(left) if request.finished_at is None else left
         for stretch, following in zip(stretches, [*(each.start for each in stretches[1:]), stuck], strict=True):
             own.settle(stretch, max(stretch.start, min(following, stuck)), self._timeline, request.holds)
@@ -205,18 +230,17 @@ class Accounts:
         without = self._engine.slowdowns.without_prefills(step.workload)
         return prefill / (prefill + decode) if without is None else max(0, 1 - without / nanoseconds)
 
-    def _note_prefills(self, step: Step, added: float, end: int) -> dict[Culprit, int]:
-        weights = {}
-        for id, tokens in step.scheduled.prefills.items():
-            if (request := self._engine.requests.get(id)) and (own := request.account) and own.stretches:
-                weights[own.culprit] = tokens
-                running = next((each for each in reversed(own.stretches) if each.kind == RUNNING), own.stretches[-1])
+    def _note_prefills(self, step: Step, added: float, end: int) -> dict[Culprit, float]:
+        weights: dict[Culprit, float] = {}
+        for own, tokens in self._prefilling.pop(step.number, {}).items():
+            weights[own.culprit] = tokens
+            if running := next((each for each in reversed(own.stretches) if each.kind == RUNNING), None):
                 running.prefill_end, running.prefill_tokens = end, running.prefill_tokens + tokens
                 running.own_prefill += added * tokens / (step.workload.prefill_tokens or 1)
         return weights
 
     def _charge_queue(
-        self, reason: str, nanoseconds: int, prefills: Mapping[Culprit, int], share: float, batch: tuple[str, ...]
+        self, reason: str, nanoseconds: int, prefills: Mapping[Culprit, float], share: float, batch: tuple[str, ...]
     ) -> None:
         engine, admission = self._engine, self._engine.admission
         if len(engine.open_requests.by_id) <= len(batch):
@@ -228,13 +252,13 @@ class Accounts:
             self._in_queue[INTERFERENCE].charge(prefills, nanoseconds * share, admission.waiting)
             return
         if reason == KV_BLOCKS:
-            weights = self._weights({id: held[0] for id, held in engine.cache.holders.items()})
+            weights = self._weights(engine.cache.own_blocks())
         else:
             weights = self._weights(dict.fromkeys(batch, 1))
         if reason == TOKEN_BUDGET:
             weights |= prefills
         self._in_queue[reason].charge(weights, nanoseconds, admission.waiting)
 
-    def _weights(self, by_id: Mapping[str, int]) -> dict[Culprit, int]:
+    def _weights(self, by_id: Mapping[str, float]) -> dict[Culprit, float]:
         find = self._engine.requests.get
         return {it.account.culprit: weight for id, weight in by_id.items() if (it := find(id)) and it.account}

@@ -58,7 +58,7 @@ class Admission:
         if self._preempted_in == step:
             return KV_BLOCKS
         if limits is None or queues is None:
-            return OTHER
+            return KV_BLOCKS if self._preempted else OTHER
         if queues.running >= limits.batch_slots:
             return BATCH_SLOTS
         if tokens >= limits.token_budget:

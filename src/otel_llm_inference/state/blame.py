@@ -34,7 +34,7 @@ class Blame:
         self._thin_at = MOST_ENDED
         self._mark, self._uses = Mark(0, {}), 0
 
-    def charge(self, weights: Mapping[Culprit, int], nanoseconds: float, victims: int) -> None:
+    def charge(self, weights: Mapping[Culprit, float], nanoseconds: float, victims: int) -> None:
         if nanoseconds > 0 and (whole := sum(weights.values())):
             charged, each = self._charged, nanoseconds / whole
             for culprit, weight in weights.items():

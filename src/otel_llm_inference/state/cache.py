@@ -60,6 +60,13 @@ class Cache:
         """How full the device blocks that requests hold were, when that was last measured."""
         return self._fill if self._tables.in_use("device") else None
 
+    def own_blocks(self) -> dict[str, float]:
+        """Each holder's device blocks, with those that several hold shared out among them."""
+        shared = sum(held[1] for held in self.holders.values())
+        distinct = self.held_by_live - sum(held[0] for held in self.holders.values()) + shared
+        discount = 1 - min(1, max(0, distinct) / shared) if shared else 0
+        return {id: held[0] - held[1] * discount for id, held in self.holders.items()}
+
     def tables_described(self, event: events.BlockTablesDescribed) -> None:
         self._tables.describe(event)
         for tier, _, size in event.pools:

@@ -22,6 +22,10 @@ class Observer:
 
     def step_ended(self, engine: Engine, step: Step, start: int, end: int) -> None: ...
 
+    def time_halted(self, engine: Engine, start: int, end: int) -> int:
+        """For how long one of its processes was seen stopped, or collecting garbage."""
+        return 0
+
     def slowdown_ended(self, engine: Engine, slowdown: Slowdown) -> None: ...
 
     def first_token(self, request: Request, time: int) -> None: ...

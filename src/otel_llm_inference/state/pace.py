@@ -14,6 +14,8 @@ KEPT_SAMPLES = 15
 KNOWN_SAMPLES = 5
 WITNESSES = 3  # samples that must agree on a bound, since one can be too short
 MOST_CELLS = 1024
+# What is expected may rise only so fast, or a slowdown that creeps in would be learnt as it comes.
+MOST_DRIFT, DRIFT_NS = 1.25, 600_000_000_000
 # Below these, attention costs next to nothing.
 _FREE_CONTEXT, _FREE_PAIRS = 2048, 1 << 19
 _FINE, _COARSE = 1 / math.log(1.2), 1 / math.log(1.4)
@@ -36,12 +38,13 @@ class Expected(NamedTuple):
 
 
 class _Cell:
-    __slots__ = ("expected", "sizes", "times")
+    __slots__ = ("best", "expected", "sizes", "times")
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
         self.sizes = sizes
         self.times: deque[int] = deque(maxlen=KEPT_SAMPLES)
         self.expected = Expected(0, 0)
+        self.best = math.inf  # of its medians, lately
 
 
 class Pace:
@@ -61,7 +64,7 @@ class Pace:
         if len(bounds) < WITNESSES:
             return None
         bound = round(heapq.nsmallest(WITNESSES, bounds)[-1])
-        return Expected(bound, 2 * bound)
+        return Expected(bound, bound + bound // 3)
 
     def known(self, workload: Workload) -> int | None:
         cell = self._cells[workload.prefill_tokens > 0].get(_key(workload.sizes()))
@@ -76,7 +79,10 @@ class Pace:
         cell.times.append(nanoseconds)
         times = sorted(cell.times)
         high = times[len(times) * 4 // 5]
-        cell.expected = Expected(times[len(times) // 2], high + high // 4)
+        median = times[len(times) // 2]
+        if len(times) == KEPT_SAMPLES:
+            cell.best = min(median, cell.best * (1 + nanoseconds / DRIFT_NS))
+        cell.expected = Expected(round(min(median, MOST_DRIFT * cell.best)), high + high // 4)
 
 
 def _key(sizes: tuple[int, int, int, int]) -> tuple[int, ...]:

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 SLOW_FACTOR = 1.5
 LEAST_EXCESS_NS = 1_000_000
 PAUSE_NS = 200_000_000
+HICCUP_NS, HICCUP_FACTOR = 100_000_000, 2.5
 RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
+BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
 STEPS_TO_RECOVER = 4
 NEW_NORMAL_NS, NEW_NORMAL_STEPS = 30_000_000_000, 30
 OVERDUE_NS = 60_000_000
@@ -54,7 +56,8 @@ class Slowdown:
 
     @property
     def is_real(self) -> bool:
-        return self.has_pause or (self.steps >= RUN_STEPS and self.lost >= RUN_LOSS_NS)
+        least_loss = RUN_LOSS_NS if self.steps >= RUN_STEPS else BURST_LOSS_NS
+        return self.has_pause or (self.steps >= BURST_STEPS and self.lost >= least_loss)
 
 
 class Slowdowns:
@@ -90,8 +93,14 @@ class Slowdowns:
             usual = longest = max(0, end - start - compiling)
         else:
             usual, longest = expected
+        # Where the pace is only a bound, a process that was seen not to run tells more.
+        if took >= PAUSE_NS and self.pace.known(step.workload) is None:
+            halted = self._engine.observer.time_halted(self._engine, since, end)
+            if halted >= max(PAUSE_NS, took / 2) and took - halted < usual:
+                usual = longest = max(0, took - halted)
         excess = took - usual
         is_pause = excess >= PAUSE_NS and (took > longest or max(start - since, compiling) >= PAUSE_NS)
+        is_pause |= expected is not None and excess >= HICCUP_NS and took > HICCUP_FACTOR * longest
         is_run = expected is not None and excess > LEAST_EXCESS_NS and took > SLOW_FACTOR * usual
         step.usual = usual
         if not step.workload.prefill_tokens:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
-from unit.report.reporting import RECORDING, data, figures, missing, report, request, span, write
+from unit.report.reporting import RECORDING, data, figures, missing, point, report, request, span, write
 
 pytestmark = pytest.mark.engine
 MARKUP = "</script><img src=x onerror=alert(1)>\"'<!--"
@@ -151,6 +151,12 @@ def test_a_row_a_point_and_an_id_in_a_finding_each_open_the_explanation(opened, 
         x, y = page.evaluate("[plots[0].valToPos(1, 'x'), plots[0].valToPos(6, 'y')]")
         page.locator("#latencies .u-over").click(position={"x": x, "y": y})
         assert title.inner_text().startswith("whale took")
+
+
+def test_metrics_may_go_on_after_the_last_request(opened, tmp_path):
+    usage = [point("kv_cache.usage", 5, {"tier": "device", "kv_cache.state": "active"}, time) for time in (1, 9, 20)]
+    with opened(write(tmp_path, request("only", 0, 2, 5), *usage)) as page:
+        assert "5 blocks in use" in hover(page, '[data-lines*="active"]', 0.9)
 
 
 def test_a_stalled_threads_innermost_frame_is_in_view(opened, tmp_path):

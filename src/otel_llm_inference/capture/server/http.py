@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference.capture import launch, tenant
 from otel_llm_inference.capture.front_end import caller_context
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Call, Hook
@@ -67,7 +67,11 @@ def _respond(call: Call) -> None:
     if call.instance.status_code >= 400 and (it := exchange.get()) is not None and it.first_request is None:
         it.first_request, headers = "", it.headers()
         id, context = headers.get("x-request-id"), caller_context(headers)
-        launch.record(RequestRejected(it.engine, id, it.receipt, context, it.operation, int(call.instance.status_code)))
+        launch.record(
+            RequestRejected(
+                it.engine, id, it.receipt, context, it.operation, int(call.instance.status_code), tenant.of(it)
+            )
+        )
 
 
 RECEIPT = Hook("server.receipt", "__call__", _receive)

@@ -46,8 +46,10 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
 
 
 def of_server(start: int, end: int, thread: Evidence | None, pid: int) -> Cause:
-    collected = thread and _collection(pid, thread.during(start, end), (end - start) / 2)
-    return collected or _cause("server") | {attr.PID: pid}
+    cause = thread and _of_process([(pid, thread.during(start, end))], (end - start) / 2)
+    if cause and attr.WAS_STOPPED not in cause:
+        return cause
+    return (cause or {}) | _cause("server") | {attr.PID: pid}
 
 
 def _collection(pid: int, seen: Hindrances, enough: float) -> Cause | None:

@@ -40,6 +40,10 @@ class Evidence:
         if (times := self._thread.read()) is not None:
             self._readings.append(_Reading(time, times, collections))
 
+    def read_past(self, moment: int, time: int, collections: Sequence[int]) -> None:
+        if self._readings and self._readings[-1].time < moment:
+            self.read(time, collections)
+
     def during(self, start: int, end: int) -> Hindrances:
         before = [each for each in self._readings if each.time <= start]
         inside = [each for each in self._readings if start < each.time < end]

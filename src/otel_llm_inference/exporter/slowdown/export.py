@@ -43,7 +43,7 @@ class SlowdownExport:
         self._throttling = Throttling()
         self._due: deque[_Due] = deque()
         self._under_way_since: dict[str, int] = {}
-        self._last: dict[str, tuple[int, int]] = {}  # the start and end of each engine's
+        self._last: dict[str, tuple[int, int, int]] = {}  # the start, end and loss of each engine's
         self._last_read = 0
 
     def start_at_zero(self, engine: Engine) -> None:
@@ -51,9 +51,18 @@ class SlowdownExport:
             self._metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, cause)), 0.0)
 
     def ended(self, engine: Engine, slowdown: Slowdown) -> None:
-        self._last[engine.key] = slowdown.start, slowdown.end
+        self._last[engine.key] = slowdown.start, slowdown.end, slowdown.lost
         if not self._spans.is_muted:
             self._due.append(_Due(engine, slowdown, None))
+
+    def time_halted(self, engine: Engine, start: int, end: int) -> int:
+        longest = 0
+        for key in _threads_of(engine):
+            if (evidence := self._threads.get(key)) and self._forensics is not None:
+                evidence.read_past(end, clock.monotonic_ns(), self._forensics.collection_times(key[0]))
+                seen = evidence.during(start, end)
+                longest = max(longest, seen.stopped, sum(seen.collections))
+        return min(longest, end - start)
 
     def stack_sampled(self, event: events.StackSampled, time: int, pid: int) -> None:
         if evidence := self._threads.get((pid, event.native_id)):
@@ -114,7 +123,7 @@ class SlowdownExport:
             cause = causes.of_engine(
                 slowdown, [self._threads[key] for key in _threads_of(engine) if key in self._threads]
             )
-        elif not slowdown.requests or self._is_the_engines_own(engine, slowdown, server_pid):
+        elif not slowdown.requests or self._is_the_engines_too(engine, slowdown):
             return
         else:
             cause = causes.of_server(
@@ -133,10 +142,10 @@ class SlowdownExport:
         self._metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, name)), slowdown.lost / 1e9)
         self._spans.send(span.SLOWDOWN, ids.new_trace(), None, slowdown.start, slowdown.end, known)
 
-    def _is_the_engines_own(self, engine: Engine, pause: Slowdown, server_pid: int) -> bool:
-        """What holds up a process that is both server and engine is counted once."""
-        start, end = self._last.get(engine.key, (0, 0))
-        return server_pid == engine.scheduler_pid and start < pause.end and pause.start < end
+    def _is_the_engines_too(self, engine: Engine, pause: Slowdown) -> bool:
+        """What holds up the server and the engine together is counted once."""
+        start, end, lost = self._last.get(engine.key, (0, 0, 0))
+        return min(lost, min(end, pause.end) - max(start, pause.start)) >= pause.lost / 2
 
 
 def _threads_of(engine: Engine) -> Iterator[tuple[int, int]]:

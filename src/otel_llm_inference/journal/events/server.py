@@ -42,3 +42,4 @@ class RequestRejected(Event, tag=54):
     trace_headers: Mapping[str, str] | None
     operation: str
     status: int
+    tenant: str | None = None

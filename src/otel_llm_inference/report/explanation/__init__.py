@@ -105,10 +105,15 @@ def sentences(request: Request) -> Iterator[str]:
         yield f"It spent {duration(seconds)}, {share(seconds, request.seconds)} of its time, {parts.PARTS[part]}."
     else:
         part, seconds = parts.largest_first(request.parts)[0]
-        yield f"Little held it up: it spent {share(seconds, request.seconds)} of its time {parts.PARTS[part]}."
+        yield f"It spent {share(seconds, request.seconds)} of its time {parts.PARTS[part]}."
     for delay in request.delayed_by:
         if delay.seconds >= request.seconds / 100:
             yield f"{delay.who} {delay.deed}, which cost it {duration(delay.seconds)}."
+    if request.lag_before >= request.seconds * parts.NOTABLE_SHARE and request.lag_before > request.parts.get(
+        "server", 0
+    ):
+        lag = duration(request.lag_before)
+        yield f"The server was held up for {lag} just before it read this request, so its client waited up to that much longer."
     yield from _halves(request)
     if request.preemptions:
         again = counted(request.recomputed_tokens or 0, "token")

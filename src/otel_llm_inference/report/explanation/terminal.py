@@ -1,6 +1,6 @@
 """A request's explanation in a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 
@@ -33,7 +33,7 @@ def show(console: Console, recorded: Recorded, request: Request) -> None:
         (each for each in parts.largest_first(request.parts) if each[0] not in parts.ON_ITS_TOKENS), ("", 0)
     )
     if seconds >= request.seconds / 4 and remedies.has_remedy(part):
-        show_row(console, plain("Fix", "green"), remedies.remedy(recorded, part))
+        show_row(console, plain("Fix", "green"), remedies.remedy(recorded, part, request))
 
 
 def _facts(request: Request) -> Iterator[str]:
@@ -67,20 +67,25 @@ def _parts(request: Request) -> Iterator[str]:
 
 
 def _incidents(recorded: Recorded, request: Request) -> Iterator[str]:
-    def longest(spans: list[Span], part: str) -> Span | None:
-        during = (
-            each
-            for each in spans
-            if each.engine == request.engine and each.start < request.end and request.start < each.end
-        )
-        is_notable = request.parts.get(part, 0) >= request.seconds * parts.NOTABLE_SHARE
-        found = max(during, key=lambda each: each.seconds, default=None)
-        return found if is_notable and found and found.seconds >= request.parts[part] / 4 else None
+    least = request.seconds * parts.NOTABLE_SHARE
 
-    of_server = [each for each in recorded.spans(span.SLOWDOWN) if not each.attributes.integer(attr.SLOWDOWN_STEPS)]
-    of_engine = [each for each in recorded.spans(span.SLOWDOWN) if each.attributes.integer(attr.SLOWDOWN_STEPS)]
-    for found in longest([*filter(slowdowns.has_own_cause, of_engine)], "slowdown"), longest(of_server, "server"):
-        if found:
-            yield slowdowns.describe(found)
-    if found := longest(recorded.compiles, "compile"):
+    def overlap(found: Span) -> float:
+        return (min(found.end, request.end) - max(found.start, request.start)) / 1e9 * (found.engine == request.engine)
+
+    def longest(spans: Iterable[Span], seconds: float) -> Span | None:
+        found = max(spans, key=overlap, default=None)
+        return found if found and overlap(found) >= seconds / 10 > 0 else None
+
+    own = [*filter(slowdowns.has_own_cause, recorded.spans(span.SLOWDOWN))]
+    of_engine = (each for each in own if each.attributes.integer(attr.SLOWDOWN_STEPS))
+    if (lost := request.parts.get("slowdown", 0)) >= least and (found := longest(of_engine, lost)):
+        yield slowdowns.describe(found)
+    of_server = (each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
+    if (found := longest(of_server, request.seconds)) is not None:
+        if request.parts.get("server", 0) < overlap(found) / 2:
+            yield f"Its stream froze for {duration(overlap(found))} in the API server, while the engine went on."
+        yield slowdowns.describe(found)
+    if (lost := request.parts.get("compile", 0)) >= least and (found := longest(recorded.compiles, lost)):
         yield f"The compile was of {shortened(compiles.subject(found), 80)}, and took {duration(found.seconds)}."
+    if (request.queued_seconds or 0) >= least and remedies.setting(recorded, "policy") == "priority":
+        yield "The engine schedules by priority, so later requests can have gone first."

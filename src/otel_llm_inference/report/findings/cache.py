@@ -73,8 +73,10 @@ def large_holders(recorded: Recorded) -> Finding | None:
     holders = [each for each in recorded.requests if each.device_blocks_peak]
     if len(holders) < 2:
         return None
-    median = statistics.median_low(each.device_blocks_peak or 0 for each in holders)
-    outsized = [each for each in holders if (each.device_blocks_peak or 0) >= _OUTSIZED * median]
+    median = statistics.median_low(max(1, (each.device_blocks_peak or 0) - each.shared_blocks_peak) for each in holders)
+    outsized = [
+        each for each in holders if (each.device_blocks_peak or 0) - each.shared_blocks_peak >= _OUTSIZED * median
+    ]
     if is_short := bool(recorded.preemption_count or recorded.seconds_by_part.get("queue.kv_blocks")):
         outsized = _there_when_short(recorded, outsized)
     if not (largest := heapq.nsmallest(MOST_LISTED, outsized, key=largest_first)):
@@ -85,7 +87,7 @@ def large_holders(recorded: Recorded) -> Finding | None:
         return None
     of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
     summary = f"The largest cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
-    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}."
+    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}{', not counting shared ones' * any(it.shared_blocks_peak for it in holders)}."
     advice = "A few long requests crowd out the rest: cap" if is_short else "Two such requests would fill the pool: cap"
     advice += " prompt and output length, or serve them apart."
     return Finding("large-holder", "note", summary, [_holding(each) for each in largest], advice, len(outsized))

@@ -1,9 +1,11 @@
 """The fix for time lost in each part. They are chosen together, since what helps one part can worsen another."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.requests import Request
+from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
@@ -31,21 +33,38 @@ def culprits(recorded: Recorded, parts: Container[str]) -> Counter[tuple[str, st
     return found
 
 
-def is_due_to_few(recorded: Recorded, *parts: str) -> bool:
-    """Those that their victims name first account for most of it, and had far longer prompts."""
-    prompts = {each.id: each.input_tokens or 0 for each in recorded.requests}
+def is_due_to_few(recorded: Recorded, *parts: str, victims: Sequence[Request] = ()) -> bool:
+    """Those that their victims name account for most of it, and had far longer prompts."""
     lost = due = 0.0
-    for request in recorded.requests:
+    for request in victims or recorded.requests:
         lost += sum(request.parts.get(part, 0) for part in parts)
-        delays = (each for each in request.delayed_by if each.part in parts)
-        due += sum(each.seconds for each in delays if prompts.get(each.id, 0) >= 4 * (request.input_tokens or 1))
+        for each in request.delayed_by:
+            if each.part in parts and (culprit := recorded.requests_by_id.get(each.id)):
+                due += each.seconds * ((culprit.input_tokens or 0) >= 4 * (request.input_tokens or 1))
     return due > lost / 2
 
 
-def flag(recorded: Recorded, name: str) -> str:
+def setting(recorded: Recorded, name: str) -> str | None:
+    """Its value, if all the engines agree."""
+    values = {
+        it.partition("=")[2] for each in recorded.engines.values() for it in each.settings if it.startswith(f"{name}=")
+    }
+    return values.pop() if len(values) == 1 else None
+
+
+def _name(recorded: Recorded, purpose: str) -> str:
+    return next(filter(None, (_FLAGS.get(each.name, {}).get(purpose) for each in recorded.engines.values())), "")
+
+
+def _value(recorded: Recorded, purpose: str) -> str | None:
+    value = setting(recorded, _name(recorded, purpose).lstrip("-").replace("-", "_"))
+    return None if value == "0" else value
+
+
+def flag(recorded: Recorded, purpose: str) -> str:
     """The engine's own, in brackets, if it has one."""
-    found = (_FLAGS.get(engine.name, {}).get(name) for engine in recorded.engines.values())
-    return next((f" ({each})" for each in found if each), "")
+    name, value = _name(recorded, purpose), _value(recorded, purpose)
+    return name and (f" ({name}, now {shortened(value, 20)})" if value else f" ({name})")
 
 
 def has_remedy(part: str) -> bool:
@@ -53,31 +72,32 @@ def has_remedy(part: str) -> bool:
     return part in PARTS and part not in (*OWN_WORK, "compile", "slowdown", "queue.other")
 
 
-def remedy(recorded: Recorded, part: str) -> str:
-    spent = recorded.seconds_by_part
-
-    for_blocks = sum(spent.get(each, 0) for each in FOR_BLOCKS)
+def remedy(recorded: Recorded, part: str, request: Request | None = None) -> str:
+    """For that request, or else for all."""
+    spent, victims = (request.parts, [request]) if request else (recorded.seconds_by_part, [])
+    for_blocks, for_slots = sum(spent.get(each, 0) for each in FOR_BLOCKS), spent.get("queue.batch_slots", 0)
+    memory, slots, budget, chunk, adapters = (
+        flag(recorded, each) for each in ("memory", "slots", "budget", "chunk", "adapters")
+    )
     if part in FOR_BLOCKS:
-        more = f"Give the KV cache more memory{flag(recorded, 'memory')}"
         # Fewer at once turns preemptions into waiting for slots, which only helps where little of that is seen.
-        is_eager = part == "preempted" and spent.get("queue.batch_slots", 0) <= for_blocks
-        return (
-            f"{more}, or run fewer requests at once{flag(recorded, 'slots')}."
-            if is_eager
-            else f"{more}, or add a replica."
+        other = (
+            f"run fewer requests at once{slots}" if part == "preempted" and for_slots <= for_blocks else "add a replica"
         )
+        return f"Give the KV cache more memory{memory}, or {other}."
     if part == "queue.batch_slots":
-        if recorded.preemption_count or spent.get("queue.kv_blocks", 0) > spent.get(part, 0) / 10:
-            return f"{_REPLICAS}: the KV cache has no room for a larger batch."
-        return f"Allow a larger batch{flag(recorded, 'slots')}, or add a replica."
+        if for_blocks > for_slots / 10:
+            return f"{_REPLICAS}: KV blocks ran short too, so a larger batch may not fit."
+        return f"Allow a larger batch{slots}, or add a replica."
     if part in ("queue.token_budget", "interference"):
-        if is_due_to_few(recorded, "queue.token_budget", "interference"):
-            return f"Cap one prompt's tokens in a step{flag(recorded, 'chunk')}, or serve long prompts apart."
+        is_capped = part == "interference" and _value(recorded, "chunk")  # then that, not the budget, bounds a prefill
+        if is_capped or is_due_to_few(recorded, "queue.token_budget", "interference", victims=victims):
+            return f"Give one prompt fewer tokens in a step{chunk}, or serve long prompts apart."
         if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
-            return f"Lower the tokens in a step{flag(recorded, 'budget')}, or run prefill on other nodes."
+            return f"Lower the tokens in a step{budget}, or run prefill on other nodes."
         return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."
     return {
         "queue.grammar": "Use simpler schemas, or the same ones again: compiled grammars are cached.",
-        "queue.lora": f"Allow more adapters in a batch{flag(recorded, 'adapters')}, or route requests by adapter.",
+        "queue.lora": f"Allow more adapters in a batch{adapters}, or route requests by adapter.",
         "queue.kv_transfer": "Check the KV connector, and the link to the node or store that it loads from.",
     }.get(part, "Unless something above held the engine up, it is at its limit: add a replica.")

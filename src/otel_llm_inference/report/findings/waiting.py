@@ -30,7 +30,7 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
     lost = sum(each.parts.get(part, 0) for each in recorded.requests for part in parts)
     for (id, tenant), milliseconds in remedies.culprits(recorded, parts).most_common(2):
         if (seconds := milliseconds / 1000) >= lost / 10:
-            found = next((each for each in recorded.requests if each.id == id), None)
+            found = recorded.requests_by_id.get(id)
             prompt = (
                 f", with a prompt of {counted(found.input_tokens, 'token')}," if found and found.input_tokens else ""
             )

@@ -25,7 +25,7 @@ def build(
     if times is None:
         times = [round(length * index / (MOST_TIMES - 1), 6) for index in range(MOST_TIMES)]
         notes.append(f"Blocks are read at {MOST_TIMES:,} moments, {duration(times[1])} apart.")
-    if any(each.shares_blocks for each in holders):
+    if any(each.shared_blocks_peak for each in holders):
         notes.append("A shared block counts for each holder, so their stack can pass the size of the pool.")
     engines = {each.engine for each in holders}
     engine = next((value for key, value in recorded.engines.items() if engines == {key}), None)

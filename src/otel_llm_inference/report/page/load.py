@@ -18,7 +18,7 @@ def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
         whole, partial = [0.0] * (INTERVALS + 2), [0.0] * (INTERVALS + 2)
         for start, end, value in stretches:
             first, last = (start - origin) / width, (end - origin) / width
-            if first < 0 or last > INTERVALS:
+            if not 0 <= first <= last <= INTERVALS:
                 first, last = min(INTERVALS, max(0, first)), min(INTERVALS, max(0, last))
             a, b = int(first) + 1, int(last) + 1
             partial[a - 1] += value * (a - first)

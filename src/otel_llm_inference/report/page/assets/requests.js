@@ -41,7 +41,7 @@ function explain(row) {
   parts.sort((a, b) => b[2] - a[2]);
   const lost = parts.find(([name, , seconds]) => !book.ownWork.includes(name) && seconds >= whole / 10), main = lost ?? parts[0];
   const why = main
-    ? `${lost ? "It" : "Little held it up: it"} spent ${duration(main[2])}, ${Math.round((100 * main[2]) / whole)}% of its time, ${main[1]}.`
+    ? `It spent ${duration(main[2])}, ${Math.round((100 * main[2]) / whole)}% of its time, ${main[1]}.`
     : "This recording does not split its time.";
   const culprits = rows.delayed_by[row].filter((delay) => delay[3] >= whole / 100).map(([id, tenant, part, seconds]) =>
     element("li", "", linkTo(id), `${tenant ? ` (tenant ${tenant})` : ""} ${book.deeds[part] ?? "was there"}, which cost it ${duration(seconds)}.`));
