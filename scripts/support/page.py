@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs/support.md"
 CHECKED = HERE / "checked.json"
 RECORDED = tomllib.loads((HERE / "engines.toml").read_text())
-_COLUMNS = {"run": "Run", "stand_in": "Stubs or stand-in", "source": "Source only", "missing": "Missing"}
+_HOW = {"run": "Run", "stand_in": "Stand-in", "source": "Source only"}
 
 
 def expand(patterns: list[str]) -> list[str]:
@@ -36,50 +36,61 @@ def _ranges(chosen: list[str], releases: list[str]) -> str:
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs)
 
 
-def _checked_cells(row: dict, checkable: list[str], found: dict[str, set[str]]) -> dict[str, str]:
-    """A release is under one heading. Where it has only some of the hooks, the others are named under Missing."""
-    columns, partly = defaultdict(list), defaultdict(list)
+def _missing(row: dict, checkable: list[str], found: dict[str, set[str]]) -> Iterator[tuple[str, str]]:
+    """Releases, and what they lack: the row's whole feature, or some of its hooks."""
+    wholly, partly = [], defaultdict(list)
     first = list(found).index(row["readable_from"]) if "readable_from" in row else 0
     for at, (release, there) in enumerate(found.items()):
         absent = [name for name in checkable if name not in there]
-        how = next((how for how in ("run", "stand_in") if release in row.get(how, ())), None)
         if at < first or (checkable and absent == checkable):
-            if how:
+            if release in (*row.get("run", ()), *row.get("stand_in", ())):
                 raise ValueError(f"engines.toml says that {release} ran {row['what']!r}, but it has none of the hooks")
-            columns["missing"].append(release)
-        elif how or checkable:
-            columns[how or "source"].append(release)
+            wholly.append(release)
+        else:
             for name in absent:
                 partly[name].append(release)
-    cells = {column: _ranges(columns[column], list(found)) for column in _COLUMNS}
+    if wholly:
+        yield _ranges(wholly, list(found)), row["what"]
     together = defaultdict(list)
     for name, releases in partly.items():
         together[_ranges(releases, list(found))].append(name)
-    parts = [f"{_folded(lacking)}: {releases}" for releases, lacking in together.items()]
-    return cells | {"missing": "<br>".join(filter(None, [cells["missing"], *parts]))}
+    yield from ((releases, _folded(lacking)) for releases, lacking in together.items())
+
+
+def _evidence(row: dict) -> str:
+    given = {words: row[how] for how, words in _HOW.items() if how in row}
+    said = (f"{words}: {each if isinstance(each, str) else ', '.join(each)}" for words, each in given.items())
+    return ". ".join(said) or _HOW["source"]
 
 
 def _section(engine: dict, checked: dict, others: list[str]) -> Iterator[str]:
+    """Features with the same evidence share a line, and so do those that the same releases lack."""
     states = {each: checked["releases"][f"{engine['distribution']} {each}"] for each in engine.get("releases", ())}
     found = {release: set(each.get("found", ())) for release, each in states.items()}
     tried = {name for each in states.values() for names in each.values() for name in names}
+    features, missing, unchecked = defaultdict(list), defaultdict(list), []
+    for row in [*engine["rows"], *([{"what": _folded(others), "hooks": others}] if others else [])]:
+        features[_evidence(row)].append(row["what"] + "†" * ("device" in row))
+        if found:
+            names = expand(row["hooks"])
+            unchecked += [name for name in names if name not in tried]
+            for releases, what in _missing(row, [name for name in names if name in tried], found):
+                missing[releases].append(what)
     yield f"## {engine['title']}\n"
     if found:
         yield f"Checked: {', '.join(found)}.\n"
-    yield f"| What | Hooks | {' | '.join(_COLUMNS.values())} |"
-    yield "| --- " * (2 + len(_COLUMNS)) + "|"
-    for row in [*engine["rows"], *([{"what": "Other hooks", "hooks": others}] if others else [])]:
-        names = expand(row["hooks"])
-        if found:
-            cells = _checked_cells(row, [name for name in names if name in tried], found)
-        else:
-            cells = {column: row.get(column, "") for column in _COLUMNS}
-        what = row["what"] + (f". **Never run on {row['device']}**" if "device" in row else "")
-        yield f"| {what} | {_folded(names)} | {' | '.join(cells.values())} |"
-    yield f"\n{engine['notes']}"
-    names = [*others, *(name for row in engine["rows"] for name in expand(row["hooks"]))]
-    if found and (unchecked := [name for name in names if name not in tried]):
-        yield f"Applied to live objects, and so not checked in source: {_folded(unchecked)}.\n"
+    yield from (f"- **{evidence}.** {'. '.join(whats)}." for evidence, whats in features.items())
+    yield from (f"- **Missing:** {row['missing']}." for row in engine["rows"] if "missing" in row)
+    if unchecked:
+        yield f"- **Not checkable in source:** {_folded(unchecked)}."
+    if len(missing) > 1:
+        yield "\n| Releases | Missing |\n| --- | --- |"
+        for releases in sorted(missing, key=lambda each: [list(found).index(r) for r in re.split(", | to ", each)]):
+            yield f"| {releases} | {'. '.join(missing[releases])} |"
+        yield ""
+    else:
+        yield from (f"- **Missing in {releases}.** {'. '.join(whats)}." for releases, whats in missing.items())
+    yield engine["notes"]
 
 
 def render(hook_names: set[str]) -> str:

@@ -24,7 +24,8 @@ ROLE = attribute(
 ERROR_TYPE = attribute(
     "error.type",
     "string",
-    "An exception's class, `engine_error`, `stalled`, `killed`, or `unfinished` if the process ended first.",
+    "An exception's class, an HTTP status, `engine_error`, `stalled`, `killed`, or `unfinished` if the process "
+    "ended first.",
 )
 
 IMPORTS_CPU_SECONDS = attribute("imports.cpu_seconds", "double", "Time that the importing thread ran on a CPU.")
@@ -150,7 +151,7 @@ NEAREST = attribute(
     "compile.nearest", "string[]", "The most similar warmed inputs; with no warm-up, the most similar earlier ones."
 )
 MISS_DIMENSION = attribute(
-    "compile.miss.dimension", "string", "The dimension that differs from those, as `x.shape[0]`."
+    "compile.miss.dimension", "string", "The dimension that differs from `compile.nearest`, as `x.shape[0]`."
 )
 MISS_SIZE = attribute("compile.miss.size", "int", "Its new size.")
 MISS_WARMED_SIZES = attribute("compile.miss.warmed_sizes", "int[]", "Its warmed sizes: the 64 nearest.")
@@ -160,9 +161,9 @@ RECENT_PREEMPTIONS = attribute("compile.preemptions", "int", "Preemptions in thi
 STEPS_SINCE_PREEMPTION = attribute("compile.preemptions.steps_ago", "int", "Steps since the last of them.")
 SIZE_BEFORE_PREEMPTION = attribute("compile.preemptions.batch_size", "int", "The batch's size before the first.")
 COMPILE_COUNT = attribute("compile.count", "int", "Compiles in the step, on all ranks.")
-FUNCTION = attribute("code.function.name", "string", "The function that was compiled.")
+FUNCTION = attribute("code.function.name", "string", "The function that was compiled, or that was slow.")
 FILE = attribute("code.file.path", "string", "Its file.")
-LINE = attribute("code.line.number", "int", "Its first line.")
+LINE = attribute("code.line.number", "int", "Its line.")
 STACKTRACE = attribute("code.stacktrace", "string", "The caller's stack, innermost last, without torch's frames.")
 
 ACTIVITY = attribute(
@@ -218,17 +219,9 @@ RESUMED_TOKENS = attribute(
 RECOMPUTED_TOKENS = attribute("request.recomputed_tokens", "int", "Tokens computed again after preemptions.")
 PREEMPTIONS = attribute("request.preemptions", "int", "Times that it was preempted.")
 COMPILE_WAIT_SECONDS = attribute("request.compile_wait_seconds", "double", "Time that its steps spent compiling.")
-_MISSES = {
-    "new": "that no earlier request had",
-    "evicted": "that had been evicted",
-    "partial_block": "at the prompt's end, which no cache can give",
-    "in_flight": "that another request was still computing",
-    "reset": "that were lost when the cache was reset",
-    "other": "that missed for another or an unknown reason",
-}
+_MISSES = "new", "evicted", "partial_block", "in_flight", "reset", "other"
 MISSED_TOKENS = {
-    cause: attribute(f"request.missed_tokens.{cause}", "int", f"Prompt tokens {words}.")
-    for cause, words in _MISSES.items()
+    cause: attribute(f"request.missed_tokens.{cause}", "int", "Prefix-cache misses, by cause.") for cause in _MISSES
 }
 LOADED_TOKENS = attribute(
     "request.loaded_tokens", "int", "Of its cached tokens, those from the CPU tier or another connector."
@@ -249,7 +242,7 @@ HIT_SOURCE = attribute(
 CAPACITY_FACTOR = attribute(
     "capacity.factor", "string", "Times today's GPU pool.", "0.5", "1", "2", "4", "8", "unlimited"
 )
-TIME_IN = {part: attribute(f"request.time.{part}", "double", f"Seconds {words}.") for part, words in PARTS.items()}
+TIME_IN = {part: attribute(f"request.time.{part}", "double", "Seconds in each part.") for part in PARTS}
 PART = attribute("request.part", "string", "A part of a request's time, as in `request.time.*`.", *PARTS)
 DELAYED_BY_IDS = attribute(
     "request.delayed_by.ids", "string[]", "Up to three requests that cost it most, largest first."
@@ -278,20 +271,40 @@ LAG_BEFORE_SECONDS = attribute(
 SERVER_ACTIVITY = attribute(
     "server.activity", "string", "What the API server was doing.", "chat_template", "tokenize", "detokenize"
 )
-FIRST_STEP = attribute("request.first_step", "int", "The first step that it was in.")
-LAST_STEP = attribute("request.last_step", "int", "The last step that it was in.")
-DEVICE_BLOCKS_PEAK = attribute("request.device_blocks.peak", "int", "Most device blocks held, shared ones too.")
-DEVICE_BYTES_PEAK = attribute("request.device_bytes.peak", "int", "The same in bytes, summed over ranks.")
-SHARED_BLOCKS_PEAK = attribute("request.shared_blocks.peak", "int", "Most blocks that another request also held.")
-HOST_BLOCKS_PEAK = attribute("request.host_blocks.peak", "int", "Most of its blocks that were on the host.")
-HOST_BYTES_PEAK = attribute("request.host_bytes.peak", "int", "The same in bytes, summed over ranks.")
+FIRST_STEP = attribute("request.first_step", "int", "The first and last steps that it was in.")
+LAST_STEP = attribute("request.last_step", "int", "The first and last steps that it was in.")
+DEVICE_BLOCKS_PEAK = attribute(
+    "request.device_blocks.peak",
+    "int",
+    "The most that it held. Device figures include shared blocks, and bytes cover all ranks.",
+)
+DEVICE_BYTES_PEAK = attribute(
+    "request.device_bytes.peak",
+    "int",
+    "The most that it held. Device figures include shared blocks, and bytes cover all ranks.",
+)
+SHARED_BLOCKS_PEAK = attribute(
+    "request.shared_blocks.peak",
+    "int",
+    "The most that it held. Device figures include shared blocks, and bytes cover all ranks.",
+)
+HOST_BLOCKS_PEAK = attribute(
+    "request.host_blocks.peak",
+    "int",
+    "The most that it held. Device figures include shared blocks, and bytes cover all ranks.",
+)
+HOST_BYTES_PEAK = attribute(
+    "request.host_bytes.peak",
+    "int",
+    "The most that it held. Device figures include shared blocks, and bytes cover all ranks.",
+)
 BLOCK_SECONDS = attribute("request.block_seconds", "double", "Device blocks held, integrated over time.")
 TIMELINE_SECONDS = attribute(
     "request.timeline.seconds", "double[]", "When its holdings changed, from its arrival; thinned to under 48."
 )
-TIMELINE_DEVICE = attribute("request.timeline.device_blocks", "int[]", "Device blocks from each of those times.")
-TIMELINE_SHARED = attribute("request.timeline.shared_blocks", "int[]", "How many of those were shared.")
-TIMELINE_HOST = attribute("request.timeline.host_blocks", "int[]", "Host blocks from each of those times.")
+TIMELINE_DEVICE = attribute("request.timeline.device_blocks", "int[]", "Blocks held from each of those times.")
+TIMELINE_SHARED = attribute("request.timeline.shared_blocks", "int[]", "Blocks held from each of those times.")
+TIMELINE_HOST = attribute("request.timeline.host_blocks", "int[]", "Blocks held from each of those times.")
 INCOMPLETE = attribute("request.incomplete", "boolean", "Events were lost in its lifetime: figures may be low.")
 TOKEN_TYPE = attribute(
     "token.type",

@@ -56,7 +56,7 @@ KV_RETAINED_AGE = metric(
     "kv_cache.retained.age",
     "gauge",
     "s",
-    "The longest that one has been held past its end, or past its connector's lease.",
+    "The longest that a block has been held past its request's end, or its connector's lease.",
 )
 KV_IO = metric("kv_cache.io", "counter", "{block}", "Blocks that workers were told to copy.", attr.DIRECTION)
 PREEMPTIONS = metric("preemptions", "counter", "{preemption}", "Requests preempted.", attr.PREEMPTION_MODE)
@@ -139,7 +139,7 @@ INTER_TOKEN_LATENCY = metric(
     "inter_token_latency",
     "histogram",
     "s",
-    "Time from one output of a request to its next.",
+    "ITL: time from one output of a request to its next.",
     buckets=_STEP_SECONDS,
     needs_producer=True,
 )
@@ -156,7 +156,7 @@ TIME_TO_FIRST_TOKEN = metric(
     "gen_ai.server.time_to_first_token",
     "histogram",
     "s",
-    "Time from a request's arrival to its first token.",
+    "TTFT: time from a request's arrival to its first token.",
     *_GEN_AI,
     buckets=(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
 )
@@ -164,7 +164,7 @@ TIME_PER_OUTPUT_TOKEN = metric(
     "gen_ai.server.time_per_output_token",
     "histogram",
     "s",
-    "A successful request's mean time for each token after the first.",
+    "TPOT: a successful request's mean time for each token after the first.",
     *_GEN_AI,
     buckets=(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
 )
@@ -172,7 +172,7 @@ FINE_TIME_PER_OUTPUT_TOKEN = metric(
     "time_per_output_token",
     "histogram",
     "s",
-    "The same, in buckets of 1 ms up to 20 ms. The standard ones begin at 10 ms.",
+    "TPOT in buckets of 1 ms up to 20 ms. The standard ones begin at 10 ms.",
     buckets=(*(ms / 1000 for ms in range(1, 21)), 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.5, 1, 2.5),
 )
 SERVER_TIME = metric(
@@ -193,11 +193,13 @@ PREFILL_HALF_DURATION = metric(
     "request.prefill_half.duration",
     "histogram",
     "s",
-    "Of requests that go on to a decode node. Only that node counts them in `gen_ai.server.*`.",
+    "A request's time on a prefill node. Only the decode node counts it in `gen_ai.server.*`.",
     buckets=_SLOW_SECONDS,
 )
 KV_HITS = metric("kv_cache.hits", "counter", "{token}", "Prompt tokens that were cached.", attr.HIT_SOURCE)
-KV_MISSES = metric("kv_cache.misses", "counter", "{token}", "The other prompt tokens, by cause.", attr.MISS_CAUSE)
+KV_MISSES = metric(
+    "kv_cache.misses", "counter", "{token}", "Prompt tokens that were not cached, by cause.", attr.MISS_CAUSE
+)
 KV_PROJECTED_HITS = metric(
     "kv_cache.projected_hits",
     "counter",
@@ -210,7 +212,7 @@ KV_EVICTION_IDLE = metric(
     "kv_cache.eviction.idle_time",
     "histogram",
     "s",
-    "How long each of those had gone unused.",
+    "How long each evicted block had gone unused.",
     buckets=(0.1, 1, 3, 10, 30, 100, 300, 1000, 3600),
     needs_producer=True,
 )

@@ -33,7 +33,7 @@ IMPORTS = span(
     attr.IMPORTS_WITHOUT_BYTECODE,
 )
 ENGINE_CONFIG = span(
-    "engine.config", "The engine inspects the model and settles its configuration.", attr.PID, attr.ROLE
+    "engine.config", "The engine inspects the model and builds its configuration.", attr.PID, attr.ROLE
 )
 WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE, attr.ROLE)
 DEVICE_INIT = span("device.init", "A worker sets up its device and joins the other ranks.", *_WHERE, attr.ROLE)
@@ -154,7 +154,7 @@ PREEMPTION = span(
 )
 REQUEST = span(
     "request",
-    "One sequence from its receipt until its end is handed on, in its caller's trace or its own.",
+    "One sequence from its receipt to its last output, in its caller's trace or its own.",
     attr.REQUEST_ID,
     attr.RESPONSE_ID,
     attr.OPERATION,
