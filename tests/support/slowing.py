@@ -26,7 +26,13 @@ def mixed_load(server, clients=8):
         while not is_over.is_set():
             words = draw.randint(800, 3000) if draw.random() < 1 / 8 else draw.randint(5, 200)
             prompt = [draw.randint(3, 900) for _ in range(words)]
-            body = {"prompt": prompt, "max_tokens": draw.randint(20, 150), "ignore_eos": True, "stream": True}
+            body = {
+                "prompt": prompt,
+                "max_tokens": draw.randint(20, 150),
+                "ignore_eos": True,
+                "stream": True,
+                "user": f"user-{number}",
+            }
             with server.post(f"{number}-{draw.getrandbits(32):x}", body) as reply:
                 reply.read()
 

@@ -28,6 +28,12 @@ def _finding_names(context: click.Context, option: click.Parameter, values: tupl
     help="Where the page goes.  [default: report.html in the folder; no page with --json or --csv]",
 )
 @click.option(
+    "--perfetto",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Also write steps and requests for ui.perfetto.dev.",
+)
+@click.option(
     "--fail-on",
     multiple=True,
     callback=_finding_names,
@@ -42,12 +48,18 @@ def _finding_names(context: click.Context, option: click.Parameter, values: tupl
 )
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="DIR_OR_FILE...")
 def report(
-    as_json: bool, as_csv: bool, html: Path | None, fail_on: set[str], slo: tuple[str, ...], paths: tuple[Path, ...]
+    as_json: bool,
+    as_csv: bool,
+    html: Path | None,
+    perfetto: Path | None,
+    fail_on: set[str],
+    slo: tuple[str, ...],
+    paths: tuple[Path, ...],
 ) -> None:
     """Say what is wrong in a recording, and write its HTML page.
 
-    Reads the folders that `run` makes and the Collector's file exporter output: OTLP/JSON, plain or gzip,
-    up to 2 GiB of text. Exits 2 if that cannot be read.
+    Reads the folders that `run` makes and the JSON of the Collector's file exporter, Jaeger and Tempo,
+    plain or gzip, up to 2 GiB of text. Exits 2 if that cannot be read.
 
     \b
     Examples:
@@ -59,6 +71,7 @@ def report(
         raise click.UsageError("Give --json or --csv, not both.")
     from otel_llm_inference.report import data, findings, objectives, page, reading, terminal
     from otel_llm_inference.report.errors import CannotReport
+    from otel_llm_inference.report.perfetto import write as write_perfetto
 
     try:
         wanted = [objectives.parse(each) for value in slo for each in value.split(",")]
@@ -76,6 +89,8 @@ def report(
         diagnosis = findings.diagnose(found, objectives.finding(found, judgement))
         if html:
             page.write(html, found, diagnosis, judgement)
+        if perfetto:
+            write_perfetto(perfetto, found)
     except CannotReport as error:
         raise Failure(str(error)) from error
     for warning in found.warnings:

@@ -20,7 +20,8 @@ REFRESH_SECONDS = 1
 def top(once: bool, as_json: bool, folder: Path | None) -> None:
     """Show this host's engines live: their pools, their loops, and each request with what it waits for.
 
-    It reads their journals, and costs them nothing. Run it as the engine's user. DIR is where the journals
+    It reads their journals, and costs them nothing. Ctrl-C ends it. Run it as the engine's user.
+    DIR is where the journals
     are, if the engine has an OTEL_LLM_INFERENCE_JOURNAL_DIR that this shell does not.
 
     \b
@@ -42,7 +43,7 @@ def top(once: bool, as_json: bool, folder: Path | None) -> None:
     def draw(lines: int | None) -> RenderableType:
         host.update(now := time.monotonic_ns())
         engines = snapshot.of_host(host, now)["engines"]
-        return view.render(engines, lines) if engines else plain(nothing)
+        return view.render(engines, lines, console.width) if engines else plain(nothing)
 
     host.update(time.monotonic_ns())  # the first reading takes a while, and is out of date when it ends
     if as_json:

@@ -11,6 +11,7 @@ NAMES = (
     "slow-step",
     "preemption",
     "failed-request",
+    "abandoned-request",
     "failed-step",
     "failed-command",
     "warmup-gap",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from otel_llm_inference.report import latency
 from otel_llm_inference.report.objectives import Judgement
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.wording import duration, precise, rate
+from otel_llm_inference.report.wording import duration, precise, rate, share
 
 
 class Headline(NamedTuple):
@@ -44,6 +44,7 @@ def _throughput(recorded: Recorded) -> Iterator[str]:
 def _objectives(judgement: Judgement) -> Iterator[str]:
     for each in judgement.results:
         measured = "not measured" if each.measured is None else precise(each.measured)
+        measured += f"; {share(each.unserved, 1)} failed or were abandoned" if each.unserved else ""
         yield f"{each.objective.text}: {'met' if each.is_met else 'MISSED'}, {measured}"
     if good := judgement.goodput:
         yield f"goodput {rate(good.requests_per_second)} requests/s: {good.share:.1%} succeeded within the limits"

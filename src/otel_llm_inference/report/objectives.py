@@ -1,5 +1,6 @@
 """Latency objectives such as `ttft.p95=500ms`, and the goodput that they give."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class Objective(NamedTuple):
 class Result(NamedTuple):
     objective: Objective
     measured: float | None
+    unserved: float = 0  # the share of requests that were abandoned, or failed through no fault of their own
 
     @property
     def is_met(self) -> bool:
@@ -57,10 +59,14 @@ def parse(text: str) -> Objective:
 
 
 def judge(recorded: Recorded, objectives: Sequence[Objective]) -> Judgement:
-    results = []
+    results, requests = [], recorded.requests
+    failed = (each.was_abandoned or (each.error_type or "4")[0] != "4" for each in requests)
+    unserved = sum(failed) / (len(requests) or 1)
     for each in objectives:
         found = latency.distribution(recorded, each.kind)
-        results.append(Result(each, found.percentile(each.percent) if found else None))
+        # Those that were not served count as slower than any that was.
+        percent = each.percent / (1 - unserved) if unserved < 1 else math.inf
+        results.append(Result(each, found.percentile(percent) if found and percent <= 100 else None, unserved))
     if not any(each.kind.of_request for each in objectives) or not (rate := latency.throughput(recorded)):
         return Judgement(results)
     good = sum(not (it.outcome or any(each.is_broken_by(it) for each in objectives)) for it in recorded.requests)
@@ -74,12 +80,8 @@ def finding(recorded: Recorded, judgement: Judgement) -> Finding | None:
         return None
     lines = [
         f"{it.kind.label} p{it.percent:g} "
-        + (
-            "is not in this recording"
-            if measured is None
-            else f"was {duration(measured)}, against {duration(it.seconds)}"
-        )
-        for it, measured in missed
+        + (_why_not(unserved) if measured is None else f"was {duration(measured)}, against {duration(it.seconds)}")
+        for it, measured, unserved in missed
     ]
     over = [
         it for it in recorded.requests if not it.outcome and any(each.objective.is_broken_by(it) for each in missed)
@@ -103,6 +105,14 @@ def finding(recorded: Recorded, judgement: Judgement) -> Finding | None:
         advice = "`otel-llm-inference explain ID RECORDING` says what held it up."
     summary = f"{counted(len(missed), 'objective')} missed: {'; '.join(lines)}."
     return Finding("slo", "warning", summary, evidence, advice, len(missed), waiting=float("inf"))
+
+
+def _why_not(unserved: float) -> str:
+    return (
+        f"was never reached, as {unserved:.0%} of requests failed or were abandoned"
+        if unserved
+        else "is not in this recording"
+    )
 
 
 def _none(request: Request) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from otel_llm_inference.report import files, otlp
+from otel_llm_inference.report import files, otlp, trace_stores
 from otel_llm_inference.report.documents import Documents, Skipped
 from otel_llm_inference.report.errors import CannotReport, Fatal, NoEngineData
 from otel_llm_inference.report.gc_pause import without_collections
@@ -62,7 +62,9 @@ def _read_file(file: Path, documents: Documents, recorded: Recorded) -> _Faults:
     number, in_a_row, is_telemetry = 0, 0, files.is_segment(file)
     try:
         for line, document in documents.of(file):
-            if isinstance(document, dict) and str(document.get("format")).startswith(OUR_FORMATS):
+            if isinstance(document, dict) and (
+                str(document.get("format")).startswith(OUR_FORMATS) or "traceEvents" in document
+            ):
                 continue  # the output of --json, saved in the recording's folder
             place = f"{file}, line {line}" if line else str(file)
             try:
@@ -88,7 +90,9 @@ def _add(document: object, recorded: Recorded) -> None:
     if isinstance(document, Skipped):
         raise otlp.Malformed(document.cause)
     for each in document if isinstance(document, list) else [document]:
-        recorded.add(each if isinstance(each, otlp.Export) else otlp.from_json(each))
+        excerpt = trace_stores.as_otlp(each)
+        recorded.is_excerpt |= excerpt is not None
+        recorded.add(each if isinstance(each, otlp.Export) else otlp.from_json(excerpt or each))
 
 
 def _looks_like_telemetry(document: object) -> bool:

@@ -41,6 +41,7 @@ class Step(NamedTuple):
     kind: str  # compile, prefill or decode
     tokens: int
     is_typical: bool  # it was not traced for standing out
+    engine: EngineKey
 
 
 class Recorded:
@@ -49,6 +50,7 @@ class Recorded:
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self.damage: list[str] = []  # the warnings that mean a loss of telemetry
+        self.is_excerpt = False  # some of it is traces that were picked out of a store
         self.counted_spans: set[int] = set()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
@@ -217,7 +219,7 @@ class Recorded:
         kind = "compile" if number(attr.COMPILE_COUNT) else "prefill" if number(attr.PREFILL_TOKENS) else "decode"
         work = number(attr.BATCH_SIZE), kind, number(attr.BATCH_TOKENS) or 0
         is_typical = found.attributes.text(attr.STEP_KEPT) in ("sample", "all")
-        self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical))
+        self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical, found.engine))
         if (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
             self.active_blocks.append((found.end, found.engine, blocks))
 

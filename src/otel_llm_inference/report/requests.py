@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.telemetry import Attributes, EngineKey, Span
 from otel_llm_inference.schema import attr, span
-from otel_llm_inference.schema.parts import Delay
+from otel_llm_inference.schema.parts import ON_ITS_TOKENS, Delay
 
 PHASES = {
     span.REQUEST_QUEUE: "queue",
@@ -16,6 +16,7 @@ PHASES = {
     span.REQUEST_PREEMPTED: "preempted",
     span.REQUEST_KV_TRANSFER: "transfer",
 }
+LEAST_PATIENCE_SECONDS = 0.2
 _PART_OF = {key: part for part, key in attr.TIME_IN.items()}
 
 
@@ -81,6 +82,14 @@ class Request:
     def outcome(self) -> str | None:
         """None if it succeeded."""
         return self.error_type or ("aborted" if self.finish_reason == "abort" else None)
+
+    @property
+    def was_abandoned(self) -> bool:
+        """It was aborted after waiting for most of its time."""
+        if self.outcome != "aborted" or self.seconds < LEAST_PATIENCE_SECONDS:
+            return False
+        own = sum(self.parts.get(each, 0) for each in ON_ITS_TOKENS)
+        return own < self.seconds / 2 if self.parts else not self.output_tokens
 
     @property
     def time_per_output_token(self) -> float | None:

@@ -16,7 +16,7 @@ from otel_llm_inference.report.findings.finding import Finding
 from otel_llm_inference.report.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import known_columns
-from otel_llm_inference.report.wording import figure, shortened
+from otel_llm_inference.report.wording import figure, shortened, shortened_id
 
 MOST_ROWS = 10
 _WIDEST = 120
@@ -112,7 +112,7 @@ def _show_requests(console: Console, recorded: Recorded) -> None:
     for request in requests:
         cells = (plain(figure(getattr(request, column.field), column.unit)) for column in columns)
         outcome = f" ({shortened(request.outcome, 24)})" if request.outcome else ""
-        table.add_row(plain(shortened(request.id, 48) + outcome, "red" if request.outcome else ""), *cells)
+        table.add_row(plain(shortened_id(request.id, 48) + outcome, "red" if request.outcome else ""), *cells)
     console.print(table)
     which = f"The {MOST_ROWS} slowest of {len(recorded.requests):,} requests; `report --csv` gives all. "
     console.print(

@@ -45,6 +45,11 @@ def shortened(text: str, most: int = 60) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
+def shortened_id(id: str, most: int) -> str:
+    """Ids often differ only at their end."""
+    return id if len(id) <= most else f"{id[: (most - 3) // 2]}...{id[-((most - 2) // 2) :]}"
+
+
 def listed(things: Iterable[object], most: int = 6, last: str = " and ") -> str:
     words = [shortened(str(each)) for each in things]
     if len(words) > most:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 SLOW_FACTOR = 1.5
 LEAST_EXCESS_NS = 1_000_000
 PAUSE_NS = 200_000_000
-HICCUP_NS, HICCUP_FACTOR = 100_000_000, 2.5
+HICCUP_NS, HICCUP_FACTOR = 100_000_000, 3
 RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
 BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
 STEPS_TO_RECOVER = 4
@@ -100,7 +100,7 @@ class Slowdowns:
                 usual = longest = max(0, took - halted)
         excess = took - usual
         is_pause = excess >= PAUSE_NS and (took > longest or max(start - since, compiling) >= PAUSE_NS)
-        is_pause |= expected is not None and excess >= HICCUP_NS and took > HICCUP_FACTOR * longest
+        is_pause |= expected is not None and excess >= HICCUP_NS and took > HICCUP_FACTOR * usual
         is_run = expected is not None and excess > LEAST_EXCESS_NS and took > SLOW_FACTOR * usual
         step.usual = usual
         if not step.workload.prefill_tokens:
@@ -142,7 +142,7 @@ class Slowdowns:
         if found is None:
             return
         # What keeps coming back for one workload is that workload's pace. The median outvotes the rest.
-        for workload, took in self._unlearnt if found.steps < RUN_STEPS else ():
+        for workload, took in self._unlearnt if found.steps < BURST_STEPS or not found.is_real else ():
             self.pace.learn(workload, took)
         self._unlearnt = []
         if found.is_real:

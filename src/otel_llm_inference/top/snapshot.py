@@ -41,6 +41,9 @@ def _engine(watched: WatchedLaunch, engine: Engine, now: int) -> dict[str, Any]:
         "prefill_tokens_per_second": (last.step_tokens["prefill"] - first.step_tokens["prefill"]) / seconds,
         "loop": {activity: nanoseconds / spent.total() for activity, nanoseconds in spent.most_common()},
         "requests": list(_requests(engine, now)),
+        "unlisted_requests": max(0, queues.running + queues.waiting - len(engine.requests))
+        if (queues := engine.queues)
+        else 0,
     }
 
 

@@ -6,11 +6,13 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from otel_llm_inference.log import printable
 from otel_llm_inference.report.terminal import plain
-from otel_llm_inference.report.wording import duration, figure, rate, share, shortened
+from otel_llm_inference.report.wording import duration, figure, rate, share, shortened, shortened_id
 
 BAR_CELLS = 30
-HEAD_LINES = 9
+HEAD_LINES = 10
+LEAST_ID_CELLS = 12
 LONG_SECONDS = 2  # in one step, or between two
 _COLUMNS = {
     "state": ("State", ""),
@@ -23,13 +25,13 @@ _COLUMNS = {
 }
 
 
-def render(engines: Sequence[Mapping[str, Any]], lines: int | None) -> RenderableType:
+def render(engines: Sequence[Mapping[str, Any]], lines: int | None, width: int) -> RenderableType:
     """With no number of lines, every request is listed."""
     rows = None if lines is None else max(2, lines // len(engines) - HEAD_LINES)
-    return Group(*(part for engine in engines for part in _engine(engine, rows)))
+    return Group(*(part for engine in engines for part in _engine(engine, rows, width)))
 
 
-def _engine(engine: Mapping[str, Any], rows: int | None) -> Iterator[RenderableType]:
+def _engine(engine: Mapping[str, Any], rows: int | None, width: int) -> Iterator[RenderableType]:
     process = f", process {engine['pid']}" if engine["pid"] else ""
     yield plain(f"{engine['name']} {engine['version']}, {shortened(engine['model'], 80)}{process}", "bold")
     seconds, activity = engine["activity_seconds"] or 0, engine["activity"]
@@ -48,7 +50,9 @@ def _engine(engine: Mapping[str, Any], rows: int | None) -> Iterator[RenderableT
     if engine["running"] is not None:
         yield plain("Requests   ", "dim") + plain(f"{engine['running']:,} running, {engine['waiting']:,} waiting")
     if engine["requests"]:
-        yield from _requests(engine["requests"], rows)
+        yield from _requests(engine["requests"], rows, width)
+    if unlisted := engine["unlisted_requests"]:
+        yield plain(f"{unlisted:,} more have waited since before the journal's oldest record", "yellow")
     yield plain("")
 
 
@@ -59,24 +63,28 @@ def _pool(pool: Mapping[str, int]) -> str:
     return f"[{bar}] {pool['active']:,} of {whole:,} in use ({share(pool['active'], whole)}), {pool['cached']:,} cached"
 
 
-def _requests(requests: Sequence[Mapping[str, Any]], rows: int | None) -> Iterator[RenderableType]:
+def _requests(requests: Sequence[Mapping[str, Any]], rows: int | None, width: int) -> Iterator[RenderableType]:
     waiting, running = ([each for each in requests if bool(each["waiting_for"]) is it] for it in (True, False))
     if rows is not None:  # the oldest of both kinds
         running = running[: max(rows // 2, rows - len(waiting))]
         waiting = waiting[: rows - len(running)]
     shown = [*running, *waiting]
     fields = [name for name in _COLUMNS if any(each[name] is not None for each in shown)]
+    cells = {name: [_COLUMNS[name][0], *(_cell(each[name], _COLUMNS[name][1]) for each in shown)] for name in fields}
+    room = max(LEAST_ID_CELLS, width - sum(max(map(len, column)) + 2 for column in cells.values()))
     table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column("Request", no_wrap=True, overflow="ellipsis")
-    for name in fields:
-        is_text = name in ("state", "tenant", "waiting_for")
-        table.add_column(_COLUMNS[name][0], justify="left" if is_text else "right", no_wrap=True)
-    for each in shown:
-        cells = (
-            shortened(each[name], 20) if isinstance(each[name], str) else figure(each[name], _COLUMNS[name][1])
-            for name in fields
+    table.add_column("Request", no_wrap=True)
+    for name, column in cells.items():
+        table.add_column(
+            column[0], justify="left" if name in ("state", "tenant", "waiting_for") else "right", no_wrap=True
         )
-        table.add_row(plain(shortened(each["id"], 48)), *map(plain, cells), style="yellow" * bool(each["waiting_for"]))
+    for at, each in enumerate(shown, 1):
+        row = shortened_id(printable(each["id"]), room), *(column[at] for column in cells.values())
+        table.add_row(*map(plain, row), style="yellow" * bool(each["waiting_for"]))
     yield table
     if len(shown) < len(requests):
         yield plain(f"and {len(requests) - len(shown):,} more", "dim")
+
+
+def _cell(value: str | float | None, unit: str) -> str:
+    return shortened_id(printable(value), 14) if isinstance(value, str) else figure(value, unit)

@@ -15,7 +15,9 @@ STEP_MS = 40
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slowed")
     options = {"step_ms": STEP_MS, "token_us": 50, "is_async": True, "orders": str(folder)}
-    with Server(folder, options, "--middleware", "rig_middleware.Blocking") as server:
+    with Server(
+        folder, options, "--middleware", "rig_middleware.Blocking", variables={"OTEL_LLM_INFERENCE_TENANT": "user"}
+    ) as server:
         faults = {
             "device": lambda: slowing.in_worker(server, "device", 12, 150),
             "host": lambda: slowing.in_worker(server, "host", 1, 1500),
@@ -68,6 +70,11 @@ def test_a_busy_host_is_named_with_its_line(run):
         assert (span["slowdown.cause"], span["code.function.name"]) == ("host", "spin")
         assert span["code.file.path"].endswith("rig_device.py")
     assert span["process.pid"] == run.core
+
+
+def test_the_bodys_user_names_each_requests_tenant(run):
+    pairs = {(each["gen_ai.response.id"].split("-")[1], each.get("tenant")) for each in run.telemetry.spans("request")}
+    assert pairs == {("blocker", None), *((str(client), f"user-{client}") for client in range(8))}
 
 
 def test_the_counter_has_what_the_spans_have(run):

@@ -6,6 +6,7 @@ A test that takes `anywhere` also runs on Prometheus 2 and on VictoriaMetrics, w
 import json
 import re
 from collections import Counter
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +15,10 @@ from click.testing import CliRunner
 
 from e2e.stack import grafana
 from e2e.stack.scenario import ID, ODD_MODEL, ORDINARY, REQUESTS, SERVERS, USAGE, played
+from e2e.stack.servers import fetch
 from otel_llm_inference.cli import main
 from support.launching import CHECKOUT, wait_until
+from unit.report.reporting import data
 
 pytestmark = pytest.mark.engine
 
@@ -221,6 +224,26 @@ def test_a_search_by_operation_stage_and_duration_finds_the_slow_compiles(run):
     for span in found:
         assert str(tuple(late[span["step.number"]])) in span["compile.inputs"]
     assert not run.stack.traces("shared", **search, minDuration="10m")
+
+
+def test_report_reads_what_jaegers_pages_and_its_api_give(run, tmp_path):
+    def moment(seconds):
+        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+    url, times = run.stack.jaeger.url(16686), {"min": run.span["start"] - 600, "max": run.span["end"] + 600}
+    search = {"query.service_name": "shared", "query.search_depth": 1000}
+    search |= {f"query.start_time_{end}": moment(seconds) for end, seconds in times.items()}
+    replies = fetch(f"{url}/api/traces", service="shared", limit=1000), fetch(f"{url}/api/v3/traces", **search)
+    for reply in replies:
+        (path := tmp_path / "traces.json").write_text(reply)
+        found = data("--html", tmp_path / "page.html", path)
+        rows = [each for each in found["requests"] if each["device_blocks_peak"] == run.truth["peaks"].get(each["id"])]
+        assert {each["id"] for each in rows} == run.truth["peaks"].keys()
+        assert sum(each["preemptions"] for each in rows) == sum(run.truth["preemptions"].values())
+        assert any(each["delayed_by"] for each in rows)
+        late = [[f"{tuple(each['shape'])} float32"] for each in run.truth["compiles"] if each["step"]]
+        assert [each["inputs"] for each in found["compiles"] if each["step"] and each["inputs"]] == late
+        assert "incomplete-data" in {each["name"] for each in found["findings"]}
 
 
 def test_explain_asks_jaeger_for_a_request_whatever_its_id(run):

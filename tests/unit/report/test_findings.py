@@ -38,6 +38,7 @@ QUEUED = span("request", 0, 10, {"request.id": "req-a"})
 DECODE = {"bucket.family": "decode"}
 VLLM = {"engine.name": "vllm"}
 WHALE = span("request", 0, 60, VLLM | {"request.id": "whale", "gen_ai.usage.input_tokens": 9000})
+GONE = {"gen_ai.response.finish_reasons": ["abort"], "request.time.queue.kv_blocks": 1.9, "request.time.prefill": 0.1}
 SLOWED = {"step.number": 12, "slowdown.steps": 1, "slowdown.lost_seconds": 1.6, "request.ids": ["req-a"]}
 
 
@@ -107,9 +108,13 @@ CASES = {
         ],
         Expected("warning", 22_000, None, ["14%", "22"], ["4", "40.0 GiB", "33%", "22%", "--kv-offloading-size"]),
     ),
-    "prefix-cache that no pool would hold": (
+    "abandoned-request": (
+        [span("request", 0, 2, GONE | {"request.id": f"gone-{at}"}) for at in range(4)],
+        Expected("warning", 4, None, ["4", "4", "2.0 s"], ["95%", "KV blocks", "gone-0"]),
+    ),
+    "prefix-cache that only a far larger pool would hold": (
         prefixes(14, 22, [14, 14, 14, 14, 15, 36]),
-        Expected("warning", 22_000, None, ["14%", "22"], ["More memory would not help"], ["offload"]),
+        Expected("warning", 22_000, None, ["14%", "22"], ["8", "36%"], ["would not help"]),
     ),
     "late-compile on two ranks": (
         [span("compile", rank, 10 + rank, LATE | {"rank": rank, "request.ids": ["req-a", "req-b"]}) for rank in (0, 1)],

@@ -82,6 +82,15 @@ def test_objectives_give_goodput_and_a_gate(tmp_path):
     assert report("--fail-on", "slo", path).exit_code == 2
 
 
+def test_requests_that_timed_out_in_the_queue_count_against_an_objective_and_a_comparison(tmp_path):
+    before, quick = run(tmp_path / "a", 1), [served(at, 0.1, 1.0) for at in range(80)]
+    gone = {"gen_ai.response.finish_reasons": ["abort"], "request.time.queue.kv_blocks": 2.0}
+    after = write(tmp_path, *quick, *(span("request", at, at + 2, gone) for at in range(20)))
+    found = data("--slo", "ttft.p99=3s,ttft.p75=3s", after)
+    assert ([each["met"] for each in found["objectives"]], found["healthy"]) == ([False, True], False)
+    assert "abandoned_requests" in json.loads(compare("--json", before, after).stdout)["regressions"]
+
+
 def test_runs_that_differ_by_chance_are_no_regression(tmp_path):
     runs = [run(tmp_path / str(seed), seed, count=120) for seed in range(8)]
     assert [compare("--fail-on-regression", a, b).exit_code for a, b in pairwise(runs)] == [0] * 7

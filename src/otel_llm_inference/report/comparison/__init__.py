@@ -11,6 +11,7 @@ from otel_llm_inference.report.comparison import noise
 from otel_llm_inference.report.comparison.noise import BETTER, SAME, UNCLEAR, WORSE
 from otel_llm_inference.report.finding_names import GRAVEST
 from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.wording import duration
 from otel_llm_inference.schema import attr, metric
 from otel_llm_inference.schema.parts import PARTS
 
@@ -110,6 +111,11 @@ def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
     )
     least = max(0.01, 3 * math.sqrt((first or 0) / (a.request_count or 1)))
     yield Row("failed_requests", "Failed requests", "share", first, second, _by_margin(first, second, least))
+    first, second = (
+        sum(each.was_abandoned for each in it.requests) / len(it.requests) if it.requests else None for it in (a, b)
+    )
+    least = max(0.02, 3 * math.sqrt((first or 0) / (len(a.requests) or 1)))
+    yield Row("abandoned_requests", "Abandoned requests", "share", first, second, _by_margin(first, second, least))
     first, second = (max((each.root.seconds for each in it.startups), default=None) for it in (a, b))
     least = max(LEAST_STARTUP_SECONDS, LEAST_STARTUP_SHARE * (first or 0))
     yield Row("startup", "Start-up", "s", first, second, _by_margin(first, second, least), gates=False)
@@ -178,5 +184,10 @@ def _cautions(a: Recorded, b: Recorded) -> Iterator[str]:
     for name, recorded in ("A", a), ("B", b):
         if any(each.name == "incomplete-data" and each.severity != "note" for each in findings.diagnose(recorded)):
             yield f"{name} is incomplete; `report` says how."
+        lost = recorded.totals.sums_by(metric.SLOWDOWN_TIME, attr.SLOWDOWN_CAUSE)
+        if (seconds := lost.get("cpu_contention", 0) + lost.get("cpu_throttled", 0)) > recorded.totals.sum(
+            metric.STEP_DURATION
+        ) / 20:
+            yield f"{name} lost {duration(seconds)} for want of a CPU, which may be its host's doing."
         if _has_settings(a) != _has_settings(b) and not _has_settings(recorded):
             yield f"{name} does not have the engine's settings, so they are not compared."

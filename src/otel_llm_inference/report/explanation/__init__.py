@@ -113,7 +113,7 @@ def sentences(request: Request) -> Iterator[str]:
         "server", 0
     ):
         lag = duration(request.lag_before)
-        yield f"The server was held up for {lag} just before it read this request, so its client waited up to that much longer."
+        yield f"The server was held up for {lag} before it read this request. Its client may have waited that too."
     yield from _halves(request)
     if request.preemptions:
         again = counted(request.recomputed_tokens or 0, "token")

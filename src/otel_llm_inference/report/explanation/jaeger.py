@@ -9,40 +9,17 @@ import msgspec
 import requests
 
 from otel_llm_inference.redaction import redacted_url
+from otel_llm_inference.report import otlp, trace_stores
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.explanation import RESPONSE_PREFIXES
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.telemetry import Attributes, Span
-from otel_llm_inference.schema import attr, registry, span
+from otel_llm_inference.schema import attr, span
 
 TIMEOUT_SECONDS = 20
 MOST_TRACES = 1000
 LONGEST_MS = 1 << 20
+_Trace = dict[str, Any]
 _TRACE_ID = re.compile(r"[0-9a-fA-F]{32}")
-
-
-class _Tag(msgspec.Struct):
-    key: str
-    value: Any = None
-
-
-class _Reference(msgspec.Struct):
-    kind: str = msgspec.field(name="refType")
-    span_id: str = msgspec.field(name="spanID")
-
-
-class _Span(msgspec.Struct):
-    name: str = msgspec.field(name="operationName")
-    trace_id: str = msgspec.field(name="traceID")
-    span_id: str = msgspec.field(name="spanID")
-    start: int = msgspec.field(name="startTime")  # in microseconds, as is the duration
-    duration: int = 0
-    references: list[_Reference] | None = None
-    tags: list[_Tag] | None = None
-
-
-class _Trace(msgspec.Struct):
-    spans: list[_Span]
 
 
 class Jaeger:
@@ -93,22 +70,11 @@ class Jaeger:
             raise CannotReport(f"{self.name} cannot be reached: {type(error).__name__}.") from None
 
 
-def _recorded(traces: Iterable[_Trace]) -> Recorded:
+def _recorded(traces: list[_Trace]) -> Recorded:
     recorded = Recorded()
-    for each in (each for trace in traces for each in trace.spans):
-        parent = next((it.span_id for it in each.references or () if it.kind == "CHILD_OF"), "")
-        known = Attributes({tag.key: _value(tag) for tag in each.tags or ()})
-        times = each.start * 1000, (each.start + each.duration) * 1000
-        recorded.add_span(Span(each.name, 0, each.trace_id.zfill(32), each.span_id, parent, *times, known))
+    try:
+        recorded.add(otlp.from_json(trace_stores.as_otlp({"data": traces}) or {}))
+    except otlp.Malformed as error:
+        raise CannotReport(f"Jaeger's answer cannot be read: {error}.") from None
     recorded.finish()
     return recorded
-
-
-def _value(tag: _Tag) -> object:
-    """Jaeger keeps an array as JSON text."""
-    if tag.key not in registry.ATTRIBUTES or not registry.ATTRIBUTES[tag.key].type.endswith("[]"):
-        return tag.value
-    try:
-        return tuple(json.loads(tag.value) if isinstance(tag.value, str) else tag.value)
-    except (ValueError, TypeError):
-        return None

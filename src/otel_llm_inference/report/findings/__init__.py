@@ -2,6 +2,7 @@
 
 from otel_llm_inference.report.finding_names import GRAVEST
 from otel_llm_inference.report.findings import (
+    abandoned,
     cache,
     compile_cache,
     compiling,
@@ -24,6 +25,7 @@ _DETECTORS = (
     failures.crashes,
     failures.stalls,
     failures.failed_requests,
+    abandoned.abandoned_requests,
     other_failures.failed_steps,
     other_failures.failed_command,
     late_compiles.late_compiles,

@@ -71,26 +71,29 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
 def large_holders(recorded: Recorded) -> Finding | None:
     """Outsized requests that were there when blocks ran out, or one that alone came close to making them."""
     holders = [each for each in recorded.requests if each.device_blocks_peak]
+    if is_short := bool(recorded.preemption_count or recorded.seconds_by_part.get("queue.kv_blocks")):
+        holders = _there_when_short(recorded, holders)
     if len(holders) < 2:
         return None
-    median = statistics.median_low(max(1, (each.device_blocks_peak or 0) - each.shared_blocks_peak) for each in holders)
-    outsized = [
-        each for each in holders if (each.device_blocks_peak or 0) - each.shared_blocks_peak >= _OUTSIZED * median
-    ]
-    if is_short := bool(recorded.preemption_count or recorded.seconds_by_part.get("queue.kv_blocks")):
-        outsized = _there_when_short(recorded, outsized)
+    median = statistics.median_low(map(_unshared, holders))
+    outsized = [each for each in holders if _unshared(each) >= _OUTSIZED * median]
     if not (largest := heapq.nsmallest(MOST_LISTED, outsized, key=largest_first)):
         return None
     peak, engine = largest[0].device_blocks_peak or 0, recorded.engines.get(largest[0].engine)
     pool = engine.device_blocks if engine else None
-    if not is_short and not (pool and peak >= pool / 2):
+    if peak < (pool or 0) / 10 or not (is_short or (pool and peak >= pool / 2)):
         return None
     of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
+    unshared = ", not counting shared ones" * any(each.shared_blocks_peak for each in holders)
     summary = f"The largest cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
-    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}{', not counting shared ones' * any(it.shared_blocks_peak for it in holders)}."
+    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}{unshared}."
     advice = "A few long requests crowd out the rest: cap" if is_short else "Two such requests would fill the pool: cap"
     advice += " prompt and output length, or serve them apart."
     return Finding("large-holder", "note", summary, [_holding(each) for each in largest], advice, len(outsized))
+
+
+def _unshared(request: Request) -> int:
+    return max(1, (request.device_blocks_peak or 0) - request.shared_blocks_peak)
 
 
 def _there_when_short(recorded: Recorded, requests: list[Request]) -> list[Request]:

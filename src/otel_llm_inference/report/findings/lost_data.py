@@ -59,6 +59,8 @@ def _ends(recorded: Recorded) -> Iterator[_Loss]:
     elif unended:
         cause = f"{counted(len(unended), 'reporter')} sent no end mark: still running, killed, or cut off."
         yield _Loss(_UNFINISHED, len(unended), "Give all the files, written after the engine has ended.", [cause])
+    elif recorded.is_excerpt and not has_reporters:
+        yield _Loss("it has only the traces that were downloaded, and no metrics", 1, "`run` records everything.")
     elif recorded.counted_spans and not has_reporters:
         yield _Loss("there are no metrics, which count the losses and mark the end", 1, "Give the metrics too.")
 

@@ -9,6 +9,7 @@ from otel_llm_inference.report.wording import counted, duration, share, size
 
 LEAST_TOKENS = 2000
 NOTE_SHARE, WARNING_SHARE = 0.05, 0.15  # of prompt tokens
+LEAST_GAIN = 0.02
 ENOUGH = 0.8  # of what the largest pool would gain
 _LOST_TO = {
     "evicted": "eviction",
@@ -56,19 +57,20 @@ def curve(found: PrefixCache) -> str:
 def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
     if not found.projected_hits:
         return f"Give the KV cache more memory{remedies.flag(recorded, 'memory')}."
-    gains = {each: found.projected(each) - found.hit_rate for each in ("2", "4", "8")}
-    if gains["8"] < 0.02:
+    gains = {each: found.projected(each) - found.hit_rate for each in ("2", "4", "8", "unlimited")}
+    pool, offload = prefix_cache.pool_bytes(recorded), remedies.flag(recorded, "offload")
+    most = f"{found.projected('unlimited'):.0%}"
+    if gains["unlimited"] < LEAST_GAIN:
+        return "More memory would not help: even an unlimited pool would have missed these."
+    if gains["8"] < LEAST_GAIN:
+        store = f"CPU offload of well over {size(8 * pool)}{offload}, or " if pool and offload else ""
         return (
-            f"More memory would not help: 8 times the pool would give {max(found.hit_rate, found.projected('8')):.0%}. "
-            "Route requests that share a prefix to one replica, or keep the cache in an external store."
+            f"It would take over 8 times the pool to gain anything, up to {most}. "
+            f"Use {store}an external KV store, or route requests to replicas by prefix."
         )
     factor = next(each for each, gain in gains.items() if gain >= ENOUGH * gains["8"])
-    bytes = prefix_cache.pool_bytes(recorded)
     # A CPU tier has a copy of what is on the GPU, so it must be as large as the whole.
-    offload = (
-        f", or {size(bytes * int(factor))} of CPU offload{remedies.flag(recorded, 'offload')},"
-        if bytes and remedies.flag(recorded, "offload")
-        else ""
-    )
+    instead = f", or {size(pool * int(factor))} of CPU offload in all{offload}," if pool and offload else ""
     then, saved = found.projected(factor), share(gains[factor], 1 - found.hit_rate)
-    return f"{factor} times the pool{offload} would give {then:.0%} and save about {saved} of prefill time."
+    advice = f"{factor} times the pool{instead} would give {then:.0%} and save about {saved} of prefill time."
+    return advice + f" Far more would give up to {most}." * (gains[factor] < gains["unlimited"] / 2)

@@ -8,6 +8,7 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import EngineKey
 
 INTERVALS = 300
+HELD_NS = 600_000_000  # a busy engine is sampled more often, so after this long the next sample says more
 
 
 def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
@@ -32,7 +33,8 @@ def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
         stretches = []
         for time, engine, value in points:
             since, before = last.get(engine, (time, 0))
-            stretches.append((since, time, before))
+            until = min(time, since + HELD_NS)
+            stretches += [(since, until, before), (until, time, value)]
             last[engine] = time, value
         return (
             mean([*stretches, *((time, origin + round(length * 1e9), value) for time, value in last.values())])

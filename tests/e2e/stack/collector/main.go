@@ -1,10 +1,11 @@
-// The OpenTelemetry Collector, with only the components that collector-config/ uses.
+// The OpenTelemetry Collector, with only the components that collector-config/ uses, and the file exporter.
 // The full contrib distribution takes too long to build for a test.
 package main
 
 import (
 	"log"
 
+	"github.com/open-telemetry/opentelemetry-collector-contrib/exporter/fileexporter"
 	"github.com/open-telemetry/opentelemetry-collector-contrib/extension/healthcheckextension"
 	"github.com/open-telemetry/opentelemetry-collector-contrib/extension/storage/filestorage"
 	"github.com/open-telemetry/opentelemetry-collector-contrib/processor/tailsamplingprocessor"
@@ -34,7 +35,7 @@ func factories() (otelcol.Factories, error) {
 	return otelcol.Factories{
 		Telemetry:  otelconftelemetry.NewFactory(),
 		Receivers:  must(otelcol.MakeFactoryMap(otlpreceiver.NewFactory())),
-		Exporters:  must(otelcol.MakeFactoryMap(otlpexporter.NewFactory(), otlphttpexporter.NewFactory())),
+		Exporters:  must(otelcol.MakeFactoryMap(otlpexporter.NewFactory(), otlphttpexporter.NewFactory(), fileexporter.NewFactory())),
 		Extensions: must(otelcol.MakeFactoryMap(filestorage.NewFactory(), healthcheckextension.NewFactory())),
 		Processors: must(otelcol.MakeFactoryMap(
 			batchprocessor.NewFactory(),

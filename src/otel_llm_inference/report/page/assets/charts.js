@@ -181,14 +181,14 @@ function addLatency(target) {
 
 function addLoad(target) {
   const { load } = data, lines = JSON.parse(target.dataset.lines).filter(([field]) => load[field]);
-  const limit = lines[0][0] === "active" ? load.limit : null, peak = Math.max(1, ...lines.flatMap(([field]) => load[field]));
+  const limit = lines[0][0] === "active" ? load.limit : null;
   const paths = uPlot.paths.stepped({ align: 1 });
   addPlot(target, [[...load.times, data.length], ...lines.map(([field]) => [...load[field], load[field].at(-1)])], {
     height: 110,
     series: lines.map(([, , variable]) => ({
       stroke: colour(variable), fill: colour(variable).replace("rgb(", "rgba(").replace(")", ", 0.15)"), width: 1.5, paths, points: { show: false },
     })),
-    scale: { range: () => [0, 1.06 * (limit && limit < 5 * peak ? Math.max(limit, peak) : peak)] },
+    scale: { range: (_, least, peak) => [0, 1.06 * Math.max(1, peak, limit < 5 * peak ? limit : 0)] },
     axis: WHOLE_NUMBERS,
     afterDraw: (plot) => drawLimit(plot, limit),
     describe(time) {

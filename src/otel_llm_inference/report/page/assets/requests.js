@@ -61,7 +61,7 @@ function explain(row) {
 }
 
 function badges(row) {
-  const words = [[rows.outcome[row], "error"], [rows.incomplete[row] && "incomplete", "note"]];
+  const words = [[rows.outcome[row]?.replace(/^\d+$/, "HTTP $&"), "error"], [rows.incomplete[row] && "incomplete", "note"]];
   return words.filter(([text]) => text).flatMap(([text, tone]) => [" ", element("span", `badge ${tone}`, text.slice(0, 40))]);
 }
 
