@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
+from functools import lru_cache
 from traceback import walk_stack
 from weakref import WeakSet
 
@@ -11,6 +12,7 @@ from otel_llm_inference.journal.events import StackSampled
 
 MOST_FRAMES = 6
 loop_threads: WeakSet[threading.Thread] = WeakSet()
+_shorten = lru_cache(maxsize=1024)(library_paths.shorten)  # it holds the GIL of a loop that is slow already
 
 
 def sample() -> Iterator[StackSampled]:
@@ -20,7 +22,7 @@ def sample() -> Iterator[StackSampled]:
         frames: list[tuple[str, int, str]] = []
         for frame, line in walk_stack(top) if (top := tops.get(thread.ident or 0)) else ():
             if "/otel_llm_inference/" not in (code := frame.f_code).co_filename:
-                frames.append((library_paths.shorten(code.co_filename)[-160:], line or 0, code.co_qualname[-80:]))
+                frames.append((_shorten(code.co_filename)[-160:], line or 0, code.co_qualname[-80:]))
             if len(frames) == MOST_FRAMES:
                 break
         if frames:
