@@ -1,6 +1,6 @@
 """What a record's journals say of each engine's last steps."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -13,6 +13,7 @@ from otel_llm_inference.state.request import Request
 from otel_llm_inference.state.step import Step
 
 MOST_AHEAD = 16
+MOST_ENDED = 8
 
 
 @dataclass
@@ -31,6 +32,8 @@ class History:
     open_work: dict[int, str] = field(default_factory=dict)
     was_stopped: bool = False
     preempted: list[str] = field(default_factory=list)  # since the last step
+    # The last to end, each with the step before its end and the most device blocks that it held.
+    ended: deque[tuple[events.RequestFinished, int, int]] = field(default_factory=lambda: deque(maxlen=MOST_ENDED))
 
     @property
     def was_at_work(self) -> bool:
@@ -58,6 +61,10 @@ class _Histories(Observer):
         key = getattr(event, "engine", None)
         if key is not None and key not in self.by_engine and not isinstance(event, events.EngineSeen):
             return  # the journal that introduced it is missing
+        if isinstance(event, events.RequestFinished):
+            past = self.by_engine[event.engine]
+            request = past.engine.requests.get(event.request)
+            past.ended.append((event, past.engine.steps.number, request.occupancy.device_peak if request else 0))
         self.launch.apply(event, time, journal.pid)
         match event, self.by_engine.get(key or ""):
             case events.EngineSeen(engine=key), None:

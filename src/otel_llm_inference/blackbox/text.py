@@ -47,6 +47,7 @@ def _engine(past: History, is_running: bool) -> Iterator[str]:
     if queues := engine.queues:
         swapped = "" if queues.swapped is None else f", {queues.swapped} swapped"
         yield f"Requests  {queues.running} running, {queues.waiting} waiting{swapped}"
+    yield from _leaks(past)
     if past.open_work:
         yield f"Inside    {' > '.join(name.removeprefix('llm_inference.') for name in past.open_work.values())}"
     if not past.steps:
@@ -54,6 +55,16 @@ def _engine(past: History, is_running: bool) -> Iterator[str]:
     for step in past.steps.values():
         yield ""
         yield from _step(step, past, is_running)
+
+
+def _leaks(past: History) -> Iterator[str]:
+    for each in past.engine.cache.miscounts.values():
+        yield f"Leak      {each.in_words}"
+    if past.engine.cache.miscounts and past.ended:
+        yield "  The requests that ended last, the latest first:"
+        yield "    step  generated  peak blocks  reason  request"
+        for end, step, blocks in reversed(past.ended):
+            yield f"  {step:>6}  {end.output_tokens:>9}  {blocks:>11}  {end.reason:<6}  {end.request[:200]}"
 
 
 def _outcome(step: Step, past: History, is_running: bool) -> str:

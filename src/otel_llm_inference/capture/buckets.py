@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from otel_llm_inference.capture import launch, misses, place, warmup
+from otel_llm_inference.capture import compiles, launch, misses, place, warmup
+from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.journal.events import AttributeValue, BucketsDeclared, BucketWarmed
 from otel_llm_inference.log import logger
@@ -51,6 +52,16 @@ class Buckets:
             task.attributes |= {attr.BUCKET_FAMILY: self.family, attr.BUCKET_SHAPE: self.label(self._warming)}
             if task.error is None:
                 self.note_warmed(self._warming, time.monotonic_ns() - start)
+
+    def capturing(self, bucket: Bucket, call: Call, is_draft: bool) -> Around:
+        """For a call that captures one CUDA graph. No step runs in a draft model's buckets."""
+        backend = f"draft {self.family}" if is_draft else self.family
+        known: dict[str, AttributeValue] = {attr.COMPILE_BACKEND: backend, attr.COMPILE_INPUTS: [self.label(bucket)]}
+        with compiles.compiling("cuda_graph", known) as compile:
+            yield
+            compile.error = call.error
+            if call.error is None and not is_draft:
+                self.note_warmed(bucket, time.monotonic_ns() - compile.start)
 
     def warming_instead(self, bucket: Bucket) -> None:
         """The open phase ran this shape. A runner may cap or round the one that it set out to warm."""

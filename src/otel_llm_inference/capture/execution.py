@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextvars import Token
 
+from otel_llm_inference import native
 from otel_llm_inference.capture import launch, place, startup
 from otel_llm_inference.capture.patching.hook import Call
 from otel_llm_inference.capture.place import Place
@@ -71,3 +72,17 @@ class WorkerSteps(Place):
                 self.engine, self.step, self.rank, self.started, self.ended, failure, self.buckets, self.tokens
             )
         )
+
+
+def enter_step(steps: WorkerSteps, tokens: int) -> Token[Place]:
+    """For a step that is one call of a hot method. The extension has a twin of this and of `leave_step`."""
+    steps.begin(tokens)
+    return steps.enter()
+
+
+def leave_step(steps: WorkerSteps, entered: Token[Place], error: BaseException | None) -> None:
+    steps.leave(entered, True, error)
+
+
+if native.extension is not None:
+    native.extension.bind_steps(WorkerSteps, StepExecuted.__struct_config__.tag, enter_step, leave_step)

@@ -54,7 +54,14 @@ class SchedulerRecorder:
     def describe_tables(
         self, pools: Sequence[BlockPool], groups: Sequence[int | None], null: int | None = None
     ) -> None:
-        launch.describe(described := events.BlockTablesDescribed(self.engine, pools, groups, null))
+        self._describe(events.BlockTablesDescribed(self.engine, pools, groups, null))
+
+    def describe_pages(self, page_tokens: int, grows_by_one: bool) -> None:
+        """In place of tables, for an engine that gives each request's `tokens`."""
+        self._describe(events.BlockTablesDescribed(self.engine, (), (), None, page_tokens, grows_by_one))
+
+    def _describe(self, described: events.BlockTablesDescribed) -> None:
+        launch.describe(described)
         if self.log is not None:
             self.log.read([described])
 
@@ -75,10 +82,10 @@ class SchedulerRecorder:
             events.RequestAdmitted(self.engine, request, step, cached_tokens, prompt_tokens, loaded_tokens)
         )
 
-    def describe_prefixes(self, block_tokens: int, eviction: str | None) -> bool:
+    def describe_prefixes(self, block_tokens: int, eviction: str | None, page_tokens: int = 0) -> bool:
         """Return whether digests are wanted."""
         if launch.settings.prefix_analysis:
-            launch.describe(events.PrefixCacheDescribed(self.engine, block_tokens, eviction))
+            launch.describe(events.PrefixCacheDescribed(self.engine, block_tokens, eviction, page_tokens))
         return launch.settings.prefix_analysis
 
     def hashed(self, request: str, first: int, digests: Sequence[int]) -> None:
@@ -89,6 +96,11 @@ class SchedulerRecorder:
         """For a lane with no step in flight: its next has this number, and other lanes took those between."""
         self.scheduled_steps = self.completed_steps = number - 1
 
+    def _note_thread(self) -> None:
+        self._thread = threading.get_ident()
+        loop_threads.add(threading.current_thread())
+        self.unwritten.append(events.LoopThreadSeen(self.engine, threading.get_native_id()))
+
     def step_scheduled(
         self,
         batch: Collection[str],
@@ -98,10 +110,8 @@ class SchedulerRecorder:
         prefills: Mapping[str, int] | None = None,
     ) -> None:
         """Only the batch's change is written: its ids would be most of the journal."""
-        if self._thread != (thread := threading.get_ident()):
-            self._thread = thread
-            loop_threads.add(threading.current_thread())
-            self.unwritten.append(events.LoopThreadSeen(self.engine, threading.get_native_id()))
+        if self._thread != threading.get_ident():
+            self._note_thread()
         before, self.batch = self.batch, set(batch)
         joined = [*(self.batch - before)]
         left = [] if len(before) + len(joined) == len(self.batch) else [*(before - self.batch)]
@@ -156,20 +166,27 @@ class SchedulerRecorder:
             self.unwritten.append(change)
 
     def pool(self, tier: str, active: int, cached: int, free: int, reserved: int) -> None:
-        self._gauge(tier, events.PoolChanged(self.engine, tier, active, cached, free, reserved))
+        self.gauge(tier, events.PoolChanged(self.engine, tier, active, cached, free, reserved))
 
     def moved(self, to_host: int, to_device: int) -> None:
-        self._gauge("moved", events.BlocksMoved(self.engine, to_host, to_device))
+        self.gauge("moved", events.BlocksMoved(self.engine, to_host, to_device))
 
-    def queues(self, running: int, waiting: int, swapped: int | None = None, is_resting: bool = False) -> None:
-        lengths = events.QueuesChanged(self.engine, running, waiting, swapped, is_resting)
+    def queues(
+        self,
+        running: int,
+        waiting: int,
+        swapped: int | None = None,
+        is_resting: bool = False,
+        lacks_blocks: bool | None = None,
+    ) -> None:
+        lengths = events.QueuesChanged(self.engine, running, waiting, swapped, is_resting, lacks_blocks)
         if lengths != self.gauges.get("queues"):
             if not (running or waiting or swapped):  # an idle engine has no next step in which to take a snapshot
                 self.unwritten += [gauge for subject, gauge in self.gauges.items() if subject != "queues"]
             self.gauges["queues"] = lengths
             self.unwritten.append(lengths)
 
-    def _gauge(self, subject: str, event: Event) -> None:
+    def gauge(self, subject: str, event: Event) -> None:
         if event != self.gauges.get(subject):
             self.gauges[subject] = event
             self.unwritten.append(event)

@@ -87,7 +87,7 @@ class Compiles:
         if is_nested:
             above = self._open[event.parent_id or 0].began
             event = replace(event, stage=above.stage, trace_id=above.trace_id)
-        elif event.stage == "warmup" and self._startups.is_over(event.trace_id) and not under_task:
+        elif event.stage == "warmup" and self._startups.is_over(event.trace_id) and not (under_task or event.step):
             # A worker in its own process learns that the engine is ready only from its first step.
             event = replace(event, stage="serving", parent_id=None, trace_id=new_trace().trace_id)
         steps = self._steps.get(event.engine or "")

@@ -70,6 +70,7 @@ class Crashes:
         if step is not None:
             cause += f" in step {step.number}, with {descriptions.batch_in_words(step)}"
             links.append(ids.of_step(engine.key, step.number))
+        cause += "".join(f"; {each.in_words}" for each in engine.cache.miscounts.values())
         export.crashed(step, (error_type, cause), time)
         if kept := self._forensics.keep("crash", cause) if self._forensics else None:
             attributes[attr.BLACKBOX_PATH] = str(kept)

@@ -68,7 +68,8 @@ def _cache(engine: Engine, top_requests: int, now: int) -> Iterator[Reading]:
         yield from _pool(engine, pool)
     if (fill := cache.fill) is not None:
         yield metric.KV_FILL, engine.labelled((attr.TIER, "device")), fill
-    yield metric.KV_SHARED, labels, sum(held[_SHARED] for held in cache.holders.values())
+    if cache.knows_sharing:
+        yield metric.KV_SHARED, labels, sum(held[_SHARED] for held in cache.holders.values())
     yield metric.KV_RETAINED, labels, sum(each.blocks for each in cache.retained.values())
     oldest = min((each.leased_until for each in cache.retained.values()), default=now)
     yield metric.KV_RETAINED_AGE, labels, max(0, now - oldest) / 1e9

@@ -175,11 +175,11 @@ def _describe_blocks(request: Request, end: int) -> dict[str, AttributeValue | N
         known = {
             attr.DEVICE_BLOCKS_PEAK: held.device_peak,
             attr.DEVICE_BYTES_PEAK: cache.block_bytes and held.device_peak * cache.block_bytes,
-            attr.SHARED_BLOCKS_PEAK: held.shared_peak,
+            attr.SHARED_BLOCKS_PEAK: held.shared_peak if cache.knows_sharing else None,
             attr.BLOCK_SECONDS: held.block_seconds(end),
             attr.TIMELINE_SECONDS: [(min(time, end) - request.arrival) // 1000 / 1e6 for time in held.times] or None,
             attr.TIMELINE_DEVICE: device,
-            attr.TIMELINE_SHARED: shared,
+            attr.TIMELINE_SHARED: shared if cache.knows_sharing else None,
         }
     if "host" in cache.tiers:
         known |= {

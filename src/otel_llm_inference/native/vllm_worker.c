@@ -1,4 +1,5 @@
-/* A vLLM worker's steps. What is out of the ordinary is handed to the twins in engines/vllm/per_step.py.
+/* A worker's steps. What is out of the ordinary is handed to the twins: those for vLLM in engines/vllm/per_step.py,
+   and those for a step of one call in capture/execution.py.
 
    The end of a step is the first thing to run after the wait for the device, when every cache is cold. So what it
    needs is kept here, and it makes no Python object. */
@@ -7,8 +8,8 @@
 static struct { Py_ssize_t engine, rank, step, buckets, tokens, started, ended, is_open, is_warming; } offsets;
 #define GET(steps, slot) SLOT(steps, offsets.slot)
 
-static PyObject *bound, *workers, *sample_guard, *worker_name, *tokens_name;
-static struct { PyObject *begin_step, *executed, *resume_step, *sampled; } twins;
+static PyObject *bound, *steps_bound, *workers, *sample_guard, *worker_name, *tokens_name;
+static struct { PyObject *begin_step, *executed, *resume_step, *sampled, *enter_step, *leave_step; } twins;
 static int tag;
 
 /* One worker's, since a process seldom has more. */
@@ -58,6 +59,27 @@ static int take_over(PyObject *steps) {
     return 1;
 }
 
+/* Returns 0 if the twin must do it. */
+static int enter(PyObject *steps, long long tokens) {
+    if (last.inside != NULL) return share();
+    int is_ordinary = GET(steps, is_open) == Py_False && GET(steps, is_warming) == Py_False;
+    int is_ours = !is_ordinary ? give_back() : last.steps == steps ? 1 : take_over(steps);
+    if (is_ours <= 0) return is_ours;
+    last.number = PyLong_AsLongLong(GET(steps, step)) + 1, last.tokens = tokens;
+    if (set_integer(&GET(steps, step), last.number) < 0 || clear(GET(steps, buckets)) < 0) return -1;
+    last.inside = PyThreadState_Get();
+    set_flag(&GET(steps, is_open), Py_True);
+    last.started = last.ended = monotonic_ns();
+    return 1;
+}
+
+static PyObject *enter_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!has_arguments(count, 2)) return NULL;
+    long long tokens = PyLong_AsLongLong(args[1]);
+    int is_ours = PyErr_Occurred() ? -1 : enter(args[0], tokens);
+    return is_ours < 0 ? NULL : is_ours ? Py_NewRef(Py_True) : CALL(twins.enter_step, args[0], args[1]);
+}
+
 static PyObject *begin_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (!has_arguments(count, 2)) return NULL;
     OWNED worker = PyObject_GetAttr(args[0], worker_name);
@@ -65,19 +87,8 @@ static PyObject *begin_step(PyObject *module, PyObject *const *args, Py_ssize_t 
     OWNED total = steps == NULL ? NULL : PyObject_GetAttr(args[1], tokens_name);
     long long tokens = total == NULL ? 0 : PyLong_AsLongLong(total);
     if (tokens <= 0) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    if (last.inside != NULL) return share() < 0 ? NULL : CALL(twins.begin_step, args[0], args[1]);
-    int is_ordinary = GET(steps, is_open) == Py_False && GET(steps, is_warming) == Py_False;
-    int is_ours = !is_ordinary ? give_back() : last.steps == steps ? 1 : take_over(steps);
-    if (is_ours <= 0) return is_ours < 0 ? NULL : CALL(twins.begin_step, args[0], args[1]);
-    last.inside = PyThreadState_Get();
-    last.number = PyLong_AsLongLong(GET(steps, step)) + 1, last.tokens = tokens;
-    if (set_integer(&GET(steps, step), last.number) < 0 || clear(GET(steps, buckets)) < 0) {
-        last.inside = NULL;
-        return NULL;
-    }
-    set_flag(&GET(steps, is_open), Py_True);
-    last.started = last.ended = monotonic_ns();
-    Py_RETURN_TRUE;
+    int is_ours = enter(steps, tokens);
+    return is_ours < 0 ? NULL : is_ours ? Py_NewRef(Py_True) : CALL(twins.begin_step, args[0], args[1]);
 }
 
 static int write_step(void) {
@@ -100,6 +111,11 @@ static PyObject *leave(int ends_step, PyObject *error) {
 }
 
 static int was_entered_here(PyObject *state) { return state == Py_True && last.inside != NULL; }
+
+static PyObject *leave_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!has_arguments(count, 3)) return NULL;
+    return was_entered_here(args[1]) ? leave(1, args[2]) : PyObject_Vectorcall(twins.leave_step, args, 3, NULL);
+}
 
 static PyObject *executed(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (!has_arguments(count, 5)) return NULL;
@@ -128,23 +144,32 @@ static PyObject *worker_in_step(PyObject *module, PyObject *_) {
     return Py_NewRef(last.inside == PyThreadState_Get() ? last.steps : Py_None);
 }
 
-static PyObject *bind_worker(PyObject *module, PyObject *args) {
+static PyObject *bind_steps(PyObject *module, PyObject *args) {
     PyObject *kind;
-    if (!PyArg_ParseTuple(args, "OO!Oi(OOOO)", &kind, &PyDict_Type, &workers, &sample_guard, &tag, &twins.begin_step,
-                          &twins.executed, &twins.resume_step, &twins.sampled))
-        return NULL;
-    Py_XSETREF(bound, Py_NewRef(args));  /* it keeps all of these alive */
+    if (!PyArg_ParseTuple(args, "OiOO", &kind, &tag, &twins.enter_step, &twins.leave_step)) return NULL;
+    Py_XSETREF(steps_bound, Py_NewRef(args));  /* it keeps all of these alive, as `bound` does below */
 #define BIND(slot) ((offsets.slot = slot_offset(kind, #slot)) >= 0)
     if (!(BIND(engine) && BIND(rank) && BIND(step) && BIND(buckets) && BIND(tokens) && BIND(started) && BIND(ended)
-          && BIND(is_open) && BIND(is_warming) && (worker_name = PyUnicode_InternFromString("worker"))
+          && BIND(is_open) && BIND(is_warming)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *bind_worker(PyObject *module, PyObject *args) {
+    if (!PyArg_ParseTuple(args, "O!O(OOOO)", &PyDict_Type, &workers, &sample_guard, &twins.begin_step, &twins.executed,
+                          &twins.resume_step, &twins.sampled))
+        return NULL;
+    Py_XSETREF(bound, Py_NewRef(args));
+    if (!((worker_name = PyUnicode_InternFromString("worker"))
           && (tokens_name = PyUnicode_InternFromString("total_num_scheduled_tokens"))))
         return NULL;
     Py_RETURN_NONE;
 }
 
 PyMethodDef worker_functions[] = {
-    READER(begin_step), READER(executed), READER(resume_step), READER(sampled),
+    READER(enter_step), READER(leave_step), READER(begin_step), READER(executed), READER(resume_step), READER(sampled),
     {"worker_in_step", worker_in_step, METH_NOARGS},
+    {"bind_steps", bind_steps, METH_VARARGS},
     {"bind_worker", bind_worker, METH_VARARGS},
     {NULL},
 };

@@ -56,6 +56,7 @@ SCHEDULER_INIT = span(
     "scheduler.init",
     "The scheduler and its block pools are built.",
     attr.PID,
+    attr.RANK,
     attr.ROLE,
     attr.HOST_TIER,
     attr.HOST_TIER_ABSENT,

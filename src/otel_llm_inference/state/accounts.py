@@ -139,8 +139,11 @@ class Accounts:
         lost = max(0, min(verdict.lost, end - start) - compiling)
         rest = end - start - compiling - lost
         share = self._prefill_share(step, rest)
-        prefills = self._note_prefills(step, rest * share, end)
-        self._in_batch.charge(prefills, rest * share, len(step.requests) - 1)
+        # Time that is not part of a slowdown stays in the step, and so in its own prefills.
+        prefills = self._note_prefills(step, (rest + lost * (not verdict.is_confirmed)) * share, end)
+        queues = self._engine.queues
+        delayed = queues.running if queues and step.scheduled.is_aside else 0
+        self._in_batch.charge(prefills, rest * share, max(delayed, len(step.requests)) - 1)
         self._charge_queue(step.blocked_by, rest, prefills, share, step.requests)
         interval = _Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests))
         if verdict.is_confirmed and self._unconfirmed:
@@ -227,6 +230,8 @@ class Accounts:
         prefill, decode, *_ = step.workload
         if not prefill or nanoseconds <= 0:
             return 0
+        if step.scheduled.is_aside:  # any others stood still for all of it
+            return float(len(self._engine.open_requests.by_id) > 1)
         without = self._engine.slowdowns.without_prefills(step.workload)
         return prefill / (prefill + decode) if without is None else max(0, 1 - without / nanoseconds)
 

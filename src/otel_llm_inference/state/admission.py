@@ -63,6 +63,8 @@ class Admission:
             return BATCH_SLOTS
         if tokens >= limits.token_budget:
             return TOKEN_BUDGET
+        if queues.lacks_blocks is not None:
+            return KV_BLOCKS if queues.lacks_blocks else OTHER
         for request in self.heads():
             if not limits.splits_prompts and tokens + (request.prompt_tokens or 0) > limits.token_budget:
                 return TOKEN_BUDGET

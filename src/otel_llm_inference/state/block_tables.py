@@ -1,6 +1,6 @@
 """Follows an engine's block tables, and counts each request's blocks on each tier."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, BlockTable, BlockTablesDescribed
 from otel_llm_inference.state.ledger import BlockLedger
@@ -13,6 +13,7 @@ class BlockTables:
         self._changed: set[str] = set()
         self._pools: list[tuple[BlockPool, BlockLedger]] = []
         self._on_host: dict[str, int] = {}
+        self._tokens: dict[str, int] = {}
         self.to_host = self.to_device = 0  # counted for a host pool that the engine does not count
         self.describe(described)
 
@@ -27,6 +28,20 @@ class BlockTables:
 
     def in_use(self, tier: str) -> int:
         return sum([len(ledger.in_use) * pool.weight for pool, ledger in self._pools if pool.tier == tier])
+
+    def empty_pages(self) -> float:
+        size = self.described.page_tokens
+        return sum(-tokens % size for tokens in self._tokens.values()) / size
+
+    def decoded(self, batch: Iterable[str], prefills: Container[str]) -> Mapping[str, Holding]:
+        """Return the holdings that have gained a page."""
+        tokens, size, holdings = self._tokens, self.described.page_tokens, {}
+        for request in batch:
+            if request not in prefills and (before := tokens.get(request)):
+                tokens[request] = before + 1
+                if not before % size:
+                    holdings[request] = before // size + 1, 0, self._on_host.get(request, 0)
+        return holdings
 
     def apply(self, event: BlocksChanged) -> Mapping[str, Holding]:
         """Return the holdings that may have changed."""
@@ -55,6 +70,11 @@ class BlockTables:
                 else:
                     host += len(held[request]) * weight
             holdings[request] = device, shared, host
+        for request, tokens in event.tokens.items():
+            holdings[request] = -(-tokens // self.described.page_tokens), 0, self._on_host.get(request, 0)
+            self._tokens[request] = tokens
+            if not tokens:
+                del self._tokens[request]
         return holdings
 
     def _replace(self, request: str, table: BlockTable) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -36,6 +36,7 @@ class Cache:
         self.bytes: events.CacheBytesChanged | None = None  # of a cache with no blocks
         self.block_bytes: int | None = None
         self.tiers: set[str] = set()
+        self.miscounts: dict[str, events.PoolMiscounted] = {}
         self._pools: dict[str, events.PoolChanged] = {}
         self._tables = BlockTables(events.BlockTablesDescribed(engine.key, [events.BlockPool()], [0]))
         self._moved = 0, 0
@@ -52,12 +53,21 @@ class Cache:
         return pools
 
     @property
+    def knows_sharing(self) -> bool:
+        """Counts of tokens do not say whose pages are the same."""
+        return not self._tables.described.page_tokens
+
+    @property
     def held_by_live(self) -> int:
+        if not self.knows_sharing:
+            return self._pools["device"].active if "device" in self._pools else 0
         return max(0, self._tables.in_use("device") - sum(each.blocks for each in self.retained.values()))
 
     @property
     def fill(self) -> float | None:
         """How full the device blocks that requests hold were, when that was last measured."""
+        if not self.knows_sharing:
+            return max(0.0, 1 - self._tables.empty_pages() / held) if (held := self.held_by_live) else None
         return self._fill if self._tables.in_use("device") else None
 
     def own_blocks(self) -> dict[str, float]:
@@ -95,6 +105,13 @@ class Cache:
         self._hold(tables.apply(event), time)
         if tables.to_host:
             self.blocks_moved(tables.to_host, tables.to_device)
+
+    def step_scheduled(self, batch: Iterable[str], prefills: Container[str], time: int) -> None:
+        if self._tables.described.grows_by_one:
+            self._hold(self._tables.decoded(batch, prefills), time)
+
+    def miscounted(self, event: events.PoolMiscounted) -> None:
+        self.miscounts[event.pool] = event
 
     def gap(self) -> None:
         self._measured = None

@@ -346,6 +346,7 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.BlockTablesDescribed: lambda engine, event, *_: engine.cache.tables_described(event),
     events.BlocksChanged: lambda engine, event, time, _: engine.cache.blocks_changed(event, time),
     events.PoolChanged: Engine._pool_changed,
+    events.PoolMiscounted: lambda engine, event, *_: engine.cache.miscounted(event),
     events.EmptySlotsMeasured: lambda engine, event, *_: engine.cache.empty_slots_measured(event),
     events.BlocksMoved: lambda engine, event, *_: engine.cache.blocks_moved(event.to_host, event.to_device),
 }

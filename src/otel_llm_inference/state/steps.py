@@ -24,6 +24,7 @@ class Steps:
         self._engine = engine
         self.clock = StepClock()
         self.number = self.size = 0  # of the last that was scheduled
+        self._last_whole = self._asides = 0  # the last step that took the whole batch, and how many did not
         self.in_flight: dict[int, Step] = {}
         self.last: Step | None = None
         self.last_progress = 0
@@ -43,18 +44,26 @@ class Steps:
             del self._batch[id]
             self._requests = None
             if (request := self._engine.requests.get(id)) and request.first_step is not None:
-                request.last_step = self.number
+                request.last_step = max(request.last_step or 0, self._last_whole)
 
     def scheduled(self, event: events.StepScheduled, time: int) -> None:
         for id in event.left:
             self.leave(id)
+        self._asides += event.is_aside
         if event.joined or self._requests is None:
-            self._join(event.joined, event.number)
+            self._join(event.joined, event.number - self._asides)
             self._requests = tuple(self._batch)
         self.number, self.size = event.number, event.size or 0
         # After a gap the members are not known until the next snapshot.
         requests = self._requests if len(self._batch) == event.size else ()
+        if event.is_aside:
+            requests = tuple(event.prefills)
+            for request in filter(None, map(self._engine.requests.get, requests)):
+                request.last_step = event.number
+        else:
+            self._last_whole = event.number
         step = self.last = self.in_flight[event.number] = Step(event, time, requests, self._workload(event))
+        self._engine.cache.step_scheduled(requests, event.prefills, time)
         if len(self.in_flight) > MOST_IN_FLIGHT:
             self._end(self.in_flight.pop(next(iter(self.in_flight))), None)
         if event.prefill_tokens is not None and event.decode_tokens is not None:
@@ -70,18 +79,19 @@ class Steps:
             self._batch[id] = ((request.prompt_tokens or 0) + request.outputs if request else 0) - number
 
     def _workload(self, event: events.StepScheduled) -> Workload:
-        pairs = 0
+        pairs, number = 0, event.number - self._asides
         for id, tokens in event.prefills.items():
             if (request := self._engine.requests.get(id)) is not None and id in self._batch:
                 pairs += tokens * (request.prefilled + tokens // 2)
                 request.prefilled += tokens
-                self._batch[id] = request.prefilled - event.number
-        context = sum(self._batch.values()) + len(self._batch) * event.number
+                self._batch[id] = request.prefilled - number
+        members = [self._batch.get(id, 0) for id in event.prefills] if event.is_aside else self._batch.values()
+        context = sum(members) + len(members) * number
         return Workload(event.prefill_tokens or 0, event.decode_tokens or 0, max(0, context), pairs)
 
     def restore_batch(self, batch: Sequence[str]) -> None:
         self._batch = {}
-        self._join(batch, self.number)
+        self._join(batch, self.number - self._asides)
         self._requests = tuple(self._batch)
         if (last := self.in_flight.get(self.number)) and last.scheduled.size == len(batch):
             last.requests = self._requests

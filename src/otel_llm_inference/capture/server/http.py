@@ -11,7 +11,7 @@ from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Call, Hook
 from otel_llm_inference.capture.patching.hot import ById
 from otel_llm_inference.capture.server import event_loop
-from otel_llm_inference.journal.events import RequestRejected, ServerWorked
+from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerWorked
 
 # By the end of the path. Others, such as /tokenize and /health, ask for no inference.
 _OPERATIONS = {
@@ -37,6 +37,15 @@ class Exchange:
         nanoseconds = time.monotonic_ns() - began
         self.preparation[activity] = self.preparation.get(activity, 0) + nanoseconds
         launch.record(ServerWorked(self.engine, activity, nanoseconds))
+
+    def receive(self, event: RequestReceived) -> None:
+        """For a server that stamps a request's arrival, and then applies the template and tokenizes in one call."""
+        if self.first_request is None:
+            self.first_request = event.request
+            self.worked("tokenize", event.arrival)
+        event.preparation = {**self.preparation, "http": max(0, event.arrival - self.receipt)}
+        event.arrival, event.operation, event.lag_before = self.receipt, self.operation, self.lag_before
+        event.is_served = True
 
     def headers(self) -> dict[str, str]:
         return {name.decode("latin-1"): value.decode("latin-1") for name, value in self.scope["headers"]}

@@ -131,9 +131,7 @@ def _tags(*kinds: type[events.Event]) -> tuple[object, ...]:
 
 
 if native.extension is not None:
-    native.extension.bind_worker(
-        WorkerSteps, workers, _sample_guard, *_tags(events.StepExecuted), (begin_step, executed, resume_step, sampled)
-    )
+    native.extension.bind_worker(workers, _sample_guard, (begin_step, executed, resume_step, sampled))
     native.extension.bind_scheduler(
         (Watch, CacheWatch, pool.PoolCount),
         (watches, pool.counts, _update_guard, _abort_guard, launch.record, digests.KEY, digests.MASK),

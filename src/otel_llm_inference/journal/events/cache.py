@@ -26,6 +26,8 @@ class BlockTablesDescribed(LastingEvent, tag=21):
     pools: Sequence[BlockPool]
     groups: Sequence[int | None]  # the pool of each group in a table, or none for a group that is not counted
     null_block: int | None = None  # it fills slots that hold no block
+    page_tokens: int = 0  # for an engine whose requests hold a number of tokens, in blocks that have no ids
+    grows_by_one: bool = False  # each that decodes in a step then holds one more, unless the step's record says more
 
 
 class BlocksChanged(Event, tag=22):
@@ -37,6 +39,7 @@ class BlocksChanged(Event, tag=22):
     freed: Sequence[tuple[str, Sequence[int]]] = ()  # blocks of the first pool that slid out of a request's window
     on_host: Mapping[str, int] = {}  # where host blocks have no ids
     counts: Mapping[str, tuple[int, int, int]] = {}  # device, shared and host blocks, where none has an id
+    tokens: Mapping[str, int] = {}  # that a request has room for on the device
 
 
 class PoolChanged(Event, tag=23):
@@ -51,6 +54,20 @@ class PoolChanged(Event, tag=23):
 class EmptySlotsMeasured(Event, tag=24):
     engine: str
     blocks: float  # the unused room in the device blocks that requests hold
+
+
+class PoolMiscounted(Event, tag=60):
+    """The engine's own check has found that a pool's parts do not add up to its size."""
+
+    engine: str
+    pool: str
+    size: int  # in the engine's own unit, such as tokens
+    surplus: int  # negative if some are lost, positive if some are counted twice
+
+    @property
+    def in_words(self) -> str:
+        how = "counted twice" if self.surplus > 0 else "neither free, cached nor held"
+        return f"the {self.pool} pool is off by {self.surplus:+,} of {self.size:,} slots, which are {how}"
 
 
 class CacheBytesChanged(Event, tag=25):
@@ -75,7 +92,10 @@ DIGEST_BITS = 40
 class PrefixCacheDescribed(LastingEvent, tag=39):
     engine: str
     block_tokens: int  # that one digest covers
-    eviction: str | None  # `lru`, or `all` at once. None if that is not known, as with several kinds of layer
+    # `lru`; `leaves`, a radix tree's least recently used, each whole; or `all` at once.
+    # None if that is not known, as with several kinds of layer.
+    eviction: str | None
+    page_tokens: int = 0  # if hits and the pool come in smaller blocks than digests do
 
 
 class BlocksHashed(Event, tag=38):

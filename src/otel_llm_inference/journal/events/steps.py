@@ -21,6 +21,7 @@ class StepScheduled(Event, tag=40):
     decode_tokens: int | None
     began: int = 0  # when the scheduler set about it, if that is seen
     prefills: Mapping[str, int] = {}  # whose the prefill tokens are
+    is_aside: bool = False  # only those run, and the rest of the batch sits it out
 
 
 class StepExecuted(Event, tag=41):
@@ -91,6 +92,7 @@ class QueuesChanged(Event, tag=43):
     waiting: int
     swapped: int | None = None
     is_resting: bool = False  # it is paused or asleep, or its requests wait for more input
+    lacks_blocks: bool | None = None  # from a scheduler that says whether it turned a request away for that
 
     @property
     def is_empty(self) -> bool:

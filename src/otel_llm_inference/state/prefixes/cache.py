@@ -27,6 +27,7 @@ CAUSES = NEW, EVICTED, PARTIAL_BLOCK, IN_FLIGHT, RESET, OTHER = (
 FACTORS = {"0.5": 0.5, "1": 1, "2": 2, "4": 4, "8": 8, "unlimited": float("inf")}
 _HALF, _REAL = 0, 1
 MOST_NODES, MOST_BLOCKS = 1 << 16, 1 << 21
+NEARLY_FULL = 0.9  # where digests cover several pages, the model is only about as full as the pool
 
 
 class _Chain:
@@ -41,6 +42,8 @@ class _Chain:
 class PrefixCache:
     def __init__(self, engine: Engine, described: events.PrefixCacheDescribed) -> None:
         self._engine, self._size, self._eviction = engine, described.block_tokens, described.eviction
+        self._page = described.page_tokens or self._size
+        self._tails = 0  # cached tokens past their requests' last digests, which take room all the same
         self._tree, self._forgotten = Tree(), Forgotten()
         self._pools = [Pool(factor) for factor in FACTORS.values()]
         self._queue = FreeQueue(self._pools)
@@ -48,7 +51,7 @@ class PrefixCache:
         self._reset_order = 0
         # Blocks that admissions have taken since the pool was last recorded: all, the new ones, and the evicted ones.
         self._taken = self._allocated = self._evicted = 0
-        self._is_stale = False
+        self._is_stale = self._has_been_full = False
         totals = engine.totals
         totals.misses.update(dict.fromkeys(CAUSES, 0))
         totals.hits["device"] += 0
@@ -93,6 +96,9 @@ class PrefixCache:
         computed = computed_tokens // self._size
         if len(more := chain.digests[last.end : computed]):
             last = self._lengthen(chain, last, more)
+        if self._page < self._size:
+            whole, self._tails = divmod(self._tails + computed_tokens % self._size * (last.end == computed), self._size)
+            chain.copies += whole
         if chain.copies:
             self._queue.append(Node(None, 0, array("q", bytes(8 * chain.copies))), time)
         chain.last, chain.copies = None, 0
@@ -103,7 +109,7 @@ class PrefixCache:
                 self._forgotten.add(oldest)
 
     def reset(self) -> None:
-        self._reset_order = self._queue.next_order
+        self._reset_order, self._has_been_full = self._queue.next_order, False
         for pool in self._pools:
             self._queue.empty(pool)
 
@@ -114,6 +120,9 @@ class PrefixCache:
         """Each pool evicts what it has no room for. An admission can evict what the next one would have hit."""
         cache = self._engine.cache
         if not self._is_stale or self._eviction is None or (gauge := cache.pools.get("device")) is None:
+            return
+        if self._eviction == "leaves":
+            self._settle_leaves(gauge, time)
             return
         self._is_stale, held, flushes = False, cache.held_by_live, self._eviction == "all"
         size = gauge.active + gauge.cached + gauge.free + gauge.reserved
@@ -126,11 +135,23 @@ class PrefixCache:
             elif not self._allocated and (flushes or not gauge.free):
                 self._evict(gauge.cached + max(0, gauge.active - held), time)
 
+    def _settle_leaves(self, gauge: events.PoolChanged, time: int) -> None:
+        """A whole leaf is more than was needed, so only the pool's own count shows how much has gone."""
+        if self._allocated:
+            return
+        self._is_stale, size, pages = False, gauge.active + gauge.cached + gauge.free, self._size // self._page
+        self._has_been_full |= self._pools[_REAL].blocks * pages + gauge.active > NEARLY_FULL * size
+        for pool in self._pools[:-1]:
+            if pool.factor != 1:
+                self._queue.evict(pool, max(0, int(size * pool.factor) - gauge.active) // pages)
+            elif self._has_been_full:
+                self._evict(gauge.cached // pages, time)
+
     def _evict(self, most: int, time: int) -> None:
         for count, freed_at in self._queue.evict(self._pools[_REAL], most):
             self._evicted += count * bool(self._allocated)
-            self._engine.totals.evictions[""] += count
-            self._engine.observer.blocks_evicted(self._engine, count, time - freed_at)
+            self._engine.totals.evictions[""] += (pages := count * self._size // self._page)
+            self._engine.observer.blocks_evicted(self._engine, pages, time - freed_at)
 
     def _look_up(
         self, path: Sequence[Node], seen: int, order: int, prompt: int, event: events.RequestAdmitted
@@ -155,10 +176,12 @@ class PrefixCache:
                 for each, pool in zip(reach, self._pools, strict=True)
             ]
         misses, at = Counter[str](), event.cached_tokens
-        ends = [(min(end, most) * size, cause) for end, cause in stretches]
-        if size > 1:
-            ends += [(prompt // size * size * (seen <= most), NEW), (prompt, PARTIAL_BLOCK)]
-        for end, cause in *ends, (prompt, NEW if seen <= most else PARTIAL_BLOCK):
+        page, hittable = self._page, (prompt - 1) // self._page * self._page
+        ends = [(min(end * size, hittable), cause) for end, cause in stretches]
+        if page > 1:
+            ends += [(prompt // page * page * (seen <= most), NEW), (prompt, PARTIAL_BLOCK)]
+        is_all_seen = seen > most or (page < size and at == hittable)
+        for end, cause in *ends, (prompt, PARTIAL_BLOCK if is_all_seen else NEW):
             if end > at:
                 misses[cause], at = misses[cause] + end - at, end
         if next(iter(misses), None) == OTHER:  # no size of pool would have helped
@@ -174,6 +197,8 @@ class PrefixCache:
             return [(node.end, RESET)]
         if self._eviction is None:
             return [(node.end, OTHER)]
+        if self._eviction == "leaves":
+            return [(node.end, EVICTED if self._has_been_full else OTHER)]
         # Running requests can have evicted it in this very step, which the pool does not show yet.
         gauge = self._engine.cache.pools.get("device")
         is_full = gauge is not None and gauge.free < self._allocated + self._engine.steps.size
