@@ -15,6 +15,7 @@ ADAPTERS = {
     "flashinfer": f"{__name__}.kernels.flashinfer",
     "flydsl": f"{__name__}.kernels.flydsl",
     "rtp_llm": f"{__name__}.rtp_llm",
+    "sglang": f"{__name__}.sglang",
     "tilelang": f"{__name__}.kernels.tilelang",
     "torch": f"{__name__}.torch",
     "transformers": f"{__name__}.transformers",

@@ -18,6 +18,14 @@ _FLAGS = {
         "adapters": "--max-loras",
         "offload": "--kv-offloading-size",
     },
+    "sglang": {
+        "memory": "--mem-fraction-static, or --kv-cache-dtype fp8_e4m3",
+        "slots": "--max-running-requests",
+        "budget": "--chunked-prefill-size",
+        "chunk": "--chunked-prefill-size, with --enable-mixed-chunk",
+        "adapters": "--max-device-loras",
+        "offload": "--enable-hierarchical-cache",
+    },
     "transformers": {"memory": "num_blocks", "budget": "max_batch_tokens", "chunk": "max_batch_tokens"},
 }
 _REPLICAS = "Add a replica, or send fewer requests"

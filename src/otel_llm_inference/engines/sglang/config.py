@@ -1,0 +1,41 @@
+"""The configuration that SGLang publishes in each process, and the engine's name in all of them."""
+
+import sys
+from typing import Any
+
+from otel_llm_inference.capture import launch
+from otel_llm_inference.journal.events import EngineDescribed, EngineSeen
+
+# For the black box. Only these: others can hold keys and addresses.
+_SETTINGS = {
+    "model": ("dtype", "quantization", "kv_cache_dtype", "context_length"),
+    "schedule": ("schedule_policy", "chunked_prefill_size", "disable_overlap_schedule", "mem_fraction_static"),
+    "memory": ("disable_radix_cache", "radix_eviction_policy", "enable_hierarchical_cache"),
+    "parallel": ("tp_size", "dp_size"),
+    "spec": ("speculative_algorithm", "speculative_num_draft_tokens"),
+}
+
+
+def of(topic: str) -> Any:
+    return getattr(sys.modules["sglang.srt.runtime_context"], f"get_{topic}")()
+
+
+def introduce(ports: Any, rank: int = 0) -> str:
+    """Record the engine of this data-parallel rank, and return its key."""
+    instance, version = ports.instance_id, sys.modules["sglang"].__version__
+    key = f"{instance}.{rank}" if rank else instance
+    launch.describe(EngineSeen(key, instance, "sglang", version, str(of("serving").served_model_name), rank))
+    return key
+
+
+def ranks() -> tuple[int, int, int]:
+    """A scheduler's data-parallel rank, its rank among those that run the same steps, and how many those are."""
+    at = of("parallel")
+    width = at.tp_size // at.attn_dp_size
+    return at.dp_rank or 0, at.pp_rank * width + at.tp_rank % width, at.pp_size * width
+
+
+def report_settings(engine: str) -> None:
+    found = {name: getattr(of(topic), name, None) for topic, names in _SETTINGS.items() for name in names}
+    values = {name: each if isinstance(each, int | float) else str(each) for name, each in found.items() if each}
+    launch.describe(EngineDescribed(engine, "settings", values | {"pipeline_parallel_size": of("parallel").pp_size}))

@@ -1,0 +1,115 @@
+"""Requests as their clients see them, from the tokenizer manager and the HTTP server round it."""
+
+import sys
+from typing import Any
+
+from otel_llm_inference.capture import launch, tenant
+from otel_llm_inference.capture.front_end import caller_context
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.patching.hot import ById
+from otel_llm_inference.capture.server import http
+from otel_llm_inference.capture.server.hand_on import Streams
+from otel_llm_inference.engines.sglang import config
+from otel_llm_inference.engines.sglang.watch import HEALTH_CHECK, reason_of
+from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestAnswered, RequestReceived
+
+_streams: ById[Streams] = ById()  # by tokenizer manager
+
+
+def _build(call: Call) -> None:
+    _streams.attach(call.instance, Streams(config.introduce(call["port_args"])))
+
+
+def _serve(call: Call) -> None:
+    engine = _streams[id(call.first.tokenizer_manager)].engine
+    http.adopt(sys.modules["sglang.srt.entrypoints.http_server"].app, lambda application: engine)
+
+
+def _read_body(call: Call) -> None:
+    if (exchange := http.exchange.get()) is not None:
+        exchange.user = getattr(call["request"], "user", None)
+
+
+def _receive(manager: Any, rid: str) -> None:
+    if (state := manager.rid_to_state.get(rid)) is None or rid.startswith(HEALTH_CHECK):
+        return
+    streams, exchange, asked = _streams[id(manager)], http.exchange.get(), state.obj
+    given, arrival = asked.external_trace_header, int(state.time_stats.created_time * 1e9)
+    context = caller_context(given or (exchange.headers() if exchange else None))
+    event = RequestReceived(streams.engine, rid, rid, arrival, context, lora=asked.lora_path)
+    event.tenant = tenant.of(exchange, event.lora, given)
+    if exchange is not None:  # else its caller takes the outputs when it likes
+        exchange.receive(event)
+        event.is_streamed = bool(getattr(asked, "stream", False))  # the others' tokens come here only now and then
+        if event.is_streamed:
+            streams.open(rid)
+    launch.record(event)
+
+
+def _send(call: Call) -> None:
+    for tokenized in call.first if isinstance(call.first, list) else [call.first]:
+        _receive(call.instance, tokenized.rid)
+
+
+def _answer(manager: Any, rid: str, finish: dict[str, Any] | None, tokens: int | None) -> None:
+    if rid in manager.rid_to_state:
+        (streams := _streams[id(manager)]).close(rid)
+        error_type = str(int(finish["status_code"])) if finish and finish.get("status_code") else None
+        launch.record(RequestAnswered(streams.engine, rid, reason_of(finish), tokens, error_type))
+
+
+def _hand_on(call: Call) -> Around:
+    streams, outputs = _streams[id(call.instance)], call.first
+    if is_streaming := bool(streams.last):
+        streams.take_up(outputs.rids)
+    if any(outputs.finished_reasons):
+        counts = getattr(outputs, "completion_tokens", None)
+        for at, finish in enumerate(outputs.finished_reasons):
+            if finish:
+                _answer(call.instance, outputs.rids[at], finish, counts[at] if counts else None)
+    if is_streaming:
+        yield
+        streams.done()
+
+
+def _abort(call: Call) -> None:
+    _answer(call.instance, call.first.rid, call.first.finished_reason, None)
+
+
+def _fail(call: Call) -> None:
+    """Those that have been sent are aborted, and so answered later."""
+    manager, error = call.instance, sys.exception()
+    reason, error_type = ("error", type(error).__name__) if isinstance(error, Exception) else ("abort", None)
+    for rid, state in call.first.items():
+        if manager.rid_to_state.get(rid) is state and not state.dispatched:
+            _receive(manager, rid)
+            (streams := _streams[id(manager)]).close(rid)
+            launch.record(RequestAnswered(streams.engine, rid, reason, None, error_type, is_refusal=True))
+
+
+def _shut_down(call: Call) -> None:
+    """It kills its schedulers, in the middle of a step or not."""
+    if streams := _streams.get(id(getattr(call.instance, "tokenizer_manager", None))):
+        launch.record(EngineStopping(streams.engine, None))
+
+
+def _child_failed(call: Call) -> None:
+    launch.record(EngineLost(_streams[id(call.instance.tokenizer_manager)].engine))
+
+
+_MODULE = "sglang.srt.managers.tokenizer_manager"
+_MANAGER = f"{_MODULE}:TokenizerManager"
+_OPENAI = "sglang.srt.entrypoints.openai.serving_base:OpenAIServingBase"
+HOOKS = [
+    Hook("sglang.front_end", f"{_MANAGER}.__init__", _build, ("port_args",)),
+    Hook("sglang.server", "sglang.srt.entrypoints.http_server:set_global_state", _serve),
+    Hook("sglang.server.body", f"{_OPENAI}.handle_request", _read_body, ("request",)),
+    Hook("sglang.request.send", f"{_MANAGER}._send_one_request", _send),
+    Hook("sglang.request.send_batch", f"{_MANAGER}._send_batch_request", _send),
+    Hook("sglang.request.outputs", f"{_MANAGER}._handle_batch_output", _hand_on, awaited=True),
+    Hook("sglang.request.aborted", f"{_MANAGER}._handle_abort_req", _abort),
+    Hook("sglang.request.failed", f"{_MANAGER}._release_req_states_on_failure", _fail),
+    Hook("sglang.shutdown", "sglang.srt.entrypoints.engine:Engine.shutdown", _shut_down),
+    Hook("sglang.terminate", f"{_MODULE}:SignalHandler.sigterm_handler", _shut_down),
+    Hook("sglang.lost", f"{_MODULE}:SignalHandler.running_phase_sigquit_handler", _child_failed),
+]

@@ -1,0 +1,80 @@
+"""An engine's start-up and end, and SGLang's own tracing."""
+
+import os
+import sys
+
+from otel_llm_inference.capture import compiles, input_dump, launch, own_tracing, place, shapes, startup, warmup
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.stages import timed
+from otel_llm_inference.engines.sglang import config, scheduler
+from otel_llm_inference.journal.events import BlockSized
+from otel_llm_inference.schema import attr, span
+
+_ROLE = "_OTEL_LLM_INFERENCE_SGLANG_FRONT_END"
+
+
+def _launch(call: Call) -> Around:
+    os.environ[_ROLE] = "api_server" if "sglang.srt.entrypoints.http_server" in sys.modules else "program"
+    startup.act_as(os.environ[_ROLE])
+    startup.begin()
+    input_dump.does_not_cover("SGLang")
+    yield
+    startup.end(None if call.error else config.introduce(call.result[2]), call.error)
+
+
+def _build(call: Call) -> Around:
+    startup.act_as("engine_core")
+    root, (replica, rank, _) = startup.begin(), config.ranks()
+    compiles.home = place.Place(engine := config.introduce(call["port_args"], replica), rank)
+    yield from timed(span.WORKER_INIT)(call)
+    startup.serving()
+    if call.error is None:
+        config.report_settings(engine)
+        # A server sends itself a request before it takes any, and what that one compiles is not late.
+        is_warming = os.environ.get(_ROLE) == "api_server" and not config.of("serving").skip_server_warmup
+        scheduler.adopt(call.instance, engine, rank, place.Task(span.STARTUP, root, {}, True) if is_warming else None)
+
+
+def _layout(task: place.Task, call: Call) -> None:
+    runner = call.instance
+    if runner.is_draft_worker:
+        return
+    pool, page = runner.token_to_kv_pool, runner.page_size
+    sizes = pool.get_kv_size_bytes()
+    size = int(sum(sizes) if isinstance(sizes, tuple) else sizes)
+    tensors = [each for name in ("k_buffer", "v_buffer", "kv_buffer") for each in vars(pool).get(name) or ()]
+    described = [shapes.describe(each.shape, each.dtype) for each in tensors]
+    warmup.note_layout(task, warmup.Layout(runner.max_total_num_tokens // page, page, 1, size, described, "tensors"))
+    if tensors and (engine := compiles.home.engine):  # else it is several pools. Each has a page to pad with
+        launch.describe(BlockSized(engine, size // (pool.size // page + 1) * config.ranks()[2]))
+
+
+def _host_tier(task: place.Task, call: Call) -> None:
+    tree = call.result.tree_cache
+    if (host := getattr(tree, "full_kv_pool_host", None)) is None:
+        task.attributes[attr.HOST_TIER_ABSENT] = "--enable-hierarchical-cache is off"
+    else:
+        task.attributes |= {attr.HOST_TIER: "HiCache", attr.HOST_BLOCKS: host.logical_size // tree.page_size}
+
+
+def _trace(call: Call) -> Around:
+    """SGLang seeds `random` alike in every rank, so its spans need the ids of its own provider."""
+    with own_tracing.caught(call["otlp_endpoint"], "sglang server") as tracers:
+        yield
+    for tracer in tracers:
+        vars(sys.modules["sglang.srt.observability.trace"])["tracer"] = tracer
+
+
+_SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+HOOKS = [
+    Hook("sglang.engine", "sglang.srt.entrypoints.engine:Engine._launch_subprocesses", _launch),
+    Hook("sglang.worker", f"{_SCHEDULER}.__init__", _build, ("port_args",)),
+    Hook("sglang.device", "sglang.srt.distributed.bootstrap:init_parallel_runtime", timed(span.DEVICE_INIT)),
+    Hook("sglang.load_model", f"{_RUNNER}.load_model", timed(span.MODEL_LOAD)),
+    Hook("sglang.kv_cache", f"{_RUNNER}.alloc_memory_pool", timed(span.KV_CACHE_INIT, _layout)),
+    Hook("sglang.kv_resize", f"{_RUNNER}.post_capture_resize_kv_pool", timed(span.KV_CACHE_INIT, _layout)),
+    Hook("sglang.warmup", f"{_SCHEDULER}.init_all_cuda_graphs", timed(span.WARMUP)),
+    Hook("sglang.tree", "sglang.srt.mem_cache.kv_cache_builder:build_kv_cache", timed(span.SCHEDULER_INIT, _host_tier)),
+    Hook("sglang.tracing", "sglang.srt.observability.trace:process_tracing_init", _trace, ("otlp_endpoint",)),
+]

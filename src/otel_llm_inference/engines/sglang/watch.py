@@ -1,0 +1,122 @@
+"""What is recorded of the scheduler."""
+
+import time
+from operator import attrgetter
+from typing import Any
+
+from otel_llm_inference.capture import digests, launch, paging
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.engines.sglang import config
+from otel_llm_inference.journal.events import LimitsDescribed
+from otel_llm_inference.native import choose
+
+HEALTH_CHECK = "HEALTH_CHECK"  # how such a request's id begins. SGLang's own metrics leave them out too
+DIGEST_TOKENS = 16  # at least: a digest for each page of one token would cost more than all else
+_READ = paging.RequestReaders(
+    attrgetter("rid"),
+    attrgetter("kv.kv_allocated_len"),
+    lambda it: (len(it.origin_input_ids), len(it.output_ids)),
+    lambda it: it.finished() and it.owner_list is None,
+)
+_report = choose(paging.report)
+_pool_guard, _prefix_guard = guard("sglang.kv_cache.pools"), guard("sglang.kv_cache.prefixes")
+
+
+class Watch(paging.PagingRecorder):
+    def __init__(self, scheduler: Any, engine: str) -> None:
+        self.drafts = 0 if scheduler.spec_algorithm.is_none() else config.of("spec").speculative_num_draft_tokens
+        super().__init__(engine, scheduler.page_size, _READ, not self.drafts)
+        self.scheduler, self.free_since = scheduler, 0
+        self.without_adapter: dict[str, str] = {}
+        self.ended: list[tuple[Any, int, int]] | None = None  # while a step's result is processed
+        self.host, self.pages_moved = getattr(scheduler.tree_cache, "full_kv_pool_host", None), [0, 0]
+        self.is_hybrid = scheduler.is_hybrid_swa or scheduler.is_hybrid_ssm
+        self.capacity = scheduler.pool_stats_observer.get_pool_stats().full_capacity
+        self.digest_tokens = size = -(-DIGEST_TOKENS // self.page) * self.page
+        eviction = "leaves" if config.of("memory").radix_eviction_policy == "lru" and not self.is_hybrid else None
+        self.is_hashing = not scheduler.disable_radix_cache and self.describe_prefixes(size, eviction, self.page)
+        chunk, most = scheduler.chunked_prefill_size, scheduler.max_prefill_tokens
+        launch.describe(LimitsDescribed(engine, scheduler.max_running_requests, min(chunk or most, most)))
+
+    def arrive(self, request: Any) -> None:
+        if (id := request.rid) in self.requests:
+            return
+        self.requests[id], prompt_tokens = request, len(request.origin_input_ids)
+        if id.startswith(HEALTH_CHECK):
+            self.live += 1
+        elif self.scheduler.is_generation:
+            self.queued(id, "text_completion", prompt_tokens, request.sampling_params.max_new_tokens)
+        else:
+            self.queued(id, "embeddings", prompt_tokens, None)
+
+    def extend(self, batch: Any) -> None:
+        requests, prefills, silent = batch.reqs, {}, []
+        for at in range(len(requests) - len(batch.decoding_reqs or ())):
+            prefills[id := (request := requests[at]).rid] = batch.extend_lens[at]
+            if id not in self.running:
+                self._admit(request, batch.prefix_lens[at])
+            if request is batch.chunked_req or not request.sampling_params.max_new_tokens:
+                silent.append(id)
+        self.step(requests, prefills, (len(requests) - len(prefills)) * (self.drafts or 1), self.free_since, silent)
+
+    def end(self, ended: list[tuple[Any, int, int]]) -> None:
+        for request, computed, left_in_tree in ended:
+            self.without_adapter.pop(id := request.rid, None)
+            if self.is_hashing and left_in_tree > (prompt_tokens := len(request.origin_input_ids)):
+                tokens = (request.origin_input_ids + request.output_ids)[:left_in_tree]
+                _prefix_guard.run(self._hash, request, tokens, prompt_tokens // self.digest_tokens)
+            finish = request.finished_reason or request.to_finish
+            self.finish(id, reason_of(finish and finish.to_json()), len(request.output_ids_through_stop), computed)
+        self.flush()
+
+    def review(self) -> None:
+        """Record the gauges as they are now, and flush."""
+        scheduler, waiting = self.scheduler, len(self.requests) - len(self.running)
+        # It reserves room for the tokens that requests may yet generate, so the pool does not show when it is short.
+        is_full = bool(waiting) and (scheduler.prefill_admission_no_token or scheduler.running_batch.batch_is_full)
+        if waiting or self.held:
+            self.hold(self.without_adapter | {each.rid: "grammar" for each in scheduler.grammar_manager.grammar_queue})
+        _report(self, scheduler.pause_state.paused, is_full, _pool_guard.run(self._count_pools, scheduler, self.page))
+
+    def _count_pools(self, scheduler: Any, page: int) -> tuple[int, int, int]:
+        if self.is_hybrid:
+            stats = scheduler.pool_stats_observer.get_pool_stats()
+            free, cached = stats.full_available_size, stats.full_evictable_size
+        else:  # the same figures, in far fewer calls
+            free, cached = scheduler.token_to_kv_pool_allocator.available_size(), scheduler.tree_cache.evictable_size()
+        if self.host is not None:  # its pages are copies, which no request owns
+            unused = self.host.available_size()
+            self.pool("host", 0, (self.host.logical_size - unused) // page, unused // page, 0)
+            self.moved(*self.pages_moved)
+        return (self.capacity - free - cached) // page, cached // page, free // page
+
+    def _admit(self, request: Any, cached: int) -> None:
+        self.arrive(request)  # in case a hook that sees arrivals is off
+        self.without_adapter.pop(request.rid, None)
+        if self.is_hashing:
+            _prefix_guard.run(self._hash, request, request.origin_input_ids, 0)
+        loaded = 0 if request.retraction_count else request.cached_tokens_host + request.cached_tokens_storage
+        self.start(request.rid, cached, len(request.origin_input_ids), loaded)
+
+    def _hash(self, request: Any, tokens: Any, first: int) -> None:
+        salt = f"{request.extra_key} {request.cache_salt}"
+        self.hashed(request.rid, first, digests.of_tokens(tokens, self.digest_tokens, first, salt))
+
+
+def reason_of(finish: dict[str, Any] | None) -> str:
+    """SGLang ends a request that it cannot serve as an abort with a status."""
+    return "abort" if not finish else "error" if finish.get("status_code") else str(finish["type"])
+
+
+def count_outputs(batch: Any) -> int:
+    return sum([len(each.output_ids_through_stop) for each in batch.reqs])
+
+
+def arrival(batch: Any, began: int) -> int:
+    """Once it has waited for the device, SGLang stamps each request that is still in the batch, by our clock."""
+    for request in batch.reqs:
+        at = request.time_stats
+        stamp = max(at.last_decode_finish_time, at.last_prefill_finished_time, at.last_chunked_prefill_finish_time)
+        if (nanoseconds := int(stamp * 1e9)) >= began:
+            return nanoseconds
+    return time.monotonic_ns()

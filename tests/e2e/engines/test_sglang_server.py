@@ -1,0 +1,170 @@
+"""The real SGLang's server, in its overlapped loop and with its own tracing, until a leak kills it.
+
+`sgl_kernel` is a stub. The device's pace, CUDA graphs and HiCache's copies are the rig's stand-ins.
+"""
+
+import json
+import random
+import re
+import signal
+import statistics
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+from click.testing import CliRunner
+
+from otel_llm_inference.blackbox import record
+from otel_llm_inference.cli import main
+from support import sglang_runs
+from support.collector import Collector
+from support.launching import Launch, free_port, wait_until
+from support.rig.rig_engine import model_with_tokenizer
+from support.rig.sgl.rig_sglang_device import STEP_SECONDS
+
+pytestmark = pytest.mark.engine
+PAGE, POOL, SLOTS = 16, 1024, 6
+TRACE, CALLER = "ab" * 16, "cd" * 8
+
+
+class Server(Launch):
+    def __init__(self, folder):
+        port, self.own_collector, self.told = free_port(), Collector("grpc"), {}
+        self.url = f"http://127.0.0.1:{port}"
+        flags = f"""--model-path {model_with_tokenizer(folder)["model"]} --load-format dummy --device cpu
+            --host 127.0.0.1 --port {port} --attention-backend torch_native --sampling-backend pytorch
+            --page-size {PAGE} --max-total-tokens {POOL} --max-running-requests {SLOTS} --chunked-prefill-size 256
+            --schedule-conservativeness 0.1 --enable-hierarchical-cache --hicache-ratio 4 --enable-metrics
+            --enable-trace --otlp-traces-endpoint {self.own_collector.endpoint.removeprefix("http://")}"""
+        variables = sglang_runs.variables("truth", "paced", "host", "graphs", "faults")
+        variables["OTEL_LLM_INFERENCE_TENANT"] = "user"
+        super().__init__(folder, ["python", "-m", "sglang.launch_server", *flags.split()], "sglang", variables)
+
+    def post(self, path, body, **headers):
+        headers["Content-Type"] = "application/json"
+        try:
+            return urllib.request.urlopen(urllib.request.Request(self.url + path, json.dumps(body).encode(), headers))
+        except urllib.error.HTTPError as error:
+            return error
+
+    def generate(self, name, prompt=8, tokens=4, seed=None, **sampling):
+        body = {"input_ids": random.Random(seed or name).choices(range(3, 900), k=prompt), "rid": name}
+        answer = self.post("/generate", body | {"sampling_params": {"max_new_tokens": tokens, **sampling}})
+        self.told[name] = json.load(answer)["meta_info"]
+
+    def request(self, name):
+        return self.telemetry.span("request", {"request.id": name})
+
+
+def play(server):
+    with ThreadPoolExecutor(12) as pool:
+        server.generate("first", 200)
+        list(pool.map(lambda at: server.generate(f"crowd-{at}", 100, 120, temperature=0), range(7)))
+        list(pool.map(lambda at: server.generate(f"slots-{at}", 8, 30, ignore_eos=True), range(12)))
+    server.generate("from-host", 200, seed="first")
+    server.generate("late-compile", 29)
+    server.generate("grammar", regex="w[0-9]+")
+    chat = {"model": "any", "messages": [{"role": "user", "content": "w5 w6"}], "max_tokens": 9, "ignore_eos": True}
+    body = chat | {"rid": "chat", "stream": True, "user": "alice"}
+    server.post("/v1/chat/completions", body, traceparent=f"00-{TRACE}-{CALLER}-01").read()
+    assert len(json.load(server.post("/v1/chat/completions", chat | {"n": 2}))["choices"]) == 2
+    assert server.post("/v1/chat/completions", {}).status == 400
+    urllib.request.urlopen(f"{server.url}/health_generate").read()
+    with server.post("/v1/chat/completions", body | {"rid": "gone", "max_tokens": 900}) as stream:
+        stream.readline()
+    server.wait_for(lambda: server.telemetry.spans("request", {"request.id": "gone"}), "the abort")
+    wait_until(lambda: any(each.trace_id == TRACE for each in server.own_collector.telemetry.all_spans), "its spans")
+    server.metrics = urllib.request.urlopen(f"{server.url}/metrics").read().decode()
+    with suppress(OSError, ValueError):
+        server.generate("leaky")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("sglang")) as server:
+        try:
+            server.wait_for(lambda: "ready to roll" in server.output, "the server")
+            play(server)
+            return server.finish(-signal.SIGKILL)
+        finally:
+            server.own_collector.stop()
+
+
+def theirs(server, name, label=""):
+    return sum(map(float, re.findall(rf"^sglang:{name}{{.*{label}.*}} (\S+)$", server.metrics, re.MULTILINE)))
+
+
+def test_every_step_is_as_the_scheduler_has_it(server):
+    [crash] = server.blackbox.glob("crash-*")
+    steps = [each for each in sglang_runs.truth(server.folder) if "step" in each]
+    assert sglang_runs.steps_in(record.load(crash).journals) == steps
+
+
+def test_every_request_is_as_its_client_was_told(server):
+    for name in server.told.keys() - {"leaky"}:
+        ours, told = server.request(name), server.told[name]
+        assert ours["gen_ai.response.finish_reasons"] == [told["finish_reason"]["type"]]
+        assert ours["gen_ai.usage.output_tokens"] == told["completion_tokens"]
+        assert ours["gen_ai.usage.cache_read.input_tokens"] == told["cached_tokens"]
+        assert ours["request.preemptions"] == told["num_retractions"]
+    assert server.request("gone")["gen_ai.response.finish_reasons"] == ["abort"]
+    assert server.telemetry.span("request", {"error.type": "400"})
+    assert not any("HEALTH" in each.get("request.id", "") for each in server.telemetry.spans("request"))
+
+
+def test_totals_are_those_of_its_own_metrics(server):
+    total = server.telemetry.total
+    assert total("preemptions") == theirs(server, "num_retracted_requests_total") > 0
+    assert total("tokens", {"token.type": "input"}) == theirs(server, "prompt_tokens_total") + 8  # the last came later
+    for source in "device", "host":
+        ours = total("kv_cache.hits", {"hit.source": source})
+        assert ours == theirs(server, "cached_tokens_total", f'cache_source="{source}"')
+
+
+def test_hicache_is_the_host_tier(server):
+    loaded = server.told["from-host"]["cached_tokens_details"]["host"]
+    assert server.request("from-host")["request.host_blocks.peak"] == loaded // PAGE > 0
+    assert server.telemetry.span("scheduler.init")["kv_cache.host_tier"] == "HiCache"
+    for direction in "to_host", "to_device":
+        copied = sum(each.get(direction, 0) for each in sglang_runs.truth(server.folder))
+        assert server.telemetry.total("kv_cache.io", {"direction": direction}) == copied > 0
+
+
+def test_a_step_lasts_until_the_device_has_done(server):
+    assert statistics.median(each.seconds for each in server.telemetry.spans("step")) > 0.9 * STEP_SECONDS
+
+
+def test_reasons_for_waiting(server):
+    assert server.request("grammar")["request.time.queue.grammar"] > 0.4
+    assert any(server.request(f"slots-{at}").get("request.time.queue.batch_slots") for at in range(12))
+
+
+def test_its_own_tracing_goes_on_beside_ours(server):
+    chat = server.request("chat")
+    assert (chat.trace_id, chat.parent_id, chat["gen_ai.operation.name"]) == (TRACE, CALLER, "chat")
+    assert chat["tenant"] == "alice"
+    own = [each for each in server.own_collector.telemetry.all_spans if each.trace_id == TRACE]
+    assert {each.resource["service.name"] for each in own} == {"sglang"}
+
+
+def test_graphs_are_buckets(server):
+    captures = server.telemetry.spans("compile", {"compile.kind": "cuda_graph", "stage": "warmup"})
+    assert [each["compile.inputs"] for each in captures] == [["batch=1"], ["batch=4"], ["tokens=32"]]
+    assert f"batch={SLOTS}" in server.telemetry.span("warmup")["warmup.gaps"][0]
+    steps = [each for each in sglang_runs.truth(server.folder) if "step" in each]
+    unfit = sum(each["tokens"] > (4 if each["tokens"] == len(each["batch"]) else 32) for each in steps)
+    assert server.telemetry.total("step.without_graph") == unfit > 0
+
+
+def test_only_a_compile_after_its_own_first_request_is_late(server):
+    compiles = [each for each in server.telemetry.spans("compile") if each["compile.kind"] != "cuda_graph"]
+    assert [each["stage"] for each in compiles] == ["warmup", "serving"]
+
+
+def test_the_black_box_shows_the_leak_and_who_ended_last(server):
+    assert server.telemetry.span("crash")["error.type"] == "StateCheckError"
+    text = CliRunner().invoke(main, ["blackbox", str(server.blackbox)]).output
+    assert f"Leak      the full pool is off by -32 of {POOL:,} slots" in text
+    assert re.search(r"reason  request\n.* leaky\n.* abort +gone\n", text)
