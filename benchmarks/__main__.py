@@ -18,6 +18,7 @@ PARTS = [
     engines.input_dump,
     engines.alternatives,
     engines.transformers,
+    engines.sglang,
     engines.cpu_model,
     accuracy.server_share,
     accuracy.step_time,

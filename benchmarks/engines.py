@@ -1,14 +1,16 @@
 """What an engine pays: GIL share, hook time, and throughput beside a plain twin."""
 
 import math
+import os
 import statistics
 from contextlib import ExitStack
 from functools import cache
 
 import gil
-from running import launched, loaded
+from running import PROGRAMS, launched, loaded
 
 from otel_llm_inference import native
+from support import sglang_runs
 
 ROUNDS, T_VALUE = 12, 2.20  # Student's t for a 95% interval
 IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
@@ -102,6 +104,15 @@ def transformers():
     with loaded("transformers_load.py", environment="transformers") as engine:
         yield _share("transformers, tiny model", engine, 64, 30)
         yield from _beside_a_twin("transformers", engine, 64, 1, "transformers_load.py", environment="transformers")
+
+
+def sglang():
+    """With SGLang's default, pages of one token."""
+    variables = sglang_runs.variables("paced", "no_model")
+    variables["PYTHONPATH"] += f"{os.pathsep}{PROGRAMS}"
+    with loaded("sglang_load.py", 1, environment="sglang", variables=variables) as engine:
+        for batch in 64, 256:
+            yield _share("SGLang scheduler", engine, batch, 60)
 
 
 def cpu_model():
