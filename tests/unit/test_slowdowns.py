@@ -129,10 +129,14 @@ BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "sy
         ({"more_outside": SECOND}, Seen(collections=(0, 0, SECOND // 4), stacks=[BUSY]), "host"),
         ({"more_outside": SECOND}, Seen(throttled=SECOND, run_queue=SECOND), "cpu_throttled"),
         ({"more_outside": SECOND}, Seen(run_queue=SECOND), "cpu_contention"),
-        ({}, Seen(), "device"),
+        ({"device_wait": SECOND}, Seen(), "device"),
+        ({}, Seen(), "unknown"),
         ({}, Seen(unseen=SECOND), "unknown"),
         ({"more_launching": SECOND}, Seen(stacks=[WAITING]), "device"),
         ({"more_launching": SECOND}, Seen(), "unknown"),
+        ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=0), "device"),
+        ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=SECOND), "host"),
+        ({"more_launching": SECOND, "shows_device_wait": True}, Seen(stacks=[BUSY], on_cpu=0), "host"),
     ],
 )
 def test_a_cause_needs_evidence_for_half_of_the_loss(fields, seen, cause):

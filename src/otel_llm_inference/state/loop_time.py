@@ -11,6 +11,7 @@ class LoopTime:
     def __init__(self, nanoseconds: defaultdict[str, int]) -> None:
         self._nanoseconds = nanoseconds
         self.host = self.launching = 0  # running totals, the first of all but waiting for the device, and idling
+        self.device_wait = 0
         self._counted_until: int | None = None
         self._launched_until = 0  # by a worker in the loop's own process
         self._is_idle = self._has_ended = self._is_awaiting_result = False
@@ -60,6 +61,8 @@ class LoopTime:
         elif until > self._counted_until and not self._has_ended:
             spent, self._counted_until = until - self._counted_until, until
             self._nanoseconds[activity] += spent
-            if activity not in (DEVICE_WAIT, IDLE):
+            if activity == DEVICE_WAIT:
+                self.device_wait += spent
+            elif activity != IDLE:
                 self.host += spent
                 self.launching += spent if activity == LAUNCHING else 0

@@ -29,6 +29,8 @@ class _Mark(NamedTuple):
     steps: int
     host: int  # all but waiting for the device, and idling
     launching: int
+    device_wait: int
+    expected: int
 
 
 class Verdict(NamedTuple):
@@ -52,6 +54,7 @@ class Slowdown:
         self.has_pause = self.is_new_normal = False
         # How much more than usual the loop spent outside the workers' calls, and in them.
         self.more_outside = self.more_launching = 0
+        self.device_wait = 0
         self.shows_device_wait = False  # its workers return before their device has finished
 
     @property
@@ -69,7 +72,7 @@ class Slowdowns:
         self._unlearnt: list[tuple[Workload, int]] = []
         self._normal_in_a_row = 0
         # A launch is counted a step before its result, so a slowdown is measured from the older of these.
-        self._marks = deque([_Mark(0, 0, 0)] * 3, maxlen=3)
+        self._marks = deque([_Mark(0, 0, 0, 0, 0)] * 3, maxlen=3)
         self._before = self._marks[0]
         self._last_decode: int | None = None
         self._usual_host = self._usual_launching = self._usual_step = 0.0
@@ -87,7 +90,6 @@ class Slowdowns:
         self._unread = 0
         self._last_end = end if self._engine.has_queued_work else 0
         loop, took = self._engine.loop, end - since
-        self._marks.append(_Mark(self._marks[-1].steps + 1, loop.host, loop.launching))
         compiling = sum(stop - begin for begin, stop in step.compile_wait.until(end)) if step.compile_wait else 0
         if (expected := self.pace.expect(step.workload)) is None:
             usual = longest = max(0, end - start - compiling)
@@ -98,7 +100,8 @@ class Slowdowns:
             halted = self._engine.observer.time_halted(self._engine, since, end)
             if halted >= max(PAUSE_NS, took / 2) and took - halted < usual:
                 usual = longest = max(0, took - halted)
-        excess = took - usual
+        excess, last = took - usual, self._marks[-1]
+        self._marks.append(_Mark(last.steps + 1, loop.host, loop.launching, loop.device_wait, last.expected + usual))
         is_pause = excess >= PAUSE_NS and (took > longest or max(start - since, compiling) >= PAUSE_NS)
         is_pause |= expected is not None and excess >= HICCUP_NS and took > HICCUP_FACTOR * usual
         is_run = expected is not None and excess > LEAST_EXCESS_NS and took > SLOW_FACTOR * usual
@@ -146,9 +149,12 @@ class Slowdowns:
             self.pace.learn(workload, took)
         self._unlearnt = []
         if found.is_real:
-            steps, host, launching = (now - then for now, then in zip(self._marks[-1], self._before, strict=True))
-            found.more_launching = round(launching - steps * self._usual_launching)
-            found.more_outside = round(host - steps * self._usual_host) - found.more_launching
+            now, then = self._marks[-1], self._before
+            # As shares of the expected time, since a worker that waits in its call takes as long as its step.
+            scale = (now.expected - then.expected) / (self._usual_step or 1)
+            found.more_launching = round(now.launching - then.launching - scale * self._usual_launching)
+            found.more_outside = round(now.host - then.host - scale * self._usual_host) - found.more_launching
+            found.device_wait = now.device_wait - then.device_wait
             found.shows_device_wait = self._usual_host < 0.8 * self._usual_step
             self._engine.observer.slowdown_ended(self._engine, found)
 

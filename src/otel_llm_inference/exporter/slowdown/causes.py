@@ -29,9 +29,13 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
         return cause
     if seen and seen[0][1].unseen >= half:
         return _cause("unknown")
-    if slowdown.more_outside + slowdown.more_launching < half:
+    if slowdown.more_outside + slowdown.more_launching < half <= slowdown.device_wait:
         return _cause("device") | _lagging_rank(slowdown)
     is_in_worker = slowdown.more_outside < half
+    in_workers = [each.on_cpu for _, each in seen[1:] or seen]
+    were_asleep = bool(in_workers) and all(each is not None and each < half for each in in_workers)
+    if is_in_worker and were_asleep and not slowdown.shows_device_wait:  # as such a worker is in every step
+        return _cause("device") | _lagging_rank(slowdown)
     stacks: Counter[tuple[int, Frames]] = Counter()
     for each in threads if is_in_worker else threads[:1]:
         for frames, count in each.stacks_during(slowdown.start, slowdown.end).items():

@@ -27,6 +27,7 @@ class Hindrances(NamedTuple):
     throttled: int = 0
     collections: Sequence[int] = (0,)  # by generation
     unseen: int = 0  # the reporter was held up too
+    on_cpu: int | None = None  # in all, with its waits for one
 
 
 class Evidence:
@@ -59,7 +60,8 @@ class Evidence:
         moments = [start, *(each.time for each in inside), end]
         stopped = sum(moments[at + 2] - moments[at] for at, each in enumerate(inside) if each.times.is_stopped)
         unseen = sum(b - a for a, b in pairwise(moments) if b - a > LONGEST_UNSEEN_NS)
-        return Hindrances(min(stopped, end - start), run_queue, throttled, collections, unseen)
+        on_cpu = readings[-1].times.on_cpu - readings[0].times.on_cpu + max(0, run_queue)
+        return Hindrances(min(stopped, end - start), run_queue, throttled, collections, unseen, on_cpu)
 
     def stacks_during(self, start: int, end: int) -> Counter[Frames]:
         return Counter(frames for time, frames in self.stacks if start <= time <= end)

@@ -1,11 +1,13 @@
 """What Linux says of a thread from outside. Elsewhere, or once the thread has gone, it says nothing."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 _THROTTLED = re.compile(r"^throttled_(usec|time) (\d+)", re.MULTILINE)
 
 
@@ -14,6 +16,7 @@ class Times(NamedTuple):
 
     run_queue: int
     throttled: int
+    on_cpu: int
     is_stopped: bool
 
 
@@ -26,14 +29,15 @@ class Thread:
 
     def read(self) -> Times | None:
         try:
-            state = (self._folder / "stat").read_bytes().rpartition(b")")[2].split()[0]
+            state, *fields = (self._folder / "stat").read_bytes().rpartition(b")")[2].split()
+            on_cpu = (int(fields[10]) + int(fields[11])) * _TICK_NS
             self._add_throttled()
-        except (OSError, IndexError):
+        except (OSError, IndexError, ValueError):
             return None
         run_queue = 0
         with suppress(OSError, IndexError):  # a kernel can be built without it
             run_queue = int((self._folder / "schedstat").read_bytes().split()[1])
-        return Times(run_queue, self._throttled, state in (b"T", b"t"))
+        return Times(run_queue, self._throttled, on_cpu, state in (b"T", b"t"))
 
     def _add_throttled(self) -> None:
         with suppress(OSError):
