@@ -34,10 +34,7 @@ class RequestSpans:
             left_out = DECODE if request.output_tokens == 1 else None  # its only token ended it
             phases = *request.earlier_phases, request.phase
             self._phases = [phase for phase in phases if phase.start < end and phase.name != left_out]
-        holds = zip(request.holds, [*(time for time, _ in request.holds[1:]), end], strict=False)
-        self._transfers = [
-            (start, min(stop, end)) for (start, why), stop in holds if why == "kv_transfer" and start < end
-        ]
+        self._transfers = _transfers(request, end) if request.split is not None else []
         self.count = 1 + len(self._transfers) + len(self._phases) + min(len(self._waits), MOST_PHASES)
         self.omitted = request.omitted_phases + max(0, len(self._waits) - MOST_PHASES)
 
@@ -103,6 +100,11 @@ class RequestSpans:
             known[attr.DEVICE_BYTES_PEAK] = request.measured.device_bytes
             known[attr.HOST_BYTES_PEAK] = request.measured.host_bytes
         return {key: value for key, value in known.items() if value is not None}
+
+
+def _transfers(request: Request, end: int) -> list[tuple[int, int]]:
+    holds = zip(request.holds, [*(time for time, _ in request.holds[1:]), end], strict=False)
+    return [(start, min(stop, end)) for (start, why), stop in holds if why == "kv_transfer" and start < end]
 
 
 def _seconds(start: int | None, end: int | None) -> float | None:

@@ -208,7 +208,7 @@ REQUEST_QUEUE = span("request.queue", "From being sent to the engine until it is
 REQUEST_PREFILL = span("request.prefill", "From being scheduled until a token comes out.", attr.STEP_NUMBER)
 REQUEST_DECODE = span("request.decode", "From that token until the request ends or is preempted.")
 REQUEST_PREEMPTED = span("request.preempted", "From a preemption until it is scheduled again.", *_PREEMPTION)
-REQUEST_KV_TRANSFER = span("request.kv_transfer", "While it waited, a connector loaded its KV cache.")
+REQUEST_KV_TRANSFER = span("request.kv_transfer", "On a decode node: while it waited, its KV cache was fetched.")
 REQUEST_KV_LEASE = span(
     "request.kv_lease",
     "After its end, a connector kept its blocks for another node.",

@@ -161,4 +161,7 @@ class Steps:
         elif step.times is None and (end := step.end or completion):  # no result came
             step.times = (step.time, end) if step.is_plain else self.clock.times(step, end)
         if step.times is not None:
-            self._engine.observer.step_ended(self._engine, step, *step.times)
+            start, end = step.times
+            if step.compile_wait and (compiles := step.compile_wait.until(end)):
+                start = min(start, compiles[0][0])  # a separate worker can begin before the last result is picked up
+            self._engine.observer.step_ended(self._engine, step, start, end)

@@ -48,7 +48,9 @@ def test_each_step_has_its_own_device_time(run):
 
 def test_a_fault_is_in_the_step_that_suffered_it(run):
     assert run.steps[SLOW_ON_DEVICE].seconds > 0.65
-    assert run.steps[SLOW_ON_HOST].seconds > 0.19
+    # A worker in its own process spends the start of the 200 ms while the device still runs the step before.
+    overlapped = PACE["step_ms"] / 1000 if "distributed_executor_backend" in run.arguments else 0.01
+    assert run.steps[SLOW_ON_HOST].seconds > 0.2 - overlapped
     for compile in run.telemetry.spans("compile", {"stage": "serving"}):
         assert run.steps[compile["step.number"]].seconds > 0.85 * compile.seconds
 

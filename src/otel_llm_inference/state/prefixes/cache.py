@@ -82,6 +82,8 @@ class PrefixCache:
             self._queue.take_forgotten(order, max(seen, held - known))
             if is_first and len(chain.digests) >= (prompt - 1) // self._size:
                 misses, reach = self._look_up(path, known + seen, order, prompt, event)
+                if misses[EVICTED] and self._eviction == "lru":
+                    self._count_missed_evictions(path, held, (prompt - 1) // self._size, time)
             self._hold(chain, path, request.id, (prompt - 1) // self._size)
         self._allocated += allocated
         self._taken += allocated + min(held, unheld - self._pools[_REAL].blocks)
@@ -150,8 +152,18 @@ class PrefixCache:
     def _evict(self, most: int, time: int) -> None:
         for count, freed_at in self._queue.evict(self._pools[_REAL], most):
             self._evicted += count * bool(self._allocated)
-            self._engine.totals.evictions[""] += (pages := count * self._size // self._page)
-            self._engine.observer.blocks_evicted(self._engine, pages, time - freed_at)
+            self._count_evictions(count, time - freed_at)
+
+    def _count_missed_evictions(self, path: Sequence[Node], hit: int, hittable: int, time: int) -> None:
+        """The engine has evicted what it did not hit, even if the model was a step behind and still has it."""
+        for node in path:
+            kept_until = 0 if node.refs else node.start + self._pools[_REAL].holds(node)
+            if (count := min(kept_until, hittable) - max(hit, node.start)) > 0:
+                self._count_evictions(count, time - node.freed_at)
+
+    def _count_evictions(self, blocks: int, age: int) -> None:
+        self._engine.totals.evictions[""] += (pages := blocks * self._size // self._page)
+        self._engine.observer.blocks_evicted(self._engine, pages, age)
 
     def _look_up(
         self, path: Sequence[Node], seen: int, order: int, prompt: int, event: events.RequestAdmitted
