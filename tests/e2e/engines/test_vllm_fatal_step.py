@@ -30,11 +30,12 @@ def test_both_commands_name_the_step_that_the_worker_failed_in(tmp_path, executo
     command = ["python", PROGRAMS / "vllm_fatal_step.py", executor, scheduling, options]
     variables = {dumps.ON: tmp_path / "dump", "VLLM_ENABLE_V1_MULTIPROCESSING": int(executor == "mp")}
     run = Launch(tmp_path, command, "vllm", variables).finish(1 if executor == "mp" else -signal.SIGKILL)
-    # Both faults strike the first batch of two. A worker that has raised may go on to the step after it.
-    step = list(map(len, run.truth()["batches"])).index(2) + 1
+    # A worker that has raised may go on to the step after it.
+    step = fault.get("kill_at") or list(map(len, run.truth()["batches"])).index(fault["fatal_size"]) + 1
     assert re.search(r"in step (\d+)", blackbox(run.blackbox).stdout)[1] == str(step)
     again = dumps.replay("vllm", tmp_path / "dump", "--set", f"additional_config={options}").stdout
-    now = int(re.search(r"Failure: came back\. In step (\d+) the engine", again)[1])
+    assert "Failure: came back." in again
+    now = int(re.search(r"In step (\d+) the engine", again)[1])
     named = {now, plan.make(tmp_path / "dump").stretch.fatal_step}
     in_flight = re.search(r"Steps (\d+) and (\d+) were in flight", again)
     assert str(step) in in_flight.groups() if scheduling == "async" else in_flight is None

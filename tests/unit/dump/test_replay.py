@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -116,3 +117,12 @@ def test_a_child_that_dies_or_hangs_in_the_dumps_last_step(tmp_path, ending, sec
     outcome = supervise([sys.executable, "-c", program], progress, os.environ, seconds)
     assert run.verdict(plan.make(tmp_path).stretch, outcome, lines.append) == 3
     assert lines[-1] == f"Failure: came back. In step 9 the engine {fate}"
+
+
+@pytest.mark.parametrize(("last_step", "verdict"), [(11, "came back"), (12, "came back"), (10, "a new one")])
+def test_a_separate_worker_may_die_before_or_after_its_last_output_gets_out(last_step, verdict):
+    stretch = plan.Stretch(0, True, failure=Mock(error="RuntimeError"), in_flight_at_failure=[11, 12])
+    progress = Progress("replaying", step=last_step, steps=9, in_flight=2, workers_are_apart=True, error="RuntimeError")
+    lines = []
+    run.verdict(stretch, Outcome(progress, None), lines.append)
+    assert lines[-1].startswith(f"Failure: {verdict}.")

@@ -103,7 +103,9 @@ def _failure(stretch: Stretch, outcome: Outcome) -> str:
     step = fatal_step.among(in_flight, progress.workers_are_apart)
     if failure is not None:
         recorded = f"The dump has {failure.error[:100]} in step {recorded_step}."
-        is_alike = progress.error == failure.error and step in stretch.suspects
+        # Whether a separate worker's last output gets out before it dies is a race.
+        candidates = in_flight if progress.workers_are_apart else [step]
+        is_alike = progress.error == failure.error and any(each in stretch.suspects for each in candidates)
     elif recorded_step is not None:
         recorded = f"The dump stops inside step {recorded_step}: its engine was killed, hung or was still at work."
         is_alike = outcome.ending is not None and progress.step >= min(stretch.suspects)
