@@ -9,6 +9,7 @@ from operator import attrgetter
 from otel_llm_inference.exporter.exporter import Exporter
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
+from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.journal.records import Record
 
 POLL_SECONDS = 0.2  # waking up costs as much as a hundred records
@@ -24,19 +25,25 @@ class Follower:
         self.journals = journals
         self._exporter = exporter
         self._heartbeat = heartbeat
+        self._ends: list[tuple[list[JournalReader], int]] = []  # that were noticed during a backlog, and when
         self._reported_by_predecessor = heartbeat.read().until if heartbeat else 0
         if exporter.forensics:
             exporter.forensics.show_life = self._note
 
     def poll(self, hold_back: int = HOLD_BACK_NS) -> None:
         """Feed all that has been written so far."""
+        while self._ends:
+            self._feed(*self._ends.pop(0))
         now = time.monotonic_ns()
+        self.journals.open_new()
+        gone = [reader for reader in self.journals.readers if reader.writer_gone()]
+        self._feed(gone, time.monotonic_ns() if gone or not hold_back else now - hold_back)
+
+    def _feed(self, gone: list[JournalReader], until: int) -> None:
         self.journals.open_new()
         if self.journals.unread:
             self._exporter.processes_lost(self.journals.unread)
             self.journals.unread = 0
-        gone = [reader for reader in self.journals.readers if reader.writer_gone()]
-        until = time.monotonic_ns() if gone or not hold_back else now - hold_back
         self.journals.drain()
         if self._reported_by_predecessor:
             with self._exporter.catching_up():
@@ -52,6 +59,8 @@ class Follower:
             self._exporter.feed(records)
             if is_tick and noted < until:
                 self._exporter.tick(reached)
+            if reached < until:
+                self._notice_ends(gone)
         for reader in gone:
             self._exporter.process_ended(reader.pid, until)
         for reader in gone:  # only now, since a crash keeps them all
@@ -63,6 +72,12 @@ class Follower:
         self.poll(hold_back=0)
         self._exporter.close(time.monotonic_ns())
         self.journals.close()
+
+    def _notice_ends(self, gone: list[JournalReader]) -> None:
+        """A killed process leaves no time of death, and the end of a backlog can be many seconds too late for one."""
+        known = {*gone, *(reader for readers, _ in self._ends for reader in readers)}
+        if ended := [reader for reader in self.journals.readers if reader not in known and reader.writer_gone()]:
+            self._ends.append((ended, time.monotonic_ns()))
 
     def _slices(self, until: int) -> Iterator[tuple[list[Record], int]]:
         """Each has all records up to the time that comes with it. A backlog is decoded only as it is fed."""

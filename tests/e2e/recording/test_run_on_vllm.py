@@ -27,4 +27,7 @@ def test_every_request_and_the_crash_are_recorded(tmp_path):
     found = data(tmp_path / "out")
     finished = [each["output_tokens"] for each in found["requests"] if not each["error_type"]]
     assert (len(finished), sum(finished), len(found["requests"])) == (10_000, run.result, 18_000)
-    assert [each["name"] for each in found["findings"] if each["severity"] != "note"] == ["crash", "failed-request"]
+    problems = {each["name"]: each["summary"] for each in found["findings"] if each["severity"] != "note"}
+    if slowed := problems.pop("slow-step", None):  # so many requests fill the heap, and the machine may be busy
+        assert "waiting for a CPU" in slowed or "garbage collection" in slowed
+    assert list(problems) == ["crash", "failed-request"]
