@@ -34,7 +34,8 @@ processors:
           error_mode: ignore
           span:
             - IsMatch(span.name, "^llm_inference\\.")
-              and not IsMatch(span.name, "^llm_inference\\.(step|request|request\\.(queue|prefill|decode))$")
+              and not IsMatch(span.name, "^llm_inference\\.(step|request|request\\.(queue|prefill|decode|kv_transfer|kv_lease))$")
+            - span.attributes["llm_inference.kv_cache.lease_expired"] == true
             - span.attributes["llm_inference.request.preemptions"] > 0
             - span.attributes["llm_inference.step.kept"] == "stall"
             - span.attributes["llm_inference.step.kept"] == "crash"
@@ -49,6 +50,7 @@ processors:
             - span.attributes["llm_inference.request.time.queue.token_budget"] > 5.0
             - span.attributes["llm_inference.request.time.queue.batch_slots"] > 5.0
             - span.attributes["llm_inference.request.time.queue.kv_blocks"] > 5.0
+            - span.attributes["llm_inference.request.time.queue.kv_transfer"] > 5.0
       - name: errors
         type: status_code
         status_code:

@@ -1,7 +1,7 @@
 """Where does requests' time go, and which tenants take it?"""
 
 from grafana_foundation_sdk.builders import dashboard
-from panels import GPU, HARM, WASTE, Query, chart, jaeger_search, ranking
+from panels import GPU, HARM, WASTE, Query, chart, jaeger_search, ranking, spread
 from promql import SERVICE, count_in, equals, label, legend, rate, select, total
 
 from otel_llm_inference.schema import attr, metric, span
@@ -9,7 +9,10 @@ from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 from otel_llm_inference.schema.registry import Metric
 
 _TIME = rate(select(metric.REQUEST_TIME))
-_ENDED = rate(select(metric.REQUEST_DURATION, part="_count"))
+_HALVES = total(rate(select(metric.PREFILL_HALF_DURATION, part="_count")))
+_WHOLE = total(rate(select(metric.REQUEST_DURATION, part="_count")))
+# A split request is in both counts if both its nodes are chosen, and only in the first if the prefill node alone is.
+_ENDED = f"({_WHOLE} >= {_HALVES} or {_HALVES} or {_WHOLE})"
 _LOST = select(metric.REQUEST_TIME, equals(attr.PART, *(part for part in PARTS if part not in OWN_WORK)))
 _NO_TENANTS = "Set OTEL_LLM_INFERENCE_TENANT"
 
@@ -36,7 +39,7 @@ PANELS = [
         "A request's time, by part",
         "The mean of the requests that end in each interval. The parts add up to their duration.",
         "s",
-        Query(f"{total(_TIME, attr.PART)} / on () group_left () ({total(_ENDED)} > 0) > 0", legend(attr.PART)),
+        Query(f"{total(_TIME, attr.PART)} / on () group_left () ({_ENDED} > 0) > 0", legend(attr.PART)),
         stacked=True,
     ).span(16),
     ranking(
@@ -87,5 +90,20 @@ PANELS = [
         _by_tenant(metric.TENANT_BLOCK_SECONDS),
         stacked=True,
         empty=_NO_TENANTS,
+    ).span(12),
+    dashboard.Row("Disaggregated prefill"),
+    spread(
+        "Time on a prefill node",
+        "A decode node's time to first token leaves this out.",
+        "s",
+        metric.PREFILL_HALF_DURATION,
+    ).span(12),
+    chart(
+        "Prefills, and those unread",
+        "An unread one held its blocks until its lease ran out.",
+        "reqps",
+        Query(_HALVES, "all"),
+        Query(total(rate(select(metric.KV_EXPIRED_LEASES))), "unread"),
+        empty="No prefill node",
     ).span(12),
 ]

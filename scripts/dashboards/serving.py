@@ -72,7 +72,7 @@ PANELS = [
     ).span(3),
     spread(
         "Time to first token",
-        "From arrival, so with the queue. A diamond opens that request's trace.",
+        "From arrival, so with the queue, less any time on a prefill node. A diamond opens that request's trace.",
         "s",
         metric.TIME_TO_FIRST_TOKEN,
     ),

@@ -18,13 +18,18 @@ groups:
           summary: "{{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} compiled after warm-up."
           runbook: docs/alerts.md#compileafterwarmup
 
-      # The threshold is a bound of the histogram's, so no interpolation decides.
+      # The threshold is a bound of the histogram's, so no interpolation decides. The second part is for a prefill node.
       - alert: HighTimeToFirstToken
         expr: |
-          histogram_quantile(0.95, sum without (gen_ai_operation_name) (
-            rate(gen_ai_server_time_to_first_token_seconds_bucket[5m])
-          )) > 2.5
-          and sum without (gen_ai_operation_name) (increase(gen_ai_server_time_to_first_token_seconds_count[5m])) >= 20
+          (
+            histogram_quantile(0.95, sum without (gen_ai_operation_name) (
+              rate(gen_ai_server_time_to_first_token_seconds_bucket[5m])
+            )) > 2.5
+            and sum without (gen_ai_operation_name) (increase(gen_ai_server_time_to_first_token_seconds_count[5m])) >= 20
+          ) or (
+            histogram_quantile(0.95, rate(llm_inference_request_prefill_half_duration_seconds_bucket[5m])) > 2.5
+            and sum without () (increase(llm_inference_request_prefill_half_duration_seconds_count[5m])) >= 20
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -70,6 +75,16 @@ groups:
             Finished requests still hold {{ $value }} blocks
             of {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }}.
           runbook: docs/alerts.md#kvcacheleak
+
+      # A few come from clients that leave between the two nodes.
+      - alert: KVLeasesExpiring
+        expr: |
+          increase(llm_inference_kv_cache_expired_leases_total[5m])
+          > clamp_min(0.05 * increase(llm_inference_request_prefill_half_duration_seconds_count[5m]), 2)
+        labels: {severity: warning}
+        annotations:
+          summary: "No decode node reads the prefills of {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} in time."
+          runbook: docs/alerts.md#kvleasesexpiring
 
       # A compile has its own alert.
       - alert: EngineSlowedDown

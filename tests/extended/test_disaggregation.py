@@ -123,3 +123,12 @@ def test_explain_tells_one_story(run):
     phases = [each["phase"] for each in row["timeline"]]
     assert phases.index("prefill") < phases.index("proxy") < phases.index("transfer") < phases.index("decode")
     assert "came from the prefill node" in run.command("explain", "slow-proxy")
+
+
+def test_the_abandoned_prefill_is_a_finding_and_no_success(run):
+    found = json.loads(run.command("report", "--json"))
+    [expired] = [each for each in found["findings"] if each["name"] == "expired-lease"]
+    assert (expired["count"], "cmpl-abandoned" in expired["evidence"][0]) == (1, True)
+    assert reading.read(run.folders).totals.sum(metric.KV_EXPIRED_LEASES) == 1
+    assert found["latency"]["duration"]["samples"] == len(run.replies)
+    assert "failed-transfer" not in {each["name"] for each in found["findings"]}

@@ -11,9 +11,13 @@ class Paced(Fold):
 
     def join(self, id, prompt=10, tenant=None):
         self.feed(events.RequestReceived(ENGINE, id, id, self.now, None, tenant=tenant))
+        self.feed(events.RequestQueued(ENGINE, id, "text_completion", prompt, None))
+        self.admit(id)
+
+    def admit(self, id):
         self.batch.append(id)
         self._joined.append(id)
-        self.feed(events.RequestQueued(ENGINE, id, "text_completion", prompt, None), self._queues())
+        self.feed(self._queues())
         self.feed(events.RequestAdmitted(ENGINE, id, self.steps + 1, 0))
 
     def run(self, count=1, seconds=0.02, prefills=None, meanwhile=lambda: None):

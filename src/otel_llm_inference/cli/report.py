@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -81,7 +82,10 @@ def report(
         raise click.UsageError("--fail-on slo needs an objective, such as --slo ttft.p95=500ms.")
     try:
         found = reading.read(paths)
-        if found.run_count > 1:
+        halves = Counter(each.half for each in found.requests if not each.outcome)
+        if halves["both"] and (lone := halves["prefill"] + halves["decode"]):
+            found.warnings.append(f"Requests with only one half here, each counted as if it were whole: {lone:,}.")
+        if found.run_count > 1 and not halves["both"]:
             found.warnings.append(
                 f"{found.run_count} runs are merged in this report. `otel-llm-inference compare` sets two side by side."
             )

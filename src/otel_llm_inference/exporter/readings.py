@@ -39,6 +39,8 @@ def _totals(engine: Engine) -> Iterator[Reading]:
             yield counter, engine.labelled((key, label)), count
     for count in totals.evictions.values():
         yield metric.KV_EVICTIONS, engine.labels, count
+    for count in totals.expired_leases.values():
+        yield metric.KV_EXPIRED_LEASES, engine.labels, count
     for activity, nanoseconds in totals.activity_nanoseconds.items():
         yield metric.ENGINE_TIME, engine.labelled((attr.ACTIVITY, activity)), nanoseconds / 1e9
     for activity, nanoseconds in totals.server_nanoseconds.items():
@@ -70,7 +72,7 @@ def _cache(engine: Engine, top_requests: int, now: int) -> Iterator[Reading]:
         yield metric.KV_FILL, engine.labelled((attr.TIER, "device")), fill
     if cache.knows_sharing:
         yield metric.KV_SHARED, labels, sum(held[_SHARED] for held in cache.holders.values())
-    yield metric.KV_RETAINED, labels, sum(each.blocks for each in cache.retained.values())
+    yield metric.KV_RETAINED, labels, cache.held_by_finished
     oldest = min((each.leased_until for each in cache.retained.values()), default=now)
     yield metric.KV_RETAINED_AGE, labels, max(0, now - oldest) / 1e9
 

@@ -15,8 +15,6 @@ from otel_llm_inference.state.cache import Retained
 from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.request import Request
 
-LEASE_SLACK_NS = 100_000_000  # a connector starts its clock just before we hear of the request's end
-
 
 def _gen_ai_labels(request: Request) -> Labels:
     operation, engine = request.operation or "text_completion", request.engine
@@ -110,7 +108,7 @@ class Requests:
     def lease_ended(self, retained: Retained, time: int) -> None:
         if retained.request is not None and (parent := self.ids_of(retained.request)):
             known = retained.request.engine.attributes | {attr.KV_BLOCKS: retained.blocks}
-            known[attr.LEASE_EXPIRED] = time >= retained.leased_until - LEASE_SLACK_NS
+            known[attr.LEASE_EXPIRED] = retained.has_expired(time)
             made = [
                 Span(
                     span.REQUEST_KV_LEASE, *ids.child_of(parent), parent.span_id, retained.since, time, known, None, ()

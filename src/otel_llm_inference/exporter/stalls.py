@@ -123,6 +123,9 @@ class Stalls:
             if needed > free:
                 known[attr.WAITING_FOR] = KV_BLOCKS
                 what += f"; the oldest, {name}, needs {needed} blocks and {free} are free"
+                if retained := engine.cache.held_by_finished:
+                    known[attr.BLOCKS_RETAINED] = retained
+                    what += f", while finished requests hold {retained}"
         return known, what
 
     def _processes(self, step: Step | None) -> dict[int, str]:

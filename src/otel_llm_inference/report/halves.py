@@ -13,9 +13,7 @@ def joined(requests: list[Request]) -> list[Request]:
     firsts = {each.id: each for each in requests if each.half == "prefill"}
     if not firsts:
         return requests
-    pairs = {
-        id(each): firsts.pop(each.prefill_id) for each in requests if each.prefill_id in firsts and each.prefill_id
-    }
+    pairs = {id(each): firsts[each.prefill_id] for each in requests if each.prefill_id in firsts and each.prefill_id}
     taken = set(map(id, pairs.values()))
     whole = (_whole(pairs[id(each)], each) if id(each) in pairs else each for each in requests if id(each) not in taken)
     return sorted(whole, key=lambda each: (each.start, each.id))

@@ -60,7 +60,7 @@ def parse(text: str) -> Objective:
 
 def judge(recorded: Recorded, objectives: Sequence[Objective]) -> Judgement:
     results, requests = [], recorded.requests
-    failed = (each.was_abandoned or (each.error_type or "4")[0] != "4" for each in requests)
+    failed = (each.was_abandoned or each.was_unread or (each.error_type or "4")[0] != "4" for each in requests)
     unserved = sum(failed) / (len(requests) or 1)
     for each in objectives:
         found = latency.distribution(recorded, each.kind)

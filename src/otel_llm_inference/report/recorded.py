@@ -69,7 +69,7 @@ class Recorded:
             *(metric.SLOWDOWN_TIME, metric.REQUEST_TIME, metric.KV_HITS, metric.KV_MISSES, metric.KV_PROJECTED_HITS),
             *(metric.KV_EVICTIONS, metric.KV_EVICTION_IDLE, metric.KV_USAGE, metric.REQUEST_ACTIVE),
             *(metric.TIME_TO_FIRST_TOKEN, metric.TIME_PER_OUTPUT_TOKEN, metric.FINE_TIME_PER_OUTPUT_TOKEN),
-            *(metric.INTER_TOKEN_LATENCY, metric.ENGINE_ROLE),
+            *(metric.INTER_TOKEN_LATENCY, metric.ENGINE_ROLE, metric.KV_EXPIRED_LEASES),
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
         )
         self._requests = Requests()

@@ -17,6 +17,7 @@ PHASES = {
     span.REQUEST_KV_TRANSFER: "transfer",
 }
 LEAST_PATIENCE_SECONDS = 0.2
+LARGEST_PARTIAL_BLOCK = 128  # tokens; some connectors send only whole blocks
 _PART_OF = {key: part for part, key in attr.TIME_IN.items()}
 
 
@@ -81,7 +82,31 @@ class Request:
     @property
     def outcome(self) -> str | None:
         """None if it succeeded."""
-        return self.error_type or ("aborted" if self.finish_reason == "abort" else None)
+        return self.error_type or (
+            "aborted" if self.finish_reason == "abort" else "unread" if self.was_unread else None
+        )
+
+    @property
+    def was_unread(self) -> bool:
+        """It was prefilled for a decode node that never came."""
+        return self.half == "prefill" and self.lease is not None and self.lease.has_expired
+
+    @property
+    def was_read_late(self) -> bool:
+        if not (self.prefill_half and self.lease and self.lease.has_expired and self.transferred_tokens):
+            return False
+        left = min(each.start for each in self.phases if each.name == "proxy")
+        return any(each.name == "transfer" and each.end - left > self.lease.seconds * 1e9 for each in self.phases)
+
+    @property
+    def has_failed_transfer(self) -> bool:
+        """Its decode node computed most of the prompt again."""
+        is_second = self.half in ("decode", "both") and not self.preemptions
+        return is_second and (self.recomputed_tokens or 0) > max(LARGEST_PARTIAL_BLOCK, (self.input_tokens or 0) / 2)
+
+    @property
+    def proxy_seconds(self) -> float:
+        return sum(each.end - each.start for each in self.phases if each.name == "proxy") / 1e9
 
     @property
     def was_abandoned(self) -> bool:

@@ -334,6 +334,7 @@ OUTPUT_LENGTHS = attribute(
 HELD_BLOCKS = attribute("request.device_blocks", "int[]", "For each of `request.ids`.")
 BLOCKS_NEEDED = attribute("stall.blocks_needed", "int", "More blocks that the oldest request needs, with no cache hit.")
 BLOCKS_FREE = attribute("stall.blocks_free", "int", "Free and cached blocks.")
+BLOCKS_RETAINED = attribute("stall.blocks_retained", "int", "Blocks that finished requests hold.")
 WAITING_FOR = attribute(
     "stall.waiting_for",
     "string",

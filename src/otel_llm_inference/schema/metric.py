@@ -58,6 +58,9 @@ KV_RETAINED_AGE = metric(
     "s",
     "The longest that a block has been held past its request's end, or its connector's lease.",
 )
+KV_EXPIRED_LEASES = metric(
+    "kv_cache.expired_leases", "counter", "{request}", "Prefills whose blocks no decode node read in time."
+)
 KV_IO = metric("kv_cache.io", "counter", "{block}", "Blocks that workers were told to copy.", attr.DIRECTION)
 PREEMPTIONS = metric("preemptions", "counter", "{preemption}", "Requests preempted.", attr.PREEMPTION_MODE)
 

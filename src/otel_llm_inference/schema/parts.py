@@ -12,7 +12,7 @@ PARTS = {
     "queue.token_budget": "waiting for room in a step's token budget",
     "queue.grammar": "waiting for its grammar to compile",
     "queue.lora": "waiting for a LoRA slot",
-    "queue.kv_transfer": "waiting for its KV cache to be transferred",
+    "queue.kv_transfer": "waiting for a KV transfer",
     "queue.other": "waiting to be scheduled",
     "prefill": "in its own prefill",
     "decode": "in its own decode",

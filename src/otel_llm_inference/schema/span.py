@@ -240,6 +240,7 @@ STALL = span(
     attr.REQUEST_ID,
     attr.BLOCKS_NEEDED,
     attr.BLOCKS_FREE,
+    attr.BLOCKS_RETAINED,
     attr.WAITING_FOR,
     attr.STACKTRACE,
 )

@@ -52,7 +52,7 @@ class Accounts:
         self._admitted: dict[int, list[Account]] = {}  # by step
         self._unconfirmed: list[_Interval] = []  # since steps turned slow, while too few have been to be sure
         self._prefilling: dict[int, dict[Account, int]] = {}  # tokens, by step in flight
-        self._leaving: list[Account] = []  # ended, with a prefill of theirs still in flight
+        self._leaving: list[Account] = []  # ended, with a prefill of theirs still in flight, or blocks still held
         self._undecided: Step | None = None
         self._is_starved = False
 
@@ -84,7 +84,7 @@ class Accounts:
     def _let_go(self, time: int) -> None:
         leaving, self._leaving = self._leaving, []
         for own in leaving:
-            if any(own in each for each in self._prefilling.values()):
+            if self._engine.cache.has_blocks(own.culprit.id) or any(own in it for it in self._prefilling.values()):
                 self._leaving.append(own)
                 continue
             own.culprit.until = max(own.culprit.until or 0, time)
@@ -265,5 +265,6 @@ class Accounts:
         self._in_queue[reason].charge(weights, nanoseconds, admission.waiting)
 
     def _weights(self, by_id: Mapping[str, float]) -> dict[Culprit, float]:
-        find = self._engine.requests.get
-        return {it.account.culprit: weight for id, weight in by_id.items() if (it := find(id)) and it.account}
+        find, retained = self._engine.requests.get, self._engine.cache.retained
+        found = ((retained[id].request if id in retained else find(id), weight) for id, weight in by_id.items())
+        return {it.account.culprit: weight for it, weight in found if it and it.account}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 NOTHING: Holding = 0, 0, 0
 # A connector that sends a finished request's blocks elsewhere holds them for a moment by design.
 SUSPECT_AFTER_NS = 5_000_000_000
+LEASE_SLACK_NS = 100_000_000  # a connector starts its clock just before we hear of the request's end
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Retained:
     blocks: int
     leased_until: int  # with no lease, when its request ended
     is_announced: bool = False
+
+    def has_expired(self, time: int) -> bool:
+        return time >= self.leased_until - LEASE_SLACK_NS
 
 
 class Cache:
@@ -61,7 +65,11 @@ class Cache:
     def held_by_live(self) -> int:
         if not self.knows_sharing:
             return self._pools["device"].active if "device" in self._pools else 0
-        return max(0, self._tables.in_use("device") - sum(each.blocks for each in self.retained.values()))
+        return max(0, self._tables.in_use("device") - self.held_by_finished)
+
+    @property
+    def held_by_finished(self) -> int:
+        return sum(each.blocks for each in self.retained.values())
 
     @property
     def fill(self) -> float | None:
@@ -75,7 +83,11 @@ class Cache:
         shared = sum(held[1] for held in self.holders.values())
         distinct = self.held_by_live - sum(held[0] for held in self.holders.values()) + shared
         discount = 1 - min(1, max(0, distinct) / shared) if shared else 0
-        return {id: held[0] - held[1] * discount for id, held in self.holders.items()}
+        live = {id: held[0] - held[1] * discount for id, held in self.holders.items()}
+        return live | {id: each.blocks for id, each in self.retained.items()}
+
+    def has_blocks(self, id: str) -> bool:
+        return id in self.retained or self.holders.get(id, NOTHING)[0] > 0
 
     def tables_described(self, event: events.BlockTablesDescribed) -> None:
         self._tables.describe(event)
@@ -155,6 +167,8 @@ class Cache:
     def release(self, id: str, time: int) -> None:
         retained = self.retained.pop(id)
         if retained.leased_until > retained.since:
+            if retained.request and retained.request.half == "prefill":  # a decoder's last turn is never read
+                self._engine.totals.expired_leases[""] += retained.has_expired(time)
             self._engine.observer.lease_ended(retained, time)
         if retained.is_announced or time - retained.leased_until > SUSPECT_AFTER_NS:
             self._engine.observer.blocks_retained(self._engine, retained, time, is_over=True)

@@ -157,6 +157,12 @@ class Engine:
             self.prefixes.settle(time)
         step = self.steps.completed(event, time)
         self.outputs.step_completed(event, step.requests if step else (), time)
+        self._rest_if_starved(time)
+
+    def _rest_if_starved(self, time: int) -> None:
+        """A loop that spins while its requests wait for blocks or a peer is not short of host time."""
+        if self.loop.is_starved and not self.steps.in_flight:
+            self.loop.work_changed(False, time)
 
     def _queues_changed(self, event: events.QueuesChanged, time: int, pid: int) -> None:
         self.scheduler_pid, self._last_heard = pid, time
@@ -169,6 +175,7 @@ class Engine:
         has_work = not (is_empty or event.is_resting)
         if has_work != self.has_queued_work or self.queues is None:
             self.loop.work_changed(has_work, time)
+            self._rest_if_starved(time)
             self.steps.clock.work_changed(has_work, time)
             self.slowdowns.interrupt()
         self.queues, self.has_queued_work = event, has_work
@@ -227,6 +234,8 @@ class Engine:
 
     def _split(self, event: events.RequestSplit, time: int, pid: int) -> None:
         self.roles.add(event.half)
+        if event.half == "prefill":
+            self.totals.expired_leases[""] += 0
         if request := self.requests.get(event.request):
             request.split = event
 
@@ -294,6 +303,8 @@ class Engine:
     def _nothing_scheduled(self, event: events.NothingScheduled, time: int, pid: int) -> None:
         self.slowdowns.interrupt()
         self.accounts.nothing_scheduled(time)
+        self.loop.is_starved = True
+        self._rest_if_starved(time)
 
     def _pool_changed(self, event: events.PoolChanged, time: int, pid: int) -> None:
         self.cache.pool_changed(event)

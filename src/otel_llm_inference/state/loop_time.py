@@ -15,6 +15,7 @@ class LoopTime:
         self._counted_until: int | None = None
         self._launched_until = 0  # by a worker in the loop's own process
         self._is_idle = self._has_ended = self._is_awaiting_result = False
+        self.is_starved = False  # its last pass scheduled nothing
 
     def work_changed(self, has_work: bool, time: int) -> None:
         self._count(IDLE if self._is_idle else OTHER, time)
@@ -28,7 +29,7 @@ class LoopTime:
         self._count(LAUNCHING, min(self._launched_until, began or time))
         self._count(IDLE if self._is_idle else DEVICE_WAIT if is_waiting else OTHER, began or time)
         self._count(SCHEDULING, time)
-        self._is_idle, self._is_awaiting_result = False, True
+        self._is_idle, self.is_starved, self._is_awaiting_result = False, False, True
 
     def launched_in_loop(self, end: int) -> None:
         self._launched_until = end

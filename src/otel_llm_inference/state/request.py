@@ -95,6 +95,9 @@ class Request(Struct, eq=False, gc=False):
             self.first_step, self.cached_tokens = event.step, event.cached_tokens
             if self.half == "decode":  # its prompt was counted where it was computed
                 tokens["transferred"] += event.loaded_tokens
+                if (missing := (self.prompt_tokens or 0) - 1 - event.cached_tokens) > 0:  # the last is always computed
+                    self.recomputed_tokens += missing
+                    tokens["recomputed"] += missing
             else:
                 tokens["input"] += self.prompt_tokens or 0
                 tokens["cached"] += event.cached_tokens

@@ -17,6 +17,7 @@ class Totals:
         self.misses: defaultdict[str, int] = defaultdict(int)  # by cause
         self.projected_hits: defaultdict[str, int] = defaultdict(int)  # by factor
         self.evictions: defaultdict[str, int] = defaultdict(int)  # under an empty key
+        self.expired_leases: defaultdict[str, int] = defaultdict(int)  # likewise
         self.part_nanoseconds: defaultdict[str, int] = defaultdict(int)
         self.rank_nanoseconds: defaultdict[int, int] = defaultdict(int)
 

@@ -37,6 +37,7 @@ def _engine(watched: WatchedLaunch, engine: Engine, now: int) -> dict[str, Any]:
         "running": engine.queues.running if engine.queues else None,
         "waiting": engine.queues.waiting + (engine.queues.swapped or 0) if engine.queues else None,
         "pool": pools,
+        "retained_blocks": engine.cache.held_by_finished,
         "output_tokens_per_second": (last.output_tokens - first.output_tokens) / seconds,
         "prefill_tokens_per_second": (last.step_tokens["prefill"] - first.step_tokens["prefill"]) / seconds,
         "loop": {activity: nanoseconds / spent.total() for activity, nanoseconds in spent.most_common()},

@@ -44,7 +44,9 @@ def _engine(engine: Mapping[str, Any], rows: int | None, width: int) -> Iterator
         + plain(loop and f"; last 5 s: {loop}")
     )
     for tier, pool in engine["pool"].items():
-        yield plain(f"{'CPU' if tier == 'host' else 'GPU'} blocks ", "dim") + plain(_pool(pool))
+        retained = engine["retained_blocks"] * (tier == "device")
+        held = plain(f"; finished requests hold {retained:,}" * bool(retained), "yellow")
+        yield plain(f"{'CPU' if tier == 'host' else 'GPU'} blocks ", "dim") + plain(_pool(pool)) + held
     tokens = f"{rate(engine['output_tokens_per_second'])} output, {rate(engine['prefill_tokens_per_second'])} prefill"
     yield plain("Tokens/s   ", "dim") + plain(tokens)
     if engine["running"] is not None:

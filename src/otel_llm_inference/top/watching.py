@@ -96,7 +96,10 @@ class Host:
     def update(self, now: int) -> None:
         name = f"{location.LAUNCH_PREFIX}*"
         found = {
-            each for root in self.roots for pattern in (name, f"{name}/{name}") for each in (root, *root.glob(pattern))
+            each.resolve()  # `run` leaves a link to its folder
+            for root in self.roots
+            for pattern in (name, f"{name}/{name}")
+            for each in (root, *root.glob(pattern))
         }
         self.launches = {
             each: self.launches.get(each) or WatchedLaunch(each) for each in sorted(found) if _is_running(each)

@@ -102,6 +102,36 @@ tests:
           - exp_labels: {host_name: h, gen_ai_request_model: m, severity: warning}
             exp_annotations: {summary: Finished requests still hold 12 blocks of m on h., runbook: "docs/alerts.md#kvcacheleak"}
 
+  - name: leases that expire are an alert only past a few, and past a twentieth
+    interval: 30s
+    input_series:
+      - {series: 'llm_inference_kv_cache_expired_leases_total{host_name="h", gen_ai_request_model="m"}', values: 0+5x20}
+      - {series: 'llm_inference_request_prefill_half_duration_seconds_count{host_name="h", gen_ai_request_model="m"}', values: 0+5x20}
+      - {series: 'llm_inference_kv_cache_expired_leases_total{host_name="busy"}', values: 0+5x20}
+      - {series: 'llm_inference_request_prefill_half_duration_seconds_count{host_name="busy"}', values: 0+500x20}
+      - {series: 'llm_inference_kv_cache_expired_leases_total{host_name="quiet"}', values: 0x10 1x9}
+      - {series: 'llm_inference_request_prefill_half_duration_seconds_count{host_name="quiet"}', values: 0x10 1x9}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: KVLeasesExpiring
+        exp_alerts:
+          - exp_labels: {host_name: h, gen_ai_request_model: m, severity: warning}
+            exp_annotations: {summary: No decode node reads the prefills of m on h in time., runbook: "docs/alerts.md#kvleasesexpiring"}
+
+  - name: a prefill node's time is its time to first token
+    interval: 30s
+    input_series:
+      - {series: 'llm_inference_request_prefill_half_duration_seconds_bucket{host_name="p", gen_ai_request_model="m", le="2.5"}', values: 0x30}
+      - {series: 'llm_inference_request_prefill_half_duration_seconds_bucket{host_name="p", gen_ai_request_model="m", le="+Inf"}', values: 0+5x30}
+      - {series: 'llm_inference_request_prefill_half_duration_seconds_bucket{host_name="p", gen_ai_request_model="m", le="4.5"}', values: 0+5x30}
+      - {series: 'llm_inference_request_prefill_half_duration_seconds_count{host_name="p", gen_ai_request_model="m"}', values: 0+5x30}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: HighTimeToFirstToken
+        exp_alerts:
+          - exp_labels: {host_name: p, gen_ai_request_model: m, severity: warning}
+            exp_annotations: {summary: TTFT p95 of m on p is 4.4 s., runbook: "docs/alerts.md#hightimetofirsttoken"}
+
   - name: a stall is one alert for as long as it lasts, and one between two exports is seen too
     interval: 30s
     input_series:

@@ -31,9 +31,10 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
         return _cause("unknown")
     if slowdown.more_outside + slowdown.more_launching < half <= slowdown.device_wait:
         return _cause("device") | _lagging_rank(slowdown)
+    if crowded := [pid for pid, each in seen if each.queued_share > 0.5]:
+        return _cause("cpu_contention") | {attr.PID: crowded[0]}
     is_in_worker = slowdown.more_outside < half
-    in_workers = [each.on_cpu for _, each in seen[1:] or seen]
-    were_asleep = bool(in_workers) and all(each is not None and each < half for each in in_workers)
+    were_asleep = bool(seen) and all(_was_asleep(each, half) for _, each in seen[1:] or seen)
     if is_in_worker and were_asleep and not slowdown.shows_device_wait:  # as such a worker is in every step
         return _cause("device") | _lagging_rank(slowdown)
     stacks: Counter[tuple[int, Frames]] = Counter()
@@ -75,6 +76,11 @@ def _of_process(seen: Sequence[tuple[int, Hindrances]], enough: float) -> Cause 
             if getattr(each, field) >= enough:
                 return _cause(name) | {attr.PID: pid}
     return None
+
+
+def _was_asleep(seen: Hindrances, enough: float) -> bool:
+    """A model on the CPU can work on other threads than the one that called it."""
+    return seen.on_cpu is not None and seen.on_cpu < enough and seen.queued_share + seen.process_share < 0.5
 
 
 def _is_device_wait(frames: Frames) -> bool:

@@ -28,6 +28,9 @@ class Hindrances(NamedTuple):
     collections: Sequence[int] = (0,)  # by generation
     unseen: int = 0  # the reporter was held up too
     on_cpu: int | None = None  # in all, with its waits for one
+    # Shares of the time, usual or not: a loop that spins when idle, or a model on the CPU, has no quiet baseline.
+    queued_share: float = 0
+    process_share: float = 0
 
 
 class Evidence:
@@ -61,7 +64,9 @@ class Evidence:
         stopped = sum(moments[at + 2] - moments[at] for at, each in enumerate(inside) if each.times.is_stopped)
         unseen = sum(b - a for a, b in pairwise(moments) if b - a > LONGEST_UNSEEN_NS)
         on_cpu = readings[-1].times.on_cpu - readings[0].times.on_cpu + max(0, run_queue)
-        return Hindrances(min(stopped, end - start), run_queue, throttled, collections, unseen, on_cpu)
+        totals = now[0], readings[-1].times.process_on_cpu - readings[0].times.process_on_cpu
+        shares = (each / (readings[-1].time - readings[0].time or 1) for each in totals)
+        return Hindrances(min(stopped, end - start), run_queue, throttled, collections, unseen, on_cpu, *shares)
 
     def stacks_during(self, start: int, end: int) -> Counter[Frames]:
         return Counter(frames for time, frames in self.stacks if start <= time <= end)

@@ -18,26 +18,27 @@ class Times(NamedTuple):
     throttled: int
     on_cpu: int
     is_stopped: bool
+    process_on_cpu: int  # all its threads
 
 
 class Thread:
     def __init__(self, pid: int, native_id: int) -> None:
         self._folder = Path(f"/proc/{pid}/task/{native_id}")
+        self._process = Path(f"/proc/{pid}")
         self._membership = ""
         self._quotas: dict[Path, int] = {}  # as last read
         self._throttled = 0
 
     def read(self) -> Times | None:
         try:
-            state, *fields = (self._folder / "stat").read_bytes().rpartition(b")")[2].split()
-            on_cpu = (int(fields[10]) + int(fields[11])) * _TICK_NS
+            (state, on_cpu), (_, process_on_cpu) = _stat(self._folder), _stat(self._process)
             self._add_throttled()
         except (OSError, IndexError, ValueError):
             return None
         run_queue = 0
         with suppress(OSError, IndexError):  # a kernel can be built without it
             run_queue = int((self._folder / "schedstat").read_bytes().split()[1])
-        return Times(run_queue, self._throttled, on_cpu, state in (b"T", b"t"))
+        return Times(run_queue, self._throttled, on_cpu, state in (b"T", b"t"), process_on_cpu)
 
     def _add_throttled(self) -> None:
         with suppress(OSError):
@@ -47,6 +48,11 @@ class Thread:
             for stat, before in self._quotas.items():
                 self._quotas[stat] = _throttled(stat)
                 self._throttled += self._quotas[stat] - before
+
+
+def _stat(folder: Path) -> tuple[bytes, int]:
+    state, *fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+    return state, (int(fields[10]) + int(fields[11])) * _TICK_NS
 
 
 def _throttled(stat: Path) -> int:

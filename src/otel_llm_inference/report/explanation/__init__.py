@@ -66,13 +66,15 @@ def timeline(request: Request) -> Iterator[tuple[str, float, float]]:
 
 
 def _halves(request: Request) -> Iterator[str]:
-    if request.half == "prefill":
+    if request.half == "prefill" and not request.was_unread:
         yield "This is its prefill half. Give the decode node's recording too for the rest."
     elif request.half == "decode":
         yield "This is its decode half. Give the prefill node's recording too for what came before."
-    for phase in request.phases:
-        if phase.name == "proxy":
-            yield f"Of its time in `server`, {duration((phase.end - phase.start) / 1e9)} was between the two nodes."
+    if request.prefill_half:
+        yield f"Of its time in `server`, {duration(request.proxy_seconds)} was between the two nodes."
+    if request.has_failed_transfer:
+        again = counted(request.recomputed_tokens or 0, "token")
+        yield f"Its KV did not arrive, so the decode node computed {again} again."
     if request.transferred_tokens:
         seconds = sum(each.end - each.start for each in request.phases if each.name == "transfer") / 1e9
         bytes = f" ({size(request.transferred_bytes)})" if request.transferred_bytes else ""
@@ -82,6 +84,8 @@ def _halves(request: Request) -> Iterator[str]:
         ending = ", until its lease ran out unread" * lease.has_expired
         node = "decode" if request.half == "decode" else "prefill"
         yield f"The {node} node kept {counted(lease.blocks, 'block')} for {duration(lease.seconds)} more{ending}."
+    if request.was_read_late:
+        yield "The decode node read them after that, when they could have been overwritten. Its output may be wrong."
 
 
 def sentences(request: Request) -> Iterator[str]:
@@ -102,7 +106,8 @@ def sentences(request: Request) -> Iterator[str]:
     lost = [each for each in parts.largest_first(request.parts) if each[0] not in parts.ON_ITS_TOKENS]
     if lost and lost[0][1] >= request.seconds * parts.NOTABLE_SHARE:
         part, seconds = lost[0]
-        yield f"It spent {duration(seconds)}, {share(seconds, request.seconds)} of its time, {parts.PARTS[part]}."
+        where = "outside the two engines" if part == "server" and request.prefill_half else parts.PARTS[part]
+        yield f"It spent {duration(seconds)}, {share(seconds, request.seconds)} of its time, {where}."
     else:
         part, seconds = parts.largest_first(request.parts)[0]
         yield f"It spent {share(seconds, request.seconds)} of its time {parts.PARTS[part]}."

@@ -6,6 +6,7 @@ from otel_llm_inference.report.findings import (
     cache,
     compile_cache,
     compiling,
+    disaggregation,
     failures,
     late_compiles,
     lost_data,
@@ -26,6 +27,8 @@ _DETECTORS = (
     failures.stalls,
     failures.failed_requests,
     abandoned.abandoned_requests,
+    disaggregation.expired_leases,
+    disaggregation.failed_transfers,
     other_failures.failed_steps,
     other_failures.failed_command,
     late_compiles.late_compiles,
@@ -44,6 +47,7 @@ _DETECTORS = (
     slowdowns.slow_steps,
     waiting.queueing,
     waiting.interference,
+    waiting.outside_engine,
     lost_data.lost_data,
 )
 

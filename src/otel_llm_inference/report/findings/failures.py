@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.blackbox import location
+from otel_llm_inference.report.findings import remedies
 from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding, Severity
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.stalls import has_recovered, places
@@ -110,8 +111,14 @@ def _why_starved(stall: Span) -> tuple[list[str], str]:
         return [*_where_stuck(known.text(attr.STACKTRACE) or "")], advice
     if needed <= free:
         return ["It was not for want of KV blocks.", *_where_stuck(known.text(attr.STACKTRACE) or "")], advice
-    advice = "That request does not fit. Grow the KV cache, lower the longest request allowed, or look for a leak."
-    return [f"The oldest request, {who}, needs {counted(needed, 'more block')}; free: {free:,}."], advice
+    evidence = [f"The oldest request, {who}, needs {counted(needed, 'more block')}; free: {free:,}."]
+    if (retained := known.integer(attr.BLOCKS_RETAINED) or 0) >= needed - free:
+        advice = f"Without a KV connector that is a leak. With one: {remedies.FOR_LEASES}"
+        return [*evidence, f"Finished requests held {counted(retained, 'block')}."], advice
+    return (
+        evidence,
+        "That request does not fit. Grow the KV cache, lower the longest request allowed, or look for a leak.",
+    )
 
 
 def failed_requests(recorded: Recorded) -> Finding | None:

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.wording import shortened
+from otel_llm_inference.schema import metric
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
@@ -28,6 +29,7 @@ _FLAGS = {
     },
     "transformers": {"memory": "num_blocks", "budget": "max_batch_tokens", "chunk": "max_batch_tokens"},
 }
+FOR_LEASES = "Check that the proxy passes kv_transfer_params on, and that the decode nodes are up and keep pace."
 _REPLICAS = "Add a replica, or send fewer requests"
 
 
@@ -50,6 +52,17 @@ def is_due_to_few(recorded: Recorded, *parts: str, victims: Sequence[Request] = 
             if each.part in parts and (culprit := recorded.requests_by_id.get(each.id)):
                 due += each.seconds * ((culprit.input_tokens or 0) >= 4 * (request.input_tokens or 1))
     return due > lost / 2
+
+
+def _is_due_to_leases(recorded: Recorded, victims: Sequence[Request]) -> bool:
+    """Most of those named held their blocks for longer after their prefill than during it."""
+    balance = 0.0
+    for delay in (each for request in victims or recorded.requests for each in request.delayed_by):
+        if delay.part in FOR_BLOCKS and (culprit := recorded.requests_by_id.get(delay.id)):
+            first = culprit.prefill_half or culprit
+            lease = first.lease if (first.half, first.id) == ("prefill", delay.id) else None
+            balance += delay.seconds if lease and lease.seconds > first.seconds else -delay.seconds
+    return balance > 0
 
 
 def setting(recorded: Recorded, name: str) -> str | None:
@@ -87,6 +100,8 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None) -> str
     memory, slots, budget, chunk, adapters = (
         flag(recorded, each) for each in ("memory", "slots", "budget", "chunk", "adapters")
     )
+    if part in FOR_BLOCKS and _is_due_to_leases(recorded, victims):
+        return f"Finished prefills held the blocks under their leases. {FOR_LEASES}"
     if part in FOR_BLOCKS:
         # Fewer at once turns preemptions into waiting for slots, which only helps where little of that is seen.
         other = (
@@ -102,6 +117,8 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None) -> str
         if is_capped or is_due_to_few(recorded, "queue.token_budget", "interference", victims=victims):
             return f"Give one prompt fewer tokens in a step{chunk}, or serve long prompts apart."
         if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
+            if recorded.totals.series(metric.ENGINE_ROLE):
+                return "Add a prefill node."
             return f"Lower the tokens in a step{budget}, or run prefill on other nodes."
         return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."
     return {

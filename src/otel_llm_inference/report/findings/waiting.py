@@ -1,4 +1,4 @@
-"""Time that requests lost in the queue, and to each other's prefills."""
+"""Time that requests lost in the queue, to each other's prefills, and outside the engine."""
 
 from collections.abc import Iterator, Sequence
 
@@ -75,3 +75,29 @@ def interference(recorded: Recorded) -> Finding | None:
     severity: Severity = "warning" if remedies.is_due_to_few(recorded, "interference") else "note"
     advice = remedies.remedy(recorded, "interference")
     return Finding("interference", severity, summary, evidence, advice, len(hit), lost(worst), waiting=waiting)
+
+
+def outside_engine(recorded: Recorded) -> Finding | None:
+    def lost(request: Request) -> float:
+        return request.parts.get("server", 0)
+
+    long = [each for each in recorded.requests if lost(each) >= max(LONG_QUEUE_SECONDS, each.seconds * LEAST_SHARE)]
+    if not long:
+        return None
+    worst = max(long, key=lost)
+    summary = (
+        f"{counted(len(long), 'request')} spent {'up to ' * (len(long) > 1)}{duration(lost(worst))} outside the engine."
+    )
+    before = (worst.phases[0].start - worst.start) / 1e9 if worst.phases else 0
+    seconds, where, advice = max(
+        (before, "before it was queued", "Look at middleware, the chat template, tokenizing and the loading of media."),
+        (worst.proxy_seconds, "between the prefill and the decode node", "Look at the proxy."),
+        (
+            lost(worst) - before - worst.proxy_seconds,
+            "after the engine had done with it",
+            "Look at the detokenizer, the server's event loop, and whether clients read their answers.",
+        ),
+    )
+    evidence = [f"{shortened(worst.id)} lost most: {duration(seconds)} {where}."]
+    severity, waiting = _severity(recorded), sum(map(lost, long))
+    return Finding("slow-server", severity, summary, evidence, advice, len(long), lost(worst), waiting=waiting)
