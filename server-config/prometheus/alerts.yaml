@@ -79,8 +79,9 @@ groups:
       # A few come from clients that leave between the two nodes.
       - alert: KVLeasesExpiring
         expr: |
-          increase(llm_inference_kv_cache_expired_leases_total[5m])
-          > clamp_min(0.05 * increase(llm_inference_request_prefill_half_duration_seconds_count[5m]), 2)
+          increase(llm_inference_kv_cache_expired_leases_total[5m]) > 2
+          and increase(llm_inference_kv_cache_expired_leases_total[5m])
+          / increase(llm_inference_request_prefill_half_duration_seconds_count[5m]) > 0.05
         labels: {severity: warning}
         annotations:
           summary: "No decode node reads the prefills of {{ $labels.gen_ai_request_model }} on {{ $labels.host_name }} in time."

@@ -121,9 +121,10 @@ def played(tmp_path_factory):
 
         [instance] = set(stack.api("label/instance/values", **{"match[]": '{service_name="shared"}'})) - {"twin"}
         finished = 'sum(last_over_time(gen_ai_server_request_duration_seconds_count{service_name=~"shared|fleet"}[1h]))'
+        counted = len(REQUESTS) + 4 + 4 + ORDINARY // 2  # the others are prefill halves
         for asked in map(stack.asking, SERVERS):
-            wait_until(lambda at=asked: at.value(finished) == len(REQUESTS) + 4 + 4 + ORDINARY, "the last exports", 120)
-        traced = len(REQUESTS) + 4
+            wait_until(lambda at=asked: at.value(finished) == counted, "the last exports", 120)
+        traced = len(REQUESTS) + 4 + 2
         wait_until(lambda: len(stack.traces("shared", operation="llm_inference.request")) == traced, "spans", 120)
         yield SimpleNamespace(
             stack=stack,

@@ -65,11 +65,20 @@ def finish(request, reason="length"):
     record(events.RequestFinished(ENGINE, request, reason, 2, 11))
 
 
+def lease(request, seconds):
+    """End as a prefill half. The blocks go at once, so only a very short lease has run out by then."""
+    record(events.RequestSplit(ENGINE, request, "prefill", request, seconds))
+    record(events.BlocksChanged(ENGINE, counts={request: (1, 0, 0)}))
+    record(events.RequestFinished(ENGINE, request, "length", 1, 10))
+    record(events.BlocksChanged(ENGINE, counts={request: (0, 0, 0)}))
+
+
 def serve():
     record(events.QueuesChanged(ENGINE, 2, 0, 1))
     admit(["delayed"], 1)
     step(1, ["delayed"], [], 1, "batch=1", compiles=True)
     finish("delayed")
+    admit(["unread"], 2), lease("unread", 0.001)
     batch = [HOLDER, "swapped", "failed"]
     admit(batch, 2)
     step(2, batch, ["delayed"], 3, "batch=4")
@@ -86,8 +95,9 @@ def serve():
     finish(HOLDER), finish("swapped"), finish("failed", "error")
     ordinary = [f"ordinary-{at}" for at in range(ORDINARY)]
     admit(ordinary, 5)
-    for request in ordinary:
-        finish(request)
+    for at, request in enumerate(ordinary):
+        lease(request, 30) if at % 2 else finish(request)
+    admit(["unread-again"], 5), lease("unread-again", 0.001)
 
 
 start_up()

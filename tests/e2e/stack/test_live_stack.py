@@ -72,7 +72,7 @@ def test_a_panel_has_data_with_its_legends_labels_and_links_that_find_traces(any
                 assert anywhere.stack.follow(grafana.fill_link(link, labels)), (link, labels)
 
 
-def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_server_or_tenants(anywhere):
+def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_server_a_peer_or_tenants(anywhere):
     filled = {
         title
         for (_, title), panel in grafana.PANELS.items()
@@ -83,7 +83,7 @@ def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_
         *("Steps without a CUDA graph", "Stuck for", "Stalls and crashes", "Our health: hooks that are not active"),
         *("Device time of a step, by rank", "API server's work", "API server's event loop lag"),
         *("Time lost in slowdowns", "Delay caused to others", "Time lost", "Tokens"),
-        *("Share of an engine's time", "GPU blocks held"),
+        *("Share of an engine's time", "GPU blocks held", "Time on a prefill node", "Prefills, and those unread"),
     }
 
 
@@ -208,7 +208,8 @@ def test_every_exemplar_opens_its_span_in_jaeger(run):
     targets = [target for panel in grafana.PANELS.values() for target in panel["targets"] if target["exemplar"]]
     assert len(targets) > 5
     for target in targets:
-        expression = grafana.interpolate(target["expr"], instance=run.instance)
+        instance = "twin" if "prefill_half" in target["expr"] else run.instance  # the real engine has no peer
+        expression = grafana.interpolate(target["expr"], instance=instance)
         series = run.stack.api("query_exemplars", query=expression, **run.span)
         assert series, expression
         for labels in (exemplar["labels"] for each in series for exemplar in each["exemplars"]):
@@ -356,7 +357,7 @@ def test_the_gateway_keeps_every_notable_trace_whole_and_few_others(run):
     def kept():
         traces = run.stack.traces("fleet")
         requests = {span["request.id"] for span in spans_of(traces, "request")}
-        return {"delayed", "swapped", "failed"} <= requests and (traces, requests)
+        return {"delayed", "swapped", "failed", "unread"} <= requests and (traces, requests)
 
     traces, requests = wait_until(kept, "the notable requests", 60)
     assert len(requests) < ORDINARY / 4
