@@ -67,7 +67,7 @@ def finish(request, reason="length"):
 
 def lease(request, seconds):
     """End as a prefill half. The blocks go at once, so only a very short lease has run out by then."""
-    record(events.RequestSplit(ENGINE, request, "prefill", request, seconds))
+    record(events.RequestSplit(ENGINE, request, "prefill", ENGINE + request, seconds))  # it names the trace
     record(events.BlocksChanged(ENGINE, counts={request: (1, 0, 0)}))
     record(events.RequestFinished(ENGINE, request, "length", 1, 10))
     record(events.BlocksChanged(ENGINE, counts={request: (0, 0, 0)}))

@@ -76,6 +76,18 @@ CASES = {
         [QUEUED, span("request.queue", 0, 8, parent=QUEUED)],
         Expected("note", 1, 8, ["1", "8.0 s"], ["80%", "req-a"]),
     ),
+    "an expired lease, seen only in metrics": (
+        [point("kv_cache.expired_leases", 4)],
+        Expected("warning", 4, None, ["4"], ["kv_transfer_params"]),
+    ),
+    "a failed transfer": (
+        [span("request", 0, 1, {"request.id": "req-t", "engine.role": "decode", "request.recomputed_tokens": 299})],
+        Expected("warning", 1, None, ["1", "299"], ["req-t"]),
+    ),
+    "a server that holds an answer back": (
+        [delayed("server", 38, by=None)],
+        Expected("note", 1, 38, ["1", "38.0 s"], ["detokenizer"]),
+    ),
     "queueing behind one long prompt": (
         [WHALE, delayed("queue.token_budget", 50), delayed("queue.token_budget", 40)],
         Expected("warning", 2, 50, ["2", "50.0 s"], ["whale", "9,000", "--long-prefill-token-threshold"]),
