@@ -24,12 +24,14 @@ class RequestReaders(NamedTuple):
 
 class PagingRecorder(SchedulerRecorder):
     __slots__ = (
+        "chunk",
         "grows_by_one",
         "id_of",
         "in_flight",
         "members",
         "on_host",
         "page",
+        "passed_over",
         "prefilled",
         "read",
         "requests",
@@ -41,15 +43,18 @@ class PagingRecorder(SchedulerRecorder):
         self.page, self.read, self.id_of, self.grows_by_one = page, read, read.id, grows_by_one
         self.requests: dict[str, Any] = {}
         self.running: set[str] = set()
+        self.passed_over: dict[str, str] = {}  # why, until it starts or ends
         self.on_host: dict[str, int] = {}
         self.members: set[Any] = set()  # of the last step that decoded
         self.prefilled: list[Any] = []  # since then
         self.in_flight: list[tuple[set[Any], list[str]]] = []  # each step's batch, and who gets no token
+        self.chunk: tuple[str, int] | None = None  # whose prefill is unfinished, and the last step that it was in
         self.describe_pages(page, grows_by_one)
 
     def start(self, id: str, cached_tokens: int, prompt_tokens: int, loaded_tokens: int) -> None:
         """What it has loaded is all that is known to be on the host."""
         self.running.add(id)
+        self.passed_over.pop(id, None)
         self.admitted(id, cached_tokens, prompt_tokens, loaded_tokens)
         if loaded_tokens:
             self.on_host[id] = loaded_tokens // self.page
@@ -85,14 +90,20 @@ class PagingRecorder(SchedulerRecorder):
             tokens = dict(zip(map(id_of, requests), map(self.read.tokens, requests), strict=True))
             self.unwritten.append(BlocksChanged(self.engine, tokens=tokens))
 
-    def retract(self, id: str, computed_tokens: int) -> None:
+    def parked(self) -> dict[str, str]:
+        """For a scheduler that goes on with a prefill before all else, unless it has no room."""
+        id, step = self.chunk or ("", 0)
+        return {id: "kv_blocks"} if step < self.scheduled_steps and id in self.running else {}
+
+    def retract(self, id: str, computed_tokens: int, cause: str = "memory") -> None:
         held = {each: -(-self.read.tokens(self.requests[each]) // self.page) for each in self.running}
         self._free(id, computed_tokens, {})
-        self.preempted(id, "recompute", computed_tokens, held)
+        self.preempted(id, "recompute", computed_tokens, held, cause)
 
     def finish(self, id: str, reason: str, output_tokens: int, computed_tokens: int) -> None:
         self._free(id, computed_tokens, {id: 0} if self.on_host.pop(id, 0) else {})
         del self.requests[id]
+        self.passed_over.pop(id, None)
         self.finished(id, reason, output_tokens, computed_tokens)
 
     def _free(self, id: str, computed_tokens: int, on_host: Mapping[str, int]) -> None:

@@ -88,9 +88,9 @@ class SchedulerRecorder:
             launch.describe(events.PrefixCacheDescribed(self.engine, block_tokens, eviction, page_tokens))
         return launch.settings.prefix_analysis
 
-    def hashed(self, request: str, first: int, digests: Sequence[int]) -> None:
+    def hashed(self, request: str, first: int, digests: Sequence[int], hit_limit: int | None = None) -> None:
         if digests or not first:
-            self.unwritten.append(events.BlocksHashed(self.engine, request, first, digests))
+            self.unwritten.append(events.BlocksHashed(self.engine, request, first, digests, hit_limit))
 
     def skip_to(self, number: int) -> None:
         """For a lane with no step in flight: its next has this number, and other lanes took those between."""
@@ -142,7 +142,9 @@ class SchedulerRecorder:
             events.StepCompleted(self.engine, self.completed_steps, output_tokens, without_output, arrived, awaited)
         )
 
-    def preempted(self, request: str, mode: str, computed_tokens: int, held: Mapping[str, int] | None) -> None:
+    def preempted(
+        self, request: str, mode: str, computed_tokens: int, held: Mapping[str, int] | None, cause: str = "memory"
+    ) -> None:
         """`held` gives each request's device blocks just before the preemption, if they are known."""
         blocks = largest = most = None
         if held:
@@ -151,7 +153,7 @@ class SchedulerRecorder:
         step = self.scheduled_steps + 1
         self.batch.discard(request)
         self.unwritten.append(
-            events.RequestPreempted(self.engine, request, step, mode, computed_tokens, blocks, largest, most)
+            events.RequestPreempted(self.engine, request, step, mode, computed_tokens, blocks, largest, most, cause)
         )
         self.flush()  # the scheduler may never return
 

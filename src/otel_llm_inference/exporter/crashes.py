@@ -63,9 +63,13 @@ class Crashes:
             return
         step = steps.failed or engine.running_step()
         attributes = engine.attributes | (descriptions.of_incident(engine, step) if step else {})
+        who = str(pid)
+        if error_type == KILLED and engine.killed_child is not None:
+            pid, name = engine.killed_child
+            who = f"{pid} ({name})"
         attributes[attr.PID] = pid
         how = "was killed, aborted or hit a segmentation fault" if error_type == KILLED else f"failed with {error_type}"
-        cause = f"process {pid} {how}"
+        cause = f"process {who} {how}"
         links = []
         if step is not None:
             cause += f" in step {step.number}, with {descriptions.batch_in_words(step)}"

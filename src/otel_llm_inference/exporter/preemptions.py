@@ -32,6 +32,7 @@ def describe(event: events.RequestPreempted) -> dict[str, AttributeValue]:
     known: dict[str, AttributeValue] = {
         attr.STEP_NUMBER: event.step,
         attr.PREEMPTION_MODE: event.mode,
+        attr.PREEMPTION_CAUSE: event.cause,
         attr.TOKENS_LOST: event.computed_tokens if event.mode == "recompute" else 0,
     }
     if event.blocks is not None:

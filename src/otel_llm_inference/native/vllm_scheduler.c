@@ -16,7 +16,7 @@
     X(req_ids) X(block_ids) X(new_block_ids) X(running) X(requests) X(num_free_blocks) X(outputs) X(new_token_ids) \
     X(request_id) X(num_computed_tokens) X(num_tokens) X(num_prompt_tokens) X(num_output_tokens) X(max_tokens) \
     X(pooling_params) X(resumable) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
-    X(queues) X(text_completion) X(note_held) X(block_hashes)
+    X(queues) X(text_completion) X(note_held) X(block_hashes) X(skip_reading_prefix_cache) X(prefix_cache_hit_limit)
 #include "bound.h"
 
 static struct { PyObject *added, *scheduled, *updated, *freeing, *suspect; } twins;
@@ -123,6 +123,15 @@ static int read_tables(PyObject *watch, PyObject *output, PyObject *admitted, Py
     return 0;
 }
 
+/* `prefixes._hit_limit`. */
+static PyObject *hit_limit(PyObject *request) {
+    OWNED skips = ATTRIBUTE(request, skip_reading_prefix_cache);
+    PyErr_Clear();
+    PyObject *limit = skips == Py_True ? PyLong_FromLong(0) : ATTRIBUTE(request, prefix_cache_hit_limit);
+    PyErr_Clear();
+    return limit == NULL ? Py_NewRef(Py_None) : limit;
+}
+
 /* `prefixes.record`. Hashes that are not as expected give no digests, and their tokens miss for another reason. */
 static int record_hashes(PyObject *watch, PyObject *request, PyObject *id, int is_output) {
     PyObject *hashing = GET(watch, hashing);
@@ -144,8 +153,10 @@ static int record_hashes(PyObject *watch, PyObject *request, PyObject *id, int i
         OWNED made = PyLong_FromLongLong(PyHash_GetFuncDef()->hash(keyed, digest.length + PyBytes_GET_SIZE(hash)) & digest.mask);
         if (made == NULL || PyList_Append(digests, made) < 0) return -1;
     }
+    if (digests == NULL) return -1;
+    OWNED limit = is_output ? Py_NewRef(Py_None) : hit_limit(request);
     OWNED position = PyLong_FromSsize_t(first);
-    return RECORD(hashed, id, position, digests);
+    return RECORD(hashed, id, position, digests, limit);
 }
 
 /* `Watch.admit`, for those that have `tables`. */

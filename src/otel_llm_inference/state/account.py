@@ -11,7 +11,7 @@ from otel_llm_inference.state.blame import NAMED, Culprit, Mark
 from otel_llm_inference.state.timeline import Timeline
 
 # The timeline's columns. `ADDED` is what prefills add to steps, and `ADDED_IF_OPEN` that of steps with room for more.
-COMPILE, SLOWDOWN, ADDED, ADDED_IF_OPEN, FOR_BLOCKS, FOR_SLOTS, FOR_BUDGET, PER_MEMBER = COLUMNS = range(8)
+COMPILE, SLOWDOWN, ADDED, ADDED_IF_OPEN, FOR_BLOCKS, FOR_SLOTS, FOR_BUDGET, PER_MEMBER, RESTING = COLUMNS = range(9)
 COLUMN_OF = {KV_BLOCKS: FOR_BLOCKS, BATCH_SLOTS: FOR_SLOTS, TOKEN_BUDGET: FOR_BUDGET}
 QUEUED, PREEMPTED, RUNNING = "queued", "preempted", "running"
 INTERFERENCE, LORA = "interference", "lora"
@@ -99,7 +99,8 @@ class Account:
     def _add_pauses(self, spent: Sequence[float]) -> float:
         self.add("compile", spent[COMPILE])
         self.add("slowdown", spent[SLOWDOWN])
-        return spent[COMPILE] + spent[SLOWDOWN]
+        self.add("queue.other", spent[RESTING])
+        return spent[COMPILE] + spent[SLOWDOWN] + spent[RESTING]
 
     def _blame(self, stretch: Stretch, reason: str, part: str, amount: float) -> None:
         for culprit, share in stretch.shares.get(reason, ()):

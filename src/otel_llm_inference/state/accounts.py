@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from otel_llm_inference.journal.events import RequestPreempted
 from otel_llm_inference.state import account
 from otel_llm_inference.state.account import INTERFERENCE, LORA, PREEMPTED, QUEUED, RUNNING, Account, Stretch
 from otel_llm_inference.state.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET
 from otel_llm_inference.state.blame import Blame, Culprit
+from otel_llm_inference.state.request import PREFILL, QUEUE, Phase
 from otel_llm_inference.state.slowdowns import PAUSE_NS, Verdict
 from otel_llm_inference.state.timeline import Timeline
 
@@ -29,11 +31,13 @@ class _Interval(NamedTuple):
     lost: int = 0
     prefill_share: float = 0
     members: int = 0
+    is_rest: bool = False
 
     def amounts(self, is_slowdown: bool) -> list[float]:
         amounts: list[float] = [*_NOTHING]
         amounts[account.COMPILE], amounts[account.SLOWDOWN] = self.compiling, self.lost * is_slowdown
         rest = self.end - self.start - self.compiling - self.lost * is_slowdown
+        amounts[account.RESTING] = rest * self.is_rest
         added = amounts[account.ADDED] = rest * self.prefill_share
         amounts[account.PER_MEMBER] = (rest - added) / self.members if self.members else 0
         if self.reason == OTHER:
@@ -69,9 +73,32 @@ class Accounts:
                 own.settle(own.stretches.pop(0), own.stretches[0].start, self._timeline, request.holds)
 
     def preempted(self, request: Request, time: int) -> None:
+        """Unless it lost its blocks to others, it waits for whatever a new request would."""
+        cause = request.phase.cause
+        is_for_memory = isinstance(cause, RequestPreempted) and cause.cause == "memory"
         if (own := request.account) is not None and own.stretches:
             self._end_stretches(own)
-            self._wait(own, PREEMPTED, max(time, own.stretches[-1].start))
+            self._wait(own, PREEMPTED if is_for_memory else QUEUED, max(time, own.stretches[-1].start))
+
+    def parked(self, request: Request, time: int) -> None:
+        request.enter(Phase(QUEUE, time))
+        self.preempted(request, time)
+        self.room_changed(time)
+
+    def unparked(self, request: Request, time: int) -> None:
+        """Its next chunk is in the step that has just been scheduled."""
+        request.enter(Phase(PREFILL, time))
+        ran = [each for each in request.account.stretches if each.kind == RUNNING] if request.account else []
+        again = max(0, ran[-1].tokens_again - ran[-1].prefill_tokens) if ran else 0
+        self.admitted(request, self._engine.steps.number, again, time)
+        self.room_changed(time)
+
+    def rested(self, start: int, end: int) -> None:
+        """The engine was paused, with requests in its batch."""
+        if end - start < PAUSE_NS:  # as between a request's end and its leaving the batch
+            return
+        self._add(_Interval(self._timeline.end, start, OTHER), is_slowdown=False)
+        self._add(_Interval(self._timeline.end, end, OTHER, is_rest=True), is_slowdown=False)
 
     def finished(self, request: Request, time: int) -> None:
         self._add_starved(time)
@@ -257,7 +284,10 @@ class Accounts:
             self._in_queue[INTERFERENCE].charge(prefills, nanoseconds * share, admission.waiting)
             return
         if reason == KV_BLOCKS:
-            weights = self._weights(engine.cache.own_blocks())
+            held = engine.cache.own_blocks()
+            for id in admission.parked:
+                held.pop(id, None)
+            weights = self._weights(held)
         else:
             weights = self._weights(dict.fromkeys(batch, 1))
         if reason == TOKEN_BUDGET:

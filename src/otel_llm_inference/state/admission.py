@@ -25,27 +25,41 @@ class Admission:
         self._new: dict[str, Request] = {}  # oldest first
         self._preempted: dict[str, Request] = {}  # the last goes first
         self._preempted_in = 0
+        self.parked: set[str] = set()  # their prefills stand half done until there are blocks for more
 
     @property
     def waiting(self) -> int:
         """Those that are not held for a reason of their own."""
-        return max(0, len(self._new) + len(self._preempted) - len(self.held))
+        held = len(self.held) - len(self.parked)  # those are short of room like any other
+        return max(0, len(self._new) + len(self._preempted) + len(self.parked) - held)
 
     def queued(self, request: Request) -> None:
         self._new[request.id] = request
 
-    def preempted(self, request: Request, step: int) -> None:
-        self._preempted[request.id], self._preempted_in = request, step
+    def preempted(self, request: Request, event: events.RequestPreempted) -> None:
+        self._preempted[request.id] = request
+        self.parked.discard(request.id)
+        if event.cause == "memory":
+            self._preempted_in = event.step
 
     def leave(self, id: str) -> None:
+        self.parked.discard(id)
         if self._new.pop(id, None) is None:
             self._preempted.pop(id, None)
 
     def hold(self, reasons: Mapping[str, str], time: int) -> None:
         before, self.held = self.held, reasons
         for id, _ in before.items() ^ reasons.items():
-            if (request := self._engine.requests.get(id)) is not None:
+            if (request := self._engine.requests.get(id)) is None:
+                continue
+            if KV_BLOCKS not in (before.get(id), reasons.get(id)):
                 request.hold(reasons.get(id), time)
+            elif id in reasons and not request.is_waiting:
+                self.parked.add(id)
+                self._engine.accounts.parked(request, time)
+            elif id not in reasons and id in self.parked:
+                self.parked.remove(id)
+                self._engine.accounts.unparked(request, time)
 
     def heads(self) -> Iterator[Request]:
         queue = (each for part in (reversed(self._preempted.values()), self._new.values()) for each in part)
@@ -55,7 +69,7 @@ class Admission:
     def reason(self, step: int, tokens: int) -> str:
         """Why this step had no room for one more, in the order in which a scheduler looks."""
         limits, queues = self.limits, self._engine.queues
-        if self._preempted_in == step:
+        if self._preempted_in == step or self.parked:
             return KV_BLOCKS
         if limits is None or queues is None:
             return KV_BLOCKS if self._preempted else OTHER

@@ -55,6 +55,7 @@ class Engine:
         self.ranks: dict[int, int] = {}  # those on this host, and their processes
         self.front_end_pids: set[int] = set()
         self.has_ended = self.is_replaced = False
+        self.killed_child: tuple[int, str] | None = None  # for whose death its front end kills the other processes
         self.open_requests = open_requests
         self.requests: dict[str, Request] = {}  # those that its scheduler has, oldest first
         self.queues: events.QueuesChanged | None = None
@@ -173,6 +174,8 @@ class Engine:
             self.has_had_work_since = time
         is_empty = event.is_empty
         has_work = not (is_empty or event.is_resting)
+        if self.queues and self.queues.is_resting and self.queues.running:
+            self.accounts.rested(self.steps.clock.rest_began, time)
         if has_work != self.has_queued_work or self.queues is None:
             self.loop.work_changed(has_work, time)
             self._rest_if_starved(time)
@@ -253,7 +256,7 @@ class Engine:
             self.prefixes.left(event.request, event.computed_tokens, time, has_ended=False)
         if request := self.reported(event.request):
             request.preempt(event, time)
-            self.admission.preempted(request, event.step)
+            self.admission.preempted(request, event)
         self.observer.preempted(self, event, request, time)
 
     def _measured(self, event: events.RequestMeasured, time: int, pid: int) -> None:
@@ -289,6 +292,11 @@ class Engine:
         if (example := by_id.get(event.example or "")) is not None and example.queued is not None:
             for gap, count in event.gaps:
                 self.observer.next_tokens(example.engine, gap, count, example)
+
+    def _lost(self, event: events.EngineLost, time: int, pid: int) -> None:
+        for engine in self._engines:
+            if engine.instance == self.instance:
+                engine.killed_child = engine.killed_child or event.killed
 
     def _loop_thread_seen(self, event: events.LoopThreadSeen, time: int, pid: int) -> None:
         self.loop_thread = event
@@ -350,6 +358,7 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.BlocksHashed: lambda engine, event, *_: engine.prefixes.hashed(event) if engine.prefixes else None,
     events.PrefixCacheReset: lambda engine, *_: engine.prefixes.reset() if engine.prefixes else None,
     events.LimitsDescribed: Engine._limits_described,
+    events.EngineLost: Engine._lost,
     events.LoopThreadSeen: Engine._loop_thread_seen,
     events.EngineDescribed: Engine._described,
     events.BlockSized: Engine._block_sized,

@@ -23,6 +23,13 @@ class StepClock:
     def work_changed(self, has_work: bool, time: int) -> None:
         self._rest = (self._rest[0], time) if has_work else (time, None)
 
+    @property
+    def rest_began(self) -> int:
+        return self._rest[0]
+
+    def has_rested_in(self, step: Step) -> bool:
+        return step.time <= self.rest_began
+
     def times(self, step: Step, end: int) -> tuple[int, int]:
         """For steps in order. One can start once it is scheduled and a stage is free."""
         start = max(step.time, min(self._ends[0], end))
@@ -32,7 +39,7 @@ class StepClock:
     def arrival(self, step: Step, picked_up: int, following: Step | None) -> int:
         """The engine can pick a result up well after it has arrived."""
         rest_began, rest_ended = self._rest
-        if step.time <= rest_began and (rest_ended or picked_up) - rest_began > LEFT_UNREAD_NS:
+        if self.has_rested_in(step) and (rest_ended or picked_up) - rest_began > LEFT_UNREAD_NS:
             return max(step.end, rest_began)  # it lay through a pause, or until the next request
         if following is not None and following.start is not None and step.end <= following.start:
             waited, launch = picked_up - following.end, following.end - following.start

@@ -127,6 +127,8 @@ class Steps:
             step.times = self.clock.times(step, arrival)
             self._engine.loop.completed(step.end, event.awaited, event.arrived, time)
             self._engine.accounts.completed(step, self._engine.slowdowns.completed(step, *step.times))
+            if self.clock.has_rested_in(step):  # the next step follows the rest, and not this one
+                self._engine.slowdowns.interrupt()
             step.is_complete, self.workers_are_heard = True, bool(step.returned)
             if self.failed and self.failed.number < number:  # workers run ahead of the scheduler
                 self.failed = None

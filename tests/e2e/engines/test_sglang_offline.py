@@ -71,6 +71,7 @@ def test_misses_have_their_causes(run):
 
     assert misses("traced") == {"new": 300}
     assert misses("again") == {"partial_block": 1}
+    assert misses("scored") == {"other": 300 - run.result["scored"]["cached_tokens"]} == {"other": 230}
     assert misses("flushed") == {"reset": 288, "new": 12}  # the end has no digest
     causes = sum((Counter(misses(f"chat-{turn}")) for turn in range(70)), Counter())
     assert causes.keys() == {"new", "evicted"}

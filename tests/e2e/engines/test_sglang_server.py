@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import statistics
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -26,21 +27,22 @@ from support.rig.sgl.rig_sglang_device import STEP_SECONDS
 
 pytestmark = pytest.mark.engine
 PAGE, POOL, SLOTS = 16, 1024, 6
+PAUSE_SECONDS, ADMIN = 1, {"Authorization": "Bearer test"}
 TRACE, CALLER = "ab" * 16, "cd" * 8
 
 
 class Server(Launch):
-    def __init__(self, folder):
+    def __init__(self, folder, *more):
         port, self.own_collector, self.told = free_port(), Collector("grpc"), {}
         self.url = f"http://127.0.0.1:{port}"
         flags = f"""--model-path {model_with_tokenizer(folder)["model"]} --load-format dummy --device cpu
             --host 127.0.0.1 --port {port} --attention-backend torch_native --sampling-backend pytorch
             --page-size {PAGE} --max-total-tokens {POOL} --max-running-requests {SLOTS} --chunked-prefill-size 256
             --schedule-conservativeness 0.1 --enable-hierarchical-cache --hicache-ratio 4 --enable-metrics
-            --enable-trace --otlp-traces-endpoint {self.own_collector.endpoint.removeprefix("http://")}"""
+            --admin-api-key test --enable-trace --otlp-traces-endpoint {self.own_collector.endpoint.removeprefix("http://")}"""
         variables = sglang_runs.variables("truth", "paced", "host", "graphs", "faults")
         variables["OTEL_LLM_INFERENCE_TENANT"] = "user"
-        super().__init__(folder, ["python", "-m", "sglang.launch_server", *flags.split()], "sglang", variables)
+        super().__init__(folder, ["python", "-m", "sglang.launch_server", *flags.split(), *more], "sglang", variables)
 
     def post(self, path, body, **headers):
         headers["Content-Type"] = "application/json"
@@ -54,8 +56,49 @@ class Server(Launch):
         answer = self.post("/generate", body | {"sampling_params": {"max_new_tokens": tokens, **sampling}})
         self.told[name] = json.load(answer)["meta_info"]
 
+    def start(self, name, prompt, tokens, **options):
+        """Return once it has a token, with a function that reads the rest."""
+        body = {"input_ids": random.Random(name).choices(range(3, 900), k=prompt), "rid": name, "stream": True}
+        stream = self.post(
+            "/generate", body | options | {"sampling_params": {"max_new_tokens": tokens, "ignore_eos": True}}
+        )
+        first = stream.readline()
+
+        def finish():
+            chunks = [line for line in (first, *stream) if line.startswith(b"data: {")]
+            self.told[name] = json.loads(chunks[-1].removeprefix(b"data: "))["meta_info"]
+
+        return finish
+
     def request(self, name):
         return self.telemetry.span("request", {"request.id": name})
+
+
+def park_a_prefill(server, pool):
+    """The long one is let in while the pool is empty, and its last chunks would take the room promised to the hog."""
+    finish = server.start("hog", 20, 500)
+    long = pool.submit(server.generate, "long", 820, 1, ignore_eos=True)
+    steps = (server.folder / "truth.jsonl").read_text
+    wait_until(lambda: '"long"' in steps(), "its first chunk")
+    behind = pool.submit(server.generate, "behind")
+    wait_until(lambda: steps().count('"long"') > 150, "the hog to run on")
+    server.post("/abort_request", {"rid": "hog"}, **ADMIN).read()
+    finish(), long.result(), behind.result()
+
+
+def outrank(server):
+    lows = [server.start(f"low-{at}", 8, 100, priority=0) for at in range(SLOTS)]
+    for finish in server.start("high", 8, 40, priority=100), *lows:
+        finish()
+
+
+def pause(server, pool, mode):
+    finish = server.start(mode, 8, 60)
+    assert server.post("/pause_generation", {"mode": mode}, **ADMIN).status == 200
+    during = pool.submit(server.generate, f"during-{mode}")
+    time.sleep(PAUSE_SECONDS)
+    server.post("/continue_generation", {}, **ADMIN).read()
+    finish(), during.result()
 
 
 def play(server):
@@ -63,7 +106,12 @@ def play(server):
         server.generate("first", 200)
         list(pool.map(lambda at: server.generate(f"crowd-{at}", 100, 120, temperature=0), range(7)))
         list(pool.map(lambda at: server.generate(f"slots-{at}", 8, 30, ignore_eos=True), range(12)))
-    server.generate("from-host", 200, seed="first")
+        server.generate("from-host", 200, seed="first")
+        park_a_prefill(server, pool)
+        outrank(server)
+        pause(server, pool, "in_place")
+        pause(server, pool, "retract")
+    server.refusal = server.post("/generate", {"input_ids": [5] * 5000, "rid": "too-long"}).status
     server.generate("late-compile", 29)
     server.generate("grammar", regex="w[0-9]+")
     chat = {"model": "any", "messages": [{"role": "user", "content": "w5 w6"}], "max_tokens": 9, "ignore_eos": True}
@@ -78,12 +126,14 @@ def play(server):
     wait_until(lambda: any(each.trace_id == TRACE for each in server.own_collector.telemetry.all_spans), "its spans")
     server.metrics = urllib.request.urlopen(f"{server.url}/metrics").read().decode()
     with suppress(OSError, ValueError):
-        server.generate("leaky")
+        finish = server.start("leaky", 8, 60)
+        server.process.terminate()  # it drains, so the leak comes after the signal
+        finish()
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("sglang")) as server:
+    with Server(tmp_path_factory.mktemp("sglang"), "--enable-priority-scheduling") as server:
         try:
             server.wait_for(lambda: "ready to roll" in server.output, "the server")
             play(server)
@@ -110,13 +160,16 @@ def test_every_request_is_as_its_client_was_told(server):
         assert ours["gen_ai.usage.cache_read.input_tokens"] == told["cached_tokens"]
         assert ours["request.preemptions"] == told["num_retractions"]
     assert server.request("gone")["gen_ai.response.finish_reasons"] == ["abort"]
-    assert server.telemetry.span("request", {"error.type": "400"})
+    assert server.request("too-long")["error.type"] == str(server.refusal)
+    assert len(server.telemetry.spans("request", {"error.type": "400"})) == 2
     assert not any("HEALTH" in each.get("request.id", "") for each in server.telemetry.spans("request"))
 
 
 def test_totals_are_those_of_its_own_metrics(server):
     total = server.telemetry.total
-    assert total("preemptions") == theirs(server, "num_retracted_requests_total") > 0
+    assert total("preemptions") == sum(each["num_retractions"] for each in server.told.values())
+    for_memory = server.telemetry.spans("preemption", {"preemption.cause": "memory"})
+    assert len(for_memory) == theirs(server, "num_retracted_requests_total") > 0
     assert total("tokens", {"token.type": "input"}) == theirs(server, "prompt_tokens_total") + 8  # the last came later
     for source in "device", "host":
         ours = total("kv_cache.hits", {"hit.source": source})
@@ -139,6 +192,35 @@ def test_a_step_lasts_until_the_device_has_done(server):
 def test_reasons_for_waiting(server):
     assert server.request("grammar")["request.time.queue.grammar"] > 0.4
     assert any(server.request(f"slots-{at}").get("request.time.queue.batch_slots") for at in range(12))
+
+
+def largest_part(request):
+    parts = {key.partition(".time.")[2]: value for key, value in request.attributes.items() if ".time." in key}
+    parts.pop("slowdown", None)  # which any other program on the host can cause
+    return max(parts, key=parts.get)
+
+
+@pytest.mark.parametrize("name", ["long", "behind"])
+def test_a_parked_prefill_and_those_behind_it_wait_for_blocks(server, name):
+    request = server.request(name)
+    assert server.request("long")["request.first_step"] < server.request("hog")["request.last_step"] - 100
+    assert largest_part(request) == request["request.delayed_by.parts"][0] == "queue.kv_blocks"
+    assert request["request.delayed_by.ids"][0] == "hog"
+    assert request["request.delayed_by.seconds"][0] == pytest.approx(request["request.time.queue.kv_blocks"], rel=0.1)
+
+
+def test_a_retraction_has_its_cause(server):
+    [low] = [name for name, told in server.told.items() if name.startswith("low") and told["num_retractions"]]
+    for name, cause in (low, "priority"), ("retract", "pause"):
+        assert server.telemetry.span("preemption", {"preemption.cause": cause})["request.id"] == name
+    assert server.request(low)["request.delayed_by.parts"][0] == "queue.batch_slots"
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_a_pause_is_a_wait_and_not_work(server, mode):
+    assert server.request(mode)["request.time.queue.other"] > 0.9 * PAUSE_SECONDS
+    during = server.request(f"during-{mode}")
+    assert during["request.tokenize_seconds"] < during["request.time.server"] / 2
 
 
 def test_its_own_tracing_goes_on_beside_ours(server):

@@ -22,6 +22,7 @@ class Arrival:
     n: int = 1
     priority: int = 0
     abort_after: int | None = None
+    prompt_logprobs: int | None = None
 
 
 @dataclass(frozen=True)

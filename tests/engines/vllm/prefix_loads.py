@@ -15,6 +15,7 @@ class Ask(NamedTuple):
     prompt: list
     tokens: int
     follow_ups: tuple = ()  # further turns, each of which goes on from all before it
+    prompt_logprobs: int | None = None
 
 
 def words(draw, count):
@@ -73,7 +74,7 @@ def serve(asks, blocks, concurrency, longest=2048, **case):
         while waiting or live:
             while waiting and len(live) < concurrency:
                 live[id := f"r{len(traffic.lives)}"] = ask = waiting.popleft()
-                traffic.add(id, list(ask.prompt), Arrival(max_tokens=ask.tokens))
+                traffic.add(id, list(ask.prompt), Arrival(max_tokens=ask.tokens, prompt_logprobs=ask.prompt_logprobs))
             traffic.schedule()
             if len(traffic._in_flight) == traffic.case.steps_in_flight:
                 traffic.update()

@@ -57,6 +57,14 @@ def test_causes_in_scenes_that_have_one_answer():
     assert misses([A, A], prefix_caching=False) == {}
 
 
+@pytest.mark.parametrize("blocks", [18, 100])
+def test_no_pool_would_help_a_request_that_may_not_read_the_cache(blocks):
+    found = serve([Ask(A, 1), Ask(B, 1), Ask(A, 1, prompt_logprobs=1), Ask(B[::-1], 1)], blocks, 1, longest=256)
+    assert (found.ours["kv_cache.misses"]["other"], found.ours["kv_cache.misses"]["evicted"]) == (len(A), 0)
+    assert set(found.ours["kv_cache.projected_hits"].values()) == {found.hits} == {0}
+    assert found.ours["kv_cache.evictions"] == pytest.approx(found.evictions, abs=1)
+
+
 def test_layers_of_several_kinds_get_no_curve_and_no_guess():
     found = serve([Ask(prompt, 1) for prompt in (A, B, B[::-1], A)], 36, 1, longest=256, windows=MIXED)
     assert (found.ours["kv_cache.projected_hits"], found.ours["kv_cache.evictions"]) == ({}, None)

@@ -73,7 +73,9 @@ class Traffic:
         raise AssertionError(f"the engine never became idle: {left}")
 
     def add(self, id, prompt, arrival):
-        sampling = SamplingParams(max_tokens=arrival.max_tokens, stop_token_ids=[STOP_TOKEN])
+        sampling = SamplingParams(
+            max_tokens=arrival.max_tokens, stop_token_ids=[STOP_TOKEN], prompt_logprobs=arrival.prompt_logprobs
+        )
         parameters = (None, PoolingParams(task="embed")) if self.case.pooling else (sampling, None)
         hasher = get_request_block_hasher(self.case.block_size, sha256)
         order = {"priority": arrival.priority, "arrival_time": len(self.lives)}

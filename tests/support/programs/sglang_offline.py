@@ -20,9 +20,12 @@ def tokens(seed, count):
     return random.Random(seed).choices(range(3, 900), k=count)
 
 
-async def ask(name, prompt, most, **sampling):
+async def ask(name, prompt, most, options=None, **sampling):
     answer = await engine.async_generate(
-        input_ids=prompt, sampling_params={"max_new_tokens": most, "temperature": 0, **sampling}, rid=name
+        input_ids=prompt,
+        sampling_params={"max_new_tokens": most, "temperature": 0, **sampling},
+        rid=name,
+        **options or {},
     )
     answers[name] = answer["meta_info"]
     return answer["output_ids"]
@@ -45,6 +48,7 @@ async def singles():
     with trace.get_tracer("caller").start_as_current_span("caller"):
         await ask("traced", tokens("traced", 300), 3)
     await ask("again", tokens("traced", 300), 3)
+    await ask("scored", tokens("traced", 300), 3, {"return_logprob": True, "logprob_start_len": 70})
     while not (await engine.tokenizer_manager.flush_cache()).success:  # it refuses until it has been idle
         await asyncio.sleep(0.05)
     await ask("flushed", tokens("traced", 300), 3)

@@ -42,7 +42,7 @@ class Exchange:
         """For a server that stamps a request's arrival, and then applies the template and tokenizes in one call."""
         if self.first_request is None:
             self.first_request = event.request
-            self.worked("tokenize", event.arrival)
+            self.worked("tokenize", max(event.arrival, _resumed))
         event.preparation = {**self.preparation, "http": max(0, event.arrival - self.receipt)}
         event.arrival, event.operation, event.lag_before = self.receipt, self.operation, self.lag_before
         event.is_served = True
@@ -53,6 +53,13 @@ class Exchange:
 
 exchange: ContextVar[Exchange | None] = ContextVar("otel_llm_inference.exchange", default=None)
 _applications: ById[FindEngine] = ById()
+_resumed = 0
+
+
+def resume(call: Call) -> None:
+    """The server has held new requests back during a pause, and was not at work on them."""
+    global _resumed
+    _resumed = time.monotonic_ns()
 
 
 def adopt(application: Any, find_engine: FindEngine) -> None:

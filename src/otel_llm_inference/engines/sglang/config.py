@@ -6,10 +6,11 @@ from typing import Any
 from otel_llm_inference.capture import launch
 from otel_llm_inference.journal.events import EngineDescribed, EngineSeen
 
+_POOL = "mem_fraction_static", "max_total_tokens"
 # For the black box. Only these: others can hold keys and addresses.
 _SETTINGS = {
     "model": ("dtype", "quantization", "kv_cache_dtype", "context_length"),
-    "schedule": ("schedule_policy", "chunked_prefill_size", "disable_overlap_schedule", "mem_fraction_static"),
+    "schedule": ("schedule_policy", "chunked_prefill_size", "disable_overlap_schedule", *_POOL),
     "memory": ("disable_radix_cache", "radix_eviction_policy", "enable_hierarchical_cache"),
     "parallel": ("tp_size", "dp_size"),
     "spec": ("speculative_algorithm", "speculative_num_draft_tokens"),

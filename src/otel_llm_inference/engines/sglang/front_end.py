@@ -21,8 +21,8 @@ def _build(call: Call) -> None:
 
 
 def _serve(call: Call) -> None:
-    engine = _streams[id(call.first.tokenizer_manager)].engine
-    http.adopt(sys.modules["sglang.srt.entrypoints.http_server"].app, lambda application: engine)
+    if streams := _streams.get(id(call.first.tokenizer_manager)):  # else it only routes for tokenizer workers
+        http.adopt(sys.modules["sglang.srt.entrypoints.http_server"].app, lambda application: streams.engine)
 
 
 def _read_body(call: Call) -> None:
@@ -80,6 +80,8 @@ def _fail(call: Call) -> None:
     """Those that have been sent are aborted, and so answered later."""
     manager, error = call.instance, sys.exception()
     reason, error_type = ("error", type(error).__name__) if isinstance(error, Exception) else ("abort", None)
+    if isinstance(error, ValueError) and http.exchange.get():  # which the server answers with a status
+        error_type = str(int(getattr(error, "status_code", 400)))
     for rid, state in call.first.items():
         if manager.rid_to_state.get(rid) is state and not state.dispatched:
             _receive(manager, rid)
@@ -93,8 +95,17 @@ def _shut_down(call: Call) -> None:
         launch.record(EngineStopping(streams.engine, None))
 
 
+def _drained(call: Call) -> None:
+    for streams in _streams.values():
+        launch.record(EngineStopping(streams.engine, None))
+
+
 def _child_failed(call: Call) -> None:
-    launch.record(EngineLost(_streams[id(call.instance.tokenizer_manager)].engine))
+    engine = _streams[id(manager := call.instance.tokenizer_manager)].engine
+    is_idle_stop = manager.gracefully_exit and not manager.rid_to_state  # as when the whole group gets a SIGTERM
+    children = zip(it._processes, it._names, strict=False) if (it := manager._subprocess_watchdog) else ()
+    killed = next(((child.pid, name) for child, name in children if (child.exitcode or 0) < 0), None)
+    launch.record(EngineStopping(engine, None) if is_idle_stop else EngineLost(engine, killed))
 
 
 _MODULE = "sglang.srt.managers.tokenizer_manager"
@@ -104,12 +115,13 @@ HOOKS = [
     Hook("sglang.front_end", f"{_MANAGER}.__init__", _build, ("port_args",)),
     Hook("sglang.server", "sglang.srt.entrypoints.http_server:set_global_state", _serve),
     Hook("sglang.server.body", f"{_OPENAI}.handle_request", _read_body, ("request",)),
+    Hook("sglang.server.resume", f"{_MANAGER}.continue_generation", http.resume),
     Hook("sglang.request.send", f"{_MANAGER}._send_one_request", _send),
     Hook("sglang.request.send_batch", f"{_MANAGER}._send_batch_request", _send),
     Hook("sglang.request.outputs", f"{_MANAGER}._handle_batch_output", _hand_on, awaited=True),
     Hook("sglang.request.aborted", f"{_MANAGER}._handle_abort_req", _abort),
     Hook("sglang.request.failed", f"{_MANAGER}._release_req_states_on_failure", _fail),
     Hook("sglang.shutdown", "sglang.srt.entrypoints.engine:Engine.shutdown", _shut_down),
-    Hook("sglang.terminate", f"{_MODULE}:SignalHandler.sigterm_handler", _shut_down),
+    Hook("sglang.terminate", f"{_MODULE}:wait_for_schedulers_to_exit", _drained),
     Hook("sglang.lost", f"{_MODULE}:SignalHandler.running_phase_sigquit_handler", _child_failed),
 ]

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from otel_llm_inference.capture import execution, launch, paging
+from otel_llm_inference.capture import call_stack, execution, launch, paging
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.capture.place import Task
@@ -104,15 +104,17 @@ def _release(retirer: Any, request: Any) -> None:
 
 def _retract(call: Call) -> None:
     if _watch and (request := call["req"]).rid in _watch.running:
-        _watch.retract(request.rid, request.kv.kv_committed_len)
+        is_outranked = any(each.function.endswith(".preempt_to_schedule") for each in call_stack.capture())
+        cause = "pause" if _watch.scheduler.pause_state.paused else "priority" if is_outranked else "memory"
+        _watch.retract(request.rid, request.kv.kv_committed_len, cause)
 
 
 def _try_adapter(call: Call) -> Around:
     yield
     if _watch and call.result:
-        _watch.without_adapter.pop(call["req"].rid, None)
+        _watch.passed_over.pop(call["req"].rid, None)
     elif _watch:
-        _watch.without_adapter[call["req"].rid] = "lora"
+        _watch.passed_over[call["req"].rid] = "lora"
 
 
 def _flush_cache(call: Call) -> Around:

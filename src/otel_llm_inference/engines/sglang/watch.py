@@ -27,7 +27,6 @@ class Watch(paging.PagingRecorder):
         self.drafts = 0 if scheduler.spec_algorithm.is_none() else config.of("spec").speculative_num_draft_tokens
         super().__init__(engine, scheduler.page_size, _READ, not self.drafts)
         self.scheduler, self.free_since = scheduler, 0
-        self.without_adapter: dict[str, str] = {}
         self.ended: list[tuple[Any, int, int]] | None = None  # while a step's result is processed
         self.host, self.pages_moved = getattr(scheduler.tree_cache, "full_kv_pool_host", None), [0, 0]
         self.is_hybrid = scheduler.is_hybrid_swa or scheduler.is_hybrid_ssm
@@ -58,15 +57,17 @@ class Watch(paging.PagingRecorder):
             if request is batch.chunked_req or not request.sampling_params.max_new_tokens:
                 silent.append(id)
         self.step(requests, prefills, (len(requests) - len(prefills)) * (self.drafts or 1), self.free_since, silent)
+        goes_on = batch.chunked_req and not self.scheduler.prefill_decode_interval  # else it takes turns with decodes
+        self.chunk = (batch.chunked_req.rid, self.scheduled_steps) if goes_on else None
 
     def end(self, ended: list[tuple[Any, int, int]]) -> None:
         for request, computed, left_in_tree in ended:
-            self.without_adapter.pop(id := request.rid, None)
             if self.is_hashing and left_in_tree > (prompt_tokens := len(request.origin_input_ids)):
                 tokens = (request.origin_input_ids + request.output_ids)[:left_in_tree]
                 _prefix_guard.run(self._hash, request, tokens, prompt_tokens // self.digest_tokens)
             finish = request.finished_reason or request.to_finish
-            self.finish(id, reason_of(finish and finish.to_json()), len(request.output_ids_through_stop), computed)
+            reason = reason_of(finish and finish.to_json())
+            self.finish(request.rid, reason, len(request.output_ids_through_stop), computed)
         self.flush()
 
     def review(self) -> None:
@@ -74,8 +75,9 @@ class Watch(paging.PagingRecorder):
         scheduler, waiting = self.scheduler, len(self.requests) - len(self.running)
         # It reserves room for the tokens that requests may yet generate, so the pool does not show when it is short.
         is_full = bool(waiting) and (scheduler.prefill_admission_no_token or scheduler.running_batch.batch_is_full)
-        if waiting or self.held:
-            self.hold(self.without_adapter | {each.rid: "grammar" for each in scheduler.grammar_manager.grammar_queue})
+        if waiting or self.held or self.chunk:
+            compiling = {each.rid: "grammar" for each in scheduler.grammar_manager.grammar_queue}
+            self.hold(self.passed_over | compiling | self.parked())
         _report(self, scheduler.pause_state.paused, is_full, _pool_guard.run(self._count_pools, scheduler, self.page))
 
     def _count_pools(self, scheduler: Any, page: int) -> tuple[int, int, int]:
@@ -92,15 +94,14 @@ class Watch(paging.PagingRecorder):
 
     def _admit(self, request: Any, cached: int) -> None:
         self.arrive(request)  # in case a hook that sees arrivals is off
-        self.without_adapter.pop(request.rid, None)
         if self.is_hashing:
             _prefix_guard.run(self._hash, request, request.origin_input_ids, 0)
         loaded = 0 if request.retraction_count else request.cached_tokens_host + request.cached_tokens_storage
         self.start(request.rid, cached, len(request.origin_input_ids), loaded)
 
     def _hash(self, request: Any, tokens: Any, first: int) -> None:
-        salt = f"{request.extra_key} {request.cache_salt}"
-        self.hashed(request.rid, first, digests.of_tokens(tokens, self.digest_tokens, first, salt))
+        salt, limit = f"{request.extra_key} {request.cache_salt}", request._compute_max_prefix_len(len(tokens))
+        self.hashed(request.rid, first, digests.of_tokens(tokens, self.digest_tokens, first, salt), limit)
 
 
 def reason_of(finish: dict[str, Any] | None) -> str:

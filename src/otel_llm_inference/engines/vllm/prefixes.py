@@ -24,8 +24,14 @@ def describe(scheduler: Any, recorder: SchedulerRecorder) -> tuple[int, int] | N
 def record(recorder: SchedulerRecorder, request: Any, size: int, stride: int, is_output: bool) -> None:
     in_prompt = request.num_prompt_tokens // size
     first, end = (in_prompt, None) if is_output else (0, in_prompt * stride)
-    recorder.hashed(
-        request.request_id, first, digests.of_hashes(request.block_hashes[(first + 1) * stride - 1 : end : stride])
+    found = digests.of_hashes(request.block_hashes[(first + 1) * stride - 1 : end : stride])
+    recorder.hashed(request.request_id, first, found, None if is_output else _hit_limit(request))
+
+
+def _hit_limit(request: Any) -> int | None:
+    """Earlier releases read all of the cache or none."""
+    return (
+        0 if getattr(request, "skip_reading_prefix_cache", False) else getattr(request, "prefix_cache_hit_limit", None)
     )
 
 

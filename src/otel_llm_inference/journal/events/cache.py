@@ -105,6 +105,7 @@ class BlocksHashed(Event, tag=38):
     request: str
     first: int  # of its blocks
     digests: Sequence[int]
+    hit_limit: int | None = None  # the most tokens that it may take from the cache, as when it asks for their logprobs
 
 
 class PrefixCacheReset(Event, tag=55):

@@ -32,6 +32,7 @@ class EngineLost(Event, tag=7):
     """Its front end stops because the engine has died."""
 
     engine: str
+    killed: tuple[int, str] | None = None  # the pid and the name of the child that it found dead
 
 
 class ProcessEnding(Event, tag=5):

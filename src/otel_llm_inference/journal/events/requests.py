@@ -74,7 +74,7 @@ class RequestsHeld(Event, tag=37):
     """All the waiting requests that the scheduler passes over for a reason of their own, whatever room it has."""
 
     engine: str
-    reasons: Mapping[str, str]  # grammar, lora or kv_transfer
+    reasons: Mapping[str, str]  # grammar, lora or kv_transfer; kv_blocks for a prefill that stands half done
 
 
 class RequestPreempted(Event, tag=34):
@@ -86,6 +86,7 @@ class RequestPreempted(Event, tag=34):
     blocks: int | None
     largest_holder: str | None
     largest_holder_blocks: int | None
+    cause: str = "memory"  # or priority, or pause
 
 
 class RequestMeasured(Event, tag=35):

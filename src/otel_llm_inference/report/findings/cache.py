@@ -16,6 +16,7 @@ from otel_llm_inference.schema import attr, metric, span
 
 LEAK_SECONDS = 5  # as for the span that announces one
 _OUTSIZED = 2  # times the median peak
+_NOT_FOR_MEMORY = {"priority": "for a request of higher priority", "pause": "for a pause"}
 
 
 def preemptions(recorded: Recorded) -> Finding | None:
@@ -60,6 +61,9 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
     modes = recorded.totals.by(metric.PREEMPTIONS, attr.PREEMPTION_MODE) or Counter(
         each.attributes.text(attr.PREEMPTION_MODE) or "" for each in events
     )
+    causes = Counter(map(remedies.preemption_cause, events))
+    if others := [f"{causes[cause]:,} {words}" for cause, words in _NOT_FOR_MEMORY.items() if causes[cause]]:
+        yield f"Not for lack of memory: {listed(others)}."
     if swaps := modes.get("swap"):
         dropped = f"; {modes['recompute']:,} dropped them" if modes.get("recompute") else ""
         yield f"{swaps:,} swapped the request's blocks to the CPU, which loses no work{dropped}."
@@ -71,7 +75,8 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
 def large_holders(recorded: Recorded) -> Finding | None:
     """Outsized requests that were there when blocks ran out, or one that alone came close to making them."""
     holders = [each for each in recorded.requests if each.device_blocks_peak]
-    if is_short := bool(recorded.preemption_count or recorded.seconds_by_part.get("queue.kv_blocks")):
+    others = sum(remedies.preemption_cause(each) != "memory" for each in recorded.spans(span.PREEMPTION))
+    if is_short := bool(recorded.preemption_count > others or recorded.seconds_by_part.get("queue.kv_blocks")):
         holders = _there_when_short(recorded, holders)
     if len(holders) < 2:
         return None

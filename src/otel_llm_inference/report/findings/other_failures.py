@@ -33,6 +33,10 @@ def failed_command(recorded: Recorded) -> Finding | None:
         return None
     if killed := [code - 128 for code in codes if code - 128 in set(signal.Signals)]:
         summary = f"The command was ended by {signal.Signals(killed[0]).name}."
+        # To die with work is a crash, unless the engine had been asked to stop.
+        if killed[0] == signal.SIGKILL and any(each.error_type == "unfinished" for each in recorded.requests):
+            advice = "The engine was already stopping. Some kill themselves on their way out, as after Ctrl-C."
+            return Finding("failed-command", "note", summary, [], advice, len(codes))
         advice = "Unless you sent that, check the kernel's log for an out-of-memory kill or a fault."
         return Finding("failed-command", "warning", summary, [], advice, len(codes))
     return Finding(

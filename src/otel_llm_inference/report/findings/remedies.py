@@ -5,8 +5,9 @@ from collections.abc import Container, Sequence
 
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
+from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import shortened
-from otel_llm_inference.schema import metric
+from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
@@ -21,6 +22,7 @@ _FLAGS = {
     },
     "sglang": {
         "memory": "--mem-fraction-static, or --kv-cache-dtype fp8_e4m3",
+        "cap": "--max-total-tokens",
         "slots": "--max-running-requests",
         "budget": "--chunked-prefill-size",
         "chunk": "--chunked-prefill-size, with --enable-mixed-chunk",
@@ -88,6 +90,24 @@ def flag(recorded: Recorded, purpose: str) -> str:
     return name and (f" ({name}, now {shortened(value, 20)})" if value else f" ({name})")
 
 
+def _is_capped(recorded: Recorded) -> bool:
+    """The pool is as large as a setting lets it be, whatever memory it has."""
+    cap = _value(recorded, "cap") or ""
+    sizes = [((each.device_blocks or 0) + 1) * (each.block_size or 0) for each in recorded.engines.values()]
+    return cap.isdecimal() and max(sizes) > int(cap)
+
+
+def preemption_cause(event: Span) -> str:
+    return event.attributes.text(attr.PREEMPTION_CAUSE) or "memory"
+
+
+def _commonest_cause(recorded: Recorded, request: Request | None) -> str:
+    events = recorded.spans(span.PREEMPTION)
+    own = [each for each in events if request and each.attributes.text(attr.REQUEST_ID) == request.id]
+    causes = Counter(map(preemption_cause, own or events))
+    return max(causes, key=causes.__getitem__, default="memory")
+
+
 def has_remedy(part: str) -> bool:
     """Compiles and slowdowns each have a cause of their own."""
     return part in PARTS and part not in (*OWN_WORK, "compile", "slowdown", "queue.other")
@@ -100,6 +120,10 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None) -> str
     memory, slots, budget, chunk, adapters = (
         flag(recorded, each) for each in ("memory", "slots", "budget", "chunk", "adapters")
     )
+    if part == "preempted" and (cause := _commonest_cause(recorded, request)) != "memory":
+        if cause == "pause":
+            return "A pause asked for this. Pause in place, if the cache can be kept."
+        return f"Requests of higher priority took their slots. Allow a larger batch{slots}, or add a replica."
     if part in FOR_BLOCKS and _is_due_to_leases(recorded, victims):
         return f"Finished prefills held the blocks under their leases. {FOR_LEASES}"
     if part in FOR_BLOCKS:
@@ -107,6 +131,7 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None) -> str
         other = (
             f"run fewer requests at once{slots}" if part == "preempted" and for_slots <= for_blocks else "add a replica"
         )
+        memory = flag(recorded, "cap") if _is_capped(recorded) else memory
         return f"Give the KV cache more memory{memory}, or {other}."
     if part == "queue.batch_slots":
         if for_blocks > for_slots / 10:

@@ -31,10 +31,10 @@ NEARLY_FULL = 0.9  # where digests cover several pages, the model is only about 
 
 
 class _Chain:
-    __slots__ = ("copies", "digests", "last")
+    __slots__ = ("copies", "digests", "hit_limit", "last")
 
-    def __init__(self, digests: array[int]) -> None:
-        self.digests = digests
+    def __init__(self, digests: array[int], hit_limit: int | None) -> None:
+        self.digests, self.hit_limit = digests, hit_limit
         self.last: Node | None = None  # while it holds blocks
         self.copies = 0  # blocks that it computes although the cache has them
 
@@ -62,7 +62,7 @@ class PrefixCache:
     def hashed(self, event: events.BlocksHashed) -> None:
         chain = self._chains.get(event.request)
         if chain is None and not event.first and event.request in self._engine.requests:
-            self._chains[event.request] = _Chain(array("q", event.digests))
+            self._chains[event.request] = _Chain(array("q", event.digests), event.hit_limit)
         elif chain is not None and event.first <= len(chain.digests):
             chain.digests.extend(event.digests[len(chain.digests) - event.first :])
 
@@ -78,13 +78,14 @@ class PrefixCache:
         if chain is not None and chain.last is None:
             path = self._tree.match(self._tree.root, chain.digests)
             known = path[-1].end if path else 0
+            limit = prompt - 1 if chain.hit_limit is None else min(prompt - 1, chain.hit_limit)
             seen, order = self._forgotten.take(chain.digests[known:])
             self._queue.take_forgotten(order, max(seen, held - known))
             if is_first and len(chain.digests) >= (prompt - 1) // self._size:
-                misses, reach = self._look_up(path, known + seen, order, prompt, event)
+                misses, reach = self._look_up(path, known + seen, order, prompt, limit, event)
                 if misses[EVICTED] and self._eviction == "lru":
-                    self._count_missed_evictions(path, held, (prompt - 1) // self._size, time)
-            self._hold(chain, path, request.id, (prompt - 1) // self._size)
+                    self._count_missed_evictions(path, held, limit // self._size, time)
+            self._hold(chain, path, request.id, limit // self._size)
         self._allocated += allocated
         self._taken += allocated + min(held, unheld - self._pools[_REAL].blocks)
         self._is_stale = True
@@ -166,9 +167,9 @@ class PrefixCache:
         self._engine.observer.blocks_evicted(self._engine, pages, age)
 
     def _look_up(
-        self, path: Sequence[Node], seen: int, order: int, prompt: int, event: events.RequestAdmitted
+        self, path: Sequence[Node], seen: int, order: int, prompt: int, limit: int, event: events.RequestAdmitted
     ) -> tuple[Counter[str], list[int]]:
-        """The missed tokens by cause, and the blocks that each pool would have hit."""
+        """The missed tokens by cause, and the blocks that each pool would have hit, of the first `limit` tokens."""
         size, held = self._size, (event.cached_tokens - event.loaded_tokens) // self._size
         known, most = path[-1].end if path else 0, (prompt - 1) // size  # the last token is always computed
         reach = [0, *[held] * (len(self._pools) - 1)]
@@ -193,13 +194,16 @@ class PrefixCache:
         if page > 1:
             ends += [(prompt // page * page * (seen <= most), NEW), (prompt, PARTIAL_BLOCK)]
         is_all_seen = seen > most or (page < size and at == hittable)
-        for end, cause in *ends, (prompt, PARTIAL_BLOCK if is_all_seen else NEW):
+        ends.append((prompt, PARTIAL_BLOCK if is_all_seen else NEW))
+        if limit < prompt - 1:
+            ends = [*((min(end, limit // page * page), cause) for end, cause in ends), (prompt, OTHER)]
+        for end, cause in ends:
             if end > at:
                 misses[cause], at = misses[cause] + end - at, end
         if next(iter(misses), None) == OTHER:  # no size of pool would have helped
             reach[_REAL:] = [held] * len(reach[_REAL:])
         reach[_HALF], reach[_REAL] = min(reach[_HALF], held), held
-        return misses, [min(each, max(most, held)) for each in reach]
+        return misses, [min(each, max(limit // size, held)) for each in reach]
 
     def _causes(self, node: Node) -> list[tuple[int, str]]:
         if node.refs:

@@ -1,0 +1,46 @@
+"""Ways in which SGLang's server ends, each of which takes a server of its own."""
+
+import os
+import signal
+import subprocess
+
+from e2e.engines.test_sglang_server import Server, pytestmark  # noqa: F401
+
+
+def play(folder, ending, code, *flags):
+    with Server(folder, *flags) as server:
+        try:
+            server.wait_for(lambda: "ready to roll" in server.output, "the server")
+            server.generate("only")
+            ending(server)
+            return server.finish(server.process.returncode if code is None else code).telemetry
+        finally:
+            server.own_collector.stop()
+
+
+def test_a_killed_detokenizer_is_named(tmp_path):
+    pids = []
+
+    def kill(server):
+        pids.append(int(subprocess.check_output(["pgrep", "-P", str(server.process.pid), "-f", "detokenizer"])))
+        os.kill(pids[0], signal.SIGKILL)
+
+    assert [each["process.pid"] for each in play(tmp_path, kill, -signal.SIGKILL).spans("crash")] == pids
+
+
+def test_a_signal_to_an_idle_server_is_no_crash(tmp_path):
+    assert not play(tmp_path, lambda server: server.process.terminate(), 0).spans("crash")
+
+
+def test_nor_is_one_to_all_its_processes(tmp_path):
+    def stop(server):
+        os.killpg(server.process.pid, signal.SIGTERM)
+        server.process.wait()  # whether it drains or finds its children dead first
+
+    assert not play(tmp_path, stop, None).spans("crash")
+
+
+def test_tokenizer_workers(tmp_path):
+    telemetry = play(tmp_path, lambda server: server.process.terminate(), 0, "--tokenizer-worker-num", "2")
+    assert telemetry.span("request", {"request.id": "only"})["request.time.server"]
+    assert not telemetry.spans("crash")

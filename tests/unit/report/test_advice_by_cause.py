@@ -1,0 +1,41 @@
+"""Advice that depends on why a request was preempted, what bounds the pool, and how the command ended."""
+
+import pytest
+
+from unit.report.reporting import data, missing, point, request, span, write
+
+
+def findings(folder, *items):
+    return {each["name"]: each for each in data(write(folder, *items))["findings"]}
+
+
+def preempted(folder, cause, cap):
+    engine = {"engine.name": "sglang"}
+    return findings(
+        folder,
+        span("startup", -2, 0, engine | {"engine.settings": [f"max_total_tokens={cap}"]}),
+        span("kv_cache.init", -1, 0, engine | {"kv_cache.blocks": 64, "kv_cache.block_size": 16}),
+        *(request(f"req-{at}", 0, 9, blocks, engine) for at, blocks in enumerate([20, 2, 2])),
+        span("preemption", 1, 1, engine | {"request.id": "req-1", "preemption.cause": cause}),
+    )
+
+
+@pytest.mark.parametrize(("cause", "advice"), [("priority", "--max-running-requests"), ("pause", "pause")])
+def test_memory_is_not_blamed_for_other_preemptions(tmp_path, cause, advice):
+    found = preempted(tmp_path, cause, 1024)
+    assert not missing(found["preemption"]["advice"], advice)
+    assert "memory" not in found["preemption"]["advice"]
+    assert "large-holder" not in found
+
+
+@pytest.mark.parametrize(("cap", "flag"), [(1030, "--max-total-tokens"), (2048, "--mem-fraction-static")])
+def test_the_setting_that_bounds_the_pool_is_named(tmp_path, cap, flag):
+    found = preempted(tmp_path, "memory", cap)
+    assert not missing(found["preemption"]["advice"], flag)
+    assert "large-holder" in found
+
+
+def test_a_kill_with_work_and_no_crash_came_while_the_engine_was_stopping(tmp_path):
+    cut_off = request("req-a", 0, 1, 3, {"error.type": "unfinished"})
+    found = findings(tmp_path, cut_off, point("command.exit_code", 137))["failed-command"]
+    assert (found["severity"], "memory" in found["advice"]) == ("note", False)
