@@ -76,15 +76,15 @@ CASES = {
         [QUEUED, span("request.queue", 0, 8, parent=QUEUED)],
         Expected("note", 1, 8, ["1", "8.0 s"], ["80%", "req-a"]),
     ),
-    "an expired lease, seen only in metrics": (
+    "expired-lease seen only in metrics": (
         [point("kv_cache.expired_leases", 4)],
         Expected("warning", 4, None, ["4"], ["kv_transfer_params"]),
     ),
-    "a failed transfer": (
+    "failed-transfer": (
         [span("request", 0, 1, {"request.id": "req-t", "engine.role": "decode", "request.recomputed_tokens": 299})],
         Expected("warning", 1, None, ["1", "299"], ["req-t"]),
     ),
-    "a server that holds an answer back": (
+    "slow-server": (
         [delayed("server", 38, by=None)],
         Expected("note", 1, 38, ["1", "38.0 s"], ["detokenizer"]),
     ),
