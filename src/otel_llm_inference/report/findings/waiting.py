@@ -90,7 +90,7 @@ def outside_engine(recorded: Recorded) -> Finding | None:
     )
     before = (worst.phases[0].start - worst.start) / 1e9 if worst.phases else 0
     seconds, where, advice = max(
-        (before, "before it was queued", "Look at middleware, the chat template, tokenizing and the loading of media."),
+        (before, "before it was queued", "Unless the server was paused, look at middleware, tokenizing and media."),
         (worst.proxy_seconds, "between the prefill and the decode node", "Look at the proxy."),
         (
             lost(worst) - before - worst.proxy_seconds,
