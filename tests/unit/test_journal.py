@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 
 from otel_llm_inference import native
 from otel_llm_inference.journal import layout
-from otel_llm_inference.journal.events import HookChanged, RequestFinished, RequestQueued, TaskEnded
+from otel_llm_inference.journal.events import (
+    Event,
+    HookChanged,
+    LastingEvent,
+    RequestFinished,
+    RequestQueued,
+    TaskEnded,
+)
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.journal.records import Unreadable
 from otel_llm_inference.journal.writer import JournalWriter
@@ -181,3 +188,9 @@ def test_a_backlog_outlasts_the_ring():
 def test_only_its_owner_can_read_a_journal():
     with journal() as (writer, _):
         assert stat.S_IMODE(writer.path.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("kind", [each for each in Event.__subclasses__() if each not in (LastingEvent, Unreadable)])
+def test_no_kind_of_event_is_left_to_the_slow_encoder(kind):
+    with journal() as (writer, _):
+        assert writer.ring.append([kind(*[0] * len(kind.__struct_fields__))])

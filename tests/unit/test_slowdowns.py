@@ -101,6 +101,17 @@ def test_a_permanent_change_is_reported_once(engine):
     assert (span["slowdown.new_normal"], round(span.seconds)) == (True, 30)
 
 
+def test_results_that_are_picked_up_in_pairs_do_not_become_the_pace():
+    engine = Paced()
+    engine.join("only")
+    engine.run(100)
+    for _ in range(20):
+        engine.run(seconds=0.1), engine.run(seconds=0.0006)
+    engine.run(100)
+    [span] = engine.result().spans("slowdown")
+    assert (span["slowdown.steps"], span["slowdown.lost_seconds"]) == (20, pytest.approx(20 * 0.08))
+
+
 class Seen:
     def __init__(self, pid=7, stacks=(), **hindrances):
         self.pid, self._stacks, self._hindrances = pid, Counter(stacks), Hindrances(**hindrances)

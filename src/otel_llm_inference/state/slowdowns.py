@@ -117,7 +117,8 @@ class Slowdowns:
             self._normal_in_a_row += 1
             if self._normal_in_a_row == STEPS_TO_RECOVER:
                 self.close()
-            self.pace.learn(step.workload, took)
+            if self._normal_in_a_row > 1:  # else its device may have run it while the step before was held up
+                self.pace.learn(step.workload, took)
         is_suspected = self._open is not None and not self._open.is_real
         is_confirmed = not is_suspected and (is_slow or self._open is not None)
         return Verdict(since, end, compiling, excess * is_slow, is_confirmed, is_suspected)
