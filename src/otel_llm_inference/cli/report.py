@@ -10,6 +10,7 @@ import click
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.finding_names import ANY, NAMES
+from otel_llm_inference.report.gc_pause import without_collections
 
 
 def _finding_names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> set[str]:
@@ -48,6 +49,7 @@ def _finding_names(context: click.Context, option: click.Parameter, values: tupl
     help="Such as ttft.p95=500ms, for ttft, tpot, itl or duration. Gives goodput and the finding `slo`.",
 )
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="DIR_OR_FILE...")
+@without_collections()
 def report(
     as_json: bool,
     as_csv: bool,
