@@ -65,8 +65,8 @@ def check_the_slow_rank_shows(run, engine=0, rank=1):
     assert seconds[engine, rank] >= 0.025 * OUTPUT
     step = run.telemetry.span("step", {"step.number": 30, "engine.data_parallel_rank": engine or None})
     assert step["step.slowest_rank"] == rank
-    assert step["step.rank_seconds"][step["step.ranks"].index(rank)] >= 0.3
-    assert step.seconds >= 0.3
+    # The rig has no collective, so the result comes from the first rank, and no request waits for the slow one.
+    assert step.seconds < 0.3 <= step["step.rank_seconds"][step["step.ranks"].index(rank)]
 
 
 def check_vllm_is_not_upset(run, places):

@@ -130,5 +130,5 @@ def test_the_abandoned_prefill_is_a_finding_and_no_success(run):
     [expired] = [each for each in found["findings"] if each["name"] == "expired-lease"]
     assert (expired["count"], "cmpl-abandoned" in expired["evidence"][0]) == (1, True)
     assert reading.read(run.folders).totals.sum(metric.KV_EXPIRED_LEASES) == 1
-    assert found["latency"]["duration"]["samples"] == len(run.replies)
+    assert found["latency"]["duration"]["count"] == len(run.replies)
     assert "failed-transfer" not in {each["name"] for each in found["findings"]}
