@@ -33,6 +33,7 @@ class Follower:
     def poll(self, hold_back: int = HOLD_BACK_NS) -> None:
         """Feed all that has been written so far."""
         while self._ends:
+            self.journals.open_new()
             self._feed(*self._ends.pop(0))
         now = time.monotonic_ns()
         self.journals.open_new()
@@ -40,7 +41,6 @@ class Follower:
         self._feed(gone, time.monotonic_ns() if gone or not hold_back else now - hold_back)
 
     def _feed(self, gone: list[JournalReader], until: int) -> None:
-        self.journals.open_new()
         if self.journals.unread:
             self._exporter.processes_lost(self.journals.unread)
             self.journals.unread = 0
