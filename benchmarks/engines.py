@@ -18,21 +18,14 @@ IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
 
 @cache
 def _calls_alone(batch):
-    """The share of the lines that call hooked methods in an engine without us, and its margin."""
+    """The lines that call hooked methods, in an engine without us."""
     with loaded("vllm_load.py", environment="vllm", launcher=False) as engine:
-        frames, samples = gil.profile(engine, batch, 60)
-    return sum(frames.values()), gil.margin(sum(frames.values()), samples)
+        return gil.profile(engine, batch, 60)
 
 
 def _share(label, engine, batch, seconds=60, pid=None, is_net=False):
     frames, samples = gil.profile(engine, batch, seconds, pid)
-    title, figure = gil.in_words(f"{label}, batch {batch}", frames, samples)
-    charged = sum(frames.values())
-    if is_net:
-        own, margin = _calls_alone(batch)
-        margin = math.hypot(margin, gil.margin(charged, samples))
-        figure = f"{charged - own:.1%} ± {margin:.1%}: {charged:.1%} less {own:.1%} without us"
-    return title, figure
+    return gil.in_words(f"{label}, batch {batch}", frames, samples, _calls_alone(batch) if is_net else None)
 
 
 def _ratio(rounds, name, key):

@@ -62,11 +62,15 @@ def profile(engine, batch, seconds, pid=None):
     return found
 
 
-def in_words(label, frames, samples):
-    """The profile goes to stderr."""
+def in_words(label, frames, samples, plain=None):
+    """`plain`: the profile of the same load without us, whose calling lines are taken off. Ours goes to stderr."""
     print(label, *[f"  {part:.2%} {frame}" for frame, part in frames.items()][:25], sep="\n", file=sys.stderr)
     charged = sum(frames.values())
-    return f"GIL share: {label}", f"{charged:.1%} ± {margin(charged, samples):.1%}"
+    if plain is None:
+        return f"GIL share: {label}", f"{charged:.1%} ± {margin(charged, samples):.1%}"
+    own = sum(plain[0].values())
+    both = math.hypot(margin(charged, samples), margin(own, plain[1]))
+    return f"GIL share: {label}", f"{charged - own:.1%} ± {both:.1%}: {charged:.1%} less {own:.1%} without us"
 
 
 def sample(folder, pid, seconds):

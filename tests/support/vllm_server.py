@@ -32,7 +32,7 @@ class Server(Launch):
         command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
         self.recording = folder / "recording"
         before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else []
-        super().__init__(folder, [*before, *command, *flags], environment, launcher=not is_recorded, **more)
+        super().__init__(folder, [*before, *command, *flags], environment, **{"launcher": not is_recorded} | more)
 
     def __enter__(self):
         try:
@@ -48,12 +48,15 @@ class Server(Launch):
         self.process.wait(PATIENCE_SECONDS)
 
     def bench(self, prompts, rate, *flags):
+        """Returns what the client measured."""
         command = [programs_of("vllm") / "vllm", "bench", "serve", "--base-url", self.url, "--model", self.model]
         command += ["--random-input-len", 200, "--random-output-len", 40, "--ignore-eos", "--num-prompts", prompts]
+        command += ["--save-result", "--result-dir", self.folder, "--result-filename", "bench.json"]
         variables = QUIET | {"PYTHONPATH": RIG, "HF_HUB_OFFLINE": "1"}
         subprocess.run(
             [*map(str, [*command, "--request-rate", rate, *flags])], env=variables, check=True, capture_output=True
         )
+        return json.loads((self.folder / "bench.json").read_text())
 
     def post(self, name, body, path="completions", **headers):
         headers |= {"Content-Type": "application/json", "X-Request-Id": name}

@@ -7,13 +7,14 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 _propagator = TraceContextTextMapPropagator()
+_FIELDS = _propagator.fields
 _PLAUSIBLE_AGE_SECONDS = 3600
 _HEADER_CHARACTERS = 512  # the W3C limit for tracestate
 
 
 def caller_context(headers: Mapping[str, str] | None) -> dict[str, str] | None:
     """The active span, unless the request names a different trace. The reporter does the parsing."""
-    named = {key: headers[key][:_HEADER_CHARACTERS] for key in _propagator.fields if headers and key in headers}
+    named = {key: headers[key][:_HEADER_CHARACTERS] for key in _FIELDS if key in headers} if headers else {}
     active = trace.get_current_span().get_span_context()
     if active.is_valid and ("traceparent" not in named or f"{active.trace_id:032x}" in named["traceparent"]):
         named = {}

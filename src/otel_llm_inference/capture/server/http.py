@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 from otel_llm_inference.capture import launch, tenant
@@ -68,13 +69,17 @@ def adopt(application: Any, find_engine: FindEngine) -> None:
     patcher.apply_on_import([RESPONSE])
 
 
+@lru_cache(32)
+def _operation_at(path: str) -> str | None:
+    return next((name for name, ends in _OPERATIONS.items() if path.endswith(ends)), None)
+
+
 def _receive(call: Call) -> None:
     """It runs in the request's task, whose context all that the request starts inherits."""
     find_engine, scope = _applications.get(id(call.instance)), call.get("scope")
     if find_engine is None or scope is None:  # uvicorn calls it with nothing, to see whether it is a factory
         return
-    paths = _OPERATIONS.items() if scope.get("method") == "POST" else ()
-    operation = next((name for name, ends in paths if scope["path"].endswith(ends)), None)
+    operation = _operation_at(scope["path"]) if scope.get("method") == "POST" else None
     exchange.set(Exchange(scope, operation, find_engine(call.instance)) if operation else None)
 
 

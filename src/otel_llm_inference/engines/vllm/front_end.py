@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from msgspec import Struct
+
 from otel_llm_inference.capture import launch, tenant
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time
 from otel_llm_inference.capture.patching import patcher
@@ -29,8 +31,7 @@ from otel_llm_inference.native import choose
 ORDINARY_HTTP_NS = 250_000_000
 
 
-@dataclass
-class _Ask:
+class _Ask(Struct):
     """A call of an engine's `add_request`."""
 
     id: str
@@ -83,7 +84,7 @@ _front_ends: WeakKeyDictionary[Any, _FrontEnd] = WeakKeyDictionary()
 _ask: ContextVar[_Ask | None] = ContextVar("vllm.ask", default=None)
 
 
-_NEEDED_TO_SERVE = [guard(f"vllm.request.{name}") for name in ("outputs", "answered")]
+_OUTPUTS_GUARD, _ANSWERS_GUARD = guard("vllm.request.outputs"), guard("vllm.request.answered")
 
 
 def adopt(output_processor: Any, engine: str, is_asynchronous: bool) -> None:
@@ -122,23 +123,26 @@ def caller_of(request: Any) -> dict[str, str] | None:
     return caller_context(getattr(request, "trace_headers", None) or (ask.headers if ask else None))
 
 
-def _received(call: Call) -> Around:
+def _received(call: Call) -> Around | None:
     front_end, request = _front_ends.get(call.instance), call["request"]
     id = request.request_id
     if front_end is None or id in call.instance.request_states:  # more input for a live request
-        return
-    response = responses.Response(getattr(request, "external_req_id", None) or id)
+        return None
     if (ask := _ask.get()) is not None:
         ask.is_received, response = True, ask.response
+    else:
+        response = responses.Response(getattr(request, "external_req_id", None) or id)
+    exchange = http.exchange.get()
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
     event = RequestReceived(front_end.engine, id, response.id, arrival, caller_of(request), response.operation)
     event.group, event.lora = group_of(call), request.lora_request and str(request.lora_request.lora_name)
-    event.tenant = tenant.of(http.exchange.get(), event.lora, ask.headers if ask else None)
-    if front_end.streams is not None and all(each.state == "active" for each in _NEEDED_TO_SERVE):
+    event.tenant = tenant.of(exchange, event.lora, ask.headers if ask else None)
+    if front_end.streams is not None and _OUTPUTS_GUARD.state == _ANSWERS_GUARD.state == "active":
         front_end.streams.open(id)
-        event_loop.watch(front_end.engine)
+        if exchange is None or exchange.engine != front_end.engine:  # else its receipt has done so
+            event_loop.watch(front_end.engine)
         event.is_served = event.is_streamed = True
-    if (exchange := http.exchange.get()) is not None:
+    if exchange is not None:
         exchange.first_request = exchange.first_request or id
         # A later turn of one response does not begin at its receipt.
         if exchange.first_request == id or exchange.first_request in call.instance.request_states:
@@ -146,10 +150,13 @@ def _received(call: Call) -> Around:
             event.arrival = exchange.receipt if in_http > ORDINARY_HTTP_NS else arrival
             event.preparation, event.lag_before = {**exchange.preparation, "http": in_http}, exchange.lag_before
     launch.record(event)
-    if getattr(request, "resumable", False):
-        yield
-        if call.error is None:
-            front_end.sessions[id] = _Session(call.instance.request_states[id], front_end.streams)
+    return _begin_session(call, front_end, id) if getattr(request, "resumable", False) else None
+
+
+def _begin_session(call: Call, front_end: _FrontEnd, id: str) -> Around:
+    yield
+    if call.error is None:
+        front_end.sessions[id] = _Session(call.instance.request_states[id], front_end.streams)
 
 
 def group_of(call: Call) -> str | None:

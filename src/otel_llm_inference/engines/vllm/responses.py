@@ -7,7 +7,8 @@ and not by context, since a streamed response starts its requests outside the ta
 import re
 from collections import OrderedDict
 from contextvars import ContextVar
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 
@@ -16,7 +17,7 @@ MOST_EXPECTED = 20_000
 _V0_NUMBERED = re.compile(r"((?:cmpl|embd|pooling|classify|score|rerank)-.+)-\d+", re.DOTALL)
 
 
-class Response(NamedTuple):
+class Response(Struct, frozen=True):
     id: str
     operation: str | None = None  # if the scheduler cannot tell
 
