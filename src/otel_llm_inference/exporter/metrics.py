@@ -78,7 +78,8 @@ class Metrics:
         if value > found.highest:
             found.highest = value
         if trace is not None:
-            found.exemplars[bisect_left(histogram.buckets, value)] = value, time.time_ns(), trace
+            coarse = bucket if found.bounds is histogram.buckets else bisect_left(histogram.buckets, value)
+            found.exemplars[coarse] = value, time.time_ns(), trace
         for listener in self.on_record:
             listener(histogram, labels, value, trace)
 

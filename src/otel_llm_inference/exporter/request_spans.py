@@ -39,7 +39,8 @@ class RequestSpans:
         self.omitted = request.omitted_phases + max(0, len(self._waits) - MOST_PHASES)
 
     def __call__(self) -> list[Span]:
-        request, end, ((trace_id, own), parent_id, state, links) = self._request, self._end, self.trace
+        request, end, trace = self._request, self._end, self.trace
+        (trace_id, own), parent_id, state, links = trace.ids, trace.parent_id, trace.state, trace.links
         start, error = request.arrival, request.error_type
         known = self._attributes()
         spans = [Span(span.REQUEST, trace_id, own, parent_id, start, max(start, end), known, error, links, state)]

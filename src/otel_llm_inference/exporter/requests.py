@@ -1,5 +1,7 @@
 """What a request's tokens and its end add to histograms and traces."""
 
+from msgspec.structs import replace
+
 from otel_llm_inference import ids, text
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.request_spans import RequestSpans
@@ -48,11 +50,9 @@ class Requests:
         if sampled is None or first is None:
             return sampled
         first = first._replace(trace_id=sampled.ids.trace_id)
-        return (
-            sampled._replace(ids=first)
-            if request.half == "prefill"
-            else sampled._replace(links=(*sampled.links, first))
-        )
+        if request.half == "prefill":
+            return replace(sampled, ids=first)
+        return replace(sampled, links=(*sampled.links, first))
 
     def first_token(self, request: Request, time: int) -> None:
         if request.half == "prefill":
@@ -82,7 +82,8 @@ class Requests:
         engine, record = request.engine, self._metrics.record
         labels = _gen_ai_labels(request)
         failure: Labels = ((attr.ERROR_TYPE, error_type),) if error_type else ()
-        if request.half == "prefill" and not failure and request.reason != "abort":  # it counts where it ends
+        has_succeeded = not failure and request.reason != "abort"
+        if has_succeeded and request.half == "prefill":  # it counts where it ends
             record(metric.PREFILL_HALF_DURATION, engine.labels, (end - request.arrival) / 1e9, trace)
         else:
             record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, trace)
@@ -90,12 +91,14 @@ class Requests:
             return
         if (account := request.account) is not None and not request.incomplete:
             spent = engine.totals.part_nanoseconds
-            for part in account.parts if spent else PARTS:
-                spent[part] += round(account.parts.get(part, 0))
+            if not spent:
+                spent.update(dict.fromkeys(PARTS, 0))
+            for part, amount in account.parts.items():
+                spent[part] += round(amount)
             self.tenants.closed(request, account, end)
         # Between a session's tokens lies the wait for its input.
         tokens = 0 if request.is_session else request.output_tokens or 0
-        if request.first_output is not None and tokens > 1 and not failure and request.reason != "abort":
+        if request.first_output is not None and tokens > 1 and has_succeeded:
             in_engine = (request.measured and request.measured.last_token) or min(request.finished_at or end, end)
             last_token = end if request.is_streamed else in_engine
             seconds = max(0, last_token - request.first_output) / 1e9 / (tokens - 1)

@@ -2,8 +2,8 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import sampling
@@ -22,7 +22,7 @@ _NOTABLE = frozenset((span.STEP, span.STEP_RANK, span.PREEMPTION, span.KV_CACHE_
 _NO_CALLER = Context()
 
 
-class Sampled(NamedTuple):
+class Sampled(Struct, frozen=True, gc=False):
     """A request trace that the sampler wants."""
 
     ids: SpanIds

@@ -31,13 +31,16 @@ class Outliers:
         self._usual: dict[int, tuple[int, float]] = {}
 
     def includes(self, tokens: int, duration: int) -> bool:
-        seen, usual = self._usual.get(tokens.bit_length(), (0, duration))
-        limit = max(usual * OUTLIER_FACTOR, usual + OUTLIER_FLOOR_NS)
+        size = tokens.bit_length()
+        seen, usual = self._usual.get(size, (0, duration))
         # While learning take the fastest, and afterwards clip, so that one stall does not become the norm.
-        learning = seen < _STEPS_TO_LEARN
-        usual = min(usual, duration) if learning else usual + (min(duration, limit) - usual) / 16
-        self._usual[tokens.bit_length()] = seen + 1, usual
-        return not learning and duration > limit
+        if seen < _STEPS_TO_LEARN:
+            self._usual[size] = seen + 1, min(usual, duration)
+            return False
+        is_outlier = duration > usual * OUTLIER_FACTOR and duration > usual + OUTLIER_FLOOR_NS
+        clipped = max(usual * OUTLIER_FACTOR, usual + OUTLIER_FLOOR_NS) if is_outlier else duration
+        self._usual[size] = seen, usual + (clipped - usual) / 16
+        return is_outlier
 
 
 class StepSampler:

@@ -15,6 +15,7 @@ COMPILE, SLOWDOWN, ADDED, ADDED_IF_OPEN, FOR_BLOCKS, FOR_SLOTS, FOR_BUDGET, PER_
 COLUMN_OF = {KV_BLOCKS: FOR_BLOCKS, BATCH_SLOTS: FOR_SLOTS, TOKEN_BUDGET: FOR_BUDGET}
 QUEUED, PREEMPTED, RUNNING = "queued", "preempted", "running"
 INTERFERENCE, LORA = "interference", "lora"
+_WAITS = *COLUMN_OF.items(), (INTERFERENCE, ADDED_IF_OPEN)
 LEAST_DELAY_NS = 1_000_000
 Holds = Sequence[tuple[int, str | None]]
 
@@ -74,7 +75,7 @@ class Account:
     def _waited(self, kind: str, start: int, end: int, timeline: Timeline, amounts: dict[str, float]) -> None:
         spent = timeline.between(start, end)
         rest = end - start - self._add_pauses(spent)
-        for reason, column in *COLUMN_OF.items(), (INTERFERENCE, ADDED_IF_OPEN):
+        for reason, column in _WAITS:
             if amount := spent[column]:
                 amounts[reason] = amounts.get(reason, 0) + amount
                 if kind == QUEUED:
@@ -97,10 +98,12 @@ class Account:
         self.step_time += own + first[PER_MEMBER] + second[PER_MEMBER]
 
     def _add_pauses(self, spent: Sequence[float]) -> float:
+        if not (paused := spent[COMPILE] + spent[SLOWDOWN] + spent[RESTING]):
+            return 0
         self.add("compile", spent[COMPILE])
         self.add("slowdown", spent[SLOWDOWN])
         self.add("queue.other", spent[RESTING])
-        return spent[COMPILE] + spent[SLOWDOWN] + spent[RESTING]
+        return paused
 
     def _blame(self, stretch: Stretch, reason: str, part: str, amount: float) -> None:
         for culprit, share in stretch.shares.get(reason, ()):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from otel_llm_inference.journal.events import RequestPreempted
 from otel_llm_inference.state import account
@@ -23,7 +25,7 @@ MOST_STRETCHES = 32  # before the oldest is settled
 _NOTHING = (0,) * len(account.COLUMNS)
 
 
-class _Interval(NamedTuple):
+class _Interval(Struct, gc=False):
     start: int
     end: int
     reason: str  # why others had no room
@@ -33,11 +35,16 @@ class _Interval(NamedTuple):
     members: int = 0
     is_rest: bool = False
 
-    def amounts(self, is_slowdown: bool) -> list[float]:
+    def amounts(self, is_slowdown: bool) -> Sequence[float]:
+        if self.reason == OTHER and not (
+            self.members or self.compiling or self.lost or self.prefill_share or self.is_rest
+        ):
+            return ()
         amounts: list[float] = [*_NOTHING]
-        amounts[account.COMPILE], amounts[account.SLOWDOWN] = self.compiling, self.lost * is_slowdown
-        rest = self.end - self.start - self.compiling - self.lost * is_slowdown
-        amounts[account.RESTING] = rest * self.is_rest
+        lost = self.lost if is_slowdown else 0
+        rest = self.end - self.start - self.compiling - lost
+        amounts[account.COMPILE], amounts[account.SLOWDOWN] = self.compiling, lost
+        amounts[account.RESTING] = rest if self.is_rest else 0
         added = amounts[account.ADDED] = rest * self.prefill_share
         amounts[account.PER_MEMBER] = (rest - added) / self.members if self.members else 0
         if self.reason == OTHER:
@@ -111,12 +118,15 @@ class Accounts:
     def _let_go(self, time: int) -> None:
         leaving, self._leaving = self._leaving, []
         for own in leaving:
-            if self._engine.cache.has_blocks(own.culprit.id) or any(own in it for it in self._prefilling.values()):
+            if self._engine.cache.has_blocks(own.culprit.id) or (self._prefilling and self._is_prefilling(own)):
                 self._leaving.append(own)
                 continue
             own.culprit.until = max(own.culprit.until or 0, time)
             for blame in self._in_batch, *self._in_queue.values():
                 blame.forget(own.culprit)
+
+    def _is_prefilling(self, own: Account) -> bool:
+        return any(own in each for each in self._prefilling.values())
 
     def scheduled(self, step: Step) -> None:
         self._add_starved(step.time)
@@ -127,8 +137,9 @@ class Accounts:
             self._prefilling[step.number] = {
                 it.account: n for id, n in prefills.items() if (it := find(id)) and it.account
             }
-            for number in self._prefilling.keys() - self._engine.steps.in_flight.keys():  # those that failed
-                del self._prefilling[number]
+            if len(self._prefilling) > 1:
+                for number in self._prefilling.keys() - self._engine.steps.in_flight.keys():  # those that failed
+                    del self._prefilling[number]
 
     def room_changed(self, time: int) -> None:
         """The pool and the queues as a step leaves them follow it in the same record."""
@@ -158,19 +169,24 @@ class Accounts:
     def completed(self, step: Step, verdict: Verdict) -> None:
         timeline, end = self._timeline, verdict.end
         start = min(max(verdict.since, timeline.end), end)
-        self._add(_Interval(timeline.end, start, OTHER), is_slowdown=False)
-        for number in [number for number in self._admitted if number <= step.number]:
+        if start > timeline.end:
+            self._add(_Interval(timeline.end, start, OTHER), is_slowdown=False)
+        for number in [number for number in self._admitted if number <= step.number] if self._admitted else ():
             for own in self._admitted.pop(number):
                 self._begin_running(own, start)
-        compiling = min(verdict.compiling, end - start)
-        lost = max(0, min(verdict.lost, end - start) - compiling)
+        compiling = lost = 0
+        if verdict.compiling or verdict.lost:
+            compiling = min(verdict.compiling, end - start)
+            lost = max(0, min(verdict.lost, end - start) - compiling)
         rest = end - start - compiling - lost
-        share = self._prefill_share(step, rest)
-        # Time that is not part of a slowdown stays in the step, and so in its own prefills.
-        prefills = self._note_prefills(step, (rest + lost * (not verdict.is_confirmed)) * share, end)
-        queues = self._engine.queues
-        delayed = queues.running if queues and step.scheduled.is_aside else 0
-        self._in_batch.charge(prefills, rest * share, max(delayed, len(step.requests)) - 1)
+        share = self._prefill_share(step, rest) if step.workload.prefill_tokens and rest > 0 else 0
+        prefills: Mapping[Culprit, float] = {}
+        if self._prefilling:
+            # Time that is not part of a slowdown stays in the step, and so in its own prefills.
+            prefills = self._note_prefills(step, (rest + lost * (not verdict.is_confirmed)) * share, end)
+            queues = self._engine.queues
+            delayed = queues.running if queues and step.scheduled.is_aside else 0
+            self._in_batch.charge(prefills, rest * share, max(delayed, len(step.requests)) - 1)
         self._charge_queue(step.blocked_by, rest, prefills, share, step.requests)
         interval = _Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests))
         if verdict.is_confirmed and self._unconfirmed:
@@ -197,8 +213,9 @@ class Accounts:
         if request.phase.name == "prefill":  # it ended before its first token
             stretches[-1].prefill_end = left
         stuck = self._stuck_since(left) if request.finished_at is None else left
-        for stretch, following in zip(stretches, [*(each.start for each in stretches[1:]), stuck], strict=True):
-            own.settle(stretch, max(stretch.start, min(following, stuck)), self._timeline, request.holds)
+        for at, stretch in enumerate(stretches, 1):
+            until = min(stretches[at].start, stuck) if at < len(stretches) else stuck
+            own.settle(stretch, max(stretch.start, until), self._timeline, request.holds)
         if (stuck := max(stuck, stretches[0].start)) < left:
             compiling = sum(max(0, b - max(a, stuck)) for wait in request.compile_waits for a, b in wait.until(left))
             own.add("compile", min(compiling, left - stuck))
@@ -248,15 +265,13 @@ class Accounts:
         for stretch in own.stretches[-2:]:
             for name, mark in stretch.marks.items():
                 blame = self._in_batch if stretch.kind == RUNNING else self._in_queue[name]
-                if shares := blame.since(mark, stretch.start, own.culprit):
+                if blame.total != mark.total and (shares := blame.since(mark, stretch.start, own.culprit)):
                     stretch.shares[name] = shares
             stretch.marks = {}
 
     def _prefill_share(self, step: Step, nanoseconds: int) -> float:
         """Of the step's time: all beyond what its batch takes without prefills."""
-        prefill, decode, *_ = step.workload
-        if not prefill or nanoseconds <= 0:
-            return 0
+        prefill, decode = step.workload.prefill_tokens, step.workload.decode_tokens
         if step.scheduled.is_aside:  # any others stood still for all of it
             return float(len(self._engine.open_requests.by_id) > 1)
         without = self._engine.slowdowns.without_prefills(step.workload)
@@ -266,9 +281,11 @@ class Accounts:
         weights: dict[Culprit, float] = {}
         for own, tokens in self._prefilling.pop(step.number, {}).items():
             weights[own.culprit] = tokens
-            if running := next((each for each in reversed(own.stretches) if each.kind == RUNNING), None):
-                running.prefill_end, running.prefill_tokens = end, running.prefill_tokens + tokens
-                running.own_prefill += added * tokens / (step.workload.prefill_tokens or 1)
+            for stretch in reversed(own.stretches):
+                if stretch.kind == RUNNING:
+                    stretch.prefill_end, stretch.prefill_tokens = end, stretch.prefill_tokens + tokens
+                    stretch.own_prefill += added * tokens / (step.workload.prefill_tokens or 1)
+                    break
         return weights
 
     def _charge_queue(

@@ -3,7 +3,8 @@
 import heapq
 from collections.abc import Mapping
 from operator import itemgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 NAMED = 3
 MOST_ENDED = 256
@@ -21,14 +22,14 @@ class Culprit:
         self.caused = 0.0  # nanoseconds, summed over its victims
 
 
-class Mark(NamedTuple):
+class Mark(Struct, gc=False):
     total: float
     charged: Mapping[Culprit, float]
 
 
 class Blame:
     def __init__(self) -> None:
-        self._total = 0.0
+        self.total = 0.0
         self._charged: dict[Culprit, float] = {}
         self._ended: list[tuple[Culprit, float]] = []
         self._thin_at = MOST_ENDED
@@ -40,26 +41,24 @@ class Blame:
             for culprit, weight in weights.items():
                 charged[culprit] = charged.get(culprit, 0) + weight * each
                 culprit.caused += weight * each * victims
-            self._total += nanoseconds
+            self.total += nanoseconds
 
     def mark(self, waiting: int = 0) -> Mark:
         """At the end of a long queue, a mark that is a moment old is as good as a new one."""
         self._uses += 1
-        if self._mark.total != self._total and (self._mark.total < 0 or self._uses > waiting // SHARED_MARKS):
-            self._mark, self._uses = Mark(self._total, self._charged.copy()), 0
+        if self._mark.total != self.total and (self._mark.total < 0 or self._uses > waiting // SHARED_MARKS):
+            self._mark, self._uses = Mark(self.total, self._charged.copy()), 0
         return self._mark
 
     def since(self, mark: Mark, start: int, victim: Culprit) -> list[tuple[Culprit, float]]:
         """The largest shares of what others have been charged since then, among those that were there."""
-        if self._total == mark.total:
-            return []
         before = mark.charged.get
         amounts = {culprit: amount - before(culprit, 0) for culprit, amount in self._charged.items()}
         for culprit, amount in reversed(self._ended):
             if (culprit.until or 0) <= start:
                 break
             amounts[culprit] = amount - before(culprit, 0)
-        whole = self._total - mark.total - amounts.pop(victim, 0)
+        whole = self.total - mark.total - amounts.pop(victim, 0)
         largest = heapq.nlargest(NAMED, amounts.items(), key=itemgetter(1))
         return [(culprit, min(1, amount / whole)) for culprit, amount in largest if amount >= 1 and whole >= 1]
 

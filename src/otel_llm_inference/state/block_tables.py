@@ -24,7 +24,10 @@ class BlockTables:
         self._pools = list(zip(described.pools, ledgers, strict=False))
         self._counts = [(pool.tier == "device", pool.weight, each.held, each.shared) for pool, each in self._pools]
         self._counted_groups = [(at, ledgers[pool]) for at, pool in enumerate(described.groups) if pool is not None]
-        self._groups = [[at for at, pool in enumerate(described.groups) if pool == n] for n in range(len(self._pools))]
+        self._groups = [
+            (pool, ledger, [at for at, each in enumerate(described.groups) if each == number])
+            for number, (pool, ledger) in enumerate(self._pools)
+        ]
 
     def in_use(self, tier: str) -> int:
         return sum([len(ledger.in_use) * pool.weight for pool, ledger in self._pools if pool.tier == tier])
@@ -79,13 +82,13 @@ class BlockTables:
 
     def _replace(self, request: str, table: BlockTable) -> None:
         is_on_device = False
-        for (pool, ledger), groups in zip(self._pools, self._groups, strict=True):
+        for pool, ledger, groups in self._groups:
             blocks: set[int] = set()
             for group in groups if table else ():
                 blocks.update(table[group])
             blocks.discard(self.described.null_block)
             if pool.tier == "device":
-                is_on_device |= bool(blocks)
+                is_on_device = is_on_device or bool(blocks)
             elif pool.size is not None:
                 self.to_host += len(blocks.difference(ledger.in_use))
                 self.to_device += len(ledger.held.get(request, set()) - blocks) if is_on_device else 0

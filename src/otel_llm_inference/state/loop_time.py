@@ -26,7 +26,8 @@ class LoopTime:
             for activity in _ALL:
                 self._nanoseconds[activity] += 0
         is_waiting = began and (self._is_awaiting_result or is_in_pipeline)
-        self._count(LAUNCHING, min(self._launched_until, began or time))
+        if self._launched_until > (self._counted_until or 0):
+            self._count(LAUNCHING, min(self._launched_until, began or time))
         self._count(IDLE if self._is_idle else DEVICE_WAIT if is_waiting else OTHER, began or time)
         self._count(SCHEDULING, time)
         self._is_idle, self.is_starved, self._is_awaiting_result = False, False, True

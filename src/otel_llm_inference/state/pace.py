@@ -6,9 +6,10 @@ and k times the work takes at most k times as long.
 """
 
 import heapq
-import math
 from collections import deque
-from typing import NamedTuple
+from math import floor, inf, log
+
+from msgspec import Struct
 
 KEPT_SAMPLES = 15
 KNOWN_SAMPLES = 5
@@ -18,21 +19,33 @@ MOST_CELLS = 1024
 MOST_DRIFT, DRIFT_NS = 1.25, 600_000_000_000
 # Below these, attention costs next to nothing.
 _FREE_CONTEXT, _FREE_PAIRS = 2048, 1 << 19
-_FINE, _COARSE = 1 / math.log(1.2), 1 / math.log(1.4)
+_FINE, _COARSE = 1 / log(1.2), 1 / log(1.4)
 
 
-class Workload(NamedTuple):
+class Workload(Struct, gc=False):
     prefill_tokens: int
     decode_tokens: int
     context: int  # tokens in the KV cache of the whole batch
     pairs: int  # of a prefill token and one that it attends to
+    sizes: tuple[int, int, int, int] = (0, 0, 0, 0)
+    cell: tuple[int, ...] = ()
 
-    def sizes(self) -> tuple[int, int, int, int]:
-        prefill, decode, context, pairs = self
-        return prefill + decode or 1, decode + 8, context + _FREE_CONTEXT, pairs + _FREE_PAIRS
+    def __post_init__(self) -> None:
+        tokens, decode, context, pairs = self.sizes = (
+            self.prefill_tokens + self.decode_tokens or 1,
+            self.decode_tokens + 8,
+            self.context + _FREE_CONTEXT,
+            self.pairs + _FREE_PAIRS,
+        )
+        self.cell = (
+            floor(log(tokens) * _FINE),
+            floor(log(decode) * _COARSE),
+            floor(log(context) * _COARSE),
+            floor(log(pairs) * _COARSE),
+        )
 
 
-class Expected(NamedTuple):
+class Expected(Struct, gc=False):
     usual: int
     longest: int  # that is still no surprise
 
@@ -44,7 +57,7 @@ class _Cell:
         self.sizes = sizes
         self.times: deque[int] = deque(maxlen=KEPT_SAMPLES)
         self.expected = Expected(0, 0)
-        self.best = math.inf  # of its medians, lately
+        self.best = inf  # of its medians, lately
 
 
 class Pace:
@@ -53,10 +66,10 @@ class Pace:
         self._cells: tuple[dict[tuple[int, ...], _Cell], ...] = ({}, {})
 
     def expect(self, workload: Workload) -> Expected | None:
-        cells, sizes = self._cells[workload.prefill_tokens > 0], workload.sizes()
-        if (own := cells.get(_key(sizes))) is not None and len(own.times) >= KNOWN_SAMPLES:
+        cells = self._cells[workload.prefill_tokens > 0]
+        if (own := cells.get(workload.cell)) is not None and len(own.times) >= KNOWN_SAMPLES:
             return own.expected
-        a, b, c, d = sizes
+        a, b, c, d = workload.sizes
         bounds: list[float] = []
         for cell in cells.values():
             e, f, g, h = cell.sizes
@@ -67,24 +80,21 @@ class Pace:
         return Expected(bound, bound + bound // 3)
 
     def known(self, workload: Workload) -> int | None:
-        cell = self._cells[workload.prefill_tokens > 0].get(_key(workload.sizes()))
+        cell = self._cells[workload.prefill_tokens > 0].get(workload.cell)
         return cell.expected.usual if cell is not None and len(cell.times) >= KNOWN_SAMPLES else None
 
     def learn(self, workload: Workload, nanoseconds: int) -> None:
-        cells, sizes = self._cells[workload.prefill_tokens > 0], workload.sizes()
-        if (cell := cells.get(key := _key(sizes))) is None:
+        cells = self._cells[workload.prefill_tokens > 0]
+        if (cell := cells.get(workload.cell)) is None:
             if len(cells) == MOST_CELLS:
                 del cells[next(iter(cells))]
-            cell = cells[key] = _Cell(sizes)
+            cell = cells[workload.cell] = _Cell(workload.sizes)
         cell.times.append(nanoseconds)
         times = sorted(cell.times)
-        high = times[len(times) * 4 // 5]
-        median = times[len(times) // 2]
-        if len(times) == KEPT_SAMPLES:
-            cell.best = min(median, cell.best * (1 + nanoseconds / DRIFT_NS))
-        cell.expected = Expected(round(min(median, MOST_DRIFT * cell.best)), high + high // 4)
-
-
-def _key(sizes: tuple[int, int, int, int]) -> tuple[int, ...]:
-    tokens, decode, context, pairs = map(math.log, sizes)
-    return int(tokens * _FINE), int(decode * _COARSE), int(context * _COARSE), int(pairs * _COARSE)
+        count = len(times)
+        median, high = times[count // 2], times[count * 4 // 5]
+        if count == KEPT_SAMPLES:
+            relaxed = cell.best * (1 + nanoseconds / DRIFT_NS)
+            cell.best = median if median < relaxed else relaxed
+        most = MOST_DRIFT * cell.best
+        cell.expected = Expected(median if median < most else round(most), high + high // 4)

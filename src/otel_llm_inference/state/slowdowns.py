@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from otel_llm_inference.state.pace import Pace, Workload
+from msgspec import Struct
+
+from otel_llm_inference.state.pace import Expected, Pace, Workload
 from otel_llm_inference.state.step import Step
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ OVERDUE_NS = 60_000_000
 MOST_REQUESTS = 4096
 
 
-class _Mark(NamedTuple):
+class _Mark(Struct, gc=False):
     """The loop's running totals after a step."""
 
     steps: int
@@ -33,7 +35,7 @@ class _Mark(NamedTuple):
     expected: int
 
 
-class Verdict(NamedTuple):
+class Verdict(Struct, gc=False):
     """On one step, with the gap before it."""
 
     since: int
@@ -94,7 +96,7 @@ class Slowdowns:
         if (expected := self.pace.expect(step.workload)) is None:
             usual = longest = max(0, end - start - compiling)
         else:
-            usual, longest = expected
+            usual, longest = expected.usual, expected.longest
         # Where the pace is only a bound, a process that was seen not to run tells more.
         if took >= PAUSE_NS and self.pace.known(step.workload) is None:
             halted = self._engine.observer.time_halted(self._engine, since, end)
@@ -134,8 +136,8 @@ class Slowdowns:
         since = self._last_end or (step.time if step else 0)
         if not since or not self._engine.has_queued_work or time - since < OVERDUE_NS:
             return False
-        expected = self.pace.expect(step.workload) if step else (0, 0)
-        return expected is not None and time - since > expected[1] + OVERDUE_NS
+        expected = self.pace.expect(step.workload) if step else Expected(0, 0)
+        return expected is not None and time - since > expected.longest + OVERDUE_NS
 
     def tick(self) -> None:
         if self._open is not None and not self._engine.has_work():
@@ -179,7 +181,7 @@ class Slowdowns:
         self.pace.learn(workload, took)
         _, before, now = self._marks
         if now.host - before.host <= 2 * took:  # else it has some of a wait that was not counted
-            share = 1 / min(now.steps, 16)
+            share = 1 / now.steps if now.steps < 16 else 1 / 16
             self._usual_host += (now.host - before.host - self._usual_host) * share
             self._usual_launching += (now.launching - before.launching - self._usual_launching) * share
             self._usual_step += (took - self._usual_step) * share

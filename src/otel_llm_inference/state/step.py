@@ -11,6 +11,8 @@ from otel_llm_inference.state.pace import Workload
 
 class Step(Struct, eq=False):
     scheduled: events.StepScheduled
+    number: int
+    is_plain: bool  # a plain module's call, with no requests and no scheduler
     time: int
     requests: tuple[str, ...]  # empty if they are not known
     workload: Workload
@@ -28,14 +30,5 @@ class Step(Struct, eq=False):
     incident: str | None = None  # stall or crash
 
     @property
-    def number(self) -> int:
-        return self.scheduled.number
-
-    @property
     def tokens(self) -> int:
-        return (self.scheduled.prefill_tokens or 0) + (self.scheduled.decode_tokens or 0)
-
-    @property
-    def is_plain(self) -> bool:
-        """A plain module's call, with no requests and no scheduler."""
-        return self.scheduled.prefill_tokens is None
+        return self.workload.prefill_tokens + self.workload.decode_tokens

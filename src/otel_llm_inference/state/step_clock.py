@@ -28,12 +28,13 @@ class StepClock:
         return self._rest[0]
 
     def has_rested_in(self, step: Step) -> bool:
-        return step.time <= self.rest_began
+        return step.time <= self._rest[0]
 
     def times(self, step: Step, end: int) -> tuple[int, int]:
         """For steps in order. One can start once it is scheduled and a stage is free."""
-        start = max(step.time, min(self._ends[0], end))
-        self._ends.append(end := max(start, end))
+        free = self._ends[0] if self._ends[0] < end else end
+        start = step.time if step.time > free else free
+        self._ends.append(end := end if end > start else start)
         return start, end
 
     def arrival(self, step: Step, picked_up: int, following: Step | None) -> int:

@@ -62,7 +62,8 @@ class Steps:
                 request.last_step = event.number
         else:
             self._last_whole = event.number
-        step = self.last = self.in_flight[event.number] = Step(event, time, requests, self._workload(event))
+        step = Step(event, event.number, event.prefill_tokens is None, time, requests, self._workload(event))
+        self.last = self.in_flight[event.number] = step
         self._engine.cache.step_scheduled(requests, event.prefills, time)
         if len(self.in_flight) > MOST_IN_FLIGHT:
             self._end(self.in_flight.pop(next(iter(self.in_flight))), None)
@@ -102,8 +103,10 @@ class Steps:
     def executed(self, event: events.StepExecuted) -> None:
         self._engine.totals.rank_nanoseconds[event.rank] += event.end - event.start
         if step := self.find(event.number):
-            step.start = event.start if step.start is None else min(step.start, event.start)
-            step.end = max(step.end, event.end)
+            if step.start is None or event.start < step.start:
+                step.start = event.start
+            if event.end > step.end:
+                step.end = event.end
             step.returned[event.rank] = event.end - event.start
             step.buckets = step.buckets or event.buckets  # every rank pads alike
             if event.error is not None or step.is_plain:

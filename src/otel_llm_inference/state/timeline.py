@@ -13,16 +13,15 @@ class Timeline:
 
     def __init__(self, columns: int, wanted: Callable[[], Iterable[int]]) -> None:
         self._wanted, self._most = wanted, 2 * RECENT_MOMENTS
+        self.end = 0
         self._times = [0]
         self._rows: list[_Row] = [(0,) * columns]
 
-    @property
-    def end(self) -> int:
-        return self._times[-1]
-
-    def add(self, end: int, amounts: Sequence[float]) -> None:
+    def add(self, end: int, amounts: Sequence[float] = ()) -> None:
+        """With no amounts, the time went to none of the columns."""
+        self.end, last = end, self._rows[-1]
         self._times.append(end)
-        self._rows.append(tuple(map(add, self._rows[-1], amounts)))
+        self._rows.append(tuple(map(add, last, amounts)) if amounts else last)
         if len(self._times) > self._most:
             oldest = self._times[-RECENT_MOMENTS]
             kept = sorted({0, *(time for time in self._wanted() if time < oldest)})
@@ -31,6 +30,7 @@ class Timeline:
 
     def take_back(self, count: int) -> None:
         del self._times[len(self._times) - count :], self._rows[len(self._rows) - count :]
+        self.end = self._times[-1]
 
     def between(self, start: int, end: int) -> _Row:
         return tuple(map(sub, self._at(end), self._at(start)))
@@ -39,7 +39,7 @@ class Timeline:
         times, rows = self._times, self._rows
         if time >= times[-1]:
             return rows[-1]
-        if times[at := bisect_left(times, time)] == time or not at:
+        if times[at := bisect_left(times, time)] == time or not at or rows[at] is rows[at - 1]:
             return rows[at]
         share = (time - times[at - 1]) / (times[at] - times[at - 1])
         return tuple([a + (b - a) * share for a, b in zip(rows[at - 1], rows[at], strict=True)])
