@@ -71,7 +71,8 @@ class Documents:
                 document, end = decoded
                 _check_size(path, line, end - at)
                 yield line, document
-                line, at = line + text.count("\n", at, end), end
+                is_one_line = text.find("\n", at, end) < 0  # which is far quicker than counting
+                line, at = line if is_one_line else line + text.count("\n", at, end), end
             elif has_ended:
                 return
             else:

@@ -13,4 +13,5 @@ def without_collections() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            gc.freeze()  # or it would be walked at the next allocation, and taken apart piece by piece at exit
             gc.enable()

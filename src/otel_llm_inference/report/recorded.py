@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from otel_llm_inference.report import compiles, halves, otlp, stalls, startup_time, telemetry
 from otel_llm_inference.report.requests import PHASES, Request, Requests
@@ -202,14 +202,18 @@ class Recorded:
         return max(self.totals.by(metric.COMPILES, attr.STAGE).get(stage, 0), len(self.compiles_in(stage)))
 
     def _note_engine(self, found: Span | Point) -> None:
-        if self.launches_by_input and attr.ENGINE_NAME in found.attributes:
+        if (name := found.attributes.get(attr.ENGINE_NAME)) is None:
+            return
+        if self.launches_by_input:
             self.launches_by_input[-1].add(found.launch)
-        if (name := found.attributes.text(attr.ENGINE_NAME)) and found.engine not in self.engines:
+        if found.engine not in self.engines and name and type(name) is str:
             self.engines[found.engine] = Engine(name, found.attributes.text(attr.MODEL) or "unknown")
 
     def _keep(self, found: Span) -> None:
         # Thousands of these may be kept, with the same keys and often the same stack.
-        found.attributes = Attributes({_interned(key): _interned(value) for key, value in found.attributes.items()})
+        found.attributes = Attributes(
+            {sys.intern(key): sys.intern(it) if type(it) is str else it for key, it in found.attributes.items()}
+        )
         self._spans[found.name].append(found)
 
     def _add_step(self, found: Span) -> None:
@@ -222,7 +226,3 @@ class Recorded:
         self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical, found.engine))
         if (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
             self.active_blocks.append((found.end, found.engine, blocks))
-
-
-def _interned(value: Any) -> Any:
-    return sys.intern(value) if type(value) is str else value

@@ -4,8 +4,9 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from otel_llm_inference.report.telemetry import Attributes, EngineKey, Point, Span
 from otel_llm_inference.schema import attr

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from otel_llm_inference.report import otlp
 from otel_llm_inference.schema import attr, registry
 
@@ -51,8 +53,7 @@ class EngineKey(NamedTuple):
     number: int | None
 
 
-@dataclass(slots=True)
-class Span:
+class Span(Struct, gc=False):
     name: str
     launch: int
     trace_id: str
