@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 
 from e2e.engines.test_sglang_server import Server, pytestmark  # noqa: F401
 
@@ -18,11 +19,27 @@ def play(folder, ending, code, *flags):
             server.own_collector.stop()
 
 
+def detokenizer_of(server):
+    return int(subprocess.check_output(["pgrep", "-P", str(server.process.pid), "-f", "detokenizer"]))
+
+
+def test_a_detokenizer_that_raises_is_named_with_its_error(tmp_path):
+    pids = []
+
+    def poison(server):
+        pids.append(detokenizer_of(server))
+        with suppress(OSError):
+            server.generate("poison")
+
+    crash = play(tmp_path, poison, -signal.SIGKILL).span("crash")
+    assert ([crash["process.pid"]], crash["error.type"]) == (pids, "OverflowError")
+
+
 def test_a_killed_detokenizer_is_named(tmp_path):
     pids = []
 
     def kill(server):
-        pids.append(int(subprocess.check_output(["pgrep", "-P", str(server.process.pid), "-f", "detokenizer"])))
+        pids.append(detokenizer_of(server))
         os.kill(pids[0], signal.SIGKILL)
 
     assert [each["process.pid"] for each in play(tmp_path, kill, -signal.SIGKILL).spans("crash")] == pids

@@ -63,6 +63,12 @@ def resume(call: Call) -> None:
     _resumed = time.monotonic_ns()
 
 
+def note_user(call: Call) -> None:
+    """For a method that takes the parsed body first."""
+    if (it := exchange.get()) is not None:
+        it.user = getattr(call.first, "user", None)
+
+
 def adopt(application: Any, find_engine: FindEngine) -> None:
     _applications.attach(application, find_engine)
     patcher.apply_to_class_of(application, [RECEIPT])

@@ -1,6 +1,7 @@
 """Requests as their clients see them, from the tokenizer manager and the HTTP server round it."""
 
 import sys
+from itertools import compress
 from typing import Any
 
 from otel_llm_inference.capture import launch, tenant
@@ -13,7 +14,7 @@ from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.engines.sglang.watch import HEALTH_CHECK, reason_of
 from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestAnswered, RequestReceived
 
-_streams: ById[Streams] = ById()  # by tokenizer manager
+_streams: ById[Streams] = ById()  # by tokenizer manager, or detokenizer
 
 
 def _build(call: Call) -> None:
@@ -23,11 +24,6 @@ def _build(call: Call) -> None:
 def _serve(call: Call) -> None:
     if streams := _streams.get(id(call.first.tokenizer_manager)):  # else it only routes for tokenizer workers
         http.adopt(sys.modules["sglang.srt.entrypoints.http_server"].app, lambda application: streams.engine)
-
-
-def _read_body(call: Call) -> None:
-    if (exchange := http.exchange.get()) is not None:
-        exchange.user = getattr(call["request"], "user", None)
 
 
 def _receive(manager: Any, rid: str) -> None:
@@ -62,11 +58,9 @@ def _hand_on(call: Call) -> Around:
     streams, outputs = _streams[id(call.instance)], call.first
     if is_streaming := bool(streams.last):
         streams.take_up(outputs.rids)
-    if any(outputs.finished_reasons):
+    for at, finish in compress(enumerate(outputs.finished_reasons), outputs.finished_reasons):
         counts = getattr(outputs, "completion_tokens", None)
-        for at, finish in enumerate(outputs.finished_reasons):
-            if finish:
-                _answer(call.instance, outputs.rids[at], finish, counts[at] if counts else None)
+        _answer(call.instance, outputs.rids[at], finish, counts[at] if counts else None)
     if is_streaming:
         yield
         streams.done()
@@ -108,19 +102,26 @@ def _child_failed(call: Call) -> None:
     launch.record(EngineStopping(engine, None) if is_idle_stop else EngineLost(engine, killed))
 
 
+def _detokenizer_failed(call: Call) -> None:  # it tidies up only while it handles an error
+    launch.record(EngineStopping(_streams[id(call.instance)].engine, type(sys.exception()).__name__))
+
+
+_DETOKENIZER = "sglang.srt.managers.detokenizer_manager:DetokenizerManager"
 _MODULE = "sglang.srt.managers.tokenizer_manager"
 _MANAGER = f"{_MODULE}:TokenizerManager"
 _OPENAI = "sglang.srt.entrypoints.openai.serving_base:OpenAIServingBase"
 HOOKS = [
     Hook("sglang.front_end", f"{_MANAGER}.__init__", _build, ("port_args",)),
     Hook("sglang.server", "sglang.srt.entrypoints.http_server:set_global_state", _serve),
-    Hook("sglang.server.body", f"{_OPENAI}.handle_request", _read_body, ("request",)),
+    Hook("sglang.server.body", f"{_OPENAI}.handle_request", http.note_user),
     Hook("sglang.server.resume", f"{_MANAGER}.continue_generation", http.resume),
     Hook("sglang.request.send", f"{_MANAGER}._send_one_request", _send),
     Hook("sglang.request.send_batch", f"{_MANAGER}._send_batch_request", _send),
     Hook("sglang.request.outputs", f"{_MANAGER}._handle_batch_output", _hand_on, awaited=True),
     Hook("sglang.request.aborted", f"{_MANAGER}._handle_abort_req", _abort),
     Hook("sglang.request.failed", f"{_MANAGER}._release_req_states_on_failure", _fail),
+    Hook("sglang.detokenizer", f"{_DETOKENIZER}.__init__", _build, ("port_args",)),
+    Hook("sglang.detokenizer.failed", f"{_DETOKENIZER}.maybe_clear_socket_mapping", _detokenizer_failed),
     Hook("sglang.shutdown", "sglang.srt.entrypoints.engine:Engine.shutdown", _shut_down),
     Hook("sglang.terminate", f"{_MODULE}:wait_for_schedulers_to_exit", _drained),
     Hook("sglang.lost", f"{_MODULE}:SignalHandler.running_phase_sigquit_handler", _child_failed),

@@ -21,11 +21,6 @@ def _build(call: Call) -> Around:
         http.adopt(call.result, _engine_of)
 
 
-def _check(call: Call) -> None:
-    if (exchange := http.exchange.get()) is not None:
-        exchange.user = getattr(call.first, "user", None)
-
-
 def _render_chat(call: Call) -> None:
     """Each renderer applies its template in its own way, and all then tokenize alike."""
     _template_began.set(time.monotonic_ns())
@@ -42,10 +37,11 @@ def _tokenize(call: Call) -> Around:
     exchange.worked("tokenize", began)
 
 
+_SERVING = "vllm.entrypoints.serve.engine.serving:BaseServing"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 HOOKS = [
     Hook("vllm.server.application", "vllm.entrypoints.launchers.app:build_app", _build, optional=True),
-    Hook("vllm.server.body", "vllm.entrypoints.serve.engine.serving:BaseServing._check_model", _check, optional=True),
+    Hook("vllm.server.body", f"{_SERVING}._check_model", http.note_user, optional=True),
     Hook("vllm.server.template", f"{_RENDERER}.render_chat_async", _render_chat, optional=True),
     Hook("vllm.server.tokenize", f"{_RENDERER}.tokenize_prompts_async", _tokenize, optional=True, awaited=True),
 ]

@@ -58,6 +58,15 @@ def slow_grammar(compile_regex):
     return slow
 
 
+def failing_on_poison(handle):
+    def run(manager, outputs):
+        if "poison" in outputs.rids:
+            raise OverflowError
+        return handle(manager, outputs)
+
+    return run
+
+
 def compiling(forward):
     import torch
 
@@ -86,8 +95,10 @@ def install():
         Scheduler.run_batch = note_steps(Scheduler.run_batch)
     if "faults" in PARTS:
         from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
+        from sglang.srt.managers.detokenizer_manager import DetokenizerManager
         from sglang.srt.models.llama import LlamaForCausalLM
 
         LlamaForCausalLM.forward = compiling(LlamaForCausalLM.forward)
+        DetokenizerManager.handle_batch_token_id_out = failing_on_poison(DetokenizerManager.handle_batch_token_id_out)
         RequestRetirer.release = leak(RequestRetirer.release)
         XGrammarGrammarBackend.dispatch_regex = slow_grammar(XGrammarGrammarBackend.dispatch_regex)
