@@ -14,6 +14,7 @@ from otel_llm_inference.state.loop_time import LoopTime
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.outputs import Outputs
 from otel_llm_inference.state.prefixes.cache import PrefixCache
+from otel_llm_inference.state.recovery import Recovery
 from otel_llm_inference.state.request import Request
 from otel_llm_inference.state.requests import MOST_REQUESTS, OpenRequests
 from otel_llm_inference.state.slowdowns import Slowdowns
@@ -72,8 +73,8 @@ class Engine:
         self.outputs = Outputs(self)
         self.cache = Cache(self)
         self.prefixes: PrefixCache | None = None
+        self.recovery = Recovery(self)
         self._last_heard = 0
-        self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = False
 
     def labelled(self, *pairs: tuple[str, str | int]) -> Labels:
         return self.labels + pairs
@@ -118,18 +119,6 @@ class Engine:
         self.requests.pop(id, None)
         if self.prefixes is not None:
             self.prefixes.left(id, computed_tokens, time, has_ended=True)
-
-    def gap(self, time: int) -> None:
-        """Some of its scheduler's events are missing."""
-        self.steps.in_flight.clear()
-        self.loop.gap(time)
-        self.slowdowns.interrupt()
-        self.accounts.gap()
-        self.cache.gap()
-        self.outputs.interrupt()
-        self._has_had_gap = self._awaits_snapshot = self._may_have_missed_ends = True
-        for request in self.open_requests.by_id.values():
-            request.incomplete = True
 
     def scheduler_ended(self, time: int) -> None:
         self.steps.close(time)
@@ -183,32 +172,10 @@ class Engine:
             self.slowdowns.interrupt()
         self.queues, self.has_queued_work = event, has_work
         self.accounts.room_changed(time)
-        if is_empty and self._may_have_missed_ends:  # an idle engine has no next step in which to take a snapshot
-            self._snapshot(events.Snapshot(self.key, (), live=()), time, pid)
+        if is_empty:
+            self.recovery.emptied(time)
 
-    def _snapshot(self, event: events.Snapshot, time: int, pid: int) -> None:
-        if event.live is not None:
-            self._keep_only(set(event.live), time)
-        for id, (prompt_tokens, outputs) in event.started.items():
-            self.outputs.restore(self._request(id, prompt_tokens, time), outputs)
-        if self._awaits_snapshot:
-            for request in self.requests.values():  # the steps since the gap had no known batch
-                request.incomplete = True
-        if self._awaits_snapshot or event.live is not None:
-            self._awaits_snapshot = False
-            self.steps.restore_batch(event.batch)
-            self.cache.restore(event.blocks, time)
-
-    def _keep_only(self, live: Collection[str], time: int) -> None:
-        """The scheduler's other requests ended unseen, and the front end may yet say how."""
-        self._may_have_missed_ends = False
-        for id in [id for id in self.requests if id not in live]:
-            request = self.requests[id]
-            self.forget(id, request.prompt_tokens or 0, time)
-            request.incomplete = True
-            self.open_requests.end(request, time)
-
-    def _request(self, id: str, prompt_tokens: int | None, time: int) -> Request:
+    def find_or_add(self, id: str, prompt_tokens: int | None, time: int) -> Request:
         """One whose arrival was missed has only a row, and is never reported."""
         if (request := self.requests.get(id)) is None:
             request = Request.arriving(id, self, time)
@@ -243,7 +210,7 @@ class Engine:
             request.split = event
 
     def _admitted(self, event: events.RequestAdmitted, time: int, pid: int) -> None:
-        request = self._request(event.request, event.prompt_tokens, time)
+        request = self.find_or_add(event.request, event.prompt_tokens, time)
         self.admission.leave(event.request)
         if request.queued is not None and request.is_waiting:
             request.admit(event, time)
@@ -278,7 +245,7 @@ class Engine:
             request.finished, request.finished_at = event, time
             request.stop_computing(event.computed_tokens)
             self.open_requests.end(request, time)
-        elif self._has_had_gap:
+        elif self.recovery.has_had_gap:
             self.observer.request_lost()
 
     def _handed_on(self, event: events.OutputsHandedOn, time: int, pid: int) -> None:
@@ -340,7 +307,7 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.StepExecuted: Engine._executed,
     events.StepCompleted: Engine._completed,
     events.QueuesChanged: Engine._queues_changed,
-    events.Snapshot: Engine._snapshot,
+    events.Snapshot: lambda engine, event, time, _: engine.recovery.snapshot(event, time),
     events.RequestReceived: Engine._received,
     events.RequestQueued: Engine._queued,
     events.RequestSplit: Engine._split,

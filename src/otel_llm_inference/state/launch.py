@@ -50,7 +50,7 @@ class Launch:
         self.stop_awaiting_server(pid, time, has_ended=False)
         for engine in self.engines.values():
             if engine.scheduler_pid in (None, pid):
-                engine.gap(time)
+                engine.recovery.gap(time)
 
     def tick(self, time: int) -> None:
         self.time = time

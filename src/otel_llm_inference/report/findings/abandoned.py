@@ -1,9 +1,9 @@
 """Requests whose clients gave up while they waited. Latency leaves them out, so an overload can look quick."""
 
 from otel_llm_inference.report.findings import remedies
-from otel_llm_inference.report.findings.finding import Finding
+from otel_llm_inference.report.findings.finding import Finding, examples
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.wording import counted, duration, listed, share
+from otel_llm_inference.report.wording import counted, duration, share
 from otel_llm_inference.schema import parts
 
 LEAST_REQUESTS, LEAST_SHARE = 3, 0.05
@@ -22,6 +22,6 @@ def abandoned_requests(recorded: Recorded) -> Finding | None:
     summary = f"Clients gave up on {len(gone):,} of {counted(len(recorded.requests), 'request')} while they waited,"
     summary += f" after {duration(whole / len(gone))} on average."
     evidence = [f"They spent {share(seconds, whole)} of their time {parts.PARTS[part]}."] if seconds else []
-    evidence.append(f"The latency figures leave them out. Among them: {listed(each.id for each in gone[:3])}.")
+    evidence.append(" ".join(["The latency figures leave them out.", *examples(gone)]))
     advice = remedies.remedy(recorded, part if seconds else "queue.other")
     return Finding("abandoned-request", "warning", summary, evidence, advice, len(gone), waiting=whole)

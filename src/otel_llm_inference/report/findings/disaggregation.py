@@ -1,17 +1,10 @@
 """KV that did not get from a prefill node to a decode node."""
 
-from collections.abc import Sequence
-
 from otel_llm_inference.report.findings import remedies
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
+from otel_llm_inference.report.findings.finding import Finding, examples
 from otel_llm_inference.report.recorded import Recorded
-from otel_llm_inference.report.requests import Request
-from otel_llm_inference.report.wording import counted, listed, shortened
+from otel_llm_inference.report.wording import counted
 from otel_llm_inference.schema import metric
-
-
-def _examples(requests: Sequence[Request]) -> list[str]:
-    return [f"Among them: {listed(shortened(each.id) for each in requests[:MOST_LISTED])}."] if requests else []
 
 
 def expired_leases(recorded: Recorded) -> Finding | None:
@@ -21,10 +14,10 @@ def expired_leases(recorded: Recorded) -> Finding | None:
         return None
     summary = f"The lease on the KV of {counted(count, 'prefill')} ran out before a decode node read it."
     if late := [each for each in recorded.requests if each.was_read_late]:
-        evidence = [f"{counted(len(late), 'request')} read it later, so the output may be wrong.", *_examples(late)]
+        evidence = [f"{counted(len(late), 'request')} read it later, so the output may be wrong.", *examples(late)]
         advice = "Raise kv_lease_duration, or find what holds requests up between the nodes."
         return Finding("expired-lease", "error", summary, evidence, advice, count)
-    return Finding("expired-lease", "warning", summary, _examples(expired), remedies.FOR_LEASES, count)
+    return Finding("expired-lease", "warning", summary, examples(expired), remedies.FOR_LEASES, count)
 
 
 def failed_transfers(recorded: Recorded) -> Finding | None:
@@ -35,4 +28,4 @@ def failed_transfers(recorded: Recorded) -> Finding | None:
         f"The KV of {counted(len(failed), 'request')} did not reach the decode node, which computed {tokens} again."
     )
     advice = remedies.remedy(recorded, "queue.kv_transfer")
-    return Finding("failed-transfer", "warning", summary, _examples(failed), advice, len(failed))
+    return Finding("failed-transfer", "warning", summary, examples(failed), advice, len(failed))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.report.findings import remedies
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding, Severity
+from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding, Severity, examples
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.stalls import has_recovered, places
 from otel_llm_inference.report.telemetry import Span
@@ -128,7 +128,7 @@ def failed_requests(recorded: Recorded) -> Finding | None:
     if not errors:
         return None
     of_all = f"{errors.total():,} of {counted(max(recorded.request_count, errors.total()), 'request')}"
-    evidence = [f"Among them: {listed(each.id for each in failed[:3])}."] if failed else []
+    evidence = examples(failed)
     if errors.keys() == {"unfinished"}:
         summary = f"{of_all} had not finished when the engine's process ended."
         advice = "That is expected if it was stopped under load. If not, read the end of its log."
