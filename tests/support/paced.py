@@ -22,14 +22,22 @@ class Paced(Fold):
 
     def run(self, count=1, seconds=0.02, prefills=None, meanwhile=lambda: None):
         for _ in range(count):
-            self.steps, start, prefills = self.steps + 1, self.now, prefills or {}
-            work = sum(prefills.values()), len(self.batch) - len(prefills), start, prefills
-            self.feed(events.StepScheduled(ENGINE, self.steps, len(self.batch), self._joined, (), *work))
-            self.feed(events.StepExecuted(ENGINE, self.steps, 0, start, start, None))
+            number = self.launch(prefills=prefills)
             self.wait(seconds)
             meanwhile()
-            self.feed(events.StepCompleted(ENGINE, self.steps, len(self.batch), (), self.now))
-            self._joined = []
+            self.pick_up(number)
+
+    def launch(self, seconds=0, prefills=None):
+        self.steps, start, prefills = self.steps + 1, self.now, prefills or {}
+        work = sum(prefills.values()), len(self.batch) - len(prefills), start, prefills
+        self.feed(events.StepScheduled(ENGINE, self.steps, len(self.batch), self._joined, (), *work))
+        self.now += round(seconds * 1e9)
+        self.feed(events.StepExecuted(ENGINE, self.steps, 0, start, self.now, None))
+        self._joined = []
+        return self.steps
+
+    def pick_up(self, number):
+        self.feed(events.StepCompleted(ENGINE, number, len(self.batch), (), self.now))
 
     def leave(self, *ids, reason="length"):
         for id in ids or [*self.batch]:

@@ -112,20 +112,33 @@ def test_results_that_are_picked_up_in_pairs_do_not_become_the_pace():
     assert (span["slowdown.steps"], span["slowdown.lost_seconds"]) == (20, pytest.approx(20 * 0.08))
 
 
+def test_a_prefill_that_ran_behind_a_slow_launch_does_not_become_the_pace(engine):
+    for name in "b", "c", "d":
+        engine.join(name, 2000)
+        prefill, held_up = engine.launch(prefills={name: 2000}), engine.launch(0.3)
+        engine.pick_up(prefill)
+        engine.wait(0.02)
+        engine.pick_up(held_up)
+        engine.run(6)
+    engine.join("innocent", 3000)
+    engine.run(seconds=0.17, prefills={"innocent": 3000})
+    assert [(first, steps) for first, steps, _ in slowdowns(engine)] == [(33, 1), (41, 1), (49, 1)]
+
+
 class Seen:
-    def __init__(self, pid=7, stacks=(), **hindrances):
-        self.pid, self._stacks, self._hindrances = pid, Counter(stacks), Hindrances(**hindrances)
+    """`stacks` are sampled during the worker's call, and `later` after it."""
+
+    def __init__(self, pid=7, stacks=(), later=(), **hindrances):
+        self.pid, self._hindrances = pid, Hindrances(**hindrances)
+        self.stacks = [(SECOND // 2, each) for each in stacks] + [(SECOND * 3 // 2, each) for each in later]
 
     def during(self, start, end):
         return self._hindrances
 
-    def stacks_during(self, start, end):
-        return self._stacks
-
 
 def slowdown(**fields):
     made = Slowdown(1, 0)
-    vars(made).update(end=2 * SECOND, lost=SECOND, **fields)
+    vars(made).update(end=2 * SECOND, lost=SECOND, calls=[(0, SECOND)], **fields)
     return made
 
 
@@ -137,7 +150,7 @@ BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "sy
     [
         ({"compiling": SECOND, "more_launching": SECOND}, Seen(run_queue=SECOND), "compile"),
         ({"more_outside": SECOND}, Seen(collections=(0, 0, SECOND)), "gc"),
-        ({"more_outside": SECOND}, Seen(collections=(0, 0, SECOND // 4), stacks=[BUSY]), "host"),
+        ({"more_outside": SECOND}, Seen(collections=(0, 0, SECOND // 4), later=[BUSY]), "host"),
         ({"more_outside": SECOND}, Seen(throttled=SECOND, run_queue=SECOND), "cpu_throttled"),
         ({"more_outside": SECOND}, Seen(run_queue=SECOND), "cpu_contention"),
         ({"device_wait": SECOND}, Seen(), "device"),
@@ -150,10 +163,18 @@ BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "sy
         ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=0, process_share=0.9), "host"),
         ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=0, queued_share=0.75), "cpu_contention"),
         ({"more_launching": SECOND, "shows_device_wait": True}, Seen(stacks=[BUSY], on_cpu=0), "host"),
+        ({"more_launching": SECOND, "shows_device_wait": True}, Seen(later=[WAITING]), "host"),
+        ({"more_launching": SECOND}, Seen(stacks=[WAITING], later=[BUSY]), "device"),
     ],
 )
 def test_a_cause_needs_evidence_for_half_of_the_loss(fields, seen, cause):
     assert causes.of_engine(slowdown(**fields), [seen])[attr.SLOWDOWN_CAUSE] == cause
+
+
+@pytest.mark.parametrize(("lost_in", "line"), [("more_launching", 9), ("more_outside", 4)])
+def test_the_line_named_is_in_the_part_of_the_step_that_lost_the_time(lost_in, line):
+    seen = Seen(stacks=[BUSY], later=[(("scheduler.py", 4, "update"),)])
+    assert causes.of_engine(slowdown(**{lost_in: SECOND}), [seen])[attr.LINE] == line
 
 
 def test_the_rank_that_lags_is_named():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter, deque
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -22,7 +24,7 @@ BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
 STEPS_TO_RECOVER = 4
 NEW_NORMAL_NS, NEW_NORMAL_STEPS = 30_000_000_000, 30
 OVERDUE_NS = 60_000_000
-MOST_REQUESTS = 4096
+MOST_REQUESTS = MOST_CALLS = 4096
 
 
 class _Mark(Struct, gc=False):
@@ -53,6 +55,7 @@ class Slowdown:
         self.compiling = 0
         self.requests: dict[str, None] = {}
         self.rank_times: Counter[int] = Counter()
+        self.calls: list[tuple[int, int]] = []  # when the workers were in its first slow steps
         self.has_pause = self.is_new_normal = False
         # How much more than usual the loop spent outside the workers' calls, and in them.
         self.more_outside = self.more_launching = 0
@@ -63,6 +66,10 @@ class Slowdown:
     def is_real(self) -> bool:
         least_loss = RUN_LOSS_NS if self.steps >= RUN_STEPS else BURST_LOSS_NS
         return self.has_pause or (self.steps >= BURST_STEPS and self.lost >= least_loss)
+
+    def is_in_call(self, time: int) -> bool:
+        at = bisect_right(self.calls, time, key=itemgetter(0))
+        return at > 0 and time <= self.calls[at - 1][1]
 
 
 class Slowdowns:
@@ -87,7 +94,7 @@ class Slowdowns:
         """An idle engine reads a request at once."""
         self._unread = nanoseconds if nanoseconds >= PAUSE_NS else 0
 
-    def completed(self, step: Step, start: int, end: int) -> Verdict:
+    def completed(self, step: Step, start: int, end: int, picked_up: int) -> Verdict:
         since = min(start, self._last_end) if self._last_end else start - self._unread
         self._unread = 0
         self._last_end = end if self._engine.has_queued_work else 0
@@ -108,18 +115,23 @@ class Slowdowns:
         is_pause |= expected is not None and excess >= HICCUP_NS and took > HICCUP_FACTOR * usual
         is_run = expected is not None and excess > LEAST_EXCESS_NS and took > SLOW_FACTOR * usual
         step.usual = usual
-        if not step.workload.prefill_tokens:
+        # The device may have run for all the time that its result lay unread, so `took` is then only a lower bound.
+        is_timed = picked_up - end <= 2 * took
+        if is_timed and not step.workload.prefill_tokens:
             self._last_decode = min(usual, took)
         if is_slow := (is_pause or is_run) and bool(compiling or not self._engine.has_had_company(since)):
             self._unlearnt.append((step.workload, took))
             self._add(step, since, end, excess, is_pause, compiling)
         elif self._open is None:
-            self._learn(step.workload, took)
+            if is_timed:
+                self._learn(step.workload, took)
         else:
             self._normal_in_a_row += 1
             if self._normal_in_a_row == STEPS_TO_RECOVER:
                 self.close()
-            if self._normal_in_a_row > 1:  # else its device may have run it while the step before was held up
+            if (
+                is_timed and self._normal_in_a_row > 1
+            ):  # else its device may have run it while the step before was held up
                 self.pace.learn(step.workload, took)
         is_suspected = self._open is not None and not self._open.is_real
         is_confirmed = not is_suspected and (is_slow or self._open is not None)
@@ -170,6 +182,8 @@ class Slowdowns:
         found.compiling += compiling
         found.has_pause |= is_pause
         found.rank_times.update(step.returned)
+        if step.start is not None and len(found.calls) < MOST_CALLS:
+            found.calls.append((step.start, step.end))
         if len(found.requests) < MOST_REQUESTS:
             found.requests.update(dict.fromkeys(step.requests))
         if end - found.start > NEW_NORMAL_NS and found.steps >= NEW_NORMAL_STEPS and found.lost > found.compiling * 2:

@@ -129,7 +129,8 @@ class Steps:
                 arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(number + 1))
             step.times = self.clock.times(step, arrival)
             self._engine.loop.completed(step.end, event.awaited, event.arrived, time)
-            self._engine.accounts.completed(step, self._engine.slowdowns.completed(step, *step.times))
+            verdict = self._engine.slowdowns.completed(step, *step.times, event.arrived or arrival)
+            self._engine.accounts.completed(step, verdict)
             if self.clock.has_rested_in(step):  # the next step follows the rest, and not this one
                 self._engine.slowdowns.interrupt()
             step.is_complete, self.workers_are_heard = True, bool(step.returned)

@@ -37,11 +37,7 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
     were_asleep = bool(seen) and all(_was_asleep(each, half) for _, each in seen[1:] or seen)
     if is_in_worker and were_asleep and not slowdown.shows_device_wait:  # as such a worker is in every step
         return _cause("device") | _lagging_rank(slowdown)
-    stacks: Counter[tuple[int, Frames]] = Counter()
-    for each in threads if is_in_worker else threads[:1]:
-        for frames, count in each.stacks_during(slowdown.start, slowdown.end).items():
-            if not _WAITS_FOR_OTHERS.search(frames[-1][0]):
-                stacks[each.pid, frames] += count
+    stacks = _stacks_where_lost(slowdown, threads, is_in_worker)
     on_host = Counter({key: count for key, count in stacks.items() if not _is_device_wait(key[1])})
     if is_in_worker and on_host.total() < stacks.total() / 3:  # the worker waits for its device inside its call
         return _cause("device") | _lagging_rank(slowdown)
@@ -55,6 +51,20 @@ def of_server(start: int, end: int, thread: Evidence | None, pid: int) -> Cause:
     if cause and attr.WAS_STOPPED not in cause:
         return cause
     return (cause or {}) | _cause("server") | {attr.PID: pid}
+
+
+def _stacks_where_lost(
+    slowdown: Slowdown, threads: Sequence[Evidence], is_in_worker: bool
+) -> Counter[tuple[int, Frames]]:
+    """Sampling begins late, and may catch only the ordinary part of a slow step, such as its wait for the device."""
+    return Counter(
+        (each.pid, frames)
+        for each in (threads if is_in_worker else threads[:1])
+        for time, frames in each.stacks
+        if slowdown.start <= time <= slowdown.end
+        and slowdown.is_in_call(time) == is_in_worker
+        and not _WAITS_FOR_OTHERS.search(frames[-1][0])
+    )
 
 
 def _collection(pid: int, seen: Hindrances, enough: float) -> Cause | None:

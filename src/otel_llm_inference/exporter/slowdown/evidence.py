@@ -1,6 +1,6 @@
 """The recent history of one thread of an engine, from which a slowdown's share of each hindrance is read."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -67,9 +67,6 @@ class Evidence:
         totals = now[0], readings[-1].times.process_on_cpu - readings[0].times.process_on_cpu
         shares = (each / (readings[-1].time - readings[0].time or 1) for each in totals)
         return Hindrances(min(stopped, end - start), run_queue, throttled, collections, unseen, on_cpu, *shares)
-
-    def stacks_during(self, start: int, end: int) -> Counter[Frames]:
-        return Counter(frames for time, frames in self.stacks if start <= time <= end)
 
 
 def _change(first: _Reading, last: _Reading) -> tuple[int, int]:
