@@ -1,15 +1,20 @@
 """Names an engine alike in each of its processes."""
 
+import os
 import sys
 from typing import Any
 
 from otel_llm_inference.capture import launch
 from otel_llm_inference.journal.events import EngineSeen
 
+# Each of several API servers makes a configuration of its own, and so a new instance id.
+SERVED_VARIABLE = "_OTEL_LLM_INFERENCE_SERVED_INSTANCE"
+_served = os.environ.get(SERVED_VARIABLE)
+
 
 def place_of(config: Any) -> tuple[str, int]:
     """The engine's instance and its data-parallel rank."""
-    instance = str(config.instance_id).partition("_dp")[0]  # Ray appends the data-parallel rank
+    instance = _served or str(config.instance_id).partition("_dp")[0]  # Ray appends the data-parallel rank
     parallel = config.parallel_config
     rank = getattr(parallel, "data_parallel_index", None) or getattr(parallel, "data_parallel_rank", 0)
     return instance, int(rank)

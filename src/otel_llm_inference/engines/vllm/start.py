@@ -1,5 +1,6 @@
 """Where a vLLM start-up begins and ends, in the front end and in the engine core."""
 
+import os
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from otel_llm_inference.schema import span
 
 _SERVERS = "vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.launcher"
 _is_core_unseen = False
+_last_instance: str | None = None
 
 
 def act_as_front_end(is_async: bool) -> None:
@@ -22,6 +24,19 @@ def act_as_front_end(is_async: bool) -> None:
 
 def configure(call: Call) -> Around:
     yield from startup.note_prelude(span.ENGINE_CONFIG)
+
+
+def _configure(call: Call) -> Around:
+    global _last_instance
+    yield from configure(call)
+    _last_instance = getattr(call.result, "instance_id", None)
+
+
+def _start_servers(call: Call) -> Around:
+    if _last_instance is not None:
+        os.environ[identity.SERVED_VARIABLE] = _last_instance
+        yield
+        os.environ.pop(identity.SERVED_VARIABLE, None)
 
 
 def _front_end(call: Call) -> Around:
@@ -87,8 +102,9 @@ def _shut_down(call: Call) -> None:
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
 HOOKS = [
-    Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", configure),
+    Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", _configure),
     Hook("vllm.server", "vllm.entrypoints.launchers.launcher:setup_server", _server, optional=True),
+    Hook("vllm.servers", "vllm.v1.utils:APIServerProcessManager.__init__", _start_servers, optional=True),
     Hook("vllm.engine", "vllm.v1.engine.llm_engine:LLMEngine.__init__", _front_end, ("vllm_config",)),
     Hook("vllm.async_engine", "vllm.v1.engine.async_llm:AsyncLLM.__init__", _front_end, ("vllm_config",)),
     Hook("vllm.client", f"{_CLIENT}.make_client", _part_of_startup),
