@@ -125,6 +125,57 @@ def test_a_prefill_that_ran_behind_a_slow_launch_does_not_become_the_pace(engine
     assert [(first, steps) for first, steps, _ in slowdowns(engine)] == [(33, 1), (41, 1), (49, 1)]
 
 
+def stutter(engine, times):
+    for _ in range(times):
+        engine.run(6)
+        engine.run(seconds=0.09)
+
+
+def test_short_pauses_that_keep_coming_add_up(engine):
+    stutter(engine, 20)
+    assert slowdowns(engine) == [(38, 20, 1.4)]
+
+
+def test_short_pauses_far_apart_are_noise(engine):
+    for _ in range(20):
+        engine.run(12)
+        engine.run(seconds=0.09)
+    assert slowdowns(engine) == []
+
+
+def test_a_permanent_stutter_is_reported_once_and_hides_no_other_slowdown(engine):
+    stutter(engine, 500)
+    engine.run(10, 0.04)
+    lasting, later = engine.result().spans("slowdown")
+    assert (lasting["slowdown.new_normal"], later["slowdown.steps"]) == (True, 10)
+
+
+def test_a_long_pause_in_a_run_is_a_slowdown_of_its_own(engine):
+    engine.run(20, 0.05)
+    engine.run(seconds=3.02)
+    engine.run(30, 0.05)
+    assert slowdowns(engine) == [(32, 20, 0.6), (52, 1, 3), (53, 30, 0.9)]
+
+
+def servers_losses(engine):
+    return [each["slowdown.lost_seconds"] for each in engine.result().spans("slowdown", {"slowdown.cause": "server"})]
+
+
+@pytest.mark.parametrize(("steps", "seconds", "losses"), [(40, 0.07, [2]), (1, 2.02, [])])
+def test_a_servers_pause_is_the_engines_only_if_a_step_paused_too(engine, steps, seconds, losses):
+    engine.run(steps, seconds)
+    engine.feed(events.LoopLagged(ENGINE, [2 * SECOND]), pid=2)
+    engine.run(10)
+    assert servers_losses(engine) == losses
+
+
+@pytest.mark.parametrize(("lagging", "losses"), [(15, [0.9]), (5, [])])
+def test_an_event_loop_that_mostly_lags_is_a_slowdown(engine, lagging, losses):
+    engine.run(150)
+    engine.feed(events.LoopLagged(ENGINE, [60_000_000] * lagging + [0] * (20 - lagging)), pid=2)
+    assert servers_losses(engine) == losses
+
+
 class Seen:
     """`stacks` are sampled during the worker's call, and `later` after it."""
 

@@ -149,7 +149,7 @@ def _server(recorded: Recorded) -> Iterator[str]:
     spent = recorded.totals.sums_by(metric.SERVER_TIME, attr.SERVER_ACTIVITY)
     parts = [f"{words} {duration(spent[name])}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
     if lags := [each.highest for each in recorded.totals.series(metric.LOOP_LAG) if each.highest]:
-        parts.append(f"event loop held up for at most {duration(max(lags))}")
+        parts.append(f"event loop lag up to {duration(max(lags))}")
     if parts:
         yield ", ".join(parts)
 

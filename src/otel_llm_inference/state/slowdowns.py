@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from otel_llm_inference.state.pace import Expected, Pace, Workload
 from otel_llm_inference.state.step import Step
+from otel_llm_inference.state.stutter import Stutter
 
 if TYPE_CHECKING:
     from otel_llm_inference.state.engine import Engine
@@ -22,6 +23,7 @@ HICCUP_NS, HICCUP_FACTOR = 100_000_000, 3
 RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
 BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
 STEPS_TO_RECOVER = 4
+APART_NS, APART_FACTOR = 500_000_000, 8  # a pause that is so much longer than a run's steps has a cause of its own
 NEW_NORMAL_NS, NEW_NORMAL_STEPS = 30_000_000_000, 30
 OVERDUE_NS = 60_000_000
 MOST_REQUESTS = MOST_CALLS = 4096
@@ -52,7 +54,7 @@ class Slowdown:
     def __init__(self, first_step: int, start: int) -> None:
         self.first_step, self.start, self.end = first_step, start, start
         self.steps = self.lost = self.expected = 0  # of the slow steps alone
-        self.compiling = 0
+        self.compiling = self.longest = 0
         self.requests: dict[str, None] = {}
         self.rank_times: Counter[int] = Counter()
         self.calls: list[tuple[int, int]] = []  # when the workers were in its first slow steps
@@ -67,6 +69,10 @@ class Slowdown:
         least_loss = RUN_LOSS_NS if self.steps >= RUN_STEPS else BURST_LOSS_NS
         return self.has_pause or (self.steps >= BURST_STEPS and self.lost >= least_loss)
 
+    def is_apart_from(self, excess: int) -> bool:
+        less, more = sorted((excess, self.lost // self.steps))
+        return more >= max(APART_NS, APART_FACTOR * less)
+
     def is_in_call(self, time: int) -> bool:
         at = bisect_right(self.calls, time, key=itemgetter(0))
         return at > 0 and time <= self.calls[at - 1][1]
@@ -79,7 +85,8 @@ class Slowdowns:
         self._last_end = self._unread = 0
         self._open: Slowdown | None = None
         self._unlearnt: list[tuple[Workload, int]] = []
-        self._normal_in_a_row = 0
+        self._normal_in_a_row = self._recovers_at = 0
+        self._stutter = Stutter()
         # A launch is counted a step before its result, so a slowdown is measured from the older of these.
         self._marks = deque([_Mark(0, 0, 0, 0, 0)] * 3, maxlen=3)
         self._before = self._marks[0]
@@ -119,15 +126,17 @@ class Slowdowns:
         is_timed = picked_up - end <= 2 * took
         if is_timed and not step.workload.prefill_tokens:
             self._last_decode = min(usual, took)
-        if is_slow := (is_pause or is_run) and bool(compiling or not self._engine.has_had_company(since)):
-            self._unlearnt.append((step.workload, took))
+        is_slow = (is_pause or is_run) and (
+            compiling > 0 or not (self._engine.has_had_company(since) or self._stutter.explains(excess, end))
+        )
+        if is_slow:
             self._add(step, since, end, excess, is_pause, compiling)
         elif self._open is None:
             if is_timed:
                 self._learn(step.workload, took)
         else:
             self._normal_in_a_row += 1
-            if self._normal_in_a_row == STEPS_TO_RECOVER:
+            if self._normal_in_a_row >= STEPS_TO_RECOVER and end >= self._recovers_at:
                 self.close()
             if (
                 is_timed and self._normal_in_a_row > 1
@@ -155,7 +164,7 @@ class Slowdowns:
         if self._open is not None and not self._engine.has_work():
             self.close()
 
-    def close(self) -> None:
+    def close(self, mark: _Mark | None = None) -> None:
         found, self._open = self._open, None
         if found is None:
             return
@@ -164,7 +173,7 @@ class Slowdowns:
             self.pace.learn(workload, took)
         self._unlearnt = []
         if found.is_real:
-            now, then = self._marks[-1], self._before
+            now, then = mark or self._marks[-1], self._before
             # As shares of the expected time, since a worker that waits in its call takes as long as its step.
             scale = (now.expected - then.expected) / (self._usual_step or 1)
             found.more_launching = round(now.launching - then.launching - scale * self._usual_launching)
@@ -174,9 +183,17 @@ class Slowdowns:
             self._engine.observer.slowdown_ended(self._engine, found)
 
     def _add(self, step: Step, start: int, end: int, excess: int, is_pause: bool, compiling: int) -> None:
+        before = self._marks[0]
+        if self._open is not None and self._open.is_apart_from(excess):
+            before = before if excess > self._open.longest else self._marks[1]  # the pause keeps all that may be its
+            self.close(before)
         if (found := self._open) is None:
-            found, self._before = Slowdown(step.number, start), self._marks[0]
+            found, self._before = Slowdown(step.number, start), before
         self._open, self._normal_in_a_row = found, 0
+        self._unlearnt.append((step.workload, end - start))
+        # Until then, another like it would make the whole stretch slow.
+        self._recovers_at = 0 if is_pause else end + round(min(excess, HICCUP_NS) / (SLOW_FACTOR - 1))
+        found.longest = max(found.longest, excess)
         found.end, found.steps, found.lost = end, found.steps + 1, found.lost + excess
         found.expected += step.usual
         found.compiling += compiling
@@ -189,7 +206,8 @@ class Slowdowns:
         if end - found.start > NEW_NORMAL_NS and found.steps >= NEW_NORMAL_STEPS and found.lost > found.compiling * 2:
             found.is_new_normal = True
             self.close()
-            self.pace = Pace()
+            is_every_step = found.steps > 0.75 * (step.number - found.first_step)
+            self.pace, self._stutter = Pace(), Stutter(0 if is_every_step else found.lost // found.steps, end)
 
     def _learn(self, workload: Workload, took: int) -> None:
         self.pace.learn(workload, took)

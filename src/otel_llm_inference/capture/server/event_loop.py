@@ -6,9 +6,9 @@ from contextvars import Context
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import launch
+from otel_llm_inference.journal.events import LOOP_TICK_NS as TICK_NS
 from otel_llm_inference.journal.events import LoopLagged
 
-TICK_NS = 100_000_000
 TICKS_IN_RECORD = 20
 
 

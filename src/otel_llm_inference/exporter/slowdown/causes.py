@@ -46,8 +46,8 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
     return _cause("unknown" if is_in_worker and not slowdown.shows_device_wait else "host") | _lagging_rank(slowdown)
 
 
-def of_server(start: int, end: int, thread: Evidence | None, pid: int) -> Cause:
-    cause = thread and _of_process([(pid, thread.during(start, end))], (end - start) / 2)
+def of_server(pause: Slowdown, thread: Evidence | None, pid: int) -> Cause:
+    cause = thread and _of_process([(pid, thread.during(pause.start, pause.end))], pause.lost / 2)
     if cause and attr.WAS_STOPPED not in cause:
         return cause
     return (cause or {}) | _cause("server") | {attr.PID: pid}

@@ -1,8 +1,9 @@
 """The recent history of one thread of an engine, from which a slowdown's share of each hindrance is read."""
 
 from collections import deque
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 from otel_llm_inference.exporter.slowdown import kernel
@@ -39,6 +40,7 @@ class Evidence:
         self._thread = kernel.Thread(pid, native_id)
         self._readings: deque[_Reading] = deque(maxlen=KEPT_READINGS)
         self.stacks: deque[tuple[int, Frames]] = deque(maxlen=KEPT_READINGS)
+        self.slow_times: deque[tuple[int, int]] = deque(maxlen=KEPT_READINGS)  # these show nothing of what is usual
 
     def read(self, time: int, collections: Sequence[int]) -> None:
         if (times := self._thread.read()) is not None:
@@ -54,19 +56,30 @@ class Evidence:
         after = [each for each in self._readings if each.time >= end][:1]
         if len(readings := before[-1:] + inside + after) < 2:
             return Hindrances(unseen=end - start)
-        baseline = before[-BASELINE_READINGS:] or readings[:1]
-        scale = (readings[-1].time - readings[0].time) / (baseline[-1].time - baseline[0].time or 1)
-        now, usual = _change(readings[0], readings[-1]), _change(baseline[0], baseline[-1])
+        baseline = [*islice(self._calm(before), BASELINE_READINGS)]
+        scale = (readings[-1].time - readings[0].time) / (sum(b.time - a.time for a, b in baseline) or 1)
+        now = _change(readings[0], readings[-1])
+        usual = map(sum, zip((0, 0), *(_change(*each) for each in baseline), strict=True))
         run_queue, throttled = (round(a - b * scale) for a, b in zip(now, usual, strict=True))
         collections = [b - a for a, b in zip(readings[0].collections, readings[-1].collections, strict=True)]
         # A stop is seen only at a reading, and stands for the time round it.
-        moments = [start, *(each.time for each in inside), end]
-        stopped = sum(moments[at + 2] - moments[at] for at, each in enumerate(inside) if each.times.is_stopped)
-        unseen = sum(b - a for a, b in pairwise(moments) if b - a > LONGEST_UNSEEN_NS)
+        times = [each.time for each in inside]
+        edges = [start, *((a + b) // 2 for a, b in pairwise(times)), end]
+        stopped = sum(edges[at + 1] - edges[at] for at, each in enumerate(inside) if each.times.is_stopped)
+        unseen = sum(b - a for a, b in pairwise([start, *times, end]) if b - a > LONGEST_UNSEEN_NS)
         on_cpu = readings[-1].times.on_cpu - readings[0].times.on_cpu + max(0, run_queue)
         totals = now[0], readings[-1].times.process_on_cpu - readings[0].times.process_on_cpu
         shares = (each / (readings[-1].time - readings[0].time or 1) for each in totals)
-        return Hindrances(min(stopped, end - start), run_queue, throttled, collections, unseen, on_cpu, *shares)
+        return Hindrances(stopped, run_queue, throttled, collections, unseen, on_cpu, *shares)
+
+    def _calm(self, readings: Sequence[_Reading]) -> Iterator[tuple[_Reading, _Reading]]:
+        """Neighbours with no slowdown between them, the newest first."""
+        slow = sorted(self.slow_times, key=itemgetter(1))
+        for last, first in pairwise(reversed(readings)):
+            while slow and slow[-1][0] >= last.time:
+                slow.pop()
+            if not slow or slow[-1][1] <= first.time:
+                yield first, last
 
 
 def _change(first: _Reading, last: _Reading) -> tuple[int, int]:

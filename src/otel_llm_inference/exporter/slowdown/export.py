@@ -1,8 +1,8 @@
 """Gathers evidence while engines run, and sends each slowdown once the evidence for all of it is in."""
 
 import time as clock
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from otel_llm_inference import ids
@@ -11,6 +11,7 @@ from otel_llm_inference.exporter.forensics import Forensics
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.slowdown import causes
 from otel_llm_inference.exporter.slowdown.evidence import Evidence
+from otel_llm_inference.exporter.slowdown.loop_lag import LoopLag
 from otel_llm_inference.exporter.slowdown.nvml import Throttling
 from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.journal import events
@@ -22,7 +23,7 @@ from otel_llm_inference.state.slowdowns import MOST_REQUESTS, Slowdown
 READ_EVERY_NS = 100_000_000
 SAMPLE_NS = 300_000_000  # until a little after the next look
 LONGEST_SAMPLING_NS = 5_000_000_000  # of one slowdown
-SERVER_PAUSE_NS = 150_000_000  # of lag. Up to a tick of the timer comes on top of that
+KEPT_SLOWDOWNS = 16
 SERVER_CATCHES_UP_NS = 1_000_000_000
 
 
@@ -39,11 +40,11 @@ class SlowdownExport:
         self._metrics = metrics
         self._forensics = forensics
         self._threads: dict[tuple[int, int], Evidence] = {}
-        self._server_pids: set[int] = set()
+        self._servers: defaultdict[int, LoopLag] = defaultdict(LoopLag)  # by pid
         self._throttling = Throttling()
         self._due: deque[_Due] = deque()
         self._under_way_since: dict[str, int] = {}
-        self._last: dict[str, tuple[int, int, int]] = {}  # the start, end and loss of each engine's
+        self._recent: deque[tuple[str, Slowdown]] = deque(maxlen=KEPT_SLOWDOWNS)  # of engines, with their instances
         self._last_read = 0
 
     def start_at_zero(self, engine: Engine) -> None:
@@ -51,7 +52,8 @@ class SlowdownExport:
             self._metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, cause)), 0.0)
 
     def ended(self, engine: Engine, slowdown: Slowdown) -> None:
-        self._last[engine.key] = slowdown.start, slowdown.end, slowdown.lost
+        self._recent.append((engine.instance, slowdown))
+        self._mark_slow(_threads_of(engine), slowdown)
         if not self._spans.is_muted:
             self._due.append(_Due(engine, slowdown, None))
 
@@ -69,15 +71,11 @@ class SlowdownExport:
             evidence.stacks.append((time, tuple(event.frames)))
 
     def loop_lagged(self, event: events.LoopLagged, time: int, pid: int) -> None:
-        """A long lag is recorded at once, so it is the last."""
-        self._server_pids.add(pid)
-        if (
-            event.lags[-1] >= SERVER_PAUSE_NS
-            and not self._spans.is_muted
-            and (engine := self._launch.served_by(event.engine))
-        ):
-            pause = Slowdown(engine.steps.number, time - event.lags[-1])
-            pause.end, pause.lost = time, event.lags[-1]
+        lost = self._servers[pid].add(event.lags, time)
+        if lost and not self._spans.is_muted and (engine := self._launch.served_by(event.engine)):
+            pause = Slowdown(engine.steps.number, lost.start)
+            pause.end, pause.lost = time, lost.nanoseconds
+            self._mark_slow([(pid, pid)], pause)
             self._add_held_up(engine, pause)
             self._due.append(_Due(engine, pause, pid))
 
@@ -99,7 +97,7 @@ class SlowdownExport:
 
     def _gather(self, forensics: Forensics, time: int, now: int) -> None:
         engines = [engine for engine in self._launch.engines.values() if not engine.has_ended]
-        wanted = {*(key for each in engines for key in _threads_of(each)), *((pid, pid) for pid in self._server_pids)}
+        wanted = {*(key for each in engines for key in _threads_of(each)), *((pid, pid) for pid in self._servers)}
         for key in () if self._due else self._threads.keys() - wanted:
             del self._threads[key]
         for key in wanted:
@@ -113,6 +111,10 @@ class SlowdownExport:
                 forensics.sample_stacks({pid for pid, _ in _threads_of(engine)}, SAMPLE_NS)
                 self._throttling.ask()
 
+    def _mark_slow(self, threads: Iterable[tuple[int, int]], slowdown: Slowdown) -> None:
+        for evidence in filter(None, map(self._threads.get, threads)):
+            evidence.slow_times.append((slowdown.start, slowdown.end))
+
     def _add_held_up(self, engine: Engine, pause: Slowdown) -> None:
         for id, request in engine.open_requests.by_id.items():
             if len(pause.requests) < MOST_REQUESTS and (request.end is None or request.awaits_server):
@@ -123,12 +125,11 @@ class SlowdownExport:
             cause = causes.of_engine(
                 slowdown, [self._threads[key] for key in _threads_of(engine) if key in self._threads]
             )
-        elif not slowdown.requests or self._is_the_engines_too(engine, slowdown):
-            return
         else:
-            cause = causes.of_server(
-                slowdown.start, slowdown.end, self._threads.get((server_pid, server_pid)), server_pid
-            )
+            cause = causes.of_server(slowdown, self._threads.get((server_pid, server_pid)), server_pid)
+            has_own_cause = cause[attr.SLOWDOWN_CAUSE] == "server" and server_pid != engine.scheduler_pid
+            if not slowdown.requests or self._is_the_engines_too(engine, slowdown, has_own_cause):
+                return
         name = str(cause[attr.SLOWDOWN_CAUSE])
         known = engine.attributes | cause | descriptions.id_list(list(slowdown.requests))
         known |= {attr.STEP_NUMBER: slowdown.first_step, attr.SLOWDOWN_STEPS: slowdown.steps}
@@ -142,10 +143,14 @@ class SlowdownExport:
         self._metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, name)), slowdown.lost / 1e9)
         self._spans.send(span.SLOWDOWN, ids.new_trace(), None, slowdown.start, slowdown.end, known)
 
-    def _is_the_engines_too(self, engine: Engine, pause: Slowdown) -> bool:
-        """What holds up the server and the engine together is counted once."""
-        start, end, lost = self._last.get(engine.key, (0, 0, 0))
-        return min(lost, min(end, pause.end) - max(start, pause.start)) >= pause.lost / 2
+    def _is_the_engines_too(self, engine: Engine, pause: Slowdown, has_own_cause: bool) -> bool:
+        """What holds up the server and the engine together is counted once. Steps that go on share no pause."""
+        return any(
+            min(it.longest if has_own_cause else it.lost, min(it.end, pause.end) - max(it.start, pause.start))
+            >= pause.lost / 2
+            for instance, it in self._recent
+            if instance == engine.instance
+        )
 
 
 def _threads_of(engine: Engine) -> Iterator[tuple[int, int]]:

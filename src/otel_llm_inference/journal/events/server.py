@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from otel_llm_inference.journal.events.base import Event
 
+LOOP_TICK_NS = 100_000_000
+
 
 class OutputsHandedOn(Event, tag=50):
     """The server takes up one batch of one engine's outputs, to hand each to the task that answers its client."""
@@ -43,3 +45,11 @@ class RequestRejected(Event, tag=54):
     operation: str
     status: int
     tenant: str | None = None
+
+
+class ServerReplied(Event, tag=58):
+    """With a whole answer, or with an error in a stream."""
+
+    engine: str
+    requests: Sequence[str]
+    status: int
