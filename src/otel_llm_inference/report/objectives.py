@@ -11,6 +11,7 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
 from otel_llm_inference.schema import parts
+from otel_llm_inference.schema.statuses import is_clients_fault
 
 _FORM = re.compile(r"([a-z_0-9]+)\.p(\d{1,3}(?:\.\d{1,6})?)\s*=\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(ms|s)", re.ASCII)
 _KINDS = latency.KINDS | {each.name: each for each in latency.KINDS.values()} | {"e2el": latency.KINDS["duration"]}
@@ -29,7 +30,7 @@ class Objective(NamedTuple):
 class Result(NamedTuple):
     objective: Objective
     measured: float | None
-    unserved: float = 0  # the share of requests that were abandoned, or failed through no fault of their own
+    unserved: float = 0  # the share that were abandoned, aborted past the limit, or failed by no fault of theirs
 
     @property
     def is_met(self) -> bool:
@@ -58,11 +59,16 @@ def parse(text: str) -> Objective:
     return Objective(text, _KINDS[found[1]], float(found[2]), float(found[3]) / (1000 if found[4] == "ms" else 1))
 
 
+def _is_unserved(request: Request, objective: Objective) -> bool:
+    if request.error_type:
+        return not is_clients_fault(request.error_type)
+    return request.was_abandoned or request.was_unread or objective.is_broken_by(request)
+
+
 def judge(recorded: Recorded, objectives: Sequence[Objective]) -> Judgement:
     results, requests = [], recorded.requests
-    failed = (each.was_abandoned or each.was_unread or (each.error_type or "4")[0] != "4" for each in requests)
-    unserved = sum(failed) / (len(requests) or 1)
     for each in objectives:
+        unserved = sum(_is_unserved(it, each) for it in requests if it.outcome) / (len(requests) or 1)
         found = latency.distribution(recorded, each.kind)
         # Those that were not served count as slower than any that was.
         percent = each.percent / (1 - unserved) if unserved < 1 else math.inf

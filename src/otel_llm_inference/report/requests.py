@@ -69,6 +69,7 @@ class Request:
     prefill_id: str | None
     transferred_tokens: int | None
     transferred_bytes: int | None
+    is_unstreamed: bool = False  # its client had nothing until its end
     lease: Lease | None = None
     prefill_half: "Request | None" = None
     phases: Sequence[Phase] = ()
@@ -110,11 +111,11 @@ class Request:
 
     @property
     def was_abandoned(self) -> bool:
-        """It was aborted after waiting for most of its time."""
+        """It was aborted after waiting for most of its time, or with nothing to read."""
         if self.outcome != "aborted" or self.seconds < LEAST_PATIENCE_SECONDS:
             return False
         own = sum(self.parts.get(each, 0) for each in ON_ITS_TOKENS)
-        return own < self.seconds / 2 if self.parts else not self.output_tokens
+        return self.is_unstreamed or (own < self.seconds / 2 if self.parts else not self.output_tokens)
 
     @property
     def time_per_output_token(self) -> float | None:
@@ -201,6 +202,7 @@ class Requests:
             prefill_id=known.text(attr.PREFILL_ID),
             transferred_tokens=known.integer(attr.TRANSFERRED_TOKENS),
             transferred_bytes=known.integer(attr.TRANSFERRED_BYTES),
+            is_unstreamed=known.get(attr.IS_STREAMED) is False,
         )
         self._requests.append((hash((found.trace_id, found.span_id)), request))
 

@@ -202,6 +202,7 @@ REQUEST_IDS_OMITTED = attribute("request.ids.omitted", "int", "Ids that did not 
 REQUEST_ID = attribute("request.id", "string", "The engine's own id.")
 REQUEST_STATE = attribute("request.state", "string", "The scheduler's queue.", "waiting", "running", "swapped")
 RESPONSE_ID = attribute("gen_ai.response.id", "string", "The id that the client saw.")
+IS_STREAMED = attribute("gen_ai.request.stream", "boolean", "False for one HTTP reply at the end.")
 FINISH_REASONS = attribute("gen_ai.response.finish_reasons", "string[]", "As the client was told.")
 OPERATION = attribute(
     "gen_ai.operation.name", "string", "The kind of request.", "chat", "text_completion", "embeddings"

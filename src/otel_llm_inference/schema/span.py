@@ -191,6 +191,7 @@ REQUEST = span(
     attr.TEMPLATE_SECONDS,
     attr.TOKENIZE_SECONDS,
     attr.LAG_BEFORE_SECONDS,
+    attr.IS_STREAMED,
     attr.FIRST_STEP,
     attr.LAST_STEP,
     attr.DEVICE_BLOCKS_PEAK,

@@ -318,6 +318,7 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.RequestFinished: Engine._finished,
     events.RequestAnswered: lambda engine, event, time, pid: engine.open_requests.answered(event, time, pid),
     events.RequestHandedOn: lambda engine, event, time, _: engine.open_requests.handed_on(event.request, time),
+    events.ServerReplied: lambda engine, event, time, _: engine.open_requests.replied(event, time),
     events.OutputsHandedOn: Engine._handed_on,
     events.RequestsHeld: lambda engine, event, time, _: engine.admission.hold(event.reasons, time),
     events.NothingScheduled: Engine._nothing_scheduled,

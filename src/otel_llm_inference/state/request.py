@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, field
 
 from otel_llm_inference.journal import events
+from otel_llm_inference.schema.statuses import is_clients_fault
 from otel_llm_inference.state.account import Account
 from otel_llm_inference.state.compile_wait import CompileWait
 from otel_llm_inference.state.occupancy import Occupancy
@@ -42,6 +43,7 @@ class Request(Struct, eq=False, gc=False):
     finished_at: int | None = None
     first_output: int | None = None  # when its client could have the first token
     handed_on: int | None = None
+    status: int | None = None  # of its HTTP reply
     is_undelivered: bool = False  # its server ended first
     queued: events.RequestQueued | None = None
     split: events.RequestSplit | None = None
@@ -131,6 +133,8 @@ class Request(Struct, eq=False, gc=False):
     @property
     def is_whole(self) -> bool:
         """Every side that knows of it has recorded its end."""
+        if self.status is None and self.received is not None and self.received.awaits_reply:
+            return False
         if self.was_refused:
             return True
         return self.finished is not None and not self.awaits_server and (self.client_id is None or bool(self.answered))
@@ -158,10 +162,15 @@ class Request(Struct, eq=False, gc=False):
 
     @property
     def error_type(self) -> str | None:
+        status = self.status or 200
+        if self.was_refused and is_clients_fault(str(status)):
+            return str(status)
         if self.answered and self.answered.error_type:
             return self.answered.error_type
         reason = None if self.is_undelivered else self.reason
-        return "unfinished" if reason is None else "engine_error" if reason == "error" else None
+        if reason in (None, "error"):
+            return "engine_error" if reason else "unfinished"
+        return str(status) if status >= (500 if reason == "abort" else 400) else None  # SGLang gives a hang-up a 400
 
     @property
     def was_refused(self) -> bool:

@@ -68,6 +68,12 @@ class OpenRequests:
             request.handed_on = request.end = time
             self.end(request, time)
 
+    def replied(self, event: events.ServerReplied, time: int) -> None:
+        for request in filter(None, map(self.by_id.get, event.requests)):
+            request.status = event.status
+            if request.is_whole:
+                self._close(request, time)
+
     def end(self, request: Request, time: int) -> None:
         """One side has done with it."""
         if self.by_id.get(request.id) is not request:

@@ -1,7 +1,10 @@
 """`vllm serve` in front of a paced worker. Expected times are the client's, and vLLM's own histograms."""
 
+import json
+import re
 import signal
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +18,26 @@ REJECTED = {
     "shape": ({"prompt": {"not": "text"}}, 400),
     "model": ({"prompt": "w7", "model": "absent"}, 404),
 }
+# These pass the HTTP layer. The rig's worker gives no logprobs, so the server fails as it builds their replies.
+FAILING = {
+    "token": {"prompt": [5, 99_999_999]},
+    "streamed-token": {"prompt": [5, 99_999_999], "stream": True},
+    "logprobs": {"prompt": "w7", "logprobs": 1},
+    "streamed-logprobs": {"prompt": "w7", "logprobs": 1, "max_tokens": 500, "ignore_eos": True, "stream": True},
+    "beams": {"prompt": "w7", "use_beam_search": True, "n": 2},
+}
+
+
+def error_code(reply):
+    return int(re.search(r'"code": ?(\d+)', reply.read().decode())[1])
+
+
+def time_out(run):
+    body = json.dumps({"prompt": "w7", "max_tokens": 1000, "ignore_eos": True}).encode()
+    headers = {"Content-Type": "application/json", "X-Request-Id": "impatient"}
+    with pytest.raises(TimeoutError):
+        urllib.request.urlopen(urllib.request.Request(f"{run.url}/v1/completions", body, headers), timeout=0.5)
+    run.wait_for(lambda: run.telemetry.spans("request", {"gen_ai.response.id": "cmpl-impatient"}), "the abort")
 
 
 def paused(run):
@@ -38,6 +61,8 @@ def run(tmp_path_factory):
         run.post("samples", {"prompt": "w7", "n": 3, "max_tokens": 3}).read()
         run.post("talk", {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 3}, "chat/completions").read()
         run.statuses = {name: run.post(name, body).status for name, (body, _) in REJECTED.items()}
+        run.codes = {name: error_code(run.post(name, body)) for name, body in FAILING.items()}
+        time_out(run)
         assert run.post("other", {}, "load_lora_adapter").status >= 400
         run.process.send_signal(signal.SIGTERM)
         return run.finish()
@@ -75,12 +100,21 @@ def test_the_servers_own_work_is_shown(run):
     assert run.request("blocked").get("request.chat_template_seconds") is None
 
 
-def test_what_the_http_layer_rejects_is_counted_once(run):
+def test_each_error_that_a_client_got_is_counted_once(run):
     assert run.statuses == {name: status for name, (_, status) in REJECTED.items()}
     failed = [span for span in run.telemetry.spans("request") if span.error]
-    assert {span["request.id"]: int(span["error.type"]) for span in failed} == run.statuses
-    counts = [run.telemetry.samples("gen_ai.server.request.duration", {"error.type": code}) for code in ("400", "404")]
-    assert counts == [3, 1]
+    names = [(span.get("gen_ai.response.id") or span["request.id"]).removeprefix("cmpl-") for span in failed]
+    seen = {name: int(span["error.type"]) for name, span in zip(names, failed, strict=True)}
+    assert (seen, len(failed)) == (run.statuses | run.codes, len(seen))
+    for code in 400, 404, 500:
+        count = run.telemetry.samples("gen_ai.server.request.duration", {"error.type": str(code)})
+        assert count == [*run.statuses.values(), *run.codes.values()].count(code) > 0
+
+
+def test_a_client_that_timed_out_is_known_to_have_had_nothing(run):
+    span = run.request("impatient")
+    assert (span["gen_ai.response.finish_reasons"], span["gen_ai.request.stream"]) == (["abort"], False)
+    assert run.request("blocked").get("gen_ai.request.stream") is None
 
 
 def test_the_samples_of_one_request_share_a_trace(run):

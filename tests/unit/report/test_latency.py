@@ -91,6 +91,25 @@ def test_requests_that_timed_out_in_the_queue_count_against_an_objective_and_a_c
     assert "abandoned_requests" in json.loads(compare("--json", before, after).stdout)["regressions"]
 
 
+ABORTED = {"gen_ai.response.finish_reasons": ["abort"], "request.time.decode": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("ending", "met"),
+    [
+        (ABORTED, [True, False]),
+        (ABORTED | {"gen_ai.request.stream": False}, [False, False]),
+        ({"error.type": "400"}, [True, True]),
+        ({"error.type": "429"}, [False, False]),
+        ({"error.type": "500"}, [False, False]),
+    ],
+)
+def test_which_endings_count_against_an_objective(tmp_path, ending, met):
+    quick = [served(at, 0.1, 1.0) for at in range(80)]
+    path = write(tmp_path, *quick, *(span("request", at, at + 2, ending) for at in range(20)))
+    assert [each["met"] for each in data("--slo", "duration.p95=3s,duration.p95=1.5s", path)["objectives"]] == met
+
+
 def test_runs_that_differ_by_chance_are_no_regression(tmp_path):
     runs = [run(tmp_path / str(seed), seed, count=120) for seed in range(8)]
     assert [compare("--fail-on-regression", a, b).exit_code for a, b in pairwise(runs)] == [0] * 7

@@ -12,7 +12,7 @@ from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Call, Hook
 from otel_llm_inference.capture.patching.hot import ById
 from otel_llm_inference.capture.server import event_loop
-from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerWorked
+from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerReplied, ServerWorked
 
 # By the end of the path. Others, such as /tokenize and /health, ask for no inference.
 _OPERATIONS = {
@@ -33,6 +33,16 @@ class Exchange:
         self.preparation: dict[str, int] = {}
         self.user: object = None  # as its body gives it
         self.first_request: str | None = None  # of those recorded for it
+        self._unreplied: list[RequestReceived] = []
+
+    def include(self, event: RequestReceived, awaits_reply: bool) -> None:
+        event.awaits_reply = awaits_reply
+        self._unreplied.append(event)
+
+    def reply(self, status: int) -> None:
+        if asked := self._unreplied:
+            self._unreplied = []
+            launch.record(ServerReplied(asked[0].engine, [each.request for each in asked], status))
 
     def worked(self, activity: str, began: int) -> None:
         nanoseconds = time.monotonic_ns() - began
@@ -47,6 +57,7 @@ class Exchange:
         event.preparation = {**self.preparation, "http": max(0, event.arrival - self.receipt)}
         event.arrival, event.operation, event.lag_before = self.receipt, self.operation, self.lag_before
         event.is_served = True
+        self.include(event, awaits_reply=not event.is_streamed)
 
     def headers(self) -> dict[str, str]:
         return {name.decode("latin-1"): value.decode("latin-1") for name, value in self.scope["headers"]}
@@ -91,14 +102,13 @@ def _receive(call: Call) -> None:
 
 def _respond(call: Call) -> None:
     """A streamed response has a method of its own, and no error status."""
-    if call.instance.status_code >= 400 and (it := exchange.get()) is not None and it.first_request is None:
+    if (it := exchange.get()) is None:
+        return
+    it.reply(status := int(call.instance.status_code))
+    if status >= 400 and it.first_request is None:
         it.first_request, headers = "", it.headers()
         id, context = headers.get("x-request-id"), caller_context(headers)
-        launch.record(
-            RequestRejected(
-                it.engine, id, it.receipt, context, it.operation, int(call.instance.status_code), tenant.of(it)
-            )
-        )
+        launch.record(RequestRejected(it.engine, id, it.receipt, context, it.operation, status, tenant.of(it)))
 
 
 RECEIPT = Hook("server.receipt", "__call__", _receive)

@@ -35,8 +35,8 @@ def _receive(manager: Any, rid: str) -> None:
     event = RequestReceived(streams.engine, rid, rid, arrival, context, lora=asked.lora_path)
     event.tenant = tenant.of(exchange, event.lora, given)
     if exchange is not None:  # else its caller takes the outputs when it likes
-        exchange.receive(event)
         event.is_streamed = bool(getattr(asked, "stream", False))  # the others' tokens come here only now and then
+        exchange.receive(event)
         if event.is_streamed:
             streams.open(rid)
     launch.record(event)

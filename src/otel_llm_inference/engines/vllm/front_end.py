@@ -112,7 +112,10 @@ def _asked(call: Call) -> Around:
     if (exchange := http.exchange.get()) is not None and exchange.first_request is None:
         arrival, exchange.first_request = exchange.receipt, id
     sender = tenant.of(exchange, None, ask.headers)
-    launch.record(RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation, tenant=sender))
+    event = RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation, tenant=sender)
+    if exchange is not None:
+        exchange.include(event, awaits_reply=True)
+    launch.record(event)
     has_failed = isinstance(call.error, Exception)  # else its caller gave up
     reason, error_type = ("error", type(call.error).__name__) if has_failed else ("abort", None)
     launch.record(RequestAnswered(front_end.engine, id, reason, None, error_type, is_refusal=True))
@@ -143,7 +146,8 @@ def _received(call: Call) -> Around | None:
             event_loop.watch(front_end.engine)
         event.is_served = event.is_streamed = True
     if exchange is not None:
-        exchange.first_request = exchange.first_request or id
+        exchange.first_request, params = exchange.first_request or id, request.sampling_params
+        exchange.include(event, awaits_reply=params is None or params.output_kind.name != "DELTA")
         # A later turn of one response does not begin at its receipt.
         if exchange.first_request == id or exchange.first_request in call.instance.request_states:
             in_http = max(0, arrival - exchange.receipt)

@@ -21,6 +21,7 @@ class RequestReceived(Event, tag=30):
     preparation: Mapping[str, int] = {}  # nanoseconds, by the server's activity
     lag_before: int = 0  # its event loop was held up for so long just before it read the request
     tenant: str | None = None
+    awaits_reply: bool = False  # its client gets nothing until one HTTP reply, which may yet be an error
 
 
 class RequestAnswered(Event, tag=31):

@@ -11,6 +11,7 @@ from otel_llm_inference.report.stalls import has_recovered, places
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema.statuses import is_clients_fault
 
 _NO_SPAN = "Only the metrics show it. Include the traces in the report to see where."
 
@@ -140,6 +141,8 @@ def failed_requests(recorded: Recorded) -> Finding | None:
     )
     severity: Severity = "error" if "engine_error" in errors else "warning"
     advice = "Search the engine's log for those ids."
-    if all(kind.isdecimal() and kind.startswith("4") for kind in errors):
+    if all(map(is_clients_fault, errors)):
         advice = "The server refused them as bad requests. Its reply to each client says why."
+    elif all(kind.isdecimal() for kind in errors):
+        advice = "The server's reply to each client says why, and its log may have a traceback."
     return Finding("failed-request", severity, f"{of_all} failed: {kinds}.", evidence, advice, errors.total())
