@@ -44,6 +44,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def wait_until(condition, what, seconds=PATIENCE_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -117,6 +122,10 @@ class Launch:
             return result
 
         return wait_until(check, what)
+
+    def wait_for_server(self, port):
+        """uvicorn says that it has started just before it listens."""
+        self.wait_for(lambda: "Application startup complete" in self.output and is_listening(port), "the server")
 
     def reporter(self, other_than=0):
         def pid():

@@ -20,15 +20,15 @@ THEIRS = {
 
 class Server(Launch):
     def __init__(self, folder, options, *flags, model=None, environment="vllm", is_recorded=False, **more):
-        self.model, port = model or model_with_tokenizer(folder)["model"], free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        self.model, self.port = model or model_with_tokenizer(folder)["model"], free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
         # The CPU build's `vllm` command cannot find its own version.
         command = (
             ["vllm", "serve"]
             if environment == "vllm"
             else ["python", "-m", "vllm.entrypoints.openai.api_server", "--model"]
         )
-        command += [self.model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
+        command += [self.model, "--host", "127.0.0.1", "--port", self.port, "--dtype", "float32"]
         command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
         self.recording = folder / "recording"
         before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else []
@@ -36,7 +36,7 @@ class Server(Launch):
 
     def __enter__(self):
         try:
-            self.wait_for(lambda: "Application startup complete" in self.output, "the server")
+            self.wait_for_server(self.port)
         except BaseException:
             self.kill()
             raise

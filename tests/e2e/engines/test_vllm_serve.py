@@ -47,7 +47,7 @@ def run(tmp_path_factory):
     command += ["--num-gpu-blocks-override", 200, "--kv-transfer-config", json.dumps(connector)]
     command += ["--shutdown-timeout", 20]  # else vLLM may kill its workers before they have saved their truth
     with Launch(folder, command, "vllm") as run:
-        run.wait_for(lambda: "Application startup complete" in run.output, "the server")
+        run.wait_for_server(port)
         run.answers = {
             name: json.load(complete(port, name, words, headers))
             for name, words, headers in [

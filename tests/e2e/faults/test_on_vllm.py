@@ -74,7 +74,7 @@ class TestServer:
 
         with Launch(folder, command, "vllm", variables, fault="down") as run:
             run.answers = {}
-            run.wait_for(lambda: "Application startup complete" in run.output, "the server")
+            run.wait_for_server(port)
             ask("down")
             run.wait_for(lambda: "not getting through" in run.output, "the warning")
             run.collector.recover()

@@ -71,8 +71,7 @@ def test_leaving(tmp_path, leaving, code):
     ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM)]
 )
 def test_signals(tmp_path, send, number):
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); serve(); pause('idle')"
-    with Toy(tmp_path, code) as run:
+    with Toy(tmp_path, "serve(); pause('idle')") as run:
         run.reach("idle")
         send(run.process.pid, number)
         check_whole(run.finish(-number), 3)

@@ -26,8 +26,7 @@ def start(folder: Path, *arguments: str, env=None, prepare=None, stdin=subproces
     """The run has a session of its own, and our virtual environment is not on its PATH."""
 
     def before_exec():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # ignored, if the tests are a background job
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # ignored under nohup
         if prepare:
             prepare()
 

@@ -1,6 +1,5 @@
 """`report` on the file that the real Collector's file exporter writes."""
 
-import socket
 import subprocess
 
 import pytest
@@ -8,15 +7,10 @@ import yaml
 
 from e2e.faults.toy import Toy
 from e2e.stack.servers import program
-from support.launching import free_port, wait_until
+from support.launching import free_port, is_listening, wait_until
 from unit.report.reporting import data
 
 pytestmark = pytest.mark.engine
-
-
-def is_open(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_it_is_whole_and_healthy(tmp_path):
@@ -32,7 +26,7 @@ def test_it_is_whole_and_healthy(tmp_path):
     (tmp_path / "collector.yaml").write_text(yaml.safe_dump(configuration))
     with subprocess.Popen([program("collector"), "--config", tmp_path / "collector.yaml"]) as collector:
         try:
-            wait_until(lambda: is_open(port), "the Collector", 60)
+            wait_until(lambda: is_listening(port), "the Collector", 60)
             Toy(tmp_path, "serve()", {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"}).finish()
         finally:
             collector.terminate()
