@@ -160,7 +160,7 @@ def _describe_serving(request: Request) -> dict[str, AttributeValue | None]:
             attr.TEMPLATE_SECONDS: _seconds(0, received.preparation.get("chat_template")),
             attr.TOKENIZE_SECONDS: _seconds(0, received.preparation.get("tokenize")),
             attr.LAG_BEFORE_SECONDS: received.lag_before / 1e9 or None,
-            attr.IS_STREAMED: False if received.awaits_reply and not request.was_refused else None,
+            attr.IS_STREAMED: False if received.is_unstreamed and not request.was_refused else None,
         }
     return known
 

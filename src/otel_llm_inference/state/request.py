@@ -43,7 +43,7 @@ class Request(Struct, eq=False, gc=False):
     finished_at: int | None = None
     first_output: int | None = None  # when its client could have the first token
     handed_on: int | None = None
-    status: int | None = None  # of its HTTP reply
+    reply: events.ServerReplied | None = None
     is_undelivered: bool = False  # its server ended first
     queued: events.RequestQueued | None = None
     split: events.RequestSplit | None = None
@@ -133,7 +133,7 @@ class Request(Struct, eq=False, gc=False):
     @property
     def is_whole(self) -> bool:
         """Every side that knows of it has recorded its end."""
-        if self.status is None and self.received is not None and self.received.awaits_reply:
+        if self.reply is None and self.received is not None and self.received.awaits_reply:
             return False
         if self.was_refused:
             return True
@@ -162,7 +162,7 @@ class Request(Struct, eq=False, gc=False):
 
     @property
     def error_type(self) -> str | None:
-        status = self.status or 200
+        status, has_failed = (self.reply.status, self.reply.has_failed) if self.reply else (200, False)
         if self.was_refused and is_clients_fault(str(status)):
             return str(status)
         if self.answered and self.answered.error_type:
@@ -170,7 +170,8 @@ class Request(Struct, eq=False, gc=False):
         reason = None if self.is_undelivered else self.reason
         if reason in (None, "error"):
             return "engine_error" if reason else "unfinished"
-        return str(status) if status >= (500 if reason == "abort" else 400) else None  # SGLang gives a hang-up a 400
+        may_be_hang_up = reason == "abort" and not has_failed  # some servers answer one with a 400
+        return str(status) if status >= (500 if may_be_hang_up else 400) else None
 
     @property
     def was_refused(self) -> bool:

@@ -70,7 +70,7 @@ class OpenRequests:
 
     def replied(self, event: events.ServerReplied, time: int) -> None:
         for request in filter(None, map(self.by_id.get, event.requests)):
-            request.status = event.status
+            request.reply = event
             if request.is_whole:
                 self._close(request, time)
 

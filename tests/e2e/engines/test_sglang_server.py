@@ -13,6 +13,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.client import IncompleteRead
 
 import pytest
 from click.testing import CliRunner
@@ -101,6 +102,15 @@ def pause(server, pool, mode):
     finish(), during.result()
 
 
+def fail_streams(server):
+    body = {"model": "any", "prompt": "w5 w6", "max_tokens": 40, "ignore_eos": True, "stream": True}
+    chunks = server.post("/v1/completions", body | {"rid": "error-chunk"}).read().decode()
+    server.code_in_stream = re.search(r'"code": ?(\d+)', chunks)[1]
+    with pytest.raises(IncompleteRead):
+        server.post("/v1/completions", body | {"rid": "broken"}).read()
+    server.wait_for(lambda: server.telemetry.spans("request", {"request.id": "error-chunk"}), "its end")
+
+
 def play(server):
     with ThreadPoolExecutor(12) as pool:
         server.generate("first", 200)
@@ -112,6 +122,7 @@ def play(server):
         pause(server, pool, "in_place")
         pause(server, pool, "retract")
     server.refusal = server.post("/generate", {"input_ids": [5] * 5000, "rid": "too-long"}).status
+    fail_streams(server)
     server.generate("late-compile", 29)
     server.generate("grammar", regex="w[0-9]+")
     chat = {"model": "any", "messages": [{"role": "user", "content": "w5 w6"}], "max_tokens": 9, "ignore_eos": True}
@@ -160,8 +171,11 @@ def test_every_request_is_as_its_client_was_told(server):
         assert ours["gen_ai.usage.cache_read.input_tokens"] == told["cached_tokens"]
         assert ours["request.preemptions"] == told["num_retractions"]
     assert server.request("gone")["gen_ai.response.finish_reasons"] == ["abort"]
+    assert server.request("gone").error is None
+    assert server.request("error-chunk")["error.type"] == server.code_in_stream
+    assert server.request("broken")["error.type"] == "500"
     assert server.request("too-long")["error.type"] == str(server.refusal)
-    assert len(server.telemetry.spans("request", {"error.type": "400"})) == 2
+    assert len(server.telemetry.spans("request", {"error.type": "400"})) == 3
     assert not any("HEALTH" in each.get("request.id", "") for each in server.telemetry.spans("request"))
 
 

@@ -6,6 +6,7 @@ import signal
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from http.client import IncompleteRead
 
 import pytest
 
@@ -24,12 +25,20 @@ FAILING = {
     "streamed-token": {"prompt": [5, 99_999_999], "stream": True},
     "logprobs": {"prompt": "w7", "logprobs": 1},
     "streamed-logprobs": {"prompt": "w7", "logprobs": 1, "max_tokens": 500, "ignore_eos": True, "stream": True},
+    "last-chunk": {"prompt": "w7", "logprobs": 1, "max_tokens": 1, "stream": True},
     "beams": {"prompt": "w7", "use_beam_search": True, "n": 2},
 }
 
 
 def error_code(reply):
     return int(re.search(r'"code": ?(\d+)', reply.read().decode())[1])
+
+
+def break_off(run, name, text):
+    body = {"prompt": "w7", "max_tokens": 20, "ignore_eos": True, "stream": True}
+    with pytest.raises(IncompleteRead):
+        run.post(name, body, **{"X-Break-At": text}).read()
+    run.codes[name] = 500
 
 
 def time_out(run):
@@ -53,6 +62,7 @@ def paused(run):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     flags = "--no-enable-prefix-caching", "--middleware", "rig_middleware.Blocking"
+    flags += "--middleware", "rig_middleware.Breaking"
     with Server(tmp_path_factory.mktemp("client"), {"step_ms": 20, "token_us": 200, "is_async": True}, *flags) as run:
         run.bench(80, 10)
         run.histograms = run.both_histograms()
@@ -62,6 +72,8 @@ def run(tmp_path_factory):
         run.post("talk", {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 3}, "chat/completions").read()
         run.statuses = {name: run.post(name, body).status for name, (body, _) in REJECTED.items()}
         run.codes = {name: error_code(run.post(name, body)) for name, body in FAILING.items()}
+        break_off(run, "broken-early", "choices")
+        break_off(run, "broken-late", "[DONE]")
         time_out(run)
         assert run.post("other", {}, "load_lora_adapter").status >= 400
         run.process.send_signal(signal.SIGTERM)

@@ -1,12 +1,34 @@
-"""A middleware that blocks the server's event loop for as many seconds as a request's header says."""
+"""Middleware for faults that a request's headers ask for."""
 
 import time
 
 
+def header(scope, name):
+    return dict(scope.get("headers", ())).get(name)
+
+
 class Blocking:
+    """It blocks the server's event loop for so many seconds."""
+
     def __init__(self, app):
         self.app = app
 
     async def __call__(self, scope, receive, send):
-        time.sleep(float(dict(scope.get("headers", ())).get(b"x-block", 0)))
+        time.sleep(float(header(scope, b"x-block") or 0))
         await self.app(scope, receive, send)
+
+
+class Breaking:
+    """It raises in place of the first chunk that holds this text."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        async def breaking(message):
+            if text in message.get("body", b""):
+                raise KeyError(text)
+            await send(message)
+
+        text = header(scope, b"x-break-at")
+        await self.app(scope, receive, breaking if text else send)

@@ -1,5 +1,8 @@
 """A server's Starlette application, seen from outside all of its middleware. Nothing here runs for a streamed chunk."""
 
+import asyncio
+import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -9,9 +12,11 @@ from typing import Any
 from otel_llm_inference.capture import launch, tenant
 from otel_llm_inference.capture.front_end import caller_context
 from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Call, Hook
+from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import ById
 from otel_llm_inference.capture.server import event_loop
+from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerReplied, ServerWorked
 
 # By the end of the path. Others, such as /tokenize and /health, ask for no inference.
@@ -20,6 +25,7 @@ _OPERATIONS = {
     "text_completion": ("/completions", "/generate", "/invocations", "/transcriptions", "/translations"),
     "embeddings": ("/embeddings", "/embed", "/pooling", "/classify", "/score", "/rerank"),
 }
+_HANG_UP = re.compile("ClientDisconnect|disconnected from the client")  # servers raise an error for one
 FindEngine = Callable[[Any], str | None]  # given the application
 
 
@@ -35,21 +41,21 @@ class Exchange:
         self.first_request: str | None = None  # of those recorded for it
         self._unreplied: list[RequestReceived] = []
 
-    def include(self, event: RequestReceived, awaits_reply: bool) -> None:
-        event.awaits_reply = awaits_reply
+    def include(self, event: RequestReceived, is_unstreamed: bool) -> None:
+        event.awaits_reply, event.is_unstreamed = True, is_unstreamed
         self._unreplied.append(event)
 
-    def reply(self, status: int) -> None:
+    def reply(self, status: int, has_failed: bool = False) -> None:
         if asked := self._unreplied:
             self._unreplied = []
-            launch.record(ServerReplied(asked[0].engine, [each.request for each in asked], status))
+            launch.record(ServerReplied(asked[0].engine, [each.request for each in asked], status, has_failed))
 
     def worked(self, activity: str, began: int) -> None:
         nanoseconds = time.monotonic_ns() - began
         self.preparation[activity] = self.preparation.get(activity, 0) + nanoseconds
         launch.record(ServerWorked(self.engine, activity, nanoseconds))
 
-    def receive(self, event: RequestReceived) -> None:
+    def receive(self, event: RequestReceived, streams: Streams) -> None:
         """For a server that stamps a request's arrival, and then applies the template and tokenizes in one call."""
         if self.first_request is None:
             self.first_request = event.request
@@ -57,7 +63,9 @@ class Exchange:
         event.preparation = {**self.preparation, "http": max(0, event.arrival - self.receipt)}
         event.arrival, event.operation, event.lag_before = self.receipt, self.operation, self.lag_before
         event.is_served = True
-        self.include(event, awaits_reply=not event.is_streamed)
+        self.include(event, is_unstreamed=not event.is_streamed)
+        if event.is_streamed:
+            streams.open(event.request)
 
     def headers(self) -> dict[str, str]:
         return {name.decode("latin-1"): value.decode("latin-1") for name, value in self.scope["headers"]}
@@ -66,6 +74,7 @@ class Exchange:
 exchange: ContextVar[Exchange | None] = ContextVar("otel_llm_inference.exchange", default=None)
 _applications: ById[FindEngine] = ById()
 _resumed = 0
+_end_guard = guard("server.end")
 
 
 def resume(call: Call) -> None:
@@ -83,7 +92,7 @@ def note_user(call: Call) -> None:
 def adopt(application: Any, find_engine: FindEngine) -> None:
     _applications.attach(application, find_engine)
     patcher.apply_to_class_of(application, [RECEIPT])
-    patcher.apply_on_import([RESPONSE])
+    patcher.apply_on_import([RESPONSE, FAILURE])
 
 
 @lru_cache(32)
@@ -98,6 +107,28 @@ def _receive(call: Call) -> None:
         return
     operation = _operation_at(scope["path"]) if scope.get("method") == "POST" else None
     exchange.set(Exchange(scope, operation, find_engine(call.instance)) if operation else None)
+    if operation and (task := asyncio.current_task()):
+        task.remove_done_callback(_end)  # an in-process client makes many requests in one task
+        task.add_done_callback(_end)
+
+
+def _end(task: object) -> None:
+    """A stream can fail until its last chunk. A callback sees its end, and costs the chunks nothing."""
+    if (it := exchange.get()) is not None:
+        _end_guard.run(it.reply, 200)
+
+
+def fail(error: object, status: int = 500) -> None:
+    """If a stream has begun, no response will carry the status."""
+    if (it := exchange.get()) is not None and not _HANG_UP.search(repr(error)):
+        it.reply(status, has_failed=True)
+
+
+def fail_stream(call: Call) -> Around:
+    """For a method that returns a stream's error chunk, as OpenAI's API has it."""
+    yield
+    if call.error is None:
+        fail(error := json.loads(call.result)["error"], int(error["code"]))
 
 
 def _respond(call: Call) -> None:
@@ -113,3 +144,5 @@ def _respond(call: Call) -> None:
 
 RECEIPT = Hook("server.receipt", "__call__", _receive)
 RESPONSE = Hook("server.response", "starlette.responses:Response.__call__", _respond)
+_ERRORS = "starlette.middleware.errors:ServerErrorMiddleware"
+FAILURE = Hook("server.failure", f"{_ERRORS}.error_response", lambda call: fail(call["exc"]), ("exc",))

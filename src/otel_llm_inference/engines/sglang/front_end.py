@@ -36,9 +36,7 @@ def _receive(manager: Any, rid: str) -> None:
     event.tenant = tenant.of(exchange, event.lora, given)
     if exchange is not None:  # else its caller takes the outputs when it likes
         event.is_streamed = bool(getattr(asked, "stream", False))  # the others' tokens come here only now and then
-        exchange.receive(event)
-        if event.is_streamed:
-            streams.open(rid)
+        exchange.receive(event, streams)
     launch.record(event)
 
 
@@ -114,6 +112,7 @@ HOOKS = [
     Hook("sglang.front_end", f"{_MANAGER}.__init__", _build, ("port_args",)),
     Hook("sglang.server", "sglang.srt.entrypoints.http_server:set_global_state", _serve),
     Hook("sglang.server.body", f"{_OPENAI}.handle_request", http.note_user),
+    Hook("sglang.server.stream_error", f"{_OPENAI}.create_streaming_error_response", http.fail_stream),
     Hook("sglang.server.resume", f"{_MANAGER}.continue_generation", http.resume),
     Hook("sglang.request.send", f"{_MANAGER}._send_one_request", _send),
     Hook("sglang.request.send_batch", f"{_MANAGER}._send_batch_request", _send),

@@ -132,7 +132,7 @@ def _number(call: Call) -> Around:
         event, sending.announced = callers.current().asks_for(key, id), (key, id)
         event.is_served = True
         if (exchange := http.exchange.get()) is not None:
-            exchange.include(event, awaits_reply=not sending.is_streamed)
+            exchange.include(event, is_unstreamed=not sending.is_streamed)
         if sending.is_streamed and (results := _results.get(sending.client.results_queue)):
             results.follow(key, id)
             event.is_streamed = True

@@ -114,7 +114,7 @@ def _asked(call: Call) -> Around:
     sender = tenant.of(exchange, None, ask.headers)
     event = RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation, tenant=sender)
     if exchange is not None:
-        exchange.include(event, awaits_reply=True)
+        exchange.include(event, is_unstreamed=True)
     launch.record(event)
     has_failed = isinstance(call.error, Exception)  # else its caller gave up
     reason, error_type = ("error", type(call.error).__name__) if has_failed else ("abort", None)
@@ -147,7 +147,7 @@ def _received(call: Call) -> Around | None:
         event.is_served = event.is_streamed = True
     if exchange is not None:
         exchange.first_request, params = exchange.first_request or id, request.sampling_params
-        exchange.include(event, awaits_reply=params is None or params.output_kind.name != "DELTA")
+        exchange.include(event, is_unstreamed=params is None or params.output_kind.name != "DELTA")
         # A later turn of one response does not begin at its receipt.
         if exchange.first_request == id or exchange.first_request in call.instance.request_states:
             in_http = max(0, arrival - exchange.receipt)

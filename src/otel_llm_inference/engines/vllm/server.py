@@ -1,6 +1,5 @@
 """vLLM's API server, up to where it asks the engine, and the errors that it puts in a stream."""
 
-import json
 import time
 from contextvars import ContextVar
 from typing import Any
@@ -38,19 +37,21 @@ def _tokenize(call: Call) -> Around:
     exchange.worked("tokenize", began)
 
 
-def _fail_stream(call: Call) -> Around:
+def _fail(call: Call) -> Around:
     yield
-    if call.error is None and (exchange := http.exchange.get()) is not None:
-        exchange.reply(int(json.loads(call.result)["error"]["code"]))
+    if call.error is None:
+        http.fail(call["exc"], int(call.result.status_code))
 
 
-_GENERATING = "vllm.entrypoints.generate.base.serving:GenerateBaseServing"
+_HANDLER = "vllm.entrypoints.serve.exception_handling.handlers.exception:exception_handler"
+_ERROR_CHUNK = "vllm.entrypoints.generate.base.serving:GenerateBaseServing.create_streaming_error_response"
 _SERVING = "vllm.entrypoints.serve.engine.serving:BaseServing"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 HOOKS = [
     Hook("vllm.server.application", "vllm.entrypoints.launchers.app:build_app", _build, optional=True),
     Hook("vllm.server.body", f"{_SERVING}._check_model", http.note_user, optional=True),
-    Hook("vllm.server.stream_error", f"{_GENERATING}.create_streaming_error_response", _fail_stream, optional=True),
+    Hook("vllm.server.stream_error", _ERROR_CHUNK, http.fail_stream, optional=True),
+    Hook("vllm.server.failure", _HANDLER, _fail, ("exc",), optional=True, awaited=True),
     Hook("vllm.server.template", f"{_RENDERER}.render_chat_async", _render_chat, optional=True),
     Hook("vllm.server.tokenize", f"{_RENDERER}.tokenize_prompts_async", _tokenize, optional=True, awaited=True),
 ]

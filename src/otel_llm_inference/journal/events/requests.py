@@ -21,7 +21,8 @@ class RequestReceived(Event, tag=30):
     preparation: Mapping[str, int] = {}  # nanoseconds, by the server's activity
     lag_before: int = 0  # its event loop was held up for so long just before it read the request
     tenant: str | None = None
-    awaits_reply: bool = False  # its client gets nothing until one HTTP reply, which may yet be an error
+    awaits_reply: bool = False  # its HTTP reply may yet be an error, or end in one
+    is_unstreamed: bool = False  # its client gets nothing until that reply
 
 
 class RequestAnswered(Event, tag=31):

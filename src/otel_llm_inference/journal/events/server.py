@@ -48,8 +48,9 @@ class RequestRejected(Event, tag=54):
 
 
 class ServerReplied(Event, tag=58):
-    """With a whole answer, or with an error in a stream."""
+    """With a whole answer, or with the end of a stream."""
 
     engine: str
     requests: Sequence[str]
     status: int
+    has_failed: bool = False  # the server raised an error, maybe after its stream had begun

@@ -1,5 +1,6 @@
 """A plugin for SGLang's processes. RIG_SGLANG names the parts that it adds: a witness, stand-ins and faults."""
 
+import itertools
 import json
 import os
 import time
@@ -67,6 +68,27 @@ def failing_on_poison(handle):
     return run
 
 
+def failing_mid_stream(dump):
+    chunks = itertools.count()
+
+    def run(chunk, **options):
+        if chunk.id == "error-chunk" and next(chunks) == 2:
+            raise KeyError
+        return dump(chunk, **options)
+
+    return run
+
+
+def breaking_off(generate):
+    async def run(serving, request, *args):
+        async for chunk in generate(serving, request, *args):
+            if request.rid == "broken" and "[DONE]" in chunk:
+                raise KeyError
+            yield chunk
+
+    return run
+
+
 def compiling(forward):
     import torch
 
@@ -95,9 +117,13 @@ def install():
         Scheduler.run_batch = note_steps(Scheduler.run_batch)
     if "faults" in PARTS:
         from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
+        from sglang.srt.entrypoints.openai.protocol import CompletionStreamResponse
+        from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion as Serving
         from sglang.srt.managers.detokenizer_manager import DetokenizerManager
         from sglang.srt.models.llama import LlamaForCausalLM
 
+        CompletionStreamResponse.model_dump_json = failing_mid_stream(CompletionStreamResponse.model_dump_json)
+        Serving._generate_completion_stream = breaking_off(Serving._generate_completion_stream)
         LlamaForCausalLM.forward = compiling(LlamaForCausalLM.forward)
         DetokenizerManager.handle_batch_token_id_out = failing_on_poison(DetokenizerManager.handle_batch_token_id_out)
         RequestRetirer.release = leak(RequestRetirer.release)
