@@ -15,7 +15,9 @@ _HEADER_CHARACTERS = 512  # the W3C limit for tracestate
 def caller_context(headers: Mapping[str, str] | None) -> dict[str, str] | None:
     """The active span, unless the request names a different trace. The reporter does the parsing."""
     named = {key: headers[key][:_HEADER_CHARACTERS] for key in _FIELDS if key in headers} if headers else {}
-    active = trace.get_current_span().get_span_context()
+    if (span := trace.get_current_span()) is trace.INVALID_SPAN:
+        return named or None
+    active = span.get_span_context()
     if active.is_valid and ("traceparent" not in named or f"{active.trace_id:032x}" in named["traceparent"]):
         named = {}
         _propagator.inject(named)

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from otel_llm_inference.capture.patching.guard import Guard
 
+_NO_POSITION = 1 << 30
+
 
 class Call(Struct, eq=False):
     """One call, as a reader sees it. `result` or `error` is set by the time the reader resumes."""
@@ -24,10 +26,10 @@ class Call(Struct, eq=False):
         return self.kwargs[name] if name in self.kwargs else self.args[self._parameters[name]]
 
     def get(self, name: str, default: Any = None) -> Any:
-        try:
-            return self[name]
-        except LookupError:
-            return default
+        if name in self.kwargs:
+            return self.kwargs[name]
+        at = self._parameters.get(name, _NO_POSITION)
+        return self.args[at] if at < len(self.args) else default
 
     @property
     def first(self) -> Any:
@@ -54,7 +56,7 @@ def positions(function: Any, is_method: bool) -> dict[str, int]:
     """Where each parameter is found in a call's arguments. Keyword-only ones point past any call's end."""
     parameters = list(inspect.signature(function).parameters.values())[is_method:]
     return {
-        parameter.name: index if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else 1 << 30
+        parameter.name: index if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else _NO_POSITION
         for index, parameter in enumerate(parameters)
     }
 
@@ -119,15 +121,14 @@ def awaiting_watcher(
     """Like `watcher`, but `result` and `error` are those of the awaited call."""
 
     async def watch(wrapped: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, failures = _as_seen(instance, args, kwargs, parameters, receiver), guard.failures_in_a_row
-        rest = guard.run(reader, call)
-        if rest is not None:
-            guard.failures_in_a_row = failures  # nothing has succeeded until the reader's end
-            try:
-                next(rest, None)
-            except Exception as error:
-                guard.failed(error)
+        call, rest = _as_seen(instance, args, kwargs, parameters, receiver), None
+        try:
+            if not guard.stopped and ((rest := reader(call)) is None or next(rest, call) is call):
+                guard.failures_in_a_row = 0
                 rest = None
+        except Exception as error:
+            guard.failed(error)
+            rest = None
         try:
             call.result = await wrapped(*args, **kwargs)
             return call.result
@@ -135,8 +136,12 @@ def awaiting_watcher(
             call.error = error
             raise
         finally:
-            if rest is not None:
-                guard.run(next, rest, None)
+            try:
+                if rest is not None:
+                    next(rest, None)
+                    guard.failures_in_a_row = 0
+            except Exception as error:
+                guard.failed(error)
             call.error = None
 
     return watch

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from contextvars import Context
-from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import launch
+from otel_llm_inference.capture.patching.hot import ById
 from otel_llm_inference.journal.events import LOOP_TICK_NS as TICK_NS
 from otel_llm_inference.journal.events import LoopLagged
 
@@ -43,12 +43,12 @@ class LagTimer:
         self._set(now)
 
 
-_timers: WeakKeyDictionary[asyncio.AbstractEventLoop, LagTimer] = WeakKeyDictionary()
+_timers: ById[LagTimer] = ById()  # by loop
 
 
 def watch(engine: str | None) -> LagTimer:
     loop = asyncio.get_running_loop()
-    if (timer := _timers.get(loop)) is None:
-        timer = _timers[loop] = LagTimer(engine)
+    if (timer := _timers.get(id(loop))) is None:
+        timer = _timers.attach(loop, LagTimer(engine))
     timer.engine = engine or timer.engine
     return timer

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
@@ -14,7 +13,7 @@ from otel_llm_inference.capture.front_end import caller_context, since_wall_time
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import Hot
+from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.server import event_loop, http
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.vllm import per_batch, responses
@@ -80,7 +79,7 @@ class _FrontEnd:
             launch.record(RequestHandedOn(self.engine, request))
 
 
-_front_ends: WeakKeyDictionary[Any, _FrontEnd] = WeakKeyDictionary()
+_front_ends: ById[_FrontEnd] = ById()  # by output processor
 _ask: ContextVar[_Ask | None] = ContextVar("vllm.ask", default=None)
 
 
@@ -89,36 +88,36 @@ _OUTPUTS_GUARD, _ANSWERS_GUARD = guard("vllm.request.outputs"), guard("vllm.requ
 
 def adopt(output_processor: Any, engine: str, is_asynchronous: bool) -> None:
     streams = per_batch.streams.attach(output_processor, Streams(engine)) if is_asynchronous else None
-    _front_ends[output_processor] = _FrontEnd(engine, streams)
+    _front_ends.attach(output_processor, _FrontEnd(engine, streams))
 
 
 def engine_of(client: Any) -> str | None:
-    front_end = _front_ends.get(getattr(client, "output_processor", client)) if client is not None else None
+    front_end = _front_ends.get(id(getattr(client, "output_processor", client)))
     return front_end.engine if front_end else None
 
 
 def _asked(call: Call) -> Around:
-    arrival, id = time.monotonic_ns(), str(call["request_id"])
-    _ask.set(ask := _Ask(id, responses.claim(id), call.get("trace_headers")))
+    arrival, request_id = time.monotonic_ns(), str(call["request_id"])
+    _ask.set(ask := _Ask(request_id, responses.claim(request_id), call.get("trace_headers")))
     yield
     _ask.set(None)
     outputs = call.instance.output_processor
-    if call.error is None or ask.is_received or (front_end := _front_ends.get(outputs)) is None:
+    if call.error is None or ask.is_received or (front_end := _front_ends.get(id(outputs))) is None:
         return
-    if id in outputs.request_states:  # it was refused for having the id of a live request
-        id += "-refused"
+    if request_id in outputs.request_states:  # it was refused for having the id of a live request
+        request_id += "-refused"
     operation = "embeddings" if type(call["params"]).__name__ == "PoolingParams" else ask.response.operation
     context = caller_context(ask.headers)
     if (exchange := http.exchange.get()) is not None and exchange.first_request is None:
-        arrival, exchange.first_request = exchange.receipt, id
+        arrival, exchange.first_request = exchange.receipt, request_id
     sender = tenant.of(exchange, None, ask.headers)
-    event = RequestReceived(front_end.engine, id, ask.response.id, arrival, context, operation, tenant=sender)
+    event = RequestReceived(front_end.engine, request_id, ask.response.id, arrival, context, operation, tenant=sender)
     if exchange is not None:
         exchange.include(event, is_unstreamed=True)
     launch.record(event)
     has_failed = isinstance(call.error, Exception)  # else its caller gave up
     reason, error_type = ("error", type(call.error).__name__) if has_failed else ("abort", None)
-    launch.record(RequestAnswered(front_end.engine, id, reason, None, error_type, is_refusal=True))
+    launch.record(RequestAnswered(front_end.engine, request_id, reason, None, error_type, is_refusal=True))
 
 
 def caller_of(request: Any) -> dict[str, str] | None:
@@ -127,34 +126,34 @@ def caller_of(request: Any) -> dict[str, str] | None:
 
 
 def _received(call: Call) -> Around | None:
-    front_end, request = _front_ends.get(call.instance), call["request"]
-    id = request.request_id
-    if front_end is None or id in call.instance.request_states:  # more input for a live request
+    front_end, request = _front_ends.get(id(call.instance)), call["request"]
+    request_id = request.request_id
+    if front_end is None or request_id in call.instance.request_states:  # more input for a live request
         return None
     if (ask := _ask.get()) is not None:
         ask.is_received, response = True, ask.response
     else:
-        response = responses.Response(getattr(request, "external_req_id", None) or id)
+        response = responses.Response(getattr(request, "external_req_id", None) or request_id)
     exchange = http.exchange.get()
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
-    event = RequestReceived(front_end.engine, id, response.id, arrival, caller_of(request), response.operation)
+    event = RequestReceived(front_end.engine, request_id, response.id, arrival, caller_of(request), response.operation)
     event.group, event.lora = group_of(call), request.lora_request and str(request.lora_request.lora_name)
     event.tenant = tenant.of(exchange, event.lora, ask.headers if ask else None)
     if front_end.streams is not None and _OUTPUTS_GUARD.state == _ANSWERS_GUARD.state == "active":
-        front_end.streams.open(id)
+        front_end.streams.open(request_id)
         if exchange is None or exchange.engine != front_end.engine:  # else its receipt has done so
             event_loop.watch(front_end.engine)
         event.is_served = event.is_streamed = True
     if exchange is not None:
-        exchange.first_request, params = exchange.first_request or id, request.sampling_params
+        exchange.first_request, params = exchange.first_request or request_id, request.sampling_params
         exchange.include(event, is_unstreamed=params is None or params.output_kind.name != "DELTA")
         # A later turn of one response does not begin at its receipt.
-        if exchange.first_request == id or exchange.first_request in call.instance.request_states:
+        if exchange.first_request == request_id or exchange.first_request in call.instance.request_states:
             in_http = max(0, arrival - exchange.receipt)
             event.arrival = exchange.receipt if in_http > ORDINARY_HTTP_NS else arrival
             event.preparation, event.lag_before = {**exchange.preparation, "http": in_http}, exchange.lag_before
     launch.record(event)
-    return _begin_session(call, front_end, id) if getattr(request, "resumable", False) else None
+    return _begin_session(call, front_end, request_id) if getattr(request, "resumable", False) else None
 
 
 def _begin_session(call: Call, front_end: _FrontEnd, id: str) -> Around:
@@ -169,13 +168,13 @@ def group_of(call: Call) -> str | None:
 
 
 def _answered(call: Call) -> None:
-    if front_end := _front_ends.get(call.instance):
+    if front_end := _front_ends.get(id(call.instance)):
         front_end.answer(call["req_state"].request_id, str(call["finish_reason"]), call["req_state"])
 
 
-def _forgotten(call: Call) -> None:
+def _forgotten(outputs: Any, state: Any) -> None:
     """A session whose input ends after its last output ends only here, and its scheduler is told to abort it."""
-    front_end, state = _front_ends.get(call.instance), call["req_state"]
+    front_end = _front_ends.get(id(outputs))
     if front_end and (session := front_end.sessions.get(state.request_id)):
         reason = str(session.last_reason)
         is_in_a_chunk = state.streaming_input and state.input_chunk_queue is not None
@@ -189,20 +188,20 @@ def _forgotten(call: Call) -> None:
 
 def _aborted(call: Call) -> Around:
     yield
-    if front_end := _front_ends.get(call.instance):
+    if front_end := _front_ends.get(id(call.instance)):
         for request in call.result or ():
             front_end.answer(request, "abort")
 
 
 def _engine_died(call: Call) -> None:
-    if front_end := _front_ends.get(call.instance):
+    if front_end := _front_ends.get(id(call.instance)):
         for request in list(call.instance.request_states):
             front_end.answer(request, "error", error_type=type(call.first).__name__)
 
 
 def _shut_down(call: Call) -> None:
     """By default the server then kills its cores at once, in the middle of a step or not."""
-    front_end = _front_ends.get(getattr(call.instance, "output_processor", call.instance))
+    front_end = _front_ends.get(id(getattr(call.instance, "output_processor", call.instance)))
     if front_end:
         launch.record(EngineLost(front_end.engine) if call.instance.errored else EngineStopping(front_end.engine, None))
 
@@ -220,7 +219,7 @@ HOOKS = [
         Hot(choose(per_batch.take_up), choose(per_batch.handed_on)),
     ),
     Hook("vllm.request.answered", f"{_OUTPUTS}._update_stats_from_finished", _answered, ("req_state", "finish_reason")),
-    Hook("vllm.request.forgotten", f"{_OUTPUTS}._finish_request", _forgotten, ("req_state",), optional=True),
+    Hook("vllm.request.forgotten", f"{_OUTPUTS}._finish_request", Hot(_forgotten), ("req_state",), optional=True),
     Hook("vllm.request.aborted", f"{_OUTPUTS}.abort_requests", _aborted),
     Hook("vllm.request.failed", f"{_OUTPUTS}.propagate_error", _engine_died),
 ]
