@@ -5,6 +5,8 @@ import signal
 import subprocess
 from contextlib import suppress
 
+import pytest
+
 from e2e.engines.test_sglang_server import Server, pytestmark  # noqa: F401
 
 
@@ -35,14 +37,16 @@ def test_a_detokenizer_that_raises_is_named_with_its_error(tmp_path):
     assert ([crash["process.pid"]], crash["error.type"]) == (pids, "OverflowError")
 
 
-def test_a_killed_detokenizer_is_named(tmp_path):
+@pytest.mark.parametrize("tokenizer_workers", ["1", "2"])
+def test_a_killed_detokenizer_is_named(tmp_path, tokenizer_workers):
     pids = []
 
     def kill(server):
         pids.append(detokenizer_of(server))
         os.kill(pids[0], signal.SIGKILL)
 
-    assert [each["process.pid"] for each in play(tmp_path, kill, -signal.SIGKILL).spans("crash")] == pids
+    telemetry = play(tmp_path, kill, -signal.SIGKILL, "--tokenizer-worker-num", tokenizer_workers)
+    assert [each["process.pid"] for each in telemetry.spans("crash")] == pids
 
 
 def test_a_signal_to_an_idle_server_is_no_crash(tmp_path):

@@ -46,6 +46,7 @@ def steps_in(journals):
                         "tokens": step.tokens,
                         "pages": {id: held[0] for id, held in engine.cache.holders.items()},
                         "pools": {tier: [it.active, it.cached, it.free] for tier, it in engine.cache.pools.items()},
+                        "evictions": engine.totals.evictions[""],
                         "queues": [engine.queues.running, engine.queues.waiting],
                     }
                 )

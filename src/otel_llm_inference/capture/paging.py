@@ -31,6 +31,7 @@ class PagingRecorder(SchedulerRecorder):
         "members",
         "on_host",
         "page",
+        "pages_moved",
         "passed_over",
         "prefilled",
         "read",
@@ -45,6 +46,7 @@ class PagingRecorder(SchedulerRecorder):
         self.running: set[str] = set()
         self.passed_over: dict[str, str] = {}  # why, until it starts or ends
         self.on_host: dict[str, int] = {}
+        self.pages_moved = [0, 0]  # to the host, and back
         self.members: set[Any] = set()  # of the last step that decoded
         self.prefilled: list[Any] = []  # since then
         self.in_flight: list[tuple[set[Any], list[str]]] = []  # each step's batch, and who gets no token
@@ -89,6 +91,27 @@ class PagingRecorder(SchedulerRecorder):
         if prefills or not self.grows_by_one:
             tokens = dict(zip(map(id_of, requests), map(self.read.tokens, requests), strict=True))
             self.unwritten.append(BlocksChanged(self.engine, tokens=tokens))
+
+    def pass_over(self, id: str, reason: str | None) -> None:
+        if reason is None:
+            self.passed_over.pop(id, None)
+        else:
+            self.passed_over[id] = reason
+
+    def evicted(self, tokens: int) -> None:
+        if tokens:
+            self.unwritten.append(events.BlocksEvicted(self.engine, tokens // self.page))
+
+    def host_pool(self, tokens: int, unused: int) -> None:
+        """Its pages are copies, which no request owns."""
+        self.pool("host", 0, (tokens - unused) // self.page, unused // self.page, 0)
+        self.moved(*self.pages_moved)
+
+    def pool_checked(self, pool: str, size: int, counted: int) -> None:
+        """By the engine itself, which may end if they differ."""
+        if counted != size:
+            self.gauge(f"miscount {pool}", events.PoolMiscounted(self.engine, pool, size, counted - size))
+            self.flush()
 
     def parked(self) -> dict[str, str]:
         """For a scheduler that goes on with a prefill before all else, unless it has no room."""

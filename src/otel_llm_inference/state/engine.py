@@ -260,10 +260,10 @@ class Engine:
             for gap, count in event.gaps:
                 self.observer.next_tokens(example.engine, gap, count, example)
 
-    def _lost(self, event: events.EngineLost, time: int, pid: int) -> None:
+    def _child_killed(self, event: events.ChildKilled, time: int, pid: int) -> None:
         for engine in self._engines:
             if engine.instance == self.instance:
-                engine.killed_child = engine.killed_child or event.killed
+                engine.killed_child = engine.killed_child or (event.pid, event.name)
 
     def _loop_thread_seen(self, event: events.LoopThreadSeen, time: int, pid: int) -> None:
         self.loop_thread = event
@@ -324,9 +324,10 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.NothingScheduled: Engine._nothing_scheduled,
     events.PrefixCacheDescribed: Engine._prefixes_described,
     events.BlocksHashed: lambda engine, event, *_: engine.prefixes.hashed(event) if engine.prefixes else None,
+    events.BlocksEvicted: lambda engine, event, *_: engine.prefixes.evicted(event.blocks) if engine.prefixes else None,
     events.PrefixCacheReset: lambda engine, *_: engine.prefixes.reset() if engine.prefixes else None,
     events.LimitsDescribed: Engine._limits_described,
-    events.EngineLost: Engine._lost,
+    events.ChildKilled: Engine._child_killed,
     events.LoopThreadSeen: Engine._loop_thread_seen,
     events.EngineDescribed: Engine._described,
     events.BlockSized: Engine._block_sized,

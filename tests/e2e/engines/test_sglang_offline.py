@@ -51,6 +51,7 @@ def test_totals(run):
         assert total("tokens", {"token.type": kind}) == sum(each[f"{theirs}_tokens"] for each in told)
     assert total("preemptions") == sum(each["num_retractions"] for each in told) > 0
     assert total("kv_cache.limit") == POOL
+    assert total("kv_cache.evictions") == sglang_runs.truth(run.folder)[-1]["evictions"] > 0
     assert not run.telemetry.points("kv_cache.shared")
     assert not run.telemetry.spans("crash")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import compress, repeat
 
 from otel_llm_inference.capture import launch
-from otel_llm_inference.journal.events import OutputsHandedOn
+from otel_llm_inference.journal.events import OutputsHandedOn, RequestAnswered
 
 _NO_OUTPUT_YET, _PAUSED = -1, 0
 
@@ -31,6 +31,12 @@ class Streams:
 
     def close(self, request: str) -> None:
         self.last.pop(request, None)
+
+    def answer(
+        self, request: str, reason: str, tokens: int | None, error_type: str | None, is_refusal: bool = False
+    ) -> None:
+        self.close(request)
+        launch.record(RequestAnswered(self.engine, request, reason, tokens, error_type, is_refusal=is_refusal))
 
     def take_up(self, requests: Iterable[str]) -> None:
         """Recorded first, since the work on the batch records the ends of its requests."""

@@ -12,7 +12,7 @@ from otel_llm_inference.capture.server import http
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.engines.sglang.watch import HEALTH_CHECK, reason_of
-from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestAnswered, RequestReceived
+from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestReceived
 
 _streams: ById[Streams] = ById()  # by tokenizer manager, or detokenizer
 
@@ -47,9 +47,8 @@ def _send(call: Call) -> None:
 
 def _answer(manager: Any, rid: str, finish: dict[str, Any] | None, tokens: int | None) -> None:
     if rid in manager.rid_to_state:
-        (streams := _streams[id(manager)]).close(rid)
         error_type = str(int(finish["status_code"])) if finish and finish.get("status_code") else None
-        launch.record(RequestAnswered(streams.engine, rid, reason_of(finish), tokens, error_type))
+        _streams[id(manager)].answer(rid, reason_of(finish), tokens, error_type)
 
 
 def _hand_on(call: Call) -> Around:
@@ -77,8 +76,7 @@ def _fail(call: Call) -> None:
     for rid, state in call.first.items():
         if manager.rid_to_state.get(rid) is state and not state.dispatched:
             _receive(manager, rid)
-            (streams := _streams[id(manager)]).close(rid)
-            launch.record(RequestAnswered(streams.engine, rid, reason, None, error_type, is_refusal=True))
+            _streams[id(manager)].answer(rid, reason, None, error_type, is_refusal=True)
 
 
 def _shut_down(call: Call) -> None:
@@ -95,9 +93,7 @@ def _drained(call: Call) -> None:
 def _child_failed(call: Call) -> None:
     engine = _streams[id(manager := call.instance.tokenizer_manager)].engine
     is_idle_stop = manager.gracefully_exit and not manager.rid_to_state  # as when the whole group gets a SIGTERM
-    children = zip(it._processes, it._names, strict=False) if (it := manager._subprocess_watchdog) else ()
-    killed = next(((child.pid, name) for child, name in children if (child.exitcode or 0) < 0), None)
-    launch.record(EngineStopping(engine, None) if is_idle_stop else EngineLost(engine, killed))
+    launch.record(EngineStopping(engine, None) if is_idle_stop else EngineLost(engine))
 
 
 def _detokenizer_failed(call: Call) -> None:  # it tidies up only while it handles an error

@@ -9,7 +9,7 @@ from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.engines.sglang import config, graphs
 from otel_llm_inference.engines.sglang.watch import Watch, arrival, count_outputs
-from otel_llm_inference.journal.events import EngineStopping, PoolMiscounted, PrefixCacheReset
+from otel_llm_inference.journal.events import EngineStopping, PrefixCacheReset
 from otel_llm_inference.log import logger
 from otel_llm_inference.native import choose
 
@@ -111,10 +111,13 @@ def _retract(call: Call) -> None:
 
 def _try_adapter(call: Call) -> Around:
     yield
-    if _watch and call.result:
-        _watch.passed_over.pop(call["req"].rid, None)
-    elif _watch:
-        _watch.passed_over[call["req"].rid] = "lora"
+    if _watch:
+        _watch.pass_over(call["req"].rid, None if call.result else "lora")
+
+
+def _evict(tree: Any, tokens: int) -> None:
+    if _watch:
+        _watch.evicted(tokens)
 
 
 def _flush_cache(call: Call) -> Around:
@@ -133,10 +136,8 @@ def _copy(direction: int) -> Hot:
 
 def _check_pool(call: Call) -> None:
     parts = sum(call.get(name, 0) for name in ("available", "evictable", "protected", "session_held", "uncached"))
-    if _watch and parts != call["total"]:
-        miscount = PoolMiscounted(_watch.engine, call["pool_name"], call["total"], parts - call["total"])
-        _watch.gauge(f"miscount {miscount.pool}", miscount)
-        _watch.flush()
+    if _watch:
+        _watch.pool_checked(call["pool_name"], call["total"], parts)
 
 
 def _loop(call: Call) -> Around:
@@ -163,6 +164,7 @@ HOOKS = [
     Hook("sglang.scheduler.flush", f"{_SCHEDULER}.flush_cache", _flush_cache),
     Hook("sglang.scheduler.loop", f"{_SCHEDULER}.run_event_loop", _loop),
     Hook("sglang.scheduler.check", f"{_CHECKER}._check_pool_invariant", _check_pool, ("pool_name", "total")),
+    Hook("sglang.evict", "sglang.srt.mem_cache.base_prefix_cache:BasePrefixCache.update_eviction_metrics", Hot(_evict)),
     Hook("sglang.hicache.write", f"{_COPIER}.write", _copy(0)),
     Hook("sglang.hicache.load", f"{_COPIER}.load", _copy(1)),
 ]

@@ -4,6 +4,7 @@ import os
 import sys
 
 from otel_llm_inference.capture import compiles, input_dump, launch, own_tracing, place, shapes, startup, warmup
+from otel_llm_inference.capture.children import attach_watchdog, check_children
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.stages import timed
 from otel_llm_inference.engines.sglang import config, scheduler
@@ -19,7 +20,9 @@ def _launch(call: Call) -> Around:
     startup.begin()
     input_dump.does_not_cover("SGLang")
     yield
-    startup.end(None if call.error else config.introduce(call.result[2]), call.error)
+    startup.end(engine := None if call.error else config.introduce(call.result[2]), call.error)
+    if engine and (watchdog := call.result[4]):
+        attach_watchdog(watchdog, engine, watchdog._processes, watchdog._names)
 
 
 def _build(call: Call) -> Around:
@@ -69,6 +72,7 @@ _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 HOOKS = [
     Hook("sglang.engine", "sglang.srt.entrypoints.engine:Engine._launch_subprocesses", _launch),
+    Hook("sglang.watchdog", "sglang.srt.utils.watchdog:SubprocessWatchdog._check_processes", check_children),
     Hook("sglang.worker", f"{_SCHEDULER}.__init__", _build, ("port_args",)),
     Hook("sglang.device", "sglang.srt.distributed.bootstrap:init_parallel_runtime", timed(span.DEVICE_INIT)),
     Hook("sglang.load_model", f"{_RUNNER}.load_model", timed(span.MODEL_LOAD)),

@@ -28,7 +28,7 @@ class Watch(paging.PagingRecorder):
         super().__init__(engine, scheduler.page_size, _READ, not self.drafts)
         self.scheduler, self.free_since = scheduler, 0
         self.ended: list[tuple[Any, int, int]] | None = None  # while a step's result is processed
-        self.host, self.pages_moved = getattr(scheduler.tree_cache, "full_kv_pool_host", None), [0, 0]
+        self.host = getattr(scheduler.tree_cache, "full_kv_pool_host", None)
         self.is_hybrid = scheduler.is_hybrid_swa or scheduler.is_hybrid_ssm
         self.capacity = scheduler.pool_stats_observer.get_pool_stats().full_capacity
         self.digest_tokens = size = -(-DIGEST_TOKENS // self.page) * self.page
@@ -86,10 +86,8 @@ class Watch(paging.PagingRecorder):
             free, cached = stats.full_available_size, stats.full_evictable_size
         else:  # the same figures, in far fewer calls
             free, cached = scheduler.token_to_kv_pool_allocator.available_size(), scheduler.tree_cache.evictable_size()
-        if self.host is not None:  # its pages are copies, which no request owns
-            unused = self.host.available_size()
-            self.pool("host", 0, (self.host.logical_size - unused) // page, unused // page, 0)
-            self.moved(*self.pages_moved)
+        if self.host is not None:
+            self.host_pool(self.host.logical_size, self.host.available_size())
         return (self.capacity - free - cached) // page, cached // page, free // page
 
     def _admit(self, request: Any, cached: int) -> None:

@@ -86,6 +86,13 @@ class BlocksMoved(Event, tag=26):
     to_device: int
 
 
+class BlocksEvicted(Event, tag=61):
+    """From an engine that evicts whole leaves, whose sizes the reporter's model only comes near."""
+
+    engine: str
+    blocks: int
+
+
 DIGEST_BITS = 40
 
 

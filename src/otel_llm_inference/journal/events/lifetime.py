@@ -32,7 +32,14 @@ class EngineLost(Event, tag=7):
     """Its front end stops because the engine has died."""
 
     engine: str
-    killed: tuple[int, str] | None = None  # the pid and the name of the child that it found dead
+
+
+class ChildKilled(Event, tag=8):
+    """As its parent found it."""
+
+    engine: str
+    pid: int
+    name: str
 
 
 class ProcessEnding(Event, tag=5):

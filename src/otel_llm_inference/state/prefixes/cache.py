@@ -116,6 +116,10 @@ class PrefixCache:
         for pool in self._pools:
             self._queue.empty(pool)
 
+    def evicted(self, pages: int) -> None:
+        if self._eviction == "leaves":
+            self._engine.totals.evictions[""] += pages
+
     def pool_changed(self) -> None:
         self._is_stale, self._taken, self._allocated, self._evicted = True, 0, 0, 0
 
@@ -163,7 +167,9 @@ class PrefixCache:
                 self._count_evictions(count, time - node.freed_at)
 
     def _count_evictions(self, blocks: int, age: int) -> None:
-        self._engine.totals.evictions[""] += (pages := blocks * self._size // self._page)
+        pages = blocks * self._size // self._page
+        if self._eviction != "leaves":  # else the engine counts them, and only their age is ours
+            self._engine.totals.evictions[""] += pages
         self._engine.observer.blocks_evicted(self._engine, pages, age)
 
     def _look_up(

@@ -9,11 +9,20 @@ import rig_sglang_device as device
 
 PARTS = os.environ.get("RIG_SGLANG", "").split()
 COMPILING_TOKENS = 29  # a step of so many compiles, as does the first
+evictions = []
 
 
 def write(**values):
     with open("truth.jsonl", "a") as file:
         print(json.dumps(values), file=file)
+
+
+def note_evictions(evict):
+    def run(tree, *args, **kwargs):
+        evictions.append(result := evict(tree, *args, **kwargs))
+        return result
+
+    return run
 
 
 def note_steps(run_batch):
@@ -35,6 +44,7 @@ def note_steps(run_batch):
             tokens=batch.extend_num_tokens if is_extend else len(batch.reqs),
             pages={each.rid: -(-each.kv.kv_allocated_len // page) for each in running},
             pools={tier: [tokens // page for tokens in parts] for tier, parts in pools.items()},
+            evictions=sum(each.num_tokens_evicted for each in evictions) // page,
             queues=[len(running), len(scheduler.waiting_queue) + len(scheduler.grammar_manager.grammar_queue)],
         )
         return run_batch(scheduler, batch, *args, **kwargs)
@@ -114,7 +124,10 @@ def install():
     if "graphs" in PARTS:
         device.pretend_graphs()
     if "truth" in PARTS:
+        from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
         Scheduler.run_batch = note_steps(Scheduler.run_batch)
+        UnifiedRadixCache._evict = note_evictions(UnifiedRadixCache._evict)
     if "faults" in PARTS:
         from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
         from sglang.srt.entrypoints.openai.protocol import CompletionStreamResponse
