@@ -59,14 +59,15 @@ def check_ranks_report_in_one_startup(run, places):
     assert sorted(map(place, last_points(run, "step.rank_time"))) == sorted(places)
 
 
-def check_the_slow_rank_shows(run, engine=0, rank=1):
+def check_the_slow_rank_shows(run, engine=0, rank=1, is_awaited=False):
     """The rig's slow rank sleeps 25 ms a step where the others sleep 5, and for 305 ms in the 30th."""
     seconds = {place(point): point.value for point in last_points(run, "step.rank_time")}
     assert seconds[engine, rank] >= 0.025 * OUTPUT
     step = run.telemetry.span("step", {"step.number": 30, "engine.data_parallel_rank": engine or None})
     assert step["step.slowest_rank"] == rank
-    # The rig has no collective, so the result comes from the first rank, and no request waits for the slow one.
-    assert step.seconds < 0.3 <= step["step.rank_seconds"][step["step.ranks"].index(rank)]
+    assert step["step.rank_seconds"][step["step.ranks"].index(rank)] >= 0.3
+    # The rig has no collective, so requests wait for the slow rank only where the executor does.
+    assert (step.seconds >= 0.3) == is_awaited
 
 
 def check_vllm_is_not_upset(run, places):

@@ -93,7 +93,7 @@ def test_the_compiled_graph_executor_of_an_earlier_release(tmp_path):
     assert "RayWorkerWrapper" in run.output
     ranks.check_tokens_count_once(run, engines=1)
     ranks.check_ranks_report_in_one_startup(run, [(0, 0), (0, 1)])
-    ranks.check_the_slow_rank_shows(run)
+    ranks.check_the_slow_rank_shows(run, is_awaited=True)  # Ray reads all of a graph's outputs before it gives one
     assert run.telemetry.span("startup").get("ranks.silent") is None
     assert SECRET not in run.output + run.ray_logs
 
