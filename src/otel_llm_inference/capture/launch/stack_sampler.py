@@ -1,29 +1,52 @@
 """Where an engine's loops are at this moment. It is asked for only while a slowdown lasts."""
 
+import gc
 import sys
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
-from traceback import walk_stack
+from itertools import accumulate, chain, compress, repeat, takewhile
+from operator import attrgetter, call, methodcaller
+from types import CodeType
+from typing import Any
 from weakref import WeakSet
 
 from otel_llm_inference import library_paths
 from otel_llm_inference.journal.events import StackSampled
 
 MOST_FRAMES = 6
+MOST_READ = 12  # with our own, which are left out
 loop_threads: WeakSet[threading.Thread] = WeakSet()
 _shorten = lru_cache(maxsize=1024)(library_paths.shorten)  # it holds the GIL of a loop that is slow already
 
 
 def sample() -> Iterator[StackSampled]:
     """A worker's process has no scheduler, and works on its main thread."""
-    tops = sys._current_frames()
     for thread in list(loop_threads) or [threading.main_thread()]:
-        frames: list[tuple[str, int, str]] = []
-        for frame, line in walk_stack(top) if (top := tops.get(thread.ident or 0)) else ():
-            if "/otel_llm_inference/" not in (code := frame.f_code).co_filename:
-                frames.append((_shorten(code.co_filename)[-160:], line or 0, code.co_qualname[-80:]))
-            if len(frames) == MOST_FRAMES:
-                break
+        frames = [
+            (_shorten(code.co_filename)[-160:], line or 0, code.co_qualname[-80:])
+            for code, line in _innermost_lines(thread)
+            if "/otel_llm_inference/" not in code.co_filename
+        ]
         if frames:
-            yield StackSampled(thread.native_id or 0, frames[::-1])
+            yield StackSampled(thread.native_id or 0, frames[:MOST_FRAMES][::-1])
+
+
+def _innermost_lines(thread: threading.Thread) -> list[tuple[CodeType, int | None]]:
+    """Read with garbage collection off, and with no bytecode between turning it off and putting it back.
+
+    In Python 3.11, making a frame object can start a collection, whose finalizers let the other thread run and return
+    from that frame. We would read freed memory, or deadlock in `_current_frames`. Lazy iterators over builtins give no
+    other thread a turn, so the engine never sees collection off.
+    """
+    was_enabled: list[bool] = []
+    note_state = map(was_enabled.append, map(call, [gc.isenabled]))
+    turn_off: Iterator[Any] = filter(None, chain(note_state, map(call, [gc.disable])))
+    top = map(methodcaller("get", thread.ident), map(call, [sys._current_frames]))
+    frames: Iterator[Any] = takewhile(bool, accumulate(chain(top, repeat("f_back", MOST_READ - 1)), getattr))
+    put_back: Iterator[Any] = filter(None, map(call, compress([gc.enable], was_enabled)))
+    steps = chain(turn_off, map(attrgetter("f_code", "f_lineno"), frames), put_back)
+    try:
+        return [*steps]
+    finally:
+        list(put_back)  # if an error cut it short
