@@ -27,6 +27,12 @@ def test_a_stop_counts_for_as_long_as_it_lasted(monkeypatch):
     assert evidence.during(SECOND, 4 * SECOND).stopped == 8 * TENTH
 
 
+@pytest.mark.parametrize(("stopped", "is_held_back"), [(range(22, 30), True), ([28], False), (range(8, 19), False)])
+def test_only_a_process_that_is_mostly_off_its_core_now_is_held_back(monkeypatch, stopped, is_held_back):
+    evidence = evidence_of(monkeypatch, [CALM._replace(is_stopped=at in stopped) for at in range(31)])
+    assert evidence.is_held_back(3 * SECOND) == is_held_back
+
+
 @pytest.mark.parametrize(("was_slow", "throttled"), [(True, SECOND), (False, 0)])
 def test_throttling_is_usual_only_where_it_slowed_nothing(monkeypatch, was_slow, throttled):
     evidence = evidence_of(monkeypatch, [CALM._replace(throttled=max(0, at - 20) * TENTH // 2) for at in range(90)])

@@ -10,7 +10,7 @@ from otel_llm_inference.exporter.slowdown import kernel
 
 KEPT_READINGS = 512  # over a minute
 BASELINE_READINGS = 15
-LONGEST_UNSEEN_NS = 1_000_000_000
+LONGEST_UNSEEN_NS = LATELY_NS = 1_000_000_000
 Frames = tuple[tuple[str, int, str], ...]
 
 
@@ -71,6 +71,11 @@ class Evidence:
         totals = now[0], readings[-1].times.process_on_cpu - readings[0].times.process_on_cpu
         shares = (each / (readings[-1].time - readings[0].time or 1) for each in totals)
         return Hindrances(stopped, run_queue, throttled, collections, unseen, on_cpu, *shares)
+
+    def is_held_back(self, time: int) -> bool:
+        """Whether it has been stopped, throttled or waiting for a core for half of the last second."""
+        seen = self.during(time - LATELY_NS, time)
+        return max(seen.stopped, seen.throttled, seen.run_queue) >= LATELY_NS / 2
 
     def _calm(self, readings: Sequence[_Reading]) -> Iterator[tuple[_Reading, _Reading]]:
         """Neighbours with no slowdown between them, the newest first."""

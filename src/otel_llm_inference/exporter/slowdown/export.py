@@ -108,7 +108,9 @@ class SlowdownExport:
             if now - time > SAMPLE_NS or not engine.slowdowns.is_under_way(time):
                 self._under_way_since.pop(engine.key, None)
             elif now - self._under_way_since.setdefault(engine.key, now) < LONGEST_SAMPLING_NS:
-                forensics.sample_stacks({pid for pid, _ in _threads_of(engine)}, SAMPLE_NS)
+                # A stack says nothing of a process that is kept off its core, and costs it what little time it has.
+                running = {key[0] for key in _threads_of(engine) if not self._threads[key].is_held_back(now)}
+                forensics.sample_stacks(running, SAMPLE_NS)
                 self._throttling.ask()
 
     def _mark_slow(self, threads: Iterable[tuple[int, int]], slowdown: Slowdown) -> None:
