@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from otel_llm_inference.log import logger, printable
 from otel_llm_inference.settings import Settings
 
 ANSWER_SECONDS = 1.2
+LEAST_GIL_WAITS = 20
 MOST_FRAMES = 14
 MOST_BYTES = 1 << 18
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x\w+.*:$", re.MULTILINE)
@@ -42,17 +43,24 @@ class Forensics:
             with suppress(OSError):
                 os.truncate(stacks.path_beside(reader.path), 0)
             reader.header[layout.STACKS_ASKED_WORD] += 1
-        deadline = time.monotonic() + ANSWER_SECONDS
-        while (silent := [each for each in asked.values() if not _has_answered(each)]) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        for reader in silent:
+        silent = _wait_for(asked.values(), _has_answered)
+        # The signal is safe only while no Python runs. Sent to a stopped process, it would arrive as that runs again.
+        sleeps = {reader.pid: _count_sleeps(reader) for reader in silent}
+
+        def waits_for_gil(reader: JournalReader) -> bool:
+            return _count_sleeps(reader) - sleeps[reader.pid] >= LEAST_GIL_WAITS and not _has_answered(reader)
+
+        self.show_life()
+        not_running = _wait_for(silent, lambda reader: waits_for_gil(reader) or _has_answered(reader))
+        notes = {reader.pid: ", which seems to be stopped" for reader in not_running if sleeps[reader.pid]}
+        for reader in (blocked := [*filter(waits_for_gil, silent)]):
+            notes[reader.pid] = ", whose GIL was not released"
             thread = reader.header[layout.SIGNAL_THREAD_WORD]
             if thread and not reader.writer_gone() and stacks.catches_signal(reader.pid):
                 stacks.signal_thread(reader.pid, thread)
-        if silent:
+        if blocked:
             time.sleep(0.3)
-        note = {pid: ", whose GIL was not released" if reader in silent else "" for pid, reader in asked.items()}
-        return "\n".join(f"Process {pid} ({titles[pid]}){note[pid]}\n{_read(asked[pid])}" for pid in asked)
+        return "\n".join(f"Process {pid} ({titles[pid]}){notes.get(pid, '')}\n{_read(asked[pid])}" for pid in asked)
 
     def sample_stacks(self, pids: Container[int], nanoseconds: int) -> None:
         """They come as events, for so long."""
@@ -77,6 +85,18 @@ class Forensics:
 
 def log_line(kind: str, cause: str, kept: Path | None) -> str:
     return printable(f"{kind}: {cause}." + (f" See: {location.command_to_read(kept)}" if kept else ""))
+
+
+def _wait_for(readers: Collection[JournalReader], is_done: Callable[[JournalReader], bool]) -> list[JournalReader]:
+    """Return those that are not done in time."""
+    deadline = time.monotonic() + ANSWER_SECONDS
+    while (left := [each for each in readers if not is_done(each)]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return left
+
+
+def _count_sleeps(reader: JournalReader) -> int:
+    return stacks.count_sleeps(reader.pid, reader.header[layout.SIGNAL_THREAD_WORD])
 
 
 def _has_answered(reader: JournalReader) -> bool:

@@ -28,6 +28,15 @@ def catches_signal(pid: int) -> bool:
     return False
 
 
+def count_sleeps(pid: int, thread: int) -> int:
+    """A thread that waits for the GIL wakes every 5 ms to ask for it. A stopped, frozen or starved one does not."""
+    with suppress(OSError):
+        status = Path(f"/proc/{pid}/task/{thread}/status").read_text()
+        if found := re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.MULTILINE):
+            return int(found[1])
+    return 0
+
+
 def signal_thread(pid: int, thread: int) -> None:
     import ctypes
 

@@ -1,5 +1,9 @@
 """Stalls, on a small engine."""
 
+import re
+import signal
+from pathlib import Path
+
 import pytest
 
 from e2e.faults.toy import Toy, blackbox
@@ -44,6 +48,18 @@ def test_taking_the_stacks_does_not_end_a_native_call(tmp_path):
     run = Toy(tmp_path, code + "serve(in_step=at(7, native_call))", QUICK).finish()
     stacks = run.telemetry.span("stall", {"stall.recovered": False})["code.stacktrace"]
     assert ("GIL was not released" in stacks, "in native_call" in stacks) == (True, True)
+
+
+def test_a_stopped_process_is_sent_no_signal(tmp_path):
+    code = "import os, signal\nserve(in_step=at(7, lambda: os.kill(os.getpid(), signal.SIGSTOP)))"
+    with Toy(tmp_path, code, QUICK) as run:
+        [stall] = run.wait_for(lambda: run.telemetry.spans("stall"), "a stall")
+        threads = Path(f"/proc/{run.process.pid}/task").glob("*/status")
+        pending = {int(re.search(r"SigPnd:\s*(\w+)", each.read_text())[1], 16) for each in threads}
+        run.process.send_signal(signal.SIGCONT)
+        run.finish()
+    assert pending == {0}
+    assert "which seems to be stopped" in stall["code.stacktrace"]
 
 
 def test_a_starved_request_has_blocks_needed_against_blocks_free(tmp_path):
