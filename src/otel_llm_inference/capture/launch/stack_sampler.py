@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate, chain, compress, repeat, takewhile
-from operator import attrgetter, call, methodcaller
-from types import CodeType
+from operator import call, methodcaller
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -33,20 +33,24 @@ def sample() -> Iterator[StackSampled]:
 
 
 def _innermost_lines(thread: threading.Thread) -> list[tuple[CodeType, int | None]]:
-    """Read with garbage collection off, and with no bytecode between turning it off and putting it back.
+    top = map(methodcaller("get", thread.ident), map(call, [sys._current_frames]))
+    frames: Iterator[Any] = takewhile(bool, accumulate(chain(top, repeat("f_back", MOST_READ - 1)), getattr))
+    found = [*frames] if sys.version_info >= (3, 12) else _without_collection(frames)
+    return [(frame.f_code, frame.f_lineno) for frame in found]
+
+
+def _without_collection(frames: Iterator[FrameType]) -> list[FrameType]:
+    """Garbage collection is off meanwhile, with no bytecode between turning it off and putting it back.
 
     In Python 3.11, making a frame object can start a collection, whose finalizers let the other thread run and return
     from that frame. We would read freed memory, or deadlock in `_current_frames`. Lazy iterators over builtins give no
-    other thread a turn, so the engine never sees collection off.
+    other thread a turn, so the engine does not see collection off unless it has an audit hook in Python.
     """
     was_enabled: list[bool] = []
     note_state = map(was_enabled.append, map(call, [gc.isenabled]))
     turn_off: Iterator[Any] = filter(None, chain(note_state, map(call, [gc.disable])))
-    top = map(methodcaller("get", thread.ident), map(call, [sys._current_frames]))
-    frames: Iterator[Any] = takewhile(bool, accumulate(chain(top, repeat("f_back", MOST_READ - 1)), getattr))
     put_back: Iterator[Any] = filter(None, map(call, compress([gc.enable], was_enabled)))
-    steps = chain(turn_off, map(attrgetter("f_code", "f_lineno"), frames), put_back)
     try:
-        return [*steps]
+        return [*chain(turn_off, frames, put_back)]
     finally:
         list(put_back)  # if an error cut it short
