@@ -23,3 +23,10 @@ def test_projected_hits_are_those_of_a_rerun(tmp_path):
         print(f"{factor}: projected {projected / prompts:.1%}, real {real / prompts:.1%}")
         errors[factor] = abs(projected - real) / prompts
     assert max(errors.values()) < 0.05, errors
+
+
+def test_another_eviction_policy_has_evictions_but_no_projection(tmp_path):
+    variables = sglang_runs.variables("truth") | {"EVICTION_POLICY": "lfu"}
+    run = Launch(tmp_path, ["python", PROGRAMS / "sglang_offline.py", POOL, "chats"], "sglang", variables).finish()
+    assert run.telemetry.total("kv_cache.evictions") == sglang_runs.truth(tmp_path)[-1]["evictions"] > 0
+    assert not run.telemetry.points("kv_cache.projected_hits")

@@ -71,6 +71,7 @@ if __name__ == "__main__":
         disable_overlap_schedule=True,
         max_total_tokens=int(sys.argv[1]),
         chunked_prefill_size=256,
+        radix_eviction_policy=os.environ.get("EVICTION_POLICY", "lru"),
         schedule_conservativeness=0.3,
     )
     for scene in sys.argv[2:]:

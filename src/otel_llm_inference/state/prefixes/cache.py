@@ -117,8 +117,7 @@ class PrefixCache:
             self._queue.empty(pool)
 
     def evicted(self, pages: int) -> None:
-        if self._eviction == "leaves":
-            self._engine.totals.evictions[""] += pages
+        self._engine.totals.evictions[""] += pages
 
     def pool_changed(self) -> None:
         self._is_stale, self._taken, self._allocated, self._evicted = True, 0, 0, 0
