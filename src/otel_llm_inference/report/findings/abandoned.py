@@ -24,7 +24,9 @@ def abandoned_requests(recorded: Recorded) -> Finding | None:
     evidence = [f"They spent {share(seconds, whole)} of their time {parts.PARTS[part]}."] if seconds else []
     advice = remedies.remedy(recorded, part if seconds else "queue.other")
     if sum(each.parts.get(own, 0) for each in gone for own in parts.ON_ITS_TOKENS) > whole / 2:
-        evidence = ["Their answers were being generated, and were not streamed."]
+        unstreamed = sum(each.is_unstreamed for each in gone)
+        whose = "Their answers" if unstreamed == len(gone) else f"{unstreamed:,} of their answers"
+        evidence = [f"{whose} were being generated, and were not streamed."]
         advice = "Stream those answers, ask for fewer tokens, or give the clients a longer timeout."
     evidence.append(" ".join(["The latency figures leave them out.", *examples(gone)]))
     return Finding("abandoned-request", "warning", summary, evidence, advice, len(gone), waiting=whole)
