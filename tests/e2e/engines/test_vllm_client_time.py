@@ -28,6 +28,8 @@ FAILING = {
     "last-chunk": {"prompt": "w7", "logprobs": 1, "max_tokens": 1, "stream": True},
     "beams": {"prompt": "w7", "use_beam_search": True, "n": 2},
 }
+CHAT = {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 30, "stream": True, "logprobs": True}
+FAILING_CHATS = {"chat-logprobs": CHAT | {"top_logprobs": 1}, "chat-parameter": CHAT | {"top_logprobs": 500}}
 
 
 def error_code(reply):
@@ -72,6 +74,8 @@ def run(tmp_path_factory):
         run.post("talk", {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 3}, "chat/completions").read()
         run.statuses = {name: run.post(name, body).status for name, (body, _) in REJECTED.items()}
         run.codes = {name: error_code(run.post(name, body)) for name, body in FAILING.items()}
+        for name, body in FAILING_CHATS.items():
+            run.codes[name] = error_code(run.post(name, body, "chat/completions"))
         break_off(run, "broken-early", "choices")
         break_off(run, "broken-late", "[DONE]")
         time_out(run)
@@ -106,7 +110,9 @@ def test_a_middleware_that_blocks_is_in_the_requests_time_and_in_the_loops_lag(r
 def test_the_servers_own_work_is_shown(run):
     chat = run.telemetry.span("request", {"gen_ai.response.id": "chatcmpl-talk"})
     spent = {point["server.activity"]: point.value for point in run.telemetry.points("server.time")}
-    assert spent["chat_template"] == pytest.approx(chat["request.chat_template_seconds"])
+    templates = [span.get("request.chat_template_seconds", 0) for span in run.telemetry.spans("request")]
+    assert spent["chat_template"] == pytest.approx(sum(templates))
+    assert chat["request.chat_template_seconds"] > 0
     assert 0 < chat["request.tokenize_seconds"] < spent["tokenize"]
     assert 0 < spent["detokenize"] < run.telemetry.total("step.duration")
     assert run.request("blocked").get("request.chat_template_seconds") is None
@@ -115,7 +121,7 @@ def test_the_servers_own_work_is_shown(run):
 def test_each_error_that_a_client_got_is_counted_once(run):
     assert run.statuses == {name: status for name, (_, status) in REJECTED.items()}
     failed = [span for span in run.telemetry.spans("request") if span.error]
-    names = [(span.get("gen_ai.response.id") or span["request.id"]).removeprefix("cmpl-") for span in failed]
+    names = [(span.get("gen_ai.response.id") or span["request.id"]).rpartition("cmpl-")[2] for span in failed]
     seen = {name: int(span["error.type"]) for name, span in zip(names, failed, strict=True)}
     assert (seen, len(failed)) == (run.statuses | run.codes, len(seen))
     for code in 400, 404, 500:

@@ -25,7 +25,7 @@ _OPERATIONS = {
     "text_completion": ("/completions", "/generate", "/invocations", "/transcriptions", "/translations"),
     "embeddings": ("/embeddings", "/embed", "/pooling", "/classify", "/score", "/rerank"),
 }
-_HANG_UP = re.compile("ClientDisconnect|disconnected from the client")  # servers raise an error for one
+_HANG_UP = re.compile("Client ?[Dd]isconnect|disconnected from the client")  # servers raise an error for one
 FindEngine = Callable[[Any], str | None]  # given the application
 
 

@@ -113,6 +113,7 @@ def _asked(call: Call) -> Around:
     sender = tenant.of(exchange, None, ask.headers)
     event = RequestReceived(front_end.engine, request_id, ask.response.id, arrival, context, operation, tenant=sender)
     if exchange is not None:
+        event.preparation = dict(exchange.preparation)
         exchange.include(event, is_unstreamed=True)
     launch.record(event)
     has_failed = isinstance(call.error, Exception)  # else its caller gave up

@@ -43,14 +43,20 @@ def _fail(call: Call) -> Around:
         http.fail(call["exc"], int(call.result.status_code))
 
 
+def _build_error(call: Call) -> Around:
+    """Chat streams yield what this returns, and the others make their error chunk from it."""
+    yield
+    if call.error is None:
+        http.fail(call.result.error.message, int(call.result.error.code))
+
+
 _HANDLER = "vllm.entrypoints.serve.exception_handling.handlers.exception:exception_handler"
-_ERROR_CHUNK = "vllm.entrypoints.generate.base.serving:GenerateBaseServing.create_streaming_error_response"
 _SERVING = "vllm.entrypoints.serve.engine.serving:BaseServing"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 HOOKS = [
     Hook("vllm.server.application", "vllm.entrypoints.launchers.app:build_app", _build, optional=True),
     Hook("vllm.server.body", f"{_SERVING}._check_model", http.note_user, optional=True),
-    Hook("vllm.server.stream_error", _ERROR_CHUNK, http.fail_stream, optional=True),
+    Hook("vllm.server.stream_error", f"{_SERVING}.create_error_response", _build_error, optional=True),
     Hook("vllm.server.failure", _HANDLER, _fail, ("exc",), optional=True, awaited=True),
     Hook("vllm.server.template", f"{_RENDERER}.render_chat_async", _render_chat, optional=True),
     Hook("vllm.server.tokenize", f"{_RENDERER}.tokenize_prompts_async", _tokenize, optional=True, awaited=True),
