@@ -111,7 +111,8 @@ def played(tmp_path_factory):
         # The same service, model and request id as the real engine's.
         twin_request = max(halted["held"], key=halted["held"].get)
         twin = engines.scripted(stack.collector, "shared", "twin", "rig", twin_request, held=True)
-        fleet = engines.scripted(stack.gateway, "fleet", "far", ODD_MODEL, ordinary=ORDINARY, grpc=True, held=True)
+        # The gateway keeps a holder's trace only by chance, so its tenant is one that also has a trace that is kept.
+        fleet = engines.scripted(stack.gateway, "fleet", "far", ODD_MODEL, "swapped-2", ORDINARY, grpc=True, held=True)
         time.sleep(max(0, undecided_until - time.time()))
         engines.start(stack.gateway, "stuck", "stuck", HERE / "scripted_stall.py", "stuck").finish()
         for instance in "twin", "far":
