@@ -11,20 +11,20 @@ from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakSet
 
-from otel_llm_inference import library_paths
+from otel_llm_inference.capture.call_stack import short_path
 from otel_llm_inference.journal.events import StackSampled
 
 MOST_FRAMES = 6
 MOST_READ = 12  # with our own, which are left out
 loop_threads: WeakSet[threading.Thread] = WeakSet()
-_shorten = lru_cache(maxsize=1024)(library_paths.shorten)  # it holds the GIL of a loop that is slow already
+_shorten = lru_cache(maxsize=1024)(short_path)  # it holds the GIL of a loop that is slow already
 
 
 def sample() -> Iterator[StackSampled]:
     """A worker's process has no scheduler, and works on its main thread."""
     for thread in list(loop_threads) or [threading.main_thread()]:
         frames = [
-            (_shorten(code.co_filename)[-160:], line or 0, code.co_qualname[-80:])
+            (_shorten(code.co_filename), line or 0, code.co_qualname[-80:])
             for code, line in _innermost_lines(thread)
             if "/otel_llm_inference/" not in code.co_filename
         ]

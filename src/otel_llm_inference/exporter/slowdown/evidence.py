@@ -10,7 +10,8 @@ from otel_llm_inference.exporter.slowdown import kernel
 
 KEPT_READINGS = 512  # over a minute
 BASELINE_READINGS = 15
-LONGEST_UNSEEN_NS = LATELY_NS = 1_000_000_000
+LONGEST_UNSEEN_NS = 1_000_000_000
+LATELY_NS = 1_000_000_000
 Frames = tuple[tuple[str, int, str], ...]
 
 
