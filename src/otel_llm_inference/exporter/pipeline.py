@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import MetricExportResult, MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.export import MetricReader
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 
@@ -20,7 +20,7 @@ from otel_llm_inference.exporter import span_settings
 from otel_llm_inference.exporter.instruments import mirror_on_instruments
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.otlp import OtlpSink
-from otel_llm_inference.exporter.producer import StoreProducer
+from otel_llm_inference.exporter.periodic_reader import periodic_reader
 from otel_llm_inference.exporter.sdk_spans import ExporterSink
 from otel_llm_inference.exporter.span_queue import Sink, SpanQueue
 from otel_llm_inference.exporter.spans import Spans
@@ -55,24 +55,10 @@ class Pipeline:
         self._meters: list[MeterProvider] = []
         for exporter in _exporters("metrics"):
             is_pulled = isinstance(exporter, MetricReader)  # such a reader takes no producer
-            reader = exporter if is_pulled else self._periodic_reader(exporter)
+            reader = exporter if is_pulled else periodic_reader(self.metrics, exporter, _export_interval())
             self._meters.append(MeterProvider([reader], resource, shutdown_on_exit=False))
             if is_pulled:
                 mirror_on_instruments(self.metrics, self._meters[-1])
-
-    def _periodic_reader(self, exporter: Any) -> MetricReader:
-        variable = "OTEL_METRIC_EXPORT_INTERVAL"
-        text = sdk_setup.setting(variable)
-        interval = int(text) if text.isdecimal() and int(text) else int(sdk_setup.DEFAULTS[variable])
-        producer, export = StoreProducer(lambda: self.metrics), exporter.export
-
-        def export_or_take_back(*arguments: Any, **options: Any) -> Any:
-            if (result := export(*arguments, **options)) is MetricExportResult.FAILURE:
-                producer.take_back()
-            return result
-
-        exporter.export = export_or_take_back
-        return PeriodicExportingMetricReader(exporter, interval, metric_producers=[producer])
 
     @property
     def unsent(self) -> int:
@@ -99,6 +85,12 @@ class Pipeline:
         self.metrics.has_ended = has_ended
         shutdowns = (each.shutdown for each in (*self._meters, *self._span_exporters))
         sdk_setup.run_briefly(*shutdowns, seconds=max(_LAST_METRICS_SECONDS, seconds))
+
+
+def _export_interval() -> int:
+    variable = "OTEL_METRIC_EXPORT_INTERVAL"
+    text = sdk_setup.setting(variable)
+    return int(text) if text.isdecimal() and int(text) else int(sdk_setup.DEFAULTS[variable])
 
 
 def _resource(launcher_pid: int) -> Resource:
