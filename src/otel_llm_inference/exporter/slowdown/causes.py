@@ -13,6 +13,7 @@ from otel_llm_inference.state.slowdowns import Slowdown
 Cause = dict[str, AttributeValue]
 _WAITS_FOR_DEVICE = re.compile(r"(^|\.)(synchronize|_?get_output|_wait_for_output|_to_list)$")
 _WAITS_FOR_OTHERS = re.compile(r"shm_broadcast\.py|/zmq/|^zmq/")
+_TIME_SLICES_NS = 10_000_000  # what a few turns of other processes on its core add to a step
 
 
 def _cause(name: str, **more: AttributeValue) -> Cause:
@@ -29,10 +30,13 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
         return cause
     if seen and seen[0][1].unseen >= half:
         return _cause("unknown")
+    may_be_jitter = _may_be_jitter(slowdown, [each for _, each in seen])
     if slowdown.more_outside + slowdown.more_launching < half <= slowdown.device_wait:
-        return _cause("device") | _lagging_rank(slowdown)
+        return _cause("unknown") if may_be_jitter else _cause("device") | _lagging_rank(slowdown)
     if crowded := [pid for pid, each in seen if each.queued_share > 0.5]:
         return _cause("cpu_contention") | {attr.PID: crowded[0]}
+    if may_be_jitter:
+        return _cause("unknown")
     is_in_worker = slowdown.more_outside < half
     were_asleep = bool(seen) and all(_was_asleep(each, half) for _, each in seen[1:] or seen)
     if is_in_worker and were_asleep and not slowdown.shows_device_wait:  # as such a worker is in every step
@@ -86,6 +90,11 @@ def _of_process(seen: Sequence[tuple[int, Hindrances]], enough: float) -> Cause 
             if getattr(each, field) >= enough:
                 return _cause(name) | {attr.PID: pid}
     return None
+
+
+def _may_be_jitter(slowdown: Slowdown, seen: Sequence[Hindrances]) -> bool:
+    """On a full CPU, threads that we do not read wait for a core too, and that looks like a slow host or device."""
+    return slowdown.lost < slowdown.steps * _TIME_SLICES_NS and any(each.queued_share > 0.2 for each in seen)
 
 
 def _was_asleep(seen: Hindrances, enough: float) -> bool:
