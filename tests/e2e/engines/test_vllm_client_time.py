@@ -36,10 +36,14 @@ def error_code(reply):
     return int(re.search(r'"code": ?(\d+)', reply.read().decode())[1])
 
 
-def break_off(run, name, text):
-    body = {"prompt": "w7", "max_tokens": 20, "ignore_eos": True, "stream": True}
+def broken_at(run, name, text, is_streamed):
+    body = {"prompt": "w7", "max_tokens": 20, "ignore_eos": True, "stream": is_streamed}
+    return run.post(name, body, **{"X-Break-At": text}).read()
+
+
+def break_off(run, name, text, is_streamed=True):
     with pytest.raises(IncompleteRead):
-        run.post(name, body, **{"X-Break-At": text}).read()
+        broken_at(run, name, text, is_streamed)
     run.codes[name] = 500
 
 
@@ -78,6 +82,8 @@ def run(tmp_path_factory):
             run.codes[name] = error_code(run.post(name, body, "chat/completions"))
         break_off(run, "broken-early", "choices")
         break_off(run, "broken-late", "[DONE]")
+        break_off(run, "broken-whole", "choices", is_streamed=False)
+        run.raised_after = [broken_at(run, f"raised-after-{each}", "no such text", each) for each in (False, True)]
         time_out(run)
         assert run.post("other", {}, "load_lora_adapter").status >= 400
         run.process.send_signal(signal.SIGTERM)
@@ -127,6 +133,13 @@ def test_each_error_that_a_client_got_is_counted_once(run):
     for code in 400, 404, 500:
         count = run.telemetry.samples("gen_ai.server.request.duration", {"error.type": str(code)})
         assert count == [*run.statuses.values(), *run.codes.values()].count(code) > 0
+
+
+def test_an_error_after_the_client_had_its_whole_reply_fails_no_request(run):
+    whole, stream = run.raised_after
+    assert json.loads(whole)["usage"]["completion_tokens"] == 20
+    assert stream.strip().endswith(b"[DONE]")
+    assert not any(run.request(f"raised-after-{each}").error for each in (False, True))
 
 
 def test_a_client_that_timed_out_is_known_to_have_had_nothing(run):

@@ -19,7 +19,7 @@ class Blocking:
 
 
 class Breaking:
-    """It raises in place of the first chunk that holds this text."""
+    """It raises in place of the first chunk that holds this text, or else once the reply has been sent."""
 
     def __init__(self, app):
         self.app = app
@@ -32,3 +32,5 @@ class Breaking:
 
         text = header(scope, b"x-break-at")
         await self.app(scope, receive, breaking if text else send)
+        if text:
+            raise KeyError(text)

@@ -32,14 +32,19 @@ FindEngine = Callable[[Any], str | None]  # given the application
 class Exchange:
     """One HTTP request for inference."""
 
-    def __init__(self, scope: Mapping[str, Any], operation: str, engine: str | None) -> None:
+    def __init__(self, scope: Mapping[str, Any], operation: str, engine: str | None, send: object) -> None:
         self.receipt = time.monotonic_ns()
         self.lag_before = event_loop.watch(engine).pause_before(self.receipt)
         self.scope, self.operation, self.engine = scope, operation, engine
+        self._connection = getattr(send, "__self__", None)  # uvicorn's record of this exchange
         self.preparation: dict[str, int] = {}
         self.user: object = None  # as its body gives it
         self.first_request: str | None = None  # of those recorded for it
         self._unreplied: list[RequestReceived] = []
+
+    @property
+    def is_sent(self) -> bool:
+        return getattr(self._connection, "response_complete", False)
 
     def include(self, event: RequestReceived, is_unstreamed: bool) -> None:
         event.awaits_reply, event.is_unstreamed = True, is_unstreamed
@@ -106,14 +111,14 @@ def _receive(call: Call) -> None:
     if find_engine is None or scope is None:  # uvicorn calls it with nothing, to see whether it is a factory
         return
     operation = _operation_at(scope["path"]) if scope.get("method") == "POST" else None
-    exchange.set(Exchange(scope, operation, find_engine(call.instance)) if operation else None)
+    exchange.set(Exchange(scope, operation, find_engine(call.instance), call.get("send")) if operation else None)
     if operation and (task := asyncio.current_task()):
         task.remove_done_callback(_end)  # an in-process client makes many requests in one task
         task.add_done_callback(_end)
 
 
 def _end(task: object) -> None:
-    """A stream can fail until its last chunk. A callback sees its end, and costs the chunks nothing."""
+    """A reply can fail until its last chunk. A callback sees its end, and costs the chunks nothing."""
     if (it := exchange.get()) is not None:
         _end_guard.run(it.reply, 200)
 
@@ -124,6 +129,12 @@ def fail(error: object, status: int = 500) -> None:
         it.reply(status, has_failed=True)
 
 
+def fail_unless_sent(error: object, status: int = 500) -> None:
+    """For an exception handler. Middleware and background tasks can raise once the client has its whole reply."""
+    if (it := exchange.get()) is not None and not it.is_sent:
+        fail(error, status)
+
+
 def fail_stream(call: Call) -> Around:
     """For a method that returns a stream's error chunk, as OpenAI's API has it."""
     yield
@@ -132,11 +143,11 @@ def fail_stream(call: Call) -> Around:
 
 
 def _respond(call: Call) -> None:
-    """A streamed response has a method of its own, and no error status."""
-    if (it := exchange.get()) is None:
+    """A streamed response has a method of its own, and no error status. A success has yet to pass the middleware."""
+    if (it := exchange.get()) is None or (status := int(call.instance.status_code)) < 400:
         return
-    it.reply(status := int(call.instance.status_code))
-    if status >= 400 and it.first_request is None:
+    it.reply(status)
+    if it.first_request is None:
         it.first_request, headers = "", it.headers()
         id, context = headers.get("x-request-id"), caller_context(headers)
         launch.record(RequestRejected(it.engine, id, it.receipt, context, it.operation, status, tenant.of(it)))
@@ -145,4 +156,4 @@ def _respond(call: Call) -> None:
 RECEIPT = Hook("server.receipt", "__call__", _receive)
 RESPONSE = Hook("server.response", "starlette.responses:Response.__call__", _respond)
 _ERRORS = "starlette.middleware.errors:ServerErrorMiddleware"
-FAILURE = Hook("server.failure", f"{_ERRORS}.error_response", lambda call: fail(call["exc"]), ("exc",))
+FAILURE = Hook("server.failure", f"{_ERRORS}.error_response", lambda call: fail_unless_sent(call["exc"]), ("exc",))

@@ -40,7 +40,7 @@ def _tokenize(call: Call) -> Around:
 def _fail(call: Call) -> Around:
     yield
     if call.error is None:
-        http.fail(call["exc"], int(call.result.status_code))
+        http.fail_unless_sent(call["exc"], int(call.result.status_code))
 
 
 def _build_error(call: Call) -> Around:
