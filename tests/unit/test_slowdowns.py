@@ -224,18 +224,30 @@ BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "sy
     ],
 )
 def test_a_cause_needs_evidence_for_half_of_the_loss(fields, seen, cause):
-    assert causes.of_engine(slowdown(**fields), [seen])[attr.SLOWDOWN_CAUSE] == cause
+    assert causes.of_engine(slowdown(**fields), [seen], {seen.pid})[attr.SLOWDOWN_CAUSE] == cause
 
 
 @pytest.mark.parametrize(("lost_in", "line"), [("more_launching", 9), ("more_outside", 4)])
 def test_the_line_named_is_in_the_part_of_the_step_that_lost_the_time(lost_in, line):
     seen = Seen(stacks=[BUSY], later=[(("scheduler.py", 4, "update"),)])
-    assert causes.of_engine(slowdown(**{lost_in: SECOND}), [seen])[attr.LINE] == line
+    assert causes.of_engine(slowdown(**{lost_in: SECOND}), [seen], {seen.pid})[attr.LINE] == line
+
+
+SPINNING = (("vllm/shm_broadcast.py", 208, "SpinCondition.wait"), ("vllm/distributed/utils.py", 46, "sched_yield"))
+
+
+@pytest.mark.parametrize(
+    ("waiting", "workers"), [(SPINNING, {8}), ((("threading.py", 3, "Condition.wait"),), {8}), (SPINNING, {7, 8})]
+)
+def test_a_line_that_waits_for_a_worker_is_never_the_one_named(waiting, workers):
+    scheduler, worker = Seen(7, stacks=[waiting] * 9), Seen(8, stacks=[BUSY])
+    cause = causes.of_engine(slowdown(more_launching=SECOND), [scheduler, worker], workers)
+    assert (cause[attr.PID], cause[attr.FUNCTION]) == (8, "sort_all")
 
 
 def test_the_rank_that_lags_is_named():
     times = Counter({0: SECOND // 10, 1: SECOND, 2: SECOND // 9})
-    assert causes.of_engine(slowdown(rank_times=times), [Seen()])[attr.RANK] == 1
+    assert causes.of_engine(slowdown(rank_times=times), [Seen()], {7})[attr.RANK] == 1
 
 
 def test_throttle_reasons_come_from_a_stand_in_for_nvml(monkeypatch):

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from otel_llm_inference.exporter.slowdown.evidence import Evidence, Frames, Hindrances
 from otel_llm_inference.journal.events import AttributeValue
@@ -20,8 +20,8 @@ def _cause(name: str, **more: AttributeValue) -> Cause:
     return {attr.SLOWDOWN_CAUSE: name, **more}
 
 
-def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
-    """The scheduler's thread is the first."""
+def of_engine(slowdown: Slowdown, threads: Sequence[Evidence], workers: Container[int | None]) -> Cause:
+    """The scheduler's thread is the first. `workers`: the processes that run the model, which may include its own."""
     half = slowdown.lost / 2
     if slowdown.compiling >= half:
         return _cause("compile")
@@ -38,10 +38,12 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence]) -> Cause:
     if may_be_jitter:
         return _cause("unknown")
     is_in_worker = slowdown.more_outside < half
-    were_asleep = bool(seen) and all(_was_asleep(each, half) for _, each in seen[1:] or seen)
-    if is_in_worker and were_asleep and not slowdown.shows_device_wait:  # as such a worker is in every step
+    were_asleep = [_was_asleep(each, half) for pid, each in seen if pid in workers]
+    if is_in_worker and were_asleep and all(were_asleep) and not slowdown.shows_device_wait:  # as in every step
         return _cause("device") | _lagging_rank(slowdown)
-    stacks = _stacks_where_lost(slowdown, threads, is_in_worker)
+    # A scheduler that is no worker only waits for them.
+    losers = [each for each in threads if each.pid in workers] if is_in_worker else threads[:1]
+    stacks = _stacks_where_lost(slowdown, losers, is_in_worker)
     on_host = Counter({key: count for key, count in stacks.items() if not _is_device_wait(key[1])})
     if is_in_worker and on_host.total() < stacks.total() / 3:  # the worker waits for its device inside its call
         return _cause("device") | _lagging_rank(slowdown)
@@ -63,11 +65,11 @@ def _stacks_where_lost(
     """Sampling begins late, and may catch only the ordinary part of a slow step, such as its wait for the device."""
     return Counter(
         (each.pid, frames)
-        for each in (threads if is_in_worker else threads[:1])
+        for each in threads
         for time, frames in each.stacks
         if slowdown.start <= time <= slowdown.end
         and slowdown.is_in_call(time) == is_in_worker
-        and not _WAITS_FOR_OTHERS.search(frames[-1][0])
+        and not any(_WAITS_FOR_OTHERS.search(file) for file, *_ in frames[-2:])
     )
 
 
