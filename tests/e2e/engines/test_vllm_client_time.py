@@ -47,6 +47,21 @@ def break_off(run, name, text, is_streamed=True):
     run.codes[name] = 500
 
 
+def meddle(run):
+    good = {"prompt": "w7", "max_tokens": 3}
+    for name, body, headers in (
+        ("rewritten", good, {"X-Status": "502"}),
+        ("rewritten-stream", good | {"stream": True}, {"X-Status": "403"}),
+        ("remapped", good | {"temperature": -1}, {"X-Status": "422"}),
+        ("limited", good, {"X-Refuse": "1"}),
+    ):
+        with run.post(name, body, **headers) as reply:
+            run.codes[name], _ = reply.status, reply.read()
+    with pytest.raises(IncompleteRead):
+        run.post("cut", good | {"stream": True}, **{"X-Cut": "1"}).read()
+    run.codes["cut"] = 500
+
+
 def time_out(run):
     body = json.dumps({"prompt": "w7", "max_tokens": 1000, "ignore_eos": True}).encode()
     headers = {"Content-Type": "application/json", "X-Request-Id": "impatient"}
@@ -68,7 +83,7 @@ def paused(run):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     flags = "--no-enable-prefix-caching", "--middleware", "rig_middleware.Blocking"
-    flags += "--middleware", "rig_middleware.Breaking"
+    flags += "--middleware", "rig_middleware.Breaking", "--middleware", "rig_middleware.Meddling"
     with Server(tmp_path_factory.mktemp("client"), {"step_ms": 20, "token_us": 200, "is_async": True}, *flags) as run:
         run.bench(80, 10)
         run.histograms = run.both_histograms()
@@ -84,6 +99,7 @@ def run(tmp_path_factory):
         break_off(run, "broken-late", "[DONE]")
         break_off(run, "broken-whole", "choices", is_streamed=False)
         run.raised_after = [broken_at(run, f"raised-after-{each}", "no such text", each) for each in (False, True)]
+        meddle(run)
         time_out(run)
         assert run.post("other", {}, "load_lora_adapter").status >= 400
         run.process.send_signal(signal.SIGTERM)
@@ -130,7 +146,7 @@ def test_each_error_that_a_client_got_is_counted_once(run):
     names = [(span.get("gen_ai.response.id") or span["request.id"]).rpartition("cmpl-")[2] for span in failed]
     seen = {name: int(span["error.type"]) for name, span in zip(names, failed, strict=True)}
     assert (seen, len(failed)) == (run.statuses | run.codes, len(seen))
-    for code in 400, 404, 500:
+    for code in 400, 403, 404, 422, 429, 500, 502:
         count = run.telemetry.samples("gen_ai.server.request.duration", {"error.type": str(code)})
         assert count == [*run.statuses.values(), *run.codes.values()].count(code) > 0
 

@@ -18,6 +18,27 @@ class Blocking:
         await self.app(scope, receive, send)
 
 
+class Meddling:
+    """It sends another status than the server's, refuses by itself, or stops sending at the first chunk."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        async def meddling(message):
+            if "status" in message:
+                await send(message | {"status": int(status or message["status"])})
+            elif not is_cut:
+                await send(message)
+
+        status, is_cut = header(scope, b"x-status"), header(scope, b"x-cut")
+        if header(scope, b"x-refuse"):
+            await send({"type": "http.response.start", "status": 429})
+            await send({"type": "http.response.body"})
+        else:
+            await self.app(scope, receive, meddling if status or is_cut else send)
+
+
 class Breaking:
     """It raises in place of the first chunk that holds this text, or else once the reply has been sent."""
 

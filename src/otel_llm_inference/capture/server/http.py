@@ -15,7 +15,7 @@ from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.patching.hot import ById
-from otel_llm_inference.capture.server import event_loop
+from otel_llm_inference.capture.server import event_loop, uvicorn_logs
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerReplied, ServerWorked
 
@@ -36,15 +36,16 @@ class Exchange:
         self.receipt = time.monotonic_ns()
         self.lag_before = event_loop.watch(engine).pause_before(self.receipt)
         self.scope, self.operation, self.engine = scope, operation, engine
-        self._connection = getattr(send, "__self__", None)  # uvicorn's record of this exchange
+        self.cycle = uvicorn_logs.follow(send, _sent)
         self.preparation: dict[str, int] = {}
         self.user: object = None  # as its body gives it
+        self.error_status: int | None = None
         self.first_request: str | None = None  # of those recorded for it
         self._unreplied: list[RequestReceived] = []
 
     @property
     def is_sent(self) -> bool:
-        return getattr(self._connection, "response_complete", False)
+        return self.cycle is not None and bool(self.cycle.response_complete)
 
     def include(self, event: RequestReceived, is_unstreamed: bool) -> None:
         event.awaits_reply, event.is_unstreamed = True, is_unstreamed
@@ -54,6 +55,15 @@ class Exchange:
         if asked := self._unreplied:
             self._unreplied = []
             launch.record(ServerReplied(asked[0].engine, [each.request for each in asked], status, has_failed))
+
+    def end(self) -> None:
+        status = self.error_status
+        # Servers other than uvicorn also send an error to a client that has hung up.
+        self.reply(status or 200, has_failed=status is not None and self.cycle is not None)
+        if status is not None and self.first_request is None:
+            self.first_request, headers = "", self.headers()
+            id, context, sender = headers.get("x-request-id"), caller_context(headers), tenant.of(self)
+            launch.record(RequestRejected(self.engine, id, self.receipt, context, self.operation, status, sender))
 
     def worked(self, activity: str, began: int) -> None:
         nanoseconds = time.monotonic_ns() - began
@@ -98,6 +108,7 @@ def adopt(application: Any, find_engine: FindEngine) -> None:
     _applications.attach(application, find_engine)
     patcher.apply_to_class_of(application, [RECEIPT])
     patcher.apply_on_import([RESPONSE, FAILURE])
+    _SERVERS_ERRORS.listen()
 
 
 @lru_cache(32)
@@ -120,7 +131,7 @@ def _receive(call: Call) -> None:
 def _end(task: object) -> None:
     """A reply can fail until its last chunk. A callback sees its end, and costs the chunks nothing."""
     if (it := exchange.get()) is not None:
-        _end_guard.run(it.reply, 200)
+        _end_guard.run(it.end)
 
 
 def fail(error: object, status: int = 500) -> None:
@@ -143,16 +154,20 @@ def fail_stream(call: Call) -> Around:
 
 
 def _respond(call: Call) -> None:
-    """A streamed response has a method of its own, and no error status. A success has yet to pass the middleware."""
-    if (it := exchange.get()) is None or (status := int(call.instance.status_code)) < 400:
-        return
-    it.reply(status)
-    if it.first_request is None:
-        it.first_request, headers = "", it.headers()
-        id, context = headers.get("x-request-id"), caller_context(headers)
-        launch.record(RequestRejected(it.engine, id, it.receipt, context, it.operation, status, tenant.of(it)))
+    """Behind another server than uvicorn. A streamed response has a method of its own, and no error status."""
+    if (it := exchange.get()) is not None and it.cycle is None:
+        _sent(int(call.instance.status_code))
 
 
+def _sent(status: int) -> None:
+    """A success can still break off. A stream asks its engine only after its status has gone."""
+    if status >= 400 and (it := exchange.get()) is not None:
+        it.error_status = status
+        if it.cycle is None or it.first_request is not None:
+            it.end()
+
+
+_SERVERS_ERRORS = uvicorn_logs.Errors(fail_unless_sent)
 RECEIPT = Hook("server.receipt", "__call__", _receive)
 RESPONSE = Hook("server.response", "starlette.responses:Response.__call__", _respond)
 _ERRORS = "starlette.middleware.errors:ServerErrorMiddleware"
