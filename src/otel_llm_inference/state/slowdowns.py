@@ -73,6 +73,11 @@ class Slowdown:
         less, more = sorted((excess, self.lost // self.steps))
         return more >= max(APART_NS, APART_FACTOR * less)
 
+    def add_call(self, step: Step) -> None:
+        self.rank_times.update(step.returned)
+        if step.start is not None and len(self.calls) < MOST_CALLS:
+            self.calls.append((step.start, step.end))
+
     def is_in_call(self, time: int) -> bool:
         at = bisect_right(self.calls, time, key=itemgetter(0))
         return at > 0 and time <= self.calls[at - 1][1]
@@ -136,6 +141,9 @@ class Slowdowns:
                 self._learn(step.workload, took)
         else:
             self._normal_in_a_row += 1
+            # A worker that runs ahead can hold up one step's result with its call for the next.
+            if step.start is not None and min(step.end, self._open.end) - step.start > usual:
+                self._open.add_call(step)
             if self._normal_in_a_row >= STEPS_TO_RECOVER and end >= self._recovers_at:
                 self.close()
             if (
@@ -198,9 +206,7 @@ class Slowdowns:
         found.expected += step.usual
         found.compiling += compiling
         found.has_pause |= is_pause
-        found.rank_times.update(step.returned)
-        if step.start is not None and len(found.calls) < MOST_CALLS:
-            found.calls.append((step.start, step.end))
+        found.add_call(step)
         if len(found.requests) < MOST_REQUESTS:
             found.requests.update(dict.fromkeys(step.requests))
         if end - found.start > NEW_NORMAL_NS and found.steps >= NEW_NORMAL_STEPS and found.lost > found.compiling * 2:

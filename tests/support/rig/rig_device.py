@@ -1,5 +1,6 @@
 """A stand-in for a device: work is queued on it, and takes a set time."""
 
+import ctypes
 import gc
 import json
 import time
@@ -75,6 +76,8 @@ class Device:
                 seconds += ms / 1000
             elif kind == "host":
                 spin(ms / 1000)
+            elif kind == "holding the GIL":
+                ctypes.PyDLL(None).usleep(ms * 1000)
             elif kind == "double on device":
                 seconds *= 2
             elif kind == "double on host":  # an asynchronous device hides the first half

@@ -125,7 +125,7 @@ class SlowdownExport:
     def _send(self, engine: Engine, slowdown: Slowdown, server_pid: int | None) -> None:
         if server_pid is None:
             threads = [self._threads[key] for key in _threads_of(engine) if key in self._threads]
-            cause = causes.of_engine(slowdown, threads, {*engine.ranks.values()} or {engine.scheduler_pid})
+            cause = causes.of_engine(slowdown, threads, engine.ranks)
         else:
             cause = causes.of_server(slowdown, self._threads.get((server_pid, server_pid)), server_pid)
             has_own_cause = cause[attr.SLOWDOWN_CAUSE] == "server" and server_pid != engine.scheduler_pid
