@@ -11,6 +11,7 @@ class Cycle:
     """As uvicorn's `RequestResponseCycle` logs a reply."""
 
     def __init__(self, access_log):
+        self.logger = logging.getLogger("uvicorn.error")
         self.access_logger, self.access_log = logging.getLogger("uvicorn.access"), access_log
 
     def send(self, status):
@@ -18,12 +19,17 @@ class Cycle:
             self.access_logger.info("%s %d", "POST", status)
 
 
-@pytest.mark.parametrize("is_on", [True, False])
-def test_the_status_is_seen_and_the_log_has_the_same_lines(caplog, is_on):
-    plain, followed, statuses = Cycle(is_on), Cycle(is_on), []
-    uvicorn_logs.follow(followed.send, statuses.append)
-    with caplog.at_level(logging.INFO, "uvicorn.access"):
-        plain.send(429)
-        followed.send(429)
-    assert statuses == [429]
-    assert [(each.getMessage(), each.funcName) for each in caplog.records] == [("POST 429", "send")] * 2 * is_on
+@pytest.mark.parametrize(
+    ("is_on", "level", "filters", "lines"),
+    [(True, "INFO", [], 1), (False, "INFO", [], 0), (True, "WARNING", [], 0), (True, "INFO", [lambda _: False], 0)],
+    ids=["on", "off", "below its level", "filtered"],
+)
+def test_the_status_is_seen_and_the_log_has_the_same_lines(caplog, monkeypatch, is_on, level, filters, lines):
+    cycle, statuses, errors = Cycle(is_on), [], []
+    monkeypatch.setattr(cycle.access_logger, "filters", filters)
+    monkeypatch.setattr(cycle.logger, "filters", [])
+    with caplog.at_level(level, "uvicorn.access"):
+        uvicorn_logs.Listener(statuses.append, errors.append).follow(cycle.send)
+        cycle.send(429)
+    assert (statuses, errors) == ([429], [])
+    assert [(each.getMessage(), each.funcName) for each in caplog.records] == [("POST 429", "send")] * lines

@@ -36,7 +36,7 @@ class Exchange:
         self.receipt = time.monotonic_ns()
         self.lag_before = event_loop.watch(engine).pause_before(self.receipt)
         self.scope, self.operation, self.engine = scope, operation, engine
-        self.cycle = uvicorn_logs.follow(send, _sent)
+        self.cycle = _uvicorn.follow(send)
         self.preparation: dict[str, int] = {}
         self.user: object = None  # as its body gives it
         self.error_status: int | None = None
@@ -108,7 +108,6 @@ def adopt(application: Any, find_engine: FindEngine) -> None:
     _applications.attach(application, find_engine)
     patcher.apply_to_class_of(application, [RECEIPT])
     patcher.apply_on_import([RESPONSE, FAILURE])
-    _SERVERS_ERRORS.listen()
 
 
 @lru_cache(32)
@@ -167,7 +166,7 @@ def _sent(status: int) -> None:
             it.end()
 
 
-_SERVERS_ERRORS = uvicorn_logs.Errors(fail_unless_sent)
+_uvicorn = uvicorn_logs.Listener(_sent, fail_unless_sent)
 RECEIPT = Hook("server.receipt", "__call__", _receive)
 RESPONSE = Hook("server.response", "starlette.responses:Response.__call__", _respond)
 _ERRORS = "starlette.middleware.errors:ServerErrorMiddleware"
