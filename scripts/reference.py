@@ -79,7 +79,7 @@ def _metrics(described: set[str]) -> Iterator[str]:
 
 
 def render() -> str:
-    everywhere = [*attr.ENGINE, attr.ERROR_TYPE]
+    everywhere = [*attr.ENGINE, attr.ERROR_TYPE, attr.CLOCK_STEP]
     described = set(everywhere)
     lines = [INTRODUCTION, *_settings(), SIGNALS, *_attributes(everywhere)]
     lines += ["\n## Spans\n", *_spans(described), "\n## Metrics", *_metrics(described)]

@@ -1,11 +1,13 @@
 """Who sent a request, and when."""
 
-import time
 from collections.abc import Mapping
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from otel_llm_inference.capture.wall_clock import Stamps
+
+_stamps = Stamps()
 _propagator = TraceContextTextMapPropagator()
 _FIELDS = _propagator.fields
 _PLAUSIBLE_AGE_SECONDS = 3600
@@ -26,5 +28,5 @@ def caller_context(headers: Mapping[str, str] | None) -> dict[str, str] | None:
 
 def since_wall_time(seconds: float) -> int:
     """Nanoseconds since an engine's own arrival stamp. A caller may have set it from some other clock."""
-    age = time.time() - seconds
-    return int(age * 1e9) if 0 <= age < _PLAUSIBLE_AGE_SECONDS else 0
+    age = _stamps.age(seconds * 1e9)
+    return int(age) if 0 <= age < _PLAUSIBLE_AGE_SECONDS * 1e9 else 0

@@ -3,17 +3,18 @@
 import math
 import os
 import threading
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+from otel_llm_inference.capture.wall_clock import WallClock
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.schema import attr, metric, registry
 from otel_llm_inference.schema.registry import Metric
 from otel_llm_inference.state.engine import Labels
 
 Reading = tuple[Metric, Labels, float]
+_MAX_WINDOWS = 16
 
 
 @dataclass(slots=True)
@@ -21,9 +22,28 @@ class Distribution:
     bounds: tuple[float, ...]
     counts: list[int]
     total: float = 0
-    lowest: float = math.inf
+    lowest: float = math.inf  # since the last snapshot, as is the highest
     highest: float = -math.inf
     exemplars: dict[int, tuple[float, int, SpanIds]] = field(default_factory=dict)  # the last of each bucket
+    # The lowest and highest between each two snapshots, by the number of samples before them. A delta needs its own.
+    windows: dict[int, tuple[float, float]] = field(default_factory=dict)
+    in_windows: int = 0
+
+    def snapshot(self) -> "Distribution":
+        if self.lowest <= self.highest:
+            self.windows[self.in_windows] = self.lowest, self.highest
+            self.lowest, self.highest, self.in_windows = math.inf, -math.inf, sum(self.counts)
+        if len(self.windows) > _MAX_WINDOWS:
+            first, second, *_ = self.windows
+            both = *self.windows[first], *self.windows.pop(second)
+            self.windows[first] = min(both), max(both)
+        return replace(self, counts=self.counts.copy(), exemplars=self.exemplars.copy(), windows=self.windows.copy())
+
+    def extremes_after(self, samples: int) -> tuple[float, float] | tuple[None, None]:
+        if samples not in self.windows:
+            return None, None
+        values = [value for before, window in self.windows.items() if before >= samples for value in window]
+        return min(values), max(values)
 
 
 Snapshot = dict[Metric, dict[Labels, float | Distribution]]
@@ -34,6 +54,7 @@ _LATENCIES = (
     metric.FINE_TIME_PER_OUTPUT_TOKEN,
     metric.INTER_TOKEN_LATENCY,
     metric.REQUEST_DURATION,
+    metric.REQUEST_LATENCY,
 )
 _FINE_BOUNDS = tuple(float(f"{0.0005 * 1.04**power:.3g}") for power in range(370))  # up to 16 minutes
 
@@ -42,7 +63,8 @@ class Metrics:
     def __init__(self, is_fine: bool = False) -> None:
         """`is_fine`: latencies get buckets 4% apart, which cost a recording little and a time series database much."""
         self._bounds = {each: tuple(sorted({*each.buckets, *_FINE_BOUNDS})) for each in _LATENCIES if is_fine}
-        self.start_time = time.time_ns()
+        self.clock = WallClock()
+        self.start_time = self.clock.steady()
         # The exporter holds this while it works, so that a snapshot shows one moment.
         self.lock = threading.RLock()
         self.on_record: list[Callable[[Metric, Labels, float, SpanIds | None], None]] = []
@@ -79,7 +101,7 @@ class Metrics:
             found.highest = value
         if trace is not None:
             coarse = bucket if found.bounds is histogram.buckets else bisect_left(histogram.buckets, value)
-            found.exemplars[coarse] = value, time.time_ns(), trace
+            found.exemplars[coarse] = value, self.clock.steady(), trace
         for listener in self.on_record:
             listener(histogram, labels, value, trace)
 
@@ -99,8 +121,7 @@ class Metrics:
             for (counter, labels), total in self._sums.items():
                 values.setdefault(counter, {})[labels] = total
             for (histogram, labels), found in self._distributions.items():
-                copy = replace(found, counts=found.counts.copy(), exemplars=found.exemplars.copy())
-                values.setdefault(histogram, {})[labels] = copy
+                values.setdefault(histogram, {})[labels] = found.snapshot()
             for observer in self._observers:
                 for observed, labels, value in observer():
                     series = values.setdefault(observed, {})

@@ -1,7 +1,6 @@
 """Hands our metrics to an SDK reader as ready-made points."""
 
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterable
 from operator import sub
@@ -12,6 +11,7 @@ from opentelemetry.sdk.metrics.export import AggregationTemporality
 from otel_llm_inference.exporter.metrics import Distribution, Metrics, Snapshot
 from otel_llm_inference.exporter.number_range import is_exportable
 from otel_llm_inference.exporter.sdk_spans import SCOPE
+from otel_llm_inference.schema.metric import CLOCK_STEP
 from otel_llm_inference.schema.registry import Metric
 from otel_llm_inference.state.engine import Labels
 
@@ -23,7 +23,9 @@ class StoreProducer(export.MetricProducer):
         self._wants_deltas = preference.strip().lower() in ("delta", "lowmemory")
         self._wants_exemplars = os.environ.get("OTEL_METRICS_EXEMPLAR_FILTER", "").strip() != "always_off"
         self._last: Snapshot = {}
-        self._last_time = 0
+        self._last_time = 0  # on the store's steady clock, as are exemplars' times
+        self._step = 0  # what the wall clock is ahead of that
+        self._store: weakref.ref[Metrics] | None = None
         self._before_last = self._last, self._last_time
         self._starts: dict[tuple[Metric, Labels], int] = {}
 
@@ -31,15 +33,17 @@ class StoreProducer(export.MetricProducer):
         store = self._find_store()
         if store is None:
             return []
-        if store.start_time > self._last_time:
-            self._last, self._starts, self._last_time = {}, {}, store.start_time
-        now, snapshot = time.time_ns(), store.snapshot()
+        if self._store is None or self._store() is not store:
+            self._store, self._last, self._starts, self._last_time = weakref.ref(store), {}, {}, store.start_time
+        now, snapshot, self._step = store.clock.steady(), store.snapshot(), store.clock.read().step
+        if self._step:  # it goes first, so that a reader has it in time even if a collector splits the export
+            snapshot = {CLOCK_STEP: {(): self._step / 1e9}, **snapshot}
         # A series starts at the export before its first. A backend that puts a zero there then counts its first
         # values in rates, however long after start-up they come.
         keys = [(each, labels) for each, series in snapshot.items() for labels in series]
-        self._starts = {key: self._starts.get(key, self._last_time) for key in keys}
+        self._starts = {key: self._starts.get(key, self._last_time + self._step) for key in keys}
         metrics = [
-            export.Metric(each.name, each.description, each.unit, self._data(each, series, now))
+            export.Metric(each.name, each.description, each.unit, self._data(each, series, now + self._step))
             for each, series in snapshot.items()
         ]
         metrics = [each for each in metrics if each.data.data_points]
@@ -62,7 +66,7 @@ class StoreProducer(export.MetricProducer):
         numbers, distributions = [], []
         for labels, value in series.items():
             before = earlier.get(labels)
-            start = self._last_time if as_deltas else self._starts[metric, labels]
+            start = self._last_time + self._step if as_deltas else self._starts[metric, labels]
             if isinstance(value, Distribution):
                 since = before if isinstance(before, Distribution) else None
                 if point := self._distribution(metric, labels, value, since, start, now):
@@ -82,12 +86,12 @@ class StoreProducer(export.MetricProducer):
     ) -> export.HistogramDataPoint | None:
         counts = list(map(sub, value.counts, since.counts)) if since else value.counts
         exemplars = [
-            Exemplar({}, sample, when, trace.span_id, trace.trace_id)
+            Exemplar({}, sample, when + self._step, trace.span_id, trace.trace_id)
             for sample, when, trace in value.exemplars.values()
             if self._wants_exemplars and when >= self._last_time and is_exportable(metric, sample)
         ]
         total = value.total - (since.total if since else 0)
-        lowest, highest = (None, None) if since else (value.lowest, value.highest)
+        lowest, highest = value.extremes_after(since.in_windows if since else 0)
         numbers = sum(counts), total, lowest or 0, highest or 0
         if min(counts) < 0 or not all(is_exportable(metric, each) for each in numbers):
             return None
@@ -104,7 +108,7 @@ class LLMInferenceMetricProducer(StoreProducer):
     """For a program that passes its own `meter_provider`: give one to each reader, in `metric_producers`.
 
     Without it the provider gets every metric but `llm_inference.kv_cache.request.usage`,
-    `llm_inference.kv_cache.eviction.idle_time` and `llm_inference.inter_token_latency`,
+    `llm_inference.kv_cache.eviction.idle_time`, `llm_inference.clock.step` and `llm_inference.inter_token_latency`,
     which SDK instruments cannot carry.
     """
 

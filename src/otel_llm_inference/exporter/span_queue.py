@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.log import logger
+from otel_llm_inference.schema import attr
 
 Sink = Callable[[Iterable[Span], int], bool]  # it is also given what to add to their times for the wall clock
 Build = Callable[[], Sequence[Span]]
-_CLOCK_STEP_NS = 100_000_000
 _WARNING_SECONDS = 600
 _RETRY_SECONDS = 1.0
 
@@ -46,7 +48,6 @@ class SpanQueue:
         self._changed = threading.Condition(threading.Lock())
         self._is_flushing = self._is_closed = self._has_shed = self._is_unavailable = False
         self.last_success = self._next_warning = 0.0
-        self._epoch = 0
         self.holds_ordinary_back = False
 
     def start(self) -> None:
@@ -129,11 +130,12 @@ class SpanQueue:
         return self._is_closed or (self._spans >= enough and not self.holds_ordinary_back)
 
     def _send(self, builds: list[Build]) -> None:
-        # The offset is kept until the wall clock really moves, so that children stay inside their parents.
-        if abs((epoch := time.time_ns() - time.monotonic_ns()) - self._epoch) > _CLOCK_STEP_NS:
-            self._epoch = epoch
+        epoch, step = self._metrics.clock.read()
+        spans = (span for build in builds for span in build())
+        if step:  # it goes first, so that a limit on attributes keeps it
+            spans = (replace(span, attributes={attr.CLOCK_STEP: step / 1e9, **span.attributes}) for span in spans)
         try:
-            has_succeeded = self._sink((span for build in builds for span in build()), self._epoch)
+            has_succeeded = self._sink(spans, epoch)
         except Unavailable:
             self._is_unavailable = True
             return

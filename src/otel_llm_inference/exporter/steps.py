@@ -37,6 +37,8 @@ class StepExport:
         kept = self._sampler.reason_to_keep(step, start, end, has_preempted)
         step_ids = ids.of_step(self.engine.key, number) if kept else None
         self._metrics.record(metric.STEP_DURATION, self.engine.labels, (end - start) / 1e9, step_ids)
+        if step.error:
+            self._metrics.add(metric.STEP_FAILURES, self.engine.labelled((attr.ERROR_TYPE, step.error[0])))
         if step.buckets:
             self.coverage.used(step.buckets)
         if kept:

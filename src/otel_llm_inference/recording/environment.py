@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from otel_llm_inference import settings
-from otel_llm_inference.capture import launch, startup
+from otel_llm_inference.capture import launch, startup, wall_clock
 from otel_llm_inference.capture.launch import under_run
 
 JOURNAL_DIR_VARIABLE = f"{settings.PREFIX}JOURNAL_DIR"
@@ -41,6 +41,9 @@ def for_command(endpoint: str, journals: Path | None, links: Path | None) -> dic
         "OTEL_TRACES_EXPORTER": "otlp",
         "OTEL_METRICS_EXPORTER": "otlp",
         **({JOURNAL_DIR_VARIABLE: str(journals)} if journals else {}),
+        # A delta that the size cap removes would be lost to the totals.
+        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "cumulative",
+        wall_clock.RUN_EPOCH_VARIABLE: str(wall_clock.read_epoch()),
         under_run.VARIABLE: str(links or ""),
         "no_proxy": _with_loopback(inherited.get("no_proxy") or inherited.get("NO_PROXY")),
         "NO_PROXY": _with_loopback(inherited.get("NO_PROXY") or inherited.get("no_proxy")),

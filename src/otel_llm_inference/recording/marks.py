@@ -1,10 +1,10 @@
 """What `run` says of its own recording. It is an export like the others, so it goes wherever they are copied."""
 
-import time
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from otel_llm_inference.capture.wall_clock import WallClock
 from otel_llm_inference.recording.otlp_json import Export
 from otel_llm_inference.schema import attr, metric, registry
 from otel_llm_inference.version import __version__
@@ -19,10 +19,11 @@ def _texts(values: Mapping[str, str]) -> list[dict[str, Any]]:
 class Marks:
     def __init__(self) -> None:
         self._resource = _texts({"service.name": "otel-llm-inference run", "service.instance.id": str(uuid.uuid4())})
-        self._start = time.time_ns()
+        self._clock = WallClock()
+        self._start = self._clock.steady()
 
     def export(self, has_ended: bool, dropped: Mapping[str, int], exit_code: int | None = None) -> Export:
-        times = {"startTimeUnixNano": str(self._start), "timeUnixNano": str(time.time_ns())}
+        times = {"startTimeUnixNano": str(self._start), "timeUnixNano": str(self._clock.steady())}
 
         def points(key: str, values: Mapping[str, int]) -> dict[str, Any]:
             found = [{"attributes": _texts({key: label}), **times, "asInt": str(n)} for label, n in values.items()]

@@ -407,6 +407,32 @@ DROP_REASON = attribute(
 END_OF = attribute(
     "end_mark.of", "string", "What has ended: a reporter, or `run`'s recording.", "reporter", "recording"
 )
+OUTCOME = attribute(
+    "request.outcome",
+    "string",
+    "How a request ended without an error. `abandoned`: aborted unstreamed, or after mostly waiting.",
+    "succeeded",
+    "aborted",
+    "abandoned",
+)
+LATENCY_KIND = attribute(
+    "request.latency.kind", "string", "Which latency.", "time_to_first_token", "time_per_output_token", "duration"
+)
+SETBACK = attribute(
+    "request.setback",
+    "string",
+    "A long wait in the queue, for others' prefills or in the API server, or KV that did not reach a decode node.",
+    "queueing",
+    "interference",
+    "server",
+    "failed_transfer",
+)
+BY_LONG_PROMPTS = attribute("request.setback.by_long_prompts", "boolean", "Far longer prompts caused most of it.")
+CLOCK_STEP = attribute(
+    "clock.step",
+    "double",
+    "On any span sent after the wall clock has stepped: the seconds that this adds to its times.",
+)
 
 # In metrics, the value that stands for all that got no series of their own.
 OTHER = "other"

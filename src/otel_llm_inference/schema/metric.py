@@ -127,6 +127,7 @@ STEP_DEVICE_TIME = metric(
     attr.RANK,
     buckets=_STEP_SECONDS,
 )
+STEP_FAILURES = metric("step.failures", "counter", "{step}", "Steps that raised.", attr.ERROR_TYPE)
 STEP_RANK_TIME = metric("step.rank_time", "counter", "s", "Each rank's host time in steps, on every host.", attr.RANK)
 STEP_REQUESTS = metric("step.requests", "histogram", "{request}", "Requests in each step.", buckets=_doubling(1, 12))
 STEP_TOKENS = metric("step.tokens", "counter", "{token}", "Tokens computed, as prefill or decode.", attr.PHASE)
@@ -178,6 +179,25 @@ FINE_TIME_PER_OUTPUT_TOKEN = metric(
     "TPOT in buckets of 1 ms up to 20 ms. The standard ones begin at 10 ms.",
     buckets=(*(ms / 1000 for ms in range(1, 21)), 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.5, 1, 2.5),
 )
+REQUEST_LATENCY = metric(
+    "request.latency",
+    "histogram",
+    "s",
+    "The latencies of each request that ended without an error, as its span would give them. Objectives use it.",
+    attr.LATENCY_KIND,
+    attr.OUTCOME,
+    buckets=(
+        *(0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.75),
+        *(1, 1.5, 2, 3, 5, 7.5, 10, 15, 20, 30, 60, 120, 300),
+    ),
+)
+REQUEST_SETBACKS = metric(
+    "request.setbacks", "counter", "{request}", "Requests that had a setback.", attr.SETBACK, attr.BY_LONG_PROMPTS
+)
+FIRST_ARRIVAL = metric(
+    "request.first_arrival", "gauge", "s", "Unix time, less `clock.step`, at which the first ended request arrived."
+)
+LAST_END = metric("request.last_end", "gauge", "s", "Unix time, less `clock.step`, at which the last request ended.")
 SERVER_TIME = metric(
     "server.time", "counter", "s", "The API server's own work. Requests' times can overlap.", attr.SERVER_ACTIVITY
 )
@@ -246,4 +266,11 @@ HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by stat
 DROPPED = metric("dropped", "counter", "{item}", "What we lost or left out. Starts at 0.", attr.DROP_REASON)
 SPANS = metric("spans", "counter", "{span}", "Spans queued for export. Those not counted as dropped should arrive.")
 END_MARK = metric("end_mark", "gauge", "{mark}", "1 in the last export after an orderly end, and else 0.", attr.END_OF)
+CLOCK_STEP = metric(
+    "clock.step",
+    "gauge",
+    "s",
+    "How far the wall clock has stepped since the reporter started. Absent if it has not.",
+    needs_producer=True,
+)
 EXIT_CODE = metric("command.exit_code", "gauge", "{code}", "Only in a recording: how `run`'s command ended.")

@@ -69,7 +69,7 @@ class Accounts:
 
     def open(self, request: Request, time: int) -> None:
         """It is on its way to this engine's queue, or in it."""
-        request.account = Account(Culprit(request.id, request.tenant, time))
+        request.account = Account(Culprit(request.id, request.tenant, time, request.prompt_tokens))
         self._wait(request.account, QUEUED, request.sent or time)
 
     def admitted(self, request: Request, step: int, tokens_again: int, time: int) -> None:

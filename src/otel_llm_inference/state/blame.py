@@ -14,10 +14,10 @@ SHARED_MARKS = 64  # about so many copies serve a queue of any length
 class Culprit:
     """What is kept of a request, which may have long ended when one of its victims does."""
 
-    __slots__ = ("caused", "id", "since", "tenant", "until")
+    __slots__ = ("caused", "id", "prompt_tokens", "since", "tenant", "until")
 
-    def __init__(self, id: str, tenant: str | None, since: int) -> None:
-        self.id, self.tenant, self.since = id, tenant, since
+    def __init__(self, id: str, tenant: str | None, since: int, prompt_tokens: int | None) -> None:
+        self.id, self.tenant, self.since, self.prompt_tokens = id, tenant, since, prompt_tokens
         self.until: int | None = None
         self.caused = 0.0  # nanoseconds, summed over its victims
 

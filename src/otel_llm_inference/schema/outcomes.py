@@ -1,0 +1,43 @@
+"""How a request's end is judged. The reporter counts by these rules, and a report applies them to spans."""
+
+from collections.abc import Mapping
+
+from otel_llm_inference.schema.parts import ON_ITS_TOKENS, PARTS
+
+MIN_PATIENCE_SECONDS = 0.2
+MAX_PARTIAL_BLOCK = 128  # tokens; some connectors send only whole blocks
+MIN_SHARE = 0.25  # of a request's own time
+LONG_PROMPT_FACTOR = 4  # times the prompt of the request that it held up
+# Each kind of long wait, with its parts and the seconds from which it counts.
+WAITS = {
+    "queueing": (tuple(part for part in PARTS if part.startswith("queue.")), 5),
+    "interference": (("interference",), 1),
+    "server": (("server",), 5),
+}
+
+
+def was_abandoned(seconds: float, parts: Mapping[str, float], output_tokens: int | None, is_unstreamed: bool) -> bool:
+    """Whether an aborted request had waited for most of its time, or had nothing to read."""
+    if seconds < MIN_PATIENCE_SECONDS:
+        return False
+    own = sum(parts.get(each, 0) for each in ON_ITS_TOKENS)
+    return is_unstreamed or (own < seconds / 2 if parts else not output_tokens)
+
+
+def is_long_wait(kind: str, waited: float, seconds: float) -> bool:
+    return waited >= max(WAITS[kind][1], seconds * MIN_SHARE)
+
+
+def is_long_prompt(culprit_tokens: int | None, victim_tokens: int | None) -> bool:
+    return (culprit_tokens or 0) >= LONG_PROMPT_FACTOR * (victim_tokens or 1)
+
+
+def has_failed_transfer(recomputed_tokens: int | None, input_tokens: int | None, preemptions: int | None) -> bool:
+    """Whether a decode node computed most of the prompt again."""
+    return not preemptions and (recomputed_tokens or 0) > max(MAX_PARTIAL_BLOCK, (input_tokens or 0) / 2)
+
+
+def time_per_output_token(seconds: float, time_to_first_token: float | None, output_tokens: int | None) -> float | None:
+    if time_to_first_token is None or output_tokens is None or output_tokens < 2:
+        return None
+    return max(0, seconds - time_to_first_token) / (output_tokens - 1)
