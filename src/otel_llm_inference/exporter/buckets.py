@@ -26,7 +26,6 @@ class Coverage:
         self._engine = engine
         self._metrics = metrics
         self._families: defaultdict[str, _Family] = defaultdict(_Family)
-        metrics.observe(self._observe)
 
     def declared(self, event: events.BucketsDeclared) -> None:
         self._families[event.family].declared.update(event.shapes)
@@ -50,7 +49,7 @@ class Coverage:
             self._metrics.add(metric.BUCKET_USES, (*labels, (attr.BUCKET_STATE, state), (attr.BUCKET_SHAPE, label)))
             self._metrics.add(metric.PADDING_TOKENS, labels, padding_tokens)
 
-    def _observe(self) -> Iterator[Reading]:
+    def readings(self) -> Iterator[Reading]:
         for name, family in self._families.items():
             labels = self._engine.labelled((attr.BUCKET_FAMILY, name))
             # Ranks warm up side by side, so the slowest is what start-up paid.

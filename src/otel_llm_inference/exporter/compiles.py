@@ -19,6 +19,7 @@ from otel_llm_inference.log import logger, printable
 from otel_llm_inference.schema import attr, metric, registry, span
 from otel_llm_inference.state.compile_wait import CompileWait
 from otel_llm_inference.state.engine import Engine, Labels
+from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.step import Step
 from otel_llm_inference.state.steps import UNFINISHED
 
@@ -63,7 +64,10 @@ class _Compile:
 
 
 class Compiles:
-    def __init__(self, spans: Spans, metrics: Metrics, steps: Mapping[str, StepExport], startups: Startups) -> None:
+    def __init__(
+        self, spans: Spans, metrics: Metrics, steps: Mapping[str, StepExport], startups: Startups, freezes: Freezes
+    ) -> None:
+        self._freezes = freezes
         self._spans = spans
         self._metrics = metrics
         self._steps = steps
@@ -133,7 +137,11 @@ class Compiles:
         self._now = time
         for compile in self._open.values():
             began = compile.began
-            if compile.is_announced or compile.is_nested or time - began.start < ANNOUNCE_AFTER_NS:
+            if (
+                compile.is_announced
+                or compile.is_nested
+                or self._freezes.elapsed(began.start, time) < ANNOUNCE_AFTER_NS
+            ):
                 continue
             compile.is_announced = True
             attributes, links = compile.describe({})
@@ -150,12 +158,15 @@ class Compiles:
                 failed = {attr.COMPILE_OUTCOME: "failed"}
                 self.ended(events.CompileEnded(span_id, True, failed, UNFINISHED), time, compile.pid)
 
+    def forget(self, engine: Engine) -> None:
+        self._fallbacks = {labels for labels in self._fallbacks if labels[:-1] != engine.labels}
+
     def _observe(self) -> Iterator[Reading]:
         for labels in self._fallbacks:
             yield metric.EAGER_FALLBACK, labels, 1
         ages = {each.engine.labelled((attr.STAGE, "serving")): 0.0 for each in self._steps.values()}
         for compile in self._open.values():
             labels = compile.labels[:-1]
-            ages[labels] = max(ages.get(labels, 0), (self._now - compile.began.start) / 1e9)
+            ages[labels] = max(ages.get(labels, 0), self._freezes.elapsed(compile.began.start, self._now) / 1e9)
         for labels, seconds in ages.items():
             yield metric.COMPILE_AGE, labels, seconds

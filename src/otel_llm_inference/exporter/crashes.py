@@ -55,6 +55,11 @@ class Crashes:
                 self.engine_lost(engine.instance, time)
         engine.has_ended |= pid == engine.scheduler_pid
 
+    def forget(self, instance: str) -> None:
+        self._killed_while_idle.pop(instance, None)
+        self._lost.discard(instance)
+        self._crashed.discard(instance)
+
     def _report(self, export: StepExport, pid: int, error_type: str, time: int) -> None:
         engine, steps = export.engine, export.engine.steps
         engine.has_ended = True

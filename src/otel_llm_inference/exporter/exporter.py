@@ -7,9 +7,10 @@ from typing import Any
 from otel_llm_inference.exporter import readings
 from otel_llm_inference.exporter.compiles import Compiles
 from otel_llm_inference.exporter.crashes import KILLED, Crashes
+from otel_llm_inference.exporter.ended_series import EndedSeries
 from otel_llm_inference.exporter.forensics import Forensics
 from otel_llm_inference.exporter.input_dump import DumpCosts
-from otel_llm_inference.exporter.metrics import Metrics
+from otel_llm_inference.exporter.metrics import Metrics, Reading
 from otel_llm_inference.exporter.requests import Requests
 from otel_llm_inference.exporter.server import Server
 from otel_llm_inference.exporter.slowdown.export import SlowdownExport
@@ -45,7 +46,9 @@ class Exporter(Observer):
         self._slowdowns = SlowdownExport(self.launch, spans, metrics, forensics)
         self._crashes = Crashes(spans, metrics, forensics)
         self._startups = Startups(spans, metrics, self.launch.engines)
-        self._compiles = Compiles(spans, metrics, self._steps, self._startups)
+        self._compiles = Compiles(spans, metrics, self._steps, self._startups, self.launch.freezes)
+        self._dump_costs = DumpCosts(metrics)
+        self._ended_series = EndedSeries(self.launch.indexes, metrics, self._requests.tenants)
         self._endings: dict[int, str | None] = {}
         self._has_warned = False
         # These follow the fold.
@@ -60,7 +63,7 @@ class Exporter(Observer):
             events.RequestReceived: self._slowdowns.request_received,
             events.StackSampled: self._slowdowns.stack_sampled,
             events.RequestRejected: self._server.rejected,
-            events.DumpWorked: DumpCosts(metrics).worked,
+            events.DumpWorked: self._dump_costs.worked,
             events.StartupBegan: self._startups.began,
             events.StartupEnded: self._startups.ended,
             events.TaskBegan: self._startups.task_began,
@@ -70,7 +73,7 @@ class Exporter(Observer):
             events.BucketsDeclared: lambda event, *_: self._steps[event.engine].coverage.declared(event),
             events.BucketWarmed: lambda event, *_: self._steps[event.engine].coverage.warmed(event),
         }
-        metrics.observe(lambda: readings.of_launch(self.launch, settings.top_requests))
+        metrics.observe(self._observe)
 
     def feed(self, records: Iterable[Record]) -> None:
         launch, handlers = self.launch, self._handlers
@@ -80,7 +83,7 @@ class Exporter(Observer):
                 if record.missing:
                     self._metrics.dropped("overrun", record.lost)
                     self._contain(launch.gap, pid, time)
-                for event in record.events:
+                for event in launch.with_introductions(record.events):
                     try:
                         launch.apply(event, time, pid)
                         if type(event) in handlers:
@@ -90,6 +93,11 @@ class Exporter(Observer):
 
     def tick(self, time: int) -> None:
         self._contain(self._tick, time)
+        self._contain(self._forget_ended, time)
+
+    def was_frozen(self, start: int, end: int) -> None:
+        """The reporter did not run between these times."""
+        self._contain(self.launch.freezes.reporter_was_frozen, start, end)
 
     def is_behind(self, is_behind: bool) -> None:
         """Totals come first: ordinary requests' spans wait while the fold has a backlog."""
@@ -113,7 +121,9 @@ class Exporter(Observer):
         """With no pid, every process has."""
         if pid is not None:
             self._contain(self._look_for_crash, pid, time)
-            self._contain(self.launch.stop_awaiting_server, pid, time, True)
+            self._contain(self.launch.process_ended, pid, time)
+            self._contain(self._slowdowns.process_ended, pid)
+            self._contain(self._dump_costs.process_ended, pid)
         self._contain(self._compiles.process_ended, pid, time)
         self._contain(self._startups.process_ended, pid, time)
         for steps in self._steps.values():
@@ -195,6 +205,24 @@ class Exporter(Observer):
         compiling = {engines[key].instance for key, _ in self._compiles.at_work() if key in engines}
         for key, stalls in self._stalls.items():
             stalls.tick(time, key in warming or engines[key].instance in compiling)
+
+    def _forget_ended(self, time: int) -> None:
+        busy = {key for key, _ in self._startups.at_work() | self._compiles.at_work()}
+        for engine in self.launch.forget_ended(time, busy):
+            del self._stalls[engine.key]
+            self._steps.pop(engine.key).preemptions.send_due(engine.steps.number + 1, None)
+            self._ended_series.keep_totals(engine)
+            self._slowdowns.forget(engine)
+            self._compiles.forget(engine)
+            self._crashes.forget(engine.instance)
+            self._startups.silent_ranks.forget(engine.instance)
+        self._ended_series.drop_delivered()
+
+    def _observe(self) -> Iterator[Reading]:
+        yield from readings.of_launch(self.launch, self._settings.top_requests)
+        for key, steps in self._steps.items():
+            yield from steps.coverage.readings()
+            yield from self._stalls[key].readings()
 
     def _loop_lagged(self, event: events.LoopLagged, time: int, pid: int) -> None:
         self._server.lagged(event)

@@ -17,6 +17,8 @@ POLL_SECONDS = 0.2  # waking up costs as much as a hundred records
 HOLD_BACK_NS = 50_000_000
 TICK_NS = 250_000_000  # of journal time, while a backlog is fed
 BEHIND_NS = 1_000_000_000
+# The reporter waits this long for a stuck engine's stacks, or for the disk, between two signs of life.
+FORENSICS_NS = 5_000_000_000
 _time = attrgetter("time")
 
 
@@ -27,8 +29,9 @@ class Follower:
         self._heartbeat = heartbeat
         self._ends: list[tuple[list[JournalReader], int]] = []  # that were noticed during a backlog, and when
         self._reported_by_predecessor = heartbeat.read().until if heartbeat else 0
+        self._due = time.monotonic_ns()  # when the next sign of life is expected
         if exporter.forensics:
-            exporter.forensics.show_life = self._note
+            exporter.forensics.show_life = lambda: self._note(FORENSICS_NS)
 
     def poll(self, hold_back: int = HOLD_BACK_NS) -> None:
         """Feed all that has been written so far."""
@@ -67,6 +70,7 @@ class Follower:
             self.journals.remove(reader)
         self._exporter.is_behind(time.monotonic_ns() - until > BEHIND_NS)
         self._exporter.tick(until)
+        self._note()
 
     def finish(self) -> None:
         self.poll(hold_back=0)
@@ -94,7 +98,11 @@ class Follower:
                 return
             del waiting[:count]
 
-    def _note(self, **progress: int) -> None:
+    def _note(self, patience: int = round(POLL_SECONDS * 1e9), **progress: int) -> None:
+        """Show life, and expect to do so again within `patience`. If this is late, the reporter was frozen."""
+        if (now := time.monotonic_ns()) > self._due:
+            self._exporter.was_frozen(self._due, now)
+        self._due = now + patience
         if self._heartbeat is not None:
             with suppress(OSError):
                 self._heartbeat.note(**progress)

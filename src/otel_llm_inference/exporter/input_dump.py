@@ -12,6 +12,9 @@ class DumpCosts:
         self._metrics = metrics
         self._totals: dict[int, DumpWorked] = {}
 
+    def process_ended(self, pid: int) -> None:
+        self._totals.pop(pid, None)
+
     def worked(self, event: DumpWorked, time: int, pid: int) -> None:
         before = self._totals.get(pid, DumpWorked(0, 0, 0))
         # Two threads record them, in any order.

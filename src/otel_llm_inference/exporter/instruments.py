@@ -58,4 +58,5 @@ def mirror_on_instruments(store: Metrics, provider: metrics.MeterProvider) -> No
         meter = provider.get_meter(registry.SCOPE, __version__, attributes={registry.VERSION_KEY: registry.VERSION})
         _mirrors[provider] = _Mirror(meter, store)
     _mirrors[provider].store = store
+    store.delivered[_mirrors[provider]] = 0  # the SDK never forgets a series, so ended ones must stay to be reused
     store.on_record.append(_mirrors[provider].record)

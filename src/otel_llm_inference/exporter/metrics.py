@@ -4,8 +4,10 @@ import math
 import os
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture.wall_clock import WallClock
 from otel_llm_inference.ids import SpanIds
@@ -58,6 +60,16 @@ _LATENCIES = (
 )
 _FINE_BOUNDS = tuple(float(f"{0.0005 * 1.04**power:.3g}") for power in range(370))  # up to 16 minutes
 
+# For each metric of each engine. A histogram's series is some twenty in a time series database.
+MAX_COUNTER_SERIES, MAX_HISTOGRAM_SERIES = 512, 64
+# A program chooses the values of these, so nothing else bounds their number.
+_OPEN_LABELS = frozenset({attr.ERROR_TYPE, attr.PROVIDER, attr.BUCKET_FAMILY, attr.BUCKET_SHAPE})
+
+
+def index_in(labels: Labels) -> int | None:
+    """The index of the engine that a series is about."""
+    return next((int(value) for key, value in labels if key == attr.ENGINE_INDEX), None)
+
 
 class Metrics:
     def __init__(self, is_fine: bool = False) -> None:
@@ -71,6 +83,10 @@ class Metrics:
         self._pid = os.getpid()
         self._sums: dict[tuple[Metric, Labels], float] = {}
         self._distributions: dict[tuple[Metric, Labels], Distribution] = {}
+        self._series_counts: Counter[tuple[Metric, int | None]] = Counter()
+        # It rises when an engine's totals become final. Each reader notes the last one that it knows to have arrived.
+        self.revision = 0
+        self.delivered: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._observers: list[Callable[[], Iterable[Reading]]] = []
         for reason in registry.ATTRIBUTES[attr.DROP_REASON].values:
             if not reason.startswith("recording_"):
@@ -79,7 +95,10 @@ class Metrics:
         self.observe(lambda: [(metric.END_MARK, ((attr.END_OF, "reporter"),), int(self.has_ended))])
 
     def add(self, counter: Metric, labels: Labels, amount: float = 1) -> None:
-        self._sums[counter, labels] = self._sums.get((counter, labels), 0) + amount
+        if (total := self._sums.get((counter, labels))) is None:
+            labels = self._admit(counter, labels, MAX_COUNTER_SERIES)
+            total = self._sums.get((counter, labels), 0)
+        self._sums[counter, labels] = total + amount
 
     def dropped(self, reason: str, count: int = 1) -> None:
         with self.lock:
@@ -89,6 +108,9 @@ class Metrics:
         self, histogram: Metric, labels: Labels, value: float, trace: SpanIds | None = None, times: int = 1
     ) -> None:
         found = self._distributions.get((histogram, labels))
+        if found is None:
+            labels = self._admit(histogram, labels, MAX_HISTOGRAM_SERIES)
+            found = self._distributions.get((histogram, labels))
         if found is None:
             bounds = self._bounds.get(histogram, histogram.buckets)
             found = self._distributions[histogram, labels] = Distribution(bounds, [0] * (len(bounds) + 1))
@@ -105,7 +127,27 @@ class Metrics:
         for listener in self.on_record:
             listener(histogram, labels, value, trace)
 
+    def _admit(self, metric: Metric, labels: Labels, limit: int) -> Labels:
+        """The labels for a new series. Past the limit, those that a program chooses become `other`."""
+        key = metric, index_in(labels)
+        if self._series_counts[key] < limit:
+            self._series_counts[key] += 1
+            return labels
+        return tuple((name, attr.OTHER if name in _OPEN_LABELS else value) for name, value in labels)
+
+    def is_delivered(self, revision: int) -> bool:
+        return all(each >= revision for each in self.delivered.values())
+
+    def drop(self, indexes: Container[int | None]) -> None:
+        """End the series of these engines."""
+        self._sums = {key: each for key, each in self._sums.items() if index_in(key[1]) not in indexes}
+        self._distributions = {
+            key: each for key, each in self._distributions.items() if index_in(key[1]) not in indexes
+        }
+        self._series_counts = Counter({key: each for key, each in self._series_counts.items() if key[1] not in indexes})
+
     def restart(self) -> None:
+        self._series_counts = Counter((counter, index_in(labels)) for counter, labels in self._sums)
         self._sums = {key: type(total)() for key, total in self._sums.items()}
         self._distributions.clear()
 

@@ -28,11 +28,15 @@ class StoreProducer(export.MetricProducer):
         self._store: weakref.ref[Metrics] | None = None
         self._before_last = self._last, self._last_time
         self._starts: dict[tuple[Metric, Labels], int] = {}
+        self._produced = self._delivered = 0  # revisions of the store
+        if store := find_store():
+            store.delivered[self] = 0
 
     def produce(self, timeout_millis: float = 10_000) -> Iterable[export.ScopeMetrics]:
         store = self._find_store()
         if store is None:
             return []
+        self._note_delivery(store)
         if self._store is None or self._store() is not store:
             self._store, self._last, self._starts, self._last_time = weakref.ref(store), {}, {}, store.start_time
         now, snapshot, self._step = store.clock.steady(), store.snapshot(), store.clock.read().step
@@ -54,6 +58,13 @@ class StoreProducer(export.MetricProducer):
     def take_back(self) -> None:
         """The last points did not arrive, so the next deltas must include them."""
         self._last, self._last_time = self._before_last
+        self._produced = self._delivered
+
+    def _note_delivery(self, store: Metrics) -> None:
+        """The last points were not taken back, so they have arrived."""
+        self._delivered, self._produced = self._produced, store.revision
+        with store.lock:
+            store.delivered[self] = self._delivered
 
     def _data(
         self, metric: Metric, series: dict[Labels, float | Distribution], now: int
@@ -116,9 +127,13 @@ class LLMInferenceMetricProducer(StoreProducer):
         super().__init__(lambda: _offered)
         _callers_producers.add(self)
 
+    def _note_delivery(self, store: Metrics) -> None:
+        """The program's reader does not say whether an export has failed, so no series may end."""
+
 
 def offer(store: Metrics) -> bool:
     """Make this the store that callers' producers read. Returns whether there are any."""
     global _offered
     _offered = store if _callers_producers else None
+    store.delivered.update(dict.fromkeys(_callers_producers, 0))
     return _offered is not None

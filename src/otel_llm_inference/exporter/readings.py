@@ -17,14 +17,14 @@ def of_launch(launch: Launch, top_requests: int) -> Iterator[Reading]:
     for hook, state in launch.hooks.items():
         yield metric.HOOK_STATUS, ((attr.HOOK_NAME, hook), (attr.HOOK_STATE, state)), 1
     for engine in launch.engines.values():
-        yield from _totals(engine)
+        yield from totals_of(engine)
         if not engine.is_replaced:
             yield from ((metric.ENGINE_ROLE, engine.labelled((attr.ENGINE_ROLE, role)), 1) for role in engine.roles)
             yield from _queues(engine)
             yield from _cache(engine, top_requests, launch.time)
 
 
-def _totals(engine: Engine) -> Iterator[Reading]:
+def totals_of(engine: Engine) -> Iterator[Reading]:
     totals = engine.totals
     for counter, key, counts in [
         (metric.TOKENS, attr.TOKEN_TYPE, totals.tokens),
@@ -73,8 +73,8 @@ def _cache(engine: Engine, top_requests: int, now: int) -> Iterator[Reading]:
     if cache.knows_sharing:
         yield metric.KV_SHARED, labels, sum(held[_SHARED] for held in cache.holders.values())
     yield metric.KV_RETAINED, labels, cache.held_by_finished
-    oldest = min((each.leased_until for each in cache.retained.values()), default=now)
-    yield metric.KV_RETAINED_AGE, labels, max(0, now - oldest) / 1e9
+    overdue = max((each.overdue(now) for each in cache.retained.values()), default=0)
+    yield metric.KV_RETAINED_AGE, labels, max(0, overdue) / 1e9
 
 
 def _pool(engine: Engine, pool: events.PoolChanged) -> Iterator[Reading]:

@@ -43,5 +43,8 @@ class SilentRanks:
                 ", ".join(silent),
             )
 
+    def forget(self, instance: str) -> None:
+        self._answers.pop(instance, None)
+
     def describe(self, engine: Engine) -> dict[str, AttributeValue]:
         return {key: list(dict.fromkeys(names)) for key, names in self._answers.pop(engine.instance, {}).items()}

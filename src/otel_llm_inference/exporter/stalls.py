@@ -45,7 +45,6 @@ class Stalls:
         for kind in "step", "starved":
             metrics.add(metric.STALLS, self._engine.labelled((attr.STALL_KIND, kind)), 0)
         metrics.add(metric.STALL_AGE, self._engine.labels, 0.0)
-        metrics.observe(self._observe)
 
     def tick(self, time: int, is_preparing: bool) -> None:
         """`is_preparing`: the engine is compiling or warming up, which is reported as that."""
@@ -68,13 +67,13 @@ class Stalls:
             # A plain module's calls run side by side, so another's progress says nothing of this one.
             progress = 0 if step and step.is_plain else steps.last_progress
             since = max(self._suppressed_until, progress, step.time if step else self._engine.has_had_work_since)
-            if 0 < self._limit < time - since:
+            if 0 < self._limit < self._engine.freezes.elapsed(since, time):
                 self._raise(since, time, step)
 
     def _raise(self, since: int, time: int, step: Step | None) -> None:
         kind = "step" if step else "starved"
         known, what = self._describe_step(step) if step else self._describe_queue()
-        cause = f"{what}, for {(time - since) / 1e9:.0f} s"
+        cause = f"{what}, for {self._seconds(since, time):.0f} s"
         attributes = self._engine.attributes | known
         attributes[attr.STALL_KIND] = kind
         self._stall = _Stall(ids.new_trace(), since, step, attributes.copy())
@@ -97,7 +96,10 @@ class Stalls:
         self._stall, self._suppressed_until = None, time
         attributes = {**stall.attributes, attr.STALL_RECOVERED: True}
         self._spans.send(span.STALL, ids.child_of(stall.ids), stall.ids.span_id, stall.since, time, attributes)
-        logger.warning("the stall is over, after %.0f s", (time - stall.since) / 1e9)
+        logger.warning("the stall is over, after %.0f s", self._seconds(stall.since, time))
+
+    def _seconds(self, since: int, time: int) -> float:
+        return self._engine.freezes.elapsed(since, time) / 1e9
 
     def _describe_step(self, step: Step) -> tuple[dict[str, AttributeValue], str]:
         step.incident = "stall"
@@ -138,6 +140,6 @@ class Stalls:
             roles.setdefault(pid, [f"rank {rank}, returned"])
         return {pid: ", ".join(names) for pid, names in roles.items()}
 
-    def _observe(self) -> Iterator[Reading]:
+    def readings(self) -> Iterator[Reading]:
         if self._stall:
-            yield metric.STALL_AGE, self._engine.labels, (self._now - self._stall.since) / 1e9
+            yield metric.STALL_AGE, self._engine.labels, self._seconds(self._stall.since, self._now)

@@ -1,10 +1,10 @@
 """Usage by tenant. The largest have series of their own, and memory does not grow with the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from operator import add
 
 from otel_llm_inference import text
-from otel_llm_inference.exporter.metrics import Metrics, Reading
+from otel_llm_inference.exporter.metrics import Metrics, Reading, index_in
 from otel_llm_inference.schema import attr, metric, parts
 from otel_llm_inference.state.account import Account
 from otel_llm_inference.state.engine import Labels
@@ -77,6 +77,9 @@ class Tenants:
         )
         name = tenant if tenant in ranking.named else attr.OTHER
         totals[name] = tuple(map(add, totals[name], usage)) if name in totals else usage
+
+    def drop(self, indexes: Container[int | None]) -> None:
+        self._engines = {labels: each for labels, each in self._engines.items() if index_in(labels) not in indexes}
 
     def restart(self) -> None:
         self._engines.clear()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.block_tables import BlockTables, Holding
+from otel_llm_inference.state.freezes import Freezes
 
 if TYPE_CHECKING:
     from otel_llm_inference.state.engine import Engine
@@ -26,10 +27,16 @@ class Retained:
     since: int
     blocks: int
     leased_until: int  # with no lease, when its request ended
+    leased_at: int  # when that was last set
+    freezes: Freezes
     is_announced: bool = False
 
+    def overdue(self, time: int) -> int:
+        """For how long the blocks have outlived their lease. Nobody could read or free them during a freeze."""
+        return time - self.leased_until - self.freezes.within(self.leased_at, time)
+
     def has_expired(self, time: int) -> bool:
-        return time >= self.leased_until - LEASE_SLACK_NS
+        return self.overdue(time) >= -LEASE_SLACK_NS
 
 
 class Cache:
@@ -158,11 +165,15 @@ class Cache:
     def request_finished(self, id: str, request: Request | None, time: int) -> None:
         if blocks := self.holders.pop(id, NOTHING)[0]:
             lease = request.split.lease_seconds if request and request.split else 0
-            self.retained[id] = Retained(id, request, time, blocks, time + round(lease * 1e9))
+            self.retained[id] = Retained(
+                id, request, time, blocks, time + round(lease * 1e9), time, self._engine.freezes
+            )
 
     def renew(self, seconds: Mapping[str, float], time: int) -> None:
         for id in seconds.keys() & self.retained.keys():
-            self.retained[id].leased_until = max(self.retained[id].leased_until, time + round(seconds[id] * 1e9))
+            retained, lease = self.retained[id], round(seconds[id] * 1e9)
+            if lease > -retained.overdue(time):
+                retained.leased_until, retained.leased_at = time + lease, time
 
     def release(self, id: str, time: int) -> None:
         retained = self.retained.pop(id)
@@ -170,7 +181,7 @@ class Cache:
             if retained.request and retained.request.half == "prefill":  # a decoder's last turn is never read
                 self._engine.totals.expired_leases[""] += retained.has_expired(time)
             self._engine.observer.lease_ended(retained, time)
-        if retained.is_announced or time - retained.leased_until > SUSPECT_AFTER_NS:
+        if retained.is_announced or retained.overdue(time) > SUSPECT_AFTER_NS:
             self._engine.observer.blocks_retained(self._engine, retained, time, is_over=True)
 
     def forget_holders(self) -> None:
@@ -179,6 +190,6 @@ class Cache:
 
     def tick(self, time: int) -> None:
         for retained in self.retained.values():
-            if not retained.is_announced and time - retained.leased_until > SUSPECT_AFTER_NS:
+            if not retained.is_announced and retained.overdue(time) > SUSPECT_AFTER_NS:
                 retained.is_announced = True
                 self._engine.observer.blocks_retained(self._engine, retained, time, is_over=False)

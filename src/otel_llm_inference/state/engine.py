@@ -10,6 +10,8 @@ from otel_llm_inference.schema import attr
 from otel_llm_inference.state.accounts import Accounts
 from otel_llm_inference.state.admission import Admission
 from otel_llm_inference.state.cache import NOTHING, Cache
+from otel_llm_inference.state.freezes import Freezes
+from otel_llm_inference.state.indexes import Identity
 from otel_llm_inference.state.loop_time import LoopTime
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.outputs import Outputs
@@ -37,20 +39,24 @@ class Engine:
     def __init__(
         self,
         seen: events.EngineSeen,
-        index: int,
+        identity: Identity,
         open_requests: OpenRequests,
         observer: Observer,
         engines: Collection["Engine"],
+        freezes: Freezes,
     ) -> None:
         self.seen, self.key, self.instance = seen, seen.engine, seen.instance
+        self.index = identity.number
         self.labels: Labels = (
-            (attr.ENGINE_NAME, seen.name),
-            (attr.ENGINE_INDEX, index),
-            (attr.MODEL, text.name(seen.model)),
+            (attr.ENGINE_NAME, identity.name),
+            (attr.ENGINE_INDEX, identity.number),
+            (attr.MODEL, identity.model),
             *([(attr.DATA_PARALLEL_RANK, seen.data_parallel_rank)] if seen.data_parallel_rank else []),
         )
         self.attributes: dict[str, AttributeValue] = dict(self.labels)
-        self.observer, self._engines = observer, engines
+        self.attributes |= {attr.ENGINE_NAME: seen.name, attr.MODEL: text.name(seen.model)}  # never `other` on a span
+        self.observer, self._engines, self.freezes = observer, engines, freezes
+        self.pids: set[int] = set()  # the live processes that have introduced it
         self.descriptions: dict[str, Attributes] = {}  # by topic
         self.scheduler_pid: int | None = None
         self.ranks: dict[int, int] = {}  # those on this host, and their processes
@@ -265,6 +271,10 @@ class Engine:
             if engine.instance == self.instance:
                 engine.killed_child = engine.killed_child or (event.pid, event.name)
 
+    def _discarded(self, event: events.EngineDiscarded, time: int, pid: int) -> None:
+        self.pids.discard(pid)
+        self.has_ended |= not self.has_work()  # with work left, its process's end may yet be a crash
+
     def _loop_thread_seen(self, event: events.LoopThreadSeen, time: int, pid: int) -> None:
         self.loop_thread = event
 
@@ -328,6 +338,7 @@ HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None]] = {
     events.PrefixCacheReset: lambda engine, *_: engine.prefixes.reset() if engine.prefixes else None,
     events.LimitsDescribed: Engine._limits_described,
     events.ChildKilled: Engine._child_killed,
+    events.EngineDiscarded: Engine._discarded,
     events.LoopThreadSeen: Engine._loop_thread_seen,
     events.EngineDescribed: Engine._described,
     events.BlockSized: Engine._block_sized,

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
+from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.request import Request
 
@@ -21,8 +22,9 @@ MOST_UNQUEUED = 10_000
 
 
 class OpenRequests:
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, freezes: Freezes) -> None:
         self._observer = observer
+        self._freezes = freezes
         self.by_id: OrderedDict[str, Request] = OrderedDict()
         self._ending: OrderedDict[str, Request] = OrderedDict()
         self._with_server: OrderedDict[str, Request] = OrderedDict()  # the engine has done with these
@@ -95,16 +97,18 @@ class OpenRequests:
                 self.end(request, time)
 
     def tick(self, time: int, is_held_up: bool) -> None:
-        while (
-            self._with_server and time - ((first := next(iter(self._with_server.values()))).end or 0) > LONGEST_WAIT_NS
-        ):
+        elapsed = self._freezes.elapsed
+        while self._with_server:
+            first = next(iter(self._with_server.values()))
+            if elapsed(first.end or 0, time) <= LONGEST_WAIT_NS:
+                break
             self._close(first, time)
         if is_held_up:
             self._last_held_up = time
         while self._ending:
             oldest = next(iter(self._ending.values()))
             end = oldest.end or 0
-            if time - max(end, self._last_held_up) < GRACE_NS and time - end < LONGEST_WAIT_NS:
+            if elapsed(max(end, self._last_held_up), time) < GRACE_NS and elapsed(end, time) < LONGEST_WAIT_NS:
                 return
             self._close(oldest, time)
 

@@ -27,19 +27,30 @@ class Sample(NamedTuple):
     activities: Counter[str]
 
 
+class _Work(NamedTuple):
+    engine: str | None
+    name: str
+    start: int
+    pid: int
+
+
 class WatchedLaunch:
     def __init__(self, folder: Path) -> None:
         self.folder, self.launch = folder, Launch(Observer())
         self.samples: dict[str, deque[Sample]] = {}
-        self.open_work: dict[int, tuple[str | None, str, int]] = {}  # each one's engine, name and start
+        self.open_work: dict[int, _Work] = {}
         self._onlookers: dict[Path, Onlooker] = {}
+        self._pids: dict[Path, int] = {}
         self._unfolded: list[Record] = []
         self._sampled = 0
 
     def update(self, now: int) -> None:
-        for path in self.folder.glob(f"*{layout.SUFFIX}"):
+        paths = set(self.folder.glob(f"*{layout.SUFFIX}"))
+        for path in paths:
             with suppress(OSError, ValueError):  # it has just gone, or has no header yet
-                self._unfolded += self._onlookers.setdefault(path, Onlooker(path)).read_new()
+                if records := self._onlookers.setdefault(path, Onlooker(path)).read_new():
+                    self._unfolded += records
+                    self._pids[path] = records[0].pid
         self._unfolded.sort(key=attrgetter("time"))
         due = [each for each in self._unfolded if each.time <= now - HOLD_BACK_NS]
         del self._unfolded[: len(due)]
@@ -48,22 +59,37 @@ class WatchedLaunch:
                 self._sample(each.time)
             if each.missing:
                 self.launch.gap(each.pid, each.time)
-            for event in each.events:
+            for event in self.launch.with_introductions(each.events):
                 with suppress(KeyError, ValueError):  # its engine's introduction is missing, or it is a later release's
                     self.launch.apply(event, each.time, each.pid)
-                self._follow_work(event, each.time)
+                self._follow_work(event, each.time, each.pid)
+        for path in self._onlookers.keys() - paths:  # the reporter removes the journal of a process that has ended
+            if not any(each.pid == self._pids.get(path) for each in self._unfolded):
+                self._process_ended(path, now - HOLD_BACK_NS)
         self._sample(now - HOLD_BACK_NS)
 
     def work_of(self, engine: Engine) -> tuple[str, int] | None:
         """The innermost compile or part of start-up that is under way, and since when."""
-        return next((work[1:] for work in reversed(self.open_work.values()) if work[0] in (None, engine.key)), None)
+        own = (work for work in reversed(self.open_work.values()) if work.engine in (None, engine.key))
+        return next(((work.name, work.start) for work in own), None)
 
-    def _follow_work(self, event: events.Event, time: int) -> None:
+    def _process_ended(self, path: Path, time: int) -> None:
+        del self._onlookers[path]
+        if (pid := self._pids.pop(path, None)) is None or pid in self._pids.values():
+            return
+        self.launch.process_ended(pid, time)
+        self.open_work = {id: work for id, work in self.open_work.items() if work.pid != pid}
+        for engine in self.launch.engines.values():
+            engine.has_ended |= engine.scheduler_pid == pid or not engine.pids
+
+    def _follow_work(self, event: events.Event, time: int, pid: int) -> None:
         match event:
             case events.TaskBegan():
-                self.open_work[event.span_id] = event.engine, event.name.removeprefix("llm_inference."), time
+                self.open_work[event.span_id] = _Work(
+                    event.engine, event.name.removeprefix("llm_inference."), time, pid
+                )
             case events.CompileBegan():
-                self.open_work[event.span_id] = event.engine, "compile", time
+                self.open_work[event.span_id] = _Work(event.engine, "compile", time, pid)
             case events.TaskEnded() | events.CompileEnded():
                 self.open_work.pop(event.span_id, None)
             case events.EngineStopping() if event.engine in self.launch.engines:
@@ -72,6 +98,10 @@ class WatchedLaunch:
     def _sample(self, time: int) -> None:
         self._sampled = time
         self.launch.tick(time)
+        for engine in self.launch.forget_ended(time):
+            self.samples.pop(engine.key, None)
+        for index in list(self.launch.indexes.vacant):  # there are no series here to go on with
+            self.launch.indexes.retire(index)
         for key, engine in self.launch.engines.items():
             totals, kept = engine.totals, self.samples.setdefault(key, deque())
             kept.append(

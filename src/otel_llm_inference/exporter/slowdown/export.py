@@ -91,6 +91,15 @@ class SlowdownExport:
         while self._due and time - self._due[0].slowdown.end > (SERVER_CATCHES_UP_NS if self._due[0].server_pid else 0):
             self._send(*self._due.popleft())
 
+    def process_ended(self, pid: int) -> None:
+        self._servers.pop(pid, None)
+
+    def forget(self, engine: Engine) -> None:
+        self._under_way_since.pop(engine.key, None)
+        for due in [each for each in self._due if each.engine is engine]:
+            self._due.remove(due)
+            self._send(*due)
+
     def close(self) -> None:
         while self._due:
             self._send(*self._due.popleft())
@@ -98,7 +107,8 @@ class SlowdownExport:
     def _gather(self, forensics: Forensics, time: int, now: int) -> None:
         engines = [engine for engine in self._launch.engines.values() if not engine.has_ended]
         wanted = {*(key for each in engines for key in _threads_of(each)), *((pid, pid) for pid in self._servers)}
-        for key in () if self._due else self._threads.keys() - wanted:
+        needed = {key for due in self._due for key in (*_threads_of(due.engine), (due.server_pid, due.server_pid))}
+        for key in self._threads.keys() - wanted - needed:
             del self._threads[key]
         for key in wanted:
             if key not in self._threads:

@@ -34,6 +34,12 @@ class EngineLost(Event, tag=7):
     engine: str
 
 
+class EngineDiscarded(Event, tag=70):
+    """The program has let go of it, and lives on."""
+
+    engine: str
+
+
 class ChildKilled(Event, tag=8):
     """As its parent found it."""
 
