@@ -16,7 +16,7 @@ class Culprit:
 
     __slots__ = ("caused", "id", "prompt_tokens", "since", "tenant", "until")
 
-    def __init__(self, id: str, tenant: str | None, since: int, prompt_tokens: int | None) -> None:
+    def __init__(self, id: str, tenant: str | None, since: int, prompt_tokens: int | None = None) -> None:
         self.id, self.tenant, self.since, self.prompt_tokens = id, tenant, since, prompt_tokens
         self.until: int | None = None
         self.caused = 0.0  # nanoseconds, summed over its victims
