@@ -1,4 +1,5 @@
 import contextlib
+import os
 import stat
 import tempfile
 from pathlib import Path
@@ -183,6 +184,38 @@ def test_a_backlog_outlasts_the_ring():
             writer.append([numbered(at)])
             reader.drain()
         assert read(reader) == ([numbered(at) for at in range(1000)], 0)
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from(["remove", "empty", "halve"]), st.integers(0, 12)), min_size=1, max_size=6))
+def test_a_renewed_journal_loses_nothing_that_was_written_after_its_fault(faults):
+    harm = {"remove": Path.unlink, "empty": lambda path: os.truncate(path, 0), "halve": lambda p: os.truncate(p, 4096)}
+    with journal() as (writer, reader):
+        writer.append_lasting(HookChanged("hook", "active"))
+        assert (read(reader), writer.fault()) == (([HookChanged("hook", "active")], 0), None)
+        for kind, count in faults:
+            harm[kind](writer.path)
+            for event in (written := [numbered(at) for at in range(count)]):
+                writer.append([event])
+            assert writer.fault()
+            writer.renew()
+            writer.append([numbered(99)])
+            assert (read(reader), writer.fault()) == (([*written, numbered(99)], 0), None)
+        with contextlib.closing(JournalReader(writer.path)) as newcomer:
+            found, _ = read(newcomer)
+        assert (found[0], found[-1]) == (HookChanged("hook", "active"), numbered(99))
+
+
+def test_a_file_that_takes_the_number_of_a_journals_descriptor_is_left_alone(tmp_path):
+    writer = JournalWriter(tmp_path, layout.RING_OFFSET + RING_BYTES)
+    [fd] = [int(each.name) for each in Path("/proc/self/fd").iterdir() if each.resolve() == writer.path]
+    with open(tmp_path / "theirs", "wb") as theirs:
+        os.dup2(theirs.fileno(), fd)
+    writer.append([numbered(1)])
+    writer.close()
+    with open(fd, "wb") as theirs:
+        theirs.write(b"only this")
+    assert (tmp_path / "theirs").read_bytes() == b"only this"
 
 
 def test_only_its_owner_can_read_a_journal():

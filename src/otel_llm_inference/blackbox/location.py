@@ -20,6 +20,26 @@ def is_private(folder: Path) -> bool:
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
+class LaunchFolder:
+    """A launch's folder, which can be made again after something has removed it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._private = [each for each in (*reversed(path.parents), path) if is_private(each)]
+
+    def restore(self) -> None:
+        """Raises PermissionError if another user has meanwhile put a folder in the place of one of ours."""
+        for each in self._private:
+            if not is_private(each):
+                each.mkdir(0o700, parents=True, exist_ok=True)
+                _check_private(each)
+
+
+def _check_private(folder: Path) -> None:
+    if not is_private(folder):
+        raise PermissionError(f"{folder} is not private to this user")
+
+
 def path(settings: Settings) -> Path:
     if settings.blackbox_dir:
         return Path(settings.blackbox_dir)
@@ -39,6 +59,6 @@ def command_to_read(record: Path | str) -> str:
 def make(settings: Settings) -> Path:
     folder = path(settings)
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    if not settings.blackbox_dir and not is_private(folder):
-        raise PermissionError(f"{folder} is not private to this user")
+    if not settings.blackbox_dir:
+        _check_private(folder)
     return folder

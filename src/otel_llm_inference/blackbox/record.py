@@ -10,13 +10,14 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.journal import layout, tail
+from otel_llm_inference.journal.storage import File
 from otel_llm_inference.journal.tail import Tail
 
 VERSION = 1
@@ -32,13 +33,23 @@ class Record(NamedTuple):
     problems: list[str]
 
 
-def keep(launch: Path, box: Path, kind: str, cause: str, stacks: str = "", when: float | None = None) -> Path:
+def tails_in(launch: Path) -> dict[str, bytes]:
+    """The end of each journal in a launch's folder, by its name."""
+    tails = {}
+    for journal in launch.glob(f"*{layout.SUFFIX}"):
+        with suppress(FileNotFoundError, ValueError), closing(File(os.open(journal, os.O_RDONLY))) as file:
+            tails[journal.name] = tail.cut(file)
+    return tails
+
+
+def keep(
+    tails: Mapping[str, bytes], box: Path, kind: str, cause: str, stacks: str = "", when: float | None = None
+) -> Path:
     moment = time.gmtime(when)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime(f"{kind}-%Y%m%d-%H%M%S-", moment), dir=box))
     try:
-        for journal in launch.glob(f"*{layout.SUFFIX}"):
-            with suppress(FileNotFoundError, ValueError), journal.open("rb") as file:
-                _write(folder / f"{journal.name}.gz", gzip.compress(tail.cut(file), 4))
+        for name, data in tails.items():
+            _write(folder / f"{name}.gz", gzip.compress(data, 4))
         stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", moment)
         incident = {"version": VERSION, "kind": kind, "time": stamp, "cause": cause, "stacks": stacks}
         _write(folder / INCIDENT, json.dumps(incident, indent=1).encode())

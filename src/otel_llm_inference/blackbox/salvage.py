@@ -39,6 +39,6 @@ def _salvage(launch: Path, settings: Settings) -> None:
         if any(engine.was_at_work for engine in history.of_engines(journals, 1)):
             last = max(journal.epoch + each.time for journal in journals for each in journal.records)
             cause = "the engine was killed together with its reporter"
-            kept = record.keep(launch, location.make(settings), "crash", cause, when=last / 1e9)
+            kept = record.keep(record.tails_in(launch), location.make(settings), "crash", cause, when=last / 1e9)
             logger.warning("%s", printable(f"In an earlier launch {cause}. See: {location.command_to_read(kept)}"))
         shutil.rmtree(launch)

@@ -18,6 +18,7 @@ from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.exporter.stalls import Stalls
 from otel_llm_inference.exporter.startups import Startups
 from otel_llm_inference.exporter.steps import StepExport
+from otel_llm_inference.exporter.unheard import UnheardProcesses
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.records import Record
 from otel_llm_inference.log import logger
@@ -36,6 +37,7 @@ class Exporter(Observer):
     def __init__(self, settings: Settings, spans: Spans, metrics: Metrics, forensics: Forensics | None = None) -> None:
         self.forensics = forensics
         self.launch = Launch(self)
+        self.unheard = UnheardProcesses(metrics)
         self._settings = settings
         self._spans = spans
         self._metrics = metrics
@@ -204,7 +206,8 @@ class Exporter(Observer):
         # Data-parallel ranks may step together, so that all wait for the one that compiles.
         compiling = {engines[key].instance for key, _ in self._compiles.at_work() if key in engines}
         for key, stalls in self._stalls.items():
-            stalls.tick(time, key in warming or engines[key].instance in compiling)
+            is_preparing = key in warming or engines[key].instance in compiling
+            stalls.tick(time, is_preparing or self.unheard.include_part_of(engines[key]))
 
     def _forget_ended(self, time: int) -> None:
         busy = {key for key, _ in self._startups.at_work() | self._compiles.at_work()}
@@ -242,6 +245,9 @@ class Exporter(Observer):
         self._crashes.engine_lost(self.launch.engines[event.engine].instance, time)
 
     def _look_for_crash(self, pid: int, time: int) -> None:
+        if pid in self.unheard:  # nothing is known of how it ended
+            self.unheard.count_as_lost(pid)
+            self._endings[pid] = None
         ending, preparing = self._endings.pop(pid, KILLED), self._startups.at_work() | self._compiles.at_work()
         for key, steps in self._steps.items():
             self._crashes.process_ended(steps, pid, ending, (key, pid) in preparing, time)

@@ -48,6 +48,7 @@ class Follower:
             self._exporter.processes_lost(self.journals.unread)
             self.journals.unread = 0
         self.journals.drain()
+        self._exporter.unheard.update(self.journals.emptied, until)
         if self._reported_by_predecessor:
             with self._exporter.catching_up():
                 for records, _ in self._slices(self._reported_by_predecessor):

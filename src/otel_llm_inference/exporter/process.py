@@ -11,6 +11,7 @@ from pathlib import Path
 
 from otel_llm_inference import log, settings
 from otel_llm_inference.exporter import affinity
+from otel_llm_inference.exporter.upkeep import Upkeep
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
 
@@ -34,12 +35,12 @@ def main(folder: str, heartbeat_fd: str) -> None:
     log.set_level(chosen.log_level)
     affinity.choose_cpus(chosen.reporter_cpus)
     journals.start_draining()
-    _report(journals, heartbeat, chosen)
+    _report(journals, heartbeat, Upkeep(journals.folder, heartbeat, on_replaced=lambda: os._exit(0)), chosen)
     sys.stdout.flush()
     os._exit(0)  # an exporter that is still retrying must not keep us
 
 
-def _report(journals: Journals, heartbeat: Heartbeat, chosen: settings.Settings) -> None:
+def _report(journals: Journals, heartbeat: Heartbeat, upkeep: Upkeep, chosen: settings.Settings) -> None:
     # A burst can fill a ring in less time than these imports take, so they come after the draining has begun.
     from otel_llm_inference import sdk_setup
     from otel_llm_inference.blackbox import salvage
@@ -75,5 +76,6 @@ def _report(journals: Journals, heartbeat: Heartbeat, chosen: settings.Settings)
         follower.finish()
         lingering.send_the_rest(pipeline, heartbeat, lambda: _deadline)
         sweeper.join(1)
+        upkeep.stop()
         under_run.withdraw(journals.folder)
         journals.remove_folder()

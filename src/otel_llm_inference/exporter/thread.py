@@ -21,6 +21,7 @@ from otel_llm_inference.exporter.pipeline import Pipeline
 from otel_llm_inference.exporter.sdk_spans import ProviderSink
 from otel_llm_inference.exporter.span_queue import Batching, SpanQueue
 from otel_llm_inference.exporter.spans import Spans
+from otel_llm_inference.exporter.upkeep import Upkeep
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.settings import Settings
@@ -70,6 +71,7 @@ class ReporterThread:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otel-llm-inference reporter", daemon=True)
         self._journals.start_draining()
+        self._upkeep = Upkeep(folder, self._heartbeat, on_replaced=self._stop.set)
         self._thread.start()
 
     def _run(self) -> None:
@@ -83,6 +85,7 @@ class ReporterThread:
         deadline = time.monotonic() + seconds
         self._stop.set()
         self._thread.join(seconds)
+        self._upkeep.stop()
         self._journals.remove_folder()
         self._heartbeat.close()
         has_read_all = self._has_read_all

@@ -25,6 +25,7 @@ class Doorbell:
         self._journal, self._poll = journal, select.poll()
         self._opened: tuple[int, os.stat_result] | None = None
         with suppress(OSError):
+            path_beside(journal).unlink(missing_ok=True)
             os.mkfifo(path_beside(journal), 0o600)
             fd = os.open(path_beside(journal), os.O_RDWR | os.O_NONBLOCK)
             self._opened = fd, os.fstat(fd)

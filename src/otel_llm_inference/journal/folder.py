@@ -19,12 +19,17 @@ class Journals:
         self.folder = folder
         self.readers: tuple[JournalReader, ...] = ()
         self.unread = 0  # processes whose journal is absent or cannot be read
-        self._seen: set[str] = set()
+        self._seen: set[tuple[str, int]] = set()  # names and inodes, since a journal that was skipped may be renewed
         self._closed = threading.Event()
 
     @property
     def writers(self) -> set[int]:
         return {reader.pid for reader in self.readers}
+
+    @property
+    def emptied(self) -> set[int]:
+        """The processes that cannot be heard until their journal is renewed."""
+        return {reader.pid for reader in self.readers if reader.header.is_emptied}
 
     def start_draining(self) -> None:
         self.open_new()
@@ -42,8 +47,9 @@ class Journals:
 
     def open_new(self) -> None:
         with suppress(FileNotFoundError):
-            names = {name for name in os.listdir(self.folder) if name.endswith((layout.SUFFIX, layout.ABSENT_SUFFIX))}
-            for name in names - self._seen:
+            suffixes = layout.SUFFIX, layout.ABSENT_SUFFIX
+            files = {(each.name, each.inode()) for each in os.scandir(self.folder) if each.name.endswith(suffixes)}
+            for name in {name for name, _ in files - self._seen} - {reader.path.name for reader in self.readers}:
                 if name.endswith(layout.ABSENT_SUFFIX):
                     self.unread += 1
                     continue
@@ -52,7 +58,7 @@ class Journals:
                 except (OSError, ValueError) as error:
                     self.unread += 1
                     logger.warning("The journal %s is skipped: %s", self.folder / name, error)
-            self._seen = names
+            self._seen = files
 
     def remove(self, reader: JournalReader) -> None:
         self.readers = tuple(each for each in self.readers if each is not reader)
@@ -65,6 +71,7 @@ class Journals:
         self._closed.set()
         readers, self.readers = self.readers, ()
         for reader in readers:
+            reader.header[layout.DISMISSED_WORD] = 1
             reader.close()
 
     def remove_folder(self) -> None:

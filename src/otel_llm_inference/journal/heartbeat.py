@@ -3,6 +3,7 @@
 import fcntl
 import os
 import struct
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,9 +30,22 @@ class Heartbeat:
         return cls(os.open(folder / _NAME, os.O_RDWR | os.O_NOFOLLOW))
 
     @staticmethod
-    def create(folder: Path) -> None:
+    def create(folder: Path, progress: Progress | None = None) -> None:
         with open(os.open(folder / _NAME, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(_FORMAT.pack(*Progress(launcher=os.getpid())))
+            file.write(_FORMAT.pack(*progress or Progress(launcher=os.getpid())))
+
+    def restore(self, folder: Path) -> bool:
+        """Put the file back if it was removed. Return False if it now belongs to another reporter."""
+        try:
+            return os.path.samestat(os.lstat(folder / _NAME), os.fstat(self.fd))
+        except FileNotFoundError:
+            # It gets its name only once it is locked, or a watchdog would start a second reporter.
+            with tempfile.NamedTemporaryFile(dir=folder) as draft:
+                os.write(draft.fileno(), _FORMAT.pack(*self.read()))
+                Heartbeat(draft.fileno()).take()
+                os.link(draft.name, folder / _NAME)
+                os.dup2(draft.fileno(), self.fd, inheritable=False)
+            return True
 
     def take(self) -> bool:
         try:

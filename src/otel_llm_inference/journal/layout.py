@@ -15,12 +15,13 @@ VERSION = 2
 SUFFIX = ".journal"
 ABSENT_SUFFIX = ".absent"  # of the empty file that a process leaves if it cannot have a journal
 
-# The header is an array of 64-bit words, each of which is written in one store.
+# The header is an array of 64-bit words.
 MAGIC_WORD, VERSION_WORD, PID_WORD, CLOSED_WORD, GAPS_WORD, LASTING_HEAD_WORD, RING_HEAD_WORD = range(7)
 RING_BYTES_WORD, EPOCH_WORD, READ_SEQUENCE_WORD = range(7, 10)
-STACKS_ASKED_WORD, STACKS_GIVEN_WORD, SIGNAL_THREAD_WORD, LARGEST_SNAPSHOT_WORD = range(10, 14)
-SAMPLE_UNTIL_WORD = 14
+STACKS_ASKED_WORD, STACKS_GIVEN_WORD = range(10, 12)
+LARGEST_SNAPSHOT_WORD, SAMPLE_UNTIL_WORD = range(13, 15)
 GC_WORDS = range(15, 18)  # nanoseconds in long collections, by generation
+DISMISSED_WORD = 18  # the reporter has stopped for good, and removes the journal on purpose
 HEADER_WORDS = 14  # that every version has
 HEADER_BYTES = 4096
 LASTING_BYTES = 124 * 1024

@@ -1,17 +1,18 @@
 """The reporter's side of a journal."""
 
 import fcntl
-import mmap
 import os
 import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
-from otel_llm_inference.journal import layout, records
+from otel_llm_inference.journal import layout, records, tail
 from otel_llm_inference.journal.records import RECORDS_AT_ONCE, Record
+from otel_llm_inference.journal.storage import File, Header, read_ring
 
 _time = attrgetter("time")
 
@@ -21,18 +22,10 @@ class JournalReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-        try:
-            if os.fstat(self._fd).st_size <= layout.RING_OFFSET:
-                raise ValueError("it is too short to be a journal")
-            self._map = mmap.mmap(self._fd, 0)
-            self.header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
-            layout.check_header(self.header)
-        except (OSError, ValueError):
-            os.close(self._fd)
-            raise
+        self._file = _open(path)
+        self.header = Header(self._file)
         self.pid = self.header[layout.PID_WORD]
-        self._ring_bytes = len(self._map) - layout.RING_OFFSET
+        self._ring_bytes = self._file.status.st_size - layout.RING_OFFSET
         self._lasting_cursor = 0
         self._ring_cursor = 0
         self._next_sequence = 1
@@ -40,17 +33,23 @@ class JournalReader:
         self._lasting: deque[Record] = deque()
         self._decoding: Iterator[list[Record]] = iter(())
         self._decoded: list[Record] = []
-        self._draining = threading.Lock()
+        self._draining = threading.RLock()
         self.backlog_bytes = 0
         self._read_before = self.header[layout.READ_SEQUENCE_WORD]
+        self._gaps = self.header[layout.GAPS_WORD]
 
     def writer_gone(self) -> bool:
+        with self._draining:
+            # A writer lets go of its old file only once the new one has the name, so the name is looked at last.
+            return self._is_let_go() and not (self._follow_renewal() and not self._is_let_go())
+
+    def _is_let_go(self) -> bool:
         if self.header[layout.CLOSED_WORD]:
             return True
         if self.pid == os.getpid():
             return False  # a process never conflicts with its own lock
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.lockf(self._file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError:
             return False
         return True
@@ -58,21 +57,46 @@ class JournalReader:
     def drain(self) -> None:
         """Any thread may call this. The other methods are for one thread."""
         with self._draining:
-            if self._map.closed:
-                return
-            # This head is read first, so that no record comes out ahead of a lasting event that it needs.
-            head = self.header[layout.RING_HEAD_WORD]
-            start, self._lasting_cursor = self._lasting_cursor, self.header[layout.LASTING_HEAD_WORD]
-            lasting = self._map[layout.HEADER_BYTES + start : layout.HEADER_BYTES + self._lasting_cursor]
-            for batch in records.batches(lasting, start, self.pid):
+            if self._file.is_open:
+                self._follow_renewal()
+                self._copy_new()
+
+    def _follow_renewal(self) -> bool:
+        """Go on in the file that now has the journal's name, if that is a new one."""
+        with suppress(OSError, ValueError):
+            if not os.path.samestat(os.lstat(self.path), self._file.status):
+                self._copy_new()
+                before, self._file = self._file, _open(self.path)
+                self.header.storage = self._file
+                before.close()
+                self._ask_for_snapshot()  # the new file may lack the last one, and a black box needs it
+                return True
+        return False
+
+    def _copy_new(self) -> None:
+        if self.header.is_emptied:
+            return
+        # This head is read first, so that no record comes out ahead of a lasting event that it needs.
+        head = self.header.settled(layout.RING_HEAD_WORD)
+        start, end = self._lasting_cursor, min(self.header.settled(layout.LASTING_HEAD_WORD), layout.LASTING_BYTES)
+        if end > start:
+            self._lasting_cursor = end
+            for batch in records.batches(self._file.read(layout.HEADER_BYTES + start, end - start), start, self.pid):
                 self._lasting += batch
-            if head > self._ring_cursor:
-                position, self._ring_cursor = max(self._ring_cursor, head - self._ring_bytes), head
-                start = layout.RING_OFFSET + position % self._ring_bytes
-                data = self._map[start : start + head - position]
-                data += self._map[layout.RING_OFFSET : layout.RING_OFFSET + head - position - len(data)]
-                self._backlog.append((position, data))
-                self.backlog_bytes += len(data)
+        if head > self._ring_cursor:
+            position, self._ring_cursor = max(self._ring_cursor, head - self._ring_bytes), head
+            self._backlog.append((position, read_ring(self._file, self._ring_bytes, position, head)))
+            self.backlog_bytes += head - position
+
+    def _ask_for_snapshot(self) -> None:
+        with self._draining:
+            self._gaps += 1
+            self.header[layout.GAPS_WORD] = self._gaps
+
+    def cut_tail(self) -> bytes:
+        """The journal's end, for a black box. The open file still has it if its name has been removed."""
+        with self._draining:
+            return tail.cut(self._file)
 
     def take(self, until: int) -> tuple[list[Record], int]:
         """The oldest records that have been drained, and the time up to which they are all: `until`, or less."""
@@ -102,12 +126,22 @@ class JournalReader:
         self._decoded += found
         after_gaps, self._next_sequence = records.mark_gaps(found, self._next_sequence)
         for record in after_gaps:
-            self.header[layout.GAPS_WORD] += 1
+            self._ask_for_snapshot()
             record.lost = max(0, min(record.missing, record.sequence - 1 - self._read_before))
         return True
 
     def close(self) -> None:
         with self._draining:
-            self.header.release()
-            self._map.close()
-        os.close(self._fd)
+            self._file.close()
+
+
+def _open(path: Path) -> File:
+    file = File(os.open(path, os.O_RDWR | os.O_NOFOLLOW))
+    try:
+        if file.status.st_size <= layout.RING_OFFSET:
+            raise ValueError("it is too short to be a journal")
+        layout.check_header(tail.header(file.read(0, layout.HEADER_BYTES)))
+    except ValueError:
+        file.close()
+        raise
+    return file

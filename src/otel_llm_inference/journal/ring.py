@@ -9,6 +9,7 @@ import msgspec
 from otel_llm_inference import native
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.events import Event
+from otel_llm_inference.journal.storage import Header, Storage, write_ring
 
 encode = msgspec.json.Encoder().encode
 
@@ -19,9 +20,11 @@ if native.extension is not None:
 
 
 class Ring:
-    def __init__(self, memory: memoryview, snapshot_bytes: int, longest_text: int) -> None:
-        self._header = memory[: layout.HEADER_BYTES].cast("Q")
-        self._ring = memory[layout.RING_OFFSET :]
+    """Without the extension nothing can catch a SIGBUS, so this one writes through system calls."""
+
+    def __init__(self, storage: Storage, size: int, snapshot_bytes: int, longest_text: int) -> None:
+        self._header = Header(storage)
+        self._size = size
         self._snapshot_bytes = snapshot_bytes
         self._longest_text = longest_text
         self._head = self._sequence = 0
@@ -47,23 +50,25 @@ class Ring:
 
     def write(self, payload: bytes, count: int) -> bool:
         """False, with nothing written, if it would take over half of the ring."""
-        ring, size = self._ring, len(self._ring)
         with self._lock:
             head = self._head
             record = layout.frame(payload, self._sequence + 1, time.monotonic_ns(), head)
-            length, start = len(record), head % size
-            if 2 * length > size:
+            if 2 * len(record) > self._size:
                 return False
-            self._head, self._sequence = head + length, self._sequence + count
-            if (room := size - start) >= length:
-                ring[start : start + length] = record
-            else:
-                ring[start:], ring[: length - room] = record[:room], record[room:]
+            self._head, self._sequence = head + len(record), self._sequence + count
+            write_ring(self._header.storage, self._size, head, record)
             self._header[layout.RING_HEAD_WORD] = self._head
         return True
 
-    def page_in(self) -> None:
-        """The extension takes the next pages' faults here, without the GIL. Python would keep it, and gain nothing."""
+    def move_to(self, storage: Storage) -> int:
+        """Go on in another file, and return the position from which it does."""
+        with self._lock:
+            self._header = Header(storage)
+            self._header[layout.RING_HEAD_WORD] = self._head
+            return self._head
+
+    def tend(self) -> None:
+        """The extension keeps its SIGBUS handler in front here, and takes the next pages' faults without the GIL."""
 
     def skip(self) -> None:
         """The reader counts the unused sequence number as a lost event."""

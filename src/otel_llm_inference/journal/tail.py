@@ -8,6 +8,7 @@ import msgspec
 
 from otel_llm_inference.journal import events, layout, records, version_1
 from otel_llm_inference.journal.records import Record
+from otel_llm_inference.journal.storage import File, read_ring
 
 _HEADER = struct.Struct(f"<{layout.HEADER_WORDS}Q")
 
@@ -24,14 +25,19 @@ def header(data: bytes) -> tuple[int, ...]:
     return words
 
 
-def ring_bytes(file: BinaryIO, words: tuple[int, ...], wanted: int | None = None) -> tuple[int, bytes]:
-    """The position and bytes of the stream's end. A file that was cut short gives what it still has."""
+def _extent(words: tuple[int, ...], wanted: int | None = None) -> tuple[int, int, int]:
+    """The ring's size, and the positions between which the stream's end lies."""
     size, head = words[layout.RING_BYTES_WORD], words[layout.RING_HEAD_WORD]
     if not 0 < size < 1 << 40:
         raise ValueError("its header is damaged")
     if wanted is None:  # two intervals, so that the last steps have a whole snapshot before them
         wanted = 2 * (layout.SNAPSHOT_EVERY_BYTES + words[layout.LARGEST_SNAPSHOT_WORD])
-    position = max(0, head - min(size, wanted, layout.MOST_TAIL_BYTES))
+    return size, max(0, head - min(size, wanted, layout.MOST_TAIL_BYTES)), head
+
+
+def ring_bytes(file: BinaryIO, words: tuple[int, ...], wanted: int | None = None) -> tuple[int, bytes]:
+    """The position and bytes of the stream's end. A file that was cut short gives what it still has."""
+    size, position, head = _extent(words, wanted)
     before_wrap = min(head - position, size - position % size)
     data = b""
     for offset, length in (position % size, before_wrap), (0, head - position - before_wrap):
@@ -55,9 +61,10 @@ def _without_digests(data: bytes, position: int) -> bytes:
     return bytes(kept)
 
 
-def cut(file: BinaryIO) -> bytes:
-    front = bytearray(file.read(layout.RING_OFFSET).ljust(layout.RING_OFFSET, b"\0"))
-    position, data = ring_bytes(file, header(bytes(front)))
+def cut(file: File) -> bytes:
+    front = bytearray(file.read(0, layout.RING_OFFSET))
+    size, position, head = _extent(header(bytes(front)))
+    data = read_ring(file, size, position, head)
     data, size = _without_digests(data, position), max(1, len(data))
     struct.pack_into("<Q", front, layout.RING_BYTES_WORD * 8, size)
     room = size - position % size

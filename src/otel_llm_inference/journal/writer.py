@@ -1,13 +1,13 @@
-"""The engine's side of a journal. Appending makes no system call and never waits for the reader."""
+"""The engine's side of a journal. Appending never waits for the reader, and with the extension makes no system call."""
 
 import fcntl
-import mmap
 import operator
 import os
 import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +16,68 @@ from msgspec import structs
 from otel_llm_inference import native, text
 from otel_llm_inference.journal import events, layout, ring
 from otel_llm_inference.journal.events import Event, LastingEvent
+from otel_llm_inference.journal.storage import File, Header, Storage, read_ring, write_ring
 
 LONGEST_ID = 1024
 _WITH_LONG_TEXT = (events.CompileBegan, events.CompileEnded, events.TaskEnded, events.EngineDescribed)
 
 
 class JournalWriter:
+    """One process's journal. It keeps its name when its file is renewed, so that the reader can follow."""
+
     def __init__(self, folder: Path, size: int) -> None:
-        self._fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
-        try:
-            _reserve(self._fd, size)
-            # The kernel drops this lock when the process dies, however it dies, and a fork does not inherit it.
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._map = mmap.mmap(self._fd, size)
-            self.header = memoryview(self._map)[: layout.HEADER_BYTES].cast("Q")
-            self.header[layout.MAGIC_WORD] = layout.MAGIC
-            self.header[layout.VERSION_WORD] = layout.VERSION
-            self.header[layout.PID_WORD] = os.getpid()
-            self.header[layout.RING_BYTES_WORD] = size - layout.RING_OFFSET
-            self.header[layout.EPOCH_WORD] = max(0, time.time_ns() - time.monotonic_ns())
-            self.path = Path(draft + layout.SUFFIX)
-            os.rename(draft, self.path)
-        except OSError:
-            os.close(self._fd)
-            os.unlink(draft)
-            raise
-        snapshot_bytes = min((size - layout.RING_OFFSET) // 4, layout.SNAPSHOT_EVERY_BYTES)
-        self.ring = native.choose(ring.Ring)(memoryview(self._map), snapshot_bytes, LONGEST_ID)
+        self._ring_bytes = size - layout.RING_OFFSET
+        self._lasting = bytearray()  # a copy, from which a new file is filled
         self._lasting_lock = threading.RLock()
+        self._file, storage, draft = _create(folder, size)
+        self.header, self.path = Header(storage), Path(draft + layout.SUFFIX)
+        self._write_front(self.header)
+        _publish(self._file, draft, self.path)
+        snapshot_bytes = min(self._ring_bytes // 4, layout.SNAPSHOT_EVERY_BYTES)
+        self.ring = native.choose(ring.Ring)(storage, self._ring_bytes, snapshot_bytes, LONGEST_ID)
+
+    def _write_front(self, header: Header) -> None:
+        header[layout.VERSION_WORD] = layout.VERSION
+        header[layout.PID_WORD] = os.getpid()
+        header[layout.RING_BYTES_WORD] = self._ring_bytes
+        header[layout.EPOCH_WORD] = max(0, time.time_ns() - time.monotonic_ns())
+        header.storage.write(layout.HEADER_BYTES, bytes(self._lasting))
+        header[layout.LASTING_HEAD_WORD] = len(self._lasting)
+        header[layout.MAGIC_WORD] = layout.MAGIC
+
+    def fault(self) -> str | None:
+        """What has happened to the file, if the reader or a black box can no longer rely on it."""
+        if self.header[layout.DISMISSED_WORD] or self.header[layout.CLOSED_WORD]:
+            return None
+        try:
+            status = os.lstat(self.path)
+        except FileNotFoundError:
+            return "was removed"
+        if not os.path.samestat(status, self._file.status):
+            return "was replaced"
+        if status.st_size < self._file.status.st_size or self.header.is_emptied or self.header.storage.has_failed:
+            return "was emptied or could not be written"
+        return None
+
+    def renew(self) -> None:
+        """Move to a new file of the same name, with the newest records that can still be read."""
+        before, old_file = self.header.storage, self._file
+        try:
+            self._file, storage, draft = _create(self.path.parent, layout.RING_OFFSET + self._ring_bytes)
+        except OSError:
+            if before.has_failed and old_file.is_open:  # or the reader would take our silence for a stall
+                with suppress(OSError):
+                    os.ftruncate(old_file.fd, 0)
+            raise
+        with self._lasting_lock:
+            storage.write(0, before.read(0, layout.HEADER_BYTES))
+            self._write_front(Header(storage))
+            self.header.storage = storage
+        head = self.ring.move_to(storage)
+        start = max(0, head - self._ring_bytes * 3 // 4)  # other threads go on appending, over the oldest records
+        write_ring(storage, self._ring_bytes, start, read_ring(before, self._ring_bytes, start, head))
+        _publish(self._file, draft, self.path)
+        old_file.close()  # only now, since its lock tells the reader that we are alive
 
     @property
     def gaps(self) -> int:
@@ -68,19 +102,43 @@ class JournalWriter:
 
     def append_lasting(self, event: LastingEvent) -> None:
         with self._lasting_lock:
-            head = self.header[layout.LASTING_HEAD_WORD]
-            record = layout.frame(ring.encode([_plain(event)]), 0, time.monotonic_ns(), head)
+            payload, head = ring.encode([_plain(event)]), len(self._lasting)
+            record = layout.frame(payload, 0, time.monotonic_ns(), head)
             if head + len(record) > layout.LASTING_BYTES:
                 self.append([event])
                 return
-            start = layout.HEADER_BYTES + head
-            self._map[start : start + len(record)] = record
-            self.header[layout.LASTING_HEAD_WORD] = head + len(record)
+            self._lasting += record
+            self.header.storage.write(layout.HEADER_BYTES + head, record)
+            self.header[layout.LASTING_HEAD_WORD] = len(self._lasting)
 
     def close(self) -> None:
-        """Mark the end for the reader. The mapping stays, since other threads may still append."""
+        """Mark the end for the reader. Other threads may still append, to no effect."""
         self.header[layout.CLOSED_WORD] = 1
-        os.close(self._fd)
+        self._file.close()
+
+
+def _create(folder: Path, size: int) -> tuple[File, Storage, str]:
+    """A new, locked file with a name that no reader looks for."""
+    fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
+    try:
+        _reserve(fd, size)
+        # The kernel drops this lock when the process dies, however it dies, and a fork does not inherit it.
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file = File(fd)
+        return file, native.extension.guarded_mapping(fd, size) if native.extension else file, draft
+    except OSError:
+        os.close(fd)
+        os.unlink(draft)
+        raise
+
+
+def _publish(file: File, draft: str, path: Path) -> None:
+    try:
+        os.rename(draft, path)
+    except OSError:
+        file.close()
+        Path(draft).unlink(missing_ok=True)
+        raise
 
 
 def _plain(value: Any, shortens: bool = True) -> Any:
@@ -100,8 +158,9 @@ def _plain(value: Any, shortens: bool = True) -> Any:
 
 
 def _reserve(fd: int, size: int) -> None:
-    """Claim the disk blocks now: a write to a sparse mapping on a full disk would be a SIGBUS."""
+    """Claim the disk blocks now. A copy-on-write file system does not promise them, so one write is tried too."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(fd, 0, size)
-    elif os.write(fd, bytes(size)) < size:
+        os.pwrite(fd, bytes(layout.HEADER_BYTES), 0)
+    elif os.pwrite(fd, bytes(size), 0) < size:
         raise OSError("no room for the journal")

@@ -1,5 +1,6 @@
 /* The twin of journal/ring.py. No Python runs during an append, so it needs no lock. */
 #include "speedups.h"
+#include "mapping.h"
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -179,11 +180,11 @@ uint64_t journal_epoch(void) { return journal == NULL ? 0 : epoch(journal); }
 
 static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Ring *ring = (Ring *)type->tp_alloc(type, 0);
-    Py_ssize_t snapshot_bytes;
+    Py_ssize_t size, snapshot_bytes;
     if (ring == NULL) return NULL;
-    if (PyArg_ParseTuple(args, "w*nn", &ring->memory, &snapshot_bytes, &ring->longest_text)) {
-        ring->size = ring->memory.len - RING_OFFSET, ring->snapshot_bytes = snapshot_bytes;
-        if (ring->memory.len > RING_OFFSET && snapshot_bytes > 0) return (PyObject *)ring;
+    if (PyArg_ParseTuple(args, "w*nnn", &ring->memory, &size, &snapshot_bytes, &ring->longest_text)) {
+        ring->size = size, ring->snapshot_bytes = snapshot_bytes;
+        if (size > 0 && size <= ring->memory.len - RING_OFFSET && snapshot_bytes > 0) return (PyObject *)ring;
         PyErr_SetString(PyExc_ValueError, "there is no room for a ring");
     }
     Py_DECREF(ring);
@@ -206,19 +207,35 @@ static PyObject *Ring_write(Ring *ring, PyObject *args) {
     return PyBool_FromLong(begin_record() && put(payload, length) && end_record(ring, count));
 }
 
-static PyObject *Ring_page_in(Ring *ring, PyObject *_) {
+static PyObject *Ring_tend(Ring *ring, PyObject *_) {
+    keep_guard_in_front();
 #ifdef __linux__
     uint64_t page = (uint64_t)getpagesize(), start = ring->head % ring->size / page * page;
-    uint64_t bytes = 2 * (ring->head - ring->head_at_page_in) + page;
+    uint64_t bytes = 2 * (ring->head - ring->head_at_page_in) + page, room = ring->size - start;
+    OWNED kept_mapped = Py_NewRef(ring->memory.obj);
     char *first = (char *)ring->memory.buf + RING_OFFSET + start;
     ring->head_at_page_in = ring->head;
     if (bytes > page) {
         Py_BEGIN_ALLOW_THREADS  /* a kernel before 5.14 refuses, and no harm is done */
-        madvise(first, bytes < ring->size - start ? bytes : ring->size - start, POPULATE_WRITE);
+        madvise(first, bytes < room ? bytes : room, POPULATE_WRITE);
         Py_END_ALLOW_THREADS
     }
 #endif
     Py_RETURN_NONE;
+}
+
+static PyObject *Ring_move_to(Ring *ring, PyObject *storage) {
+    Py_buffer memory, before = ring->memory;
+    if (PyObject_GetBuffer(storage, &memory, PyBUF_WRITABLE) < 0) return NULL;
+    if (memory.len != before.len) {
+        PyBuffer_Release(&memory);
+        return PyErr_Format(PyExc_ValueError, "a ring keeps its size");
+    }
+    uint64_t head = ring->head;
+    ring->memory = memory;
+    memcpy((uint64_t *)memory.buf + RING_HEAD_WORD, &head, sizeof head);
+    PyBuffer_Release(&before);
+    return PyLong_FromUnsignedLongLong(head);
 }
 
 static PyObject *Ring_skip(Ring *ring, PyObject *_) {
@@ -229,8 +246,9 @@ static PyObject *Ring_skip(Ring *ring, PyObject *_) {
 static PyMethodDef ring_methods[] = {
     {"append", (PyCFunction)Ring_append, METH_O},
     {"epoch", (PyCFunction)Ring_epoch, METH_NOARGS},
-    {"page_in", (PyCFunction)Ring_page_in, METH_NOARGS},
+    {"move_to", (PyCFunction)Ring_move_to, METH_O},
     {"skip", (PyCFunction)Ring_skip, METH_NOARGS},
+    {"tend", (PyCFunction)Ring_tend, METH_NOARGS},
     {"write", (PyCFunction)Ring_write, METH_VARARGS},
     {NULL},
 };
@@ -300,6 +318,7 @@ static PyObject *write_to(PyObject *module, PyObject *ring) {
 
 PyMethodDef ring_functions[] = {
     {"describe_event", describe_event, METH_VARARGS},
+    {"guarded_mapping", guarded_mapping, METH_VARARGS},
     {"unframe", unframe, METH_VARARGS},
     {"write_to", write_to, METH_O},
     {NULL},

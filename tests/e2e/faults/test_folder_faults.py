@@ -2,24 +2,12 @@
 
 import os
 import stat
-import subprocess
 
 import pytest
 
-from e2e.faults.toy import Toy
+from e2e.faults.toy import Toy, on_a_disk
 
 pytestmark = pytest.mark.engine
-NAMESPACE = ["unshare", "--map-root-user", "--mount"]
-
-
-def on_a_disk(folder, options, code, temporary):
-    """Runs with a file system of its own at `disk`, which no other process sees."""
-    if subprocess.run([*NAMESPACE, "true"], capture_output=True).returncode and not os.environ.get("CI"):
-        pytest.skip("this machine gives no mount namespaces")
-    (folder / "disk").mkdir()
-    prefix = [*NAMESPACE, "sh", "-c", f'mount -t tmpfs -o {options} none disk && exec "$@"', "sh"]
-    variables = {"OTEL_LLM_INFERENCE_JOURNAL_DIR": folder / "disk", "TMPDIR": temporary}
-    return Toy(folder, code, variables, prefix).finish()
 
 
 @pytest.mark.parametrize("options", ["ro", "size=16k"])

@@ -132,7 +132,7 @@ def test_a_restarted_container_salvages_its_predecessors_journals_and_says_so(tm
 
 def test_half_written_records_count_towards_the_cap(tmp_path):
     for second in range(20):
-        (record.keep(tmp_path / "launch", tmp_path, "crash", "cause", when=second) / record.INCIDENT).unlink()
+        (record.keep({}, tmp_path, "crash", "cause", when=second) / record.INCIDENT).unlink()
     assert len(list(tmp_path.iterdir())) == record.MOST_KEPT["crash"]
 
 
@@ -151,7 +151,7 @@ def test_a_start_up_error_loses_the_secrets_in_its_urls():
 def test_after_a_restart_the_crash_is_printed_and_not_the_running_engine(tmp_path):
     launch = abandoned(tmp_path / "old", IN_A_STEP)
     (box := tmp_path / "blackbox").mkdir()
-    record.keep(launch, box, "crash", "the cause", when=0)
+    record.keep(record.tails_in(launch), box, "crash", "the cause", when=0)
     with Toy(tmp_path, "serve(); pause('idle')", {"OTEL_LLM_INFERENCE_JOURNAL_DIR": None}) as run:
         run.journals = box
         run.reach("idle")

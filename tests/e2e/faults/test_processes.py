@@ -91,7 +91,9 @@ def test_the_engines_signal_handlers_stay(tmp_path):
         return json.loads((folder / "signals.json").read_text())
 
     plain, ours = signals("plain", launcher=False), signals("ours", launcher=True)
-    assert [int(number) for number in plain if ours[number] != plain[number]] == [signal.SIGRTMIN + 9]
+    assert [int(number) for number in plain if ours[number] != plain[number]] == [
+        signal.SIGBUS
+    ]  # see test_journal_faults
 
 
 def test_as_a_containers_first_process(tmp_path):

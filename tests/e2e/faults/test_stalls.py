@@ -1,5 +1,6 @@
 """Stalls, on a small engine."""
 
+import os
 import re
 import signal
 from pathlib import Path
@@ -36,7 +37,7 @@ def test_a_step_that_hangs_is_reported_while_it_does_and_again_when_it_ends(tmp_
     assert (stall["request.prompt_tokens"], stall["request.generated_tokens"]) == ([5] * 3, [6] * 3)
     assert (stall["request.device_blocks"], stall["step.ranks_not_returned"]) == ([3] * 3, [0])
     assert frame in stall["code.stacktrace"]
-    assert ("GIL was not released" in stall["code.stacktrace"]) == (code is KEEPS_THE_GIL)
+    assert ("which holds the GIL" in stall["code.stacktrace"]) == (code is KEEPS_THE_GIL)
     assert run.telemetry.span("stall", {"stall.recovered": True}).seconds > stall.seconds
     assert (run.telemetry.total("stalls"), run.telemetry.total("stall.age")) == (1, 0)
     assert ["stall: step 7" in run.log[-2], "the stall is over" in run.log[-1]] == [True, True]
@@ -47,7 +48,7 @@ def test_taking_the_stacks_does_not_end_a_native_call(tmp_path):
     code = "import ctypes\ndef native_call(): assert ctypes.PyDLL(None).usleep(5_000_000) == 0\n"
     run = Toy(tmp_path, code + "serve(in_step=at(7, native_call))", QUICK).finish()
     stacks = run.telemetry.span("stall", {"stall.recovered": False})["code.stacktrace"]
-    assert ("GIL was not released" in stacks, "in native_call" in stacks) == (True, True)
+    assert ("which holds the GIL" in stacks, "in native_call" in stacks) == (True, True)
 
 
 def test_a_stopped_process_is_sent_no_signal(tmp_path):
@@ -59,7 +60,29 @@ def test_a_stopped_process_is_sent_no_signal(tmp_path):
         run.process.send_signal(signal.SIGCONT)
         run.finish()
     assert pending == {0}
-    assert "which seems to be stopped" in stall["code.stacktrace"]
+    assert "which is stopped" in stall["code.stacktrace"]
+    assert "in serve" in stall["code.stacktrace"]
+
+
+def test_native_calls_that_return_while_the_stacks_are_read_do_no_harm(tmp_path):
+    """Every signal that can be caught is left to kill, so the engine lives only if it is sent none."""
+    code = """
+import ctypes, os, signal
+for number in range(signal.SIGRTMIN, signal.SIGRTMAX): signal.signal(number, signal.SIG_DFL)
+def descend(depth): return descend(depth - 1) if depth else ctypes.PyDLL(None).usleep(1_400_000)
+def hang():
+    while not Path('hang.go').exists(): assert descend(80) == 0
+serve(in_step=at(7, hang))
+"""
+    with Toy(tmp_path, code, QUICK) as run:
+        assert "Process" in stall_in(run)["code.stacktrace"]
+
+
+def test_without_the_right_to_read_a_process_the_stall_says_what_is_needed(tmp_path):
+    undumpable = "import ctypes; ctypes.CDLL(None).prctl(4, 0)\n"
+    no_ptrace = ["setpriv", "--bounding-set", "-sys_ptrace"] if os.geteuid() == 0 else []
+    with Toy(tmp_path, undumpable + KEEPS_THE_GIL, QUICK, no_ptrace) as run:
+        assert "needs CAP_SYS_PTRACE" in stall_in(run)["code.stacktrace"]
 
 
 def test_a_starved_request_has_blocks_needed_against_blocks_free(tmp_path):

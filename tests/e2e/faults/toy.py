@@ -1,7 +1,10 @@
 """Runs the toy engine, and finds its reporter."""
 
+import os
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from support.launching import PROGRAMS, Launch, programs_of, wait_until
 
@@ -22,6 +25,20 @@ class Toy(Launch):
     def wait_until_nothing_is_left(self):
         wait_until(lambda: not processes_naming(self.folder), "every process to end", 30)
         assert not list(self.journals.glob("*")) + list(self.blackbox.glob("*"))
+
+
+def on_a_disk(folder, options, code, temporary, variables=None, healthy=True):
+    """Runs with a file system of its own at `disk`, which no other process sees."""
+    namespace = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*namespace, "true"], capture_output=True).returncode and not os.environ.get("CI"):
+        pytest.skip("this machine gives no mount namespaces")
+    (folder / "disk").mkdir()
+    prefix = [*namespace, "sh", "-c", f'mount -t tmpfs -o {options} none disk && exec "$@"', "sh"]
+    variables = {"OTEL_LLM_INFERENCE_JOURNAL_DIR": folder / "disk", "TMPDIR": temporary, **(variables or {})}
+    run = Toy(folder, code, variables, prefix)
+    run.process.wait()
+    wait_until(lambda: not processes_naming(folder), "the reporter to end", 60)
+    return run.finish(healthy=healthy)
 
 
 def processes_naming(folder):

@@ -117,7 +117,7 @@ def test_neither_a_hash_nor_the_key_is_in_the_journal_nor_a_digest_in_a_crash_re
         traffic.add("second", B, Arrival(max_tokens=20))
         finish(traffic)
         journal = reporter.journal.path.read_bytes()
-        kept = record.keep(reporter.journal.path.parent, tmp_path, "crash", "a test")
+        kept = record.keep(record.tails_in(reporter.journal.path.parent), tmp_path, "crash", "a test")
     hashes = [each for life in traffic.lives.values() for each in life.request.block_hashes]
     ours = {str(each).encode() for each in digests.of_hashes(hashes)}
     assert len(ours) == 8 + 13

@@ -87,6 +87,13 @@ def _flush() -> None:
         flush()
 
 
+def _flush_last() -> None:
+    if _watchdog is not None:
+        with suppress(OSError):
+            _watchdog.repair.run(is_last_chance=True)
+    _flush()
+
+
 def gaps() -> int:
     return _writer.gaps if _writer is not None else 0
 
@@ -106,7 +113,7 @@ def write_to(writer: JournalWriter | None) -> None:
 def leave(seconds: float = EXIT_SECONDS) -> None:
     """Close the journal and, in the launching process, wait briefly for the reporter to send what is left."""
     global _reporter, _watchdog, _may_join
-    _flush()
+    _flush_last()
     with _joining:
         writer, reporter, watchdog = _writer, _reporter, _watchdog
         _reporter, _watchdog, _may_join = None, None, False
@@ -178,7 +185,7 @@ def _forget_parent() -> None:
 
 
 def _note_exit() -> None:
-    _flush()
+    _flush_last()
     if _writer is not None:
         _note_ending(_writer, sys.exception() or getattr(sys, "last_value", None))
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 
 from otel_llm_inference import native
 from otel_llm_inference.journal import layout
+from otel_llm_inference.journal.storage import Header
 
 LONG_NS = 1_000_000
-_header: memoryview | None = None
+_header: Header | None = None
 _began = 0
 
 
@@ -27,7 +28,7 @@ def _add(details: Mapping[str, int], nanoseconds: int) -> None:
         _header[layout.GC_WORDS[details["generation"]]] += nanoseconds
 
 
-def count_in(header: memoryview | None) -> None:
+def count_in(header: Header | None) -> None:
     global _header
     _header = header
     with suppress(ValueError):

@@ -14,6 +14,7 @@ from otel_llm_inference.journal.heartbeat import Heartbeat, Progress
 from otel_llm_inference.log import logger
 
 SILENT_CHECKS = 20  # counted in checks and not in seconds, so that a suspended machine is no silence
+MISSING_CHECKS = 4  # a reporter that is alive puts its heartbeat back well within these
 # The first process leaves at once, so the second is nobody's child. Arguments: folder, heartbeat, path.
 _PROGRAM = """\
 import os, sys
@@ -30,7 +31,7 @@ class ReporterProcess:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen = Progress()
-        self._silent_checks = 0
+        self._silent_checks = self._missing_checks = 0
         self._replacements = 0
         self._next_replacement = 0.0
 
@@ -41,6 +42,15 @@ class ReporterProcess:
 
     def check(self) -> None:
         """Any process of the launch may call this. Whichever gets the heartbeat starts the replacement."""
+        try:
+            self._replace_if_dead()
+            self._missing_checks = 0
+        except FileNotFoundError:
+            self._missing_checks += 1
+            if self._missing_checks >= MISSING_CHECKS:
+                Heartbeat.create(self._folder, self._seen if self._seen.launcher else None)
+
+    def _replace_if_dead(self) -> None:
         with self._heartbeat() as heartbeat:
             progress, before = heartbeat.read(), self._seen
             self._seen, self._silent_checks = progress, self._silent_checks + 1 if progress == before else 0
