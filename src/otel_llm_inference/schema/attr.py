@@ -386,6 +386,7 @@ DROP_REASON = attribute(
     "string",
     "`overrun`: events overwritten in a journal; `error`: events that the reporter failed on; `rate_cap`, "
     "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; "
+    "`metrics_refused`: metric points that the collector did not take; "
     "`reporter_replaced`: reporters that died, each with what it had not yet exported; "
     "`process_lost`: processes with no journal that could be written and read; "
     "`dump_queue_full`, `dump_write_failed`: records of the input dump; "
@@ -395,6 +396,7 @@ DROP_REASON = attribute(
     "rate_cap",
     "queue_full",
     "export_failed",
+    "metrics_refused",
     "request_lost",
     "reporter_replaced",
     "dump_queue_full",
