@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
@@ -19,6 +20,7 @@ from otel_llm_inference.journal.events import (
     BlockPool,
     BlocksChanged,
     BlockSized,
+    EngineDiscarded,
     EngineSeen,
     RequestAnswered,
     RequestReceived,
@@ -30,6 +32,12 @@ def _unknown(argument: str, id: str) -> Mistake:
     return Mistake(argument, f"request {shown(id)} was not added, or has finished (in {argument})")
 
 
+def _discarded(key: str, pid: int) -> None:
+    """A finaliser can run in the middle of a record, so this one is written later. A fork drops only its copy."""
+    if pid == os.getpid() and launch.is_on():
+        launch.flush_soon(lambda: launch.record(EngineDiscarded(key)))
+
+
 class CustomEngine:
     def __init__(self, name: str, model: str, version: str) -> None:
         self.key = os.urandom(8).hex()
@@ -38,6 +46,7 @@ class CustomEngine:
             for each in (("name", name), ("model", model), ("version", version))
         )
         launch.describe(EngineSeen(self.key, self.key, name[:100], version[:100], model))
+        weakref.finalize(self, _discarded, self.key, os.getpid()).atexit = False
         compiles.home = Place(self.key)
         input_dump.does_not_cover("an engine that describes itself through the API")
         self._recorder = SchedulerRecorder(self.key)

@@ -72,7 +72,7 @@ class Launch:
         for event in recorded:
             if forgotten := self._forgotten.get(getattr(event, "engine", "")):
                 seen, had_ended = forgotten
-                if had_ended and isinstance(event, events.LastingEvent):
+                if had_ended and isinstance(event, events.LastingEvent) and type(event) is not events.StartupEnded:
                     continue  # a fork repeats all that its parent has described
                 yield seen
             yield event
