@@ -61,7 +61,7 @@ def _watching(name: str, reader: Callable[[Call], Around], lock: AbstractContext
 def _warm_up(call: Call, engine: CustomEngine | None) -> Around:
     is_first = engine is None and startup.stage == "unknown"
     if is_first:
-        startup.begin()
+        startup.begin(has_only_dummy_inputs=False)
     with in_one_context("warmup"), startup.task(span.WARMUP, engine.key if engine else None, None) as task:
         yield
         task.error = call.error

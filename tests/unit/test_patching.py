@@ -264,11 +264,12 @@ def test_the_copy_of_a_hooked_object_has_its_own_method_and_no_hook(load, duplic
     assert b"otel_llm_inference" not in pickle.dumps(engine)
 
 
-def test_a_failure_that_quotes_an_outsider_is_escaped(load, hook, caplog):
+def test_a_failure_does_not_quote_an_outsider(load, hook, caplog):
     def reader(call):
-        raise RuntimeError(call.first)
+        raise RuntimeError(f"cannot read {call.first}")
 
     hook(reader)
     with caplog.at_level(logging.DEBUG, "otel_llm_inference"):
-        load().Engine().step("\x1b[2J")
-    assert [record.getMessage().count(r"RuntimeError: \x1b[2J") for record in caplog.records] == [1, 1]
+        load().Engine().step("\x1b[2J secret")
+    assert [record.getMessage().count("RuntimeError: cannot read ... (raised") for record in caplog.records] == [1, 1]
+    assert "[2J" not in caplog.text

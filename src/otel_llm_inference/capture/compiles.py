@@ -93,7 +93,7 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
         with place.inside(compile, engine, rank):
             yield compile
     finally:
-        error, compile.error = describe_error(compile.error, with_message=kind != "vendor"), None
+        error, compile.error = describe_error(compile.error, stage), None
         compile.attributes.setdefault(attr.COMPILE_OUTCOME, "failed" if error else "compiled")
         launch.record(CompileEnded(compile.ids.span_id, compile.counted, compile.attributes, error, compile.parts))
         # An autotuner compiles dozens of configurations, and its own line stands for them.
@@ -102,12 +102,14 @@ def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
             _log(kind, stage, here.step, seconds, known | compile.attributes, stack)
 
 
-def describe_error(error: BaseException | None, with_message: bool = True) -> tuple[str, str] | None:
-    """torch quotes values after the first line. A vendor's compile is a forward call, which may quote tokens."""
+def describe_error(error: BaseException | None, stage: str = "warmup") -> tuple[str, str] | None:
+    """torch wraps a backend's error in its own, and puts pages of detail after the first line."""
     if error is None:
         return None
-    message = str(getattr(error, "inner_exception", error)) if with_message else ""
-    return type(error).__name__, message.strip().partition("\n")[0][: place.MESSAGE_CHARACTERS]
+    inner = getattr(error, "inner_exception", None)
+    cause = inner if isinstance(inner, BaseException) else error
+    _, message = startup.describe_error(cause, stage) or ("", "")
+    return type(error).__name__, message.partition("\n")[0]
 
 
 def _log(

@@ -11,11 +11,12 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_llm_inference import ids
-from otel_llm_inference.capture import dump_channel, launch, place
+from otel_llm_inference.capture import dump_channel, errors, launch
 from otel_llm_inference.capture.patching.hook import Hook
 from otel_llm_inference.dump import format
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.log import logger
+from otel_llm_inference.redaction import redacted_name
 
 RESTATE_SECONDS = 1.0
 _SCALARS = frozenset((bool, int, float, str))
@@ -103,7 +104,7 @@ class InputDump:
             "dump": self.id,
             "engine": engine,
             "engine_version": version,
-            "model": os.path.realpath(model) if os.path.isdir(model) else model,
+            "model": os.path.realpath(model) if os.path.isdir(model) else redacted_name(model),
             "pid": os.getpid(),
             "rank": rank,
             "source": source,
@@ -154,4 +155,4 @@ class InputDump:
             self._channel.queue_full += 1
 
     def failed(self, step: int, error: BaseException) -> None:
-        self.write("failure", step=step, error=type(error).__name__, message=str(error)[: place.MESSAGE_CHARACTERS])
+        self.write("failure", step=step, error=type(error).__name__, message=errors.whole_message(error))

@@ -1,7 +1,6 @@
 """Where the running code is: in which engine and rank, and under which task or step."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,8 +10,6 @@ from opentelemetry import context, trace
 from otel_llm_inference import native
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue, BucketUse
-
-MESSAGE_CHARACTERS = 600
 
 
 class Place:
@@ -76,11 +73,3 @@ def inside(task: Task, engine: str | None, rank: int | None) -> Iterator[None]:
             yield
     finally:
         current.reset(token)
-
-
-def describe_error(error: BaseException | None) -> tuple[str, str] | None:
-    if error is None:
-        return None
-    # A failed download or connection quotes its URL, with any password or signature.
-    message = re.sub(r"(://)[^/\s]*@", r"\1...@", str(error)[: 10 * MESSAGE_CHARACTERS])
-    return type(error).__name__, re.sub(r"(://[^?\s]*\?)\S+", r"\1...", message)[:MESSAGE_CHARACTERS]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from otel_llm_inference import ids
-from otel_llm_inference.capture import launch, place
+from otel_llm_inference.capture import errors, launch, place
 from otel_llm_inference.capture.patching import import_clock, patcher
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.ids import SpanIds
@@ -19,6 +19,7 @@ IDS_VARIABLE = "_OTEL_LLM_INFERENCE_STARTUP"
 stage = "unknown"
 _role: dict[str, AttributeValue] = {}
 _root: SpanIds | None = None
+_has_only_dummy_inputs = True
 _first_of_process = True
 _first_request = threading.Lock()
 # Work done before it was certain that an engine would start: span name -> start, end and attributes.
@@ -51,9 +52,13 @@ def inherited() -> SpanIds | None:
     return SpanIds(*map(int, os.environ[IDS_VARIABLE].split())) if IDS_VARIABLE in os.environ else None
 
 
-def begin(engine: str | None = None) -> SpanIds:
-    """Say that an engine is starting, in this process or in the parent that started it."""
-    global _root, _first_of_process, stage
+def begin(engine: str | None = None, has_only_dummy_inputs: bool = True) -> SpanIds:
+    """Say that an engine is starting, in this process or in the parent that started it.
+
+    The engines that we hook warm up on made-up inputs. A program that uses the API may warm up on real prompts.
+    """
+    global _root, _has_only_dummy_inputs, _first_of_process, stage
+    _has_only_dummy_inputs = has_only_dummy_inputs
     _note_imports()
     _root = _root or inherited()
     if _root is None:
@@ -104,9 +109,18 @@ def warm_again() -> None:
 def end(engine: str | None, error: BaseException | None) -> None:
     """The engine is ready for requests, or will never be."""
     if _root is not None:
-        launch.record_lasting(StartupEnded(_root.trace_id, engine, place.describe_error(error)))
+        launch.record_lasting(StartupEnded(_root.trace_id, engine, describe_error(error, "warmup")))
     forget()
     serving()
+
+
+def describe_error(error: BaseException | None, in_stage: str) -> tuple[str, str] | None:
+    """An error's type and message. The message is whole only while an engine starts, before any request."""
+    if error is None:
+        return None
+    is_before_requests = _root is not None and in_stage == "warmup" and _has_only_dummy_inputs
+    describe = errors.whole_message if is_before_requests else errors.message_without_values
+    return type(error).__name__, describe(error)
 
 
 def forget() -> None:
@@ -134,7 +148,7 @@ def task(name: str, engine: str | None, rank: int | None, **attributes: Attribut
         with place.inside(opened, engine, rank):
             yield opened
     finally:
-        error, opened.error = place.describe_error(opened.error), None
+        error, opened.error = describe_error(opened.error, stage), None
         launch.record(TaskEnded(opened.ids.span_id, time.monotonic_ns(), opened.attributes | _role, error))
 
 

@@ -65,6 +65,12 @@ def shown(value: object) -> str:
         return f"this {type(value).__name__}"
 
 
+def _kind_of(value: object) -> str:
+    """A caller may have passed a prompt or its token ids by mistake, so only a value that is neither is shown."""
+    is_harmless = value is None or (type(value) is int and not 0 <= value <= MOST_TOKENS)
+    return shown(value) if is_harmless else f"this {type(value).__name__}"
+
+
 def _read(argument: str, expected: str, convert: Callable[[Any], _T | None], value: object) -> _T:
     """`convert` refuses the value by returning none, or by raising."""
     cause = ""
@@ -73,7 +79,7 @@ def _read(argument: str, expected: str, convert: Callable[[Any], _T | None], val
             return converted
     except Exception as error:
         cause = "" if value is None else f" ({describe(error)})"
-    raise Mistake(argument, f"{argument} must be {expected}, not {shown(value)}{cause}")
+    raise Mistake(argument, f"{argument} must be {expected}, not {_kind_of(value)}{cause}")
 
 
 def text(argument: str, value: object) -> str:
@@ -89,7 +95,7 @@ def request_id(argument: str, value: object) -> str:
         return value
     if issubclass(type(value), str):  # a subclass may hash and compare as it likes
         return str.__str__(value)
-    raise Mistake(argument, f"a request's id in {argument} must be a string, not {shown(value)}")
+    raise Mistake(argument, f"a request's id in {argument} must be a string, not {_kind_of(value)}")
 
 
 def count(argument: str, value: object, most: int = MOST_TOKENS) -> int:

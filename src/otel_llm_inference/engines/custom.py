@@ -67,7 +67,7 @@ class CustomEngine:
         self.is_starting = False
 
     def start(self) -> None:
-        startup.begin()
+        startup.begin(has_only_dummy_inputs=False)
         self.is_starting = True
 
     def ready(self, error: BaseException | None = None) -> None:

@@ -38,7 +38,10 @@ def test_reasons_equal_torchs_recompile_log(run):
     for span, message in zip(recompiles, log, strict=True):
         assert message.startswith(f"Recompiling function {span['code.function.name']} ")
         if not span["code.function.name"].startswith("prompted"):
-            assert span["compile.reason"].splitlines() == re.findall(r"^ +- (\d+/\d+: .*?) *$", message, re.MULTILINE)
+            logged = re.findall(r"^ +- (\d+/\d+: .*?) *$", message, re.MULTILINE)
+            without_source = [re.sub(r" +#.*(  # \S+:\d+ in \S+).*", r"\1", line) for line in logged]
+            without_index = [line.replace("tensors[0]", "tensors[...]") for line in without_source]
+            assert span["compile.reason"].splitlines() == without_index
 
 
 def test_neither_a_guard_nor_an_error_gives_a_prompt_away(run):
@@ -46,7 +49,19 @@ def test_neither_a_guard_nor_an_error_gives_a_prompt_away(run):
         assert compiles(run, function)[1]["compile.reason"]
     assert compiles(run, "prompted_aloud")[0].error
     assert compiles(run, "prompted")[2].error
-    assert "secret" not in str([(span.attributes, span.error) for span in run.telemetry.all_spans] + run.log)
+    told = str([(span.attributes, span.error) for span in run.telemetry.all_spans] + run.log)
+    assert not re.findall(r".{40}(?:secret|(?<![\w.])7100\d\b)", told)
+
+
+def test_names_and_shapes_still_explain_a_compile_for_a_prompt(run):
+    assert compiles(run, "prompted_by_token")[1]["compile.guard"] == "token == ..."
+    assert compiles(run, "prompted_by_tokens")[1]["compile.guard"] == "tokens[...] == ..."
+    assert compiles(run, "prompted_by_lookup")[1]["compile.guard"] == "table[...] == ..."
+    resized = compiles(run, "prompted_by_tensor")[1]
+    assert resized["compile.guard"] == "tensor 'table[...]' size mismatch at index 0. expected 2, actual 3"
+    assert (resized["compile.miss.dimension"], resized["compile.miss.size"]) == ("table[...].shape[0]", 3)
+    assert compiles(run, "prompted_badly")[0]["error.type"] == "IndexError"
+    assert "no kernel for ... (raised at " in compiles(run, "prompted_by_token")[2].error
 
 
 def test_compiled_modules_can_be_traced_into_one_full_graph(run):

@@ -10,7 +10,6 @@ from click.testing import CliRunner
 from e2e.faults.toy import Toy, blackbox
 from otel_llm_inference.blackbox import record, salvage
 from otel_llm_inference.capture.launch import folders
-from otel_llm_inference.capture.place import describe_error
 from otel_llm_inference.cli import main
 from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.exporter.forensics import Forensics
@@ -140,11 +139,6 @@ def test_a_journal_with_senseless_values_gets_a_message(tmp_path):
     launch = abandoned(tmp_path, [IN_A_STEP[0], events.StepScheduled("e", "one", 1, 2, 3, 4, 5)])
     result = CliRunner().invoke(main, ["blackbox", str(launch)], catch_exceptions=False)
     assert (result.exit_code, "make no sense" in result.output) == (2, True)
-
-
-def test_a_start_up_error_loses_the_secrets_in_its_urls():
-    error = OSError("no redis://me:hunter2@cache:6379/0 and no https://store/model?Signature=abc today")
-    assert describe_error(error) == ("OSError", "no redis://...@cache:6379/0 and no https://store/model?... today")
 
 
 @pytest.mark.engine

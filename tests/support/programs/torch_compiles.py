@@ -69,6 +69,30 @@ def prompted_aloud(batch, prompt):
     return batch + 1
 
 
+def prompted_by_token(batch, token):
+    return batch + token
+
+
+def prompted_by_tokens(batch, tokens):
+    return batch + sum(tokens)
+
+
+def prompted_by_lookup(batch, table, key):
+    return batch + table[key]
+
+
+def prompted_by_tensor(table, key):
+    return table[key] + table["mask"]
+
+
+def prompted_badly(batch, token):
+    return batch[token]
+
+
+def refusing_prompts(graph, inputs):
+    raise ValueError(f"no kernel for {graph.code.strip().splitlines()[-2]}")
+
+
 def nesting(batch):
     return module(batch) + in_place(batch)
 
@@ -137,6 +161,19 @@ for value, known in (
     torch.compile(prompted_otherwise, backend=backend)(torch.ones(2), value, known)
 for table in {"a secret": True}, {"a secret": False}, {"more secret": True}:
     torch.compile(prompted_by_key, backend=backend)(torch.ones(2), table)
+for token in 71001, 71002:
+    torch.compile(prompted_by_token, backend=backend, dynamic=False)(torch.ones(2), token)
+    torch.compile(prompted_by_tokens, backend=backend, dynamic=False)(torch.ones(2), [5, token])
+for key in "secret", 71001:
+    for count in 1, 2:
+        torch.compile(prompted_by_lookup, backend=backend, dynamic=False)(torch.ones(2), {key: count}, key)
+for rows in 2, 3:
+    table = {"secret": torch.ones(rows), "mask": torch.ones(1)}
+    torch.compile(prompted_by_tensor, backend=backend, dynamic=False)(table, "secret")
+with contextlib.suppress(IndexError):
+    torch.compile(prompted_badly, backend=backend, dynamic=False)(torch.ones(2), 71001)
+with contextlib.suppress(torch._dynamo.exc.BackendCompilerFailed):
+    torch.compile(prompted_by_token, backend=refusing_prompts, dynamic=False)(torch.ones(2), 71003)
 with contextlib.suppress(torch._dynamo.exc.Unsupported):
     torch.compile(prompted_aloud, backend=backend, fullgraph=True)(torch.ones(2), "a secret")
 with torch._dynamo.config.patch(error_on_recompile=True), contextlib.suppress(torch._dynamo.exc.RecompileError):

@@ -5,10 +5,10 @@ import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from otel_llm_inference.capture import errors
 from otel_llm_inference.log import logger, printable
 
 FAILURES_BEFORE_STOPPING = 3
-MESSAGE_CHARACTERS = 1000
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -61,7 +61,7 @@ class Guard:
                 describe(error),
             )
             if logger.isEnabledFor(logging.DEBUG):
-                lines = "".join(traceback.format_exception(error)).rstrip().split("\n")
+                lines = "".join([*traceback.format_tb(error.__traceback__), describe(error)]).split("\n")
                 logger.debug("traceback of hook %s\n%s", self.name, "\n".join(map(printable, lines)))
         self._become("stopped" if self.stopped else "failed")
 
@@ -73,12 +73,8 @@ class Guard:
 
 
 def describe(error: BaseException) -> str:
-    """For a log line. The error may quote an outsider's text, and its own `__str__` may raise."""
-    try:
-        message = str(error)
-    except Exception:
-        message = "its message cannot be read"
-    return printable(f"{type(error).__name__}: {message[:MESSAGE_CHARACTERS]}")
+    """For a log line. A hook reads requests, so its error may quote a prompt or a token id."""
+    return printable(f"{type(error).__name__}: {errors.message_without_values(error)}")
 
 
 def guard(name: str) -> Guard:

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, misses, shapes
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.engines.kernels import triton_autotune
+from otel_llm_inference.engines.kernels import kernel, triton_autotune
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 
@@ -29,11 +29,14 @@ def _variant(call: Call) -> dict[str, str]:
     return variant | {name: str(getattr(options, name, None)) for name in ("num_warps", "num_stages")}
 
 
+def _change(name: str, now: str, before: str | None) -> str:
+    return f"{name} has another value" if kernel.may_be_token(name) else f"{name} is {now}, and was {before}"
+
+
 def _reason(code: CodeType, variant: dict[str, str]) -> dict[str, AttributeValue]:
     earlier = _variants.setdefault(code, deque(maxlen=MOST_REMEMBERED))
     differences = (
-        [f"{name} is {now}, and was {old.get(name)}" for name, now in variant.items() if old.get(name) != now]
-        for old in earlier
+        [_change(name, now, old.get(name)) for name, now in variant.items() if old.get(name) != now] for old in earlier
     )
     fewest = min(differences, key=len, default=None)
     earlier.append(variant)
@@ -44,6 +47,7 @@ def _reason(code: CodeType, variant: dict[str, str]) -> dict[str, AttributeValue
 def _specialisation(call: Call) -> misses.Shape:
     names = call.instance.arg_names
     constants = {names[path[0]]: value for path, value in call["constexprs"].items() if isinstance(value, int)}
+    constants = {name: value for name, value in constants.items() if not kernel.may_be_token(name)}
     types = [str(kind)[:40] for kind in call["signature"].values() if kind != "constexpr"]
     text = shapes.fold([*types, *(f"{name}={value}" for name, value in constants.items())])
     return misses.Shape({name: int(value) for name, value in constants.items() if value >= 0}, text)

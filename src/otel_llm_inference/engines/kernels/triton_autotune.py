@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from otel_llm_inference.capture import compiles, misses
 from otel_llm_inference.capture.compiles import Compile
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.engines.kernels import kernel
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 
@@ -49,7 +50,8 @@ def _benchmark(call: Call) -> Around:
 def _begin(call: Call) -> tuple[ExitStack, Compile]:
     tuner = call.instance
     arguments, code = {**(tuner.nargs or {}), **call.kwargs}, tuner.base_fn.__code__
-    sizes = {name: value for name in tuner.keys if type(value := arguments.get(name)) is int and value >= 0}
+    keys = [name for name in tuner.keys if not kernel.may_be_token(name)]
+    sizes = {name: value for name in keys if type(value := arguments.get(name)) is int and value >= 0}
     shape = misses.Shape(sizes, [f"{name}={value}" for name, value in sizes.items()])
     known: dict[str, AttributeValue] = {**compiles.source_of(code), attr.COMPILE_INPUTS: shape.text}
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.engines.sglang.watch import HEALTH_CHECK, reason_of
 from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestReceived
+from otel_llm_inference.redaction import redacted_name
 
 _streams: ById[Streams] = ById()  # by tokenizer manager, or detokenizer
 
@@ -32,7 +33,9 @@ def _receive(manager: Any, rid: str) -> None:
     streams, exchange, asked = _streams[id(manager)], http.exchange.get(), state.obj
     given, arrival = asked.external_trace_header, int(state.time_stats.created_time * 1e9)
     context = caller_context(given or (exchange.headers() if exchange else None))
-    event = RequestReceived(streams.engine, rid, rid, arrival, context, lora=asked.lora_path)
+    event = RequestReceived(
+        streams.engine, rid, rid, arrival, context, lora=asked.lora_path and redacted_name(asked.lora_path)
+    )
     event.tenant = tenant.of(exchange, event.lora, given)
     if exchange is not None:  # else its caller takes the outputs when it likes
         event.is_streamed = bool(getattr(asked, "stream", False))  # the others' tokens come here only now and then

@@ -57,7 +57,9 @@ def _compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]
 def _frame(call: Call) -> Around:
     code = call["code"]
     function = decorators.code_under(code, call.get("closure"))
-    variant = variants.Variant(str(call["compile_id"]), id(function), variants.arguments_of(code, call["locals"]))
+    arguments = variants.arguments_of(code, call["locals"])
+    names = variants.names_in((code, function), arguments)
+    variant = variants.Variant(str(call["compile_id"]), id(function), arguments, names)
     known: dict[str, AttributeValue] = {
         **compiles.source_of(function),
         attr.COMPILE_BACKEND: _backend_name(call["compiler_fn"]),
@@ -127,9 +129,10 @@ def _graph_lookup(call: Call) -> Around:
 def _failed_guards(call: Call) -> Around:
     yield
     if (compile := compiles.current()) and call.result:
-        reasons = list(map(guards.without_values, call.result))
+        variant = variants.compiling.get(compile)
+        reasons = [guards.without_values(reason, variant.names if variant else ()) for reason in call.result]
         compile.attributes[attr.COMPILE_REASON] = "\n".join(reasons)[:REASON_CHARACTERS]
-        if variant := variants.compiling.get(compile):
+        if variant:
             variant.failed_guards = guards.by_variant(reasons)
 
 

@@ -2,13 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from otel_llm_inference.capture import call_stack, compiles, misses, shapes
 from otel_llm_inference.capture.compiles import Compile
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.engines.torch import variants
+from otel_llm_inference.engines.torch import guards, variants
 from otel_llm_inference.schema import attr
 
 MOST_BREAKS = 4
@@ -46,11 +46,19 @@ def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
     return misses.Shape(sizes, text, dynamic)
 
 
+def _renamed_inputs(graph: Any, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """torch names an input after the way to it, with each key on that way."""
+    for node in graph.graph.nodes:
+        if source := getattr(node.meta.get("grapharg"), "source", None):
+            path = variants.without_scope(source.name() if callable(source.name) else source.name)
+            if (shown := guards.without_keys(path, names)) != path:
+                yield _name(node), shown[-80:]
+
+
 def note_break(compile: Compile, cause: str, stack: Sequence[Any] | None) -> None:
-    # Only the first line of the cause: the rest can quote values.
     where = f"{call_stack.short_path(stack[-1].filename)}:{stack[-1].lineno}: " if stack else ""
     known = compile.attributes.get(attr.GRAPH_BREAKS)
-    breaks = [*(known if isinstance(known, list) else ()), where + cause.strip().partition("\n")[0][:120]]
+    breaks = [*(known if isinstance(known, list) else ()), where + guards.cause_of_break(cause)[:120]]
     compile.attributes[attr.GRAPH_BREAKS] = list(dict.fromkeys(breaks))[:MOST_BREAKS]
 
 
@@ -60,7 +68,7 @@ def _graph(call: Call) -> None:
         shape = describe_inputs(call["gm"], call.instance.example_inputs() if examples is None else examples)
         compile.attributes[attr.COMPILE_INPUTS] = shape.text
         if variant := variants.compiling.get(compile):
-            variant.shape = shape
+            variant.shape, variant.shown_tensors = shape, dict(_renamed_inputs(call["gm"], variant.names))
 
 
 def _subgraph(call: Call) -> Around:

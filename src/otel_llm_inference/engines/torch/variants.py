@@ -7,7 +7,7 @@ altogether, and its guard a size that was warmed long ago.
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -35,7 +35,9 @@ class Variant:
     id: str
     function: int  # one decorator's wrapper is the frame of many functions
     arguments: dict[str, _Argument]  # by their source, as torch's guards name it
+    names: frozenset[str]  # the keys and attributes that a guard may quote
     shape: misses.Shape | None = None
+    shown_tensors: dict[str, str] = field(default_factory=dict)  # for those whose own name has a key that may be data
     guarded: set[str] = field(default_factory=set)
     failed_guards: dict[str, str] = field(default_factory=dict)  # by the earlier variant's id
 
@@ -51,6 +53,18 @@ def arguments_of(code: CodeType, values: Mapping[str, Any]) -> dict[str, _Argume
             break
         found[source] = _describe(name, value)._replace(container=container)
     return found
+
+
+def names_in(codes: Iterable[CodeType], arguments: Iterable[str]) -> frozenset[str]:
+    """The words that are written in this code, and the members of its `*args` and `**kwargs`, as guards quote them."""
+    words = (word for code in codes for word in (*code.co_consts, *code.co_names))
+    written = (repr(word) for word in words if type(word) is str and word.isidentifier())
+    return frozenset((*written, *map(without_scope, arguments)))
+
+
+def without_scope(source: str) -> str:
+    """torch's `L['batch']` is the local variable `batch`."""
+    return re.sub(r"\bL\['(\w+)'\]", r"\1", source)
 
 
 def _spread(code: CodeType, values: Mapping[str, Any]) -> Iterator[tuple[str, str, Any, str | None]]:
@@ -126,6 +140,9 @@ def explain(compile: Compile, new: Variant, frame: CodeType) -> None:
             compile.attributes[attr.NEAREST] = list(nearest.shape.text)
         else:
             compile.attributes |= misses.explain(new.shape, _shapes(warmed), nearest.shape)
+            tensor, dot, dimension = str(compile.attributes.get(attr.MISS_DIMENSION)).rpartition(".")
+            if tensor in new.shown_tensors:
+                compile.attributes[attr.MISS_DIMENSION] = new.shown_tensors[tensor] + dot + dimension
     if compile.stage != "serving" and new.shape and len(of_frame) < compiles.MOST_REMEMBERED:
         new.failed_guards = {}
         of_frame.append(new)

@@ -29,5 +29,5 @@ def report_settings(engine: str, configs: Any) -> None:
     for config, names in _SETTINGS.items():
         for name in names:
             if (value := getattr(getattr(configs, config, None), name, None)) is not None:
-                values[name] = value if isinstance(value, int | float) else str(value)[:80]
+                values[name] = value if isinstance(value, int | float) else str(value)
     launch.describe(EngineDescribed(engine, "settings", values))

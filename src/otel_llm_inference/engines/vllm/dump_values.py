@@ -7,6 +7,7 @@ from typing import Any
 
 from otel_llm_inference.capture.input_dump import fields, own_trace, plain
 from otel_llm_inference.dump.format import Record
+from otel_llm_inference.redaction import redacted_name
 
 TRACE_HEADER = "otel-llm-inference-trace-id"
 
@@ -53,7 +54,9 @@ def settings(scheduler: Any) -> Record:
     }
     if config.speculative_config is not None:
         kept = "method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"
-        found["speculative_config"] = fields(config.speculative_config, kept)
+        found["speculative_config"] = speculative = fields(config.speculative_config, kept)
+        if "model" in speculative:
+            speculative["model"] = redacted_name(speculative["model"])
     return found
 
 
@@ -86,7 +89,7 @@ def _extras(live: Any) -> Record:
     if live.pooling_params is not None:
         extras["pooling"] = fields(live.pooling_params, ("task", "dimensions"))
     if live.lora_request is not None:
-        extras["lora"] = str(live.lora_request.lora_name)
+        extras["lora"] = redacted_name(str(live.lora_request.lora_name))
     if getattr(live, "resumable", False):
         extras["streaming_input"] = True
     if extra_args := getattr(live.sampling_params, "extra_args", None):

@@ -15,6 +15,7 @@ from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm import responses
 from otel_llm_inference.engines.vllm_v0 import scheduler
 from otel_llm_inference.journal.events import RequestAnswered, RequestReceived
+from otel_llm_inference.redaction import redacted_name
 
 # A caller that gives up before the engine has seen its request leaves its entry behind.
 MOST_CALLERS = 10_000
@@ -59,7 +60,7 @@ def _context(call: Call) -> dict[str, str] | None:
 def _report_received(key: str, call: Call, arrival: int, context: dict[str, str] | None) -> None:
     response = responses.claim(call["request_id"])
     ids, adapter = _engine_ids(call["request_id"], call["params"]), call.get("lora_request")
-    group, lora = call["request_id"] if len(ids) > 1 else None, adapter and str(adapter.lora_name)
+    group, lora = call["request_id"] if len(ids) > 1 else None, adapter and redacted_name(str(adapter.lora_name))
     sender = tenant.of(None, lora, call.get("trace_headers") or _http_headers.get())
     for id in ids:
         launch.record(

@@ -1,6 +1,7 @@
 """A process and its engines, from the hooks' states to the end."""
 
 from otel_llm_inference.journal.events.base import Attributes, Event, LastingEvent
+from otel_llm_inference.redaction import redacted_name
 
 
 class HookChanged(LastingEvent, tag=1):
@@ -16,11 +17,20 @@ class EngineSeen(LastingEvent, tag=2):
     model: str
     data_parallel_rank: int = 0
 
+    def __post_init__(self) -> None:
+        """Any engine's model can be named by a URL with a password or a signature."""
+        self.model = redacted_name(self.model)
+
 
 class EngineDescribed(LastingEvent, tag=3):
     engine: str
     topic: str  # layout, settings, or where its `ranks` or data-parallel `engines` are
     values: Attributes
+
+    def __post_init__(self) -> None:
+        self.values = {
+            name: redacted_name(each) if isinstance(each, str) else each for name, each in self.values.items()
+        }
 
 
 class EngineStopping(Event, tag=4):
