@@ -16,6 +16,7 @@ THEIRS = {
     "gen_ai.server.time_per_output_token": "request_time_per_output_token_seconds",
     "inter_token_latency": "inter_token_latency_seconds",
 }
+FROM_RECEIPT = "gen_ai.server.time_to_first_token", "gen_ai.server.request.duration"
 
 
 class Server(Launch):
@@ -76,6 +77,7 @@ class Server(Launch):
         return self.telemetry.span("request", {"gen_ai.response.id": f"cmpl-{name}"})
 
     def both_histograms(self):
+        """vLLM's clock starts after the HTTP layer, so that layer's time is taken off our TTFT and duration."""
         text = urllib.request.urlopen(f"{self.url}/metrics").read().decode()
 
         def theirs(name, part):
@@ -83,9 +85,11 @@ class Server(Launch):
 
         ended = theirs("e2e_request_latency_seconds", "count")
         self.wait_for(lambda: self.telemetry.samples("gen_ai.server.request.duration") == ended, "our metrics")
+        self.wait_for(lambda: len(self.telemetry.spans("request")) == ended, "our spans")
+        in_http = sum(span["request.http_seconds"] for span in self.telemetry.spans("request"))
         return {
             ours: [
-                (self.telemetry.samples(ours), self.telemetry.total(ours)),
+                (self.telemetry.samples(ours), self.telemetry.total(ours) - (in_http if ours in FROM_RECEIPT else 0)),
                 (theirs(name, "count"), theirs(name, "sum")),
             ]
             for ours, name in THEIRS.items()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry import baggage, context
@@ -135,6 +136,14 @@ def test_a_tenant_comes_from_the_chosen_source(source, headers, expected, monkey
     monkeypatch.setenv("OTEL_LLM_INFERENCE_TENANT", source)
     monkeypatch.setattr(launch, "settings", settings.read())
     assert tenant.of(None, "french", headers) == expected
+
+
+@pytest.mark.parametrize("source", ["api_key", "header:x-team", "header:cookie", "baggage:org", "user"])
+def test_an_unauthorised_request_has_no_tenant_whatever_the_source(source, monkeypatch):
+    monkeypatch.setattr(launch, "settings", settings.Settings(tenant=source))
+    headers = {"authorization": "Bearer a", "x-team": "red", "cookie": "a=b", "baggage": "org=red"}
+    exchange = SimpleNamespace(headers=lambda: headers, user="me", has_reached_handler=True)
+    assert [status for status in (400, 401, 403, 407, 429) if tenant.of_rejected(exchange, status)] == [400, 429]
 
 
 def test_a_callers_own_baggage_names_the_tenant(monkeypatch):

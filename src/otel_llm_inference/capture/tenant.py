@@ -9,6 +9,7 @@ from opentelemetry.baggage.propagation import W3CBaggagePropagator
 
 from otel_llm_inference import text
 from otel_llm_inference.capture import launch
+from otel_llm_inference.schema.statuses import UNAUTHORISED
 
 if TYPE_CHECKING:
     from otel_llm_inference.capture.server.http import Exchange
@@ -35,6 +36,15 @@ def of(exchange: "Exchange | None", lora: str | None = None, given: Mapping[str,
     elif kind == "baggage":
         found = baggage.get_baggage(name, W3CBaggagePropagator().extract(headers))
     return text.name(str(found)) if found else None
+
+
+def of_rejected(exchange: "Exchange", status: int) -> str | None:
+    """A credential names a tenant only if the server took it: a rate limiter can answer before the key is checked."""
+    kind, _, name = launch.settings.tenant.partition(":")
+    is_credential = kind == "api_key" or (kind == "header" and name.lower() in _SECRET_HEADERS)
+    if status in UNAUTHORISED or (is_credential and not exchange.has_reached_handler):
+        return None
+    return of(exchange)
 
 
 def _utf8(header: str | None) -> str | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, field
 
 from otel_llm_inference.journal import events
-from otel_llm_inference.schema.statuses import is_clients_fault
+from otel_llm_inference.schema.statuses import UNAUTHORISED, is_clients_fault
 from otel_llm_inference.state.account import Account
 from otel_llm_inference.state.compile_wait import CompileWait
 from otel_llm_inference.state.occupancy import Occupancy
@@ -145,7 +145,9 @@ class Request(Struct, eq=False, gc=False):
 
     @property
     def tenant(self) -> str | None:
-        return self.received.tenant if self.received else None
+        if self.received is None or (self.reply is not None and self.reply.status in UNAUTHORISED):
+            return None
+        return self.received.tenant
 
     @property
     def awaits_server(self) -> bool:

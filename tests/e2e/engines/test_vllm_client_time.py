@@ -1,5 +1,6 @@
 """`vllm serve` in front of a paced worker. Expected times are the client's, and vLLM's own histograms."""
 
+import hashlib
 import json
 import re
 import signal
@@ -30,6 +31,14 @@ FAILING = {
 }
 CHAT = {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 30, "stream": True, "logprobs": True}
 FAILING_CHATS = {"chat-logprobs": CHAT | {"top_logprobs": 1}, "chat-parameter": CHAT | {"top_logprobs": 500}}
+WAITS = 0.1, 0.23, 0.27
+KEYED = {
+    "right-key": ("secret", {}, {}),
+    "right-key-bad-body": ("secret", {"temperature": -1}, {}),
+    "wrong-key": ("mistyped", {}, {}),
+    "limited-before-the-check": ("mistyped", {}, {"X-Refuse": "1"}),
+    "forbidden-afterwards": ("secret", {}, {"X-Status": "403"}),
+}
 
 
 def error_code(reply):
@@ -62,6 +71,15 @@ def meddle(run):
     run.codes["cut"] = 500
 
 
+def send_keys(run):
+    for name, (key, more, headers) in KEYED.items():
+        with run.post(
+            name, {"prompt": "w7", "max_tokens": 3} | more, Authorization=f"Bearer {key}", **headers
+        ) as reply:
+            run.codes |= {name: reply.status} if reply.status != 200 else {}
+            reply.read()
+
+
 def time_out(run):
     body = json.dumps({"prompt": "w7", "max_tokens": 1000, "ignore_eos": True}).encode()
     headers = {"Content-Type": "application/json", "X-Request-Id": "impatient"}
@@ -82,13 +100,16 @@ def paused(run):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    flags = "--no-enable-prefix-caching", "--middleware", "rig_middleware.Blocking"
+    flags = "--no-enable-prefix-caching", "--middleware", "rig_middleware.Authenticating"
+    flags += "--middleware", "rig_middleware.Blocking"
     flags += "--middleware", "rig_middleware.Breaking", "--middleware", "rig_middleware.Meddling"
-    with Server(tmp_path_factory.mktemp("client"), {"step_ms": 20, "token_us": 200, "is_async": True}, *flags) as run:
+    pace, variables = {"step_ms": 20, "token_us": 200, "is_async": True}, {"OTEL_LLM_INFERENCE_TENANT": "api_key"}
+    with Server(tmp_path_factory.mktemp("client"), pace, *flags, variables=variables) as run:
         run.bench(80, 10)
         run.histograms = run.both_histograms()
         run.paused = paused(run)
         run.blocked = run.stream("blocked", **{"X-Block": "4"})
+        run.waited = {wait: run.stream(f"waited-{wait}", **{"X-Block": str(wait)}) for wait in WAITS}
         run.post("samples", {"prompt": "w7", "n": 3, "max_tokens": 3}).read()
         run.post("talk", {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 3}, "chat/completions").read()
         run.statuses = {name: run.post(name, body).status for name, (body, _) in REJECTED.items()}
@@ -100,6 +121,7 @@ def run(tmp_path_factory):
         break_off(run, "broken-whole", "choices", is_streamed=False)
         run.raised_after = [broken_at(run, f"raised-after-{each}", "no such text", each) for each in (False, True)]
         meddle(run)
+        send_keys(run)
         time_out(run)
         assert run.post("other", {}, "load_lora_adapter").status >= 400
         run.process.send_signal(signal.SIGTERM)
@@ -129,6 +151,29 @@ def test_a_middleware_that_blocks_is_in_the_requests_time_and_in_the_loops_lag(r
     assert run.telemetry.total("server.event_loop.lag") > 5 + 4 - 0.3
 
 
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_short_wait_in_a_middleware_counts_too(run, wait):
+    """The client's clock starts before ours, and vLLM's own starts after the wait."""
+    span, chunks = run.request(f"waited-{wait}"), run.waited[wait]
+    assert wait + span["request.engine.time_to_first_token"] <= span["request.time_to_first_token"] <= chunks[0]
+    assert wait + span["request.engine.duration"] <= span.seconds
+    assert wait <= span["request.http_seconds"] <= span["request.time.server"]
+
+
+def test_only_a_key_that_the_server_took_is_a_tenant(run):
+    spans = run.telemetry.spans("request")
+    named = {
+        span.get("gen_ai.response.id") or span["request.id"]: span["tenant"] for span in spans if span.get("tenant")
+    }
+    digest = "key-" + hashlib.sha256(b"secret").hexdigest()[:12]
+    assert (run.codes["wrong-key"], run.codes["limited-before-the-check"]) == (401, 429)
+    assert {id.removeprefix("cmpl-"): each for id, each in named.items()} == {
+        "right-key": digest,
+        "right-key-bad-body": digest,
+    }
+    assert {point["tenant"] for point in run.telemetry.points("tenant.tokens")} == {digest, "other"}
+
+
 def test_the_servers_own_work_is_shown(run):
     chat = run.telemetry.span("request", {"gen_ai.response.id": "chatcmpl-talk"})
     spent = {point["server.activity"]: point.value for point in run.telemetry.points("server.time")}
@@ -146,7 +191,7 @@ def test_each_error_that_a_client_got_is_counted_once(run):
     names = [(span.get("gen_ai.response.id") or span["request.id"]).rpartition("cmpl-")[2] for span in failed]
     seen = {name: int(span["error.type"]) for name, span in zip(names, failed, strict=True)}
     assert (seen, len(failed)) == (run.statuses | run.codes, len(seen))
-    for code in 400, 403, 404, 422, 429, 500, 502:
+    for code in 400, 401, 403, 404, 422, 429, 500, 502:
         count = run.telemetry.samples("gen_ai.server.request.duration", {"error.type": str(code)})
         assert count == [*run.statuses.values(), *run.codes.values()].count(code) > 0
 

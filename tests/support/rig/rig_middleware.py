@@ -18,6 +18,18 @@ class Blocking:
         await self.app(scope, receive, send)
 
 
+class Authenticating:
+    """It applies vLLM's own check of the key `secret`, but only to requests that have a key."""
+
+    def __init__(self, app):
+        from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
+
+        self.app, self.checked = app, AuthenticationMiddleware(app, ["secret"])
+
+    async def __call__(self, scope, receive, send):
+        await (self.checked if header(scope, b"authorization") else self.app)(scope, receive, send)
+
+
 class Meddling:
     """It sends another status than the server's, refuses by itself, or stops sending at the first chunk."""
 

@@ -39,8 +39,10 @@ class Exchange:
         self.cycle = _uvicorn.follow(send)
         self.preparation: dict[str, int] = {}
         self.user: object = None  # as its body gives it
+        self.has_reached_handler = False  # which is behind any check of its credentials
         self.error_status: int | None = None
         self.first_request: str | None = None  # of those recorded for it
+        self.first_asked = 0  # when the engine got that one
         self._unreplied: list[RequestReceived] = []
 
     @property
@@ -62,7 +64,7 @@ class Exchange:
         self.reply(status or 200, has_failed=status is not None and self.cycle is not None)
         if status is not None and self.first_request is None:
             self.first_request, headers = "", self.headers()
-            id, context, sender = headers.get("x-request-id"), caller_context(headers), tenant.of(self)
+            id, context, sender = headers.get("x-request-id"), caller_context(headers), tenant.of_rejected(self, status)
             launch.record(RequestRejected(self.engine, id, self.receipt, context, self.operation, status, sender))
 
     def worked(self, activity: str, began: int) -> None:
@@ -83,7 +85,8 @@ class Exchange:
             streams.open(event.request)
 
     def headers(self) -> dict[str, str]:
-        return {name.decode("latin-1"): value.decode("latin-1") for name, value in self.scope["headers"]}
+        """Of a header that is repeated, the first value counts, as it does in the server's check of a key."""
+        return {name.decode("latin-1"): value.decode("latin-1") for name, value in list(self.scope["headers"])[::-1]}
 
 
 exchange: ContextVar[Exchange | None] = ContextVar("otel_llm_inference.exchange", default=None)
@@ -101,7 +104,7 @@ def resume(call: Call) -> None:
 def note_user(call: Call) -> None:
     """For a method that takes the parsed body first."""
     if (it := exchange.get()) is not None:
-        it.user = getattr(call.first, "user", None)
+        it.user, it.has_reached_handler = getattr(call.first, "user", None), True
 
 
 def adopt(application: Any, find_engine: FindEngine) -> None:

@@ -25,9 +25,7 @@ from otel_llm_inference.journal.events import (
     RequestReceived,
 )
 from otel_llm_inference.native import choose
-
-# vLLM's own histograms leave the HTTP layer out. So that the two agree we do too, unless it takes longer than this.
-ORDINARY_HTTP_NS = 250_000_000
+from otel_llm_inference.redaction import redacted_name
 
 
 class _Ask(Struct):
@@ -138,7 +136,7 @@ def _received(call: Call) -> Around | None:
     exchange = http.exchange.get()
     arrival = time.monotonic_ns() - since_wall_time(request.arrival_time)
     event = RequestReceived(front_end.engine, request_id, response.id, arrival, caller_of(request), response.operation)
-    event.group, event.lora = group_of(call), request.lora_request and str(request.lora_request.lora_name)
+    event.group, event.lora = group_of(call), adapter_name(request.lora_request)
     event.tenant = tenant.of(exchange, event.lora, ask.headers if ask else None)
     if front_end.streams is not None and _OUTPUTS_GUARD.state == _ANSWERS_GUARD.state == "active":
         front_end.streams.open(request_id)
@@ -147,12 +145,12 @@ def _received(call: Call) -> Around | None:
         event.is_served = event.is_streamed = True
     if exchange is not None:
         exchange.first_request, params = exchange.first_request or request_id, request.sampling_params
+        exchange.first_asked = exchange.first_asked or time.monotonic_ns()
         exchange.include(event, is_unstreamed=params is None or params.output_kind.name != "DELTA")
         # A later turn of one response does not begin at its receipt.
-        if exchange.first_request == request_id or exchange.first_request in call.instance.request_states:
-            in_http = max(0, arrival - exchange.receipt)
-            event.arrival = exchange.receipt if in_http > ORDINARY_HTTP_NS else arrival
-            event.preparation, event.lag_before = {**exchange.preparation, "http": in_http}, exchange.lag_before
+        if arrival <= exchange.first_asked or exchange.first_request in call.instance.request_states:
+            event.arrival, event.lag_before = exchange.receipt, exchange.lag_before
+            event.preparation = {**exchange.preparation, "http": max(0, arrival - exchange.receipt)}
     launch.record(event)
     return _begin_session(call, front_end, request_id) if getattr(request, "resumable", False) else None
 
@@ -161,6 +159,10 @@ def _begin_session(call: Call, front_end: _FrontEnd, id: str) -> Around:
     yield
     if call.error is None:
         front_end.sessions[id] = _Session(call.instance.request_states[id], front_end.streams)
+
+
+def adapter_name(lora_request: Any) -> str | None:
+    return redacted_name(str(lora_request.lora_name)) if lora_request else None
 
 
 def group_of(call: Call) -> str | None:
