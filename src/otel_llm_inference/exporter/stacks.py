@@ -48,6 +48,8 @@ def from_dump(path: Path) -> str:
 
 def from_outside(pid: int) -> str:
     """What py-spy reads in the memory of a process that cannot answer, or why it could not."""
+    if not _may_read(pid):
+        return " no stacks: reading them from outside needs CAP_SYS_PTRACE, or kernel.yama.ptrace_scope=0"
     folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     if not (program := shutil.which("py-spy", path=folders)):
         return " no stacks: reading them from outside needs py-spy, which is not installed"
@@ -61,9 +63,17 @@ def from_outside(pid: int) -> str:
         problem = done.stderr.decode(errors="replace").strip().partition("\n")[0][:200]
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
         problem = str(error)
-    if re.search("permission|not permitted", problem, re.IGNORECASE):
-        return " no stacks: reading them from outside needs CAP_SYS_PTRACE, or kernel.yama.ptrace_scope=0"
     return f" no stacks: py-spy could not read them: {problem}"
+
+
+def _may_read(pid: int) -> bool:
+    """The kernel asks the same of whoever opens this file as of py-spy."""
+    try:
+        with suppress(FileNotFoundError), open(f"/proc/{pid}/mem", "rb"):
+            pass
+    except PermissionError:
+        return False
+    return True
 
 
 def is_stopped(pid: int) -> bool:

@@ -55,7 +55,10 @@ class JournalWriter:
             return "was removed"
         if not os.path.samestat(status, self._file.status):
             return "was replaced"
-        if status.st_size < self._file.status.st_size or self.header.is_emptied or self.header.storage.has_failed:
+        with self._lasting_lock:  # a write near the end gives a shortened file its size back
+            has_lasting = self.header.storage.read(layout.HEADER_BYTES, len(self._lasting)) == self._lasting
+        is_whole = has_lasting and status.st_size == self._file.status.st_size and not self.header.is_emptied
+        if self.header.storage.has_failed or not is_whole:
             return "was emptied or could not be written"
         return None
 
