@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 from opentelemetry import logs, metrics, trace
-from opentelemetry.sdk._configuration import _OTelSDKConfigurator
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerProvider
 
 from otel_llm_inference import destinations, sdk_setup
@@ -18,7 +17,9 @@ from otel_llm_inference.redaction import redacted
 def set_up(**kwargs: Any) -> None:
     try:
         with destinations.ours_in_force():
-            _OTelSDKConfigurator().configure(**kwargs)  # type: ignore[no-untyped-call]
+            _configurator().configure(**kwargs)
+    except sdk_setup.SdkChanged as change:
+        change.warn()
     except Exception as error:  # raising would stop every instrumentor
         logger.warning("The OpenTelemetry SDK could not be set up: %s", redacted(str(error)))
     if isinstance(provider := trace.get_tracer_provider(), TracerProvider):
@@ -27,11 +28,20 @@ def set_up(**kwargs: Any) -> None:
     _bound_shutdown()
 
 
+def _configurator() -> Any:
+    """The SDK has no public way to set itself up from the variables."""
+    try:
+        from opentelemetry.sdk._configuration import _OTelSDKConfigurator
+    except ImportError:
+        raise sdk_setup.SdkChanged("`_OTelSDKConfigurator`", "the program's own telemetry is not sent") from None
+    return _OTelSDKConfigurator()  # type: ignore[no-untyped-call]
+
+
 class _Relay(SpanProcessor):
     """Passes spans on to an engine's provider, which would have been the global one but for ours."""
 
     def __init__(self) -> None:
-        self._has_been_asked = False
+        self._has_been_asked = self._has_warned = False
         self._tracer: Tracer | None = None
 
     def connect(self, endpoint: str, tracer: Tracer) -> None:
@@ -45,7 +55,10 @@ class _Relay(SpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         if self._tracer is not None:
             theirs = copy.copy(span)
-            theirs._resource = self._tracer.resource
+            theirs._resource = self._tracer.resource  # a new ReadableSpan would lose the counts of what limits cut
+            if theirs.resource is not self._tracer.resource and not self._has_warned:
+                self._has_warned = True
+                sdk_setup.SdkChanged("a span's `_resource`", "the engine's own spans bear our service's name").warn()
             self._tracer.span_processor.on_end(theirs)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:

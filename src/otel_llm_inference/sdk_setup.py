@@ -25,6 +25,18 @@ DEFAULTS = {
 DEFAULT_SERVICE_NAME = "llm-inference"
 
 
+class SdkChanged(Exception):
+    """The installed OpenTelemetry SDK differs from the ones that we know, in a part that is not public."""
+
+    FIX = "Upgrade otel-llm-inference, or install the OpenTelemetry packages that you had before."
+
+    def __init__(self, member: str, consequence: str) -> None:
+        super().__init__(f"This release of the OpenTelemetry SDK has changed {member}, so {consequence}.")
+
+    def warn(self) -> None:
+        logger.warning("%s %s", self, self.FIX)
+
+
 def setting(variable: str) -> str:
     return os.environ.get(variable, "").strip() or DEFAULTS[variable]
 

@@ -1,19 +1,62 @@
 """A loopback OTLP receiver, on HTTP and gRPC, that shares no code with the product.
 
-Its `fault` is `down` (connections are refused), `unavailable` (503), `refusing` (400) or `silent`, until `recover()`.
-Each answer takes `delay` seconds.
+Until `recover()`, its `fault` is one of these:
+
+- `down`: connections are refused;
+- `unavailable` (503), `refusing` (400), or `throttling`, which asks for a wait of `retry_after`;
+- `rejecting`: it takes nothing, and says so in `partial_success`;
+- `silent`: it never answers; `late`: it keeps the data, and then never answers;
+- a `Page`, which is the whole answer over HTTP.
+
+Each answer takes `delay` seconds, and a request over `max_bytes` is too large. `received` has every request.
 """
 
+import gzip
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 import grpc
+from google.rpc import code_pb2, error_details_pb2, status_pb2
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from support.telemetry import Telemetry
+
+_MESSAGES = {
+    "traces": (trace_service_pb2.ExportTraceServiceRequest, trace_service_pb2.ExportTraceServiceResponse),
+    "metrics": (metrics_service_pb2.ExportMetricsServiceRequest, metrics_service_pb2.ExportMetricsServiceResponse),
+}
+_STATUSES = {"refusing": 400, "too_large": 413, "throttling": 429}
+_CODES = {
+    "refusing": grpc.StatusCode.INVALID_ARGUMENT,
+    "too_large": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "throttling": grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+class Page(NamedTuple):
+    status: int
+    headers: dict
+    body: bytes = b""
+
+
+class Received(NamedTuple):
+    signal: str
+    headers: dict
+    body: bytes
+
+
+def _rejection(signal, request, reason):
+    if signal == "traces":
+        counted = {"rejected_spans": sum(len(it.spans) for each in request.resource_spans for it in each.scope_spans)}
+    else:
+        metrics = [metric for each in request.resource_metrics for it in each.scope_metrics for metric in it.metrics]
+        points = sum(len(getattr(metric, metric.WhichOneof("data")).data_points) for metric in metrics)
+        counted = {"rejected_data_points": points}
+    return _MESSAGES[signal][1](partial_success={**counted, "error_message": reason})
 
 
 class Collector:
@@ -22,6 +65,8 @@ class Collector:
         self.protocol = protocol
         self.fault = fault
         self.delay = self.requests = 0
+        self.max_bytes, self.retry_after, self.reason = 1 << 40, 1, "over quota"
+        self.received = []
         self._serve = self._serve_grpc if protocol == "grpc" else self._serve_http
         self._over = threading.Event()
         if fault == "down":
@@ -42,29 +87,44 @@ class Collector:
         self._over.set()
         self._stop()
 
-    def _accepts(self):
-        fault = self.fault
+    def _take(self, signal, headers, body):
+        """Return the fault that this request meets, and the OTLP response if there is one."""
+        fault = self.fault or ("too_large" if len(body) > self.max_bytes else None)
         self.requests += 1
+        self.received.append(Received(signal, {name.lower(): value for name, value in headers}, body))
         self._over.wait(self.delay)
-        if fault == "silent":
+        if signal not in _MESSAGES:
+            return fault, trace_service_pb2.ExportTraceServiceResponse()
+        request = _MESSAGES[signal][0].FromString(body)
+        if fault in (None, "late"):
+            (self.telemetry.add_spans if signal == "traces" else self.telemetry.add_metrics)(request)
+        if fault in ("silent", "late"):
             self._over.wait()
-        return fault is None
+        if fault == "rejecting":
+            return None, _rejection(signal, request, self.reason)
+        return fault, _MESSAGES[signal][1]()
 
     def _serve_http(self, port):
-        collector, telemetry = self, self.telemetry
+        collector = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
-                accepts = collector._accepts()
-                if accepts and self.path == "/v1/traces":
-                    telemetry.add_spans(trace_service_pb2.ExportTraceServiceRequest.FromString(body))
-                elif accepts and self.path == "/v1/metrics":
-                    telemetry.add_metrics(metrics_service_pb2.ExportMetricsServiceRequest.FromString(body))
+                body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+                fault, response = collector._take(self.path.removeprefix("/v1/"), self.headers.items(), body)
+                if fault is None:
+                    page = Page(200, {"Content-Type": "application/x-protobuf"}, response.SerializeToString())
+                elif isinstance(fault, Page):
+                    page = fault
+                else:
+                    wait = {"Retry-After": collector.retry_after} if fault == "throttling" else {}
+                    page = Page(_STATUSES.get(fault, 503), wait)
                 if not collector._over.is_set():
-                    self.send_response(200 if accepts else 400 if collector.fault == "refusing" else 503)
-                    self.send_header("Content-Length", "0")
+                    self.send_response_only(page.status)
+                    for name, value in {**page.headers, "Content-Length": len(page.body)}.items():
+                        self.send_header(name, str(value))
                     self.end_headers()
+                    self.wfile.write(page.body)
 
             def log_message(self, *_):
                 pass
@@ -78,23 +138,26 @@ class Collector:
         collector = self
 
         class Service:
-            def __init__(self, add, reply):
-                self._add, self._reply = add, reply
+            def __init__(self, signal):
+                self._signal = signal
 
             def Export(self, request, context):
-                if not collector._accepts():
-                    is_refusing = collector.fault == "refusing"
-                    context.abort(
-                        grpc.StatusCode.INVALID_ARGUMENT if is_refusing else grpc.StatusCode.UNAVAILABLE, "no"
+                fault, response = collector._take(
+                    self._signal, context.invocation_metadata(), request.SerializeToString()
+                )
+                if fault == "throttling":  # as the OpenTelemetry Collector says it
+                    status = status_pb2.Status(code=code_pb2.RESOURCE_EXHAUSTED, message="no")
+                    status.details.add().Pack(
+                        error_details_pb2.RetryInfo(retry_delay={"seconds": collector.retry_after})
                     )
-                self._add(request)
-                return self._reply()
+                    context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+                if fault:
+                    context.abort(_CODES.get(fault, grpc.StatusCode.UNAVAILABLE), "no")
+                return response
 
         server = grpc.server(ThreadPoolExecutor(64))
-        traces = Service(self.telemetry.add_spans, trace_service_pb2.ExportTraceServiceResponse)
-        metrics = Service(self.telemetry.add_metrics, metrics_service_pb2.ExportMetricsServiceResponse)
-        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(traces, server)
-        metrics_service_pb2_grpc.add_MetricsServiceServicer_to_server(metrics, server)
+        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service("traces"), server)
+        metrics_service_pb2_grpc.add_MetricsServiceServicer_to_server(Service("metrics"), server)
         port = server.add_insecure_port(f"127.0.0.1:{port}")
         server.start()
         self._stop = lambda: server.stop(0).wait()

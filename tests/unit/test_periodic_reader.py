@@ -38,13 +38,17 @@ def flush_of(store, exporter):
     return MeterProvider([periodic_reader(store, exporter, math.inf)], shutdown_on_exit=False).force_flush
 
 
-@pytest.mark.parametrize("fail", [lambda: MetricExportResult.FAILURE, lambda: 1 / 0], ids=["fails", "raises"])
-def test_after_a_failed_export(store, fail):
+@pytest.mark.parametrize(
+    ("fail", "arrived"),
+    [(lambda: MetricExportResult.FAILURE, [5, 2, 2]), (lambda: 1 / 0, [7, 2])],
+    ids=["may have arrived, so is sent unchanged", "raises, so is part of the next"],
+)
+def test_after_a_failed_export(store, fail, arrived):
     flush = flush_of(store, exporter := FailsOnce(fail))
     for _ in range(3):
         flush()
         store.add(metric.TOKENS, (), 2)
-    assert exporter.arrived == [7, 2]
+    assert exporter.arrived == arrived
 
 
 def test_when_a_flush_begins_during_an_export_that_then_fails(store):
@@ -52,7 +56,7 @@ def test_when_a_flush_begins_during_an_export_that_then_fails(store):
         store.add(metric.TOKENS, (), 2)
         second.start()
         second.join(0.2)  # it cannot end before this export has
-        return MetricExportResult.FAILURE
+        raise OSError
 
     flush = flush_of(store, exporter := FailsOnce(fail_after_the_flush_has_begun))
     second = threading.Thread(target=flush)

@@ -17,6 +17,8 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 from otel_llm_inference import destinations, sdk_setup
 from otel_llm_inference.capture.launch import under_run
 from otel_llm_inference.exporter import span_settings
+from otel_llm_inference.exporter.answers import Signal
+from otel_llm_inference.exporter.connection import EXPORTERS, Connection, connect, name_of
 from otel_llm_inference.exporter.instruments import mirror_on_instruments
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.otlp import OtlpSink
@@ -32,7 +34,6 @@ BRIEF_SECONDS = 2.5  # for a wait that holds something up
 PATIENCE_SECONDS = 12.0  # with no export that succeeds: a little more than the exporters' own default
 RECORDED_QUEUE_SPANS = 400_000  # about what a recording of the default size holds
 _LAST_METRICS_SECONDS = 0.3
-_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 class Pipeline:
@@ -45,8 +46,8 @@ class Pipeline:
         if under_run.is_on() and not os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE"):
             batching = batching._replace(queued_spans=RECORDED_QUEUE_SPANS)
         for exporter in self._span_exporters:
-            sink: Sink = (OtlpSink if OtlpSink.fits(exporter) else ExporterSink)(exporter, resource)
-            queues.append(SpanQueue(span_settings.limited(sink), self.metrics, batching))
+            sink: Sink = (OtlpSink if isinstance(exporter, Connection) else ExporterSink)(exporter, resource)
+            queues.append(SpanQueue(span_settings.limited(sink), self.metrics, batching, name_of(exporter)))
             queues[-1].start()
         # A provider is the public way to the sampler that the variables name.
         tracers = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=SpanLimits(*[0] * 8))
@@ -74,7 +75,9 @@ class Pipeline:
         for meters in self._meters if self.unsent else ():
             threading.Thread(target=meters.force_flush, daemon=True).start()
         for queue in self.spans.queues:
-            while queue.unsent and time.monotonic() < max(began, queue.last_success) + PATIENCE_SECONDS and may_go_on():
+            while queue.unsent and may_go_on():
+                if time.monotonic() >= max(began, queue.last_success, queue.not_before) + PATIENCE_SECONDS:
+                    break
                 queue.flush(0.2)
         return not self.unsent
 
@@ -83,8 +86,9 @@ class Pipeline:
         for queue in self.spans.queues:
             queue.close()
         self.metrics.has_ended = has_ended
-        shutdowns = (each.shutdown for each in (*self._meters, *self._span_exporters))
-        sdk_setup.run_briefly(*shutdowns, seconds=max(_LAST_METRICS_SECONDS, seconds))
+        seconds = max(_LAST_METRICS_SECONDS, seconds)
+        last_metrics = (partial(meters.shutdown, seconds * 1000) for meters in self._meters)
+        sdk_setup.run_briefly(*last_metrics, *(each.shutdown for each in self._span_exporters), seconds=seconds)
 
 
 def _export_interval() -> int:
@@ -105,12 +109,14 @@ def _resource(launcher_pid: int) -> Resource:
     return Resource(defaults).merge(Resource.create(ours))
 
 
-def _exporters(signal: str) -> Iterator[Any]:
+def _exporters(signal: Signal) -> Iterator[Any]:
+    """A `Connection` stands for each OTLP exporter."""
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     available = entry_points(group=f"opentelemetry_{signal}_exporter")
     for name in sdk_setup.exporter_names(signal):
         try:
-            yield available[_OTLP_EXPORTERS[_protocol(signal)] if name == "otlp" else name].load()()
+            entry = available[EXPORTERS[_protocol(signal)] if name == "otlp" else name]
+            yield _connection(signal, entry.name) or entry.load()()
         except KeyError:
             allowed = ", ".join(sorted({*available.names, "none"}))
             logger.warning("%s names %r, which is not installed. Allowed: %s.", variable, name, allowed)
@@ -118,13 +124,23 @@ def _exporters(signal: str) -> Iterator[Any]:
             logger.warning("The %s exporter for %s could not be set up: %s", name, signal, redacted(str(error)))
 
 
+def _connection(signal: Signal, exporter_name: str) -> Connection | None:
+    for protocol, name in EXPORTERS.items():
+        if name == exporter_name:
+            try:
+                return connect(signal, protocol)
+            except sdk_setup.SdkChanged as change:
+                change.warn()
+    return None
+
+
 def _protocol(signal: str) -> str:
     for variable in f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL":
         protocol = os.environ.get(variable, "").strip()
-        if protocol in _OTLP_EXPORTERS:
+        if protocol in EXPORTERS:
             return protocol
         if protocol:
-            allowed = ", ".join(_OTLP_EXPORTERS)
+            allowed = ", ".join(EXPORTERS)
             logger.warning("%s=%r is not valid. Allowed: %s. Using the default.", variable, protocol, allowed)
             del os.environ[variable]
     return sdk_setup.DEFAULTS["OTEL_EXPORTER_OTLP_PROTOCOL"]

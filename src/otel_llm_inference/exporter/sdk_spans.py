@@ -14,6 +14,7 @@ from otel_llm_inference import text
 from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.journal.events import Attributes
 from otel_llm_inference.schema import registry
+from otel_llm_inference.sdk_setup import SdkChanged
 from otel_llm_inference.version import __version__
 
 _SCOPE_ATTRIBUTES = {registry.VERSION_KEY: registry.VERSION}
@@ -76,6 +77,7 @@ class ProviderSink(IdGenerator):
         self._tracer = provider.get_tracer(registry.SCOPE, __version__, attributes=_OF_SPANS)
         # Set on our scope's tracer alone, so the provider is otherwise untouched.
         vars(self._tracer).update(id_generator=self, sampler=sampling.ALWAYS_ON)
+        self._has_warned = False
 
     def __call__(self, spans: Iterable[Span], epoch: int) -> bool:
         for span in spans:
@@ -85,6 +87,9 @@ class ProviderSink(IdGenerator):
             started = self._tracer.start_span(
                 span.name, context, attributes=_attributes(span), links=_links(span), start_time=epoch + span.start
             )
+            if started.is_recording() and started.get_span_context().span_id != span.span_id and not self._has_warned:
+                self._has_warned = True
+                SdkChanged("a tracer's `id_generator`", "spans sent through your provider lose their parents").warn()
             started.set_status(_status(span))
             started.end(epoch + span.end)
         return True

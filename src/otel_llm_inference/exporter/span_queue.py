@@ -3,25 +3,24 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from otel_llm_inference.exporter.answers import Failure
+from otel_llm_inference.exporter.delivery import EXPORTER_FAILED, Attempt, Warnings, backoff_seconds, failure_of
 from otel_llm_inference.exporter.metrics import Metrics
 from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.log import logger
 from otel_llm_inference.schema import attr
 
-Sink = Callable[[Iterable[Span], int], bool]  # it is also given what to add to their times for the wall clock
+# A sink is also given what to add to the spans' times for the wall clock. It returns whether they were accepted, or
+# the attempts that deliver them.
+Sink = Callable[[Iterable[Span], int], bool | Iterator[Attempt]]
 Build = Callable[[], Sequence[Span]]
-_WARNING_SECONDS = 600
-_RETRY_SECONDS = 1.0
-
-
-class Unavailable(Exception):
-    """A sink raises this when the same spans may be accepted later. It returns False when they never will be."""
+_OUT_OF_TIME = Failure("unavailable", "the time for sending them at exit ran out", "Check that the collector keeps up.")
 
 
 class Priority(IntEnum):
@@ -39,15 +38,19 @@ class Batching(NamedTuple):
 
 
 class SpanQueue:
-    def __init__(self, sink: Sink, metrics: Metrics, batching: Batching) -> None:
+    def __init__(self, sink: Sink, metrics: Metrics, batching: Batching, destination: str = "the tracer") -> None:
         self._sink = sink
         self._metrics = metrics
         self._batching = batching
         self._waiting: list[deque[tuple[int, Build]]] = [deque() for _ in Priority]
         self._spans = self._sending = 0
+        self._settled = 0  # of those being sent, the spans that are accepted or counted as lost
         self._changed = threading.Condition(threading.Lock())
-        self._is_flushing = self._is_closed = self._has_shed = self._is_unavailable = False
-        self.last_success = self._next_warning = 0.0
+        self._is_flushing = self._is_closed = self._has_shed = False
+        self._outage: Failure | None = None
+        self._warnings = Warnings("span", destination)
+        self.last_success = 0.0
+        self.not_before = 0.0  # the end of the last wait that the collector asked for
         self.holds_ordinary_back = False
 
     def start(self) -> None:
@@ -69,8 +72,8 @@ class SpanQueue:
             self._spans -= shed
             if not self._sending and self._is_due():
                 self._changed.notify_all()
-        if shed and self._is_unavailable:  # a larger queue is not the cure
-            self._count_failure(shed)
+        if shed and (outage := self._outage):  # a larger queue is not the cure
+            self._note(Attempt(lost=shed, failure=outage))
         elif shed:
             self._metrics.dropped("queue_full", shed)
             if not self._has_shed:
@@ -81,23 +84,20 @@ class SpanQueue:
                 )
 
     def send_batch(self) -> bool:
-        """Return whether there was anything to send."""
-        taken: list[tuple[deque[tuple[int, Build]], int, Build]] = []
+        """Return whether there was anything to send. While the collector is unavailable, this waits for it."""
+        builds: list[Build] = []
         with self._changed:
             for waiting in self._waiting[: Priority.ORDINARY] if self.holds_ordinary_back else self._waiting:
-                while waiting and (not taken or self._sending + waiting[0][0] <= self._batching.batch_spans):
+                while waiting and (not builds or self._sending + waiting[0][0] <= self._batching.batch_spans):
                     count, build = waiting.popleft()
                     self._spans, self._sending = self._spans - count, self._sending + count
-                    taken.append((waiting, count, build))
-        if taken:
-            self._send([build for *_, build in taken])
+                    builds.append(build)
+        if builds:
+            self._send(builds)
             with self._changed:
-                for waiting, count, build in reversed(taken) if self._is_unavailable else ():
-                    waiting.appendleft((count, build))
-                    self._spans += count
-                self._sending = 0
+                self._sending = self._settled = 0
                 self._changed.notify_all()
-        return bool(taken)
+        return bool(builds)
 
     def flush(self, seconds: float) -> None:
         """Wait until all is sent, but no longer than this."""
@@ -110,10 +110,10 @@ class SpanQueue:
     def close(self) -> int:
         """Give up what is still unsent, and return how many spans that is."""
         with self._changed:
-            unsent, self._is_closed = self._spans + self._sending, True
+            unsent, self._is_closed = self._spans + self._sending - self._settled, True
             self._changed.notify_all()
         if unsent:
-            self._count_failure(unsent)
+            self._note(Attempt(lost=unsent, failure=self._outage or _OUT_OF_TIME))
         return unsent
 
     def _run(self) -> None:
@@ -122,34 +122,49 @@ class SpanQueue:
                 self._changed.wait_for(self._is_due, self._batching.delay_seconds)
                 if self._is_closed:
                     return
-            if self.send_batch() and self._is_unavailable:
-                time.sleep(_RETRY_SECONDS)
+            self.send_batch()
 
     def _is_due(self) -> bool:
         enough = 1 if self._is_flushing else min(self._batching.batch_spans, self._batching.queued_spans)
         return self._is_closed or (self._spans >= enough and not self.holds_ordinary_back)
 
     def _send(self, builds: list[Build]) -> None:
+        failures = 0
+        for attempt in self._attempts(builds):
+            with self._changed:
+                if self._is_closed:  # `close` has counted these spans
+                    return
+                self._settled += attempt.accepted + attempt.lost
+                self._outage = outage = attempt.failure if attempt.must_retry else None
+            self._note(attempt)
+            failures = failures + 1 if outage else 0
+            if outage and not self._wait_to_retry(outage.retry_seconds, failures):
+                return
+
+    def _wait_to_retry(self, asked_seconds: float, failures: int) -> bool:
+        """Return whether the queue is still open."""
+        if asked_seconds:
+            self.not_before = time.monotonic() + asked_seconds
+        with self._changed:
+            return not self._changed.wait_for(lambda: self._is_closed, max(asked_seconds, backoff_seconds(failures)))
+
+    def _attempts(self, builds: list[Build]) -> Iterator[Attempt]:
         epoch, step = self._metrics.clock.read()
         spans = (span for build in builds for span in build())
         if step:  # it goes first, so that a limit on attributes keeps it
             spans = (replace(span, attributes={attr.CLOCK_STEP: step / 1e9, **span.attributes}) for span in spans)
         try:
-            has_succeeded = self._sink(spans, epoch)
-        except Unavailable:
-            self._is_unavailable = True
-            return
-        except Exception:
-            has_succeeded = False
-            logger.debug("An export of spans failed.", exc_info=True)
-        self._is_unavailable = False
-        if has_succeeded:
-            self.last_success = time.monotonic()
-        elif not self._is_closed:
-            self._count_failure(self._sending)
+            outcome = self._sink(spans, epoch)
+            if isinstance(outcome, Iterator):
+                yield from outcome
+            else:
+                yield Attempt(self._sending) if outcome else Attempt(lost=self._sending, failure=EXPORTER_FAILED)
+        except Exception as error:
+            yield Attempt(lost=self._sending - self._settled, failure=failure_of(error))
 
-    def _count_failure(self, spans: int) -> None:
-        self._metrics.dropped("export_failed", spans)
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _WARNING_SECONDS
-            logger.warning("%d spans were dropped. llm_inference.dropped counts these and any more.", spans)
+    def _note(self, attempt: Attempt) -> None:
+        if attempt.accepted:
+            self.last_success = time.monotonic()
+        if attempt.lost:
+            self._metrics.dropped("export_failed", attempt.lost)
+        self._warnings.about(attempt)

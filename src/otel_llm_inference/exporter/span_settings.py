@@ -1,13 +1,14 @@
 """The standard `OTEL_*` variables for batching and for limits on spans."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
 from opentelemetry.sdk.trace import SpanLimits
 
+from otel_llm_inference.exporter.delivery import Attempt
 from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.exporter.span_queue import Batching, Sink
 from otel_llm_inference.log import logger
@@ -52,7 +53,7 @@ def limited(sink: Sink) -> Sink:
         dropped = len(span.attributes) - len(attributes)
         return replace(span, attributes=attributes, links=span.links[:links], dropped_attributes=dropped)
 
-    def send(spans: Iterable[Span], epoch: int) -> bool:
+    def send(spans: Iterable[Span], epoch: int) -> bool | Iterator[Attempt]:
         return sink(map(limit, spans), epoch)
 
     return send

@@ -1,5 +1,6 @@
 """The collector is down, refuses or never answers; and then it comes back."""
 
+import re
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from e2e.faults.toy import Toy
 
 pytestmark = pytest.mark.engine
+SPANS_DROPPED = "(span was|spans were) dropped"
 TWO_ROUNDS = """
 from opentelemetry import trace
 trace.get_tracer('app').start_span('theirs').end()
@@ -50,12 +52,12 @@ def through_a_fault(folder, protocol, fault, has_failed, variables=None):
 
 
 def several_timeouts(run):
-    run.wait_for(lambda: "is the collector up" in run.output, "a failed export")
+    run.wait_for(lambda: "are not getting through" in run.output, "a failed export")
     time.sleep(4)
 
 
 def a_loss(run):
-    run.wait_for(lambda: "spans were dropped" in run.output, "a loss")
+    run.wait_for(lambda: re.search(SPANS_DROPPED, run.output), "a loss")
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
@@ -68,15 +70,22 @@ def test_spans_wait_out_an_outage(tmp_path, tokens, protocol, fault):
 
 
 @pytest.mark.parametrize(
-    ("protocol", "fault", "room"), [("http/protobuf", "refusing", 99), ("grpc", "refusing", 99), ("grpc", "down", 6)]
+    ("protocol", "fault", "room", "cause"),
+    [
+        ("http/protobuf", "rejecting", 99, "over quota"),
+        ("grpc", "refusing", 99, "INVALID_ARGUMENT"),
+        ("grpc", "down", 3, "UNAVAILABLE"),
+    ],
 )
-def test_spans_that_are_refused_or_do_not_fit_are_counted(tmp_path, protocol, fault, room):
+def test_spans_that_are_refused_or_do_not_fit_are_counted(tmp_path, protocol, fault, room, cause):
     run = through_a_fault(
         tmp_path, protocol, fault, a_loss if room > 6 else several_timeouts, {"OTEL_BSP_MAX_QUEUE_SIZE": room}
     )
     seen = run.telemetry
     arrived = sum(span.name.startswith("llm_inference.") for span in seen.all_spans)
-    assert 0 < seen.total("dropped") == seen.total("spans") - arrived
+    failed, shed = (seen.total("dropped", {"dropped.reason": each}) for each in ("export_failed", "queue_full"))
+    assert 0 < failed == seen.total("spans") - arrived - shed
+    assert re.search(f"{SPANS_DROPPED}.*{cause}", run.output)
 
 
 def test_deltas_that_did_not_arrive_are_sent_again(tmp_path):

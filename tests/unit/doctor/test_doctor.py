@@ -7,9 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from unittest import mock
 
 import pytest
@@ -18,7 +16,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otel_llm_inference import native
 from otel_llm_inference.cli import main
-from support.collector import Collector
+from support.collector import Collector, Page
 from support.launching import PROGRAMS
 
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
@@ -67,21 +65,9 @@ def doctor(tmp_path, monkeypatch, own_endpoint):
 
 @contextmanager
 def answering(status, content_type, body):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.send_response(status)
-            self.send_header("Content-Type", content_type)
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    collector = Collector(fault=Page(status, {"Content-Type": content_type}, body))
+    yield collector.endpoint
+    collector.stop()
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
@@ -146,6 +132,14 @@ def test_an_endpoint_that_answers_but_does_not_accept(doctor, answer, message):
         code, text = doctor(**{ENDPOINT: endpoint})
     assert code == 1
     assert message in text
+
+
+def test_a_rejection_over_grpc(doctor):
+    collector = Collector("grpc", "rejecting")
+    code, text = doctor(**{ENDPOINT: collector.endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"})
+    collector.stop()
+    assert code == 1
+    assert "did not accept a test span: it answered with a rejection: over quota" in text
 
 
 @pytest.mark.parametrize(("protocol", "cause"), [("http/protobuf", "Connection refused"), ("grpc", "UNAVAILABLE")])

@@ -1,0 +1,43 @@
+"""When a newer SDK moves something of its own that we use, we say what is lost, once."""
+
+import pytest
+from opentelemetry.sdk import _configuration
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, Tracer, TracerProvider
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+
+from otel_llm_inference import destinations, program_sdk
+from otel_llm_inference.exporter.sdk_spans import ProviderSink
+from otel_llm_inference.exporter.span import Span
+
+with_and_without = pytest.mark.parametrize("has_moved", [False, True])
+
+
+def test_the_configurator(monkeypatch, caplog):
+    monkeypatch.delattr(_configuration, "_OTelSDKConfigurator")
+    monkeypatch.setattr(program_sdk, "_bound_shutdown", lambda: None)
+    monkeypatch.setattr(program_sdk.trace, "get_tracer_provider", object)
+    program_sdk.set_up()
+    [warning] = caplog.messages
+    assert "changed `_OTelSDKConfigurator`, so the program's own telemetry is not sent" in warning
+
+
+@with_and_without
+def test_a_spans_resource(monkeypatch, caplog, has_moved):
+    if has_moved:
+        monkeypatch.setattr(ReadableSpan, "resource", Resource({}))
+    monkeypatch.setattr(destinations, "are_one_collector", lambda *_: False)
+    relay = program_sdk._Relay()
+    relay.connect("", TracerProvider(resource=Resource({"a": 1}), shutdown_on_exit=False).get_tracer("engine"))
+    for _ in range(2):
+        relay.on_end(ReadableSpan("s", resource=Resource({})))
+    assert ["changed a span's `_resource`" in each for each in caplog.messages] == [True] * has_moved
+
+
+@with_and_without
+def test_a_tracers_id_generator(monkeypatch, caplog, has_moved):
+    if has_moved:
+        fixed = property(lambda _: RandomIdGenerator(), lambda *_: None)
+        monkeypatch.setattr(Tracer, "id_generator", fixed, raising=False)
+    ProviderSink(TracerProvider(shutdown_on_exit=False))([Span("s", 1, 2, None, 0, 1, {})] * 2, 0)
+    assert ["changed a tracer's `id_generator`" in each for each in caplog.messages] == [True] * has_moved
