@@ -41,7 +41,8 @@ class Server(Launch):
         except BaseException:
             self.kill()
             raise
-        self.core = int(re.search(r"EngineCore\S* pid=(\d+)", self.output)[1])
+        core = re.search(r"EngineCore\S* pid=(\d+)", self.output)  # V0 has none.
+        self.core = core and int(core[1])
         return self
 
     def stop(self):
