@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, sampling
+from opentelemetry.sdk.trace import ReadableSpan, Tracer, sampling
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -13,6 +13,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from otel_llm_inference import text
 from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.journal.events import Attributes
+from otel_llm_inference.log import logger
 from otel_llm_inference.schema import registry
 from otel_llm_inference.sdk_setup import SdkChanged
 from otel_llm_inference.version import __version__
@@ -74,12 +75,13 @@ class ProviderSink(IdGenerator):
     """It is also its tracer's source of ids, since those were fixed elsewhere."""
 
     def __init__(self, provider: trace.TracerProvider) -> None:
-        self._tracer = provider.get_tracer(registry.SCOPE, __version__, attributes=_OF_SPANS)
-        # Set on our scope's tracer alone, so the provider is otherwise untouched.
-        vars(self._tracer).update(id_generator=self, sampler=sampling.ALWAYS_ON)
+        self._provider = provider
+        self._tracer = self._get_tracer()
         self._has_warned = False
 
     def __call__(self, spans: Iterable[Span], epoch: int) -> bool:
+        if isinstance(self._tracer, trace.ProxyTracer):  # the global provider may have been set since
+            self._tracer = self._get_tracer()
         for span in spans:
             self._starting, context = span, Context()
             if parent := _parent(span):
@@ -87,9 +89,8 @@ class ProviderSink(IdGenerator):
             started = self._tracer.start_span(
                 span.name, context, attributes=_attributes(span), links=_links(span), start_time=epoch + span.start
             )
-            if started.is_recording() and started.get_span_context().span_id != span.span_id and not self._has_warned:
-                self._has_warned = True
-                SdkChanged("a tracer's `id_generator`", "spans sent through your provider lose their parents").warn()
+            if started.is_recording() and started.get_span_context().span_id != span.span_id:
+                self._warn_of_other_ids()
             started.set_status(_status(span))
             started.end(epoch + span.end)
         return True
@@ -99,3 +100,18 @@ class ProviderSink(IdGenerator):
 
     def generate_span_id(self) -> int:
         return self._starting.span_id
+
+    def _get_tracer(self) -> trace.Tracer:
+        tracer = self._provider.get_tracer(registry.SCOPE, __version__, attributes=_OF_SPANS)
+        # Set on our scope's tracer alone, so the provider is otherwise untouched.
+        vars(tracer).update(id_generator=self, sampler=sampling.ALWAYS_ON)
+        return tracer
+
+    def _warn_of_other_ids(self) -> None:
+        if self._has_warned:
+            return
+        self._has_warned, consequence = True, "spans sent through your provider lose their parents"
+        if isinstance(self._tracer, Tracer):
+            SdkChanged("a tracer's `id_generator`", consequence).warn()
+        else:
+            logger.warning("The tracer is not the SDK's, so %s. Pass an SDK TracerProvider, or none.", consequence)
