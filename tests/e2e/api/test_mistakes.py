@@ -135,3 +135,26 @@ engine.finish_request(text)
     run = run_script(tmp_path, START + code, variables={"OTEL_LLM_INFERENCE_LOG_REQUESTS": "true"})
     assert r"request \x1b[2J\n finished (\x1b[2J\n)" in run.output
     assert "\x1b" not in run.output
+
+
+def test_no_prompt_token_or_credential_reaches_a_span_the_log_or_a_journal(tmp_path):
+    code = """
+import glob, os
+prompt, tokens = "SECRET".lower(), [71000 + 1]
+engine = Engine("toy", model=f"https://me:{prompt}@store/model?sig={prompt}")
+with contextlib.suppress(OSError), engine.warmup():
+    raise OSError(f"cannot warm up on {prompt} {tokens}")
+engine.add_request("a", prompt_tokens=tokens)
+engine.add_request("a", prompt_tokens=1, max_tokens=prompt)
+engine.set_blocks("a", device=prompt)
+inside(engine.step(prefill={"a": 1}, decode=tokens))
+engine.finish_request("a")
+journals = glob.glob(os.environ["OTEL_LLM_INFERENCE_JOURNAL_DIR"] + "/*/*.journal")
+print("RESULT", json.dumps([open(path, "rb").read().count(prompt.encode()) for path in journals]))
+"""
+    run = run_script(tmp_path, "import contextlib, json" + START + code)
+    seen = run.telemetry
+    assert seen.span("request")["gen_ai.request.model"] == "https://***@store/model?***"
+    assert "cannot warm up on ... (raised at " in seen.span("warmup").error
+    assert (len(run.warnings), run.result) == (4, [0])
+    assert not re.search(r"secret|\b71001", str([(span.attributes, span.error) for span in seen.all_spans] + run.log))
