@@ -106,7 +106,7 @@ COMPILE_SUMMARY = attribute(
 COMPILE_BACKEND = attribute("compile.backend", "string", "The backend's name.")
 COMPILE_ID = attribute("compile.id", "string", "torch's `frame/attempt`, as tlparse shows it. Not unique.")
 COMPILE_INPUTS = attribute("compile.inputs", "string[]", "Input shapes and dtypes, folded, without parameters.")
-COMPILE_REASON = attribute("compile.reason", "string", "The guards that failed, for a recompile.")
+COMPILE_REASON = attribute("compile.reason", "string", "The guards that failed, without values that may be a prompt.")
 COMPILE_GUARD = attribute("compile.guard", "string", "The one that failed in the nearest earlier variant.")
 COMPILE_CHANGES = attribute(
     "compile.changes", "string[]", "How the arguments' types, or a kernel's constants, differ from that variant's."
@@ -260,7 +260,7 @@ ENGINE_TIME_TO_FIRST_TOKEN = attribute(
 )
 ENGINE_SECONDS = attribute("request.engine.duration", "double", "Behind a server: how long the engine core had it.")
 HTTP_SECONDS = attribute(
-    "request.http_seconds", "double", "Time in vLLM's middleware and parsing. The span includes it if it is over 0.25."
+    "request.http_seconds", "double", "Time from its receipt through middleware and parsing. It is part of its TTFT."
 )
 TEMPLATE_SECONDS = attribute("request.chat_template_seconds", "double", "Time to apply its chat template.")
 TOKENIZE_SECONDS = attribute("request.tokenize_seconds", "double", "Time to tokenize its prompt.")
