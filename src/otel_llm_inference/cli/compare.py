@@ -13,9 +13,10 @@ from otel_llm_inference.log import printable
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--fail-on-regression", is_flag=True, help="Exit 1 if B is worse than A by more than noise.")
+@click.option("--allow-incomplete", is_flag=True, help="Let that pass although a recording has lost data.")
 @click.argument("a", type=click.Path(path_type=Path))
 @click.argument("b", type=click.Path(path_type=Path))
-def compare(as_json: bool, fail_on_regression: bool, a: Path, b: Path) -> None:
+def compare(as_json: bool, fail_on_regression: bool, allow_incomplete: bool, a: Path, b: Path) -> None:
     """Set two recordings side by side, and say what changed from A to B.
 
     \b
@@ -39,6 +40,10 @@ def compare(as_json: bool, fail_on_regression: bool, a: Path, b: Path) -> None:
         output.show(terminal.open_console(), found, (str(a), str(b)))
     if fail_on_regression and bool(first.request_count) != bool(second.request_count):
         raise Failure(f"{b if first.request_count else a} has no requests, so the two cannot be compared.")
-    if fail_on_regression and found.regressions:
-        click.echo(f"Failed on: {', '.join(each.name for each in found.regressions)}", err=True)
+    if fail_on_regression and not all(each.request_count or each.step_count or each.steps for each in (first, second)):
+        raise Failure("A recording has no request and no step, so the two cannot be compared.")
+    failed = [each.name for each in found.regressions]
+    failed += ["incomplete-data"] if found.is_incomplete and not allow_incomplete else []
+    if fail_on_regression and failed:
+        click.echo(f"Failed on: {', '.join(failed)}", err=True)
         sys.exit(1)

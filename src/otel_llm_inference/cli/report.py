@@ -40,7 +40,10 @@ def _finding_names(context: click.Context, option: click.Parameter, values: tupl
     multiple=True,
     callback=_finding_names,
     metavar="FINDING,...",
-    help=f"Exit 1 if one of these is found. `{ANY}` is any error or warning.",
+    help=f"Exit 1 if one of these is found, or could have gone unseen. `{ANY}` is any error or warning.",
+)
+@click.option(
+    "--allow-incomplete", is_flag=True, help="Let --fail-on judge only what was seen, as of a running engine."
 )
 @click.option(
     "--slo",
@@ -56,6 +59,7 @@ def report(
     html: Path | None,
     perfetto: Path | None,
     fail_on: set[str],
+    allow_incomplete: bool,
     slo: tuple[str, ...],
     paths: tuple[Path, ...],
 ) -> None:
@@ -72,7 +76,7 @@ def report(
     """
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
-    from otel_llm_inference.report import data, findings, objectives, page, reading, terminal
+    from otel_llm_inference.report import data, findings, gate, objectives, page, reading, terminal
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.perfetto import write as write_perfetto
 
@@ -118,9 +122,7 @@ def report(
         if html:
             console.print()
             terminal.show_sections(console, [("Page", [str(html)])])
-    if failed := [
-        each.name for each in diagnosis if each.name in fail_on or (ANY in fail_on and each.severity != "note")
-    ]:
+    if failed := gate.failures(found, diagnosis, fail_on, allow_incomplete):
         click.echo(f"Failed on: {', '.join(failed)}", err=True)
         sys.exit(1)
 

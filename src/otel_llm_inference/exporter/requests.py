@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from otel_llm_inference import ids, text
 from otel_llm_inference.exporter.metrics import Metrics
+from otel_llm_inference.exporter.outcomes import Outcomes
 from otel_llm_inference.exporter.request_spans import RequestSpans
 from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.exporter.span_queue import Priority
@@ -29,6 +30,7 @@ class Requests:
         self._metrics = metrics
         self._is_dumped = bool(settings.dump_dir)
         self._slow_ns = settings.keep_slow_seconds * 1e9
+        self._outcomes = Outcomes(metrics)
         self.tenants = Tenants(metrics)
 
     def ids_of(self, request: Request | None) -> SpanIds | None:
@@ -83,7 +85,9 @@ class Requests:
         labels = _gen_ai_labels(request)
         failure: Labels = ((attr.ERROR_TYPE, error_type),) if error_type else ()
         has_succeeded = not failure and request.reason != "abort"
-        if has_succeeded and request.half == "prefill":  # it counts where it ends
+        is_handed_on = has_succeeded and request.half == "prefill"
+        self._outcomes.closed(request, end, is_handed_on)
+        if is_handed_on:  # it counts where it ends
             record(metric.PREFILL_HALF_DURATION, engine.labels, (end - request.arrival) / 1e9, trace)
         else:
             record(metric.REQUEST_DURATION, labels + failure, (end - request.arrival) / 1e9, trace)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from codecs import StreamWriter
 from datetime import UTC, datetime, timedelta
 from typing import Any, TextIO
@@ -49,6 +50,7 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding], judgeme
         "seconds_by_part": recorded.seconds_by_part,
         "objectives": [
             {"objective": it.objective.text, "limit": it.objective.seconds, "measured": it.measured, "met": it.is_met}
+            | {name: bound if math.isfinite(bound) else None for name, bound in it.bounds._asdict().items()}
             for it in judgement.results
         ],
         "goodput": judgement.goodput and judgement.goodput._asdict(),

@@ -8,6 +8,8 @@ from otel_llm_inference.report.objectives import Judgement
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import duration, precise, rate, share
 
+_CLOSE = 1.05  # the buckets of `run` are nearer than this
+
 
 class Headline(NamedTuple):
     columns: list[str]
@@ -24,7 +26,7 @@ def of(recorded: Recorded, judgement: Judgement) -> Headline:
         )
         for kind, it in found.items()
     ]
-    lines = [("Throughput", list(_throughput(recorded))), ("Objectives", list(_objectives(judgement)))]
+    lines = [("Throughput", list(_throughput(recorded))), ("Objectives", list(_objectives(recorded, judgement)))]
     if any(each.is_rough for each in found.values()):
         lines.insert(0, ("", ["~ is an estimate, from wide buckets or a sample of requests"]))
     return Headline([*(f"p{each}" for each in latency.PERCENTILES), "mean"], rows, [each for each in lines if each[1]])
@@ -41,10 +43,14 @@ def _throughput(recorded: Recorded) -> Iterator[str]:
         yield "; ".join(parts)
 
 
-def _objectives(judgement: Judgement) -> Iterator[str]:
+def _objectives(recorded: Recorded, judgement: Judgement) -> Iterator[str]:
     for each in judgement.results:
         measured = "not measured" if each.measured is None else precise(each.measured)
+        measured = "~" * (each.measured is not None and each.bounds.high > each.bounds.low * _CLOSE) + measured
         measured += f"; {share(each.unserved, 1)} failed or were abandoned" if each.unserved else ""
-        yield f"{each.objective.text}: {'met' if each.is_met else 'MISSED'}, {measured}"
+        verdict = "met" if each.is_met else "NOT SHOWN TO BE MET" if each.is_undecided else "MISSED"
+        yield f"{each.objective.text}: {verdict}, {measured}"
     if good := judgement.goodput:
-        yield f"goodput {rate(good.requests_per_second)} requests/s: {good.share:.1%} succeeded within the limits"
+        floor, ceiling = ("at least ", f" to {good.max_share:.1%}") if good.max_share > good.share else ("", "")
+        part = f"{good.share:.1%}{ceiling}{' of those traced' * recorded.may_be_sample}"
+        yield f"goodput {floor}{rate(good.requests_per_second)} requests/s: {part} succeeded within the limits"

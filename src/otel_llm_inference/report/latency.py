@@ -1,12 +1,13 @@
 """Percentiles and throughput. They are exact where every request has its span, and else come from histograms."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
+from otel_llm_inference.report.census import Range
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.telemetry import Point
@@ -20,7 +21,7 @@ FINE_BUCKETS = 100
 class Kind(NamedTuple):
     name: str
     label: str
-    histograms: tuple[Metric, ...]  # the first that there is
+    histograms: tuple[Metric, ...]  # the first that there is, for a recording that lacks `request.latency`
     of_request: Callable[[Request], float | None] | None
 
 
@@ -42,6 +43,9 @@ class Distribution(NamedTuple):
     mean: float
     percentile: Callable[[float], float]
     source: str  # spans, sampled spans, fine histogram or histogram
+    bounds: Callable[[float], Range]  # of a percentile
+    over: Callable[[float], Range]  # how many samples are above a limit
+    deviation: float  # the standard deviation, as far as buckets tell it
 
     @property
     def is_rough(self) -> bool:
@@ -61,33 +65,82 @@ def samples(recorded: Recorded, kind: Kind) -> list[float]:
 
 
 def distribution(recorded: Recorded, kind: Kind) -> Distribution | None:
-    ordered, is_whole = sorted(samples(recorded, kind)), len(recorded.requests) >= recorded.request_count
-    for histogram in () if is_whole and kind.of_request else kind.histograms:
-        points = recorded.totals.series(histogram)
-        if points := [each for each in points if any(each.counts) and attr.ERROR_TYPE not in each.attributes]:
-            return _from_buckets(points)
+    census, ordered = recorded.census, sorted(samples(recorded, kind))
+    if kind.of_request and census.is_all_traced:
+        return _from_samples(ordered, "spans")
+    if kind.of_request and not census.unknown:
+        found = from_buckets(census.latencies(kind.name, "succeeded"))
+    else:
+        series = (recorded.totals.series(each) for each in kind.histograms)
+        each_found = (from_buckets([it for it in each if attr.ERROR_TYPE not in it.attributes]) for each in series)
+        found = next(filter(None, each_found), None)
+    if found is None:
+        return (sample := _from_samples(ordered, "sampled spans")) and _unbounded(sample, recorded.request_count)
+    if census.is_split and kind in (KINDS["ttft"], KINDS["duration"]):  # the prefill node's share is not in it
+        return _unbounded(found._replace(source="histogram"), found.samples)
+    return found
+
+
+def _unbounded(found: Distribution, requests: int) -> Distribution:
+    return found._replace(bounds=lambda _: Range(0, math.inf), over=lambda _: Range(0, requests))
+
+
+def _from_samples(ordered: Sequence[float], source: str) -> Distribution | None:
     if not ordered:
         return None
-    source = "spans" if is_whole else "sampled spans"
-    return Distribution(len(ordered), sum(ordered) / len(ordered), lambda percent: percentile(ordered, percent), source)
+
+    def bounds(percent: float) -> Range:
+        return Range(value := percentile(ordered, percent), value)
+
+    def over(limit: float) -> Range:
+        return Range(count := len(ordered) - bisect_right(ordered, limit), count)
+
+    mean = sum(ordered) / len(ordered)
+    deviation = math.sqrt(sum((each - mean) ** 2 for each in ordered) / len(ordered))
+    return Distribution(len(ordered), mean, lambda percent: bounds(percent).low, source, bounds, over, deviation)
 
 
-def _from_buckets(points: Sequence[Point]) -> Distribution:
+def from_buckets(points: Sequence[Point]) -> Distribution | None:
+    """Samples whose buckets are missing could be anywhere, so nothing is vouched for then."""
     buckets: list[tuple[float, float, int]] = []
     for point in points:
-        highest = point.highest or max(point.bounds, default=0)
-        edges = [min(max(each, point.lowest), highest) for each in (0, *point.bounds, highest)]
+        edges = [min(max(each, point.lowest), point.highest) for each in (0, *point.bounds, point.highest)]
         buckets += [each for each in zip(edges[1:], edges, point.counts, strict=False) if each[2]]
+    if not buckets:
+        return None
     buckets.sort()
     totals = list(accumulate(count for *_, count in buckets))
+    lowers = sorted((lower, count) for _, lower, count in buckets)
+    lower_totals, size = list(accumulate(count for _, count in lowers)), totals[-1]
+
+    def bounds(percent: float) -> Range:
+        """What `percentile` would give with every sample at the bottom of its bucket, and at the top."""
+        below = min(size - 1, math.floor(place := (size - 1) * percent / 100))
+        ranks, weight = (below, min(size - 1, below + 1)), min(100, (place - below) * 100)
+        return Range(
+            percentile([lowers[bisect_right(lower_totals, rank)][0] for rank in ranks], weight),
+            percentile([buckets[bisect_right(totals, rank)][0] for rank in ranks], weight),
+        )
 
     def estimate(percent: float) -> float:
-        at = bisect_left(totals, rank := totals[-1] * percent / 100)
+        at = bisect_left(totals, rank := min(size, size * percent / 100))
         upper, lower, count = buckets[at]
-        return upper - (upper - lower) * (totals[at] - rank) / count
+        low, high = bounds(percent)
+        return min(max(upper - (upper - lower) * (totals[at] - rank) / count, low), high)
 
-    source = "fine histogram" if all(len(each.bounds) > FINE_BUCKETS for each in points) else "histogram"
-    return Distribution(totals[-1], sum(each.value for each in points) / totals[-1], estimate, source)
+    def over(limit: float) -> Range:
+        reaching = [(lower, count) for upper, lower, count in buckets if upper > limit]
+        return Range(sum(count for lower, count in reaching if lower >= limit), sum(count for _, count in reaching))
+
+    used = [each for each in points if any(each.counts)]
+    mean = sum(each.value for each in used) / size
+    squares = sum(
+        count * (((upper + lower) / 2 - mean) ** 2 + (upper - lower) ** 2 / 12) for upper, lower, count in buckets
+    )
+    source = "fine histogram" if all(len(each.bounds) > FINE_BUCKETS for each in used) else "histogram"
+    found = Distribution(size, mean, estimate, source, bounds, over, math.sqrt(squares / size))
+    counted = sum(each.count for each in points)
+    return found if counted <= size else _unbounded(found._replace(source="histogram"), counted)
 
 
 def distributions(recorded: Recorded) -> dict[Kind, Distribution]:
@@ -101,25 +154,23 @@ class Throughput(NamedTuple):
     input_tokens_per_second: float
 
 
+def _period(recorded: Recorded) -> float:
+    """The seconds from the first arrival to the last end."""
+    gauges = [*recorded.totals.series(metric.FIRST_ARRIVAL), *recorded.totals.series(metric.LAST_END)]
+    # The gauges leave out the requests that a server rejected, so the spans must too.
+    times = [time for each in recorded.requests if each.phases or not gauges for time in (each.start, each.end)]
+    if not (times and recorded.census.is_all_traced):
+        # An early release has no such gauges, but its steps show where untraced requests ran.
+        steps = [each.start for each in recorded.steps] if times else []
+        times += [*map(recorded.reader.moment, gauges)] or steps
+    return (max(times, default=0) - min(times, default=0)) / 1e9
+
+
 def throughput(recorded: Recorded) -> Throughput | None:
-    if not (requests := recorded.requests):
+    if (seconds := _period(recorded)) <= 0:
         return None
-    end = max(each.end for each in requests)
-    if len(requests) < recorded.request_count and recorded.steps:  # steps show where untraced requests ran
-        seconds = (max(end, recorded.steps[-1].start) - min(requests[0].start, recorded.steps[0].start)) / 1e9
-    else:
-        seconds = (end - requests[0].start) / 1e9
-    if seconds <= 0:
-        return None
-    failed = max(
-        sum(recorded.totals.by(metric.REQUEST_DURATION, attr.ERROR_TYPE).values()),
-        sum(bool(each.outcome) for each in requests),
-    )
-    return Throughput(
-        seconds,
-        (recorded.request_count - failed) / seconds,
-        *(tokens(recorded, each) / seconds for each in ("output", "input")),
-    )
+    amounts = recorded.census.succeeded, tokens(recorded, "output"), tokens(recorded, "input")
+    return Throughput(seconds, *(each / seconds for each in amounts))
 
 
 def tokens(recorded: Recorded, kind: str) -> int:

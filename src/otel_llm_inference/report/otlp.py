@@ -69,8 +69,8 @@ class Point(_Message, frozen=True):
     as_double: float = 0
     sum: float = 0
     count: _Unsigned = 0
-    min: float = 0
-    max: float = 0
+    min: float | None = None
+    max: float | None = None
     bucket_counts: tuple[_Unsigned, ...] = ()
     explicit_bounds: tuple[float, ...] = ()
 

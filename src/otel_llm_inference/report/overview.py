@@ -157,9 +157,10 @@ def _server(recorded: Recorded) -> Iterator[str]:
 def _requests(recorded: Recorded) -> Iterator[str]:
     if count := recorded.request_count:
         line = counted(count, "request")
-        for outcome in "aborted", "unread":
-            if some := sum(each.outcome == outcome for each in recorded.requests):
-                line += f", {some:,} {outcome}"
+        census = recorded.census
+        for outcome, some in ("aborted", census.aborted), ("unread", census.unread):
+            if some:
+                line += f", {'at least ' * bool(census.unknown)}{some:,} {outcome}"
         line += f", {len(recorded.requests):,} of them traced" if len(recorded.requests) < count else ""
         yield _with_tokens(line, recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE))
 

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from otel_llm_inference.report import compiles, halves, otlp, stalls, startup_time, telemetry
+from otel_llm_inference.report.census import Census
 from otel_llm_inference.report.requests import PHASES, Request, Requests
 from otel_llm_inference.report.telemetry import Attributes, EngineKey, Point, Span
 from otel_llm_inference.report.totals import Totals
@@ -56,6 +57,7 @@ class Recorded:
         self.steps: list[Step] = []
         self.active_blocks: list[tuple[int, EngineKey, int]] = []  # each with its time
         self.waiting_requests: list[tuple[int, EngineKey, int]] = []
+        self.running_requests: list[tuple[int, EngineKey, int]] = []
         self.launches_by_input: list[set[int]] = []
         self.failed_steps: list[Span] = []
         self.cut_spans = 0  # by a limit on their attributes
@@ -71,7 +73,10 @@ class Recorded:
             *(metric.TIME_TO_FIRST_TOKEN, metric.TIME_PER_OUTPUT_TOKEN, metric.FINE_TIME_PER_OUTPUT_TOKEN),
             *(metric.INTER_TOKEN_LATENCY, metric.ENGINE_ROLE, metric.KV_EXPIRED_LEASES),
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
+            *(metric.REQUEST_LATENCY, metric.REQUEST_SETBACKS, metric.PREFILL_HALF_DURATION, metric.STEP_FAILURES),
+            *(metric.FIRST_ARRIVAL, metric.LAST_END),
         )
+        self.reader = telemetry.Reader()
         self._requests = Requests()
         self._stall_ages: list[Point] = []
         self._seen: set[int] = set()
@@ -86,10 +91,10 @@ class Recorded:
         }
 
     def add(self, export: otlp.Export) -> None:
-        for found in telemetry.spans(export, self._takers, PHASES):
+        for found in self.reader.spans(export, self._takers, PHASES):
             self.add_span(found)
         self.counted_spans.update(telemetry.identities(export))
-        for point in telemetry.points(export, self.totals):
+        for point in self.reader.points(export, self.totals):
             if point.metric not in _OF_RUN_TOO:
                 self.first_time = min(self.first_time, point.time)
             self._note_engine(point)
@@ -102,8 +107,10 @@ class Recorded:
             elif point.metric == metric.KV_USAGE.name:
                 if (point.attributes.text(attr.TIER), point.attributes.text(attr.KV_STATE)) == ("device", "active"):
                     self.active_blocks.append((point.time, point.engine, round(point.value)))
-            elif point.metric == metric.REQUEST_ACTIVE.name and point.attributes.text(attr.REQUEST_STATE) == "waiting":
-                self.waiting_requests.append((point.time, point.engine, round(point.value)))
+            elif point.metric == metric.REQUEST_ACTIVE.name:
+                by_state = {"waiting": self.waiting_requests, "running": self.running_requests}
+                if (state := point.attributes.text(attr.REQUEST_STATE)) in by_state:
+                    by_state[state].append((point.time, point.engine, round(point.value)))
 
     def add_span(self, found: Span) -> None:
         # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
@@ -118,7 +125,8 @@ class Recorded:
             self._takers[found.name](found)
 
     def finish(self) -> None:
-        for timed in self.steps, self.active_blocks, self.waiting_requests:
+        self.totals.finish()
+        for timed in self.steps, self.active_blocks, self.waiting_requests, self.running_requests:
             timed.sort(key=itemgetter(0))
         for spans in self._spans.values():
             spans.sort(key=lambda each: (each.start, each.end))
@@ -159,6 +167,19 @@ class Recorded:
         return {it.id: each for each in self.requests for it in (each, each.prefill_half) if it}
 
     @cached_property
+    def census(self) -> Census:
+        return Census(self.requests, self.requests_by_id, self.totals)
+
+    @property
+    def has_spans(self) -> bool:
+        return bool(self._seen)
+
+    @property
+    def may_be_sample(self) -> bool:
+        """There are no metrics to say how many requests these spans stand for."""
+        return bool(self.is_excerpt or self.counted_spans) and not self.totals.series(metric.REQUEST_DURATION)
+
+    @cached_property
     def seconds_by_part(self) -> dict[str, float]:
         """Summed over all requests."""
         if counted := self.totals.sums_by(metric.REQUEST_TIME, attr.PART):
@@ -187,7 +208,7 @@ class Recorded:
     # Metrics count what sampling or a size cap left out; spans may be ahead of the metrics' last export.
     @property
     def request_count(self) -> int:
-        return max(self.totals.samples(metric.REQUEST_DURATION), len(self.requests))
+        return self.census.total
 
     @property
     def step_count(self) -> int:

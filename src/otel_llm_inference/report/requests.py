@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from otel_llm_inference.report.telemetry import Attributes, EngineKey, Span
-from otel_llm_inference.schema import attr, span
-from otel_llm_inference.schema.parts import ON_ITS_TOKENS, Delay
+from otel_llm_inference.schema import attr, outcomes, span
+from otel_llm_inference.schema.parts import Delay
 
 PHASES = {
     span.REQUEST_QUEUE: "queue",
@@ -16,8 +16,6 @@ PHASES = {
     span.REQUEST_PREEMPTED: "preempted",
     span.REQUEST_KV_TRANSFER: "transfer",
 }
-LEAST_PATIENCE_SECONDS = 0.2
-LARGEST_PARTIAL_BLOCK = 128  # tokens; some connectors send only whole blocks
 _PART_OF = {key: part for part, key in attr.TIME_IN.items()}
 
 
@@ -99,11 +97,16 @@ class Request:
         left = min(each.start for each in self.phases if each.name == "proxy")
         return any(each.name == "transfer" and each.end - left > self.lease.seconds * 1e9 for each in self.phases)
 
-    @property
-    def has_failed_transfer(self) -> bool:
-        """Its decode node computed most of the prompt again."""
-        is_second = self.half in ("decode", "both") and not self.preemptions
-        return is_second and (self.recomputed_tokens or 0) > max(LARGEST_PARTIAL_BLOCK, (self.input_tokens or 0) / 2)
+    def waited(self, kind: str) -> float:
+        if kind == "queueing" and not self.parts:
+            return self.queued_seconds or 0
+        return outcomes.waited(kind, self.parts)
+
+    def has_setback(self, kind: str) -> bool:
+        if kind in outcomes.WAITS:
+            return outcomes.is_long_wait(kind, self.waited(kind), self.seconds)
+        is_second = self.half in ("decode", "both")
+        return is_second and outcomes.has_failed_transfer(self.recomputed_tokens, self.input_tokens, self.preemptions)
 
     @property
     def proxy_seconds(self) -> float:
@@ -111,17 +114,13 @@ class Request:
 
     @property
     def was_abandoned(self) -> bool:
-        """It was aborted after waiting for most of its time, or with nothing to read."""
-        if self.outcome != "aborted" or self.seconds < LEAST_PATIENCE_SECONDS:
-            return False
-        own = sum(self.parts.get(each, 0) for each in ON_ITS_TOKENS)
-        return self.is_unstreamed or (own < self.seconds / 2 if self.parts else not self.output_tokens)
+        return self.outcome == "aborted" and outcomes.was_abandoned(
+            self.seconds, self.parts, self.output_tokens, self.is_unstreamed
+        )
 
     @property
     def time_per_output_token(self) -> float | None:
-        if self.time_to_first_token is None or (self.output_tokens or 0) < 2:
-            return None
-        return max(0, self.seconds - self.time_to_first_token) / ((self.output_tokens or 0) - 1)
+        return outcomes.time_per_output_token(self.seconds, self.time_to_first_token, self.output_tokens)
 
     @property
     def end(self) -> int:

@@ -2,18 +2,28 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, le
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from otel_llm_inference.report import otlp
-from otel_llm_inference.schema import attr, registry
+from otel_llm_inference.schema import attr, metric, registry
 
 _DELTA = (1, "1", "AGGREGATION_TEMPORALITY_DELTA")
 _int_value = attrgetter("int_value")
 # OTLP allows NaN and infinities. No figure of ours is one, and JSON could not carry it on.
 _HUGE = float(1 << 63)
+_MAX_CLOCK_STEP_SECONDS = 4e9
+_NUMBER_TYPES: dict[str, set[type]] = {"int": {int}, "double": {int, float}}
+# An engine may use -1 for "none" in these. Every other number is a count or a length of time.
+_SIGNED = {
+    *(attr.CLOCK_STEP, attr.ENGINE_INDEX, attr.DATA_PARALLEL_RANK, attr.RANK, attr.LINE, attr.MAX_TOKENS),
+    *(attr.STEP_NUMBER, attr.FIRST_STEP, attr.LAST_STEP, attr.TIMELINE_SECONDS),
+}
+_TYPES = {name: _NUMBER_TYPES.get(each.type.removesuffix("[]")) for name, each in registry.ATTRIBUTES.items()}
+_ARRAYS = {name: types for name, types in _TYPES.items() if types and registry.ATTRIBUTES[name].type.endswith("[]")}
+_NUMBERS = {name: types for name, types in _TYPES.items() if types and name not in _ARRAYS}
 
 
 class Attributes(dict[str, Any]):
@@ -89,7 +99,7 @@ class Point:
     is_delta: bool
     value: float  # a histogram's sum
     count: int  # a histogram's samples
-    highest: float  # of those, or 0
+    highest: float  # of those. Where a point does not say, this and the lowest are what its buckets allow
     lowest: float
     bounds: tuple[float, ...]
     counts: tuple[int, ...]
@@ -99,17 +109,110 @@ class Point:
         return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
 
 
-def spans(export: otlp.Export, names: Container[str], timed_only: Container[str]) -> Iterator[Span]:
-    for launch, scoped in _our_scopes(export.resource_spans):
-        for span in scoped.spans:
-            if span.name in names:
+class Reader:
+    """Gives times as if no wall clock had stepped, and leaves out the numbers that we cannot have sent."""
+
+    def __init__(self) -> None:
+        self.unsound = 0  # numbers that were left out
+        self._first_steps: dict[int, int] = {}  # by launch. Its times keep to the clock with which it is first seen
+        self._steps: dict[tuple[int, int], int] = {}  # by launch and the time of an export
+
+    def spans(self, export: otlp.Export, names: Container[str], timed_only: Container[str]) -> Iterator[Span]:
+        for launch, scoped in _our_scopes(export.resource_spans):
+            for span in scoped.spans:
+                if span.name not in names:
+                    continue
                 start, end = span.start_time_unix_nano, span.end_time_unix_nano
                 if not start or not end:
                     raise otlp.Malformed(f"a {span.name} span has no startTimeUnixNano or no endTimeUnixNano")
-                ids = span.trace_id, span.span_id, span.parent_span_id
-                attributes = _NONE if span.name in timed_only else _attributes(span.attributes)
-                is_cut = span.dropped_attributes_count > 0
-                yield Span(span.name, launch, *ids, start, max(start, end), attributes, span.status.message, is_cut)
+                if span.name in timed_only:
+                    attributes = _NONE
+                    step = next((_value(each.value) for each in span.attributes if each.key == attr.CLOCK_STEP), None)
+                else:
+                    attributes = self._sound(_attributes(span.attributes))
+                    step = attributes.get(attr.CLOCK_STEP)
+                self.unsound += end < start
+                shift = self._shift(launch, self._step(step))
+                ids, times = (
+                    (span.trace_id, span.span_id, span.parent_span_id),
+                    (start - shift, max(start, end) - shift),
+                )
+                yield Span(
+                    span.name, launch, *ids, *times, attributes, span.status.message, span.dropped_attributes_count > 0
+                )
+
+    def points(self, export: otlp.Export, names: Container[str]) -> Iterator[Point]:
+        for launch, scoped in _our_scopes(export.resource_metrics):
+            for each in sorted(scoped.metrics, key=lambda each: each.name != metric.CLOCK_STEP.name):
+                data = each.sum or each.gauge or each.histogram or each.exponential_histogram
+                if data is not None and each.name == metric.CLOCK_STEP.name:
+                    for point in data.data_points:
+                        self._steps[launch, point.time_unix_nano] = self._step(point.as_int or point.as_double)
+                elif data is not None and each.name in names:
+                    is_delta = data.aggregation_temporality in _DELTA
+                    yield from filter(None, (self._point(each.name, launch, it, is_delta) for it in data.data_points))
+
+    def moment(self, gauge: Point) -> int:
+        """The time that a gauge holds in seconds, on the clock of its launch's spans."""
+        return round(gauge.value * 1e9) + self._first_steps[gauge.launch]
+
+    def _point(self, name: str, launch: int, point: otlp.Point, is_delta: bool) -> Point | None:
+        value, bounds, counts = point.as_int or point.as_double or point.sum, point.explicit_bounds, point.bucket_counts
+        if not 0 <= value < _HUGE:
+            self.unsound += 1
+            return None
+        if (bounds or counts) and not (
+            len(bounds) + 1 == len(counts)
+            and sum(counts) == point.count
+            and all(map(le, (0, *bounds), (*bounds, _HUGE)))
+        ):
+            self.unsound += 1
+            bounds, counts = (), ()
+        shift = self._shift(launch, self._steps.get((launch, point.time_unix_nano), 0))
+        start = point.start_time_unix_nano
+        if is_delta and start:
+            start -= shift
+        elif shift and registry.METRICS[name].kind == "up-down counter":
+            start = 0  # a cumulative series keeps its first start, which may be on either side of the step
+        times = start, point.time_unix_nano - shift
+        attributes, (lowest, highest) = self._sound(_attributes(point.attributes)), _extremes(point, bounds, counts)
+        return Point(name, launch, attributes, *times, is_delta, value, point.count, highest, lowest, bounds, counts)
+
+    def _step(self, seconds: object) -> int:
+        if seconds is None:
+            return 0
+        if isinstance(seconds, int | float) and abs(seconds) < _MAX_CLOCK_STEP_SECONDS:
+            return round(seconds * 1000) * 1_000_000
+        self.unsound += 1
+        return 0
+
+    def _shift(self, launch: int, step: int) -> int:
+        return step - self._first_steps.setdefault(launch, step)
+
+    def _sound(self, attributes: Attributes) -> Attributes:
+        bad = [
+            key
+            for key in attributes.keys() & _NUMBERS.keys()
+            if type(value := attributes[key]) not in _NUMBERS[key] or (value < 0 and key not in _SIGNED)
+        ]
+        for key in attributes.keys() & _ARRAYS.keys():
+            values = attributes[key]
+            is_typed = type(values) is tuple and _ARRAYS[key].issuperset(map(type, values))
+            if not is_typed or (min(values, default=0) < 0 and key not in _SIGNED):
+                bad.append(key)
+        for key in bad:
+            del attributes[key]
+        self.unsound += len(bad)
+        return attributes
+
+
+def _extremes(point: otlp.Point, bounds: tuple[float, ...], counts: tuple[int, ...]) -> tuple[float, float]:
+    if point.min is not None and point.max is not None and 0 <= point.min <= point.max < _HUGE:
+        return point.min, point.max
+    if not (used := [at for at, count in enumerate(counts) if count]):
+        return 0, point.max if point.max is not None and 0 < point.max < _HUGE else 0
+    edges = 0, *bounds, max((point.sum, *bounds[-1:]))  # no sample is larger than the sum
+    return edges[used[0]], edges[used[-1] + 1]
 
 
 def identities(export: otlp.Export) -> Iterator[int]:
@@ -117,33 +220,6 @@ def identities(export: otlp.Export) -> Iterator[int]:
     for _, scoped in _our_scopes(export.resource_spans):
         if _attributes(scoped.scope.attributes).get(registry.MARKS_END_KEY):
             yield from (hash((span.trace_id, span.span_id)) for span in scoped.spans)
-
-
-def points(export: otlp.Export, names: Container[str]) -> Iterator[Point]:
-    for launch, scoped in _our_scopes(export.resource_metrics):
-        for metric in scoped.metrics:
-            data = metric.sum or metric.gauge or metric.histogram or metric.exponential_histogram
-            if metric.name not in names or data is None:
-                continue
-            is_delta = data.aggregation_temporality in _DELTA
-            for point in data.data_points:
-                if abs(value := point.as_int or point.as_double or point.sum) < _HUGE:
-                    highest = point.max if 0 < point.max < _HUGE else 0
-                    buckets = point.explicit_bounds, point.bucket_counts
-                    is_sound = len(buckets[0]) + 1 == len(buckets[1]) and all(0 <= each < _HUGE for each in buckets[0])
-                    times = point.start_time_unix_nano, point.time_unix_nano
-                    yield Point(
-                        metric.name,
-                        launch,
-                        _attributes(point.attributes),
-                        *times,
-                        is_delta,
-                        value,
-                        point.count,
-                        highest,
-                        point.min if 0 < point.min < _HUGE else 0,
-                        *(buckets if is_sound else ((), ())),
-                    )
 
 
 def _our_scopes(resources: tuple[otlp.OfResource, ...]) -> Iterator[tuple[int, otlp.OfScope]]:

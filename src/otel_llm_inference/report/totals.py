@@ -2,44 +2,52 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import replace
-from operator import add
 
+from otel_llm_inference.report.deltas import Deltas
 from otel_llm_inference.report.telemetry import Point
 from otel_llm_inference.schema import registry
+from otel_llm_inference.schema.metric import DROPPED
 from otel_llm_inference.schema.registry import Metric
+
+
+def _progress(point: Point, accumulates: bool) -> tuple[float, ...]:
+    """A count only grows, so it tells which point is later even where the clock went back."""
+    return (point.count, point.value, point.time) if accumulates else (point.time,)
 
 
 class Totals:
     def __init__(self, *metrics: Metric) -> None:
         self._series: dict[str, dict[Hashable, Point]] = {metric.name: {} for metric in metrics}
-        self._deltas: set[int] = set()
+        self._deltas: dict[str, dict[Hashable, Deltas]] = {metric.name: {} for metric in metrics}
+        self._began: dict[int, int] = {}  # by launch
 
     def __contains__(self, name: object) -> bool:
         return name in self._series
 
     def add(self, point: Point) -> None:
-        # A cumulative series that starts again is another series, to be added to the first.
-        accumulates = registry.METRICS[point.metric].kind in ("counter", "histogram") and not point.is_delta
-        key = point.launch, frozenset(point.attributes.items()), point.start if accumulates else None
-        series = self._series[point.metric]
-        known = series.get(key)
+        key: Hashable = point.launch, frozenset(point.attributes.items())
         if point.is_delta:
-            if (identity := hash((point.metric, key, point.time))) in self._deltas:
-                return
-            self._deltas.add(identity)
-            if known:
-                sums = replace(
-                    point,
-                    value=known.value + point.value,
-                    count=known.count + point.count,
-                    highest=max(known.highest, point.highest),
-                    lowest=min(known.lowest, point.lowest),
-                    counts=tuple(map(add, known.counts, point.counts)) if known.bounds == point.bounds else (),
-                )
-                point = replace(sums, time=max(point.time, known.time))
-        if known is None or point.time >= known.time:
+            self._deltas[point.metric].setdefault(key, Deltas()).add(point)
+            return
+        if point.start and registry.METRICS[point.metric].kind == "up-down counter":
+            self._began[point.launch] = min(point.start, self._began.get(point.launch, point.start))
+        # A cumulative series that starts again is another series, to be added to the first.
+        accumulates = registry.METRICS[point.metric].kind in ("counter", "histogram")
+        key, series = (key, point.start if accumulates else None), self._series[point.metric]
+        if (known := series.get(key)) is None or _progress(point, accumulates) >= _progress(known, accumulates):
             series[key] = point
+
+    def finish(self) -> None:
+        for name, by_key in self._deltas.items():
+            self._series[name].update({key: deltas.total() for key, deltas in by_key.items()})
+
+    def missing_exports(self) -> int:
+        """How many stretches of deltas are absent. Each export has `dropped`; up-down counters date the first."""
+        gaps: dict[int, int] = {}
+        for key, deltas in self._deltas[DROPPED.name].items():
+            launch = self._series[DROPPED.name][key].launch
+            gaps[launch] = min(count := deltas.gaps(self._began.get(launch, 0)), gaps.get(launch, count))
+        return sum(gaps.values())
 
     def series(self, metric: Metric) -> list[Point]:
         """The last point of every series that there ever was."""

@@ -26,7 +26,7 @@ def as_otlp(document: object) -> _Json | None:
             return {"resourceSpans": _from_jaeger(document)}
         if isinstance(inner, dict) and ("batches" in inner or (inner is not document and "resourceSpans" in inner)):
             return {"resourceSpans": [*map(_from_batch, inner.get("batches") or inner.get("resourceSpans") or ())]}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise Malformed(f"this looks like Jaeger's or Tempo's JSON, but is not valid: {error!r:.100}") from None
     return None
 

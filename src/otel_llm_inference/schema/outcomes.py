@@ -1,6 +1,6 @@
 """How a request's end is judged. The reporter counts by these rules, and a report applies them to spans."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from otel_llm_inference.schema.parts import ON_ITS_TOKENS, PARTS
 
@@ -24,8 +24,24 @@ def was_abandoned(seconds: float, parts: Mapping[str, float], output_tokens: int
     return is_unstreamed or (own < seconds / 2 if parts else not output_tokens)
 
 
+def waited(kind: str, parts: Mapping[str, float]) -> float:
+    return sum(parts.get(each, 0) for each in WAITS[kind][0])
+
+
 def is_long_wait(kind: str, waited: float, seconds: float) -> bool:
     return waited >= max(WAITS[kind][1], seconds * MIN_SHARE)
+
+
+def is_by_long_prompts(
+    kind: str, parts: Mapping[str, float], input_tokens: int | None, delays: Iterable[tuple[str, float, int | None]]
+) -> bool:
+    """Whether far longer prompts caused most of a wait. A delay is a part, its seconds and the culprit's prompt."""
+    if kind not in WAITS:
+        return False
+    due = (
+        seconds for part, seconds, tokens in delays if part in WAITS[kind][0] and is_long_prompt(tokens, input_tokens)
+    )
+    return sum(due) > waited(kind, parts) / 2
 
 
 def is_long_prompt(culprit_tokens: int | None, victim_tokens: int | None) -> bool:

@@ -69,7 +69,7 @@ def test_objectives_give_goodput_and_a_gate(tmp_path):
     path = write(tmp_path, *(served(at, 0.9 if at < 10 else 0.1, 0.9) for at in range(100)))
     found = data("--slo", "ttft.p95=500ms, tpot.p50=0.1s", path)
     assert [each["met"] for each in found["objectives"]] == [False, True]
-    assert found["goodput"] == {"share": 0.9, "requests_per_second": pytest.approx(0.9)}
+    assert found["goodput"] == {"share": 0.9, "max_share": 0.9, "requests_per_second": pytest.approx(0.9)}
     gates = {
         "ttft.p95=500ms": 1,
         "ttft.p85=500ms": 0,

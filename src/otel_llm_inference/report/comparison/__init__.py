@@ -10,6 +10,7 @@ from otel_llm_inference.report import findings, latency
 from otel_llm_inference.report.comparison import noise
 from otel_llm_inference.report.comparison.noise import BETTER, SAME, UNCLEAR, WORSE
 from otel_llm_inference.report.finding_names import GRAVEST
+from otel_llm_inference.report.findings import lost_data
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import duration
 from otel_llm_inference.schema import attr, metric
@@ -35,6 +36,7 @@ class Comparison(NamedTuple):
     parts: dict[str, tuple[float, float]]  # seconds of the mean request, the largest change first
     settings: dict[str, tuple[str | None, str | None]]  # those that differ
     cautions: list[str]
+    is_incomplete: bool  # either run is
 
     @property
     def regressions(self) -> list[Row]:
@@ -44,7 +46,13 @@ class Comparison(NamedTuple):
 def compare(a: Recorded, b: Recorded) -> Comparison:
     rows = [*_latencies(a, b), *_throughput(a, b), *_step_times(a, b), *_others(a, b)]
     rows = [each for each in rows if each.a is not None or each.b is not None]
-    return Comparison(rows, _parts(a, b), _settings(a, b), list(_cautions(a, b)))
+    return Comparison(
+        rows, _parts(a, b), _settings(a, b), list(_cautions(a, b)), _is_incomplete(a) or _is_incomplete(b)
+    )
+
+
+def _is_incomplete(recorded: Recorded) -> bool:
+    return lost_data.lost_data(recorded) is not None
 
 
 def _latencies(a: Recorded, b: Recorded) -> Iterator[Row]:
@@ -57,11 +65,15 @@ def _latencies(a: Recorded, b: Recorded) -> Iterator[Row]:
             first, second = (each and each.percentile(percent) for each in found)
             if first is None or second is None:
                 verdict = UNCLEAR
-            elif all(each and each.source.endswith("spans") for each in found):
+            elif all(each and each.source == "spans" for each in found):
                 verdict = noise.of_samples(samples[0], samples[1], percent)
             else:  # a step's gap counts once for each request in it, so only requests are independent
                 verdict = noise.of_histograms(found[0], found[1], percent, min(a.request_count, b.request_count))
             yield Row(f"{kind.name}.p{percent}", f"{kind.label} p{percent}", "s", first, second, verdict)
+        # A change can hide inside a wide bucket, but not from the mean, which is exact.
+        if found[0] and found[1] and "histogram" in (found[0].source, found[1].source):
+            verdict = noise.of_means(found[0], found[1], min(a.request_count, b.request_count))
+            yield Row(f"{kind.name}.mean", f"{kind.label} mean", "s", found[0].mean, found[1].mean, verdict)
 
 
 def _throughput(a: Recorded, b: Recorded) -> Iterator[Row]:
@@ -103,18 +115,13 @@ def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
     first, second = latency.hit_rate(a), latency.hit_rate(b)
     least = max(LEAST_HIT_POINTS, 1 / math.sqrt(min(a.request_count, b.request_count) or 1))
     yield Row("hit_rate", "Prefix-cache hit rate", "share", first, second, _by_margin(second, first, least))
-    first, second = (
-        sum(it.totals.by(metric.REQUEST_DURATION, attr.ERROR_TYPE).values()) / it.request_count
-        if it.request_count
-        else None
-        for it in (a, b)
-    )
+    first, second = (it.census.errors.total() / it.request_count if it.request_count else None for it in (a, b))
     least = max(0.01, 3 * math.sqrt((first or 0) / (a.request_count or 1)))
     yield Row("failed_requests", "Failed requests", "share", first, second, _by_margin(first, second, least))
     first, second = (
-        sum(each.was_abandoned for each in it.requests) / len(it.requests) if it.requests else None for it in (a, b)
+        it.census.abandoned / it.request_count if it.request_count and not it.census.unknown else None for it in (a, b)
     )
-    least = max(0.02, 3 * math.sqrt((first or 0) / (len(a.requests) or 1)))
+    least = max(0.02, 3 * math.sqrt((first or 0) / (a.request_count or 1)))
     yield Row("abandoned_requests", "Abandoned requests", "share", first, second, _by_margin(first, second, least))
     first, second = (max((each.root.seconds for each in it.startups), default=None) for it in (a, b))
     least = max(LEAST_STARTUP_SECONDS, LEAST_STARTUP_SHARE * (first or 0))
@@ -182,7 +189,7 @@ def _cautions(a: Recorded, b: Recorded) -> Iterator[str]:
         if abs(first - second) > 0.2 * max(first, second):
             yield f"The loads differ: the mean {words} had {first:,.0f} tokens in A, and {second:,.0f} in B."
     for name, recorded in ("A", a), ("B", b):
-        if any(each.name == "incomplete-data" and each.severity != "note" for each in findings.diagnose(recorded)):
+        if _is_incomplete(recorded):
             yield f"{name} is incomplete; `report` says how."
         lost = recorded.totals.sums_by(metric.SLOWDOWN_TIME, attr.SLOWDOWN_CAUSE)
         if (seconds := lost.get("cpu_contention", 0) + lost.get("cpu_throttled", 0)) > recorded.totals.sum(

@@ -10,6 +10,7 @@ WORSE, BETTER, SAME, UNCLEAR = "worse", "better", "same", "unclear"
 LEAST_CHANGE, LEAST_SECONDS = 0.1, 0.001
 BLOCKS, DRAWS, MOST_SAMPLES = 12, 300, 4000
 CERTAINTY = 99
+STANDARD_ERRORS = 3
 LEAST_BEYOND = 4  # samples above a percentile, for it to mean anything
 FEWEST, APART = 3, 1.5  # with fewer, two runs must lie this many times apart altogether
 
@@ -38,14 +39,21 @@ def of_histograms(a: Distribution | None, b: Distribution | None, percent: float
     if a is None or b is None:
         return UNCLEAR
     if (verdict := _by_size(a.percentile(percent), b.percentile(percent))) == SAME:
-        return SAME
+        is_hidden = _by_size(a.bounds(percent).low, b.bounds(percent).high) == WORSE
+        return UNCLEAR if is_hidden and (a.is_rough or b.is_rough) else SAME
     lower, higher = (a, b) if verdict == WORSE else (b, a)
     if independent * (100 - percent) / 100 < LEAST_BEYOND:
         return verdict if independent >= FEWEST and higher.percentile(5) > APART * lower.percentile(95) else UNCLEAR
     reach = 2 * math.sqrt(percent * (100 - percent) / independent)
-    return (
-        verdict if lower.percentile(min(100, percent + reach)) < higher.percentile(max(0, percent - reach)) else UNCLEAR
-    )
+    is_apart = lower.percentile(min(100, percent + reach)) < higher.percentile(max(0, percent - reach))
+    return verdict if is_apart else UNCLEAR
+
+
+def of_means(a: Distribution, b: Distribution, independent: int) -> str:
+    if (verdict := _by_size(a.mean, b.mean)) == SAME:
+        return SAME
+    error = math.hypot(a.deviation, b.deviation) / math.sqrt(max(1, independent))
+    return verdict if independent >= FEWEST and abs(b.mean - a.mean) > STANDARD_ERRORS * error else UNCLEAR
 
 
 def of_rates(a: float | None, b: float | None, requests: int) -> str:

@@ -72,7 +72,7 @@ def _halves(request: Request) -> Iterator[str]:
         yield "This is its decode half. Give the prefill node's recording too for what came before."
     if request.prefill_half:
         yield f"Of its time in `server`, {duration(request.proxy_seconds)} was between the two nodes."
-    if request.has_failed_transfer:
+    if request.has_setback("failed_transfer"):
         again = counted(request.recomputed_tokens or 0, "token")
         yield f"Its KV did not arrive, so the decode node computed {again} again."
     if request.transferred_tokens:

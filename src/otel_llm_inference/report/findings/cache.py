@@ -33,8 +33,10 @@ def preemptions(recorded: Recorded) -> Finding | None:
             f" of {recorded.request_count:,} requests" if recorded.request_count > hit else " request" + "s" * (hit > 1)
         )
         summary += f" paused {'at least ' * is_floor}{hit:,}{of_all}"
-    if longest:
+    if longest and recorded.census.is_all_traced:
         summary += f" for {'up to ' * (hit > 1)}{duration(longest)}"
+    elif longest:
+        summary += f", those traced for up to {duration(longest)}"
     recomputed = max(
         recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE).get("recomputed", 0),
         sum(each.recomputed_tokens or 0 for each in victims),
@@ -89,9 +91,10 @@ def large_holders(recorded: Recorded) -> Finding | None:
     if peak < (pool or 0) / 10 or not (is_short or (pool and peak >= pool / 2)):
         return None
     of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
+    traced = "" if recorded.census.is_all_traced else " traced"
     unshared = ", not counting shared ones" * any(each.shared_blocks_peak for each in holders)
-    summary = f"The largest cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
-    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the median is {median:,}{unshared}."
+    summary = f"The largest{traced} cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
+    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the{traced} median is {median:,}{unshared}."
     advice = "A few long requests crowd out the rest: cap" if is_short else "Two such requests would fill the pool: cap"
     advice += " prompt and output length, or serve them apart."
     return Finding("large-holder", "note", summary, [_holding(each) for each in largest], advice, len(outsized))

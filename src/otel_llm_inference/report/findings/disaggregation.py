@@ -21,11 +21,11 @@ def expired_leases(recorded: Recorded) -> Finding | None:
 
 
 def failed_transfers(recorded: Recorded) -> Finding | None:
-    if not (failed := [each for each in recorded.requests if each.has_failed_transfer]):
+    count, _, failed = recorded.census.setbacks("failed_transfer")
+    if not count:
         return None
     tokens = counted(sum(each.recomputed_tokens or 0 for each in failed), "token")
-    summary = (
-        f"The KV of {counted(len(failed), 'request')} did not reach the decode node, which computed {tokens} again."
-    )
+    again = tokens if len(failed) == count else "most of each prompt"
+    summary = f"The KV of {counted(count, 'request')} did not reach the decode node, which computed {again} again."
     advice = remedies.remedy(recorded, "queue.kv_transfer")
-    return Finding("failed-transfer", "warning", summary, examples(failed), advice, len(failed))
+    return Finding("failed-transfer", "warning", summary, examples(failed), advice, count)

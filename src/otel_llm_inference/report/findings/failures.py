@@ -1,6 +1,5 @@
 """Crashes, stalls and requests that did not succeed."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.blackbox import location
@@ -124,9 +123,7 @@ def _why_starved(stall: Span) -> tuple[list[str], str]:
 
 def failed_requests(recorded: Recorded) -> Finding | None:
     failed = [each for each in recorded.requests if each.error_type]
-    errors = Counter(each.error_type or "" for each in failed)
-    errors |= Counter(recorded.totals.by(metric.REQUEST_DURATION, attr.ERROR_TYPE))
-    if not errors:
+    if not (errors := recorded.census.errors):
         return None
     of_all = f"{errors.total():,} of {counted(max(recorded.request_count, errors.total()), 'request')}"
     evidence = examples(failed)

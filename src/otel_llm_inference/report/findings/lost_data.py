@@ -37,7 +37,7 @@ class _Loss(NamedTuple):
 
 
 def lost_data(recorded: Recorded) -> Finding | None:
-    kinds = _ends, _hooks, _ranks, _dropped, _damage, _cut_spans, _spans_not_here
+    kinds = _ends, _hooks, _ranks, _dropped, _damage, _cut_spans, _spans_not_here, _deltas, _numbers, _untraced
     if not (losses := [loss for kind in kinds for loss in kind(recorded)]):
         return None
     evidence = [line for loss in losses for line in loss.evidence]
@@ -105,6 +105,24 @@ def _cut_spans(recorded: Recorded) -> Iterator[_Loss]:
         yield _Loss(
             f"{counted(count, 'span')} lost attributes to a limit", count, "Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT."
         )
+
+
+def _deltas(recorded: Recorded) -> Iterator[_Loss]:
+    if gaps := recorded.totals.missing_exports():
+        advice = "Give all the metrics files, or export cumulative metrics."
+        yield _Loss(f"the delta metrics have {counted(gaps, 'gap')}, so totals are low", gaps, advice)
+
+
+def _numbers(recorded: Recorded) -> Iterator[_Loss]:
+    if count := recorded.reader.unsound:
+        words = f"we left out {counted(count, 'impossible number')}, such as a negative or an infinite one"
+        yield _Loss(words, count, "Check what has rewritten the files.")
+
+
+def _untraced(recorded: Recorded) -> Iterator[_Loss]:
+    if count := recorded.census.unknown:
+        words = f"neither a span nor {metric.REQUEST_LATENCY.name} says how {counted(count, 'request')} ended"
+        yield _Loss(words, count, "Record with this release, and keep that metric.")
 
 
 def _spans_not_here(recorded: Recorded) -> Iterator[_Loss]:

@@ -7,7 +7,7 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import shortened
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, metric, outcomes, span
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
@@ -52,7 +52,7 @@ def is_due_to_few(recorded: Recorded, *parts: str, victims: Sequence[Request] = 
         lost += sum(request.parts.get(part, 0) for part in parts)
         for each in request.delayed_by:
             if each.part in parts and (culprit := recorded.requests_by_id.get(each.id)):
-                due += each.seconds * ((culprit.input_tokens or 0) >= 4 * (request.input_tokens or 1))
+                due += each.seconds * outcomes.is_long_prompt(culprit.input_tokens, request.input_tokens)
     return due > lost / 2
 
 
@@ -113,8 +113,8 @@ def has_remedy(part: str) -> bool:
     return part in PARTS and part not in (*OWN_WORK, "compile", "slowdown", "queue.other")
 
 
-def remedy(recorded: Recorded, part: str, request: Request | None = None) -> str:
-    """For that request, or else for all."""
+def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_long_prompts: bool = False) -> str:
+    """For that request, or else for all. The metrics may know that long prompts did it where no span shows it."""
     spent, victims = (request.parts, [request]) if request else (recorded.seconds_by_part, [])
     for_blocks, for_slots = sum(spent.get(each, 0) for each in FOR_BLOCKS), spent.get("queue.batch_slots", 0)
     memory, slots, budget, chunk, adapters = (
@@ -139,7 +139,11 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None) -> str
         return f"Allow a larger batch{slots}, or add a replica."
     if part in ("queue.token_budget", "interference"):
         is_capped = part == "interference" and _value(recorded, "chunk")  # then that, not the budget, bounds a prefill
-        if is_capped or is_due_to_few(recorded, "queue.token_budget", "interference", victims=victims):
+        if (
+            is_capped
+            or is_by_long_prompts
+            or is_due_to_few(recorded, "queue.token_budget", "interference", victims=victims)
+        ):
             return f"Give one prompt fewer tokens in a step{chunk}, or serve long prompts apart."
         if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
             if recorded.totals.series(metric.ENGINE_ROLE):

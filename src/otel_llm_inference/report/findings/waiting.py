@@ -2,28 +2,48 @@
 
 from collections.abc import Iterator, Sequence
 
+from otel_llm_inference.report.census import Setbacks
 from otel_llm_inference.report.findings import remedies
 from otel_llm_inference.report.findings.finding import Finding, Severity
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.wording import counted, duration, share, shortened
-from otel_llm_inference.schema import metric
+from otel_llm_inference.schema import metric, outcomes
 from otel_llm_inference.schema.parts import PARTS, Delay
 
-LONG_QUEUE_SECONDS = 5
-LONG_INTERFERENCE_SECONDS = 1
-LEAST_SHARE = 0.25  # of a request's own time
-_QUEUE = [part for part in PARTS if part.startswith("queue.")]
+_QUEUE = outcomes.WAITS["queueing"][0]
+_NAMES = {"queueing": "queueing", "interference": "interference", "server": "slow-server"}
+_WHERE = {"queueing": "in the queue", "interference": PARTS["interference"], "server": "outside the engine"}
 
 
 def _queued(request: Request) -> float:
-    return sum(request.parts.get(part, 0) for part in _QUEUE) if request.parts else request.queued_seconds or 0
+    return request.waited("queueing")
 
 
-def _severity(recorded: Recorded, *parts: str) -> Severity:
-    """A program that submits all its work at once waits by design, unless a few long prompts are the cause."""
-    is_served = bool(recorded.totals.series(metric.LOOP_LAG))
-    return "warning" if is_served or remedies.is_due_to_few(recorded, *parts) else "note"
+def _severity(recorded: Recorded, kind: str, found: Setbacks) -> Severity:
+    """A program that submits all its work at once waits by design, unless a few long prompts are the cause.
+
+    And under a steady load every request pays for the others' prefills, as they do for its own.
+    """
+    is_served = kind != "interference" and bool(recorded.totals.series(metric.LOOP_LAG))
+    return "warning" if is_served or 2 * found.by_long_prompts > found.requests else "note"
+
+
+def _from_metrics(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
+    """Not every request was traced, so the spans give only an example."""
+    (parts, least), spent = outcomes.WAITS[kind], recorded.seconds_by_part
+    waiting, part = outcomes.waited(kind, spent), max(reversed(parts), key=lambda part: spent.get(part, 0))
+    count = f"{'At least ' * bool(recorded.census.unknown)}{counted(found.requests, 'request')}"
+    summary = f"{count} spent {duration(least)} or more {_WHERE[kind]}."
+    evidence = [f"In all, requests spent {duration(spent[part])} {PARTS[part]}."] if part in spent else []
+    if worst := max(found.traced, key=lambda each: each.waited(kind), default=None):
+        evidence.append(f"Of those traced, {shortened(worst.id)} lost most: {duration(worst.waited(kind))}.")
+    if kind == "server":
+        advice = "Look at middleware, tokenizing, the server's event loop, and whether clients read their answers."
+    else:
+        advice = remedies.remedy(recorded, part, is_by_long_prompts=2 * found.by_long_prompts > found.requests)
+    severity = _severity(recorded, kind, found)
+    return Finding(_NAMES[kind], severity, summary, evidence, advice, found.requests, waiting=waiting)
 
 
 def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
@@ -39,9 +59,11 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
 
 
 def queueing(recorded: Recorded) -> Finding | None:
-    long = [each for each in recorded.requests if _queued(each) >= max(LONG_QUEUE_SECONDS, each.seconds * LEAST_SHARE)]
-    if not long:
+    if not (found := recorded.census.setbacks("queueing")).requests:
         return None
+    if not recorded.census.is_all_traced:
+        return _from_metrics(recorded, "queueing", found)
+    long = found.traced
     longest, queued = max(long, key=_queued), sum(map(_queued, recorded.requests))
     part = max(reversed(_QUEUE), key=lambda part: sum(each.parts.get(part, 0) for each in long))
     summary = f"{counted(len(long), 'request')} queued for {'up to ' * (len(long) > 1)}{duration(_queued(longest))}"
@@ -51,7 +73,7 @@ def queueing(recorded: Recorded) -> Finding | None:
         *_blame(recorded, [part]),
         f"{shortened(longest.id)} waited longest. In all, {share(queued, whole)} of requests' time was queued.",
     ]
-    severity, advice = _severity(recorded, part), remedies.remedy(recorded, part)
+    severity, advice = _severity(recorded, "queueing", found), remedies.remedy(recorded, part)
     return Finding("queueing", severity, summary, evidence, advice, len(long), _queued(longest), waiting=queued)
 
 
@@ -59,11 +81,11 @@ def interference(recorded: Recorded) -> Finding | None:
     def lost(request: Request) -> float:
         return request.interference_seconds or 0
 
-    hit = [
-        each for each in recorded.requests if lost(each) >= max(LONG_INTERFERENCE_SECONDS, each.seconds * LEAST_SHARE)
-    ]
-    if not hit:
+    if not (found := recorded.census.setbacks("interference")).requests:
         return None
+    if not recorded.census.is_all_traced:
+        return _from_metrics(recorded, "interference", found)
+    hit = found.traced
     worst, waiting = max(hit, key=lost), sum(map(lost, recorded.requests))
     summary = f"Other requests' prefills held up {counted(len(hit), 'request')}"
     summary += f" for {'up to ' * (len(hit) > 1)}{duration(lost(worst))}."
@@ -71,8 +93,7 @@ def interference(recorded: Recorded) -> Finding | None:
         *_blame(recorded, ["interference"]),
         f"{shortened(worst.id)} lost most: {share(lost(worst), worst.seconds)} of its {duration(worst.seconds)}.",
     ]
-    # Under a steady load every request pays for the others' prefills, as they do for its own.
-    severity: Severity = "warning" if remedies.is_due_to_few(recorded, "interference") else "note"
+    severity = _severity(recorded, "interference", found)
     advice = remedies.remedy(recorded, "interference")
     return Finding("interference", severity, summary, evidence, advice, len(hit), lost(worst), waiting=waiting)
 
@@ -81,9 +102,11 @@ def outside_engine(recorded: Recorded) -> Finding | None:
     def lost(request: Request) -> float:
         return request.parts.get("server", 0)
 
-    long = [each for each in recorded.requests if lost(each) >= max(LONG_QUEUE_SECONDS, each.seconds * LEAST_SHARE)]
-    if not long:
+    if not (found := recorded.census.setbacks("server")).requests:
         return None
+    if not recorded.census.is_all_traced:
+        return _from_metrics(recorded, "server", found)
+    long = found.traced
     worst = max(long, key=lost)
     summary = (
         f"{counted(len(long), 'request')} spent {'up to ' * (len(long) > 1)}{duration(lost(worst))} outside the engine."
@@ -99,5 +122,5 @@ def outside_engine(recorded: Recorded) -> Finding | None:
         ),
     )
     evidence = [f"{shortened(worst.id)} lost most: {duration(seconds)} {where}."]
-    severity, waiting = _severity(recorded), sum(map(lost, long))
+    severity, waiting = _severity(recorded, "server", found), sum(map(lost, long))
     return Finding("slow-server", severity, summary, evidence, advice, len(long), lost(worst), waiting=waiting)

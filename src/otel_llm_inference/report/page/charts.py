@@ -35,10 +35,10 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
     notes: list[str] = []
     if len(engines := {each.engine for each in recorded.requests}) > 1:
         notes.append(f"The charts show {len(engines)} engines together.")
-    if 0 < len(recorded.requests) < recorded.request_count:
+    if not recorded.census.is_all_traced:
         traced = f"Only {len(recorded.requests):,} of {recorded.request_count:,} requests were traced"
-        notes.append(f"{traced}; running requests and throughput are scaled up from those.")
-    if recorded.requests:
+        notes.append(f"{traced}, so waiting and running requests come from the metrics, and throughput is not charted.")
+    elif recorded.requests:
         notes.append("Throughput spreads each request's tokens evenly over its decode.")
     return {
         "origin": origin / 1e9,

@@ -42,27 +42,26 @@ def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
             else None
         )
 
-    phases = [phase for each in recorded.requests for phase in each.phases]
-    is_whole = len(recorded.requests) >= recorded.request_count
-    scale = recorded.request_count / (len(recorded.requests) or 1)
-    waiting = mean((it.start, it.end, 1) for it in phases if it.name in ("queue", "preempted")) if phases else None
+    # A sample may favour slow requests, so it is never scaled up to stand for all of them.
+    is_whole = recorded.census.is_all_traced
+    phases = [phase for each in recorded.requests for phase in each.phases] if is_whole else []
+
+    def in_phases(*names: str) -> list[float] | None:
+        return mean((it.start, it.end, 1) for it in phases if it.name in names) if phases else None
+
     return {
         "times": [round(length * at / INTERVALS, 6) for at in range(INTERVALS)],
-        "waiting": waiting if is_whole else sampled(recorded.waiting_requests),
-        "running": mean((it.start, it.end, scale) for it in phases if it.name in ("prefill", "decode"))
-        if phases
-        else None,
-        "output": mean(_outputs(recorded, scale)) if phases else None,
+        "waiting": in_phases("queue", "preempted") if is_whole else sampled(recorded.waiting_requests),
+        "running": in_phases("prefill", "decode") if is_whole else sampled(recorded.running_requests),
+        "output": mean(_outputs(recorded)) if phases else None,
         "active": sampled(recorded.active_blocks),
         "limit": sum(each.device_blocks or 0 for each in recorded.engines.values()) or None,
     }
 
 
-def _outputs(recorded: Recorded, scale: float) -> Iterable[tuple[int, int, float]]:
+def _outputs(recorded: Recorded) -> Iterable[tuple[int, int, float]]:
     """A request's tokens are spread evenly over its time in decode."""
     for request in recorded.requests:
         decoding = [each for each in request.phases if each.name == "decode"] or request.phases[-1:]
         if nanoseconds := sum(each.end - each.start for each in decoding):
-            yield from (
-                (each.start, each.end, scale * (request.output_tokens or 0) / nanoseconds * 1e9) for each in decoding
-            )
+            yield from ((each.start, each.end, (request.output_tokens or 0) / nanoseconds * 1e9) for each in decoding)
