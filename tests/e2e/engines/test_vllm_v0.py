@@ -1,8 +1,11 @@
 """vLLM 0.9.2's V0 engine, with a model-free worker, through the launcher."""
 
+import shutil
+
 import pytest
 
 from support.launching import PROGRAMS, RIG, Launch
+from support.vllm_server import Server
 
 pytestmark = pytest.mark.engine
 OFFLINE = {"gen_ai.request.model": "rig"}
@@ -86,3 +89,17 @@ def test_the_asynchronous_engine_keeps_its_callers_apart(run):
     assert requests["too long"]["error.type"] == "ValueError"
     stretches = {each.name.rpartition(".")[2] for each in run.telemetry.children(requests["traced"])}
     assert stretches == {"queue", "prefill", "decode"}
+
+
+def test_its_server_counts_a_wait_in_a_middleware(tmp_path):
+    variables = {"PYTHONPATH": f"{RIG / 'v0'}:{tmp_path}", "VLLM_USE_V1": "0"}
+    shutil.copy(RIG / "rig_middleware.py", tmp_path)  # The rest of that folder is a platform for V1.
+    flags = "--middleware", "rig_middleware.Blocking", "--block-size", 8, "--swap-space", 0.01, "--max-model-len", 96
+    with Server(tmp_path, {}, *flags, environment="vllm-v0", variables=variables) as server:
+        chunks = server.stream("waited", **{"X-Block": "0.23"})
+        assert server.post("unknown", {"prompt": "w7", "model": "absent"}).status == 404
+        server.stop()
+        server.finish()
+    refused = server.telemetry.span("request", {"error.type": "404"})
+    [span] = [each for each in server.telemetry.spans("request") if each is not refused]
+    assert 0.23 <= span["request.time.server"] < span["request.time_to_first_token"] <= chunks[0]

@@ -67,6 +67,10 @@ class Exchange:
             id, context, sender = headers.get("x-request-id"), caller_context(headers), tenant.of_rejected(self, status)
             launch.record(RequestRejected(self.engine, id, self.receipt, context, self.operation, status, sender))
 
+    def leave_http_layer(self) -> None:
+        """For a server that does not stamp a request's arrival. The time until now went to middleware and parsing."""
+        self.preparation["http"] = time.monotonic_ns() - self.receipt
+
     def worked(self, activity: str, began: int) -> None:
         nanoseconds = time.monotonic_ns() - began
         self.preparation[activity] = self.preparation.get(activity, 0) + nanoseconds

@@ -5,13 +5,14 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import launch, tenant
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.capture.server import http
 from otel_llm_inference.engines.vllm import responses
 from otel_llm_inference.engines.vllm_v0 import scheduler
 from otel_llm_inference.journal.events import RequestAnswered, RequestReceived
@@ -21,13 +22,18 @@ from otel_llm_inference.redaction import redacted_name
 MOST_CALLERS = 10_000
 
 
+class _Caller(NamedTuple):
+    trace_context: dict[str, str] | None
+    exchange: http.Exchange | None
+
+
 @dataclass
 class _Engine:
     key: str
     has_remote_client: bool = False
     is_adding: bool = False
     # The asynchronous engine adds requests in a task of its own, whose context is that of its first caller.
-    callers: dict[str, dict[str, str] | None] = field(default_factory=dict)
+    callers: dict[str, _Caller] = field(default_factory=dict)
 
 
 _engines: WeakKeyDictionary[Any, _Engine] = WeakKeyDictionary()
@@ -53,19 +59,26 @@ def _engine_ids(request: str, params: Any) -> list[str]:
     return [request]
 
 
-def _context(call: Call) -> dict[str, str] | None:
-    return caller_context(call.get("trace_headers") or _http_headers.get())
+def _caller(call: Call) -> _Caller:
+    if (exchange := http.exchange.get()) is not None and exchange.first_request is None:
+        exchange.first_request = call["request_id"]
+        exchange.leave_http_layer()
+    return _Caller(caller_context(call.get("trace_headers") or _http_headers.get()), exchange)
 
 
-def _report_received(key: str, call: Call, arrival: int, context: dict[str, str] | None) -> None:
+def _report_received(key: str, call: Call, arrival: int, caller: _Caller) -> None:
     response = responses.claim(call["request_id"])
     ids, adapter = _engine_ids(call["request_id"], call["params"]), call.get("lora_request")
     group, lora = call["request_id"] if len(ids) > 1 else None, adapter and redacted_name(str(adapter.lora_name))
-    sender = tenant.of(None, lora, call.get("trace_headers") or _http_headers.get())
+    context, exchange = caller
+    sender = tenant.of(exchange, lora, None if exchange else call.get("trace_headers") or _http_headers.get())
+    # Each step of a beam search is a request of its own, and only the first begins at the receipt.
+    is_later_beam = exchange and "beam_search" in call["request_id"] and call["request_id"] != exchange.first_request
     for id in ids:
-        launch.record(
-            RequestReceived(key, id, response.id, arrival, context, response.operation, group, lora, tenant=sender)
-        )
+        event = RequestReceived(key, id, response.id, arrival, context, response.operation, group, lora, tenant=sender)
+        if exchange is not None and not is_later_beam:
+            event.arrival, event.preparation = exchange.receipt, exchange.preparation
+        launch.record(event)
 
 
 def _report_refused(key: str, call: Call) -> None:
@@ -78,8 +91,8 @@ def _received(call: Call) -> Around:
     known = _engines.get(call.instance)
     if known is None or known.has_remote_client or known.is_adding:  # it calls itself for each sample
         return
-    context = known.callers.pop(call["request_id"], _context(call))
-    _report_received(known.key, call, time.monotonic_ns() - since_wall_time(call["arrival_time"]), context)
+    caller = known.callers.pop(call["request_id"], None) or _caller(call)
+    _report_received(known.key, call, time.monotonic_ns() - since_wall_time(call["arrival_time"]), caller)
     known.is_adding = True
     yield
     known.is_adding = False
@@ -107,7 +120,7 @@ def _wrap_asynchronously(call: Call) -> Around:
 
 def _remember_caller(call: Call) -> None:
     if known := _engines.get(call.instance.engine):
-        known.callers.setdefault(call["request_id"], _context(call))
+        known.callers.setdefault(call["request_id"], _caller(call))
         if len(known.callers) > MOST_CALLERS:
             del known.callers[next(iter(known.callers))]
 
@@ -124,7 +137,14 @@ def _serve_remote_client(call: Call) -> Around:
 
 def _sent_by_client(call: Call) -> None:
     if key := _clients.get(call.instance):
-        _report_received(key, call, time.monotonic_ns(), _context(call))
+        _report_received(key, call, time.monotonic_ns(), _caller(call))
+
+
+def _serve(call: Call) -> None:
+    client = getattr(call.first.state, "engine_client", call.first)
+    known = _engines.get(getattr(client, "engine", client))
+    if key := known.key if known else _clients.get(client):
+        http.adopt(call.first, lambda application: key)
 
 
 def _keep_headers(call: Call) -> None:
@@ -153,6 +173,7 @@ HOOKS = [
         _sent_by_client,
         _REQUEST,
     ),
+    Hook("vllm.v0.server", "vllm.entrypoints.launcher:serve_http", _serve, optional=True),
     Hook(
         "vllm.v0.request.headers",
         "vllm.entrypoints.openai.serving_engine:OpenAIServing._get_trace_headers",
