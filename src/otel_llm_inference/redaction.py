@@ -65,7 +65,8 @@ def _user_info_in(text: str) -> Iterator[str]:
 
 
 def _secret_words() -> Iterator[str]:
-    flags = [word.partition("=")[::2] if "=" in word else (word, after) for word, after in pairwise([*sys.argv, ""])]
+    arguments = list(map(str, sys.argv))  # A program may have put paths or numbers there.
+    flags = [word.partition("=")[::2] if "=" in word else (word, after) for word, after in pairwise([*arguments, ""])]
     for name, value in (*os.environ.items(), *(flag for flag in flags if flag[0].startswith("--"))):
         if name.startswith("OTEL_"):
             yield from _secret_words_in_standard_variable(name, value)
@@ -73,7 +74,7 @@ def _secret_words() -> Iterator[str]:
             yield value.strip()
         else:
             yield from _user_info_in(value[:MAX_NAME_CHARACTERS])
-    for word in sys.argv:
+    for word in arguments:
         yield from _user_info_in(word[:MAX_NAME_CHARACTERS])
 
 

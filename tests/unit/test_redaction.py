@@ -77,7 +77,7 @@ def test_a_message_loses_its_credentials(message):
     ],
 )
 def test_the_processs_own_credentials_are_found_without_a_label(monkeypatch, variables, flags):
-    monkeypatch.setattr(sys, "argv", ["serve", *flags])
+    monkeypatch.setattr(sys, "argv", ["serve", 8000, *flags])
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert redacted("'hunter2' was refused") == "'***' was refused"

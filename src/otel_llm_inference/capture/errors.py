@@ -15,7 +15,7 @@ _MIN_PHRASE_CHARACTERS = 8  # A shorter constant could be in a prompt by chance.
 
 def whole_message(error: BaseException) -> str:
     """The message without credentials. It is for an error that cannot have met a request, and for the input dump."""
-    return redacted(_text_of(error))[:MAX_MESSAGE_CHARACTERS]
+    return _safe(_text_of(error))
 
 
 def message_without_values(error: BaseException) -> str:
@@ -30,11 +30,19 @@ def message_without_values(error: BaseException) -> str:
         message = f"{type(error.obj).__name__} has no attribute {error.name}"
     else:
         message = _written_parts(_text_of(error).partition("\n")[0], codes)
-    message = redacted(message)[:MAX_MESSAGE_CHARACTERS]
+    message = _safe(message)
     if not frames:
         return message
     code, line = frames[-1]
     return f"{message} (raised at {call_stack.short_path(code.co_filename)}:{line})".lstrip()
+
+
+def _safe(message: str) -> str:
+    """This runs while a hook's failure is being contained, so it must not raise."""
+    try:
+        return redacted(message)[:MAX_MESSAGE_CHARACTERS]
+    except Exception:  # Another thread has changed the environment.
+        return ""
 
 
 def _text_of(error: BaseException) -> str:
