@@ -14,6 +14,7 @@ from support.launching import CHECKOUT, PROGRAMS, RIG, Launch, free_port, progra
 pytestmark = pytest.mark.engine
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "USE_HUB_KERNELS": "0", "OMP_NUM_THREADS": "1"}
 TRACE = "ab" * 16
+BODY_SECONDS = 0.23
 PROGRAM = PROGRAMS / "transformers_offline.py"
 
 
@@ -99,6 +100,21 @@ def ask(port, id, path="chat/completions", status=200, **body):
     return response.read()
 
 
+def ask_slowly(port, id):
+    """The server has the request's head for a while before its body. Return how long the answer took."""
+
+    def body():
+        yield b"{"
+        is_up(port)  # The server has read what came before this.
+        time.sleep(BODY_SECONDS)
+        yield json.dumps({"model": "tiny", "max_tokens": 4, "prompt": "w3 w4"})[1:].encode()
+
+    connection, began = http.client.HTTPConnection("127.0.0.1", port, timeout=300), time.monotonic()
+    connection.request("POST", "/v1/completions", body(), {"x-request-id": id, "content-type": "application/json"})
+    connection.getresponse().read()
+    return time.monotonic() - began
+
+
 def is_up(port):
     with suppress(OSError):
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
@@ -119,7 +135,7 @@ def test_the_server_passes_on_the_clients_id_and_trace(run, environment, tmp_pat
         server.wait_for(lambda: is_up(port), "the server")
         usage = json.loads(ask(port, "whole"))["usage"]
         ask(port, "streamed", stream=True)
-        ask(port, "completed", "completions", prompt="w3 w4")
+        waited = ask_slowly(port, "completed")
         ask(port, "refused", status=422, no_such_field=1)
         server.wait_for(lambda: len(server.telemetry.spans("request")) == 4, "the requests' spans")
         server.process.send_signal(signal.SIGTERM)
@@ -132,6 +148,9 @@ def test_the_server_passes_on_the_clients_id_and_trace(run, environment, tmp_pat
         assert request["gen_ai.usage.output_tokens"] == usage["completion_tokens"]
         assert [len(seen.children(request, f"request.{part}")) for part in ("queue", "prefill", "decode")] == [1, 1, 1]
         assert request.get("request.device_blocks.peak") == (1 if flags else None)
+    slow = seen.span("request", {"gen_ai.response.id": "completed"})
+    assert BODY_SECONDS <= slow["request.http_seconds"] < slow["request.time_to_first_token"] <= waited
+    assert slow["request.time.server"] >= BODY_SECONDS
     refused = seen.span("request", {"error.type": "422"})
     assert (refused["request.id"], refused.trace_id) == ("refused", TRACE)
     answered = [each for each in seen.spans("request") if each is not refused]

@@ -48,9 +48,7 @@ def _route(call: Call) -> None:
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         operation = "chat" if scope["path"].endswith(("/chat/completions", "/responses")) else None
         exchange, context = http.exchange.get(), front_end.caller_context(headers)
-        arrival = time.monotonic_ns()
-        if exchange is not None:
-            arrival, exchange.preparation["http"] = exchange.receipt, arrival - exchange.receipt
+        arrival = exchange.receipt if exchange else time.monotonic_ns()
         callers.from_server.set(Caller(id, arrival, context, None, operation, exchange))
 
 
@@ -65,6 +63,7 @@ def _prepare(call: Call) -> Around:
 def _validate(call: Call) -> None:
     if (exchange := http.exchange.get()) is not None and isinstance(call.first, dict):
         exchange.user, exchange.has_reached_handler = call.first.get("user"), True
+        exchange.leave_http_layer()
 
 
 def _submit(call: Call) -> None:
