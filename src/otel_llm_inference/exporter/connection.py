@@ -82,7 +82,10 @@ class Connection(ABC):
 class _CallRecorder(requests.Session):
     """A session that sends nothing, and keeps the request that it is asked for."""
 
-    call: dict[str, Any] | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.headers.clear()  # the defaults would replace those of a credential provider's session
+        self.call: dict[str, Any] | None = None
 
     def request(self, method: Any, url: Any, *_: Any, **options: Any) -> requests.Response:
         self.call = options | {"method": method, "url": url}
@@ -97,14 +100,15 @@ class _Http(Connection):
         recorder = _CallRecorder()
         self._exporter = self._make_exporter(timeout=timeout, session=recorder)
         self._export_nothing()
-        if recorder.call is None or "headers" not in recorder.call:
+        if recorder.call is None:
             raise SdkChanged("the HTTP exporter's use of its `session`", _UNCHECKED)
         self._session = _session(signal)
         self._session.verify, self._session.cert = recorder.verify, recorder.cert or self._session.cert
-        headers = CaseInsensitiveDict(recorder.call["headers"])
+        headers = CaseInsensitiveDict(recorder.headers)  # an older SDK, such as the Operator's, puts them there
+        headers.update(recorder.call.get("headers") or {})
         self._compress = _COMPRESSORS.get(str(headers.get("Content-Encoding")), bytes)
         # To follow a redirect would hand the headers, and the data, to whatever host it names.
-        self._call = recorder.call | {"allow_redirects": False}
+        self._call = recorder.call | {"headers": headers, "allow_redirects": False}
 
     def shutdown(self) -> None:
         super().shutdown()
