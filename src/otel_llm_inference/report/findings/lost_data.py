@@ -18,6 +18,7 @@ _DROPPED = {
         "whose export failed",
         "Check that the collector keeps up. A reporter thread has 3 s at exit.",
     ),
+    "metrics_refused": ("metric point", "that the collector refused", "The engine's log has a warning that says why."),
     "request_lost": ("request", "whose start or end was never seen", ""),
     "reporter_replaced": ("reporter", "with what it had not yet exported", ""),
     "process_lost": ("process", "that had no journal", "Give OTEL_LLM_INFERENCE_JOURNAL_DIR room."),
