@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,8 +59,16 @@ class Heartbeat:
         return Progress(*_FORMAT.unpack(os.pread(self.fd, _FORMAT.size, 0).ljust(_FORMAT.size, b"\0")))
 
     def note(self, **changes: int) -> None:
-        now = self.read()
-        os.pwrite(self.fd, _FORMAT.pack(*now._replace(beats=now.beats + 1, **changes)), 0)
+        """A full copy-on-write disk refuses even this write, which is no reason for a reporter to stop."""
+        with suppress(OSError):
+            now = self.read()
+            os.pwrite(self.fd, _FORMAT.pack(*now._replace(beats=now.beats + 1, **changes)), 0)
+
+    def is_writable(self) -> bool:
+        """If it is not, a reporter that notes no progress may be well."""
+        with suppress(OSError):
+            return bool(os.pwrite(self.fd, b"\0", _FORMAT.size))
+        return False
 
     def close(self) -> None:
         os.close(self.fd)

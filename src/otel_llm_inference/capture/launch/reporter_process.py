@@ -52,8 +52,9 @@ class ReporterProcess:
 
     def _replace_if_dead(self) -> None:
         with self._heartbeat() as heartbeat:
-            progress, before = heartbeat.read(), self._seen
-            self._seen, self._silent_checks = progress, self._silent_checks + 1 if progress == before else 0
+            progress = heartbeat.read()
+            is_silent = progress == self._seen and heartbeat.is_writable()
+            self._seen, self._silent_checks = progress, self._silent_checks + 1 if is_silent else 0
             if time.monotonic() >= self._next_replacement and heartbeat.take():
                 self._replacements += 1
                 self._next_replacement = time.monotonic() + min(300, 2**self._replacements)
