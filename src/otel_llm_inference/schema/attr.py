@@ -4,7 +4,11 @@ from otel_llm_inference.schema.parts import PARTS
 from otel_llm_inference.schema.registry import attribute
 
 ENGINE_NAME = attribute("engine.name", "string", "The engine, such as `vllm`.")
-ENGINE_INDEX = attribute("engine.index", "int", "Tells apart the engines of one launch, counting from 0.")
+ENGINE_INDEX = attribute(
+    "engine.index",
+    "int",
+    "Tells apart the engines of one launch, counting from 0. That of one which ended long ago is reused.",
+)
 ENGINE_VERSION = attribute("engine.version", "string", "The engine's version.")
 DATA_PARALLEL_RANK = attribute("engine.data_parallel_rank", "int", "Given for ranks above 0.")
 MODEL = attribute("gen_ai.request.model", "string", "The name under which the model is served.")
