@@ -75,7 +75,7 @@ def _outcome(step: Step, past: History, is_running: bool) -> str:
     missing, current = past.engine.ranks_in(step), past.engine.running_step()
     waiting = f"; waiting for rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}" if missing else ""
     if is_running:
-        return f"under way for {duration(max(0, clock.time_ns() - past.epoch - step.time) / 1e9)}{waiting}"
+        return f"under way for {duration(max(0, clock.monotonic_ns() - step.time) / 1e9)}{waiting}"
     if not step.is_plain and (current is None or (current.number > step.number and step.returned and not missing)):
         return "its ranks had returned, and the scheduler had yet to read its output" if step.returned else "not run"
     if not step.is_plain and current is not None and current.number < step.number and not step.returned:
