@@ -10,8 +10,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from setuptools import Distribution, Extension
 
 MODULE = "otel_llm_inference.native._speedups"
-# It runs on cold caches, where the larger code of -O3 is slower.
-FLAGS = ["-O2", "-fvisibility=hidden", "-fno-plt"]
+# It runs on cold caches, where the larger code of -O3 is slower. Sums of an engine's numbers may wrap.
+FLAGS = ["-O2", "-fwrapv", "-fvisibility=hidden", "-fno-plt"]
 
 
 class ExtensionHook(BuildHookInterface):

@@ -14,6 +14,7 @@ PARTS = [
     engines.gil_share,
     engines.without_extension,
     engines.hook_time,
+    engines.large_pool,
     engines.throughput,
     engines.input_dump,
     engines.alternatives,

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import cache
 
 import gil
-from running import PROGRAMS, launched, loaded
+from running import PROGRAMS, launched, loaded, scheduler_results
 
 from otel_llm_inference import native
 from support import sglang_runs
@@ -58,6 +58,10 @@ def without_extension():
     with loaded("vllm_load.py", environment="vllm", variables={native.OFF_VARIABLE: 1}) as engine:
         for batch in 64, 256:
             yield _share("vLLM core, without the C extension", engine, batch, 40, is_net=True)
+
+
+def large_pool():
+    yield from scheduler_results("vllm_large_pool.py", 16_000, 250_000, 1_000_000, 4_000_000)
 
 
 def throughput():

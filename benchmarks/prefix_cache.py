@@ -1,28 +1,22 @@
 """Whether the capacity curve comes true on vLLM's real scheduler, and what its model costs the reporter."""
 
 import os
-import subprocess
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from random import Random
 
-from running import megabytes
+from running import megabytes, scheduler_results
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
-from support.launching import CHECKOUT, QUIET, RIG, programs_of
 
 BLOCK, POOL = 16, 100_000
 
 
 def capacity_curve():
     """With MOONCAKE_TRACE, the path of a trace from Mooncake's FAST'25 release, that is run too."""
-    variables = os.environ | QUIET | {"PYTHONPATH": f"{CHECKOUT / 'tests'}{os.pathsep}{RIG}"}
-    command = [programs_of("vllm") / "python", Path(__file__).with_name("programs") / "vllm_reruns.py"]
-    lines = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    yield from (line.split("|")[1:] for line in lines if line.startswith("RESULT|"))
+    yield from scheduler_results("vllm_reruns.py")
 
 
 def _fold(requests, blocks, prefixes):

@@ -2,12 +2,13 @@
 
 import json
 import os
+import subprocess
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from support.launching import RIG, Launch
+from support.launching import CHECKOUT, QUIET, RIG, Launch, programs_of
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -29,6 +30,14 @@ def launched(program, *arguments, environment=None, variables=None, launcher=Tru
                 span.name for group in request.resource_spans for scope in group.scope_spans for span in scope.spans
             )
             yield run
+
+
+def scheduler_results(program, *arguments):
+    """The rows that a program prints, which drives vLLM's scheduler with the tests' helpers."""
+    variables = os.environ | QUIET | {"PYTHONPATH": f"{CHECKOUT / 'tests'}{os.pathsep}{RIG}"}
+    command = [programs_of("vllm") / "python", PROGRAMS / program, *map(str, arguments)]
+    lines = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    return [line.split("|")[1:] for line in lines if line.startswith("RESULT|")]
 
 
 class Loaded:

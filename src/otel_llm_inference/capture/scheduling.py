@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from otel_llm_inference.capture import launch
 from otel_llm_inference.capture.launch.stack_sampler import loop_threads
@@ -11,6 +11,7 @@ from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, Event
 
 FILL_NS = 2_000_000_000  # how full blocks are moves with every token, so it is measured on a clock
+MAX_LIVE_IDS = 8192  # in a snapshot, which must fit in the journal however long the queue is
 
 
 class SchedulerRecorder:
@@ -18,6 +19,7 @@ class SchedulerRecorder:
 
     __slots__ = (
         "_gaps",
+        "_owes_live",
         "_starved_after",
         "_thread",
         "batch",
@@ -29,6 +31,7 @@ class SchedulerRecorder:
         "live",
         "log",
         "next_fill",
+        "owed_tables",
         "scheduled_steps",
         "unwritten",
     )
@@ -42,6 +45,9 @@ class SchedulerRecorder:
         self.gauges: dict[str, Event] = {}  # as last recorded
         self.scheduled_steps = self.completed_steps = self.next_fill = self.live = self._thread = 0
         self.epoch, self._gaps = launch.epoch(), launch.gaps()
+        self._owes_live = False
+        # For each table whose ids a `TableLister` has yet to list, the group and the position at which it goes on.
+        self.owed_tables: dict[str, tuple[int, int]] = {}
         self.log = RequestLog(engine) if launch.settings.log_requests else None
 
     def flush(self, record: Callable[..., None] = launch.record) -> None:
@@ -164,8 +170,11 @@ class SchedulerRecorder:
         self.unwritten.append(events.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
 
     def blocks(self, change: BlocksChanged) -> None:
-        if change.grown or change.tables or change.freed or change.on_host:
+        if change.grown or change.tables or change.freed or change.on_host or change.sizes or change.listed:
             self.unwritten.append(change)
+
+    def owe_tables(self, requests: Iterable[str]) -> None:
+        self.owed_tables.update(dict.fromkeys(requests, (0, 0)))
 
     def pool(self, tier: str, active: int, cached: int, free: int, reserved: int) -> None:
         self.gauge(tier, events.PoolChanged(self.engine, tier, active, cached, free, reserved))
@@ -211,9 +220,13 @@ class SchedulerRecorder:
         """`started` gives prompt and output tokens. Return whether a request's end may have been missed."""
         has_missed, self._gaps = self.live > len(live) or self._gaps != launch.gaps(), launch.gaps()
         if has_missed:
-            self.live = len(live)
-            self.batch.intersection_update(live)
-        snapshot = events.Snapshot(self.engine, list(self.batch), started, blocks, list(live) if has_missed else None)
+            self.live, self._owes_live = len(live), True
+            self.batch = {id for id in self.batch if id in live}
+        names_live = self._owes_live and len(live) <= MAX_LIVE_IDS
+        self._owes_live &= not names_live
+        if (has_missed or names_live) and blocks is not None:
+            self.owe_tables(blocks.sizes)  # the reporter starts its tables again from this snapshot
+        snapshot = events.Snapshot(self.engine, list(self.batch), started, blocks, list(live) if names_live else None)
         self.unwritten += [snapshot, *self.gauges.values()]
         self.flush(launch.record_snapshot)
         self.epoch = launch.epoch()  # only now, or a large snapshot would itself make the next one due

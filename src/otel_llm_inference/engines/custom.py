@@ -13,6 +13,7 @@ from otel_llm_inference.capture.front_end import caller_context
 from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.table_listing import MAX_CHANGE_IDS, TableLister
 from otel_llm_inference.engines import api_arguments as arguments
 from otel_llm_inference.engines.api_arguments import Mistake, or_else, shown, warn_once
 from otel_llm_inference.engines.custom_pool import Pool
@@ -64,6 +65,8 @@ class CustomEngine:
         self._is_shrinking = False
         self._blocks: dict[str, tuple[list[int], list[int]]] = {}  # on the device and on the host
         self._grown: dict[str, tuple[list[int], tuple[()]]] = {}  # not yet recorded
+        blocks = self._blocks
+        self._lister = TableLister(self._recorder, lambda id: blocks.get(id, ()))
         self.is_starting = False
 
     def start(self) -> None:
@@ -116,11 +119,13 @@ class CustomEngine:
     def set_blocks(self, id: str, device: Iterable[int], host: Iterable[int]) -> None:
         if (id := self._known(id)) not in self._prompts:
             return
-        on_device, on_host = arguments.block_numbers("device", device), arguments.block_numbers("host", host)
+        on_device = [*dict.fromkeys(arguments.block_numbers("device", device))]
+        on_host = [*dict.fromkeys(arguments.block_numbers("host", host))]
         device_before, host_before = self._blocks.get(id, ([], []))
         has_grown = on_host == host_before and on_device[: len(device_before)] == device_before
         self._count_blocks(id, on_device, on_host)
-        if has_grown and device_before and id in self._recorder.batch and not self._batch:
+        is_small = len(on_device) - len(device_before) <= MAX_CHANGE_IDS
+        if has_grown and is_small and device_before and id in self._recorder.batch and not self._batch:
             # The next step is near, and all that grow for it share its record.
             self._grown.setdefault(id, ([], ()))[0].extend(on_device[len(device_before) :])
             self._blocks[id] = on_device, on_host
@@ -151,19 +156,28 @@ class CustomEngine:
             self._hold(id, [], host)
 
     def _hold(self, id: str, device: list[int], host: list[int]) -> None:
-        if self._blocks.pop(id, ([], [])) != (device, host):
-            self._record_growth()  # first, since it may be a peak
-            self._recorder.blocks(BlocksChanged(self.key, tables={id: (device, host)}))
+        before = self._blocks.pop(id, ([], []))
         if device or host:
             self._blocks[id] = device, host
+        if before != (device, host):
+            self._record_growth()  # first, since it may be a peak
+            tables, sizes = self._lister.changed([id])
+            self._recorder.blocks(BlocksChanged(self.key, tables=tables, sizes=sizes))
 
     def _record_growth(self) -> None:
         if grown := self._grown:
             self._grown = {}
             self._recorder.blocks(BlocksChanged(self.key, grown))
 
+    def _count_pools(self) -> None:
+        """The reporter counts them from the ids, and cannot where it has been given the size of a table."""
+        for tier in self._limits if self._lister.has_given_sizes else ():
+            pool = self._pools[tier]
+            self._recorder.pool(tier, pool.in_use, 0, pool.size - pool.in_use, 0)
+
     def flush(self) -> None:
         self._record_growth()
+        self._count_pools()
         self._recorder.flush()
         if self._is_shrinking:
             self._describe_pools()
@@ -172,7 +186,7 @@ class CustomEngine:
         if (id := self._known(id)) not in self._prompts:
             return
         swap = or_else(False, "preempt_request", arguments.flag, "swap", swap)
-        held = {request: len(set(device)) for request, (device, _) in self._blocks.items()}
+        held = {request: len(device) for request, (device, _) in self._blocks.items()}
         self._recorder.preempted(id, "swap" if swap else "recompute", self._computed(id), held)
         self._release(id, keeps_host=True)
         if swap and id not in self._waiting:
@@ -226,11 +240,15 @@ class CustomEngine:
             self._recorder.admitted(id, self._computed(id), self._prompts[id])
         receivers = [id for id, tokens in prefill.items() if self._advance(id, tokens)] + decoding
         self._recorder.step_scheduled(batch, sum(prefill.values()), len(decoding), prefills=prefill)
+        self._record_growth()
+        self._lister.list_slice()
         self._report()
         if self._recorder.is_snapshot_due(len(self._prompts)):
             running = self._recorder.batch | self._blocks.keys()
             started = {id: (self._prompts[id], self._generated[id]) for id in running}
-            self._recorder.snapshot(self._prompts, started, BlocksChanged(self.key, tables=dict(self._blocks)))
+            blocks = self._lister.snapshot(self._blocks)
+            self._count_pools()
+            self._recorder.snapshot(self._prompts, started, blocks)
         self._steps.begin()
         token = self._steps.enter()
         yield

@@ -12,6 +12,10 @@ class Pool:
         self._holders: Counter[int] = Counter()
 
     @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
     def size(self) -> int:
         """A pool that was made smaller is so only once its blocks have been given up."""
         return max(self.declared or 0, len(self._holders))

@@ -9,8 +9,10 @@ static PyObject *chained(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*nny#L", &data, &step, &first, &key, &key_length, &mask)) return NULL;
     int64_t link = 0;
     Py_ssize_t front = key_length + sizeof link;
-    char *keyed = step > 0 ? PyMem_Malloc(front + step) : NULL;
-    PyObject *digests = keyed == NULL ? PyErr_Format(PyExc_ValueError, "blocks of %zd bytes", step) : PyList_New(0);
+    int is_valid = step > 0 && first >= 0;
+    char *keyed = is_valid ? PyMem_Malloc(front + Py_MIN(step, data.len)) : NULL;
+    PyObject *digests = !is_valid ? PyErr_Format(PyExc_ValueError, "blocks of %zd bytes, from block %zd", step, first)
+        : keyed == NULL ? PyErr_NoMemory() : PyList_New(0);
     if (keyed != NULL) memcpy(keyed, key, key_length);
     for (Py_ssize_t at = 0; digests != NULL && at < data.len / step; at++) {
         memcpy(keyed + key_length, &link, sizeof link);

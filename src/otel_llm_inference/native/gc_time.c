@@ -5,10 +5,10 @@ static PyObject *add;
 static long long began, long_ns;
 
 static PyObject *collecting(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(add, count, 2)) return NULL;
     long long now = monotonic_ns();
     if (PyUnicode_Check(args[0]) && !PyUnicode_CompareWithASCIIString(args[0], "start")) began = now;
-    return now - began < long_ns || add == NULL ? Py_NewRef(Py_None) : PyObject_CallFunction(add, "OL", args[1], now - began);
+    return now - began < long_ns ? Py_NewRef(Py_None) : PyObject_CallFunction(add, "OL", args[1], now - began);
 }
 
 static PyObject *bind_collecting(PyObject *module, PyObject *args) {

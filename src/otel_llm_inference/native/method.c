@@ -11,7 +11,13 @@ typedef struct {
 } Method;
 
 static Py_ssize_t state_offset, stopped_offset, failures_offset;
+static PyTypeObject *guard_kind;
 static PyObject *own_module, *active, *zero;
+
+int is_guard(PyObject *value) {
+    if (guard_kind == NULL) PyErr_SetString(PyExc_RuntimeError, "the class of guards has not been bound");
+    return guard_kind != NULL && has_type(value, guard_kind);
+}
 
 int is_guard_active(PyObject *guard) { return SLOT(guard, state_offset) == active; }
 
@@ -20,7 +26,7 @@ int is_guard_running(PyObject *guard) {
 }
 
 static void note_success(PyObject *guard) {
-    if (SLOT(guard, failures_offset) != zero) Py_SETREF(SLOT(guard, failures_offset), Py_NewRef(zero));
+    if (SLOT(guard, failures_offset) != zero) Py_XSETREF(SLOT(guard, failures_offset), Py_NewRef(zero));
 }
 
 static PyObject *take_exception(void) {
@@ -64,6 +70,7 @@ static PyObject *call(Method *self, PyObject *const *args, size_t flagged_count,
     OWNED guard = Py_NewRef(self->guard);
     PyObject *first = count + (names == NULL ? 0 : PyTuple_GET_SIZE(names)) > 1 ? args[1] : Py_None;
     OWNED state = self->before == Py_None ? PyLong_FromLongLong(monotonic_ns()) : READ(before, args[0], first);
+    if (PyErr_Occurred()) Py_CLEAR(state);  /* an exception that is left set would become the engine's */
     if (state == NULL && contain(guard) < 0) return NULL;
     if (state == NULL || state == Py_None || self->after == Py_None) {
         if (state != NULL) note_success(guard);
@@ -72,7 +79,7 @@ static PyObject *call(Method *self, PyObject *const *args, size_t flagged_count,
     OWNED result = PyObject_Vectorcall(self->original, args, flagged_count, names);
     OWNED error = result == NULL ? take_exception() : Py_NewRef(Py_None);
     OWNED outcome = READ(after, state, args[0], first, result == NULL ? Py_None : result, error);
-    if (outcome != NULL)
+    if (outcome != NULL && !PyErr_Occurred())
         note_success(guard);
     else if (contain(guard) < 0)
         return NULL;
@@ -84,6 +91,7 @@ static PyObject *Method_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     PyObject *given[6];
     if (!PyArg_ParseTuple(args, "OOOOOO", given, given + 1, given + 2, given + 3, given + 4, given + 5)) return NULL;
     if (given[5] != Py_None && !PyList_Check(given[5])) return PyErr_Format(PyExc_TypeError, "only must be a list");
+    if (!is_guard(given[4])) return NULL;
     Method *self = (Method *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
     self->call = (vectorcallfunc)call;
@@ -126,6 +134,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyObject *Method_getattr(Method *self, PyObject *name) {
+    if (!has_type(name, &PyUnicode_Type)) return NULL;
     int is_own = !PyUnicode_CompareWithASCIIString(name, "__get__") || !PyUnicode_CompareWithASCIIString(name, "__call__");
     for (PyMethodDef *each = methods; each->ml_name; each++) is_own |= !PyUnicode_CompareWithASCIIString(name, each->ml_name);
     return is_own ? PyObject_GenericGetAttr((PyObject *)self, name) : PyObject_GetAttr(self->twin, name);
@@ -155,12 +164,16 @@ PyTypeObject MethodType = {
     .tp_methods = methods,
 };
 
+/* There is only ever one class, so a guard is checked once, when it is given to us. Its slots are only compared. */
 static PyObject *bind_guard(PyObject *module, PyObject *kind) {
+    if (kind == (PyObject *)guard_kind) Py_RETURN_NONE;
+    if (guard_kind != NULL) return PyErr_Format(PyExc_TypeError, "another class of guards is bound already");
     own_module = module;
     if ((state_offset = slot_offset(kind, "state")) < 0 || (stopped_offset = slot_offset(kind, "stopped")) < 0
         || (failures_offset = slot_offset(kind, "failures_in_a_row")) < 0
         || (active = PyUnicode_InternFromString("active")) == NULL || (zero = PyLong_FromLong(0)) == NULL)
         return NULL;
+    guard_kind = (PyTypeObject *)Py_NewRef(kind);
     Py_RETURN_NONE;
 }
 

@@ -16,14 +16,25 @@ static inline void release(PyObject **object) { Py_XDECREF(*object); }
 #define CALL(function, ...) PyObject_Vectorcall(function, (PyObject *[]){__VA_ARGS__}, COUNT(__VA_ARGS__), NULL)
 #define CALL_METHOD(name, ...) PyObject_VectorcallMethod(name, (PyObject *[]){__VA_ARGS__}, COUNT(__VA_ARGS__), NULL)
 
-/* An attribute in __slots__, as a borrowed reference. Our constructors fill every slot, and none is deleted. */
+/* An attribute in __slots__, as a borrowed reference, or NULL if it is unset. Check the object's class first. */
 #define SLOT(object, offset) (*(PyObject **)((char *)(object) + (offset)))
 
 /* Here and elsewhere, a negative result comes with an exception. */
 Py_ssize_t slot_offset(PyObject *kind, const char *name);
 int unexpected(PyObject *value);
-int has_arguments(Py_ssize_t given, Py_ssize_t wanted);
 int clear(PyObject *list);
+
+/* These are false, with an exception, for what is not as it must be. */
+int has_type(PyObject *value, PyTypeObject *type);
+int can_read(PyObject *bound, Py_ssize_t given, Py_ssize_t wanted);
+int begin_binding(PyObject **bound, PyObject *args);
+int is_guard(PyObject *value);
+
+/* bound.h is built on these. */
+typedef struct { int owner, offset; PyTypeObject *type; } Slot;
+int load_slots(PyObject *object, PyTypeObject *kind, int owner, const Slot *slots, int count, PyObject **held);
+int store_slot(PyObject **slot, PyObject **held, PyObject *made);
+void release_all(PyObject **held, int count);
 
 /* Once there is an exception these give NULL, so that a chain of them needs one check. */
 PyObject *attribute(PyObject *object, PyObject *name);

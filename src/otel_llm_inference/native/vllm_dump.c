@@ -4,10 +4,12 @@
 #include "speedups.h"
 #include <time.h>
 
+#define OWNERS(X) X(watch) X(dump) X(sender)
 #define SLOTS(X) \
-    X(0, watch, dump) X(0, watch, instance) X(0, watch, scheduled) X(0, watch, completed) X(0, watch, ended) \
-    X(0, watch, is_updating) X(0, watch, has_had_sessions) X(1, dump, id) X(1, dump, lost) X(1, dump, sender) \
-    X(1, dump, to_restate) X(2, sender, words) X(2, sender, ring) X(2, sender, is_open)
+    X(watch, dump, NULL) X(watch, instance, NULL) X(watch, scheduled, &PyLong_Type) X(watch, completed, &PyLong_Type) \
+    X(watch, ended, &PyList_Type) X(watch, is_updating, NULL) X(watch, has_had_sessions, NULL) X(dump, id, NULL) \
+    X(dump, lost, &PyLong_Type) X(dump, sender, NULL) X(dump, to_restate, &PySet_Type) \
+    X(sender, words, &PyMemoryView_Type) X(sender, ring, &PyMemoryView_Type) X(sender, is_open, NULL)
 #define NAMES(X) \
     X(num_scheduled_tokens) X(total_num_scheduled_tokens) X(scheduled_new_reqs) X(scheduled_cached_reqs) \
     X(scheduled_spec_decode_tokens) X(req_ids) X(num_computed_tokens) X(new_block_ids) X(resumed_req_ids) X(outputs) \
@@ -16,14 +18,22 @@
 #include "bound.h"
 
 static struct { PyObject *dump_request, *mend_dump, *dump_step, *dump_output, *dump_end, *dump_failure; } twins;
-static PyObject *bound, *watches, *admission, *sampling_names, *sampling_values, *extra_values;
+static PyObject *watches, *admission, *sampling_names, *sampling_values, *extra_values;
 static int64_t nanoseconds;
 
-/* The twin of `put_message` in dump/queue.py. */
+static void release_buffer(Py_buffer *buffer) { PyBuffer_Release(buffer); }
+#define BUFFER __attribute__((cleanup(release_buffer))) Py_buffer
+
+/* The twin of `put_message` in dump/queue.py. It is 0 if there is no room, and -1 if these are no queue. */
 static int put_in_queue(PyObject *words_view, PyObject *ring_view, const char *message, uint64_t length) {
-    uint64_t *words = PyMemoryView_GET_BUFFER(words_view)->buf, size = PyMemoryView_GET_BUFFER(ring_view)->len;
-    uint64_t head = words[0], prefix = __builtin_bswap64(length);
-    char *ring = PyMemoryView_GET_BUFFER(ring_view)->buf;
+    BUFFER header = {0};
+    BUFFER memory = {0};
+    if (PyObject_GetBuffer(words_view, &header, PyBUF_WRITABLE) < 0 || PyObject_GetBuffer(ring_view, &memory, PyBUF_WRITABLE) < 0)
+        return -1;
+    if (header.len < 2 * (Py_ssize_t)sizeof(uint64_t) || (uintptr_t)header.buf % sizeof(uint64_t))
+        return PyErr_SetString(PyExc_ValueError, "a queue's header is two aligned words"), -1;
+    uint64_t *words = header.buf, size = memory.len, head = words[0], prefix = __builtin_bswap64(length);
+    char *ring = memory.buf;
     if (head + sizeof prefix + length - __atomic_load_n(&words[1], __ATOMIC_ACQUIRE) > size || length + 8 > size) return 0;
     copy_to_ring(ring, size, head, (char *)&prefix, sizeof prefix);
     copy_to_ring(ring, size, head + sizeof prefix, message, length);
@@ -37,13 +47,14 @@ static PyObject *put_message(PyObject *module, PyObject *args) {
     Py_ssize_t length;
     if (!PyArg_ParseTuple(args, "O!O!y#", &PyMemoryView_Type, &words, &PyMemoryView_Type, &ring, &message, &length))
         return NULL;
-    return PyBool_FromLong(put_in_queue(words, ring, message, length));
+    int is_put = put_in_queue(words, ring, message, length);
+    return is_put < 0 ? NULL : PyBool_FromLong(is_put);
 }
 
-static int is_whole(PyObject *watch) {
-    if (watch == NULL) return 0;
-    PyObject *dump = GET(watch, dump), *sender = GET(dump, sender);
-    return !NUMBER(dump, lost) && !PySet_GET_SIZE(GET(dump, to_restate)) && GET(sender, is_open) == Py_True;
+/* It loads the dump and its sender. */
+static int is_whole(View *view) {
+    return LOAD(dump, GET(watch, dump)) && LOAD(sender, GET(dump, sender)) && !NUMBER(dump, lost)
+        && !PySet_GET_SIZE(GET(dump, to_restate)) && GET(sender, is_open) == Py_True;
 }
 
 static PyObject *wall_time(void) {
@@ -53,16 +64,15 @@ static PyObject *wall_time(void) {
 }
 
 /* It takes the reference of `made`, a sequence of messages. Returns 0 if nothing was sent. */
-static int send_all(PyObject *watch, PyObject *made, int64_t began) {
+static int send_all(View *view, PyObject *made, int64_t began) {
     OWNED messages = made;
-    PyObject *dump = GET(watch, dump), *sender = GET(dump, sender);
     size_t length;
-    if (messages == NULL || PyErr_Occurred() || !is_whole(watch) || !begin_record() || !put("[", 1)
+    if (messages == NULL || PyErr_Occurred() || !is_whole(view) || !begin_record() || !put("[", 1)
         || !put_value(GET(dump, id), PY_SSIZE_T_MAX, 0) || !put(",", 1) || !put_value(messages, PY_SSIZE_T_MAX, 0)
         || !put("]", 1))
         return 0;
     const char *payload = record_payload(&length);
-    if (!put_in_queue(GET(sender, words), GET(sender, ring), payload, length)) return 0;
+    if (put_in_queue(GET(sender, words), GET(sender, ring), payload, length) <= 0) return 0;
     nanoseconds += monotonic_ns() - began;
     return 1;
 }
@@ -73,12 +83,13 @@ static int is_absent(PyObject *value) {
 }
 
 static PyObject *dump_request(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(bound, count, 2)) return NULL;
+    VIEW;
     int64_t began = monotonic_ns();
     PyObject *request = args[1];
     OWNED watch = find_by_id(watches, args[0]);
-    OWNED extras = watch == NULL ? NULL : CALL(extra_values, request);
-    int is_plain = extras != NULL;
+    OWNED extras = LOAD(watch, watch) ? CALL(extra_values, request) : NULL;
+    int is_plain = extras != NULL && PyTuple_Check(extras);
     for (Py_ssize_t at = 0; is_plain && at < PyTuple_GET_SIZE(extras); at++) is_plain = is_absent(PyTuple_GET_ITEM(extras, at));
     OWNED id = is_plain ? ATTRIBUTE(request, request_id) : NULL;
     OWNED requests = id == NULL ? NULL : ATTRIBUTE(args[0], requests);
@@ -89,15 +100,16 @@ static PyObject *dump_request(PyObject *module, PyObject *const *args, Py_ssize_
         OWNED values = parameters == NULL ? NULL : CALL(sampling_values, parameters);
         OWNED now = wall_time();
         OWNED message = TUPLE(names.arrival, now, GET(watch, instance), id, prompt, sampling_names, values);
-        if (send_all(watch, TUPLE(message), began)) Py_RETURN_NONE;
+        if (send_all(view, TUPLE(message), began)) Py_RETURN_NONE;
     }
     return hand_over(twins.dump_request, args, count);
 }
 
 static PyObject *mend_dump(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(bound, count, 2)) return NULL;
+    VIEW;
     OWNED watch = find_by_id(watches, args[0]);
-    return is_whole(watch) ? Py_NewRef(watch) : hand_over(twins.mend_dump, args, count);
+    return LOAD(watch, watch) && is_whole(view) ? Py_NewRef(watch) : hand_over(twins.mend_dump, args, count);
 }
 
 /* The token counts alone if they are in the order of the rows, as they nearly always are. Else with their ids. */
@@ -122,7 +134,7 @@ static PyObject *resumed_in(PyObject *running) {
     return PyTuple_New(0);
 }
 
-static int send_step(PyObject *watch, PyObject *output) {
+static int send_step(View *view, PyObject *output) {
     int64_t began = monotonic_ns();
     OWNED running = ATTRIBUTE(output, scheduled_cached_reqs);
     OWNED resumed = resumed_in(running);
@@ -136,40 +148,40 @@ static int send_step(PyObject *watch, PyObject *output) {
     if (new == NULL || !PyDict_Check(tokens) || !PyDict_GET_SIZE(tokens) || !PyList_Check(ids)) return 0;
     for (Py_ssize_t at = 0; at < PyList_GET_SIZE(new); at++) {
         PyObject *row = CALL(admission, PyList_GET_ITEM(new, at));
-        if (row == NULL || PyList_SetItem(new, at, row) < 0) return 0;
+        if (row == NULL || PyList_SetItem(new, at, row) < 0 || !PyTuple_Check(row) || !PyTuple_GET_SIZE(row)) return 0;
     }
     OWNED lengths = input_lengths(tokens, ids, new);
     OWNED number = PyLong_FromLongLong(NUMBER(watch, scheduled) + 1);
     OWNED now = wall_time();
     OWNED message = TUPLE(names.scheduled, now, number, ids, prefixes, gains, resumed, new, lengths, drafts);
-    if (!send_all(watch, TUPLE(message), began)) return 0;
-    Py_SETREF(GET(watch, scheduled), Py_NewRef(number));
-    return 1;
+    return send_all(view, TUPLE(message), began) && SET(watch, scheduled, Py_NewRef(number)) == 0;
 }
 
 static PyObject *dump_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 5)) return NULL;
-    PyObject *watch = args[0];
-    if (args[4] == Py_None && GET(watch, has_had_sessions) == Py_False && send_step(watch, args[3])) Py_RETURN_NONE;
+    if (!can_read(bound, count, 5)) return NULL;
+    VIEW;
+    if (args[4] == Py_None && LOAD(watch, args[0]) && GET(watch, has_had_sessions) == Py_False && send_step(view, args[3]))
+        Py_RETURN_NONE;
     return hand_over(twins.dump_step, args, count);
 }
 
 static PyObject *await_output(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
-    PyObject *watch = find_by_id(watches, args[0]);
+    if (!can_read(bound, count, 2)) return NULL;
+    VIEW;
+    OWNED watch = find_by_id(watches, args[0]);
     if (watch == NULL) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    Py_SETREF(GET(watch, is_updating), Py_NewRef(Py_True));
-    return watch;
+    return !LOAD(watch, watch) || SET(watch, is_updating, Py_NewRef(Py_True)) < 0 ? NULL : Py_NewRef(watch);
 }
 
-static int send_output(PyObject *watch, PyObject *step, PyObject *by_client) {
+static int send_output(View *view, PyObject *step, PyObject *by_client) {
     int64_t began = monotonic_ns();
     if (integer(ATTRIBUTE(step, total_num_scheduled_tokens)) <= 0 || !PyDict_Check(by_client)) return 0;
     OWNED ids = PyList_New(0);
     OWNED tokens = PyList_New(0);
     PyObject *of_client;
     for (Py_ssize_t position = 0; PyDict_Next(by_client, &position, NULL, &of_client);) {
-        OWNED outputs = ATTRIBUTE(of_client, outputs);
+        OWNED kept = Py_NewRef(of_client);
+        OWNED outputs = ATTRIBUTE(kept, outputs);
         if (outputs == NULL || !PyList_Check(outputs)) return 0;
         for (Py_ssize_t at = 0; at < PyList_GET_SIZE(outputs); at++) {
             OWNED output = Py_NewRef(PyList_GET_ITEM(outputs, at));
@@ -190,28 +202,28 @@ static int send_output(PyObject *watch, PyObject *step, PyObject *by_client) {
         OWNED ended = TUPLE(names.ended, now, id, reason);
         if (ended == NULL || PyList_Append(messages, ended) < 0) return 0;
     }
-    if (!send_all(watch, Py_NewRef(messages), began)) return 0;
-    Py_SETREF(GET(watch, completed), Py_NewRef(number));
-    Py_SETREF(GET(watch, is_updating), Py_NewRef(Py_False));
-    return 1;
+    return send_all(view, Py_NewRef(messages), began) && SET(watch, completed, Py_NewRef(number)) == 0
+        && SET(watch, is_updating, Py_NewRef(Py_False)) == 0;
 }
 
 static PyObject *dump_output(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 5)) return NULL;
-    PyObject *watch = args[0];
-    if (args[4] != Py_None || !send_output(watch, args[2], args[3])) return hand_over(twins.dump_output, args, count);
+    if (!can_read(bound, count, 5)) return NULL;
+    VIEW;
+    if (args[4] != Py_None || !LOAD(watch, args[0]) || !send_output(view, args[2], args[3]))
+        return hand_over(twins.dump_output, args, count);
     return clear(GET(watch, ended)) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *dump_end(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(bound, count, 2)) return NULL;
+    VIEW;
     OWNED watch = find_by_id(watches, args[0]);
-    if (watch == NULL || GET(watch, is_updating) == Py_False) return hand_over(twins.dump_end, args, count);
+    if (!LOAD(watch, watch) || GET(watch, is_updating) == Py_False) return hand_over(twins.dump_end, args, count);
     return PyList_Append(GET(watch, ended), args[1]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *dump_failure(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 5)) return NULL;
+    if (!can_read(bound, count, 5)) return NULL;
     return args[4] == Py_None ? Py_NewRef(Py_None) : hand_over(twins.dump_failure, args, count);
 }
 
@@ -222,14 +234,13 @@ static PyObject *take_dump_nanoseconds(PyObject *module, PyObject *_) {
 }
 
 static PyObject *bind_dump(PyObject *module, PyObject *args) {
-    PyObject *kinds[3];
-    if (!PyArg_ParseTuple(
-            args, "(OOO)(O!OOOO)(OOOOOO)", &kinds[0], &kinds[1], &kinds[2], &PyDict_Type, &watches, &admission,
+    PyObject *given[OWNER_COUNT];
+    if (!begin_binding(&bound, args) || !PyArg_ParseTuple(
+            args, "(OOO)(O!OOOO)(OOOOOO)", &given[0], &given[1], &given[2], &PyDict_Type, &watches, &admission,
             &sampling_names, &sampling_values, &extra_values, &twins.dump_request, &twins.mend_dump, &twins.dump_step,
             &twins.dump_output, &twins.dump_end, &twins.dump_failure))
         return NULL;
-    Py_XSETREF(bound, Py_NewRef(args));  /* it keeps all of these alive */
-    return bind_slots_and_names(kinds);
+    return finish_binding(args, given);
 }
 
 PyMethodDef dump_functions[] = {

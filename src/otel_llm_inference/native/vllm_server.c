@@ -1,11 +1,13 @@
 /* A batch of outputs in vLLM's API server. The twins are in engines/vllm/per_batch.py and capture/server/hand_on.py. */
 #include "speedups.h"
 
-#define SLOTS(X) X(0, streams, engine) X(0, streams, last) X(0, streams, began) X(0, streams, worked)
+#define OWNERS(X) X(streams)
+#define SLOTS(X) \
+    X(streams, engine, NULL) X(streams, last, &PyDict_Type) X(streams, began, &PyLong_Type) X(streams, worked, NULL)
 #define NAMES(X) X(request_id)
 #include "bound.h"
 
-static PyObject *bound, *by_processor, *tag, *twin, *record_in_python;
+static PyObject *by_processor, *tag, *twin, *record_in_python;
 
 static int add_gap(PyObject *gaps, long long nanoseconds, Py_ssize_t requests) {
     if (requests == 0) return 0;
@@ -14,10 +16,11 @@ static int add_gap(PyObject *gaps, long long nanoseconds, Py_ssize_t requests) {
 }
 
 static PyObject *take_up(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(bound, count, 2)) return NULL;
+    VIEW;
     OWNED streams = find_by_id(by_processor, args[0]);
     if (streams == NULL) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    if (!PyList_Check(args[1])) return hand_over(twin, args, count);
+    if (!PyList_Check(args[1]) || !LOAD(streams, streams)) return hand_over(twin, args, count);
     long long now = monotonic_ns(), run_since = 0;
     Py_ssize_t run = 0;  /* neighbours mostly had their last outputs together */
     OWNED stamp = PyLong_FromLongLong(now);
@@ -29,6 +32,7 @@ static PyObject *take_up(PyObject *module, PyObject *const *args, Py_ssize_t cou
         OWNED id = ATTRIBUTE(output, request_id);
         PyObject *last = id == NULL ? NULL : PyDict_GetItemWithError(GET(streams, last), id);
         if (last == NULL) continue;
+        if (!has_type(last, &PyLong_Type)) return NULL;
         long long since = PyLong_AsLongLong(last);
         if (PyDict_SetItem(GET(streams, last), id, stamp) < 0 || (since < 0 && PyList_Append(firsts, id) < 0)) return NULL;
         if (example == Py_None) Py_SETREF(example, Py_NewRef(id));
@@ -42,24 +46,23 @@ static PyObject *take_up(PyObject *module, PyObject *const *args, Py_ssize_t cou
     OWNED event = TUPLE(tag, GET(streams, engine), GET(streams, worked), example, firsts, gaps);
     OWNED events = TUPLE(event);
     OWNED recorded = events == NULL ? NULL : append_to_journal(events) ? Py_NewRef(Py_None) : CALL(record_in_python, event);
-    if (recorded == NULL) return NULL;
-    Py_SETREF(GET(streams, began), Py_NewRef(stamp));
-    return Py_NewRef(streams);
+    return recorded == NULL || SET(streams, began, Py_NewRef(stamp)) < 0 ? NULL : Py_NewRef(streams);
 }
 
 static PyObject *handed_on(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 5)) return NULL;
-    PyObject *streams = args[0], *worked = PyLong_FromLongLong(monotonic_ns() - NUMBER(streams, began));
-    if (worked == NULL) return NULL;
-    Py_SETREF(GET(streams, worked), worked);
+    if (!can_read(bound, count, 5)) return NULL;
+    VIEW;
+    if (!LOAD(streams, args[0]) || SET(streams, worked, PyLong_FromLongLong(monotonic_ns() - NUMBER(streams, began))) < 0)
+        return NULL;
     Py_RETURN_NONE;
 }
 
 static PyObject *bind_server(PyObject *module, PyObject *args) {
-    PyObject *kinds[1];
-    if (!PyArg_ParseTuple(args, "OO!OOO", kinds, &PyDict_Type, &by_processor, &tag, &twin, &record_in_python)) return NULL;
-    Py_XSETREF(bound, Py_NewRef(args));  /* it keeps all of these alive */
-    return bind_slots_and_names(kinds);
+    PyObject *kind;
+    if (!begin_binding(&bound, args)
+        || !PyArg_ParseTuple(args, "OO!OOO", &kind, &PyDict_Type, &by_processor, &tag, &twin, &record_in_python))
+        return NULL;
+    return finish_binding(args, &kind);
 }
 
 PyMethodDef server_functions[] = {READER(take_up), READER(handed_on), {"bind_server", bind_server, METH_VARARGS}, {NULL}};

@@ -6,6 +6,8 @@
 #include "speedups.h"
 
 static struct { Py_ssize_t engine, rank, step, buckets, tokens, started, ended, is_open, is_warming; } offsets;
+static PyTypeObject *steps_kind;
+/* Check the class first. The value may be NULL or of any type, so it is only compared, or given to what checks it. */
 #define GET(steps, slot) SLOT(steps, offsets.slot)
 
 static PyObject *bound, *steps_bound, *workers, *sample_guard, *worker_name, *tokens_name;
@@ -21,23 +23,27 @@ static struct {
     char engine[80];  /* as JSON */
 } last;
 
+static long long get_integer(PyObject *value) { return has_type(value, &PyLong_Type) ? PyLong_AsLongLong(value) : -1; }
+
 static int set_integer(PyObject **slot, long long value) {
     PyObject *number = PyLong_FromLongLong(value);
     if (number == NULL) return -1;
-    Py_SETREF(*slot, number);
+    Py_XSETREF(*slot, number);
     return 0;
 }
 
-static void set_flag(PyObject **slot, PyObject *value) { Py_SETREF(*slot, Py_NewRef(value)); }
+static void set_flag(PyObject **slot, PyObject *value) { Py_XSETREF(*slot, Py_NewRef(value)); }
 
 static int is_last_step_open(void) {
-    return last.steps != NULL && GET(last.steps, is_open) == Py_True
-        && PyLong_AsLongLong(GET(last.steps, step)) == last.number;
+    if (last.steps == NULL || GET(last.steps, is_open) != Py_True) return 0;
+    PyObject *step = GET(last.steps, step);
+    int overflow;
+    return step != NULL && PyLong_Check(step) && PyLong_AsLongLongAndOverflow(step, &overflow) == last.number;
 }
 
 /* Before Python reads an open step. */
 static int share(void) {
-    PyObject *steps = last.steps;
+    OWNED steps = Py_XNewRef(last.steps);
     if (!is_last_step_open()) return 0;
     if (set_integer(&GET(steps, started), last.started) < 0 || set_integer(&GET(steps, ended), last.ended) < 0) return -1;
     return set_integer(&GET(steps, tokens), last.tokens);
@@ -53,19 +59,22 @@ static int take_over(PyObject *steps) {
     if (give_back() < 0) return -1;
     if (!begin_record() || !put_value(GET(steps, engine), sizeof last.engine - 2, 0)) return 0;
     const char *engine = record_payload(&last.length);
+    if (last.length > sizeof last.engine) return 0;
     memcpy(last.engine, engine, last.length);
-    last.rank = PyLong_AsLongLong(GET(steps, rank));
-    last.steps = Py_NewRef(steps);
+    if ((last.rank = get_integer(GET(steps, rank))) == -1 && PyErr_Occurred()) return -1;
+    Py_XSETREF(last.steps, Py_NewRef(steps));
     return 1;
 }
 
 /* Returns 0 if the twin must do it. */
 static int enter(PyObject *steps, long long tokens) {
+    if (!has_type(steps, steps_kind)) return -1;
     if (last.inside != NULL) return share();
     int is_ordinary = GET(steps, is_open) == Py_False && GET(steps, is_warming) == Py_False;
     int is_ours = !is_ordinary ? give_back() : last.steps == steps ? 1 : take_over(steps);
     if (is_ours <= 0) return is_ours;
-    last.number = PyLong_AsLongLong(GET(steps, step)) + 1, last.tokens = tokens;
+    last.number = get_integer(GET(steps, step)) + 1, last.tokens = tokens;
+    if (last.number == 0 && PyErr_Occurred()) return -1;
     if (set_integer(&GET(steps, step), last.number) < 0 || clear(GET(steps, buckets)) < 0) return -1;
     last.inside = PyThreadState_Get();
     set_flag(&GET(steps, is_open), Py_True);
@@ -74,14 +83,14 @@ static int enter(PyObject *steps, long long tokens) {
 }
 
 static PyObject *enter_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(steps_bound, count, 2)) return NULL;
     long long tokens = PyLong_AsLongLong(args[1]);
     int is_ours = PyErr_Occurred() ? -1 : enter(args[0], tokens);
     return is_ours < 0 ? NULL : is_ours ? Py_NewRef(Py_True) : CALL(twins.enter_step, args[0], args[1]);
 }
 
 static PyObject *begin_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(bound, count, 2)) return NULL;
     OWNED worker = PyObject_GetAttr(args[0], worker_name);
     OWNED steps = worker == NULL ? NULL : find_by_id(workers, worker);
     OWNED total = steps == NULL ? NULL : PyObject_GetAttr(args[1], tokens_name);
@@ -106,6 +115,7 @@ static PyObject *leave(int ends_step, PyObject *error) {
         set_flag(&GET(last.steps, is_open), Py_False);
         Py_RETURN_NONE;
     }
+    if (last.steps == NULL) Py_RETURN_NONE;  /* a finaliser has run a step in the middle of this one */
     OWNED steps = Py_NewRef(last.steps);
     return give_back() < 0 ? NULL : PyObject_CallMethod(steps, "end", "(O)", error);
 }
@@ -113,20 +123,21 @@ static PyObject *leave(int ends_step, PyObject *error) {
 static int was_entered_here(PyObject *state) { return state == Py_True && last.inside != NULL; }
 
 static PyObject *leave_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 3)) return NULL;
+    if (!can_read(steps_bound, count, 3)) return NULL;
     return was_entered_here(args[1]) ? leave(1, args[2]) : PyObject_Vectorcall(twins.leave_step, args, 3, NULL);
 }
 
 static PyObject *executed(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 5)) return NULL;
+    if (!can_read(bound, count, 5)) return NULL;
     if (!was_entered_here(args[0])) return PyObject_Vectorcall(twins.executed, args, 5, NULL);
     return leave(args[3] != Py_None || !is_guard_running(sample_guard), args[4]);
 }
 
 static PyObject *resume_step(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 2)) return NULL;
+    if (!can_read(bound, count, 2)) return NULL;
     OWNED steps = find_by_id(workers, args[0]);
-    if (steps == NULL || GET(steps, is_open) == Py_False) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (steps == NULL || !has_type(steps, steps_kind) || GET(steps, is_open) == Py_False)
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     if (steps == last.steps && last.inside == PyThreadState_Get()) Py_RETURN_NONE;  /* called by `execute_model` */
     if (steps != last.steps || last.inside != NULL || !is_last_step_open())
         return share() < 0 ? NULL : CALL(twins.resume_step, args[0], args[1]);
@@ -135,34 +146,40 @@ static PyObject *resume_step(PyObject *module, PyObject *const *args, Py_ssize_t
 }
 
 static PyObject *sampled(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 5)) return NULL;
+    if (!can_read(bound, count, 5)) return NULL;
     return was_entered_here(args[0]) ? leave(1, args[4]) : PyObject_Vectorcall(twins.sampled, args, 5, NULL);
 }
 
 /* In place of the context variable that the twins set. */
 static PyObject *worker_in_step(PyObject *module, PyObject *_) {
-    return Py_NewRef(last.inside == PyThreadState_Get() ? last.steps : Py_None);
+    return Py_NewRef(last.inside == PyThreadState_Get() && last.steps != NULL ? last.steps : Py_None);
 }
 
 static PyObject *bind_steps(PyObject *module, PyObject *args) {
     PyObject *kind;
-    if (!PyArg_ParseTuple(args, "OiOO", &kind, &tag, &twins.enter_step, &twins.leave_step)) return NULL;
-    Py_XSETREF(steps_bound, Py_NewRef(args));  /* it keeps all of these alive, as `bound` does below */
+    bound = NULL;  /* vLLM's readers use these offsets too */
+    last.inside = NULL;
+    Py_CLEAR(last.steps);
+    if (!begin_binding(&steps_bound, args) || !PyArg_ParseTuple(args, "OiOO", &kind, &tag, &twins.enter_step, &twins.leave_step))
+        return NULL;
 #define BIND(slot) ((offsets.slot = slot_offset(kind, #slot)) >= 0)
     if (!(BIND(engine) && BIND(rank) && BIND(step) && BIND(buckets) && BIND(tokens) && BIND(started) && BIND(ended)
           && BIND(is_open) && BIND(is_warming)))
         return NULL;
+    steps_kind = (PyTypeObject *)kind, steps_bound = args;
     Py_RETURN_NONE;
 }
 
 static PyObject *bind_worker(PyObject *module, PyObject *args) {
-    if (!PyArg_ParseTuple(args, "O!O(OOOO)", &PyDict_Type, &workers, &sample_guard, &twins.begin_step, &twins.executed,
-                          &twins.resume_step, &twins.sampled))
+    if (!begin_binding(&bound, args) || !can_read(steps_bound, 0, 0)
+        || !PyArg_ParseTuple(args, "O!O(OOOO)", &PyDict_Type, &workers, &sample_guard, &twins.begin_step, &twins.executed,
+                             &twins.resume_step, &twins.sampled)
+        || !is_guard(sample_guard))
         return NULL;
-    Py_XSETREF(bound, Py_NewRef(args));
     if (!((worker_name = PyUnicode_InternFromString("worker"))
           && (tokens_name = PyUnicode_InternFromString("total_num_scheduled_tokens"))))
         return NULL;
+    bound = args;
     Py_RETURN_NONE;
 }
 

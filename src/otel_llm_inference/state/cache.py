@@ -59,20 +59,26 @@ class Cache:
         pools = dict(self._pools)
         for tier, _, size in self._tables.described.pools:
             if size is not None:
-                active = self._tables.in_use(tier)
+                active = self._in_use(tier)
                 pools[tier] = events.PoolChanged(self._engine.key, tier, active, 0, size - active, 0)
         return pools
 
     @property
     def knows_sharing(self) -> bool:
-        """Counts of tokens do not say whose pages are the same."""
-        return not self._tables.described.page_tokens
+        """Neither counts of tokens nor the sizes of tables say whose blocks are the same."""
+        return not (self._tables.described.page_tokens or self._tables.unlisted)
+
+    def _in_use(self, tier: str) -> int:
+        """While some blocks have no ids, only the engine's own count takes each shared block once."""
+        if self._tables.unlisted and tier in self._pools:
+            return self._pools[tier].active
+        return self._tables.in_use(tier)
 
     @property
     def held_by_live(self) -> int:
-        if not self.knows_sharing:
+        if self._tables.described.page_tokens:
             return self._pools["device"].active if "device" in self._pools else 0
-        return max(0, self._tables.in_use("device") - self.held_by_finished)
+        return max(0, self._in_use("device") - self.held_by_finished)
 
     @property
     def held_by_finished(self) -> int:
@@ -81,9 +87,9 @@ class Cache:
     @property
     def fill(self) -> float | None:
         """How full the device blocks that requests hold were, when that was last measured."""
-        if not self.knows_sharing:
+        if self._tables.described.page_tokens:
             return max(0.0, 1 - self._tables.empty_pages() / held) if (held := self.held_by_live) else None
-        return self._fill if self._tables.in_use("device") else None
+        return self._fill if self._in_use("device") else None
 
     def own_blocks(self) -> dict[str, float]:
         """Each holder's device blocks, with those that several hold shared out among them."""
@@ -110,7 +116,7 @@ class Cache:
 
     def empty_slots_measured(self, event: events.EmptySlotsMeasured) -> None:
         self._measured = event
-        in_use = self._tables.in_use("device")
+        in_use = self._in_use("device")
         self._fill = min(1.0, max(0.0, 1 - event.blocks / in_use)) if in_use else None
 
     def blocks_moved(self, to_host: int, to_device: int) -> None:

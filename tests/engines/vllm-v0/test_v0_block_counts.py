@@ -12,6 +12,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.utils import Device
 
 import otel_llm_inference
+from otel_llm_inference.capture.scheduling import SchedulerRecorder
 
 pytestmark = pytest.mark.engine
 BLOCK = ARGUMENTS["block_size"]
@@ -220,6 +221,18 @@ def test_our_python_does_not_grow_with_a_steady_batch(instrumented):
         return len(lines)
 
     assert lines_in_a_step(16) == lines_in_a_step(2) > 0
+
+
+def test_a_table_that_grows_is_not_recorded_whole_again(instrumented):
+    with instrumented():
+        engine = build(64)
+        engine.add_request("a", {"prompt_token_ids": [3] * 10 * BLOCK}, SamplingParams(max_tokens=99, ignore_eos=True))
+        engine.step()
+        with patch.object(SchedulerRecorder, "blocks", autospec=True, side_effect=SchedulerRecorder.blocks) as blocks:
+            for _ in range(3 * BLOCK):
+                engine.step()
+    changes = [call.args[1] for call in blocks.call_args_list]
+    assert [(len(each.grown["a"][0]), each.tables) for each in changes] == [(1, {})] * 3
 
 
 def test_an_early_v1_engine_is_called_unsupported_once(instrumented, caplog):

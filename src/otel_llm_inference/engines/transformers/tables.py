@@ -6,11 +6,14 @@ their numbers of layers do. Everything is counted in the largest size that divid
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from itertools import compress, repeat
-from operator import attrgetter, mul, ne, sub
+from collections.abc import Mapping
+from functools import partial
+from itertools import repeat, takewhile
+from operator import attrgetter, mul, sub
 from typing import Any
 
+from otel_llm_inference.capture.table_changes import Gains, TableChanges
+from otel_llm_inference.capture.table_listing import Table, TableLister
 from otel_llm_inference.engines.transformers.lanes import Lane
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged
 
@@ -25,22 +28,17 @@ class _Group:
     def __init__(self, allocator: Any, unit: int) -> None:
         self.allocator = allocator
         self.weight: int = allocator.bytes_per_block // unit
-        self.seen: dict[Any, list[int]] = {}
+        self.changes = TableChanges()
 
-    def refresh(self) -> list[Any]:
-        """Return whose tables differ from our copies. A block that fills up is exchanged for an equal cached one."""
-        tables, seen = self.allocator.block_table, self.seen
-        if tables == seen:
-            return []
-        gone, changed = (
-            seen.keys() - tables.keys(),
-            list(compress(tables, map(ne, tables.values(), map(seen.get, tables)))),
-        )
-        for request in gone:
-            del seen[request]
-        for request in changed:
-            seen[request] = tables[request].copy()
-        return [*gone, *changed]
+    def refresh(self) -> Gains:
+        return self.changes.find(self.allocator.block_table, self._settled)
+
+    def _settled(self, request: Any, start: int) -> int:
+        """A block that fills up is hashed, and may then be exchanged for an equal cached one."""
+        table = self.allocator.block_table[request]
+        if not self.allocator.use_block_sharing:
+            return len(table)
+        return start + len([*takewhile(self.allocator.ledger.block_to_hash.__contains__, table[start:])])
 
     def empty_blocks(self, states: Mapping[Any, Any]) -> float:
         """The unused slots, in blocks. Only full blocks are shared, so none counts twice."""
@@ -50,6 +48,10 @@ class _Group:
         window = getattr(self.allocator, "sliding_window", math.inf)
         used = map(min, map(_offset, map(states.__getitem__, requests)), repeat(window))
         return float(sum(map(sub, slots, used)) * self.weight / page)
+
+
+def _table(groups: Mapping[str, _Group], keys: Mapping[str, Any], request: str) -> Table:
+    return [group.changes.tables.get(keys.get(request, request), ()) for group in groups.values()]
 
 
 class Tables:
@@ -62,6 +64,8 @@ class Tables:
         self._sector: int = self._cache.bytes_per_sector // unit
         self._on_host: dict[str, int] = {}
         self._changed_on_host: set[str] = set()
+        self._keys: dict[str, Any] = {}  # the engine's own for each holder, which need not be a string
+        self._lister = TableLister(lane.recorder, partial(_table, self._groups, self._keys))
         pools = [BlockPool(weight=group.weight) for group in self._groups.values()]
         lane.recorder.describe_tables(pools, list(range(len(pools))))
 
@@ -86,14 +90,15 @@ class Tables:
             self._changed_on_host.add(request)
 
     def snapshot(self) -> BlocksChanged:
-        return self._tables_of(set().union(*(group.seen for group in self._groups.values())), self._on_host)
+        return self._lister.snapshot(self._keys, dict(self._on_host))
 
     def report(self) -> None:
         recorder, groups = self._lane.recorder, self._groups.values()
-        changed = {request for group in groups for request in group.refresh()}
-        if changed or self._changed_on_host:
-            recorder.blocks(self._tables_of(changed, self._changed_on_host))
+        gains = [group.refresh() for group in groups]
+        if any(gains) or self._changed_on_host:
+            recorder.blocks(self._change(gains))
             self._changed_on_host.clear()
+        self._lister.list_slice()
         cached = sum(len(group.allocator.ledger.cached_blocks) * group.weight for group in groups)
         used, free, reserved = self._pool(self._cache.pool)
         recorder.pool("device", used - cached, cached, free, reserved)
@@ -103,9 +108,17 @@ class Tables:
             recorder.pool("host", used, 0, free, reserved)
             recorder.moved(self._lane.to_host, self._lane.to_device)
 
-    def _tables_of(self, requests: Iterable[Any], on_host: Iterable[str]) -> BlocksChanged:
-        tables = {str(id): [group.seen.get(id, ()) for group in self._groups.values()] for id in requests}
-        return BlocksChanged(self._lane.key, tables=tables, on_host={id: self._on_host.get(id, 0) for id in on_host})
+    def _change(self, gains: list[Gains]) -> BlocksChanged:
+        replaced = {key for each in gains for key, blocks in each.items() if blocks is None}
+        grown = {str(key): [each.get(key) or () for each in gains] for key in set().union(*gains) - replaced}
+        for key in replaced:
+            if any(key in group.changes.tables for group in self._groups.values()):
+                self._keys[str(key)] = key
+            else:
+                self._keys.pop(str(key), None)
+        tables, sizes = self._lister.changed(map(str, replaced))
+        on_host = {id: self._on_host.get(id, 0) for id in self._changed_on_host}
+        return BlocksChanged(self._lane.key, grown, tables, on_host=on_host, sizes=sizes)
 
     def _empty_blocks(self) -> float:
         return sum(group.empty_blocks(self._scheduler.active_requests) for group in self._groups.values())

@@ -1,22 +1,26 @@
 """Records a V1 scheduler's KV cache. Block ids come from its output; a table is read only if that omits a change."""
 
 import sys
-from collections.abc import Iterable
-from itertools import compress, repeat
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain, compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
 
+from otel_llm_inference.capture import table_listing
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Hook
 from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.table_listing import Table, TableLister
 from otel_llm_inference.engines.vllm import offload
 from otel_llm_inference.engines.vllm.host_copies import HostCopies
 from otel_llm_inference.engines.vllm.pool import PoolCount
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, BlockTable
 
-# Managers whose tables have a slot for every token, null or not.
+# Managers whose tables have a slot for every token, and whose null blocks all come first.
 _POSITIONAL = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
 # With any other, which might put a block in an old slot, a table that changes is read whole.
 _APPENDING = _POSITIONAL | {
@@ -39,7 +43,9 @@ class CacheWatch:
         "_counted",
         "_failed_loads",
         "_has_connector",
+        "_lister",
         "_null",
+        "_nulls_lead",
         "_recorder",
         "_requests",
         "_slides",
@@ -70,6 +76,8 @@ class CacheWatch:
             kinds <= _APPENDING,
             kinds != {"FullAttentionManager"},
         )
+        self._nulls_lead = [type(each).__name__ in _POSITIONAL for each in managers]
+        self._lister = TableLister(recorder, self._table, self._held_ids, self._sizes)
         self._has_connector = getattr(scheduler, "connector", True) is not None
         # Only the scheduler's output, and what our hooks see, changes its tables.
         self.is_plain = self._appends and all(self._counted) and not self._has_connector
@@ -89,7 +97,7 @@ class CacheWatch:
         """`output` is that of the step that has just been scheduled, if one has."""
         grown: dict[str, BlockTable] = {}
         tables: dict[str, BlockTable] = {}
-        holders, first = self.holders, self.first_table
+        holders = self.holders
         if output is not None:
             running = output.scheduled_cached_reqs
             grown = dict(
@@ -110,42 +118,76 @@ class CacheWatch:
             # In one step, and in no batch, these may give up their blocks and get others for another try.
             self.stale |= self._failed_loads
             self._failed_loads = set(getattr(scheduler, "failed_recving_kv_req_ids", ()))
-        if stale := self.stale:
-            self.stale = set()
-            tables.update(zip(stale, map(self._table, stale), strict=True))
-        # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
-        if len(first) != len(holders) or (self._has_connector and first.keys() != holders):
-            tables |= {id: self._table(id) for id in holders ^ set().union(*self._tables)}
-        for table in (*grown.values(), *tables.values()):
-            self.pool.cached.difference_update(*table)
-        self._recorder.blocks(BlocksChanged(self._recorder.engine, grown, tables, freed, on_host))
+        sizes: dict[str, list[int]] = {}
+        if whole := self._to_read_whole():
+            tables = {id: table for id, table in tables.items() if id not in whole}
+        if grown or tables:
+            self.pool.take(chain.from_iterable(chain(*grown.values(), *tables.values())))
+            if sum(map(len, chain(*tables.values()))) > table_listing.MAX_CHANGE_IDS:
+                whole, tables = whole | tables.keys(), {}
+        if whole:
+            read, sizes = self._lister.changed(whole)
+            tables |= read
+        self._recorder.blocks(BlocksChanged(self._recorder.engine, grown, tables, freed, on_host, sizes=sizes))
+        self._lister.list_slice()
         if not holders:
             self.pool.recount_if_blind()
         self._recorder.pool("device", *self.pool.count())
         self._recorder.fill(bool(holders), self._empty_blocks)
 
+    @property
+    def has_work_left(self) -> bool:
+        """The next call must come to `read`, whatever the scheduler does in it."""
+        return bool(self.stale or self._recorder.owed_tables or self.pool.unswept)
+
     def snapshot(self) -> BlocksChanged:
-        tables = {id: self._table(id) for id in list(self.holders)}
         on_host = {id: count for id, count in self.host.counts.items() if count} if self.host else {}
-        return BlocksChanged(self._recorder.engine, tables=tables, on_host=on_host)
+        return self._lister.snapshot(self.holders, on_host)
 
     def sizes(self) -> dict[str, int]:
         """Each request's blocks in the middle of a step, before the step's output shows who grew."""
         first = self.first_table
         if not self._slides and len(self._tables) == 1:
             return dict(zip(first, map(len, first.values()), strict=True))
-        tables, nulls = self._tables, repeat(self._null)
-        return {id: sum([sum(map(is_not, table.get(id, ()), nulls)) for table in tables]) for id in first}
+        return {id: sum(self._sizes(self._table(id))) for id in first}
 
-    def _table(self, request: str) -> BlockTable:
-        table = [list(map(_block_id, each[request])) if request in each else () for each in self._tables]
-        if table.count(()) == len(table):
+    def _to_read_whole(self) -> set[str]:
+        """Return the requests whose tables may have changed unseen, and bring `holders` up to date."""
+        whole, self.stale = self.stale, set()
+        for request in whole:
+            self._note_holder(request)
+        # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
+        first, holders = self.first_table, self.holders
+        if len(first) != len(holders) or (self._has_connector and first.keys() != holders):
+            for request in holders ^ set().union(*self._tables):
+                self._note_holder(request)
+                whole.add(request)
+        return whole
+
+    def _note_holder(self, request: str) -> None:
+        if table := self._table(request):
+            self.holders.add(request)
+            if not any(table):  # an empty table can gain blocks with no other sign
+                self.stale.add(request)
+        else:
             self.holders.discard(request)
-            return ()
-        self.holders.add(request)
-        if not any(table):  # an empty table can gain blocks with no other sign
-            self.stale.add(request)
-        return table
+
+    def _table(self, request: str) -> Table:
+        table = [each.get(request, ()) for each in self._tables]
+        return () if table.count(()) == len(table) else table
+
+    def _held_ids(self, blocks: Sequence[Any]) -> list[int]:
+        ids = [*map(_block_id, blocks)]
+        self.pool.take(ids)
+        return ids
+
+    def _sizes(self, table: Table) -> list[int]:
+        """Only a table that can have null blocks anywhere, such as a state-space layer's, is walked."""
+        is_real, nulls = partial(is_not, self._null), repeat(self._null)
+        return [
+            len(blocks) - bisect_left(blocks, True, key=is_real) if nulls_lead else sum(map(is_not, blocks, nulls))
+            for blocks, nulls_lead in zip(table, self._nulls_lead, strict=False)
+        ]
 
     def _read_host(self, output: Any, joined: Iterable[str]) -> dict[str, int]:
         def read(host: HostCopies) -> dict[str, int]:

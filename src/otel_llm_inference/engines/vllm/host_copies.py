@@ -53,9 +53,12 @@ class HostCopies:
     def refresh(self) -> set[str]:
         """Return the requests whose count has changed."""
         tier = self.tier
-        for key in self._wanted_by.keys() if tier.was_reset else self._wanted_by.keys() & tier.changed_keys:
+        if tier.was_reset:  # whatever it has stored since then is among its changed keys
+            tier.was_reset, self._present = False, set()
+            self._changed.update(self.counts)
+            self.counts = dict.fromkeys(self.counts, 0)
+        for key in self._wanted_by.keys() & tier.changed_keys:
             self._recheck(key)
-        tier.was_reset = False
         tier.changed_keys.clear()
         lengths = map(len, map(_hashes, self._requests.values()))
         for request in list(compress(self._requests, map(ne, lengths, self._hashes_seen.values()))):

@@ -89,9 +89,9 @@ class SimpleTier:
         self.changed_keys.add(call.first)
 
     def _reset(self, call: Call) -> Around:
-        self.was_reset = True
         index = self._pool.cached_block_hash_to_block
         yield
+        self.was_reset |= bool(call.result)  # it refuses while a copy is under way
         if self._pool.cached_block_hash_to_block is not index:  # vLLM 0.32 makes a new one
             self._watch_index()
 

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from otel_llm_inference import native
-from otel_llm_inference.capture import digests, launch, place
+from otel_llm_inference.capture import digests, launch, place, table_listing
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hot import ById
@@ -135,6 +135,7 @@ if native.extension is not None:
     native.extension.bind_scheduler(
         (Watch, CacheWatch, pool.PoolCount),
         (watches, pool.counts, _update_guard, _abort_guard, launch.record, digests.KEY, digests.MASK),
+        table_listing.MAX_CHANGE_IDS,
         _tags(events.RequestQueued, events.RequestAdmitted, events.StepScheduled, events.StepCompleted)
         + _tags(events.RequestFinished, events.BlocksChanged, events.PoolChanged, events.QueuesChanged)
         + _tags(events.BlocksHashed),

@@ -1,9 +1,11 @@
 """Counts a vLLM block pool by state. vLLM itself does not distinguish cached blocks from free ones."""
 
 import weakref
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from otel_llm_inference.capture import table_listing
 from otel_llm_inference.capture.patching import patcher
 from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.patching.hook import Hook
@@ -12,13 +14,16 @@ from otel_llm_inference.native import choose
 
 
 class PoolCount:
-    """Take allocated blocks out of `cached`. Hooks put all others that may have changed in `suspects`."""
+    """Allocated blocks must be passed to `take`. Hooks put all others that may have changed in `suspects`."""
 
-    __slots__ = ("blocks", "cached", "queue", "reserved", "suspects", "usable")
+    __slots__ = ("blocks", "cached", "is_cached", "queue", "reserved", "suspects", "unswept", "usable")
 
     def __init__(self, pool: Any) -> None:
         self.blocks, self.queue = pool.blocks, pool.free_block_queue
-        self.cached: set[int] = set()
+        # By block id. A set would stop the engine for a rehash of all its members each time that it filled up.
+        self.is_cached = bytearray(len(self.blocks))
+        self.cached = 0
+        self.unswept = 0  # blocks that the recount under way has yet to look at
         self.suspects: list[Any] = []
         self.usable: int = self.queue.num_free_blocks
         self.reserved: int = pool.num_gpu_blocks - self.usable
@@ -27,21 +32,31 @@ class PoolCount:
             patcher.apply_to_class_of(holder, hooks)
         weakref.finalize(pool, _forget, id(pool), id(self.queue)).atexit = False
 
+    def take(self, ids: Iterable[int]) -> None:
+        is_cached = self.is_cached
+        for id in filter(is_cached.__getitem__, ids) if self.cached else ():
+            is_cached[id] = False
+            self.cached -= 1
+
     def recount_if_blind(self) -> None:
-        if any(each.state not in (None, "active") for each in _GUARDS):
-            self.suspects += self.blocks
+        """Each `count` then looks at one slice of the pool."""
+        if not self.unswept and any(each.state not in (None, "active") for each in _GUARDS):
+            self.unswept = len(self.blocks)
 
     def count(self) -> tuple[int, int, int, int]:
         """Active, cached, free and reserved blocks."""
-        cached, unused = self.cached, self.queue.num_free_blocks
+        if end := self.unswept:
+            self.unswept = max(0, end - table_listing.MAX_SLICE_IDS)
+            self.suspects += self.blocks[self.unswept : end]
         if suspects := self.suspects:
-            self.suspects = []
+            self.suspects, is_cached = [], self.is_cached
             for block in suspects:
-                if block.ref_cnt or block.block_hash is None:
-                    cached.discard(block.block_id)
-                else:
-                    cached.add(block.block_id)
-        return self.usable - unused, len(cached), unused - len(cached), self.reserved
+                id, is_now = block.block_id, not block.ref_cnt and block.block_hash is not None
+                self.cached += is_now - is_cached[id]
+                is_cached[id] = is_now
+        unused = self.queue.num_free_blocks
+        cached = min(self.cached, unused)  # it can be too high until a recount ends
+        return self.usable - unused, cached, unused - cached, self.reserved
 
 
 counts: dict[int, PoolCount] = {}  # by the id of a pool, and by that of its queue
@@ -60,18 +75,22 @@ def suspect(holder: Any, blocks: Any) -> None:
 
 def _evict(pool: Any, ids: Any) -> None:
     if count := counts.get(id(pool)):
-        count.suspects += map(count.blocks.__getitem__, count.cached.intersection(ids))
+        count.suspects += [count.blocks[at] for at in ids if 0 <= at < len(count.blocks)]
 
 
-def _reset(pool: Any, _: Any) -> None:
-    if count := counts.get(id(pool)):
-        _evict(pool, count.cached)
+def _reset(_: object, pool: Any, first: Any, is_done: Any, error: BaseException | None) -> None:
+    if (count := counts.get(id(pool))) is None or is_done is False:
+        return
+    if is_done is True:
+        count.is_cached, count.cached = bytearray(len(count.blocks)), 0
+    else:  # it failed on the way, or does not say what it did
+        count.unswept = len(count.blocks)
 
 
 POOL_HOOKS = [
     Hook("vllm.pool.touch", "touch", Hot(choose(suspect))),
     Hook("vllm.pool.evict", "evict_blocks", Hot(_evict), optional=True),
-    Hook("vllm.pool.reset", "reset_prefix_cache", Hot(_reset)),
+    Hook("vllm.pool.reset", "reset_prefix_cache", Hot(None, _reset)),
 ]
 QUEUE_HOOKS = [
     Hook("vllm.pool.release", "append_n", Hot(choose(suspect))),

@@ -82,7 +82,7 @@ class Watch(SchedulerRecorder):
             are_all_queued = self.count_queues(scheduler)
             if self.is_snapshot_due(len(scheduler.requests)):
                 self._snapshot(scheduler)
-            if cache is not None and cache.is_plain and not cache.stale and are_all_queued:
+            if cache is not None and cache.is_plain and not cache.has_work_left and are_all_queued:
                 are_hooks_on = _schedule_guard.state == cache_guard.state == "active"
                 self.needs_review = self.has_had_sessions or self.log is not None or not are_hooks_on
         finally:

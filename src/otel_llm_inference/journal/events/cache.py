@@ -31,7 +31,7 @@ class BlockTablesDescribed(LastingEvent, tag=21):
 
 
 class BlocksChanged(Event, tag=22):
-    """Applied in the order `freed`, `grown`, `tables`."""
+    """Applied in the order `freed`, `grown`, `tables`, `sizes`, `listed`."""
 
     engine: str
     grown: Mapping[str, BlockTable] = {}
@@ -40,6 +40,8 @@ class BlocksChanged(Event, tag=22):
     on_host: Mapping[str, int] = {}  # where host blocks have no ids
     counts: Mapping[str, tuple[int, int, int]] = {}  # device, shared and host blocks, where none has an id
     tokens: Mapping[str, int] = {}  # that a request has room for on the device
+    sizes: Mapping[str, Sequence[int]] = {}  # in place of a table that is too long: its blocks in each group
+    listed: Mapping[str, BlockTable] = {}  # some ids of the blocks that a request is already known to hold
 
 
 class PoolChanged(Event, tag=23):

@@ -106,4 +106,4 @@ class Snapshot(Event, tag=44):
     batch: Sequence[str]  # of the last step scheduled
     started: Mapping[str, tuple[int | None, int]] = {}  # prompt and output tokens
     blocks: BlocksChanged | None = None  # of all holders
-    live: Sequence[str] | None = None  # every request, if an end may have been missed
+    live: Sequence[str] | None = None  # every request, if an end may have been missed and they are not too many
