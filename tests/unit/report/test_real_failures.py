@@ -72,7 +72,8 @@ def test_an_engine_that_leaks(tmp_path):
 
 
 def test_an_engine_that_fails_to_start(tmp_path):
-    run(tmp_path, *TOY, "with engine.warmup(): raise MemoryError('no room')")
+    (tmp_path / "model.py").write_text("def warm_up(): raise MemoryError('no room')")  # `-c` has its words withheld
+    run(tmp_path, *TOY, "with engine.warmup(): __import__('runpy').run_path('model.py')['warm_up']()")
     failed, exited = data(tmp_path / "out")["findings"]
     assert (failed["name"], failed["severity"], exited["name"]) == ("failed-startup", "error", "failed-command")
     assert not missing(said(failed), "MemoryError", "no room", "warm-up")
