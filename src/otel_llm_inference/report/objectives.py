@@ -81,7 +81,9 @@ def _unserved(recorded: Recorded, objective: Objective) -> Range:
 
 
 def _result(recorded: Recorded, objective: Objective) -> Result:
-    shares = [each / (recorded.request_count or 1) for each in _unserved(recorded, objective)]
+    # Bad requests are left out altogether, or a flood of them would hide the failures among the rest.
+    bad = sum(count for error, count in recorded.census.errors.items() if is_clients_fault(error))
+    shares = [min(1, each / max(1, recorded.request_count - bad)) for each in _unserved(recorded, objective)]
     best, worst = (objective.percent / (1 - each) if each < 1 else math.inf for each in shares)
     if best > 100 or (found := latency.distribution(recorded, objective.kind)) is None:
         return Result(objective, None, Range(math.inf, math.inf), shares[0])

@@ -114,7 +114,8 @@ def _show_requests(console: Console, recorded: Recorded) -> None:
         outcome = f" ({shortened(request.outcome, 24)})" if request.outcome else ""
         table.add_row(plain(shortened_id(request.id, 48) + outcome, "red" if request.outcome else ""), *cells)
     console.print(table)
-    which = f"The {MOST_ROWS} slowest of {len(recorded.requests):,} requests; `report --csv` gives all. "
+    traced = "" if recorded.census.is_all_traced else " traced"
+    which = f"The {MOST_ROWS} slowest of {len(recorded.requests):,}{traced} requests; `report --csv` gives all. "
     console.print(
         plain(which * (len(recorded.requests) > MOST_ROWS) + "`otel-llm-inference explain ID` says why.", "dim")
     )

@@ -26,7 +26,7 @@ def as_otlp(document: object) -> _Json | None:
             return {"resourceSpans": _from_jaeger(document)}
         if isinstance(inner, dict) and ("batches" in inner or (inner is not document and "resourceSpans" in inner)):
             return {"resourceSpans": [*map(_from_batch, inner.get("batches") or inner.get("resourceSpans") or ())]}
-    except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise Malformed(f"this looks like Jaeger's or Tempo's JSON, but is not valid: {error!r:.100}") from None
     return None
 
@@ -36,6 +36,7 @@ def _from_jaeger(trace: _Json) -> list[_Json]:
     grouped = defaultdict(list)
     for span in trace["spans"]:
         tags = {tag["key"]: tag.get("value") for tag in span.get("tags") or ()}
+        start, length = _nanoseconds("startTime", span["startTime"]), _nanoseconds("duration", span.get("duration", 0))
         parents = (each["spanID"] for each in span.get("references") or () if each["refType"] == "CHILD_OF")
         grouped[span["processID"], tags.get("otel.scope.name") or tags.get("otel.library.name") or ""].append(
             {
@@ -43,8 +44,8 @@ def _from_jaeger(trace: _Json) -> list[_Json]:
                 "traceId": span["traceID"].zfill(32),
                 "spanId": span["spanID"],
                 "parentSpanId": next(parents, ""),
-                "startTimeUnixNano": int(span["startTime"]) * 1000,
-                "endTimeUnixNano": (int(span["startTime"]) + int(span.get("duration", 0))) * 1000,
+                "startTimeUnixNano": start,
+                "endTimeUnixNano": start + length,
                 "attributes": _pairs(tags),
                 "status": {"message": tags.get("otel.status_description", "")},
             }
@@ -61,6 +62,13 @@ def _from_jaeger(trace: _Json) -> list[_Json]:
         }
         for (process, scope), spans in grouped.items()
     ]
+
+
+def _nanoseconds(field: str, microseconds: Any) -> int:
+    try:
+        return int(microseconds) * 1000
+    except (OverflowError, TypeError, ValueError):
+        raise Malformed(f"a span's {field} is {microseconds!r:.30}, which is not a number of microseconds") from None
 
 
 def _from_batch(batch: _Json) -> _Json:

@@ -110,6 +110,12 @@ def test_which_endings_count_against_an_objective(tmp_path, ending, met):
     assert [each["met"] for each in data("--slo", "duration.p95=3s,duration.p95=1.5s", path)["objectives"]] == met
 
 
+def test_bad_requests_do_not_hide_the_failures_among_the_rest(tmp_path):
+    ended = [span("request", 0, 1, {"error.type": status}) for status in ["500"] * 2 + ["401"] * 90]
+    path = write(tmp_path, *(served(at, 0.1, 1.0) for at in range(8)), *ended)
+    assert [each["met"] for each in data("--slo", "ttft.p95=1s,ttft.p75=1s", path)["objectives"]] == [False, True]
+
+
 def test_runs_that_differ_by_chance_are_no_regression(tmp_path):
     runs = [run(tmp_path / str(seed), seed, count=120) for seed in range(8)]
     assert [compare("--fail-on-regression", a, b).exit_code for a, b in pairwise(runs)] == [0] * 7
