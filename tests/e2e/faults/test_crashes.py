@@ -85,7 +85,7 @@ for number in range(9000):
 
 
 def test_a_record_has_the_rows_of_old_requests_however_large_the_cache(tmp_path):
-    """Each snapshot of the blocks is larger than the least that a record keeps."""
+    """The blocks' ids would take more room than a record keeps."""
     code = """
 engine.set_kv_cache(blocks=250_000, block_size=4, block_bytes=1)
 engine.add_request('old', prompt_tokens=77)
