@@ -29,6 +29,7 @@ from support.rig.sgl.rig_sglang_device import STEP_SECONDS
 pytestmark = pytest.mark.engine
 PAGE, POOL, SLOTS = 16, 1024, 6
 PAUSE_SECONDS, ADMIN = 1, {"Authorization": "Bearer test"}
+BODY_SECONDS = 0.23
 TRACE, CALLER = "ab" * 16, "cd" * 8
 
 
@@ -111,6 +112,20 @@ def fail_streams(server):
     server.wait_for(lambda: server.telemetry.spans("request", {"request.id": "error-chunk"}), "its end")
 
 
+def ask_slowly(server):
+    """The server has the request's head for a while before its body."""
+
+    def body():
+        yield b"{"
+        urllib.request.urlopen(f"{server.url}/model_info").read()  # The server has read what came before this.
+        time.sleep(BODY_SECONDS)
+        yield json.dumps({"input_ids": [5] * 8, "rid": "slow", "sampling_params": {"max_new_tokens": 4}})[1:].encode()
+
+    began, headers = time.monotonic(), {"Content-Type": "application/json"}
+    answer = urllib.request.urlopen(urllib.request.Request(f"{server.url}/generate", body(), headers))
+    server.told["slow"], server.waited = json.load(answer)["meta_info"], time.monotonic() - began
+
+
 def play(server):
     with ThreadPoolExecutor(12) as pool:
         server.generate("first", 200)
@@ -123,6 +138,7 @@ def play(server):
         pause(server, pool, "retract")
     server.refusal = server.post("/generate", {"input_ids": [5] * 5000, "rid": "too-long"}).status
     fail_streams(server)
+    ask_slowly(server)
     server.generate("late-compile", 29)
     server.generate("grammar", regex="w[0-9]+")
     chat = {"model": "any", "messages": [{"role": "user", "content": "w5 w6"}], "max_tokens": 9, "ignore_eos": True}
@@ -177,6 +193,12 @@ def test_every_request_is_as_its_client_was_told(server):
     assert server.request("too-long")["error.type"] == str(server.refusal)
     assert len(server.telemetry.spans("request", {"error.type": "400"})) == 3
     assert not any("HEALTH" in each.get("request.id", "") for each in server.telemetry.spans("request"))
+
+
+def test_a_request_is_timed_from_its_receipt(server):
+    slow = server.request("slow")
+    assert BODY_SECONDS <= slow["request.http_seconds"] < slow["request.time_to_first_token"] <= server.waited
+    assert slow["request.time.server"] >= BODY_SECONDS
 
 
 def test_totals_are_those_of_its_own_metrics(server):
