@@ -26,7 +26,7 @@ TESTS = [
         for scenario in ("full attention", "windows")
     ),
 ]
-OVERRUN = "import ctypes; ctypes.memmove(id(bytes(1000)), bytes(2000), 2000)"
+OVERRUN = "import ctypes; short = bytes(1000); ctypes.memmove(id(short), bytes(2000), 2000)"
 
 
 def library(name):
