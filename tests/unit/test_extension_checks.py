@@ -214,6 +214,13 @@ def test_a_size_or_stride_that_cannot_be_is_left_to_the_twin(fresh, hashing):
     assert (0, world.scheduler, None, world.output, None) in world.handed_over
 
 
+def test_a_table_too_long_for_a_record_is_left_to_the_twin(fresh):
+    world = World(fresh).bind()
+    world.new.block_ids = ([1] * (table_listing.MAX_CHANGE_IDS + 1),)
+    world.play()
+    assert (0, world.scheduler, None, world.output, None) in world.handed_over
+
+
 def test_a_slot_may_change_in_the_middle_of_a_reader(fresh):
     """The engine's properties run Python, and so do other threads."""
     world = World(fresh).bind()

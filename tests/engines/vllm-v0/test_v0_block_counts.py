@@ -226,7 +226,7 @@ def test_our_python_does_not_grow_with_a_steady_batch(instrumented):
 def test_a_table_that_grows_is_not_recorded_whole_again(instrumented):
     with instrumented():
         engine = build(64)
-        engine.add_request("a", {"prompt_token_ids": [3] * 10 * BLOCK}, SamplingParams(max_tokens=99, ignore_eos=True))
+        engine.add_request("a", {"prompt_token_ids": [3] * 5 * BLOCK}, SamplingParams(max_tokens=99, ignore_eos=True))
         engine.step()
         with patch.object(SchedulerRecorder, "blocks", autospec=True, side_effect=SchedulerRecorder.blocks) as blocks:
             for _ in range(3 * BLOCK):
