@@ -69,11 +69,12 @@ class Accounts:
 
     def open(self, request: Request, time: int) -> None:
         """It is on its way to this engine's queue, or in it."""
-        request.account = Account(Culprit(request.id, request.tenant, time, request.prompt_tokens))
+        request.account = Account(Culprit(request.id, request.tenant, time))
         self._wait(request.account, QUEUED, request.sent or time)
 
     def admitted(self, request: Request, step: int, tokens_again: int, time: int) -> None:
         if (own := request.account) is not None:
+            own.culprit.prompt_tokens = request.prompt_tokens
             own.stretches.append(Stretch(RUNNING, time, tokens_again=tokens_again))
             self._admitted.setdefault(step, []).append(own)
             if len(own.stretches) > MOST_STRETCHES:

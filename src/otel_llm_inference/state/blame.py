@@ -16,8 +16,9 @@ class Culprit:
 
     __slots__ = ("caused", "id", "prompt_tokens", "since", "tenant", "until")
 
-    def __init__(self, id: str, tenant: str | None, since: int, prompt_tokens: int | None = None) -> None:
-        self.id, self.tenant, self.since, self.prompt_tokens = id, tenant, since, prompt_tokens
+    def __init__(self, id: str, tenant: str | None, since: int) -> None:
+        self.id, self.tenant, self.since = id, tenant, since
+        self.prompt_tokens: int | None = None  # known once it is admitted
         self.until: int | None = None
         self.caused = 0.0  # nanoseconds, summed over its victims
 
