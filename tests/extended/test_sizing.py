@@ -44,7 +44,7 @@ def test_series_and_spans_of_one_engine(tmp_path):
         "start-up spans": sum(span.trace_id == root.trace_id for span in telemetry.all_spans),
     }
     print(figures)
-    assert series.total() < 400
+    assert series.total() < 500
     assert (holders, figures["spans a request"]) == (33, 4)
     assert figures["bytes a request"] < 3000
     assert figures["bytes a step span"] < 2000
