@@ -15,10 +15,12 @@ from otel_llm_inference.report import reading
 from otel_llm_inference.schema import attr
 from support import slowing
 from support.vllm_server import Server
+from unit.report.reporting import data
 
 pytestmark = pytest.mark.engine
 STEP, TOKEN, BUDGET, SLOTS, BLOCKS = 0.02, 0.002, 256, 4, 150
 HELD_SECONDS = 3
+OF_REQUESTS = "queueing", "interference", "slow-server", "preemption", "abandoned-request", "failed-request"
 CONNECTOR = {"kv_connector": "SlowConnector", "kv_connector_module_path": "rig_connector", "kv_role": "kv_both"}
 FLAGS = (
     *("--max-num-seqs", SLOTS, "--max-num-batched-tokens", BUDGET, "--block-size", 16, "--max-model-len", 2300),
@@ -192,3 +194,20 @@ def test_the_report_names_the_prompt_and_what_stalled_requests_waited_for(run):
         if each.attributes[attr.STALL_KIND] == "starved"
     ]
     assert waits == [(run.rows["grammar"]["id"], "grammar"), (run.rows["transfer"]["id"], "kv_transfer")]
+
+
+def test_the_metrics_alone_judge_the_requests_as_their_spans_do(run):
+    traced, counted = data(run.recording), data(*run.recording.glob("metrics-*"))
+    assert (len(traced["requests"]), counted["requests"]) == (counted["totals"]["requests"], [])
+    assert counted["throughput"] == pytest.approx(traced["throughput"])
+    for name, figures in traced["latency"].items():
+        assert [counted["latency"][name][each] for each in ("count", "mean")] == pytest.approx(
+            [figures["count"], figures["mean"]]
+        )
+    first, second = (
+        {it["name"]: (it["severity"], it["count"]) for it in each["findings"] if it["name"] in OF_REQUESTS}
+        for each in (traced, counted)
+    )
+    assert "interference" in first
+    assert first == second
+    assert "incomplete-data" not in [each["name"] for each in traced["findings"]]
