@@ -150,6 +150,14 @@ def test_instruments_of_the_sdk_which_never_forgets_get_every_total_in_few_serie
     provider.shutdown()
 
 
+def test_no_request_runs_or_waits_in_an_engine_that_has_died():
+    run = Fold()
+    run.feed(events.QueuesChanged(ENGINE, 3, 5))
+    assert run.read().total("request.active") == 8
+    run.exporter.process_ended(1, run.now)
+    assert (run.read().total("request.active"), run.read().total("crashes")) == (0, 1)
+
+
 def test_error_types_past_the_limit_are_still_errors():
     run = Fold()
     for number in range(300):

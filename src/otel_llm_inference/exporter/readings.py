@@ -54,7 +54,7 @@ def totals_of(engine: Engine) -> Iterator[Reading]:
 def _queues(engine: Engine) -> Iterator[Reading]:
     for state in "running", "waiting", "swapped":
         if (count := getattr(engine.queues, state, None)) is not None:
-            yield metric.REQUEST_ACTIVE, engine.labelled((attr.REQUEST_STATE, state)), count
+            yield metric.REQUEST_ACTIVE, engine.labelled((attr.REQUEST_STATE, state)), 0 if engine.has_ended else count
 
 
 def _cache(engine: Engine, top_requests: int, now: int) -> Iterator[Reading]:
