@@ -1,5 +1,7 @@
 """The writing end of a journal's ring. `native/ring.c` is the same in C."""
 
+import ctypes
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -9,7 +11,7 @@ import msgspec
 from otel_llm_inference import native
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.events import Event
-from otel_llm_inference.journal.storage import Header, Storage, write_ring
+from otel_llm_inference.journal.storage import OUR_OFFSET, File, Header, lseek, pread, pwrite
 
 encode = msgspec.json.Encoder().encode
 
@@ -20,10 +22,14 @@ if native.extension is not None:
 
 
 class Ring:
-    """Without the extension nothing can catch a SIGBUS, so this one writes through system calls."""
+    """Without the extension nothing can catch a SIGBUS, so this one writes through system calls.
 
-    def __init__(self, storage: Storage, size: int, snapshot_bytes: int, longest_text: int) -> None:
-        self._header = Header(storage)
+    It makes them itself, and not through `File`, since each Python call in a step is paid for on a cold cache.
+    """
+
+    def __init__(self, file: File, size: int, snapshot_bytes: int, longest_text: int) -> None:
+        self._file = file
+        self._gaps = ctypes.create_string_buffer(8)
         self._size = size
         self._snapshot_bytes = snapshot_bytes
         self._longest_text = longest_text
@@ -33,7 +39,8 @@ class Ring:
 
     def epoch(self) -> int:
         """It changes when a snapshot is due: the reader has found a gap, or enough has been written."""
-        return self._header[layout.GAPS_WORD] + self._head // self._snapshot_bytes
+        pread(self._file.fd, self._gaps, 8, 8 * layout.GAPS_WORD)
+        return int.from_bytes(self._gaps.raw, "little") + self._head // self._snapshot_bytes
 
     def append(self, events: Sequence[Event]) -> bool:
         """False, with nothing written, if the events may have a long text or have a value that JSON lacks."""
@@ -53,18 +60,25 @@ class Ring:
         with self._lock:
             head = self._head
             record = layout.frame(payload, self._sequence + 1, time.monotonic_ns(), head)
-            if 2 * len(record) > self._size:
+            length, room = len(record), self._size - head % self._size
+            if 2 * length > self._size:
                 return False
-            self._head, self._sequence = head + len(record), self._sequence + count
-            write_ring(self._header.storage, self._size, head, record)
-            self._header[layout.RING_HEAD_WORD] = self._head
+            self._head, self._sequence = head + length, self._sequence + count
+            fd, written = self._file.fd, 0
+            if lseek(fd, None, os.SEEK_CUR) == OUR_OFFSET:
+                written = pwrite(fd, record, min(length, room), layout.RING_OFFSET + head % self._size)
+                if length > room:
+                    written += pwrite(fd, record[room:], length - room, layout.RING_OFFSET)
+                written += pwrite(fd, self._head.to_bytes(8, "little"), 8, 8 * layout.RING_HEAD_WORD)
+            if written != length + 8:
+                self._file.has_failed = True
         return True
 
-    def move_to(self, storage: Storage) -> int:
+    def move_to(self, file: File) -> int:
         """Go on in another file, and return the position from which it does."""
         with self._lock:
-            self._header = Header(storage)
-            self._header[layout.RING_HEAD_WORD] = self._head
+            self._file = file
+            Header(file)[layout.RING_HEAD_WORD] = self._head
             return self._head
 
     def tend(self) -> None:

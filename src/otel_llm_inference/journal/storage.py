@@ -9,9 +9,9 @@ from otel_llm_inference.journal import layout
 
 # Unlike `os.pwrite`, these keep the GIL. A hook that gave it up could wait 5 ms to get it back.
 _libc = ctypes.PyDLL(None)
-_pread, _pwrite, _lseek = _libc.pread, _libc.pwrite, _libc.lseek
-_pread.argtypes = _pwrite.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long
-_OUR_OFFSET = 0x4C4C4D4A
+pread, pwrite, lseek = _libc.pread, _libc.pwrite, _libc.lseek
+pread.argtypes = pwrite.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long
+OUR_OFFSET = 0x4C4C4D4A
 
 
 class Storage(Protocol):
@@ -29,21 +29,21 @@ class File:
 
     def __init__(self, fd: int) -> None:
         self.fd, self.status, self.has_failed = fd, os.fstat(fd), False
-        os.lseek(fd, _OUR_OFFSET, os.SEEK_SET)
+        os.lseek(fd, OUR_OFFSET, os.SEEK_SET)
 
     @property
     def is_open(self) -> bool:
         """The program may close our descriptor and open a file under that number. An unlikely offset marks ours."""
-        return bool(_lseek(self.fd, None, os.SEEK_CUR) == _OUR_OFFSET)
+        return bool(lseek(self.fd, None, os.SEEK_CUR) == OUR_OFFSET)
 
     def read(self, offset: int, length: int) -> bytes:
         data = ctypes.create_string_buffer(length)
         if self.is_open:
-            _pread(self.fd, data, length, offset)
+            pread(self.fd, data, length, offset)
         return data.raw
 
     def write(self, offset: int, data: bytes) -> None:
-        if not self.is_open or _pwrite(self.fd, data, len(data), offset) != len(data):
+        if not self.is_open or pwrite(self.fd, data, len(data), offset) != len(data):
             self.has_failed = True
 
     def close(self) -> None:

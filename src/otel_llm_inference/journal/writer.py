@@ -1,13 +1,14 @@
 """The engine's side of a journal. Appending never waits for the reader, and with the extension makes no system call."""
 
+import errno
 import fcntl
 import operator
 import os
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,13 @@ class JournalWriter:
         self._ring_bytes = size - layout.RING_OFFSET
         self._lasting = bytearray()  # a copy, from which a new file is filled
         self._lasting_lock = threading.RLock()
-        self._file, storage, draft = _create(folder, size)
-        self.header, self.path = Header(storage), Path(draft + layout.SUFFIX)
-        self._write_front(self.header)
-        _publish(self._file, draft, self.path)
+        with _draft(folder, size) as (self._file, storage, draft):
+            self.header, self.path = Header(storage), Path(draft + layout.SUFFIX)
+            self._write_front(self.header)
+            _publish(storage, draft, self.path)
         snapshot_bytes = min(self._ring_bytes // 4, layout.SNAPSHOT_EVERY_BYTES)
-        self.ring = native.choose(ring.Ring)(storage, self._ring_bytes, snapshot_bytes, LONGEST_ID)
+        kind: Any = native.choose(ring.Ring)  # the extension's takes its own kind of storage
+        self.ring = kind(storage, self._ring_bytes, snapshot_bytes, LONGEST_ID)
 
     def _write_front(self, header: Header) -> None:
         header[layout.VERSION_WORD] = layout.VERSION
@@ -57,21 +59,27 @@ class JournalWriter:
             return "was replaced"
         with self._lasting_lock:  # a write near the end gives a shortened file its size back
             has_lasting = self.header.storage.read(layout.HEADER_BYTES, len(self._lasting)) == self._lasting
-        is_whole = has_lasting and status.st_size == self._file.status.st_size and not self.header.is_emptied
-        if self.header.storage.has_failed or not is_whole:
+        has_size = status.st_size == layout.RING_OFFSET + self._ring_bytes
+        if self.header.storage.has_failed or self.header.is_emptied or not (has_lasting and has_size):
             return "was emptied or could not be written"
         return None
 
     def renew(self) -> None:
         """Move to a new file of the same name, with the newest records that can still be read."""
-        before, old_file = self.header.storage, self._file
         try:
-            self._file, storage, draft = _create(self.path.parent, layout.RING_OFFSET + self._ring_bytes)
+            with _draft(self.path.parent, layout.RING_OFFSET + self._ring_bytes) as (file, storage, draft):
+                self._move_to(storage)
+                _publish(storage, draft, self.path)
         except OSError:
-            if before.has_failed and old_file.is_open:  # or the reader would take our silence for a stall
+            if self.header.storage.has_failed and self._file.is_open:  # or our silence would pass for a stall
                 with suppress(OSError):
-                    os.ftruncate(old_file.fd, 0)
+                    os.ftruncate(self._file.fd, 0)
             raise
+        self._file.close()  # only now, since its lock tells the reader that we are alive
+        self._file = file
+
+    def _move_to(self, storage: Storage) -> None:
+        before = self.header.storage
         with self._lasting_lock:
             storage.write(0, before.read(0, layout.HEADER_BYTES))
             self._write_front(Header(storage))
@@ -79,8 +87,6 @@ class JournalWriter:
         head = self.ring.move_to(storage)
         start = max(0, head - self._ring_bytes * 3 // 4)  # other threads go on appending, over the oldest records
         write_ring(storage, self._ring_bytes, start, read_ring(before, self._ring_bytes, start, head))
-        _publish(self._file, draft, self.path)
-        old_file.close()  # only now, since its lock tells the reader that we are alive
 
     @property
     def gaps(self) -> int:
@@ -120,28 +126,29 @@ class JournalWriter:
         self._file.close()
 
 
-def _create(folder: Path, size: int) -> tuple[File, Storage, str]:
-    """A new, locked file with a name that no reader looks for."""
-    fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
+@contextmanager
+def _draft(folder: Path, size: int) -> Iterator[tuple[File, Storage, str]]:
+    """A new, locked file with a name that no reader looks for. It is removed if the block fails."""
+    fd, name = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
+    file = File(fd)
+    storage: Storage = file
     try:
         _reserve(fd, size)
         # The kernel drops this lock when the process dies, however it dies, and a fork does not inherit it.
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        file = File(fd)
-        return file, native.extension.guarded_mapping(fd, size) if native.extension else file, draft
+        storage = native.extension.guarded_mapping(fd, size) if native.extension else file
+        yield file, storage, name
     except OSError:
-        os.close(fd)
-        os.unlink(draft)
-        raise
-
-
-def _publish(file: File, draft: str, path: Path) -> None:
-    try:
-        os.rename(draft, path)
-    except OSError:
+        storage.has_failed = True
         file.close()
-        Path(draft).unlink(missing_ok=True)
+        Path(name).unlink(missing_ok=True)
         raise
+
+
+def _publish(storage: Storage, draft: str, path: Path) -> None:
+    if storage.has_failed:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    os.rename(draft, path)
 
 
 def _plain(value: Any, shortens: bool = True) -> Any:

@@ -110,7 +110,7 @@ static PyTypeObject MappingType = {
     .tp_methods = (PyMethodDef[]){
         {"read", (PyCFunction)Mapping_read, METH_VARARGS}, {"write", (PyCFunction)Mapping_write, METH_VARARGS}, {NULL},
     },
-    .tp_members = (PyMemberDef[]){{"has_failed", T_BOOL, offsetof(Mapping, has_failed), READONLY}, {NULL}},
+    .tp_members = (PyMemberDef[]){{"has_failed", T_BOOL, offsetof(Mapping, has_failed)}, {NULL}},
 };
 
 PyObject *guarded_mapping(PyObject *module, PyObject *args) {
