@@ -50,6 +50,7 @@ class Hook:
     needs: tuple[str, ...] = ()  # parameters that the reader asks for by name
     optional: bool = False  # only some versions or devices have the target
     awaited: bool = False  # the target is a coroutine function, and the reader goes round its whole run
+    traced: bool = False  # a function that the program compiles may call the target
 
 
 def positions(function: Any, is_method: bool) -> dict[str, int]:

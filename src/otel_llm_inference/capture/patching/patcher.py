@@ -81,7 +81,7 @@ def _wrap(hook: Hook, path: str, only: list[type] | None, holder: Any) -> Slot |
         receiver = next(iter(inspect.signature(function).parameters), "self") if is_unbound else None
         watched = hook.reader, guard(hook.name), parameters
         watch = awaiting_watcher(*watched, receiver) if hook.awaited else watcher(*watched, only, receiver)
-        slot = wrapper.wrap(parent, name, original, watch)
+        slot = wrapper.wrap(parent, name, original, watch, hook.traced)
     guard(hook.name).applied()
     return slot
 

@@ -4,7 +4,10 @@ Programs keep bound methods in objects that they later copy, and hand whole clas
 have this package, so no pickle names it.
 """
 
+import builtins
 import copy
+import functools
+import inspect
 import operator
 import pkgutil
 import sys
@@ -90,11 +93,35 @@ def plain_function(holder: object, original: Any) -> Any:
     return function if isinstance(holder, type | ModuleType) and is_function(function) else None
 
 
-def wrap(holder: Any, name: str, original: Any, watch: Callable[..., Any]) -> Slot:
+def _call_original(*args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
+
+
+def _without_closure(function: Any) -> Any:
+    """A function that calls this one, and finds it among its globals.
+
+    Dynamo traces the function that a proxy stands for, but its guard on a closure refuses anything but a real function.
+    """
+    if not function.__closure__:
+        return function
+    # Dynamo decides by a function's file whether to trace it, and skips ours.
+    theirs = function.__code__
+    code = _call_original.__code__.replace(
+        co_name=theirs.co_name, co_filename=theirs.co_filename, co_firstlineno=theirs.co_firstlineno
+    )
+    caller: Any = FunctionType(code, {"original": function, "__builtins__": vars(builtins)})
+    functools.update_wrapper(caller, function)
+    # Dynamo would read `__wrapped__` from this function's dictionary, and then guard the proxy's, which differs.
+    del caller.__wrapped__
+    caller.__signature__ = inspect.signature(function)
+    return caller
+
+
+def wrap(holder: Any, name: str, original: Any, watch: Callable[..., Any], is_traced: bool) -> Slot:
     is_reading: Any = [True]  # wrapt tests it at each call
     if (function := plain_function(holder, original)) is None:
         return Slot(holder, name, _OtherWrapper(original, watch, is_reading), is_reading.clear)
-    wrapper = _FunctionWrapper(function, watch, is_reading)
+    wrapper = _FunctionWrapper(_without_closure(function) if is_traced else function, watch, is_reading)
     wrapper._self_home = holder, name
     return Slot(holder, name, wrapper if function is original else type(original)(wrapper), is_reading.clear)
 

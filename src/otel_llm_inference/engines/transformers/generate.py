@@ -2,6 +2,7 @@
 
 import time
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 
 from otel_llm_inference.capture import place
@@ -78,7 +79,7 @@ def _next_turn(call: Call) -> Around:
 
 
 _MIXIN = "transformers.generation.utils:GenerationMixin"
-_OWN_INPUTS = Hook("transformers.generate.inputs", "prepare_inputs_for_generation", _prepare_inputs)
+_OWN_INPUTS = Hook("transformers.generate.inputs", "prepare_inputs_for_generation", _prepare_inputs, traced=True)
 _NEEDS = ("input_ids", "stopping_criteria", "generation_config")
 HOOKS = [
     Hook("transformers.generate", f"{_MIXIN}.generate", _generate),
@@ -94,3 +95,4 @@ HOOKS = [
         ("input_ids",),
     ),
 ]
+HOOKS = [replace(hook, traced=True) for hook in HOOKS]
