@@ -10,6 +10,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 
 from otel_llm_inference import Engine
+from otel_llm_inference.capture.launch import _descriptions as descriptions
 from otel_llm_inference.capture.launch import _flush as flush
 from otel_llm_inference.exporter import ended_series, metrics
 from otel_llm_inference.exporter.instruments import mirror_on_instruments
@@ -193,6 +194,7 @@ def test_engines_that_one_process_makes_and_drops_are_forgotten():
             engine.finish_request("a")
         flush()
         reporter.follower.poll(hold_back=0)
+        assert len({engine for _, engine, _ in descriptions}) == 2  # which every fork would repeat
     backend.export()
     models = Counter(each.seen.model for each in reporter.exporter.launch.engines.values())
     assert models == {"kept": 1, "dropped": launch.MAX_ENDED_INSTANCES + 1}

@@ -21,7 +21,6 @@ from otel_llm_inference.journal.events import (
     BlockPool,
     BlocksChanged,
     BlockSized,
-    EngineDiscarded,
     EngineSeen,
     RequestAnswered,
     RequestReceived,
@@ -36,7 +35,7 @@ def _unknown(argument: str, id: str) -> Mistake:
 def _discarded(key: str, pid: int) -> None:
     """A finaliser can run in the middle of a record, so this one is written later. A fork drops only its copy."""
     if pid == os.getpid() and launch.is_on():
-        launch.flush_soon(lambda: launch.record(EngineDiscarded(key)))
+        launch.flush_soon(lambda: launch.discard(key))
 
 
 class CustomEngine:

@@ -76,6 +76,15 @@ def describe(event: LastingEvent) -> None:
         _descriptions[key] = event
 
 
+def discard(engine: str) -> None:
+    """The program has dropped this engine, so a fork need not describe it again."""
+    from otel_llm_inference.journal.events import EngineDiscarded
+
+    record(EngineDiscarded(engine))
+    for key in [key for key in list(_descriptions) if key[1] == engine]:
+        _descriptions.pop(key, None)
+
+
 def flush_soon(flush: Callable[[], None]) -> None:
     """For events that wait to share the next record, in case none follows."""
     _flushes.add(flush)
