@@ -17,7 +17,7 @@ from pathlib import Path
 TELEMETRY = re.compile(r"/otel_llm_inference/|/opentelemetry/|/vllm/tracing/|do_tracing")
 ENGINE = re.compile(r"-packages/(vllm|sglang|transformers|torch)/|/(rig|programs)/")
 # Frames below these are the engine's own work. Any other call that we make into the engine is our cost.
-WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/capture/patching/|/vllm/tracing/|/opentelemetry/")
+WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/patching/|/vllm/tracing/|/opentelemetry/")
 _SCHEDULERS = "schedule|update_from_output|add_request|_free_request|touch|append_n|prepend_n"
 CALL_SITE = re.compile(
     rf"(scheduler|self|pool|queue)\.({_SCHEDULERS})\(|return func\(\*args|output_processor\.process_outputs\("

@@ -8,7 +8,7 @@ from otel_llm_inference import settings
 from otel_llm_inference.schema import attr, registry
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
-MOST_REPEATED = 3  # attributes that are named again, where the span before has the same
+MAX_REPEATED = 3  # attributes that are named again, where the span before has the same
 INTRODUCTION = """\
 # Reference
 
@@ -63,7 +63,7 @@ def _signal(heading: str, attributes: Sequence[str], described: set[str]) -> Ite
 def _spans(described: set[str]) -> Iterator[str]:
     for (before, earlier), (name, each) in pairwise([("", None), *registry.SPANS.items()]):
         heading = f"**{_names([name])}**: {each.description}"
-        if earlier and len(each.attributes) > MOST_REPEATED and each.attributes == earlier.attributes:
+        if earlier and len(each.attributes) > MAX_REPEATED and each.attributes == earlier.attributes:
             yield f"- {heading} With the attributes of {_names([before])}."
         else:
             yield from _signal(heading, each.attributes, described)

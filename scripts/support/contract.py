@@ -6,10 +6,10 @@ from importlib import import_module
 from pathlib import Path
 
 from otel_llm_inference import engines
-from otel_llm_inference.capture.patching.hook import Hook
 from otel_llm_inference.doctor.hooks import EngineResult, check_engines
 from otel_llm_inference.doctor.source import Source
 from otel_llm_inference.engines import vllm
+from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.settings import Settings
 
 # A name with several targets gets the first of these that any of them has.

@@ -10,8 +10,8 @@ from otel_llm_inference.version import __version__
 
 if TYPE_CHECKING:
     from otel_llm_inference.api import Engine, warmup, warmup_phase
-    from otel_llm_inference.exporter.producer import LLMInferenceMetricProducer
     from otel_llm_inference.instrumentor import LLMInferenceInstrumentor
+    from otel_llm_inference.reporter.otel.producer import LLMInferenceMetricProducer
 
 __all__ = ["Engine", "LLMInferenceInstrumentor", "LLMInferenceMetricProducer", "__version__", "warmup", "warmup_phase"]
 

@@ -10,13 +10,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from types import MappingProxyType
 from typing import Any, Literal
 
-from otel_llm_inference.capture import launch, place, startup
+from otel_llm_inference import launch
+from otel_llm_inference.capture import place, startup
 from otel_llm_inference.capture import warmup as phases
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.engines import api_arguments as arguments
 from otel_llm_inference.engines.api_arguments import Mistake, in_one_context, warn_once
 from otel_llm_inference.engines.custom import CustomEngine
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.schema import attr, registry, span
 
 _NONE: Mapping[str, int] = MappingProxyType({})

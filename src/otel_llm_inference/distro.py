@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry.instrumentation.distro import BaseDistro
 
-from otel_llm_inference import sdk_setup, standard_variables
+from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 
 
 class LLMInferenceDistro(BaseDistro):
@@ -24,7 +24,7 @@ class LLMInferenceConfigurator:
     def configure(self, **kwargs: Any) -> None:
         sdk_setup.quieten_exporters()
         try:
-            from otel_llm_inference import program_sdk  # the SDK reads some variables as it is imported
+            from otel_llm_inference.otel_setup import program_sdk  # the SDK reads some variables as it is imported
         except ImportError:  # an older SDK is injected ahead of ours, and raising would stop every instrumentor
             from opentelemetry.sdk._configuration import _OTelSDKConfigurator
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
-from otel_llm_inference import log, sdk_setup, settings
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.launch import ray_variables
-from otel_llm_inference.capture.launch.reporter import InThread, Providers, Reporter
+from otel_llm_inference import launch, log, settings
 from otel_llm_inference.engines import install, uninstall
+from otel_llm_inference.launch import ray_variables
+from otel_llm_inference.launch.reporter import InThread, Providers, Reporter
 from otel_llm_inference.log import logger
+from otel_llm_inference.otel_setup import sdk_setup
 
 
 def _start_thread(folder: Path, chosen: settings.Settings, providers: Providers) -> Reporter:
-    from otel_llm_inference.exporter.thread import ReporterThread
+    from otel_llm_inference.reporter.thread import ReporterThread
 
     return ReporterThread(folder, chosen, *providers)
 

@@ -8,7 +8,7 @@ from typing import Any
 from otel_llm_inference.log import logger
 
 PREFIX = "OTEL_LLM_INFERENCE_"
-MOST_CPUS = 8192  # that Linux can be built for
+MAX_CPUS = 8192  # that Linux can be built for
 
 
 def _setting(default: Any, allowed: str, parse: Callable[[str], Any], description: str) -> Any:
@@ -53,7 +53,7 @@ def cpu_list(text: str) -> set[int]:
     for part in text.split(","):
         first, dash, last = part.partition("-")
         lowest, highest = int(first), int(last if dash else first)
-        if not lowest <= highest < MOST_CPUS:
+        if not lowest <= highest < MAX_CPUS:
             raise ValueError(text)
         cpus.update(range(lowest, highest + 1))
     return cpus

@@ -11,19 +11,20 @@ from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import sampling
 
-from otel_llm_inference.capture import launch, scheduling
-from otel_llm_inference.capture.launch.reporter import InThread
-from otel_llm_inference.exporter.exporter import Exporter
-from otel_llm_inference.exporter.follower import Follower
-from otel_llm_inference.exporter.metrics import Metrics
-from otel_llm_inference.exporter.otlp import OtlpSink
-from otel_llm_inference.exporter.producer import StoreProducer
-from otel_llm_inference.exporter.sdk_spans import readable
-from otel_llm_inference.exporter.span_queue import Batching, SpanQueue
-from otel_llm_inference.exporter.spans import Spans
+from otel_llm_inference import launch
+from otel_llm_inference.capture import scheduling
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.writer import JournalWriter
+from otel_llm_inference.launch.reporter import InThread
+from otel_llm_inference.reporter.follower import Follower
+from otel_llm_inference.reporter.otel.metrics import Metrics
+from otel_llm_inference.reporter.otel.otlp import OtlpSink
+from otel_llm_inference.reporter.otel.producer import StoreProducer
+from otel_llm_inference.reporter.otel.sdk_spans import readable
+from otel_llm_inference.reporter.otel.span_queue import Batching, SpanQueue
+from otel_llm_inference.reporter.otel.spans import Spans
+from otel_llm_inference.reporter.signals.exporter import Exporter
 
 RESOURCE = Resource({})
 

@@ -6,9 +6,9 @@ import time
 from collections import deque
 from unittest.mock import patch
 
-from otel_llm_inference.exporter.metrics import Distribution
-from otel_llm_inference.exporter.slowdown import kernel
 from otel_llm_inference.journal import records
+from otel_llm_inference.reporter.otel.metrics import Distribution
+from otel_llm_inference.reporter.probes import kernel
 from otel_llm_inference.settings import Settings
 from support.in_memory import InMemoryReporter
 

@@ -8,7 +8,7 @@ from otel_llm_inference.capture.buckets import Buckets
 from otel_llm_inference.engines.kernels.kernel import may_be_token
 from otel_llm_inference.engines.torch.guards import cause_of_break, without_values
 from otel_llm_inference.engines.vllm.compile_cache import _why_absent
-from otel_llm_inference.exporter import compile_story
+from otel_llm_inference.reporter.signals import compile_story
 
 
 def test_a_new_combination_of_warmed_sizes_is_not_called_a_new_size():

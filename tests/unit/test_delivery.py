@@ -16,11 +16,11 @@ from grpc import StatusCode
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otel_llm_inference.exporter import answers, connection, periodic_reader, span_queue
-from otel_llm_inference.exporter.pipeline import Pipeline
-from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.report import otlp
 from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.reporter.otel import answers, connection, periodic_reader, span_queue
+from otel_llm_inference.reporter.otel.pipeline import Pipeline
+from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.schema import attr, metric
 from support.collector import Collector, Page
 from support.launching import wait_until

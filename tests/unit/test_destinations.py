@@ -2,7 +2,7 @@
 
 import pytest
 
-from otel_llm_inference import destinations
+from otel_llm_inference.otel_setup import destinations
 from support.launching import run_script
 
 SAME_COLLECTOR = """
@@ -11,7 +11,7 @@ from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from otel_llm_inference import destinations
+from otel_llm_inference.otel_setup import destinations
 
 endpoint = os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] + "/v1/traces"
 engines = TracerProvider()

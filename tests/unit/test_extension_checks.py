@@ -13,7 +13,6 @@ from otel_llm_inference import native
 from otel_llm_inference.capture import paging, table_listing
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.input_dump import InputDump
-from otel_llm_inference.capture.patching.guard import Guard
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.dump.queue import Sender
@@ -21,6 +20,7 @@ from otel_llm_inference.engines.vllm import dump
 from otel_llm_inference.engines.vllm.cache import CacheWatch
 from otel_llm_inference.engines.vllm.pool import PoolCount
 from otel_llm_inference.engines.vllm.watch import Watch
+from otel_llm_inference.patching.guard import Guard
 from otel_llm_inference.settings import Settings
 from support.in_memory import journal_here
 

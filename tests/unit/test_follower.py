@@ -1,11 +1,11 @@
 import time
 from unittest.mock import Mock
 
-from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.journal import layout, reader
 from otel_llm_inference.journal.events import RequestFinished
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.writer import JournalWriter
+from otel_llm_inference.reporter.follower import Follower
 
 
 def test_a_process_that_ends_during_a_backlog_ends_then_and_not_after_it(tmp_path):

@@ -5,9 +5,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.folder import Journals
+from otel_llm_inference.reporter.follower import Follower
 from support.folding import ENGINE, Fold
 
 

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from otel_llm_inference.blackbox.location import LaunchFolder
-from otel_llm_inference.capture.launch.reporter_process import SILENT_CHECKS, ReporterProcess
 from otel_llm_inference.journal.heartbeat import Heartbeat
+from otel_llm_inference.launch.reporter_process import SILENT_CHECKS, ReporterProcess
 
 
 @pytest.fixture

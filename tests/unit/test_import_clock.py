@@ -17,7 +17,7 @@ import last
 """
 PROGRAM = """
 import json, time
-from otel_llm_inference.capture.patching import import_clock
+from otel_llm_inference.patching import import_clock
 import_clock.start(["slow"])
 before = time.thread_time_ns()
 import slow

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from otel_llm_inference import Engine
+from otel_llm_inference import Engine, launch
 from otel_llm_inference.blackbox import history
-from otel_llm_inference.capture import launch, scheduling
+from otel_llm_inference.capture import scheduling
 from otel_llm_inference.capture.table_changes import TableChanges
 from otel_llm_inference.journal import events, layout, tail
 from otel_llm_inference.settings import Settings

@@ -3,7 +3,7 @@
 import pytest
 
 from otel_llm_inference.journal import events
-from otel_llm_inference.state import requests
+from otel_llm_inference.state.requests import open_requests as requests
 from support.folding import ENGINE, Fold
 
 DURATION = "gen_ai.server.request.duration"
@@ -60,7 +60,7 @@ def test_a_scheduler_that_hangs_for_good_holds_no_request_back_for_good():
 
 
 def test_requests_of_a_scheduler_on_another_host_are_forgotten(monkeypatch):
-    monkeypatch.setattr(requests, "MOST_UNQUEUED", 3)
+    monkeypatch.setattr(requests, "MAX_UNQUEUED", 3)
     run = Fold()
     for id in "abcdefgh":
         give_up(run, id)

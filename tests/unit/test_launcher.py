@@ -10,7 +10,7 @@ from support.launching import Launch, programs_of, run_script
 IDLE = """
 import os, sys
 from pathlib import Path
-assert not {"torch", "vllm", "click", "msgspec", "otel_llm_inference.exporter"} & sys.modules.keys()
+assert not {"torch", "vllm", "click", "msgspec", "otel_llm_inference.reporter"} & sys.modules.keys()
 assert not Path(os.environ["OTEL_LLM_INFERENCE_JOURNAL_DIR"]).exists()
 try:
     os.waitpid(-1, os.WNOHANG)
@@ -21,7 +21,7 @@ else:
 """
 SHOW_SETTINGS = """
 import json, subprocess, sys
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 subprocess.run([sys.executable, "-c", "pass"])
 print("RESULT", json.dumps(vars(launch.settings)))
 """

@@ -7,11 +7,11 @@ from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metr
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricsData, ResourceMetrics
 
-from otel_llm_inference.exporter import number_range
-from otel_llm_inference.exporter.instruments import mirror_on_instruments
-from otel_llm_inference.exporter.metrics import Metrics
-from otel_llm_inference.exporter.producer import StoreProducer
 from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.reporter.otel import number_range
+from otel_llm_inference.reporter.otel.instruments import mirror_on_instruments
+from otel_llm_inference.reporter.otel.metrics import Metrics
+from otel_llm_inference.reporter.otel.producer import StoreProducer
 from otel_llm_inference.schema import attr, metric
 from support.in_memory import RESOURCE
 from support.telemetry import Telemetry

@@ -12,9 +12,9 @@ import pytest
 import wrapt
 
 from otel_llm_inference import native
-from otel_llm_inference.capture.patching import guard, patcher
-from otel_llm_inference.capture.patching.hook import Call, Hook
-from otel_llm_inference.capture.patching.hot import ById, Hot
+from otel_llm_inference.patching import guard, patcher
+from otel_llm_inference.patching.hook import Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 
 SOURCE = """
 calls = []

@@ -7,8 +7,8 @@ import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricExportResult
 
-from otel_llm_inference.exporter.metrics import Metrics
-from otel_llm_inference.exporter.periodic_reader import periodic_reader
+from otel_llm_inference.reporter.otel.metrics import Metrics
+from otel_llm_inference.reporter.otel.periodic_reader import periodic_reader
 from otel_llm_inference.schema import metric
 
 

@@ -2,8 +2,8 @@
 
 import os
 
-from otel_llm_inference.capture.launch import ray_variables
 from otel_llm_inference.journal import events
+from otel_llm_inference.launch import ray_variables
 from otel_llm_inference.schema import span
 from support.folding import ENGINE, Fold
 

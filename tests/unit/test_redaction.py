@@ -6,9 +6,10 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from otel_llm_inference.capture import errors, startup
+from otel_llm_inference.capture import startup
 from otel_llm_inference.ids import new_trace
 from otel_llm_inference.journal import events
+from otel_llm_inference.patching import errors
 from otel_llm_inference.redaction import redacted, redacted_name
 
 SIGNED = "https://me:hunter2@store/model?X-Amz-Signature=hunter2&Expires=1"

@@ -8,18 +8,18 @@ import pytest
 from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import sampling
 
-from otel_llm_inference import settings
-from otel_llm_inference.capture import launch, tenant
-from otel_llm_inference.exporter import tenants
+from otel_llm_inference import launch, settings
+from otel_llm_inference.capture import tenant
 from otel_llm_inference.journal import events
-from otel_llm_inference.state import blame, timeline
+from otel_llm_inference.reporter.signals import tenants
+from otel_llm_inference.state.attribution import blame, timeline
 from support.folding import ENGINE
 from support.paced import Paced
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monkeypatch):
-    monkeypatch.setattr(blame, "MOST_ENDED", 8)
+    monkeypatch.setattr(blame, "MAX_ENDED", 8)
     draw, ledger, live, victims = Random(seed), blame.Blame(), [], []
     for time in range(1, 600):
         live.append(blame.Culprit(str(time), None, time))
@@ -114,7 +114,7 @@ def test_a_large_tenant_is_found_among_very_many_and_memory_stays_flat():
         is_large = at > 50_000 and at % 100 == 0
         changes += bool(ranking.add("large" if is_large else str(at), draw.uniform(0.5, 1.5), at * 10**6))
     assert "large" in ranking.named
-    assert (len(ranking.named), len(ranking._candidates) <= tenants.MOST_CANDIDATES, changes < 30) == (10, True, True)
+    assert (len(ranking.named), len(ranking._candidates) <= tenants.MAX_CANDIDATES, changes < 30) == (10, True, True)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-from otel_llm_inference import destinations, program_sdk
-from otel_llm_inference.exporter.sdk_spans import ProviderSink
-from otel_llm_inference.exporter.span import Span
+from otel_llm_inference.otel_setup import destinations, program_sdk
+from otel_llm_inference.reporter.otel.sdk_spans import ProviderSink
+from otel_llm_inference.reporter.otel.span import Span
 
 with_and_without = pytest.mark.parametrize("has_moved", [False, True])
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from otel_llm_inference.exporter.slowdown import kernel
-from otel_llm_inference.exporter.slowdown.evidence import Evidence
+from otel_llm_inference.reporter.probes import kernel
+from otel_llm_inference.state.slowdowns.evidence import Evidence
 
 SECOND = 10**9
 TENTH = SECOND // 10

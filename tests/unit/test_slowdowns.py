@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from otel_llm_inference.exporter.slowdown import causes, nvml
-from otel_llm_inference.exporter.slowdown.evidence import Hindrances
 from otel_llm_inference.journal import events
+from otel_llm_inference.reporter.probes import nvml
 from otel_llm_inference.schema import attr
-from otel_llm_inference.state.slowdowns import Slowdown
+from otel_llm_inference.state.slowdowns import causes
+from otel_llm_inference.state.slowdowns.detector import Slowdown
+from otel_llm_inference.state.slowdowns.evidence import Hindrances
 from support.folding import ENGINE
 from support.launching import wait_until
 from support.paced import Paced

@@ -4,11 +4,11 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.trace import TraceState
 
-from otel_llm_inference.exporter import span_settings
-from otel_llm_inference.exporter.sdk_spans import readable
-from otel_llm_inference.exporter.span import Span
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal import events
+from otel_llm_inference.reporter.otel import span_settings
+from otel_llm_inference.reporter.otel.sdk_spans import readable
+from otel_llm_inference.reporter.otel.span import Span
 from support.folding import ENGINE, Fold
 from support.in_memory import RESOURCE, decoded
 

@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 
-from otel_llm_inference.capture.launch import stack_sampler
+from otel_llm_inference.launch import stack_sampler
 from support.launching import PROGRAMS
 
 

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.util.re import parse_env_headers
 
-from otel_llm_inference import standard_variables
+from otel_llm_inference.otel_setup import standard_variables
 from otel_llm_inference.redaction import redacted
 from support.collector import Collector
 
@@ -67,7 +67,7 @@ def test_every_variable_of_the_sdk_has_a_rule():
 
 def test_nonsense_in_any_variable_gets_one_message(mend, caplog):
     free_text = {"OTEL_SERVICE_NAME", "OTEL_TRACES_SAMPLER_ARG", f"{OTLP}LOGS_ENDPOINT"}  # no logs are sent
-    with mock.patch("otel_llm_inference.standard_variables.rules.entry_points") as search:  # for speed
+    with mock.patch("otel_llm_inference.otel_setup.standard_variables.rules.entry_points") as search:  # for speed
         search.return_value.names = set()
         for variable in set(standard_variables.NAMES) - free_text:
             os.environ.clear()

@@ -10,13 +10,14 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 
 from otel_llm_inference import Engine
-from otel_llm_inference.capture.launch import _descriptions as descriptions
-from otel_llm_inference.capture.launch import _flush as flush
-from otel_llm_inference.exporter import ended_series, metrics
-from otel_llm_inference.exporter.instruments import mirror_on_instruments
-from otel_llm_inference.exporter.producer import StoreProducer
 from otel_llm_inference.journal import events, layout
 from otel_llm_inference.journal.writer import JournalWriter
+from otel_llm_inference.launch import _descriptions as descriptions
+from otel_llm_inference.launch import _flush as flush
+from otel_llm_inference.reporter.otel import metrics
+from otel_llm_inference.reporter.otel.instruments import mirror_on_instruments
+from otel_llm_inference.reporter.otel.producer import StoreProducer
+from otel_llm_inference.reporter.signals import ended_series
 from otel_llm_inference.schema import metric
 from otel_llm_inference.settings import Settings
 from otel_llm_inference.state import indexes, launch

@@ -9,11 +9,11 @@ from otel_llm_inference.journal.tail import Tail
 from otel_llm_inference.state.engine import Engine, Row
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
-from otel_llm_inference.state.request import Request
-from otel_llm_inference.state.step import Step
+from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.steps.step import Step
 
-MOST_AHEAD = 16
-MOST_ENDED = 8
+MAX_AHEAD = 16
+MAX_ENDED = 8
 
 
 @dataclass
@@ -33,7 +33,7 @@ class History:
     was_stopped: bool = False
     preempted: list[str] = field(default_factory=list)  # since the last step
     # The last to end, each with the step before its end and the most device blocks that it held.
-    ended: deque[tuple[events.RequestFinished, int, int]] = field(default_factory=lambda: deque(maxlen=MOST_ENDED))
+    ended: deque[tuple[events.RequestFinished, int, int]] = field(default_factory=lambda: deque(maxlen=MAX_ENDED))
 
     @property
     def was_at_work(self) -> bool:
@@ -102,7 +102,7 @@ def _first_wanted(recorded: Iterable[events.Event], steps: int) -> dict[str, int
                 completed.setdefault(event.engine, event.number - 1)
         elif isinstance(event, events.StepCompleted):
             completed[event.engine] = event.number
-    return {key: end + 1 - max(steps, min(MOST_AHEAD, end - completed.get(key, end))) for key, end in last.items()}
+    return {key: end + 1 - max(steps, min(MAX_AHEAD, end - completed.get(key, end))) for key, end in last.items()}
 
 
 def of_engines(journals: Iterable[Tail], steps: int) -> list[History]:

@@ -22,8 +22,8 @@ from otel_llm_inference.journal.tail import Tail
 
 VERSION = 1
 INCIDENT = "incident.json"
-MOST_KEPT = {"crash": 16, "stall": 8}
-MOST_INCIDENT_BYTES = 1 << 24
+MAX_KEPT = {"crash": 16, "stall": 8}
+MAX_INCIDENT_BYTES = 1 << 24
 
 
 class Record(NamedTuple):
@@ -57,7 +57,7 @@ def keep(
         shutil.rmtree(folder, ignore_errors=True)
         raise
     older = sorted(each for each in box.glob(f"{kind}-[0-9]*-*") if each != folder and _is_ours(each))
-    for each in older[: max(0, len(older) + 1 - MOST_KEPT[kind])]:
+    for each in older[: max(0, len(older) + 1 - MAX_KEPT[kind])]:
         shutil.rmtree(each, ignore_errors=True)
     return folder
 
@@ -109,7 +109,7 @@ def load(folder: Path) -> Record:
     record = Record(folder, {}, [], [])
     try:
         with (folder / INCIDENT).open("rb") as file:
-            record.incident.update(json.loads(file.read(MOST_INCIDENT_BYTES)).items())
+            record.incident.update(json.loads(file.read(MAX_INCIDENT_BYTES)).items())
     except FileNotFoundError:
         pass
     except (OSError, ValueError, AttributeError, RecursionError) as error:
@@ -127,7 +127,7 @@ def load(folder: Path) -> Record:
 
 
 def _inflate(file: io.BufferedReader, path: Path, problems: list[str]) -> io.BytesIO:
-    most, inflater = 2 * (layout.RING_OFFSET + layout.MOST_TAIL_BYTES), zlib.decompressobj(wbits=31)
+    most, inflater = 2 * (layout.RING_OFFSET + layout.MAX_TAIL_BYTES), zlib.decompressobj(wbits=31)
     data = inflater.decompress(file.read(most), most)
     if not inflater.eof:
         problems.append(f"{path.name} is cut short, so its last steps may be missing")

@@ -9,7 +9,7 @@ from otel_llm_inference.blackbox import history
 from otel_llm_inference.blackbox.history import History, PastStep
 from otel_llm_inference.blackbox.record import Record
 from otel_llm_inference.log import printable
-from otel_llm_inference.state.step import Step
+from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.text import duration
 
 

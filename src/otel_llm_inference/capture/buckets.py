@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from otel_llm_inference.capture import compiles, launch, misses, place, warmup
-from otel_llm_inference.capture.patching.hook import Around, Call
+from otel_llm_inference import launch
+from otel_llm_inference.capture import compiles, misses, place, warmup
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.journal.events import AttributeValue, BucketsDeclared, BucketWarmed
 from otel_llm_inference.log import logger
+from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.schema import attr
 
 Bucket = tuple[int, ...]

@@ -4,10 +4,10 @@ import signal
 from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.patching.hook import Call
-from otel_llm_inference.capture.patching.hot import ById
+from otel_llm_inference import launch
 from otel_llm_inference.journal.events import ChildKilled, EngineLost
+from otel_llm_inference.patching.hook import Call
+from otel_llm_inference.patching.hot import ById
 
 _watched: ById[tuple[str, Sequence[BaseProcess], Sequence[str]]] = ById()
 

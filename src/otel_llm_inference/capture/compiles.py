@@ -7,18 +7,19 @@ from contextlib import contextmanager
 from types import CodeType
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference import ids
-from otel_llm_inference.capture import call_stack, launch, misses, place, startup
+from otel_llm_inference import ids, launch
+from otel_llm_inference.capture import misses, place, startup
 from otel_llm_inference.capture.place import Place, Task
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue, CompileBegan, CompileEnded
 from otel_llm_inference.log import logger, printable
+from otel_llm_inference.patching import call_stack
 from otel_llm_inference.schema import attr, span
 
 # Where a compile belongs when it runs under no hook of an engine: the worker that this process made last.
 home = Place()
-MOST_PARTS = 200
-MOST_REMEMBERED = 1024
+MAX_PARTS = 200
+MAX_REMEMBERED = 1024
 _SHORTEST_PART_NS = 1_000_000
 _warmed: WeakKeyDictionary[CodeType, dict[str, list[misses.Shape]]] = WeakKeyDictionary()  # by kind
 _missed: dict[str, dict[str, AttributeValue]] = {}  # by the kind of compile that is to follow
@@ -36,7 +37,7 @@ class Compile(Task):
     def turn_to(self, part: str) -> None:
         """From now on the time goes to this part. A part of under a millisecond joins its neighbour."""
         since = time.monotonic_ns() if self.parts else self.start
-        if len(self.parts) > 1 and (since - self.parts[-1][1] < _SHORTEST_PART_NS or len(self.parts) >= MOST_PARTS):
+        if len(self.parts) > 1 and (since - self.parts[-1][1] < _SHORTEST_PART_NS or len(self.parts) >= MAX_PARTS):
             since = self.parts.pop()[1]
         if not self.parts or self.parts[-1][0] != part:
             self.parts.append((part, since))
@@ -45,7 +46,7 @@ class Compile(Task):
         warmed = _warmed.setdefault(code, {}).setdefault(self.kind, [])
         if self.stage != "warmup":
             self.attributes |= misses.explain(shape, warmed)
-        if self.stage != "serving" and len(warmed) < MOST_REMEMBERED:
+        if self.stage != "serving" and len(warmed) < MAX_REMEMBERED:
             warmed.append(shape)
 
     def note_cache(self, hit: bool) -> None:

@@ -8,12 +8,12 @@ import time
 from collections import deque
 from typing import Any
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.journal.events import StepTimedOnDevice
 
 SAMPLE_NS = 100_000_000
-MOST_PENDING = 8
+MAX_PENDING = 8
 
 
 def is_on_cuda() -> bool:
@@ -37,7 +37,7 @@ class DeviceTimer:
             number, start, end = self._pending.popleft()
             nanoseconds = round(start.elapsed_time(end) * 1e6)
             launch.record(StepTimedOnDevice(self._steps.engine, number, self._steps.rank, nanoseconds))
-        if now >= self._due and len(self._pending) < MOST_PENDING:
+        if now >= self._due and len(self._pending) < MAX_PENDING:
             self._due, self._start = now + SAMPLE_NS, self._mark()
 
     def end(self, has_failed: bool) -> None:

@@ -11,11 +11,11 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from otel_llm_inference import native, sdk_setup
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch, native
 from otel_llm_inference.dump.queue import Sender
 from otel_llm_inference.journal.events import DumpWorked
 from otel_llm_inference.log import logger, printable
+from otel_llm_inference.otel_setup import sdk_setup
 
 QUEUE_BYTES = 64 << 20
 _EXIT_SECONDS = 2

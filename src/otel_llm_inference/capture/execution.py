@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from contextvars import Token
 
-from otel_llm_inference import native
-from otel_llm_inference.capture import launch, place, startup
-from otel_llm_inference.capture.patching.hook import Call
+from otel_llm_inference import launch, native
+from otel_llm_inference.capture import place, startup
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.journal.events import BucketUse, StepExecuted
+from otel_llm_inference.patching.hook import Call
 
 
 class WorkerSteps(Place):

@@ -10,12 +10,13 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from otel_llm_inference import ids
-from otel_llm_inference.capture import dump_channel, errors, launch
-from otel_llm_inference.capture.patching.hook import Hook
+from otel_llm_inference import ids, launch
+from otel_llm_inference.capture import dump_channel
 from otel_llm_inference.dump import format
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.log import logger
+from otel_llm_inference.patching import errors
+from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.redaction import redacted_name
 
 RESTATE_SECONDS = 1.0

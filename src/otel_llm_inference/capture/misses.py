@@ -7,7 +7,7 @@ from typing import NamedTuple
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 
-MOST_SIZES = 64
+MAX_SIZES = 64
 
 
 class Shape(NamedTuple):
@@ -40,6 +40,6 @@ def explain(new: Shape, warmed: Sequence[Shape], nearest: Shape | None = None) -
         attr.NEAREST: list(nearest.text),
         attr.MISS_DIMENSION: name,
         attr.MISS_SIZE: size,
-        attr.MISS_WARMED_SIZES: sorted(sorted(sizes, key=lambda each: abs(each - size))[:MOST_SIZES]),
+        attr.MISS_WARMED_SIZES: sorted(sorted(sizes, key=lambda each: abs(each - size))[:MAX_SIZES]),
         attr.MISS_BEYOND_LARGEST: size > max(sizes),
     }

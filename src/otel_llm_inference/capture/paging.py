@@ -12,7 +12,7 @@ from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import BlocksChanged, StepScheduled
 
-MOST_IN_FLIGHT = 64  # reached only if the hook that sees results is off. paging.c has it too
+MAX_IN_FLIGHT = 64  # reached only if the hook that sees results is off. paging.c has it too
 
 
 class RequestReaders(NamedTuple):
@@ -82,7 +82,7 @@ class PagingRecorder(SchedulerRecorder):
             self.prefilled += requests
         batch.update(joined)
         self.in_flight.append((members, silent))
-        del self.in_flight[:-MOST_IN_FLIGHT]
+        del self.in_flight[:-MAX_IN_FLIGHT]
         if not self._thread:
             self._note_thread()
         self.scheduled_steps += 1

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.log import logger, printable
-from otel_llm_inference.state.block_tables import BlockTables
+from otel_llm_inference.state.kv_cache.block_tables import BlockTables
 
 
 class RequestLog:

@@ -4,11 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.launch.stack_sampler import loop_threads
+from otel_llm_inference import launch
 from otel_llm_inference.capture.request_log import RequestLog
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, Event
+from otel_llm_inference.launch.stack_sampler import loop_threads
 
 FILL_NS = 2_000_000_000  # how full blocks are moves with every token, so it is measured on a clock
 MAX_LIVE_IDS = 8192  # in a snapshot, which must fit in the journal however long the queue is

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-MOST_SHAPES = 32
+MAX_SHAPES = 32
 
 
 def describe(shape: Iterable[Any], dtype: object) -> str:
@@ -21,7 +21,7 @@ def hinted(size: Any) -> Any:
 def fold(shapes: Iterable[str]) -> list[str]:
     """`["(1, 128) int64", "16 x (2, 64) bfloat16"]`, in order of first appearance."""
     counts = list(Counter(shapes).items())
-    folded = [shape if count == 1 else f"{count} x {shape}" for shape, count in counts[:MOST_SHAPES]]
-    if rest := sum(count for _, count in counts[MOST_SHAPES:]):
+    folded = [shape if count == 1 else f"{count} x {shape}" for shape, count in counts[:MAX_SHAPES]]
+    if rest := sum(count for _, count in counts[MAX_SHAPES:]):
         folded.append(f"and {rest} more")
     return folded

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from otel_llm_inference.capture import compiles, startup
-from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.capture.place import Task
+from otel_llm_inference.patching.hook import Around, Call
 
 
 def timed(name: str, describe: Callable[[Task, Call], None] | None = None) -> Callable[[Call], Around]:

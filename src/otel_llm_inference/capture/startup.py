@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from otel_llm_inference import ids
-from otel_llm_inference.capture import errors, launch, place
-from otel_llm_inference.capture.patching import import_clock, patcher
+from otel_llm_inference import ids, launch
+from otel_llm_inference.capture import place
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue, StartupBegan, StartupEnded, TaskBegan, TaskEnded
+from otel_llm_inference.patching import errors, import_clock, patcher
 from otel_llm_inference.schema import attr, span
 
 IDS_VARIABLE = "_OTEL_LLM_INFERENCE_STARTUP"

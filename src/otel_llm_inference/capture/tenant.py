@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from opentelemetry import baggage
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 
-from otel_llm_inference import text
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch, text
 from otel_llm_inference.schema.statuses import UNAUTHORISED
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import os
 import time
 from typing import NamedTuple
 
-from otel_llm_inference.capture.launch import under_run
+from otel_llm_inference.launch import under_run
 
 RUN_EPOCH_VARIABLE = "_OTEL_LLM_INFERENCE_RUN_EPOCH"
 _MILLISECOND = 1_000_000

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from otel_llm_inference.capture import launch, place, shapes, startup
-from otel_llm_inference.capture.patching.hook import Call
+from otel_llm_inference import launch
+from otel_llm_inference.capture import place, shapes, startup
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.journal.events import EngineDescribed
 from otel_llm_inference.log import logger
+from otel_llm_inference.patching.hook import Call
 from otel_llm_inference.schema import attr, span
 
 _LOGGED = {"batch size": attr.BATCH_SIZE, "tokens": attr.BATCH_TOKENS, "bucket": attr.BUCKET_SHAPE}

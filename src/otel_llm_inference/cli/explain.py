@@ -9,7 +9,7 @@ import click
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.log import printable
 
-MOST_SHOWN = 10  # of those that one id names
+MAX_SHOWN = 10  # of those that one id names
 
 
 @click.command()
@@ -63,7 +63,7 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
         json.dump(explanation.as_json(found), sys.stdout, indent=2)
         sys.stdout.write("\n")
         return
-    console, shown = open_console(), found[: slowest or MOST_SHOWN]
+    console, shown = open_console(), found[: slowest or MAX_SHOWN]
     for at, request in enumerate(shown):
         if at:
             console.print("\n")

@@ -10,10 +10,11 @@ from difflib import get_close_matches
 from opentelemetry import environment_variables as api_variables
 from opentelemetry.sdk import environment_variables as sdk_variables
 
-from otel_llm_inference import native, sdk_setup, settings, standard_variables
+from otel_llm_inference import native, settings
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.doctor.check import Check
 from otel_llm_inference.log import logger
+from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 from otel_llm_inference.redaction import HIDDEN, holds_secret, redacted, redacted_url
 
 

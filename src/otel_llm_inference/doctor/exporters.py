@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from otel_llm_inference import sdk_setup
 from otel_llm_inference.doctor.check import Check
+from otel_llm_inference.otel_setup import sdk_setup
 
 
 def checks(given: Mapping[str, str], offline: bool) -> Iterator[Check]:

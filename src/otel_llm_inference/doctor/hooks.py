@@ -6,10 +6,10 @@ from importlib.metadata import Distribution
 from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.patching.hook import Hook
+from otel_llm_inference import launch
 from otel_llm_inference.doctor.source import Absent, Module, Opaque, Source
 from otel_llm_inference.engines import ADAPTERS
+from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.settings import Settings
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 
-from otel_llm_inference import injected_sdk, sdk_setup
 from otel_llm_inference.doctor.check import Check
+from otel_llm_inference.otel_setup import injected_sdk, sdk_setup
 from otel_llm_inference.recording.command import LAUNCHER
 
 OUR_NAME = "llm_inference"

@@ -33,7 +33,7 @@ class _Definition(NamedTuple):
 
 
 _Found = Module | _Definition
-_MOST_DEPTH = 40
+_MAX_DEPTH = 40
 
 
 class Source:
@@ -92,7 +92,7 @@ class Source:
         if found := self._bound_in(module, node.body, name):
             return found
         unread = None
-        for expression in node.bases if depth < _MOST_DEPTH else ():
+        for expression in node.bases if depth < _MAX_DEPTH else ():
             try:
                 base = self._evaluate(module, [], expression)
                 if not isinstance(base, _Definition) or not isinstance(base.node, ast.ClassDef):

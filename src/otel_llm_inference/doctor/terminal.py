@@ -4,9 +4,10 @@ import os
 import platform
 import sys
 
-from otel_llm_inference import settings, standard_variables
+from otel_llm_inference import settings
 from otel_llm_inference.doctor import configuration, engines, exporters, launcher
 from otel_llm_inference.log import logger
+from otel_llm_inference.otel_setup import standard_variables
 from otel_llm_inference.report.terminal import open_console, plain, show_row
 from otel_llm_inference.report.wording import counted
 from otel_llm_inference.version import __version__

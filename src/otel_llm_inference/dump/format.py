@@ -6,7 +6,7 @@ from typing import Any
 
 NAME = "otel-llm-inference-input-dump"
 VERSION = 1
-MOST_STEP_TOKENS = 1 << 22
+MAX_STEP_TOKENS = 1 << 22
 
 Record = dict[str, Any]
 _Check = Callable[[Any], bool]
@@ -73,7 +73,7 @@ _FIELDS: dict[str, dict[str, _Check]] = {
         "role": _text,
         "requests": _optional(_texts),
         "prefix_lengths": _lengths,
-        "input_lengths": lambda value: _lengths(value) and sum(value) <= MOST_STEP_TOKENS,
+        "input_lengths": lambda value: _lengths(value) and sum(value) <= MAX_STEP_TOKENS,
         "blocks": _optional(_by_request(_block_tables)),
         "new_blocks": _optional(_by_request(_block_tables)),
         "draft_tokens": _optional(_by_request(_integers)),

@@ -13,7 +13,7 @@ from otel_llm_inference.dump.state import Request, State
 
 _HEADER_BYTES = 1 << 20
 _LINE_BYTES = 1 << 28
-_MOST_EVENTS_HELD = 10_000
+_MAX_EVENTS_HELD = 10_000
 
 
 class DumpError(Exception):
@@ -95,7 +95,7 @@ class Dump:
         for event in _Walk().through(self.files):
             held.append(event)
             completed = event.number if isinstance(event, Output) else completed
-            must_release = isinstance(event, Gap) or len(held) > _MOST_EVENTS_HELD
+            must_release = isinstance(event, Gap) or len(held) > _MAX_EVENTS_HELD
             while held and (must_release or not isinstance(held[0], Step) or held[0].number <= completed):
                 yield held.popleft()
         yield from held

@@ -3,9 +3,9 @@
 from functools import partial
 from importlib import import_module
 
-from otel_llm_inference.capture.patching import import_clock
-from otel_llm_inference.capture.patching.imports import when_imported
 from otel_llm_inference.engines import outside
+from otel_llm_inference.patching import import_clock
+from otel_llm_inference.patching.imports import when_imported
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
 # One whose hooks depend on the release also has `hooks_for(package)`. `doctor` calls that with a stand-in that
@@ -36,7 +36,7 @@ def install() -> None:
 
 
 def _load(adapter: str, package: object) -> None:
-    from otel_llm_inference.capture.patching import (
+    from otel_llm_inference.patching import (
         patcher,  # here and below: a process with no engine need not load these
     )
 
@@ -46,7 +46,7 @@ def _load(adapter: str, package: object) -> None:
 
 def uninstall() -> None:
     from otel_llm_inference.capture import dump_channel, startup
-    from otel_llm_inference.capture.patching import patcher
+    from otel_llm_inference.patching import patcher
 
     outside.uninstall()
     patcher.remove_all()

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from otel_llm_inference.capture.patching.guard import describe
 from otel_llm_inference.log import logger, printable
+from otel_llm_inference.patching.guard import describe
 
 LARGEST = 2**63 - 1  # that OTLP can carry
-MOST_TOKENS = 2**40  # far less, since they are summed
-MOST_ITEMS = 2**22
+MAX_TOKENS = 2**40  # far less, since they are summed
+MAX_ITEMS = 2**22
 BLOCK_NUMBER_BITS = 256  # they may be hashes
 
 _T = TypeVar("_T")
@@ -67,7 +67,7 @@ def shown(value: object) -> str:
 
 def _kind_of(value: object) -> str:
     """A caller may have passed a prompt or its token ids by mistake, so only a value that is neither is shown."""
-    is_harmless = value is None or (type(value) is int and not 0 <= value <= MOST_TOKENS)
+    is_harmless = value is None or (type(value) is int and not 0 <= value <= MAX_TOKENS)
     return shown(value) if is_harmless else f"this {type(value).__name__}"
 
 
@@ -98,14 +98,14 @@ def request_id(argument: str, value: object) -> str:
     raise Mistake(argument, f"a request's id in {argument} must be a string, not {_kind_of(value)}")
 
 
-def count(argument: str, value: object, most: int = MOST_TOKENS) -> int:
+def count(argument: str, value: object, most: int = MAX_TOKENS) -> int:
     def convert(it: Any) -> int | None:
         return number if hasattr(it, "__index__") and 0 <= (number := int(it)) <= most else None
 
     return _read(argument, f"a whole number from 0 to {most}", convert, value)
 
 
-def optional_count(call: str, argument: str, value: object, most: int = MOST_TOKENS) -> int | None:
+def optional_count(call: str, argument: str, value: object, most: int = MAX_TOKENS) -> int | None:
     return None if value is None else or_else(None, call, count, argument, value, most)
 
 
@@ -116,9 +116,9 @@ def pools(blocks: object, block_size: object, block_bytes: object, host_blocks: 
 
 
 def _items(values: Iterable[_T]) -> list[_T]:
-    items = list(islice(values, MOST_ITEMS + 1))
-    if len(items) > MOST_ITEMS:
-        raise ValueError(f"more than {MOST_ITEMS} items")
+    items = list(islice(values, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise ValueError(f"more than {MAX_ITEMS} items")
     return items
 
 

@@ -6,11 +6,10 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from otel_llm_inference import text
-from otel_llm_inference.capture import compiles, input_dump, launch, place, startup, tenant, warmup
+from otel_llm_inference import launch, text
+from otel_llm_inference.capture import compiles, input_dump, place, startup, tenant, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.front_end import caller_context
-from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.capture.table_listing import MAX_CHANGE_IDS, TableLister
@@ -25,6 +24,7 @@ from otel_llm_inference.journal.events import (
     RequestAnswered,
     RequestReceived,
 )
+from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.schema import attr, span
 
 

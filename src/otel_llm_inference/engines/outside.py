@@ -5,8 +5,8 @@ from functools import partial
 from importlib.metadata import EntryPoint
 from types import ModuleType
 
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.imports import when_imported
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.imports import when_imported
 
 try:  # the launcher has already paid for this one's scan of the installed packages
     from opentelemetry.util._importlib_metadata import entry_points

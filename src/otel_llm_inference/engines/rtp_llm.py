@@ -7,17 +7,18 @@ from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, input_dump, launch, shapes, startup, warmup
+from otel_llm_inference import launch
+from otel_llm_inference.capture import compiles, input_dump, shapes, startup, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.input_dump import InputDump
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.journal.events import BlocksChanged, EngineSeen, StepCompleted, StepScheduled
 from otel_llm_inference.log import logger
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 
-_MOST_VALUES = 1 << 18  # a larger tensor is dumped by shape and dtype
+_MAX_VALUES = 1 << 18  # a larger tensor is dumped by shape and dtype
 
 
 class _Engine:
@@ -164,7 +165,7 @@ def _report_batch(engine: _Engine, batches: Sequence[Any]) -> None:
 
 
 def _copy(tensor: Any) -> Any:
-    is_at_hand = tensor.is_cpu and not tensor.is_floating_point() and tensor.numel() <= _MOST_VALUES
+    is_at_hand = tensor.is_cpu and not tensor.is_floating_point() and tensor.numel() <= _MAX_VALUES
     return tensor.tolist() if is_at_hand else input_dump.plain(tensor)
 
 

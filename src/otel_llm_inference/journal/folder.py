@@ -11,7 +11,7 @@ from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger
 
 DRAIN_SECONDS = 0.1
-MOST_BACKLOG_BYTES = 48 << 20  # past this, the rings are left to be overrun
+MAX_BACKLOG_BYTES = 48 << 20  # past this, the rings are left to be overrun
 
 
 class Journals:
@@ -38,7 +38,7 @@ class Journals:
 
     def _keep_draining(self) -> None:
         while not self._closed.wait(DRAIN_SECONDS):
-            if sum(reader.backlog_bytes for reader in self.readers) < MOST_BACKLOG_BYTES:
+            if sum(reader.backlog_bytes for reader in self.readers) < MAX_BACKLOG_BYTES:
                 self.drain()
 
     def drain(self) -> None:

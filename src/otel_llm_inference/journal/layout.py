@@ -27,7 +27,7 @@ HEADER_BYTES = 4096
 LASTING_BYTES = 124 * 1024
 RING_OFFSET = HEADER_BYTES + LASTING_BYTES
 SNAPSHOT_EVERY_BYTES = 512 * 1024
-MOST_TAIL_BYTES = 16 << 20  # of the ring, in a black box
+MAX_TAIL_BYTES = 16 << 20  # of the ring, in a black box
 
 _MARK = b"\xfa\xc7"
 _FRONT = struct.Struct("<2sI")

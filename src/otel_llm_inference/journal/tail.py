@@ -32,7 +32,7 @@ def _extent(words: tuple[int, ...], wanted: int | None = None) -> tuple[int, int
         raise ValueError("its header is damaged")
     if wanted is None:  # two intervals, so that the last steps have a whole snapshot before them
         wanted = 2 * (layout.SNAPSHOT_EVERY_BYTES + words[layout.LARGEST_SNAPSHOT_WORD])
-    return size, max(0, head - min(size, wanted, layout.MOST_TAIL_BYTES)), head
+    return size, max(0, head - min(size, wanted, layout.MAX_TAIL_BYTES)), head
 
 
 def ring_bytes(file: BinaryIO, words: tuple[int, ...], wanted: int | None = None) -> tuple[int, bytes]:

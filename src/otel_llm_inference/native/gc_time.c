@@ -1,4 +1,4 @@
-/* The twin of `collecting` in capture/launch/gc_time.py. Young collections come several times in a step. */
+/* The twin of `collecting` in launch/gc_time.py. Young collections come several times in a step. */
 #include "speedups.h"
 
 static PyObject *add;

@@ -1,4 +1,4 @@
-/* The twin of `HotMethod`'s function in capture/patching/hot.py. It looks like the function that it is given first. */
+/* The twin of `HotMethod`'s function in patching/hot.py. It looks like the function that it is given first. */
 #include "speedups.h"
 
 typedef PyObject *(*Reader)(PyObject *module, PyObject *const *args, Py_ssize_t count);

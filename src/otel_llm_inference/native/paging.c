@@ -12,7 +12,7 @@
     X(recorder, grows_by_one, NULL)
 #define NAMES(X) X(queues) X(device) X(flush)
 #include "bound.h"
-#define MOST_IN_FLIGHT 64
+#define MAX_IN_FLIGHT 64
 
 static struct { PyObject *decode, *complete, *report; } twins;
 static struct { PyObject *scheduled, *completed, *pool, *queues; } tags;
@@ -61,7 +61,7 @@ static PyObject *decode(PyObject *module, PyObject *const *args, Py_ssize_t coun
     VIEW;
     PyObject *requests = args[1];
     if (!LOAD(recorder, args[0]) || !PyList_Check(requests) || GET(recorder, grows_by_one) != Py_True
-        || PyList_GET_SIZE(GET(recorder, in_flight)) >= MOST_IN_FLIGHT)
+        || PyList_GET_SIZE(GET(recorder, in_flight)) >= MAX_IN_FLIGHT)
         return hand_over(twins.decode, args, count);
     OWNED members = PySet_New(requests);
     OWNED gone = members == NULL ? NULL : PyNumber_Subtract(GET(recorder, members), members);

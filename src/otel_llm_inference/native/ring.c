@@ -8,7 +8,7 @@
 enum { GAPS_WORD = 4, RING_HEAD_WORD = 6, RING_OFFSET = 128 * 1024, FRONT_BYTES = 6, FRAME_BYTES = 26 };
 #define MARK "\xfa\xc7"
 enum { POPULATE_WRITE = 23 };  /* Linux's, which older headers lack */
-enum { MOST_KINDS = 64, MOST_FIELDS = 16, DEEPEST = 8, KEPT_BUFFER_BYTES = 1 << 20 };
+enum { MAX_KINDS = 64, MAX_FIELDS = 16, DEEPEST = 8, KEPT_BUFFER_BYTES = 1 << 20 };
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The journal's integers are little-endian."
@@ -23,13 +23,13 @@ typedef struct {
 
 typedef struct {
     uint8_t tag, fields;
-    uint16_t offsets[MOST_FIELDS];
+    uint16_t offsets[MAX_FIELDS];
 } Layout;
 
 static Ring *journal;
 static int kind_count;
-static PyTypeObject *kinds[MOST_KINDS];
-static Layout layouts[MOST_KINDS];
+static PyTypeObject *kinds[MAX_KINDS];
+static Layout layouts[MAX_KINDS];
 static char *buffer;  /* a record, while it is put together */
 static size_t used, capacity;
 
@@ -296,7 +296,7 @@ static PyObject *describe_event(PyObject *module, PyObject *args) {
     PyObject *kind, *fields;
     unsigned char tag;
     if (!PyArg_ParseTuple(args, "O!bO!", &PyType_Type, &kind, &tag, &PyTuple_Type, &fields)) return NULL;
-    if (kind_count == MOST_KINDS || PyTuple_GET_SIZE(fields) > MOST_FIELDS) Py_RETURN_NONE;
+    if (kind_count == MAX_KINDS || PyTuple_GET_SIZE(fields) > MAX_FIELDS) Py_RETURN_NONE;
     Layout layout = {tag, (uint8_t)PyTuple_GET_SIZE(fields)};
     for (int at = 0; at < layout.fields; at++) {
         const char *name = PyUnicode_AsUTF8(PyTuple_GET_ITEM(fields, at));

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from otel_llm_inference import sdk_setup
+from otel_llm_inference.otel_setup import sdk_setup
 from otel_llm_inference.recording.environment import JOURNAL_DIR_VARIABLE
 from otel_llm_inference.recording.folder import Recording
 from otel_llm_inference.recording.run import Outcome

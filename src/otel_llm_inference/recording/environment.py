@@ -5,9 +5,9 @@ import re
 import sys
 from pathlib import Path
 
-from otel_llm_inference import settings
-from otel_llm_inference.capture import launch, startup, wall_clock
-from otel_llm_inference.capture.launch import under_run
+from otel_llm_inference import launch, settings
+from otel_llm_inference.capture import startup, wall_clock
+from otel_llm_inference.launch import under_run
 
 JOURNAL_DIR_VARIABLE = f"{settings.PREFIX}JOURNAL_DIR"
 LOOPBACK = "127.0.0.1"

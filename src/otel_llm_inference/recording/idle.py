@@ -6,7 +6,7 @@ from otel_llm_inference.recording.otlp_json import Export
 from otel_llm_inference.schema import metric, registry
 
 KEEP_EVERY = 360  # half an hour, at the default interval
-MOST_RESOURCES = 64
+MAX_RESOURCES = 64
 _DELTA = 1
 _TICKING = (metric.ENGINE_TIME.name, metric.LOOP_LAG.name)
 
@@ -25,7 +25,7 @@ class IdleExports:
         if values == before and count < KEEP_EVERY:
             self._by_resource[resource] = values, count + 1, export
             return []
-        if before is not None or len(self._by_resource) < MOST_RESOURCES:
+        if before is not None or len(self._by_resource) < MAX_RESOURCES:
             self._by_resource[resource] = values, 0, None
         return [held, export] if held and values != before else [export]
 

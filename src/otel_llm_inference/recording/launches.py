@@ -9,10 +9,10 @@ from pathlib import Path
 
 from otel_llm_inference import settings
 from otel_llm_inference.blackbox import location, record
-from otel_llm_inference.capture.launch import folders
-from otel_llm_inference.exporter.span_queue import Batching
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.heartbeat import Heartbeat, Progress
+from otel_llm_inference.launch import folders
+from otel_llm_inference.reporter.otel.span_queue import Batching
 
 OUTLIVING_SECONDS = 6.0  # for a process that outlives the command. It covers one more export of metrics
 SILENT_SECONDS = 60.0  # for a reporter that is alive and does nothing

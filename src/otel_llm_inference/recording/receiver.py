@@ -17,7 +17,7 @@ from otel_llm_inference.recording import otlp_json
 from otel_llm_inference.recording.environment import LOOPBACK
 from otel_llm_inference.recording.otlp_json import Export
 
-MOST_BODY_BYTES = 64 << 20
+MAX_BODY_BYTES = 64 << 20
 _PROTOBUF = "application/x-protobuf"
 _SIGNAL_AT = {f"/v1/{signal}": signal for signal in otlp_json.SIGNALS}
 _GZIP_OR_ZLIB_HEADER = 32 + zlib.MAX_WBITS
@@ -29,7 +29,7 @@ class _Refusal(Exception):
         self.reason = reason
 
 
-_TOO_LARGE = HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"over {MOST_BODY_BYTES >> 20} MiB"
+_TOO_LARGE = HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"over {MAX_BODY_BYTES >> 20} MiB"
 _DAMAGED = HTTPStatus.BAD_REQUEST, "damaged"
 
 
@@ -107,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         length = self.headers.get("Content-Length", "").strip()
         if not length.isdecimal():
             raise _Refusal(HTTPStatus.LENGTH_REQUIRED, "without a Content-Length")
-        if int(length) > MOST_BODY_BYTES:
+        if int(length) > MAX_BODY_BYTES:
             raise _Refusal(*_TOO_LARGE)
         body = self.rfile.read(int(length))
         if len(body) < int(length):
@@ -122,8 +122,8 @@ def _decompress(body: bytes, encoding: str | None) -> bytes:
     if encoding not in ("gzip", "deflate"):
         raise _Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "compressed with neither gzip nor deflate")
     stream = zlib.decompressobj(_GZIP_OR_ZLIB_HEADER)
-    plain = stream.decompress(body, MOST_BODY_BYTES + 1)
-    if len(plain) > MOST_BODY_BYTES:
+    plain = stream.decompress(body, MAX_BODY_BYTES + 1)
+    if len(plain) > MAX_BODY_BYTES:
         raise _Refusal(*_TOO_LARGE)
     if not stream.eof:
         raise _Refusal(*_DAMAGED)

@@ -10,8 +10,8 @@ from typing import NamedTuple, TextIO
 from otel_llm_inference.report import files
 from otel_llm_inference.report.errors import CannotReport, Fatal
 
-MOST_IN_ALL = 2 << 30  # characters, after decompression
-MOST_IN_DOCUMENT = 64 << 20
+MAX_IN_ALL = 2 << 30  # characters, after decompression
+MAX_IN_DOCUMENT = 64 << 20
 _CHUNK = 1 << 20
 _LONGEST_READ = 8 << 20
 # Joining files with `cat` leaves byte-order marks between documents.
@@ -39,7 +39,7 @@ class Documents:
     def __init__(self, from_line: Callable[[str], object]) -> None:
         """`from_line` is a quicker reader of a document that fills one line. It returns None to decline."""
         self._from_line = from_line
-        self._left = MOST_IN_ALL
+        self._left = MAX_IN_ALL
 
     def of(self, path: Path) -> Iterator[tuple[int | None, object]]:
         """Each document, with the line on which it starts. A fault of the whole file raises."""
@@ -110,7 +110,7 @@ class Documents:
         more = stream.read(size) + stream.readline(_LONGEST_READ)
         self._left -= len(more)
         if self._left < 0:
-            raise Fatal(f"{path}: the input is over the limit of {MOST_IN_ALL >> 20:,} MiB. Give fewer files.")
+            raise Fatal(f"{path}: the input is over the limit of {MAX_IN_ALL >> 20:,} MiB. Give fewer files.")
         return more
 
 
@@ -134,8 +134,8 @@ def _not_json(line: int, text: str, start: int, error: json.JSONDecodeError) -> 
 
 
 def _check_size(path: Path, line: int, size: int) -> None:
-    if size > MOST_IN_DOCUMENT:
+    if size > MAX_IN_DOCUMENT:
         raise CannotReport(
-            f"{path}, line {line}: one JSON document is over the limit of {MOST_IN_DOCUMENT >> 20} MiB. "
+            f"{path}, line {line}: one JSON document is over the limit of {MAX_IN_DOCUMENT >> 20} MiB. "
             "Put each export on a line of its own."
         )

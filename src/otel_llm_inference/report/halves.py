@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from otel_llm_inference.report.requests import Phase, Request
 
-MOST_NAMED = 3
+MAX_NAMED = 3
 
 
 def joined(requests: list[Request]) -> list[Request]:
@@ -40,7 +40,7 @@ def _whole(first: Request, second: Request) -> Request:
         tenant=second.tenant or first.tenant,
         incomplete=first.incomplete or second.incomplete,
         parts=dict(+parts) if first.parts and second.parts else {},
-        delayed_by=tuple(sorted(first.delayed_by + second.delayed_by, key=lambda each: -each.seconds)[:MOST_NAMED]),
+        delayed_by=tuple(sorted(first.delayed_by + second.delayed_by, key=lambda each: -each.seconds)[:MAX_NAMED]),
         phases=[
             *(Phase(each.start + shift, each.end + shift, each.name) for each in first.phases),
             Phase(first.end + shift, second.start, "proxy"),

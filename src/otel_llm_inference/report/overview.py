@@ -9,7 +9,7 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened, size
 from otel_llm_inference.schema import attr, metric, parts
 
-MOST_LINES = 4
+MAX_LINES = 4
 _ACTIVITIES = {
     "device_wait": "waiting for the device",
     "launching": "in the workers' calls",
@@ -37,8 +37,8 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
     found = []
     for heading, write in writers.items():
         lines = list(dict.fromkeys(write(recorded)))
-        if len(lines) > MOST_LINES:
-            lines[MOST_LINES:] = [f"and {len(lines) - MOST_LINES:,} more"]
+        if len(lines) > MAX_LINES:
+            lines[MAX_LINES:] = [f"and {len(lines) - MAX_LINES:,} more"]
         if lines:
             found.append((heading, lines))
     return found

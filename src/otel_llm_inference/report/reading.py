@@ -11,8 +11,8 @@ from otel_llm_inference.report.errors import CannotReport, Fatal, NoEngineData
 from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.recorded import Recorded
 
-MOST_NAMED = 3  # faults of one file
-MOST_IN_A_ROW = 1000
+MAX_NAMED = 3  # faults of one file
+MAX_IN_A_ROW = 1000
 OUR_FORMATS = "otel-llm-inference."
 
 
@@ -74,9 +74,9 @@ def _read_file(file: Path, documents: Documents, recorded: Recorded) -> _Faults:
                 raise Fatal(f"{place}: {error}.") from None
             except otlp.Malformed as error:
                 number, in_a_row = number + 1, in_a_row + 1
-                messages += [f"{place}: {error}."] if number <= MOST_NAMED else []
+                messages += [f"{place}: {error}."] if number <= MAX_NAMED else []
                 is_telemetry |= _looks_like_telemetry(document)
-                if in_a_row == MOST_IN_A_ROW:
+                if in_a_row == MAX_IN_A_ROW:
                     message = f"{place}: after {in_a_row:,} faults in a row, the rest was not tried."
                     return _Faults([*messages, message], number + 1, is_telemetry)
     except Fatal:

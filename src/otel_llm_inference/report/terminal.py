@@ -18,7 +18,7 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import known_columns
 from otel_llm_inference.report.wording import figure, shortened, shortened_id
 
-MOST_ROWS = 10
+MAX_ROWS = 10
 _WIDEST = 120
 _MARGIN = 11
 # Two short lines each, so that the table fits in 80 columns.
@@ -98,7 +98,7 @@ def _show_finding(console: Console, finding: Finding) -> None:
 
 
 def _show_requests(console: Console, recorded: Recorded) -> None:
-    requests = heapq.nlargest(MOST_ROWS, recorded.requests, key=lambda each: each.seconds)
+    requests = heapq.nlargest(MAX_ROWS, recorded.requests, key=lambda each: each.seconds)
     # A column that says nothing of these gives its room to the ids.
     columns = [
         each
@@ -115,7 +115,7 @@ def _show_requests(console: Console, recorded: Recorded) -> None:
         table.add_row(plain(shortened_id(request.id, 48) + outcome, "red" if request.outcome else ""), *cells)
     console.print(table)
     traced = "" if recorded.census.is_all_traced else " traced"
-    which = f"The {MOST_ROWS} slowest of {len(recorded.requests):,}{traced} requests; `report --csv` gives all. "
+    which = f"The {MAX_ROWS} slowest of {len(recorded.requests):,}{traced} requests; `report --csv` gives all. "
     console.print(
-        plain(which * (len(recorded.requests) > MOST_ROWS) + "`otel-llm-inference explain ID` says why.", "dim")
+        plain(which * (len(recorded.requests) > MAX_ROWS) + "`otel-llm-inference explain ID` says why.", "dim")
     )

@@ -7,21 +7,21 @@ from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
 from otel_llm_inference.schema import attr
-from otel_llm_inference.state.accounts import Accounts
-from otel_llm_inference.state.admission import Admission
-from otel_llm_inference.state.cache import NOTHING, Cache
+from otel_llm_inference.state.attribution.attribution import Accounts
 from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.indexes import Identity
-from otel_llm_inference.state.loop_time import LoopTime
+from otel_llm_inference.state.kv_cache.cache import NOTHING, Cache
+from otel_llm_inference.state.kv_cache.prefixes.cache import PrefixCache
 from otel_llm_inference.state.observer import Observer
-from otel_llm_inference.state.outputs import Outputs
-from otel_llm_inference.state.prefixes.cache import PrefixCache
 from otel_llm_inference.state.recovery import Recovery
-from otel_llm_inference.state.request import Request
-from otel_llm_inference.state.requests import MOST_REQUESTS, OpenRequests
-from otel_llm_inference.state.slowdowns import Slowdowns
-from otel_llm_inference.state.step import Step
-from otel_llm_inference.state.steps import Steps
+from otel_llm_inference.state.requests.admission import Admission
+from otel_llm_inference.state.requests.open_requests import MAX_REQUESTS, OpenRequests
+from otel_llm_inference.state.requests.outputs import Outputs
+from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.slowdowns.detector import Slowdowns
+from otel_llm_inference.state.steps.loop_time import LoopTime
+from otel_llm_inference.state.steps.step import Step
+from otel_llm_inference.state.steps.tracker import Steps
 from otel_llm_inference.state.totals import Totals
 
 HELD_UP_NS = 1_000_000_000
@@ -186,7 +186,7 @@ class Engine:
         if (request := self.requests.get(id)) is None:
             request = Request.arriving(id, self, time)
             request.prompt_tokens, request.incomplete = prompt_tokens, True
-            if len(self.requests) < MOST_REQUESTS:
+            if len(self.requests) < MAX_REQUESTS:
                 self.requests[id] = request
         return request
 

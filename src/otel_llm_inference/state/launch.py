@@ -10,7 +10,7 @@ from otel_llm_inference.state.engine import HANDLERS, Engine
 from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.indexes import Identity, Indexes
 from otel_llm_inference.state.observer import Observer
-from otel_llm_inference.state.requests import OpenRequests
+from otel_llm_inference.state.requests.open_requests import OpenRequests
 
 # Engines that run side by side end together with their program, and each keeps its last values.
 OUTLIVED_NS = 3_000_000_000

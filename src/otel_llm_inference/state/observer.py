@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from otel_llm_inference.journal.events import RequestPreempted, StepExecuted
-    from otel_llm_inference.state.cache import Retained
     from otel_llm_inference.state.engine import Engine
-    from otel_llm_inference.state.request import Request
-    from otel_llm_inference.state.slowdowns import Slowdown
-    from otel_llm_inference.state.step import Step
+    from otel_llm_inference.state.kv_cache.cache import Retained
+    from otel_llm_inference.state.requests.request import Request
+    from otel_llm_inference.state.slowdowns.detector import Slowdown
+    from otel_llm_inference.state.steps.step import Step
 
 
 class Observer:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_llm_inference.state.engine import Engine
-from otel_llm_inference.state.request import Request
+from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.top.watching import Host, WatchedLaunch
 
 FORMAT, VERSION = "otel-llm-inference.top", 1

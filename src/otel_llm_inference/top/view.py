@@ -12,7 +12,7 @@ from otel_llm_inference.report.wording import duration, figure, rate, share, sho
 
 BAR_CELLS = 30
 HEAD_LINES = 10
-LEAST_ID_CELLS = 12
+MIN_ID_CELLS = 12
 LONG_SECONDS = 2  # in one step, or between two
 _COLUMNS = {
     "state": ("State", ""),
@@ -73,7 +73,7 @@ def _requests(requests: Sequence[Mapping[str, Any]], rows: int | None, width: in
     shown = [*running, *waiting]
     fields = [name for name in _COLUMNS if any(each[name] is not None for each in shown)]
     cells = {name: [_COLUMNS[name][0], *(_cell(each[name], _COLUMNS[name][1]) for each in shown)] for name in fields}
-    room = max(LEAST_ID_CELLS, width - sum(max(map(len, column)) + 2 for column in cells.values()))
+    room = max(MIN_ID_CELLS, width - sum(max(map(len, column)) + 2 for column in cells.values()))
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("Request", no_wrap=True)
     for name, column in cells.items():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from otel_llm_inference.blackbox import location, record
 from otel_llm_inference.journal import events, layout
-from otel_llm_inference.journal.onlooker import Onlooker
+from otel_llm_inference.journal.passive_reader import PassiveReader
 from otel_llm_inference.journal.records import Record
 from otel_llm_inference.settings import Settings
 from otel_llm_inference.state.engine import Engine
@@ -39,7 +39,7 @@ class WatchedLaunch:
         self.folder, self.launch = folder, Launch(Observer())
         self.samples: dict[str, deque[Sample]] = {}
         self.open_work: dict[int, _Work] = {}
-        self._onlookers: dict[Path, Onlooker] = {}
+        self._readers: dict[Path, PassiveReader] = {}
         self._pids: dict[Path, int] = {}
         self._unfolded: list[Record] = []
         self._sampled = 0
@@ -48,7 +48,7 @@ class WatchedLaunch:
         paths = set(self.folder.glob(f"*{layout.SUFFIX}"))
         for path in paths:
             with suppress(OSError, ValueError):  # it has just gone, or has no header yet
-                if records := self._onlookers.setdefault(path, Onlooker(path)).read_new():
+                if records := self._readers.setdefault(path, PassiveReader(path)).read_new():
                     self._unfolded += records
                     self._pids[path] = records[0].pid
         self._unfolded.sort(key=attrgetter("time"))
@@ -63,7 +63,7 @@ class WatchedLaunch:
                 with suppress(KeyError, ValueError):  # its engine's introduction is missing, or it is a later release's
                     self.launch.apply(event, each.time, each.pid)
                 self._follow_work(event, each.time, each.pid)
-        for path in self._onlookers.keys() - paths:  # the reporter removes the journal of a process that has ended
+        for path in self._readers.keys() - paths:  # the reporter removes the journal of a process that has ended
             if not any(each.pid == self._pids.get(path) for each in self._unfolded):
                 self._process_ended(path, now - HOLD_BACK_NS)
         self._sample(now - HOLD_BACK_NS)
@@ -74,7 +74,7 @@ class WatchedLaunch:
         return next(((work.name, work.start) for work in own), None)
 
     def _process_ended(self, path: Path, time: int) -> None:
-        del self._onlookers[path]
+        del self._readers[path]
         if (pid := self._pids.pop(path, None)) is None or pid in self._pids.values():
             return
         self.launch.process_ended(pid, time)

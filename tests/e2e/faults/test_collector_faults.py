@@ -19,8 +19,8 @@ pause('second')
 """
 NOTING_WAITS = """
 from opentelemetry import trace
-from otel_llm_inference import sdk_setup
-from otel_llm_inference.capture.launch.reporter_process import ReporterProcess
+from otel_llm_inference.otel_setup import sdk_setup
+from otel_llm_inference.launch.reporter_process import ReporterProcess
 def note_waits(finish=ReporterProcess.finish, run=sdk_setup.run_briefly):
     ReporterProcess.finish = lambda self, seconds: (print('WAIT', seconds), finish(self, seconds))
     sdk_setup.run_briefly = lambda *jobs, seconds: (print('WAIT', seconds), run(*jobs, seconds=seconds))

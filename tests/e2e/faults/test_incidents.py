@@ -9,13 +9,13 @@ from click.testing import CliRunner
 
 from e2e.faults.toy import Toy, blackbox
 from otel_llm_inference.blackbox import record, salvage
-from otel_llm_inference.capture.launch import folders
 from otel_llm_inference.cli import main
-from otel_llm_inference.exporter.follower import Follower
-from otel_llm_inference.exporter.forensics import Forensics
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
+from otel_llm_inference.launch import folders
+from otel_llm_inference.reporter.follower import Follower
+from otel_llm_inference.reporter.probes.forensics import Forensics
 from otel_llm_inference.settings import Settings
 from support.folding import ENGINE, Fold
 
@@ -132,7 +132,7 @@ def test_a_restarted_container_salvages_its_predecessors_journals_and_says_so(tm
 def test_half_written_records_count_towards_the_cap(tmp_path):
     for second in range(20):
         (record.keep({}, tmp_path, "crash", "cause", when=second) / record.INCIDENT).unlink()
-    assert len(list(tmp_path.iterdir())) == record.MOST_KEPT["crash"]
+    assert len(list(tmp_path.iterdir())) == record.MAX_KEPT["crash"]
 
 
 def test_a_journal_with_senseless_values_gets_a_message(tmp_path):

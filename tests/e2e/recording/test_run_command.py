@@ -10,8 +10,8 @@ import termios
 import pytest
 
 from e2e.recording.running import finish, run, shell, start
-from otel_llm_inference.capture.launch import FOLDER_VARIABLE
 from otel_llm_inference.capture.startup import IDS_VARIABLE
+from otel_llm_inference.launch import FOLDER_VARIABLE
 from unit.report.reporting import figures, missing, section
 
 WAIT = "echo ready; while :; do sleep 0.05; done"

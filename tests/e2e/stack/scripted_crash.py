@@ -5,9 +5,9 @@ import signal
 import time
 from pathlib import Path
 
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.launch import record
+from otel_llm_inference import launch
 from otel_llm_inference.journal import events
+from otel_llm_inference.launch import record
 
 ENGINE, LAST = os.urandom(8).hex(), 20
 

@@ -7,10 +7,9 @@ import os
 import sys
 import time
 
-from otel_llm_inference import ids
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.launch import record
+from otel_llm_inference import ids, launch
 from otel_llm_inference.journal import events
+from otel_llm_inference.launch import record
 from otel_llm_inference.schema import attr, span
 
 ENGINE = ids.new_trace().trace_id.to_bytes(16).hex()

@@ -5,7 +5,7 @@ import sys
 import time
 
 from otel_llm_inference import ids
-from otel_llm_inference.exporter.pipeline import Pipeline
+from otel_llm_inference.reporter.otel.pipeline import Pipeline
 from otel_llm_inference.schema import attr, metric, span
 
 pipeline, labels, is_stuck = Pipeline(os.getpid()), ((attr.MODEL, "stuck"),), sys.argv[1] == "stuck"

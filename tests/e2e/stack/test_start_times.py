@@ -1,7 +1,7 @@
 """Prometheus puts a zero at a series' start time, and rates count the first samples only if that is near."""
 
-from otel_llm_inference.exporter.metrics import Metrics
-from otel_llm_inference.exporter.producer import StoreProducer
+from otel_llm_inference.reporter.otel.metrics import Metrics
+from otel_llm_inference.reporter.otel.producer import StoreProducer
 from otel_llm_inference.schema import metric
 
 

@@ -6,8 +6,8 @@ from unittest.mock import patch
 import pytest
 
 from otel_llm_inference import engines
-from otel_llm_inference.capture.patching import guard
 from otel_llm_inference.engines.transformers import generation
+from otel_llm_inference.patching import guard
 from otel_llm_inference.settings import Settings
 from support import soundness
 from support.in_memory import InMemoryReporter, journal_here

@@ -15,7 +15,7 @@ from transformers import CompileConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from engines.transformers.engine_truth import Truth
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.journal import events
 from support.launching import wait_until
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from otel_llm_inference import engines
-from otel_llm_inference.capture.patching import guard
+from otel_llm_inference.patching import guard
 from otel_llm_inference.settings import Settings
 from support.in_memory import InMemoryReporter, journal_here
 

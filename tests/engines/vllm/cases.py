@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 EXAMPLES = int(os.environ.get("EXAMPLES", "25"))  # for each scenario; raise it for a longer search
-MOST_TOKENS = 64
+MAX_TOKENS = 64
 FULL, SLIDING, MIXED, MAMBA = (None, None), (8, 8), (None, 8), (None, "mamba")
 
 
@@ -49,7 +49,7 @@ class Case:
     host_blocks: int = 1000
     copy_delay: int = 0  # in steps, at most
     stop_chance: float = 0
-    longest: int = MOST_TOKENS
+    longest: int = MAX_TOKENS
     blocks: int | None = None  # in place of the spare ones
     top_requests: int = 32
     seed: int = 0

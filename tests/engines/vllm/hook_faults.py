@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hot import Hot
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hot import Hot
 
 FAULTS = "missing", "other arguments", "another result"
 

@@ -9,7 +9,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
-from engines.vllm.cases import MOST_TOKENS
+from engines.vllm.cases import MAX_TOKENS
 
 _LAYER_BYTES_A_TOKEN = 2 * 2 * 64 * 4
 _FOREIGN = {"kv_connector": "ForeignConnector", "kv_connector_module_path": "engines.vllm.foreign_connector"}
@@ -26,7 +26,7 @@ _CONNECTORS = {
 @cache
 def _core():
     """One for all cases, since a configuration takes far longer to make than a scheduler."""
-    arguments = ARGUMENTS | {"max_model_len": MOST_TOKENS, "additional_config": {"windows": [None, None]}}
+    arguments = ARGUMENTS | {"max_model_len": MAX_TOKENS, "additional_config": {"windows": [None, None]}}
     config = EngineArgs(**arguments).create_engine_config()
     return EngineCore(config, Executor.get_class(config), False)
 
@@ -38,7 +38,7 @@ def _configure(config, case):
     config.cache_config.block_size = case.block_size
     config.cache_config.enable_prefix_caching = case.prefix_caching
     config.cache_config.num_gpu_blocks_override = (
-        case.blocks or groups * (MOST_TOKENS // case.block_size + 2) + case.spare_blocks
+        case.blocks or groups * (MAX_TOKENS // case.block_size + 2) + case.spare_blocks
     )
     config.model_config.max_model_len = case.longest
     config.scheduler_config.max_num_batched_tokens = case.token_budget

@@ -11,14 +11,15 @@ from msgspec.structs import replace
 from engines.vllm import direct_count, hook_workloads
 from engines.vllm.hook_faults import FAULTS, Unknown, breaking
 from engines.vllm.reporting import Reporter
-from otel_llm_inference.capture import compiles, launch, place, startup
-from otel_llm_inference.capture.patching import guard, patcher
-from otel_llm_inference.capture.patching.hook import watcher
+from otel_llm_inference import launch
+from otel_llm_inference.capture import compiles, place, startup
 from otel_llm_inference.engines import torch, vllm
 from otel_llm_inference.engines.vllm import per_step, stock_classes
-from otel_llm_inference.exporter.follower import Follower
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.folder import Journals
+from otel_llm_inference.patching import guard, patcher
+from otel_llm_inference.patching.hook import watcher
+from otel_llm_inference.reporter.follower import Follower
 from otel_llm_inference.settings import Settings
 from support.in_memory import journal_here
 

@@ -16,9 +16,9 @@ from engines.vllm.reporting import reporting
 from engines.vllm.traffic import Traffic
 from otel_llm_inference.blackbox import history
 from otel_llm_inference.capture import table_listing
-from otel_llm_inference.capture.patching import guard
 from otel_llm_inference.engines.vllm import per_step
 from otel_llm_inference.journal import layout, tail
+from otel_llm_inference.patching import guard
 
 pytestmark = pytest.mark.engine
 

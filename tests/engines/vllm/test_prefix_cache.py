@@ -14,7 +14,7 @@ from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
 from otel_llm_inference.blackbox import record
 from otel_llm_inference.capture import digests
-from otel_llm_inference.state.prefixes import cache, forgotten
+from otel_llm_inference.state.kv_cache.prefixes import cache, forgotten
 
 pytestmark = pytest.mark.engine
 A, B = words(Random(8), 100), words(Random(9), 200)
@@ -36,8 +36,8 @@ def test_a_larger_pool_gets_the_hits_that_were_projected(load, concurrency, bloc
 
 def test_past_its_memory_the_model_samples(monkeypatch):
     exact = serve(loads.shared_prefix(1000), 250, 1)
-    monkeypatch.setattr(cache, "MOST_BLOCKS", 400)
-    monkeypatch.setattr(forgotten, "MOST_KEPT", 3000)
+    monkeypatch.setattr(cache, "MAX_BLOCKS", 400)
+    monkeypatch.setattr(forgotten, "MAX_KEPT", 3000)
     sampled = serve(loads.shared_prefix(1000), 250, 1)
     assert sum(sampled.ours["kv_cache.misses"].values()) == sampled.tokens - sampled.hits
     for factor in "2", "4", "8", "unlimited":

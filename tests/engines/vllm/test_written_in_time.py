@@ -8,8 +8,8 @@ import pytest
 from engines.vllm.cases import Arrival, Case
 from engines.vllm.reporting import reporting
 from engines.vllm.traffic import Traffic
-from otel_llm_inference.capture.patching import guard
 from otel_llm_inference.journal import events, tail
+from otel_llm_inference.patching import guard
 
 pytestmark = pytest.mark.engine
 CROWDED = Case([Arrival(turn, own_tokens=20, max_tokens=26) for turn in range(20)], spare_blocks=3)

@@ -13,7 +13,7 @@ from engines.vllm import direct_count, schedulers
 from engines.vllm.made_up_worker import STOP_TOKEN, MadeUpWorker
 from otel_llm_inference.engines.vllm.scheduler import adopt
 
-MOST_TURNS = 3000
+MAX_TURNS = 3000
 PATIENCE = 100  # turns with no batch
 
 
@@ -54,7 +54,7 @@ class Traffic:
     def play(self):
         """Yield the name of each call into the scheduler, just after it."""
         last_arrival = max(arrival.turn for arrival in self.case.arrivals)
-        for turn in range(MOST_TURNS):
+        for turn in range(MAX_TURNS):
             yield from self._arrive(turn)
             if self.scheduler.has_requests() or self.worker.is_copying:
                 self.schedule()

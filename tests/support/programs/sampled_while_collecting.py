@@ -5,7 +5,7 @@ import json
 import threading
 import time
 
-from otel_llm_inference.capture.launch import stack_sampler
+from otel_llm_inference.launch import stack_sampler
 
 SAMPLES = 2000
 stacks, gc_states = [], set()

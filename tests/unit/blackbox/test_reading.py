@@ -141,4 +141,4 @@ def test_an_empty_folder(tmp_path):
 def test_the_oldest_records_go_and_nothing_else_does(tmp_path):
     (theirs := tmp_path / "crash-2001-notes").mkdir()
     kept = [record.keep({}, tmp_path, "crash", "cause", when=second) for second in range(20)]
-    assert sorted(tmp_path.iterdir()) == sorted([theirs, *kept[-record.MOST_KEPT["crash"] :]])
+    assert sorted(tmp_path.iterdir()) == sorted([theirs, *kept[-record.MAX_KEPT["crash"] :]])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.dump.queue import Receiver, Sender
 from otel_llm_inference.dump.reader import Gap
 from otel_llm_inference.engines import transformers, vllm

@@ -10,14 +10,14 @@ from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metr
 from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics
 from opentelemetry.sdk.trace import sampling
 
-from otel_llm_inference.exporter.exporter import Exporter
-from otel_llm_inference.exporter.metrics import Metrics
-from otel_llm_inference.exporter.producer import StoreProducer
-from otel_llm_inference.exporter.span_queue import Batching, SpanQueue
-from otel_llm_inference.exporter.spans import Spans
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.records import Record
 from otel_llm_inference.recording import otlp_json
+from otel_llm_inference.reporter.otel.metrics import Metrics
+from otel_llm_inference.reporter.otel.producer import StoreProducer
+from otel_llm_inference.reporter.otel.span_queue import Batching, SpanQueue
+from otel_llm_inference.reporter.otel.spans import Spans
+from otel_llm_inference.reporter.signals.exporter import Exporter
 from otel_llm_inference.settings import Settings
 from support.in_memory import RESOURCE, decoded
 

@@ -103,9 +103,7 @@ def test_bad_input_names_the_file_the_line_and_the_cause(file, content, message)
     assert f"Error: {file}{message}" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("limit", "message"), [("MOST_IN_ALL", "Give fewer files"), ("MOST_IN_DOCUMENT", "line 1: one")]
-)
+@pytest.mark.parametrize(("limit", "message"), [("MAX_IN_ALL", "Give fewer files"), ("MAX_IN_DOCUMENT", "line 1: one")])
 def test_the_limits_count_unzipped_text(file, monkeypatch, limit, message):
     monkeypatch.setattr(documents, limit, 1 << 20)
     file.write_bytes(gzip.compress(b"[" + b" " * (3 << 20) + b"]"))

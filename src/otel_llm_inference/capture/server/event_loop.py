@@ -4,10 +4,10 @@ import asyncio
 import time
 from contextvars import Context
 
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.patching.hot import ById
+from otel_llm_inference import launch
 from otel_llm_inference.journal.events import LOOP_TICK_NS as TICK_NS
 from otel_llm_inference.journal.events import LoopLagged
+from otel_llm_inference.patching.hot import ById
 
 TICKS_IN_RECORD = 20
 

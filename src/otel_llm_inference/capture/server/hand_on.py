@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import compress, repeat
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.journal.events import OutputsHandedOn, RequestAnswered
 
 _NO_OUTPUT_YET, _PAUSED = -1, 0

@@ -9,15 +9,16 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-from otel_llm_inference.capture import launch, tenant
+from otel_llm_inference import launch
+from otel_llm_inference.capture import tenant
 from otel_llm_inference.capture.front_end import caller_context
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import ById
 from otel_llm_inference.capture.server import event_loop, uvicorn_logs
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerReplied, ServerWorked
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById
 
 # By the end of the path. Others, such as /tokenize and /health, ask for no inference.
 _OPERATIONS = {

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.patching.guard import guard
 
 _guard = guard("server.sent")
 

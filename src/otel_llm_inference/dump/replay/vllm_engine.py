@@ -11,7 +11,7 @@ from otel_llm_inference.dump.replay.player import Player
 from otel_llm_inference.dump.state import Request
 
 VERSION = vllm.__version__
-_MOST_IDLE_TURNS = 100
+_MAX_IDLE_TURNS = 100
 
 
 class Engine:
@@ -66,7 +66,7 @@ class Engine:
         for id, prefix in prefixes:
             request, idle_turns = scheduler.requests[id], 0
             prefix = min(prefix, request.num_tokens)
-            while (done := request.num_computed_tokens) < prefix and idle_turns < _MOST_IDLE_TURNS:
+            while (done := request.num_computed_tokens) < prefix and idle_turns < _MAX_IDLE_TURNS:
                 scheduler.max_num_scheduled_tokens = min(budget, prefix - done)
                 self.turn()
                 idle_turns += request.num_computed_tokens == done

@@ -1,7 +1,7 @@
 """CuTeDSL: `cute.compile`, and the first call of a `cute.jit` function."""
 
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.kernels import kernel
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _compile(call: Call) -> Around:

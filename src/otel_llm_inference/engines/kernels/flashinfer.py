@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.kernels import kernel
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _first_use(call: Call) -> Around:

@@ -1,7 +1,7 @@
 """FlyDSL, on ROCm. It calls its compiler only when its caches have missed."""
 
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.kernels import kernel
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _compile(call: Call) -> Around:

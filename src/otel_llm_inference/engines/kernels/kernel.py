@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from otel_llm_inference.capture import compiles
 from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.capture.patching.hook import Call
+from otel_llm_inference.patching.hook import Call
 from otel_llm_inference.schema import attr
 
 _TOKEN_NAME = re.compile(r"(?:^|_)(?<!per_)(?<!num_)(?<!max_)(?:tok|token|ids?|bos|eos|prompt|text)$", re.IGNORECASE)

@@ -1,7 +1,7 @@
 """TileLang: a `tilelang.jit` function's new variant, from the disk cache or not, and any other that it builds."""
 
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.kernels import kernel
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _new_variant(call: Call) -> Around:

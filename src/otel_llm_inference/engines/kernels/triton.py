@@ -5,13 +5,13 @@ from types import CodeType
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, misses, shapes
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.kernels import kernel, triton_autotune
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr
 
-MOST_REMEMBERED = 256
-MOST_DIFFERENCES = 8
+MAX_REMEMBERED = 256
+MAX_DIFFERENCES = 8
 _variants: WeakKeyDictionary[CodeType, deque[dict[str, str]]] = WeakKeyDictionary()
 
 
@@ -34,13 +34,13 @@ def _change(name: str, now: str, before: str | None) -> str:
 
 
 def _reason(code: CodeType, variant: dict[str, str]) -> dict[str, AttributeValue]:
-    earlier = _variants.setdefault(code, deque(maxlen=MOST_REMEMBERED))
+    earlier = _variants.setdefault(code, deque(maxlen=MAX_REMEMBERED))
     differences = (
         [_change(name, now, old.get(name)) for name, now in variant.items() if old.get(name) != now] for old in earlier
     )
     fewest = min(differences, key=len, default=None)
     earlier.append(variant)
-    changes = (fewest or [])[:MOST_DIFFERENCES]
+    changes = (fewest or [])[:MAX_DIFFERENCES]
     return {attr.COMPILE_REASON: "; ".join(changes), attr.COMPILE_CHANGES: changes} if changes else {}
 
 

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, misses
 from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.kernels import kernel
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr
 
 _MODULE = "triton.runtime.autotuner"

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.journal.events import EngineDescribed, EngineSeen
 
 _POOL = "mem_fraction_static", "max_total_tokens"

@@ -4,15 +4,16 @@ import sys
 from itertools import compress
 from typing import Any
 
-from otel_llm_inference.capture import launch, tenant
+from otel_llm_inference import launch
+from otel_llm_inference.capture import tenant
 from otel_llm_inference.capture.front_end import caller_context
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import ById
 from otel_llm_inference.capture.server import http
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.engines.sglang.watch import HEALTH_CHECK, reason_of
 from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestReceived
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById
 from otel_llm_inference.redaction import redacted_name
 
 _streams: ById[Streams] = ById()  # by tokenizer manager, or detokenizer

@@ -6,7 +6,7 @@ from typing import Any
 
 from otel_llm_inference.capture import buckets
 from otel_llm_inference.capture.buckets import Buckets
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _decode, _prefill = Buckets("decode", ["batch"]), Buckets("prefill", ["tokens"])
 captured: set[Buckets] = set()

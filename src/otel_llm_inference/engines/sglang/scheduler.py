@@ -3,15 +3,17 @@
 import time
 from typing import Any
 
-from otel_llm_inference.capture import call_stack, execution, launch, paging
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import Hot
+from otel_llm_inference import launch
+from otel_llm_inference.capture import execution, paging
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.engines.sglang import config, graphs
 from otel_llm_inference.engines.sglang.watch import Watch, arrival, count_outputs
 from otel_llm_inference.journal.events import EngineStopping, PrefixCacheReset
 from otel_llm_inference.log import logger
 from otel_llm_inference.native import choose
+from otel_llm_inference.patching import call_stack
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import Hot
 
 _enter, _leave = choose(execution.enter_step), choose(execution.leave_step)
 _decode, _complete = choose(paging.decode), choose(paging.complete)

@@ -3,12 +3,13 @@
 import os
 import sys
 
-from otel_llm_inference.capture import compiles, input_dump, launch, own_tracing, place, shapes, startup, warmup
+from otel_llm_inference import launch
+from otel_llm_inference.capture import compiles, input_dump, own_tracing, place, shapes, startup, warmup
 from otel_llm_inference.capture.children import attach_watchdog, check_children
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.stages import timed
 from otel_llm_inference.engines.sglang import config, scheduler
 from otel_llm_inference.journal.events import BlockSized
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr, span
 
 _ROLE = "_OTEL_LLM_INFERENCE_SGLANG_FRONT_END"

@@ -4,11 +4,12 @@ import time
 from operator import attrgetter
 from typing import Any
 
-from otel_llm_inference.capture import digests, launch, paging
-from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference import launch
+from otel_llm_inference.capture import digests, paging
 from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.journal.events import LimitsDescribed
 from otel_llm_inference.native import choose
+from otel_llm_inference.patching.guard import guard
 
 HEALTH_CHECK = "HEALTH_CHECK"  # how such a request's id begins. SGLang's own metrics leave them out too
 DIGEST_TOKENS = 16  # at least: a digest for each page of one token would cost more than all else

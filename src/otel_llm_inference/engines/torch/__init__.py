@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.capture.patching.imports import when_imported
 from otel_llm_inference.engines.torch import compile, cuda_graphs, graphs, parts, steps
+from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.imports import when_imported
 
 HOOKS = [*compile.HOOKS, *graphs.HOOKS, *parts.HOOKS, *cuda_graphs.HOOKS, *steps.HOOKS]
 

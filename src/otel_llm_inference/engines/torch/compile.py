@@ -9,9 +9,9 @@ from typing import Any
 
 from otel_llm_inference.capture import compiles
 from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.torch import decorators, graphs, guards, variants
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr, span
 
 REASON_CHARACTERS = 1500

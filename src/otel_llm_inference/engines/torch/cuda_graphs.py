@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, place
 from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr
 
 _open: WeakKeyDictionary[Any, tuple[ExitStack, Compile]] = WeakKeyDictionary()

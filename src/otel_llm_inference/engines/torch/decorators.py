@@ -8,7 +8,7 @@ from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-MOST_LAYERS = 16
+MAX_LAYERS = 16
 _PASSES_ALL_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _USUAL_NAMES = frozenset({"f", "fn", "func", "function", "wrapped"})
 
@@ -16,7 +16,7 @@ _USUAL_NAMES = frozenset({"f", "fn", "func", "function", "wrapped"})
 def code_under(code: CodeType, closure: Sequence[CellType] | None) -> CodeType:
     """torch hands over a frame's code and cells, but not its function, and so no `__wrapped__`."""
     inner = _held(code, closure)
-    for _ in range(MOST_LAYERS):
+    for _ in range(MAX_LAYERS):
         if isinstance(inner, MethodType):
             inner = inner.__func__
         elif isinstance(inner, FunctionType):

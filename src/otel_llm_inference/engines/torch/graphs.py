@@ -5,13 +5,14 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from otel_llm_inference.capture import call_stack, compiles, misses, shapes
+from otel_llm_inference.capture import compiles, misses, shapes
 from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.torch import guards, variants
+from otel_llm_inference.patching import call_stack
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr
 
-MOST_BREAKS = 4
+MAX_BREAKS = 4
 _WEIGHT = re.compile(r"_(parameters|buffers)\[|_(parameters|buffers)_")
 _SOURCE_MARKS = re.compile(r"^[LG]_|_$")
 
@@ -59,7 +60,7 @@ def note_break(compile: Compile, cause: str, stack: Sequence[Any] | None) -> Non
     where = f"{call_stack.short_path(stack[-1].filename)}:{stack[-1].lineno}: " if stack else ""
     known = compile.attributes.get(attr.GRAPH_BREAKS)
     breaks = [*(known if isinstance(known, list) else ()), where + guards.cause_of_break(cause)[:120]]
-    compile.attributes[attr.GRAPH_BREAKS] = list(dict.fromkeys(breaks))[:MOST_BREAKS]
+    compile.attributes[attr.GRAPH_BREAKS] = list(dict.fromkeys(breaks))[:MAX_BREAKS]
 
 
 def _graph(call: Call) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from otel_llm_inference.capture import compiles
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 
 

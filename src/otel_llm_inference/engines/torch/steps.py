@@ -6,11 +6,12 @@ import sys
 import time
 from typing import Any
 
-from otel_llm_inference.capture import compiles, input_dump, launch, place
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference import launch
+from otel_llm_inference.capture import compiles, input_dump, place
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.journal.events import EngineSeen, StepExecuted, StepScheduled
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _engines: dict[tuple[int, str], tuple[str, "itertools.count[int]"]] = {}  # by process and class
 

@@ -18,8 +18,8 @@ from otel_llm_inference.capture.compiles import Compile
 from otel_llm_inference.engines.torch import guards
 from otel_llm_inference.schema import attr
 
-MOST_ARGUMENTS = 128
-MOST_CHANGES = 8
+MAX_ARGUMENTS = 128
+MAX_CHANGES = 8
 
 
 class _Argument(NamedTuple):
@@ -49,7 +49,7 @@ _warmed: WeakKeyDictionary[CodeType, list[Variant]] = WeakKeyDictionary()
 def arguments_of(code: CodeType, values: Mapping[str, Any]) -> dict[str, _Argument]:
     found: dict[str, _Argument] = {}
     for source, name, value, container in _spread(code, values):
-        if len(found) == MOST_ARGUMENTS:
+        if len(found) == MAX_ARGUMENTS:
             break
         found[source] = _describe(name, value)._replace(container=container)
     return found
@@ -134,7 +134,7 @@ def explain(compile: Compile, new: Variant, frame: CodeType) -> None:
         compile.attributes[attr.COMPILE_GUARD] = guard
         changes = changes or guards.change_of_type(guard)
     if changes:
-        compile.attributes[attr.COMPILE_CHANGES] = changes[:MOST_CHANGES]
+        compile.attributes[attr.COMPILE_CHANGES] = changes[:MAX_CHANGES]
     if compile.stage != "warmup" and new.shape and nearest and nearest.shape:
         if changes:  # the sizes in an object of another type are not the same dimensions
             compile.attributes[attr.NEAREST] = list(nearest.shape.text)
@@ -143,7 +143,7 @@ def explain(compile: Compile, new: Variant, frame: CodeType) -> None:
             tensor, dot, dimension = str(compile.attributes.get(attr.MISS_DIMENSION)).rpartition(".")
             if tensor in new.shown_tensors:
                 compile.attributes[attr.MISS_DIMENSION] = new.shown_tensors[tensor] + dot + dimension
-    if compile.stage != "serving" and new.shape and len(of_frame) < compiles.MOST_REMEMBERED:
+    if compile.stage != "serving" and new.shape and len(of_frame) < compiles.MAX_REMEMBERED:
         new.failed_guards = {}
         of_frame.append(new)
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from otel_llm_inference.capture import input_dump
-from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.capture.patching.imports import release_of
 from otel_llm_inference.engines.transformers import dump, generate, lanes, manager, scheduler, serve, start
+from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.imports import release_of
 
 HOOKS = [*start.HOOKS, *manager.HOOKS, *scheduler.HOOKS, *generate.HOOKS, *serve.HOOKS]
 FIRST_SUPPORTED = (5, 19)

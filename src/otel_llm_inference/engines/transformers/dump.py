@@ -8,11 +8,11 @@ from typing import Any
 
 from otel_llm_inference.capture import input_dump
 from otel_llm_inference.capture.input_dump import InputDump, fields, plain
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.engines.transformers import lanes, session
 from otel_llm_inference.engines.transformers.batch import host_side, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _BATCHING = (
     "page_size num_blocks max_batch_tokens max_requests_per_batch max_blocks_per_request allow_block_sharing "

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from otel_llm_inference.capture import place
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.transformers import callers
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.generation import Generation
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 class _Invocation:

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from otel_llm_inference.capture import launch, startup
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Call
+from otel_llm_inference import launch
+from otel_llm_inference.capture import startup
 from otel_llm_inference.engines.transformers import cache_bytes, lanes, sequences
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.lanes import Lane
 from otel_llm_inference.journal.events import CacheBytesChanged, RequestAnswered, RequestMeasured
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Call
 
 MEASURE_NANOSECONDS = 250_000_000
 _ABORTS = ("_GenerationCancelled", "KeyboardInterrupt")

@@ -11,14 +11,14 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.capture.buckets import Buckets
 from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.journal.events import EngineSeen
 from otel_llm_inference.schema import attr
 
-MOST_MODELS = 32
+MAX_MODELS = 32
 
 
 class Lane:
@@ -58,7 +58,7 @@ def borrow(model: Any, kind: Hashable, as_one_engine: bool) -> Lane:
     global _agreed_key
     name = str(getattr(model.config, "name_or_path", "") or type(model).__name__)
     with _lock:
-        if len(_models) < MOST_MODELS:
+        if len(_models) < MAX_MODELS:
             _models.add(name)
         name = name if name in _models else attr.OTHER
         lanes = _lanes.setdefault((name, kind), [])

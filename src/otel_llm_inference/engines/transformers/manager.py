@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import launch, place, startup
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference import launch
+from otel_llm_inference.capture import place, startup
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.transformers import scheduler, session
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.journal.events import EngineStopping
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _sessions: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
 

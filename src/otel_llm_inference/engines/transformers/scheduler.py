@@ -9,14 +9,14 @@ from contextvars import ContextVar, Token
 from typing import Any
 
 from otel_llm_inference.capture import digests
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.transformers.batch import Batch, host_side, output_tokens, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables
 from otel_llm_inference.journal.events import PrefixCacheReset, RequestAnswered
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import Hot
 
 # The cache's classes change more than the rest, so its figures may fail alone.
 _cache_guard = guard("transformers.batching.kv_cache")

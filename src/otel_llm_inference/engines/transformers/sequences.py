@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from otel_llm_inference.capture.patching.guard import guard
+from otel_llm_inference.patching.guard import guard
 
 _guard = guard("transformers.generate.sequences")
 

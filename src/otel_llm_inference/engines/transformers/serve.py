@@ -13,14 +13,15 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import front_end, launch, startup
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference import launch
+from otel_llm_inference.capture import front_end, startup
 from otel_llm_inference.capture.server import http
 from otel_llm_inference.engines.transformers import callers, generation, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.results import Results
 from otel_llm_inference.journal.events import EngineStopping, RequestAnswered, RequestHandedOn
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 # For further API servers, which are started after their one model's process.
 KEY_VARIABLE = "_OTEL_LLM_INFERENCE_SERVED_ENGINE"

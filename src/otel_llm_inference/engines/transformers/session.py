@@ -5,7 +5,8 @@ import weakref
 from contextvars import ContextVar
 from typing import Any
 
-from otel_llm_inference.capture import launch, startup
+from otel_llm_inference import launch
+from otel_llm_inference.capture import startup
 from otel_llm_inference.engines.transformers import callers, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.lanes import Lane

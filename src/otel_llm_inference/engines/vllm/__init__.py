@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from otel_llm_inference.capture import input_dump
-from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.capture.patching.imports import release_of
 from otel_llm_inference.engines.vllm import (
     disaggregation,
     dump,
@@ -19,6 +17,8 @@ from otel_llm_inference.engines.vllm import (
     start,
     worker,
 )
+from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.imports import release_of
 
 HOOKS = [
     *start.HOOKS,

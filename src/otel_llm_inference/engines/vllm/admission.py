@@ -4,7 +4,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.journal.events import LimitsDescribed
 
 

@@ -9,16 +9,16 @@ from operator import attrgetter, is_not
 from typing import Any
 
 from otel_llm_inference.capture import table_listing
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.capture.table_listing import Table, TableLister
 from otel_llm_inference.engines.vllm import offload
 from otel_llm_inference.engines.vllm.host_copies import HostCopies
 from otel_llm_inference.engines.vllm.pool import PoolCount
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, BlockTable
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.hot import ById, Hot
 
 # Managers whose tables have a slot for every token, and whose null blocks all come first.
 _POSITIONAL = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
@@ -31,7 +31,7 @@ _APPENDING = _POSITIONAL | {
     "RSWAManager",
     "SinkFullAttentionManager",
 }
-_MOST_FRAMES_TO_MANAGER = 5
+_MAX_FRAMES_TO_MANAGER = 5
 _block_id, _computed_tokens = attrgetter("block_id"), attrgetter("num_computed_tokens")
 _host_guard = guard("vllm.kv_cache.host")
 
@@ -221,7 +221,7 @@ def _free(pool: Any, blocks: Any) -> None:
         return
     # The pool is not given the request, and a hook on the manager would run for each request in each step.
     frame = sys._getframe(1)
-    for _ in range(_MOST_FRAMES_TO_MANAGER):
+    for _ in range(_MAX_FRAMES_TO_MANAGER):
         if "request_id" in frame.f_code.co_varnames:
             if hasattr((names := frame.f_locals).get("self"), "req_to_blocks"):  # else a copy's pin is let go
                 freed.append((names["request_id"], list(map(_block_id, blocks))))

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from otel_llm_inference.capture import compiles
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr
 
 DIGEST_CHARACTERS = 10

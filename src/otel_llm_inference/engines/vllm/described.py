@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.journal.events import AttributeValue, EngineDescribed
 
 _SETTINGS = {

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from otel_llm_inference.capture import device_timing, launch
+from otel_llm_inference import launch
+from otel_llm_inference.capture import device_timing
 from otel_llm_inference.capture.device_timing import DeviceTimer
 from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.log import logger
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.hot import ById, Hot
 
 _timers: ById[DeviceTimer] = ById()  # by worker
 

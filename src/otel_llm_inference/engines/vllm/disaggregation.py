@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference import launch
 from otel_llm_inference.engines.vllm import identity
 from otel_llm_inference.journal.events import LeasesRenewed, RequestSplit
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 # NIXL's defaults. Other connectors give up on a peer after the second.
 NIXL_LEASE_SECONDS, LONG_LEASE_SECONDS = 30, 480

@@ -9,13 +9,13 @@ from typing import Any
 from otel_llm_inference import native
 from otel_llm_inference.capture import input_dump
 from otel_llm_inference.capture.input_dump import InputDump
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.dump.queue import Sender
 from otel_llm_inference.engines.vllm import dump_values, front_end, identity
 from otel_llm_inference.native import choose
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 
 _outputs, _new_tokens, _request_id = attrgetter("outputs"), attrgetter("new_token_ids"), attrgetter("request_id")
 _admission = attrgetter("req_id", "num_computed_tokens", "block_ids")

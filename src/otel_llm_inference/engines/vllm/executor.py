@@ -3,11 +3,12 @@
 import sys
 from typing import Any
 
-from otel_llm_inference.capture import launch, startup
-from otel_llm_inference.capture.launch import ray_variables
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference import launch
+from otel_llm_inference.capture import startup
 from otel_llm_inference.engines.vllm import identity
 from otel_llm_inference.journal.events import EngineDescribed
+from otel_llm_inference.launch import ray_variables
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _ranks_here(executor: Any) -> list[int] | None:

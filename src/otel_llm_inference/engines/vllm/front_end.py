@@ -8,12 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from otel_llm_inference.capture import launch, tenant
+from otel_llm_inference import launch
+from otel_llm_inference.capture import tenant
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.server import event_loop, http
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.vllm import per_batch, responses
@@ -25,6 +22,10 @@ from otel_llm_inference.journal.events import (
     RequestReceived,
 )
 from otel_llm_inference.native import choose
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 from otel_llm_inference.redaction import redacted_name
 
 

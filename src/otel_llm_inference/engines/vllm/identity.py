@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from otel_llm_inference.capture import launch
+from otel_llm_inference import launch
 from otel_llm_inference.journal.events import EngineSeen
 
 # Each of several API servers makes a configuration of its own, and so a new instance id.

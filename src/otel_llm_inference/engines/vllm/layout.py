@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from otel_llm_inference.capture import launch, shapes
+from otel_llm_inference import launch
+from otel_llm_inference.capture import shapes
 from otel_llm_inference.capture.warmup import Layout
 from otel_llm_inference.journal.events import BlockSized
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from otel_llm_inference.capture.patching.hook import Hook
+from otel_llm_inference.patching.hook import Hook
 
 # A hook's name -> its earlier targets, newest first.
 EARLIER = {

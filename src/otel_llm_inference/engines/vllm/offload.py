@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm.pool import PoolCount
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr
 
 

@@ -2,8 +2,8 @@
 
 import logging
 
-from otel_llm_inference import destinations
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.otel_setup import destinations
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _is_no_refusal(record: logging.LogRecord) -> bool:

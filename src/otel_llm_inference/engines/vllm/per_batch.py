@@ -3,11 +3,10 @@
 from operator import attrgetter
 from typing import Any
 
-from otel_llm_inference import native
-from otel_llm_inference.capture import launch
-from otel_llm_inference.capture.patching.hot import ById
+from otel_llm_inference import launch, native
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.journal.events import OutputsHandedOn
+from otel_llm_inference.patching.hot import ById
 
 streams: ById[Streams] = ById()  # by output processor
 _request_id = attrgetter("request_id")

@@ -9,15 +9,15 @@ from itertools import compress
 from operator import attrgetter
 from typing import Any
 
-from otel_llm_inference import native
-from otel_llm_inference.capture import digests, launch, place, table_listing
+from otel_llm_inference import launch, native
+from otel_llm_inference.capture import digests, place, table_listing
 from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hot import ById
 from otel_llm_inference.engines.vllm import disaggregation, pool
 from otel_llm_inference.engines.vllm.cache import CacheWatch
 from otel_llm_inference.engines.vllm.watch import Watch
 from otel_llm_inference.journal import events
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hot import ById
 
 watches: ById[Watch] = ById()  # by scheduler
 workers: ById[WorkerSteps] = ById()

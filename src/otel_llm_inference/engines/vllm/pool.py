@@ -6,11 +6,11 @@ from itertools import chain
 from typing import Any
 
 from otel_llm_inference.capture import table_listing
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Hook
-from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.native import choose
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.hot import Hot
 
 
 class PoolCount:

@@ -10,10 +10,10 @@ from contextvars import ContextVar
 
 from msgspec import Struct
 
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 # A client that hangs up before its request is started leaves its entry behind.
-MOST_EXPECTED = 20_000
+MAX_EXPECTED = 20_000
 _V0_NUMBERED = re.compile(r"((?:cmpl|embd|pooling|classify|score|rerank)-.+)-\d+", re.DOTALL)
 
 
@@ -40,7 +40,7 @@ def claim(request: str) -> Response:
 def _expect(request: str, response: str, is_chat: bool) -> None:
     _, count = _expected.get(request, (None, 0))
     _expected[request] = Response(response, "chat" if is_chat else None), count + 1
-    if len(_expected) > MOST_EXPECTED:
+    if len(_expected) > MAX_EXPECTED:
         _expected.popitem(last=False)
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from otel_llm_inference.capture import warmup
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import Hot
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import Hot
 from otel_llm_inference.schema import attr, span
 
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 from otel_llm_inference.capture import startup
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import Hot
 from otel_llm_inference.engines.vllm import identity, offload, per_step
 from otel_llm_inference.engines.vllm.per_step import watch_of
 from otel_llm_inference.engines.vllm.watch import Watch, cache_guard
 from otel_llm_inference.journal.events import PrefixCacheReset
 from otel_llm_inference.native import choose
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import Hot
 from otel_llm_inference.schema import span
 
 

@@ -4,9 +4,9 @@ import time
 from contextvars import ContextVar
 from typing import Any
 
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.server import http
 from otel_llm_inference.engines.vllm import front_end
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _template_began: ContextVar[int] = ContextVar("vllm.template_began", default=0)
 

@@ -4,10 +4,11 @@ import os
 import sys
 from typing import Any
 
-from otel_llm_inference.capture import launch, place, startup
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference import launch
+from otel_llm_inference.capture import place, startup
 from otel_llm_inference.engines.vllm import described, front_end, identity, per_step, scheduler
 from otel_llm_inference.journal.events import EngineStopping
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 
 _SERVERS = "vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.launcher"

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from otel_llm_inference.capture.patching.hook import Hook
 from otel_llm_inference.engines.vllm import cache, device_timing, dump, pool, runner, scheduler, worker
 from otel_llm_inference.engines.vllm_v0 import front_end as v0_front_end
 from otel_llm_inference.engines.vllm_v0 import runner as v0_runner
 from otel_llm_inference.engines.vllm_v0 import scheduler as v0_scheduler
 from otel_llm_inference.engines.vllm_v0 import worker as v0_worker
+from otel_llm_inference.patching.hook import Hook
 
 
 def _bound(optional: bool, **methods: str) -> list[Hook]:

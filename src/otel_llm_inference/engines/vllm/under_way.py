@@ -5,9 +5,9 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Hook
 from otel_llm_inference.engines.vllm import start, worker
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Hook
 
 
 def catch_up() -> None:

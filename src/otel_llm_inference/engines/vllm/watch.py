@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from otel_llm_inference.capture.patching.guard import guard
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.engines.vllm import admission, disaggregation, identity, prefixes
 from otel_llm_inference.engines.vllm.cache import CacheWatch
+from otel_llm_inference.patching.guard import guard
 
 # Block tables change more often between releases than the rest, so they may fail alone.
 cache_guard, _prefix_guard = guard("vllm.kv_cache"), guard("vllm.kv_cache.prefixes")

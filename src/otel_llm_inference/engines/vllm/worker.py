@@ -7,9 +7,6 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, place, startup, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
-from otel_llm_inference.capture.patching.hot import ById, Hot
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.vllm import (
     compile_cache,
@@ -23,6 +20,9 @@ from otel_llm_inference.engines.vllm import (
 )
 from otel_llm_inference.engines.vllm.per_step import workers
 from otel_llm_inference.native import choose
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById, Hot
 from otel_llm_inference.schema import attr, span
 
 _cache_configs: ById[Any] = ById()  # by worker

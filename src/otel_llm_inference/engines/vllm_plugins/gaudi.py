@@ -5,9 +5,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import warmup
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm_plugins import hpu_shapes
 from otel_llm_inference.engines.vllm_plugins.hpu_shapes import Padding, Tables
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 @dataclass

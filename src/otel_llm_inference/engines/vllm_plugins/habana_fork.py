@@ -10,9 +10,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture.buckets import Bucket
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm_plugins import hpu_shapes
 from otel_llm_inference.engines.vllm_plugins.hpu_shapes import Padding, Tables
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 @dataclass

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 from otel_llm_inference.capture import compiles, warmup
 from otel_llm_inference.capture.buckets import Bucket, Buckets
 from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.capture.patching.hook import Around, Call
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.schema import attr, span
 
 _DIMENSIONS = ("batch", "query", "blocks")

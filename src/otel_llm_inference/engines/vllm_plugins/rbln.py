@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import compiles, place, startup, warmup
 from otel_llm_inference.capture.buckets import Buckets
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm import layout
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr, span
 
 _families: WeakKeyDictionary[Any, dict[str, Buckets]] = WeakKeyDictionary()

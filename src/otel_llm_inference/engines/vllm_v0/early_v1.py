@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from otel_llm_inference.capture.patching.hook import Call, Hook
 from otel_llm_inference.engines.vllm import identity
 from otel_llm_inference.log import logger
+from otel_llm_inference.patching.hook import Call, Hook
 
 
 @cache

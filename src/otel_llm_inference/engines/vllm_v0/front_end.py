@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import launch, tenant
+from otel_llm_inference import launch
+from otel_llm_inference.capture import tenant
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.server import http
 from otel_llm_inference.engines.vllm import responses
 from otel_llm_inference.engines.vllm_v0 import scheduler
 from otel_llm_inference.journal.events import RequestAnswered, RequestReceived
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.redaction import redacted_name
 
 # A caller that gives up before the engine has seen its request leaves its entry behind.
-MOST_CALLERS = 10_000
+MAX_CALLERS = 10_000
 
 
 class _Caller(NamedTuple):
@@ -121,7 +122,7 @@ def _wrap_asynchronously(call: Call) -> Around:
 def _remember_caller(call: Call) -> None:
     if known := _engines.get(call.instance.engine):
         known.callers.setdefault(call["request_id"], _caller(call))
-        if len(known.callers) > MOST_CALLERS:
+        if len(known.callers) > MAX_CALLERS:
             del known.callers[next(iter(known.callers))]
 
 

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from otel_llm_inference.capture import launch, startup
+from otel_llm_inference import launch
+from otel_llm_inference.capture import startup
 from otel_llm_inference.engines.vllm.identity import version
 from otel_llm_inference.journal.events import EngineSeen
 

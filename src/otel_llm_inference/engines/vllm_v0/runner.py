@@ -1,7 +1,7 @@
 """Warm-up phases inside a V0 model runner. Each device has its own runner, so every hook is optional."""
 
 from otel_llm_inference.capture import warmup
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 
 

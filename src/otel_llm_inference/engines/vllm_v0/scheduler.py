@@ -6,14 +6,15 @@ from operator import not_
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import launch, startup
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.guard import guard
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
+from otel_llm_inference import launch
+from otel_llm_inference.capture import startup
 from otel_llm_inference.capture.scheduling import SchedulerRecorder
 from otel_llm_inference.engines.vllm_v0 import cache, identity
 from otel_llm_inference.engines.vllm_v0.batch import Batch, computed_tokens
 from otel_llm_inference.journal.events import RequestAnswered
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.guard import guard
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 
 # A fork's block manager may differ more than the rest, so it may fail alone.

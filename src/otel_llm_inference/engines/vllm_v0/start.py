@@ -1,9 +1,9 @@
 """Where a V0 start-up begins and ends."""
 
 from otel_llm_inference.capture import startup
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.engines.vllm import start
 from otel_llm_inference.engines.vllm_v0 import front_end, identity, scheduler
+from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _engine(call: Call) -> Around:

@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, launch, place, startup, warmup
+from otel_llm_inference import launch
+from otel_llm_inference.capture import compiles, place, startup, warmup
 from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.patching import patcher
-from otel_llm_inference.capture.patching.hook import Around, Call, Hook
 from otel_llm_inference.capture.place import Place, Task
 from otel_llm_inference.engines.vllm import layout
 from otel_llm_inference.engines.vllm_v0 import identity, runner
 from otel_llm_inference.journal.events import BlockSized
+from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr, span
 
 

@@ -16,9 +16,9 @@ from otel_llm_inference.report.wording import duration
 from otel_llm_inference.schema import attr, metric
 from otel_llm_inference.schema.parts import PARTS
 
-LEAST_HIT_POINTS = 0.05
-LEAST_STARTUP_SHARE, LEAST_STARTUP_SECONDS = 0.25, 5
-LEAST_STEPS = 3  # of one workload, in each run
+MIN_HIT_POINTS = 0.05
+MIN_STARTUP_SHARE, MIN_STARTUP_SECONDS = 0.25, 5
+MIN_STEPS = 3  # of one workload, in each run
 
 
 class Row(NamedTuple):
@@ -87,7 +87,7 @@ def _step_times(a: Recorded, b: Recorded) -> Iterator[Row]:
     """Only workloads that both runs had, so that a larger batch does not pass for a slower engine."""
     for kind in "decode", "prefill":
         ours, theirs = _by_workload(a, kind), _by_workload(b, kind)
-        shared = [key for key in ours if min(len(ours[key]), len(theirs.get(key, ()))) >= LEAST_STEPS]
+        shared = [key for key in ours if min(len(ours[key]), len(theirs.get(key, ()))) >= MIN_STEPS]
         if usual := {key: statistics.median(ours[key]) or 1e-9 for key in shared}:
             typical = statistics.median(each for key in shared for each in ours[key])
             first, second = (
@@ -113,7 +113,7 @@ def _by_workload(recorded: Recorded, kind: str) -> dict[int, list[float]]:
 
 def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
     first, second = latency.hit_rate(a), latency.hit_rate(b)
-    least = max(LEAST_HIT_POINTS, 1 / math.sqrt(min(a.request_count, b.request_count) or 1))
+    least = max(MIN_HIT_POINTS, 1 / math.sqrt(min(a.request_count, b.request_count) or 1))
     yield Row("hit_rate", "Prefix-cache hit rate", "share", first, second, _by_margin(second, first, least))
     first, second = (it.census.errors.total() / it.request_count if it.request_count else None for it in (a, b))
     least = max(0.01, 3 * math.sqrt((first or 0) / (a.request_count or 1)))
@@ -124,7 +124,7 @@ def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
     least = max(0.02, 3 * math.sqrt((first or 0) / (a.request_count or 1)))
     yield Row("abandoned_requests", "Abandoned requests", "share", first, second, _by_margin(first, second, least))
     first, second = (max((each.root.seconds for each in it.startups), default=None) for it in (a, b))
-    least = max(LEAST_STARTUP_SECONDS, LEAST_STARTUP_SHARE * (first or 0))
+    least = max(MIN_STARTUP_SECONDS, MIN_STARTUP_SHARE * (first or 0))
     yield Row("startup", "Start-up", "s", first, second, _by_margin(first, second, least), gates=False)
     for stage, label in ("warmup", "Compiles in warm-up"), ("serving", "Compiles after warm-up"):
         counts = a.compile_count(stage), b.compile_count(stage)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from otel_llm_inference.report.latency import Distribution, percentile
 
 WORSE, BETTER, SAME, UNCLEAR = "worse", "better", "same", "unclear"
-LEAST_CHANGE, LEAST_SECONDS = 0.1, 0.001
-BLOCKS, DRAWS, MOST_SAMPLES = 12, 300, 4000
+MIN_CHANGE, MIN_SECONDS = 0.1, 0.001
+BLOCKS, DRAWS, MAX_SAMPLES = 12, 300, 4000
 CERTAINTY = 99
 STANDARD_ERRORS = 3
-LEAST_BEYOND = 4  # samples above a percentile, for it to mean anything
+MIN_BEYOND = 4  # samples above a percentile, for it to mean anything
 FEWEST, APART = 3, 1.5  # with fewer, two runs must lie this many times apart altogether
 
 
@@ -20,7 +20,7 @@ def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
     first, second = (percentile(sorted(each), percent) for each in (a, b))
     if (verdict := _by_size(first, second)) == SAME:
         return SAME
-    if min(len(a), len(b)) * (100 - percent) / 100 < LEAST_BEYOND:
+    if min(len(a), len(b)) * (100 - percent) / 100 < MIN_BEYOND:
         is_apart = min(a) > APART * max(b) or min(b) > APART * max(a)
         return verdict if is_apart and min(len(a), len(b)) >= FEWEST else UNCLEAR
     draw = random.Random(0)
@@ -29,7 +29,7 @@ def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
 
 
 def _redrawn(samples: Sequence[float], percent: float, draw: random.Random) -> float:
-    length, stride = max(1, len(samples) // BLOCKS), len(samples) // MOST_SAMPLES + 1
+    length, stride = max(1, len(samples) // BLOCKS), len(samples) // MAX_SAMPLES + 1
     starts = [draw.randint(0, len(samples) - length) for _ in range(len(samples) // length)]
     return percentile(sorted(each for start in starts for each in samples[start : start + length : stride]), percent)
 
@@ -42,7 +42,7 @@ def of_histograms(a: Distribution | None, b: Distribution | None, percent: float
         is_hidden = _by_size(a.bounds(percent).low, b.bounds(percent).high) == WORSE
         return UNCLEAR if is_hidden and (a.is_rough or b.is_rough) else SAME
     lower, higher = (a, b) if verdict == WORSE else (b, a)
-    if independent * (100 - percent) / 100 < LEAST_BEYOND:
+    if independent * (100 - percent) / 100 < MIN_BEYOND:
         return verdict if independent >= FEWEST and higher.percentile(5) > APART * lower.percentile(95) else UNCLEAR
     reach = 2 * math.sqrt(percent * (100 - percent) / independent)
     is_apart = lower.percentile(min(100, percent + reach)) < higher.percentile(max(0, percent - reach))
@@ -60,11 +60,11 @@ def of_rates(a: float | None, b: float | None, requests: int) -> str:
     """Random arrivals alone make a rate differ by about one part in the root of their number."""
     if not a or b is None:
         return UNCLEAR
-    if abs(change := b / a - 1) < LEAST_CHANGE:
+    if abs(change := b / a - 1) < MIN_CHANGE:
         return SAME
     is_chance = b > 0 and abs(math.log(b / a)) < 2.3 * math.sqrt(2 / max(1, requests))
     return UNCLEAR if is_chance else BETTER if change > 0 else WORSE
 
 
 def _by_size(a: float, b: float) -> str:
-    return SAME if abs(b - a) < max(LEAST_CHANGE * min(a, b), LEAST_SECONDS) else WORSE if b > a else BETTER
+    return SAME if abs(b - a) < max(MIN_CHANGE * min(a, b), MIN_SECONDS) else WORSE if b > a else BETTER

@@ -16,7 +16,7 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.schema import attr, span
 
 TIMEOUT_SECONDS = 20
-MOST_TRACES = 1000
+MAX_TRACES = 1000
 LONGEST_MS = 1 << 20
 _Trace = dict[str, Any]
 _TRACE_ID = re.compile(r"[0-9a-fA-F]{32}")
@@ -49,7 +49,7 @@ class Jaeger:
     def _search(self, services: Iterable[str], **query: str) -> Iterator[_Trace]:
         for service in services:
             yield from self._ask(
-                "traces", _Trace, {"service": service, "operation": span.REQUEST, "limit": str(MOST_TRACES), **query}
+                "traces", _Trace, {"service": service, "operation": span.REQUEST, "limit": str(MAX_TRACES), **query}
             )
 
     def _ask(

@@ -16,7 +16,7 @@ from otel_llm_inference.report.wording import counted, duration, share, shortene
 from otel_llm_inference.schema import attr, parts, span
 
 BAR_CELLS = 40
-MOST_PHASES = 16
+MAX_PHASES = 16
 
 
 def show(console: Console, recorded: Recorded, request: Request) -> None:
@@ -52,12 +52,12 @@ def _facts(request: Request) -> Iterator[str]:
 
 def _timeline(request: Request) -> Iterator[str]:
     phases, scale = list(timeline(request)), BAR_CELLS / (request.seconds or 1)
-    for name, start, seconds in phases[:MOST_PHASES]:
+    for name, start, seconds in phases[:MAX_PHASES]:
         left = min(BAR_CELLS - 1, max(0, round(start * scale)))
         bar = " " * left + "#" * min(BAR_CELLS - left, max(1, round(seconds * scale)))
         yield f"{name:<9} |{bar:<{BAR_CELLS}}| {duration(seconds):>7}"
-    if len(phases) > MOST_PHASES:
-        yield f"and {len(phases) - MOST_PHASES:,} more"
+    if len(phases) > MAX_PHASES:
+        yield f"and {len(phases) - MAX_PHASES:,} more"
 
 
 def _parts(request: Request) -> Iterator[str]:

@@ -7,13 +7,13 @@ from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.wording import counted, duration, share
 from otel_llm_inference.schema import parts
 
-LEAST_REQUESTS, LEAST_SHARE = 3, 0.05
+MIN_REQUESTS, MIN_SHARE = 3, 0.05
 
 
 def abandoned_requests(recorded: Recorded) -> Finding | None:
     """Someone who stops an answer that is coming as it should is not counted."""
     census, gone = recorded.census, [each for each in recorded.requests if each.was_abandoned]
-    if (count := census.abandoned) < max(LEAST_REQUESTS, LEAST_SHARE * census.total):
+    if (count := census.abandoned) < max(MIN_REQUESTS, MIN_SHARE * census.total):
         return None
     timed = census.latencies("duration", "abandoned") if count > len(gone) else []
     whole = sum(each.value for each in timed) or sum(each.seconds for each in gone)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.report.findings import remedies
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
+from otel_llm_inference.report.findings.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request, largest_first
 from otel_llm_inference.report.telemetry import Span
@@ -84,7 +84,7 @@ def large_holders(recorded: Recorded) -> Finding | None:
         return None
     median = statistics.median_low(map(_unshared, holders))
     outsized = [each for each in holders if _unshared(each) >= _OUTSIZED * median]
-    if not (largest := heapq.nsmallest(MOST_LISTED, outsized, key=largest_first)):
+    if not (largest := heapq.nsmallest(MAX_LISTED, outsized, key=largest_first)):
         return None
     peak, engine = largest[0].device_blocks_peak or 0, recorded.engines.get(largest[0].engine)
     pool = engine.device_blocks if engine else None
@@ -139,7 +139,7 @@ def leaks(recorded: Recorded) -> Finding | None:
         for each, n in zip(owners, blocks, strict=True)
     )
     what = f"{counted(len(owners), 'finished request')} kept {counted(sum(blocks), 'GPU block')}"
-    evidence = [f"Owners, with their blocks: {listed(names, MOST_LISTED)}."]
+    evidence = [f"Owners, with their blocks: {listed(names, MAX_LISTED)}."]
     if not held:
         summary = f"{what} for up to {duration(max(each.seconds for each in owners))} before letting go."
         advice = "A KV connector holds blocks until their transfer ends: check that its peer keeps up."

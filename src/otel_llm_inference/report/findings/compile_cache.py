@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from otel_llm_inference.report import compiles
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
+from otel_llm_inference.report.findings.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, shortened
@@ -82,7 +82,7 @@ def _is_load(compile: Span) -> bool:
 
 
 def _evidence(missed: list[Span]) -> Iterator[str]:
-    slowest = sorted(missed, key=lambda each: -each.seconds)[:MOST_LISTED]
+    slowest = sorted(missed, key=lambda each: -each.seconds)[:MAX_LISTED]
     for each in slowest:
         line = f"{duration(each.seconds)} {'to try to load' if _is_load(each) else 'for'} "
         line += shortened(compiles.subject(each))

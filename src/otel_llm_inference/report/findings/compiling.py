@@ -1,7 +1,7 @@
 """What else goes wrong in compiling: code left to run eagerly, recompiles, and a cold compile cache."""
 
 from otel_llm_inference.report import compiles
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
+from otel_llm_inference.report.findings.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
@@ -23,7 +23,7 @@ def eager_fallbacks(recorded: Recorded) -> Finding | None:
         "eager-fallback",
         "note",
         f"torch gave up compiling {listed(first['eager'], 3)}, which therefore ran uncompiled.",
-        [_where_and_why(each) for each in first["eager"].values()][:MOST_LISTED],
+        [_where_and_why(each) for each in first["eager"].values()][:MAX_LISTED],
         "If that code is on the hot path, run with TORCH_LOGS=graph_breaks to see what torch cannot trace.",
         len(first["eager"]),
     )
@@ -45,7 +45,7 @@ def _at_limit(names: list[str], spans: list[Span]) -> Finding:
         "eager-fallback",
         "warning",
         f"{listed(names, 3)} hit torch's recompile limit: each new variant now runs uncompiled.",
-        [_where_and_why(each) for each in spans[:MOST_LISTED]],
+        [_where_and_why(each) for each in spans[:MAX_LISTED]],
         _advice_at_limit(spans),
         len(names),
     )
@@ -63,7 +63,7 @@ def raised_at_limit(recorded: Recorded) -> Finding | None:
         f"{listed(first, 3)} hit torch's recompile limit{f' ({shortened(limit)})' if limit else ''}, and "
         f"{counted(len(refused), 'call')} raised: fullgraph=True or fail_on_recompile_limit_hit forbids running it "
         "uncompiled.",
-        [_where_and_why(each) for each in first.values()][:MOST_LISTED],
+        [_where_and_why(each) for each in first.values()][:MAX_LISTED],
         _advice_at_limit(refused),
         len(refused),
     )
@@ -100,7 +100,7 @@ def recompiles(recorded: Recorded) -> Finding | None:
         "recompile",
         "warning",
         f"{counted(len(again), 'recompile')} of {listed(names, 3)} took {duration(seconds)}.",
-        [_where_and_why(each) for each in sorted(again, key=lambda each: -each.seconds)[:MOST_LISTED]],
+        [_where_and_why(each) for each in sorted(again, key=lambda each: -each.seconds)[:MAX_LISTED]],
         f"{_how_to_spare(again)}. This program marks no warm-up, so these may be a part of one.",
         len(again),
         seconds,

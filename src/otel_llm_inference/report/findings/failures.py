@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.report.findings import remedies
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding, Severity, examples
+from otel_llm_inference.report.findings.finding import MAX_LISTED, Finding, Severity, examples
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.stalls import has_recovered, places
 from otel_llm_inference.report.telemetry import Span
@@ -91,7 +91,7 @@ def stalls(recorded: Recorded) -> Finding | None:
 
 def _where_stuck(stacks: str) -> Iterator[str]:
     frames = places(stacks)
-    for file, line, function in frames[:MOST_LISTED]:
+    for file, line, function in frames[:MAX_LISTED]:
         who = "It" if len(frames) == 1 else "A thread"
         yield f"{who} was in {shortened(function)} ({'/'.join(file.split('/')[-3:])}:{line})."
 

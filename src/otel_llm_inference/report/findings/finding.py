@@ -9,7 +9,7 @@ from otel_llm_inference.report.wording import listed
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-MOST_LISTED = 3  # examples in the evidence
+MAX_LISTED = 3  # examples in the evidence
 
 
 @dataclass(frozen=True)
@@ -27,4 +27,4 @@ class Finding:
 
 def examples(requests: Sequence[Request]) -> list[str]:
     """A line of evidence, if there are any."""
-    return [f"Among them: {listed(each.id for each in requests[:MOST_LISTED])}."] if requests else []
+    return [f"Among them: {listed(each.id for each in requests[:MAX_LISTED])}."] if requests else []

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from otel_llm_inference.report import compiles
 from otel_llm_inference.report.findings import compile_causes
 from otel_llm_inference.report.findings.compile_causes import Cause
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
+from otel_llm_inference.report.findings.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, shortened
 from otel_llm_inference.schema import attr
 
-MOST_IN_SUMMARY = 2
+MAX_IN_SUMMARY = 2
 
 
 def late_compiles(recorded: Recorded) -> Finding | None:
@@ -32,8 +32,8 @@ def late_compiles(recorded: Recorded) -> Finding | None:
     time = f"{'at least ' * is_partial}{duration(seconds)}{' in all' * (len(late) > 2 and not is_partial)}"
     stalled = _stalled(recorded, late)
     summary = f"{what} stalled {stalled} for {time}" if stalled else f"{what} took {time}"
-    said = [each.words for each in causes[:MOST_IN_SUMMARY]]
-    if others := causes[MOST_IN_SUMMARY:]:
+    said = [each.words for each in causes[:MAX_IN_SUMMARY]]
+    if others := causes[MAX_IN_SUMMARY:]:
         said.append(f"and {counted(len(others), 'other cause')}")
     summary += f": {'; '.join([*said, *_after_preemptions(late)])}"
     evidence, waiting = [*_by_cause(causes), *_evidence(late, count)], seconds * _mean_waiting(late)
@@ -68,7 +68,7 @@ def _after_preemptions(late: list[Span]) -> Iterator[str]:
 
 
 def _evidence(late: list[Span], count: int) -> Iterator[str]:
-    slowest = sorted(late, key=lambda each: -each.seconds)[:MOST_LISTED]
+    slowest = sorted(late, key=lambda each: -each.seconds)[:MAX_LISTED]
     for each in sorted(slowest, key=lambda each: each.start):
         known = each.attributes
         state = {"running": ", and still running", "failed": ", and failed"}.get(compiles.outcome(each), "")
@@ -101,13 +101,13 @@ def _with_padding_blocks(late: list[Span]) -> Span | None:
 
 
 def _by_cause(causes: list[Cause]) -> Iterator[str]:
-    for cause in causes[:MOST_LISTED] if len(causes) > 1 else ():
+    for cause in causes[:MAX_LISTED] if len(causes) > 1 else ():
         cost = f"{counted(len(cause.compiles), 'compile')}, {duration(compiles.elapsed(cause.compiles))}"
         yield f"{cost}: {cause.words}."
 
 
 def _advice(late: list[Span], causes: list[Cause]) -> str:
-    sentences = (each for cause in causes[:MOST_IN_SUMMARY] for each in re.split(r"(?<=\.) ", cause.advice))
+    sentences = (each for cause in causes[:MAX_IN_SUMMARY] for each in re.split(r"(?<=\.) ", cause.advice))
     advice = " ".join(dict.fromkeys(sentences))
     if _with_padding_blocks(late):
         return f"Make the model runner's padding rows refer to no blocks. Failing that, {advice[0].lower()}{advice[1:]}"

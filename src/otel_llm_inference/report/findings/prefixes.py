@@ -7,9 +7,9 @@ from otel_llm_inference.report.prefix_cache import PrefixCache
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.wording import counted, duration, share, size
 
-LEAST_TOKENS = 2000
+MIN_TOKENS = 2000
 NOTE_SHARE, WARNING_SHARE = 0.05, 0.15  # of prompt tokens
-LEAST_GAIN = 0.02
+MIN_GAIN = 0.02
 ENOUGH = 0.8  # of what the largest pool would gain
 _LOST_TO = {
     "evicted": "eviction",
@@ -31,7 +31,7 @@ def prefix_misses(recorded: Recorded) -> Finding | None:
         return None
     cause = max(_LOST_TO, key=lambda each: found.misses.get(each, 0))
     lost = found.misses.get(cause, 0)
-    if lost < max(LEAST_TOKENS, NOTE_SHARE * found.input_tokens):
+    if lost < max(MIN_TOKENS, NOTE_SHARE * found.input_tokens):
         return None
     summary = f"The prefix cache's hit rate was {found.hit_rate:.0%}; {points(lost / found.input_tokens)}"
     summary += f" were lost to {_LOST_TO[cause]}."
@@ -60,9 +60,9 @@ def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
     gains = {each: found.projected(each) - found.hit_rate for each in ("2", "4", "8", "unlimited")}
     pool, offload = prefix_cache.pool_bytes(recorded), remedies.flag(recorded, "offload")
     most = f"{found.projected('unlimited'):.0%}"
-    if gains["unlimited"] < LEAST_GAIN:
+    if gains["unlimited"] < MIN_GAIN:
         return "More memory would not help: even an unlimited pool would have missed these."
-    if gains["8"] < LEAST_GAIN:
+    if gains["8"] < MIN_GAIN:
         store = f"CPU offload of well over {size(8 * pool)}{offload}, or " if pool and offload else ""
         return (
             f"It would take over 8 times the pool to gain anything, up to {most}. "

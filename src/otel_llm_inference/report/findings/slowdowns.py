@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding, Severity
+from otel_llm_inference.report.findings.finding import MAX_LISTED, Finding, Severity
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
@@ -61,7 +61,7 @@ def _from_slowdowns(recorded: Recorded) -> Finding | None:
         WARNING_SECONDS, WARNING_SHARE * recorded.totals.sum(metric.STEP_DURATION)
     )
     severity: Severity = "warning" if is_grave else "note"
-    evidence = [describe(each) for each in found[:MOST_LISTED]]
+    evidence = [describe(each) for each in found[:MAX_LISTED]]
     stack = next((each.attributes.text(attr.STACKTRACE) for each in found if _words(each)[0] == cause), None)
     waiting = sum(_lost(each) * max(1, each.requests_named) for each in found)
     return Finding("slow-step", severity, summary, evidence, advice, len(found) or 1, seconds, stack, waiting)
@@ -106,7 +106,7 @@ def describe(slowdown: Span) -> str:
     if (rank := known.integer(attr.RANK)) is not None:
         line += f", rank {rank}"
     if reasons := known.texts(attr.THROTTLE_REASONS):
-        line += f" ({listed(reasons, MOST_LISTED)})"
+        line += f" ({listed(reasons, MAX_LISTED)})"
     if ids := known.texts(attr.REQUEST_IDS):
         others = slowdown.requests_named - 1
         line += f". It held up {shortened(ids[0], 48)}" + (f" and {others:,} more" if others else "")

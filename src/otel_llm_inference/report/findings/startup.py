@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.report import import_time, startup_time
-from otel_llm_inference.report.findings.finding import MOST_LISTED, Finding
+from otel_llm_inference.report.findings.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.processes import Processes
 from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.telemetry import Span
@@ -86,7 +86,7 @@ def slow_startup(recorded: Recorded) -> Finding | None:
 
 
 def _imports_evidence(imports: list[Span], processes: Processes) -> Iterator[str]:
-    for each in imports[:MOST_LISTED]:
+    for each in imports[:MAX_LISTED]:
         name = processes.name(each) if processes.are_several else None
         line = f"{name[0].upper()}{name[1:]}: imports took" if name else "They took"
         states, missing = import_time.in_words(each), each.attributes.number(attr.IMPORTS_WITHOUT_BYTECODE) or 0

@@ -6,14 +6,14 @@ from typing import Any
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.findings import slowdowns
 from otel_llm_inference.report.page import holders, load
-from otel_llm_inference.report.page.holders import MOST_TIMES
+from otel_llm_inference.report.page.holders import MAX_TIMES
 from otel_llm_inference.report.recorded import Recorded, Step
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import duration, shortened
 from otel_llm_inference.schema import attr, span
 
-MOST_MARKS = 200
+MAX_MARKS = 200
 
 
 def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | None:
@@ -57,12 +57,12 @@ def _steps(recorded: Recorded, origin: int, length: float, notes: list[str]) -> 
         notes.append(
             f"{len(steps):,} of {recorded.step_count:,} steps were traced: a sample, and those that stood out."
         )
-    if len(steps) > MOST_TIMES:
+    if len(steps) > MAX_TIMES:
         slowest: dict[tuple[int, str], Step] = {}
         for step in sorted(steps, key=lambda each: each.seconds):
-            slowest[int((step.start - origin) / 1e9 / length * MOST_TIMES / 2), step.kind] = step
+            slowest[int((step.start - origin) / 1e9 / length * MAX_TIMES / 2), step.kind] = step
         steps = sorted(slowest.values(), key=lambda each: each.start)
-        notes.append(f"The slowest step of each kind in every {duration(2 * length / MOST_TIMES)} is drawn.")
+        notes.append(f"The slowest step of each kind in every {duration(2 * length / MAX_TIMES)} is drawn.")
     return [
         [
             round((each.start - origin) / 1e9, 6),
@@ -76,9 +76,9 @@ def _steps(recorded: Recorded, origin: int, length: float, notes: list[str]) -> 
 
 
 def _marks(kind: str, spans: list[Span], origin: int, length: float, notes: list[str]) -> Iterator[dict[str, Any]]:
-    if len(spans) > MOST_MARKS:
+    if len(spans) > MAX_MARKS:
         by_length = sorted(spans, key=lambda each: each.seconds)
-        kept = {int((each.start - origin) / 1e9 / length * MOST_MARKS): each for each in by_length}
+        kept = {int((each.start - origin) / 1e9 / length * MAX_MARKS): each for each in by_length}
         notes.append(f"{len(kept):,} of {len(spans):,} {kind}s are marked, spread over the run.")
         spans = list(kept.values())
     for each in spans:

@@ -10,9 +10,9 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import Request
 from otel_llm_inference.report.wording import duration
 
-MOST_TIMES = 1500
-MOST_APART = 40
-MOST_NAMED = 5  # at one moment
+MAX_TIMES = 1500
+MAX_APART = 40
+MAX_NAMED = 5  # at one moment
 _TIERS = {"device": "GPU", "host": "CPU"}
 _RANKS = {"largest holder": 1, "2nd and 3rd": 3, "4th to 10th": 10, "11th to 30th": 30, "the rest": None}
 
@@ -23,14 +23,14 @@ def build(
     holders = [each for each in recorded.requests if each.timeline_seconds]
     times = _exact_times(holders, origin, length)
     if times is None:
-        times = [round(length * index / (MOST_TIMES - 1), 6) for index in range(MOST_TIMES)]
-        notes.append(f"Blocks are read at {MOST_TIMES:,} moments, {duration(times[1])} apart.")
+        times = [round(length * index / (MAX_TIMES - 1), 6) for index in range(MAX_TIMES)]
+        notes.append(f"Blocks are read at {MAX_TIMES:,} moments, {duration(times[1])} apart.")
     if any(each.shared_blocks_peak for each in holders):
         notes.append("A shared block counts for each holder, so their stack can pass the size of the pool.")
     engines = {each.engine for each in holders}
     engine = next((value for key, value in recorded.engines.items() if engines == {key}), None)
     row_of = {id(each): at for at, each in enumerate(listed)}
-    rows, is_ranked = [row_of.get(id(each), -1) for each in holders], len(holders) > MOST_APART
+    rows, is_ranked = [row_of.get(id(each), -1) for each in holders], len(holders) > MAX_APART
     tiers = []
     for tier, name in _TIERS.items():
         if any(getattr(each, f"timeline_{tier}") for each in holders):
@@ -38,7 +38,7 @@ def build(
             bands = zip(
                 *(_by_rank(each) if is_ranked else _by_request(each, len(holders)) for each in moments), strict=True
             )
-            largest = [[(rows[at], blocks) for blocks, at in each[:MOST_NAMED]] for each in moments]
+            largest = [[(rows[at], blocks) for blocks, at in each[:MAX_NAMED]] for each in moments]
             tiers.append(
                 {"name": name, "limit": getattr(engine, f"{tier}_blocks", None), "blocks": [*bands], "largest": largest}
             )
@@ -56,7 +56,7 @@ def _exact_times(holders: list[Request], origin: int, length: float) -> list[flo
     for request in holders:
         start = (request.start - origin) / 1e9
         times.update(math.ceil((start + offset) * 1e4) / 1e4 for offset in (*request.timeline_seconds, request.seconds))
-        if len(times) > MOST_TIMES:
+        if len(times) > MAX_TIMES:
             return None
     return sorted(times)
 

@@ -13,7 +13,7 @@ from otel_llm_inference.report.recorded import Recorded
 from otel_llm_inference.report.requests import COLUMNS, Request
 from otel_llm_inference.schema import parts
 
-MOST_REQUESTS = 200_000
+MAX_REQUESTS = 200_000
 _TEXTS = ("id", "response_id", "trace_id", "tenant", "outcome")
 _NUMBERS = (
     *(column.field for column in COLUMNS),
@@ -27,9 +27,9 @@ _PLACE = {part: at for at, part in enumerate(parts.PARTS)}
 
 def chosen(recorded: Recorded) -> list[Request]:
     """In order of arrival. Past the limit, those that failed and the slowest."""
-    if len(recorded.requests) <= MOST_REQUESTS:
+    if len(recorded.requests) <= MAX_REQUESTS:
         return recorded.requests
-    kept = heapq.nlargest(MOST_REQUESTS, recorded.requests, key=lambda each: (bool(each.outcome), each.seconds))
+    kept = heapq.nlargest(MAX_REQUESTS, recorded.requests, key=lambda each: (bool(each.outcome), each.seconds))
     return sorted(kept, key=lambda each: each.start)
 
 

@@ -14,7 +14,7 @@ from otel_llm_inference.report.wording import listed, shortened
 from otel_llm_inference.schema import attr
 
 FIRST_ROWS = 100
-MOST_COMPILES = 100
+MAX_COMPILES = 100
 _LONGEST_TEXT = 16_000
 
 
@@ -53,7 +53,7 @@ def compiles(recorded: Recorded) -> CompileList:
     def is_early(compile: Span) -> bool:
         return compile_spans.stage(compile) == "warmup"
 
-    chosen = heapq.nsmallest(MOST_COMPILES, recorded.compiles, key=lambda each: (is_early(each), -each.seconds))
+    chosen = heapq.nsmallest(MAX_COMPILES, recorded.compiles, key=lambda each: (is_early(each), -each.seconds))
     note = None
     if len(chosen) < len(recorded.compiles):
         note = f"The {len(chosen)} slowest of {len(recorded.compiles):,}, late ones first. report --json has all."

@@ -13,10 +13,10 @@ from otel_llm_inference.report.telemetry import Span
 from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr, span
 
-MOST_STARTUPS = 4
-MOST_ROWS = 40
-MOST_ALIKE = 5  # more parts of one kind in one process share a row
-MOST_BARS = 200
+MAX_STARTUPS = 4
+MAX_ROWS = 40
+MAX_ALIKE = 5  # more parts of one kind in one process share a row
+MAX_BARS = 200
 _COLOURS = {span.COMPILE: "compile", span.WARMUP: "warmup", span.WARMUP_PHASE: "warmup", span.MODEL_LOAD: "load"}
 
 
@@ -38,7 +38,7 @@ class Waterfall(NamedTuple):
 
 
 def build(recorded: Recorded) -> list[Waterfall]:
-    return [_waterfall(each) for each in recorded.startups[:MOST_STARTUPS]]
+    return [_waterfall(each) for each in recorded.startups[:MAX_STARTUPS]]
 
 
 def _waterfall(startup: Startup) -> Waterfall:
@@ -46,9 +46,9 @@ def _waterfall(startup: Startup) -> Waterfall:
     alike: defaultdict[tuple[str, int | None], list[Span]] = defaultdict(list)
     for part in startup.parts:
         alike[startup_time.label(part), _process(part)].append(part)
-    groups = [parts for parts in alike.values() if len(parts) > MOST_ALIKE]
-    groups += [[part] for parts in alike.values() if len(parts) <= MOST_ALIKE for part in parts]
-    shown = heapq.nlargest(MOST_ROWS, groups, key=compiles.elapsed)
+    groups = [parts for parts in alike.values() if len(parts) > MAX_ALIKE]
+    groups += [[part] for parts in alike.values() if len(parts) <= MAX_ALIKE for part in parts]
+    shown = heapq.nlargest(MAX_ROWS, groups, key=compiles.elapsed)
     shown.sort(key=lambda parts: (parts[0].start, -parts[-1].end))
     has_ranks = len({each.attributes.integer(attr.RANK) for each in startup.parts} - {None}) > 1
     processes = Processes(startup.parts)
@@ -69,7 +69,7 @@ def _row(root: Span, parts: list[Span], earlier: list[list[Span]], has_ranks: bo
         for above in earlier
     )
     bars = []
-    for part in heapq.nlargest(MOST_BARS, parts, key=lambda each: each.seconds):
+    for part in heapq.nlargest(MAX_BARS, parts, key=lambda each: each.seconds):
         start, end = (min(max(time - root.start, 0), whole) * 100 / whole for time in (part.start, part.end))
         bars.append((round(start, 2), round(end - start, 2)))
     details = list(_details(first)) if len(parts) == 1 else [f"{len(parts):,} times"]

@@ -1,0 +1,56 @@
+"""Where an engine's loops are at this moment. It is asked for only while a slowdown lasts."""
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate, chain, compress, repeat, takewhile
+from operator import call, methodcaller
+from types import CodeType, FrameType
+from typing import Any
+from weakref import WeakSet
+
+from otel_llm_inference.journal.events import StackSampled
+from otel_llm_inference.patching.call_stack import short_path
+
+MAX_FRAMES = 6
+MAX_READ = 12  # with our own, which are left out
+loop_threads: WeakSet[threading.Thread] = WeakSet()
+_shorten = lru_cache(maxsize=1024)(short_path)  # it holds the GIL of a loop that is slow already
+
+
+def sample() -> Iterator[StackSampled]:
+    """A worker's process has no scheduler, and works on its main thread."""
+    for thread in list(loop_threads) or [threading.main_thread()]:
+        frames = [
+            (_shorten(code.co_filename), line or 0, code.co_qualname[-80:])
+            for code, line in _innermost_lines(thread)
+            if "/otel_llm_inference/" not in code.co_filename
+        ]
+        if frames:
+            yield StackSampled(thread.native_id or 0, frames[:MAX_FRAMES][::-1])
+
+
+def _innermost_lines(thread: threading.Thread) -> list[tuple[CodeType, int | None]]:
+    top = map(methodcaller("get", thread.ident), map(call, [sys._current_frames]))
+    frames: Iterator[Any] = takewhile(bool, accumulate(chain(top, repeat("f_back", MAX_READ - 1)), getattr))
+    found = [*frames] if sys.version_info >= (3, 12) else _without_collection(frames)
+    return [(frame.f_code, frame.f_lineno) for frame in found]
+
+
+def _without_collection(frames: Iterator[FrameType]) -> list[FrameType]:
+    """Garbage collection is off meanwhile, with no bytecode between turning it off and putting it back.
+
+    In Python 3.11, making a frame object can start a collection, whose finalizers let the other thread run and return
+    from that frame. We would read freed memory, or deadlock in `_current_frames`. Lazy iterators over builtins give no
+    other thread a turn, so the engine does not see collection off unless it has an audit hook in Python.
+    """
+    was_enabled: list[bool] = []
+    note_state = map(was_enabled.append, map(call, [gc.isenabled]))
+    turn_off: Iterator[Any] = filter(None, chain(note_state, map(call, [gc.disable])))
+    put_back: Iterator[Any] = filter(None, map(call, compress([gc.enable], was_enabled)))
+    try:
+        return [*chain(turn_off, frames, put_back)]
+    finally:
+        list(put_back)  # if an error cut it short

@@ -1,0 +1,42 @@
+"""The caller's stack, without the frames of the machinery between the caller and us."""
+
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from otel_llm_inference import library_paths
+
+MAX_FRAMES = 20
+_MACHINERY = frozenset(
+    {"torch", "triton", "cutlass", "tilelang", "flydsl", "wrapt", "contextlib", "otel_llm_inference"}
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def short_path(file: str) -> str:
+    return library_paths.shorten(file)[-160:]
+
+
+def capture() -> list[Frame]:
+    """The innermost frames, innermost last."""
+    frames: list[Frame] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and len(frames) < MAX_FRAMES:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
+            frames.append(Frame(short_path(frame.f_code.co_filename), frame.f_lineno, frame.f_code.co_qualname[-80:]))
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def as_traceback(frames: list[Frame]) -> str:
+    return "\n".join(f'File "{file}", line {line}, in {function}' for file, line, function in frames)
+
+
+def as_chain(frames: list[Frame]) -> str:
+    return " > ".join(f"{function} ({os.path.basename(file)}:{line})" for file, line, function in frames[-3:])

@@ -1,0 +1,1 @@
+"""How spans and metrics are kept, encoded and delivered."""

@@ -1,0 +1,88 @@
+"""Samples request traces, and queues finished spans whose ids and times were fixed elsewhere."""
+
+import random
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import sampling
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from otel_llm_inference import text
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.journal.events import Attributes
+from otel_llm_inference.reporter.otel.metrics import Metrics
+from otel_llm_inference.reporter.otel.span import Span
+from otel_llm_inference.reporter.otel.span_queue import Build, Priority, SpanQueue
+from otel_llm_inference.reporter.otel.trace_sizes import TraceSizes
+from otel_llm_inference.schema import attr, metric, span
+
+_NOTABLE = frozenset((span.STEP, span.STEP_RANK, span.PREEMPTION, span.KV_CACHE_RETAINED))
+_NO_CALLER = Context()
+
+
+class Sampled(Struct, frozen=True, gc=False):
+    """A request trace that the sampler wants."""
+
+    ids: SpanIds
+    parent_id: int | None
+    state: trace.TraceState | None
+    links: tuple[SpanIds, ...] = ()  # to its caller, whose trace was full
+
+
+class Spans:
+    def __init__(self, queues: Sequence[SpanQueue], sampler: sampling.Sampler, metrics: Metrics) -> None:
+        self.queues = queues
+        self._sampler = sampler
+        self._metrics = metrics
+        self._sizes = TraceSizes()
+        self._random_bits = random.Random().getrandbits  # not the module's own, which engines seed
+        self.is_muted = False
+
+    def sample(
+        self, name: str, headers: Mapping[str, str] | None, own_trace: int | None = None, is_wanted: bool = False
+    ) -> Sampled | None:
+        context, trace_id, parent_id = _NO_CALLER, own_trace or self._random_bits(128) or 1, None
+        if headers:
+            context = TraceContextTextMapPropagator().extract(headers)
+            if (caller := trace.get_current_span(context).get_span_context()).is_valid:
+                trace_id, parent_id = caller.trace_id, caller.span_id
+        result = self._sampler.should_sample(context, trace_id, name)
+        if result.decision is not sampling.Decision.RECORD_AND_SAMPLE and not is_wanted:
+            return None
+        sampled = Sampled(SpanIds(trace_id, self._random_bits(64) or 1), parent_id, result.trace_state)
+        is_alone = parent_id is None and own_trace is None
+        return sampled if is_alone or self._sizes.admits_request(trace_id) else self._apart(sampled)
+
+    def placed(self, sampled: Sampled, spans: int) -> Sampled:
+        """Where a request goes, now that its spans are counted."""
+        return sampled if self._sizes.has_room_for(sampled.ids.trace_id, spans) else self._apart(sampled)
+
+    def _apart(self, sampled: Sampled) -> Sampled:
+        own = SpanIds(self._random_bits(128) or 1, sampled.ids.span_id)
+        caller = (SpanIds(sampled.ids.trace_id, sampled.parent_id),) if sampled.parent_id else ()
+        return Sampled(own, None, sampled.state, caller)
+
+    def send(
+        self,
+        name: str,
+        span_ids: SpanIds,
+        parent_id: int | None,
+        start: int,
+        end: int,
+        attributes: Attributes,
+        error: Sequence[str] | None = None,
+        links: Sequence[SpanIds] = (),
+    ) -> None:
+        """`error` is a type and a message."""
+        attributes = {**attributes, attr.ERROR_TYPE: error[0]} if error else attributes
+        message = text.encodable(error[1] or error[0]) if error else None
+        made = [Span(name, *span_ids, parent_id, start, max(start, end), attributes, message, links)]
+        self.send_later(1, lambda: made, Priority.NOTABLE if name in _NOTABLE else Priority.INCIDENT)
+
+    def send_later(self, count: int, build: Build, priority: Priority) -> None:
+        if self.queues and not self.is_muted:
+            self._metrics.add(metric.SPANS, (), count)
+            for queue in self.queues:
+                queue.put(count, build, priority)

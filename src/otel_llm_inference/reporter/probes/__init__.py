@@ -1,0 +1,1 @@
+"""Evidence that only the outside of an engine can get: /proc, NVML, stacks and a copy of its journals."""

@@ -1,0 +1,63 @@
+"""What Linux says of a thread from outside. Elsewhere, or once the thread has gone, it says nothing."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from otel_llm_inference.state.slowdowns.evidence import Times
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_THROTTLED = re.compile(r"^throttled_(usec|time) (\d+)", re.MULTILINE)
+
+
+class Thread:
+    def __init__(self, pid: int, native_id: int) -> None:
+        self._folder = Path(f"/proc/{pid}/task/{native_id}")
+        self._process = Path(f"/proc/{pid}")
+        self._membership = ""
+        self._quotas: dict[Path, int] = {}  # as last read
+        self._throttled = 0
+
+    def read(self) -> Times | None:
+        try:
+            (state, on_cpu), (_, process_on_cpu) = _stat(self._folder), _stat(self._process)
+            self._add_throttled()
+        except (OSError, IndexError, ValueError):
+            return None
+        run_queue = 0
+        with suppress(OSError, IndexError):  # a kernel can be built without it
+            run_queue = int((self._folder / "schedstat").read_bytes().split()[1])
+        return Times(run_queue, self._throttled, on_cpu, state in (b"T", b"t"), process_on_cpu)
+
+    def _add_throttled(self) -> None:
+        with suppress(OSError):
+            if (membership := (self._folder / "cgroup").read_text()) != self._membership:
+                self._membership = membership
+                self._quotas = {stat: _throttled(stat) for stat in _limited_cgroups(membership)}
+            for stat, before in self._quotas.items():
+                self._quotas[stat] = _throttled(stat)
+                self._throttled += self._quotas[stat] - before
+
+
+def _stat(folder: Path) -> tuple[bytes, int]:
+    state, *fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+    return state, (int(fields[10]) + int(fields[11])) * _TICK_NS
+
+
+def _throttled(stat: Path) -> int:
+    found = _THROTTLED.search(stat.read_text())
+    return int(found[2]) * (1000 if found[1] == "usec" else 1) if found else 0
+
+
+def _limited_cgroups(membership: str) -> list[Path]:
+    """The `cpu.stat` of its cgroup and of those above, since a container can see its own as the root."""
+    found: list[Path] = []
+    with suppress(OSError):
+        for _, controllers, path in (line.split(":", 2) for line in membership.splitlines()):
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                stats = (_CGROUPS / controllers / each / "cpu.stat" for each in (own, *own.parents))
+                found += [stat for stat in stats if stat.exists() and _THROTTLED.search(stat.read_text())]
+    return found

@@ -1,0 +1,75 @@
+"""How spans describe steps, their requests and the process that they come from."""
+
+from collections.abc import Sequence
+
+from otel_llm_inference import text
+from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.schema import attr
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.steps.step import Step
+
+ID_LIST_CHARACTERS = 6000
+
+
+def of_process(engine: Engine | None, pid: int, rank: int | None) -> dict[str, AttributeValue]:
+    attributes = {**(engine.attributes if engine else {}), attr.PID: pid}
+    return attributes if rank is None else {**attributes, attr.RANK: rank}
+
+
+def of_batch(step: Step) -> dict[str, AttributeValue]:
+    size: dict[str, AttributeValue] = {} if step.scheduled.size is None else {attr.BATCH_SIZE: step.scheduled.size}
+    return size if step.is_plain else {**size, attr.BATCH_TOKENS: step.tokens, **id_list(step.requests)}
+
+
+def batch_in_words(step: Step) -> str:
+    return f"a batch of {step.scheduled.size or 'unknown size'}"
+
+
+def of_work(step: Step) -> dict[str, AttributeValue]:
+    """What only the step's own span says."""
+    scheduled, times = step.scheduled, step.returned
+    known: dict[str, AttributeValue] = {attr.STEP_NUMBER: step.number}
+    if len(ranks := sorted(times)) > 1:
+        known[attr.STEP_RANKS] = ranks
+        known[attr.RANK_SECONDS] = [round(times[rank] / 1e9, 6) for rank in ranks]
+        known[attr.SLOWEST_RANK] = max(ranks, key=times.__getitem__)
+    if scheduled.prefill_tokens is not None and scheduled.decode_tokens is not None:
+        known[attr.PREFILL_TOKENS] = scheduled.prefill_tokens
+        known[attr.DECODE_TOKENS] = scheduled.decode_tokens
+    if step.compiles:
+        known[attr.COMPILE_COUNT] = step.compiles
+    if any(shape for _, shape, _, _ in step.buckets):
+        known[attr.PADDING_TOKENS] = sum(tokens for *_, tokens in step.buckets)
+    if padded_size := sum(size or 0 for _, _, size, _ in step.buckets):
+        known[attr.PADDED_SIZE] = padded_size
+    return known
+
+
+def of_incident(engine: Engine, step: Step) -> dict[str, AttributeValue]:
+    known = of_batch(step) | (of_requests(engine, step.requests) if step.requests else {})
+    known[attr.STEP_NUMBER] = step.number
+    if missing := engine.ranks_in(step):
+        known[attr.RANKS_NOT_RETURNED] = missing
+    return known
+
+
+def of_requests(engine: Engine, requests: Sequence[str]) -> dict[str, AttributeValue]:
+    known = id_list(requests)
+    omitted = known.get(attr.REQUEST_IDS_OMITTED)
+    rows = [engine.row(id) for id in (requests[:-omitted] if isinstance(omitted, int) else requests)]
+    known[attr.PROMPT_LENGTHS] = [-1 if row.prompt_tokens is None else row.prompt_tokens for row in rows]
+    known[attr.OUTPUT_LENGTHS] = [row.outputs for row in rows]
+    if "device" in engine.cache.tiers:
+        known[attr.HELD_BLOCKS] = [row.device_blocks for row in rows]
+    return known
+
+
+def id_list(requests: Sequence[str]) -> dict[str, AttributeValue]:
+    listed: list[str] = []
+    room = ID_LIST_CHARACTERS
+    for request in map(text.name, requests):
+        room -= len(request.encode()) + 4  # with its framing in OTLP
+        if room < 0:
+            return {attr.REQUEST_IDS: listed, attr.REQUEST_IDS_OMITTED: len(requests) - len(listed)}
+        listed.append(request)
+    return {attr.REQUEST_IDS: listed}

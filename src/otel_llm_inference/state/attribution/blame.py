@@ -1,0 +1,88 @@
+"""Who caused one kind of delay. Each is charged once, however many it delays, and a victim takes a difference."""
+
+import heapq
+from collections.abc import Mapping
+from operator import itemgetter
+
+from msgspec import Struct
+
+NAMED = 3
+MAX_ENDED = 256
+SHARED_MARKS = 64  # about so many copies serve a queue of any length
+
+
+class Culprit:
+    """What is kept of a request, which may have long ended when one of its victims does."""
+
+    __slots__ = ("caused", "id", "prompt_tokens", "since", "tenant", "until")
+
+    def __init__(self, id: str, tenant: str | None, since: int) -> None:
+        self.id, self.tenant, self.since = id, tenant, since
+        self.prompt_tokens: int | None = None  # known once it is admitted
+        self.until: int | None = None
+        self.caused = 0.0  # nanoseconds, summed over its victims
+
+
+class Mark(Struct, gc=False):
+    total: float
+    charged: Mapping[Culprit, float]
+
+
+class Blame:
+    def __init__(self) -> None:
+        self.total = 0.0
+        self._charged: dict[Culprit, float] = {}
+        self._ended: list[tuple[Culprit, float]] = []
+        self._thin_at = MAX_ENDED
+        self._mark, self._uses = Mark(0, {}), 0
+
+    def charge(self, weights: Mapping[Culprit, float], nanoseconds: float, victims: int) -> None:
+        if nanoseconds > 0 and (whole := sum(weights.values())):
+            charged, each = self._charged, nanoseconds / whole
+            for culprit, weight in weights.items():
+                charged[culprit] = charged.get(culprit, 0) + weight * each
+                culprit.caused += weight * each * victims
+            self.total += nanoseconds
+
+    def mark(self, waiting: int = 0) -> Mark:
+        """At the end of a long queue, a mark that is a moment old is as good as a new one."""
+        self._uses += 1
+        if self._mark.total != self.total and (self._mark.total < 0 or self._uses > waiting // SHARED_MARKS):
+            self._mark, self._uses = Mark(self.total, self._charged.copy()), 0
+        return self._mark
+
+    def since(self, mark: Mark, start: int, victim: Culprit) -> list[tuple[Culprit, float]]:
+        """The largest shares of what others have been charged since then, among those that were there."""
+        before = mark.charged.get
+        amounts = {culprit: amount - before(culprit, 0) for culprit, amount in self._charged.items()}
+        for culprit, amount in reversed(self._ended):
+            if (culprit.until or 0) <= start:
+                break
+            amounts[culprit] = amount - before(culprit, 0)
+        whole = self.total - mark.total - amounts.pop(victim, 0)
+        largest = heapq.nlargest(NAMED, amounts.items(), key=itemgetter(1))
+        return [(culprit, min(1, amount / whole)) for culprit, amount in largest if amount >= 1 and whole >= 1]
+
+    def forget(self, culprit: Culprit) -> None:
+        if amount := self._charged.pop(culprit, 0):
+            self._ended.append((culprit, amount))
+            if len(self._ended) > self._thin_at:
+                self._thin()
+
+    def forget_ended(self) -> None:
+        """For when nobody is left whom they could have delayed."""
+        self._ended, self._thin_at, self._mark = [], MAX_ENDED, Mark(-1, {})
+
+    def _thin(self) -> None:
+        """Whoever still waits has waited for all who came later, so one with enough larger successors is not named."""
+        by_start = sorted(self._ended, key=lambda each: each[0].since)
+        kept: list[tuple[Culprit, float]] = []
+        largest = [0.0] * (NAMED + 1)  # one of them may be the victim itself
+        for culprit, amount in reversed(self._ended):
+            while by_start and by_start[-1][0].since >= (culprit.until or 0):
+                heapq.heappushpop(largest, by_start.pop()[1])
+            if amount > largest[0]:
+                kept.append((culprit, amount))
+        most = 16 * MAX_ENDED
+        self._ended = kept[most - 1 :: -1] if len(kept) > most else kept[::-1]
+        self._thin_at = len(self._ended) + MAX_ENDED

@@ -1,0 +1,1 @@
+"""The KV cache: its pools, who holds its blocks, and what its prefix cache keeps."""

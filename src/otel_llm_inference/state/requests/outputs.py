@@ -1,0 +1,105 @@
+"""When each request got its tokens. Only those that begin or cease to get them are looked at."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.state.requests.request import DECODE, PREFILL, Phase, Request
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+
+
+class Outputs:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.are_tokens = True  # until a step gives a request several
+        self._completed = 0
+        self._receiving_since: dict[str, int] = {}  # for those that the last step gave a token
+        self._timed_here: dict[str, None] = {}  # of those, the ones whose outputs no server times
+        self._steady_batch: tuple[str, ...] | None = None  # the last step's, if all of it got one
+        self._last_time = 0
+        self._prefilling: dict[str, int] = {}  # request -> the step that admitted it
+
+    def of(self, request: Request) -> int:
+        """How many steps have given it tokens."""
+        return request.outputs + self._completed - self._receiving_since.get(request.id, self._completed)
+
+    def restore(self, request: Request, outputs: int) -> None:
+        request.outputs += outputs - self.of(request)
+
+    def expect_first_token(self, request: str, step: int) -> None:
+        self._prefilling[request] = step
+
+    def step_completed(self, event: events.StepCompleted, batch: tuple[str, ...], time: int) -> None:
+        engine, receiving = self._engine, self._receiving_since
+        joined: set[str] | tuple[()] = ()
+        if batch is not self._steady_batch or event.without_output:
+            now = set(batch).difference(event.without_output) if event.without_output else set(batch)
+            joined = now.difference(receiving)
+            if len(now) - len(joined) < len(receiving):
+                for id in receiving.keys() - now:
+                    self._cease(id)
+            self._steady_batch = None if event.without_output else batch
+        if self._timed_here:
+            example = engine.reported(next(iter(self._timed_here)))
+            engine.observer.next_tokens(engine, time - self._last_time, len(self._timed_here), example)
+        for id in joined:
+            self._begin(id, time)
+        self._completed, self._last_time = self._completed + 1, time
+        if event.output_tokens is not None:
+            # The one token of a prefill node is thrown away.
+            unused = (
+                sum((it := engine.requests.get(id)) is not None and it.half == "prefill" for id in joined)
+                if engine.roles
+                else 0
+            )
+            engine.totals.tokens["output"] += event.output_tokens - unused
+            self.are_tokens &= event.output_tokens <= len(receiving) or not batch
+        if self._prefilling:
+            self._end_prefills(event.number, time)
+
+    def forget(self, id: str) -> None:
+        self._prefilling.pop(id, None)
+        if id in self._receiving_since:
+            self._cease(id)
+            self._steady_batch = None
+
+    def interrupt(self) -> None:
+        """After a gap, the next tokens do not follow the last that were seen."""
+        for id in list(self._receiving_since):
+            self._cease(id)
+        self._steady_batch = None
+
+    def _begin(self, id: str, time: int) -> None:
+        self._receiving_since[id] = self._completed
+        request = self._engine.requests.get(id)
+        if request is not None and request.is_streamed:
+            if request.first_token is None and request.first_output and not request.incomplete:
+                self._engine.observer.first_token(request, request.first_output)  # sent on before the step had ended
+            request.first_token = request.first_token or time
+            return
+        self._timed_here[id] = None
+        if request is None:
+            return
+        if request.first_token is None:
+            request.first_token = request.first_output = time
+            if not request.incomplete and not request.was_given_up:
+                self._engine.observer.first_token(request, time)
+        elif request.last_token is not None and not request.incomplete and not request.is_session:
+            self._engine.observer.next_tokens(self._engine, time - request.last_token, 1, request)
+
+    def _cease(self, id: str) -> None:
+        since = self._receiving_since.pop(id)
+        self._timed_here.pop(id, None)
+        if (request := self._engine.requests.get(id)) is not None:
+            request.outputs += self._completed - since
+            request.last_token = self._last_time
+
+    def _end_prefills(self, number: int, time: int) -> None:
+        for id in self._prefilling.keys() & self._receiving_since.keys():
+            if number >= self._prefilling[id]:
+                del self._prefilling[id]
+                if (request := self._engine.requests.get(id)) and request.phase.name == PREFILL:
+                    request.enter(Phase(DECODE, time))

@@ -1,0 +1,203 @@
+"""One request, put together from the front end's events and the scheduler's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.schema.statuses import UNAUTHORISED, is_clients_fault
+from otel_llm_inference.state.attribution.account import Account
+from otel_llm_inference.state.kv_cache.occupancy import Occupancy
+from otel_llm_inference.state.steps.compile_wait import CompileWait
+
+if TYPE_CHECKING:
+    from otel_llm_inference.state.engine import Engine
+
+MAX_PHASES = 256
+QUEUE, PREFILL, DECODE, PREEMPTED = "queue", "prefill", "decode", "preempted"
+
+
+class Phase(Struct, gc=False):
+    name: str
+    start: int
+    cause: events.RequestAdmitted | events.RequestPreempted | None = None
+    end: int | None = None
+
+
+class Request(Struct, eq=False, gc=False):
+    id: str
+    engine: Engine
+    arrival: int
+    phase: Phase
+    client_id: str | None = None
+    operation: str | None = None
+    trace_headers: Mapping[str, str] | None = None
+    received: events.RequestReceived | None = None
+    server_pid: int | None = None  # if that process says when it hands the end on
+    is_streamed: bool = False  # and each output before that
+    sent: int | None = None  # by its front end, to the engine
+    queued_at: int | None = None
+    finished_at: int | None = None
+    first_output: int | None = None  # when its client could have the first token
+    handed_on: int | None = None
+    reply: events.ServerReplied | None = None
+    is_undelivered: bool = False  # its server ended first
+    queued: events.RequestQueued | None = None
+    split: events.RequestSplit | None = None
+    answered: events.RequestAnswered | None = None
+    measured: events.RequestMeasured | None = None
+    finished: events.RequestFinished | None = None
+    end: int | None = None
+    prompt_tokens: int | None = None
+    first_token: int | None = None
+    last_token: int | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+    outputs: int = 0  # the steps that had given it tokens when it last began or ceased to get them
+    prefilled: int = 0  # tokens, since it was last admitted, with those that it did not have to compute
+    cached_tokens: int = 0
+    loaded_tokens: int = 0
+    misses: Mapping[str, int] | None = None  # prompt tokens, by cause
+    resumed_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    incomplete: bool = False  # some of its events were in a gap
+    is_closed: bool = False
+    occupancy: Occupancy = field(default_factory=Occupancy)
+    earlier_phases: list[Phase] = []
+    omitted_phases: int = 0
+    compile_waits: tuple[CompileWait, ...] = ()
+    holds: tuple[tuple[int, str | None], ...] = ()  # from when its scheduler passed it over for a reason, or no longer
+    account: Account | None = None
+    trace: Any = None  # the exporter's
+    _most_computed: int = 0
+    _resumed_from: int | None = None
+
+    @classmethod
+    def arriving(cls, id: str, engine: Engine, time: int) -> Request:
+        return cls(id, engine, time, Phase(QUEUE, time))
+
+    def enter(self, phase: Phase) -> None:
+        ended, self.phase = self.phase, phase
+        ended.end = phase.start
+        if len(self.earlier_phases) < MAX_PHASES:
+            self.earlier_phases.append(ended)
+        else:
+            self.omitted_phases += 1
+
+    def admit(self, event: events.RequestAdmitted, time: int) -> None:
+        tokens, cause, self.prefilled = self.engine.totals.tokens, self.phase.cause, event.cached_tokens
+        if self.engine.prefixes is not None:
+            self.engine.prefixes.admitted(self, event, self.first_step is None and self.half != "decode", time)
+        if self.first_step is None:
+            self.loaded_tokens = event.loaded_tokens
+            self.first_step, self.cached_tokens = event.step, event.cached_tokens
+            if self.half == "decode":  # its prompt was counted where it was computed
+                tokens["transferred"] += event.loaded_tokens
+                if (missing := (self.prompt_tokens or 0) - 1 - event.cached_tokens) > 0:  # the last is always computed
+                    self.recomputed_tokens += missing
+                    tokens["recomputed"] += missing
+            else:
+                tokens["input"] += self.prompt_tokens or 0
+                tokens["cached"] += event.cached_tokens
+        else:
+            self._resumed_from = event.cached_tokens
+            self.resumed_tokens += event.cached_tokens
+            tokens["resumed"] += event.cached_tokens
+        self.engine.accounts.admitted(self, event.step, max(0, self._most_computed - event.cached_tokens), time)
+        was_swapped = isinstance(cause, events.RequestPreempted) and cause.mode == "swap"
+        self.enter(Phase(DECODE, time) if was_swapped and self.first_token is not None else Phase(PREFILL, time, event))
+
+    def hold(self, reason: str | None, time: int) -> None:
+        if len(self.holds) < MAX_PHASES + (reason is None):
+            self.holds += ((time, reason),)
+
+    def preempt(self, event: events.RequestPreempted, time: int) -> None:
+        self.preemptions += 1
+        self.stop_computing(event.computed_tokens)
+        self.enter(Phase(PREEMPTED, time, event))
+        self.engine.accounts.preempted(self, time)
+
+    def stop_computing(self, computed_tokens: int) -> None:
+        """Count the tokens that it has computed for a second time since it last resumed."""
+        again = 0
+        if self._resumed_from is not None:
+            again = max(0, min(computed_tokens, self._most_computed) - self._resumed_from)
+        self._most_computed, self._resumed_from = max(self._most_computed, computed_tokens), None
+        self.recomputed_tokens += again
+        self.engine.totals.tokens["recomputed"] += again
+
+    @property
+    def is_whole(self) -> bool:
+        """Every side that knows of it has recorded its end."""
+        if self.reply is None and self.received is not None and self.received.awaits_reply:
+            return False
+        if self.was_refused:
+            return True
+        return self.finished is not None and not self.awaits_server and (self.client_id is None or bool(self.answered))
+
+    @property
+    def half(self) -> str | None:
+        return self.split.half if self.split else None
+
+    @property
+    def tenant(self) -> str | None:
+        if self.received is None or (self.reply is not None and self.reply.status in UNAUTHORISED):
+            return None
+        return self.received.tenant
+
+    @property
+    def awaits_server(self) -> bool:
+        return self.server_pid is not None and self.handed_on is None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.phase.name in (QUEUE, PREEMPTED)
+
+    @property
+    def reason(self) -> str | None:
+        ending = self.answered or self.finished
+        return ending.reason if ending else None
+
+    @property
+    def error_type(self) -> str | None:
+        status, has_failed = (self.reply.status, self.reply.has_failed) if self.reply else (200, False)
+        if self.was_refused and is_clients_fault(str(status)):
+            return str(status)
+        if self.answered and self.answered.error_type:
+            return self.answered.error_type
+        reason = None if self.is_undelivered else self.reason
+        if reason in (None, "error"):
+            return "engine_error" if reason else "unfinished"
+        may_be_hang_up = reason == "abort" and not has_failed  # some servers answer one with a 400
+        return str(status) if status >= (500 if may_be_hang_up else 400) else None
+
+    @property
+    def was_refused(self) -> bool:
+        return self.queued is None and self.answered is not None and self.answered.is_refusal
+
+    @property
+    def was_given_up(self) -> bool:
+        return self.answered is not None and self.answered.reason == "abort"
+
+    @property
+    def is_session(self) -> bool:
+        """Its scheduler knows one chunk at a time, and takes its end for an abort."""
+        return self.queued is not None and self.queued.is_session
+
+    @property
+    def input_tokens(self) -> int | None:
+        if self.measured is not None:
+            return self.measured.prompt_tokens
+        if self.answered and self.answered.input_tokens is not None:
+            return self.answered.input_tokens
+        return None if self.is_session else self.prompt_tokens
+
+    @property
+    def output_tokens(self) -> int | None:
+        if self.answered and self.answered.output_tokens is not None:
+            return self.answered.output_tokens
+        return self.finished.output_tokens if self.finished and not self.is_session else None

@@ -1,0 +1,100 @@
+"""The recent history of one thread of an engine, from which a slowdown's share of each hindrance is read."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+KEPT_READINGS = 512  # over a minute
+BASELINE_READINGS = 15
+LONGEST_UNSEEN_NS = 1_000_000_000
+LATELY_NS = 1_000_000_000
+Frames = tuple[tuple[str, int, str], ...]
+
+
+class Times(NamedTuple):
+    """Running totals, in nanoseconds."""
+
+    run_queue: int
+    throttled: int
+    on_cpu: int
+    is_stopped: bool
+    process_on_cpu: int  # all its threads
+
+
+class _Reading(NamedTuple):
+    time: int
+    times: Times
+    collections: Sequence[int]
+
+
+class Hindrances(NamedTuple):
+    """Nanoseconds more than usual."""
+
+    stopped: int = 0
+    run_queue: int = 0
+    throttled: int = 0
+    collections: Sequence[int] = (0,)  # by generation
+    unseen: int = 0  # the reporter was held up too
+    on_cpu: int | None = None  # in all, with its waits for one
+    # Shares of the time, usual or not: a loop that spins when idle, or a model on the CPU, has no quiet baseline.
+    queued_share: float = 0
+    process_share: float = 0
+
+
+class Evidence:
+    def __init__(self, pid: int, thread: Any) -> None:
+        self.pid = pid
+        self._thread = thread
+        self._readings: deque[_Reading] = deque(maxlen=KEPT_READINGS)
+        self.stacks: deque[tuple[int, Frames]] = deque(maxlen=KEPT_READINGS)
+        self.slow_times: deque[tuple[int, int]] = deque(maxlen=KEPT_READINGS)  # these show nothing of what is usual
+
+    def read(self, time: int, collections: Sequence[int]) -> None:
+        if (times := self._thread.read()) is not None:
+            self._readings.append(_Reading(time, times, collections))
+
+    def read_past(self, moment: int, time: int, collections: Sequence[int]) -> None:
+        if self._readings and self._readings[-1].time < moment:
+            self.read(time, collections)
+
+    def during(self, start: int, end: int) -> Hindrances:
+        before = [each for each in self._readings if each.time <= start]
+        inside = [each for each in self._readings if start < each.time < end]
+        after = [each for each in self._readings if each.time >= end][:1]
+        if len(readings := before[-1:] + inside + after) < 2:
+            return Hindrances(unseen=end - start)
+        baseline = [*islice(self._calm(before), BASELINE_READINGS)]
+        scale = (readings[-1].time - readings[0].time) / (sum(b.time - a.time for a, b in baseline) or 1)
+        now = _change(readings[0], readings[-1])
+        usual = map(sum, zip((0, 0), *(_change(*each) for each in baseline), strict=True))
+        run_queue, throttled = (round(a - b * scale) for a, b in zip(now, usual, strict=True))
+        collections = [b - a for a, b in zip(readings[0].collections, readings[-1].collections, strict=True)]
+        # A stop is seen only at a reading, and stands for the time round it.
+        times = [each.time for each in inside]
+        edges = [start, *((a + b) // 2 for a, b in pairwise(times)), end]
+        stopped = sum(edges[at + 1] - edges[at] for at, each in enumerate(inside) if each.times.is_stopped)
+        unseen = sum(b - a for a, b in pairwise([start, *times, end]) if b - a > LONGEST_UNSEEN_NS)
+        on_cpu = readings[-1].times.on_cpu - readings[0].times.on_cpu + max(0, run_queue)
+        totals = now[0], readings[-1].times.process_on_cpu - readings[0].times.process_on_cpu
+        shares = (each / (readings[-1].time - readings[0].time or 1) for each in totals)
+        return Hindrances(stopped, run_queue, throttled, collections, unseen, on_cpu, *shares)
+
+    def is_held_back(self, time: int) -> bool:
+        """Whether it has been stopped, throttled or waiting for a core for half of the last second."""
+        seen = self.during(time - LATELY_NS, time)
+        return max(seen.stopped, seen.throttled, seen.run_queue) >= LATELY_NS / 2
+
+    def _calm(self, readings: Sequence[_Reading]) -> Iterator[tuple[_Reading, _Reading]]:
+        """Neighbours with no slowdown between them, the newest first."""
+        slow = sorted(self.slow_times, key=itemgetter(1))
+        for last, first in pairwise(reversed(readings)):
+            while slow and slow[-1][0] >= last.time:
+                slow.pop()
+            if not slow or slow[-1][1] <= first.time:
+                yield first, last
+
+
+def _change(first: _Reading, last: _Reading) -> tuple[int, int]:
+    return last.times.run_queue - first.times.run_queue, last.times.throttled - first.times.throttled

@@ -1,0 +1,1 @@
+"""Forward steps, and the time of the loop that runs them."""
