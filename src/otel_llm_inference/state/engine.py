@@ -7,6 +7,7 @@ from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
 from otel_llm_inference.schema import attr
+from otel_llm_inference.state.attribution.admission import Admission
 from otel_llm_inference.state.attribution.attribution import Accounts
 from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.indexes import Identity
@@ -14,12 +15,11 @@ from otel_llm_inference.state.kv_cache.cache import NOTHING, Cache
 from otel_llm_inference.state.kv_cache.prefixes.cache import PrefixCache
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.recovery import Recovery
-from otel_llm_inference.state.requests.admission import Admission
 from otel_llm_inference.state.requests.open_requests import MAX_REQUESTS, OpenRequests
-from otel_llm_inference.state.requests.outputs import Outputs
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.slowdowns.detector import Slowdowns
 from otel_llm_inference.state.steps.loop_time import LoopTime
+from otel_llm_inference.state.steps.outputs import Outputs
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import Steps
 from otel_llm_inference.state.totals import Totals

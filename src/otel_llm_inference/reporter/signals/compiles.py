@@ -19,7 +19,7 @@ from otel_llm_inference.reporter.signals.steps import StepExport
 from otel_llm_inference.schema import attr, metric, registry, span
 from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.freezes import Freezes
-from otel_llm_inference.state.steps.compile_wait import CompileWait
+from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import UNFINISHED
 

@@ -14,8 +14,8 @@ from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.probes.forensics import Forensics, log_line
 from otel_llm_inference.reporter.signals import descriptions
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.state.attribution.admission import KV_BLOCKS
 from otel_llm_inference.state.engine import Engine
-from otel_llm_inference.state.requests.admission import KV_BLOCKS
 from otel_llm_inference.state.steps.step import Step
 
 MAX_RECORDS = 3  # so that an engine that keeps stalling does not push others' records out

@@ -6,8 +6,8 @@ from operator import add
 from otel_llm_inference import text
 from otel_llm_inference.reporter.otel.metrics import Metrics, Reading, index_in
 from otel_llm_inference.schema import attr, metric, parts
-from otel_llm_inference.state.attribution.account import Account
 from otel_llm_inference.state.engine import Labels
+from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.request import Request
 
 MAX_NAMED = 10

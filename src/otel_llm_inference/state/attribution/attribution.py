@@ -8,19 +8,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from otel_llm_inference.journal.events import RequestPreempted
-from otel_llm_inference.state.attribution import account
-from otel_llm_inference.state.attribution.account import (
-    INTERFERENCE,
-    LORA,
-    PREEMPTED,
-    QUEUED,
-    RUNNING,
-    Account,
-    Stretch,
-)
+from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET
 from otel_llm_inference.state.attribution.blame import Blame, Culprit
 from otel_llm_inference.state.attribution.timeline import Timeline
-from otel_llm_inference.state.requests.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET
+from otel_llm_inference.state.requests import account
+from otel_llm_inference.state.requests.account import INTERFERENCE, LORA, PREEMPTED, QUEUED, RUNNING, Account, Stretch
 from otel_llm_inference.state.requests.request import PREFILL, QUEUE, Phase
 from otel_llm_inference.state.slowdowns.detector import PAUSE_NS, Verdict
 

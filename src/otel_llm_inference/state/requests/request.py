@@ -9,9 +9,9 @@ from msgspec import Struct, field
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.schema.statuses import UNAUTHORISED, is_clients_fault
-from otel_llm_inference.state.attribution.account import Account
-from otel_llm_inference.state.kv_cache.occupancy import Occupancy
-from otel_llm_inference.state.steps.compile_wait import CompileWait
+from otel_llm_inference.state.requests.account import Account
+from otel_llm_inference.state.requests.compile_wait import CompileWait
+from otel_llm_inference.state.requests.occupancy import Occupancy
 
 if TYPE_CHECKING:
     from otel_llm_inference.state.engine import Engine

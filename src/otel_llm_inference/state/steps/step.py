@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from otel_llm_inference.journal import events
+from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.slowdowns.pace import Workload
-from otel_llm_inference.state.steps.compile_wait import CompileWait
 
 
 class Step(Struct, eq=False):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, TOKEN_BUDGET
 from otel_llm_inference.state.attribution.blame import NAMED, Culprit, Mark
 from otel_llm_inference.state.attribution.timeline import Timeline
-from otel_llm_inference.state.requests.admission import BATCH_SLOTS, KV_BLOCKS, TOKEN_BUDGET
 
 # The timeline's columns. `ADDED` is what prefills add to steps, and `ADDED_IF_OPEN` that of steps with room for more.
 COMPILE, SLOWDOWN, ADDED, ADDED_IF_OPEN, FOR_BLOCKS, FOR_SLOTS, FOR_BUDGET, PER_MEMBER, RESTING = COLUMNS = range(9)
