@@ -34,6 +34,11 @@ def of_prefill(request: str) -> SpanIds:
     return of_step(f"prefill/{request.encode(errors='surrogatepass')!r}", 0)
 
 
+def trace_of_compile(span_id: int) -> int:
+    """For a compile that turns out not to belong to the start-up's trace."""
+    return of_step("compile", span_id).trace_id
+
+
 def trace_of_request(instance: str, request: str) -> int:
     """For a request with no caller, so that the input dump can name its trace before the reporter has made it."""
     name = f"{instance}/request/{request}".encode(errors="surrogatepass")

@@ -10,6 +10,7 @@ from otel_llm_inference.journal import records
 from otel_llm_inference.reporter.otel.metrics import Distribution
 from otel_llm_inference.reporter.probes import kernel
 from otel_llm_inference.settings import Settings
+from otel_llm_inference.state.slowdowns.evidence import Times
 from support.in_memory import InMemoryReporter
 
 POLL_NS, HOLD_BACK_NS = 200_000_000, 50_000_000
@@ -35,7 +36,7 @@ class Host:
     def read_thread(self):
         on_cpu = self.now - self._so_far("asleep")
         is_stopped = self._hindrance == "stopped" and any(start <= self.now < end for start, end in self._times)
-        return kernel.Times(self._so_far("run_queue"), self._so_far("throttled"), on_cpu, is_stopped, on_cpu)
+        return Times(self._so_far("run_queue"), self._so_far("throttled"), on_cpu, is_stopped, on_cpu)
 
     def collection_times(self, pid):
         return [0, 0, self._so_far("gc")]

@@ -47,7 +47,7 @@ def steps_in(journals):
                         "pages": {id: held[0] for id, held in engine.cache.holders.items()},
                         "pools": {tier: [it.active, it.cached, it.free] for tier, it in engine.cache.pools.items()},
                         "evictions": engine.totals.evictions[""],
-                        "queues": [engine.queues.running, engine.queues.waiting],
+                        "queues": [engine.scheduler.queues.running, engine.scheduler.queues.waiting],
                     }
                 )
     return steps

@@ -78,15 +78,17 @@ def play(functions, steps):
     return truth, outputs, ends
 
 
+class StrictObserver(Observer):
+    def fold_failed(self, error):
+        raise error
+
+
 def fold(writer):
     with writer.path.open("rb") as file:
         journal = tail.read(file)
-    state, steps = Launch(Observer()), {}
+    state, steps = Launch(StrictObserver()), {}
     for record in journal.records:
-        if record.missing:
-            state.gap(journal.pid, record.time)
-        for event in record.events:
-            state.apply(event, record.time, journal.pid)
+        state.feed([record])
         if any(isinstance(event, events.StepScheduled) for event in record.events):
             engine = state.engines["engine"]
             holders = {id: held[0] for id, held in engine.cache.holders.items()}

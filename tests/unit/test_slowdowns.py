@@ -8,10 +8,9 @@ import pytest
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.reporter.probes import nvml
-from otel_llm_inference.schema import attr
 from otel_llm_inference.state.slowdowns import causes
-from otel_llm_inference.state.slowdowns.detector import Slowdown
 from otel_llm_inference.state.slowdowns.evidence import Hindrances
+from otel_llm_inference.state.slowdowns.slowdown import Slowdown
 from support.folding import ENGINE
 from support.launching import wait_until
 from support.paced import Paced
@@ -189,9 +188,7 @@ class Seen:
 
 
 def slowdown(**fields):
-    made = Slowdown(1, 0)
-    vars(made).update(end=2 * SECOND, lost=SECOND, calls=[(0, SECOND)], **fields)
-    return made
+    return Slowdown(1, 0, 2 * SECOND, lost=SECOND, calls=[(0, SECOND)], **fields)
 
 
 BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "synchronize"),)
@@ -225,13 +222,13 @@ BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "sy
     ],
 )
 def test_a_cause_needs_evidence_for_half_of_the_loss(fields, seen, cause):
-    assert causes.of_engine(slowdown(**fields), [seen], {})[attr.SLOWDOWN_CAUSE] == cause
+    assert causes.of_engine(slowdown(**fields), [seen], {}).name == cause
 
 
 @pytest.mark.parametrize(("lost_in", "line"), [("more_launching", 9), ("more_outside", 4)])
 def test_the_line_named_is_in_the_part_of_the_step_that_lost_the_time(lost_in, line):
     seen = Seen(stacks=[BUSY] * 3, later=[(("scheduler.py", 4, "update"),)] * 3)
-    assert causes.of_engine(slowdown(**{lost_in: SECOND}), [seen], {})[attr.LINE] == line
+    assert causes.of_engine(slowdown(**{lost_in: SECOND}), [seen], {}).frames[-1][1] == line
 
 
 SPINNING = (("vllm/shm_broadcast.py", 208, "SpinCondition.wait"), ("vllm/distributed/utils.py", 46, "sched_yield"))
@@ -244,7 +241,7 @@ SPINNING = (("vllm/shm_broadcast.py", 208, "SpinCondition.wait"), ("vllm/distrib
 def test_a_line_that_waits_for_a_worker_is_never_the_one_named(waiting, workers):
     scheduler, worker = Seen(7, stacks=[waiting] * 9), Seen(8, stacks=[BUSY] * 3)
     cause = causes.of_engine(slowdown(more_launching=SECOND), [scheduler, worker], workers)
-    assert (cause[attr.PID], cause[attr.FUNCTION]) == (8, "sort_all")
+    assert (cause.pid, cause.frames[-1][2]) == (8, "sort_all")
 
 
 POLLING = (("connector.py", 2, "load"), ("zmq/sugar/poll.py", 106, "Poller.poll"))
@@ -256,13 +253,13 @@ POLLING = (("connector.py", 2, "load"), ("zmq/sugar/poll.py", 106, "Poller.poll"
 )
 def test_a_line_is_named_only_on_enough_of_its_process_samples(stacks, function):
     cause = causes.of_engine(slowdown(more_launching=SECOND), [Seen(stacks=stacks)], {})
-    assert (cause[attr.SLOWDOWN_CAUSE], cause.get(attr.FUNCTION)) == ("host", function)
+    assert (cause.name, cause.frames[-1][2] if cause.frames else None) == ("host", function)
 
 
 @pytest.mark.parametrize(("stacks", "cause"), [([BUSY], "host"), ([WAITING], "device"), ([], "unknown")])
 def test_a_wait_for_a_worker_that_was_in_its_call_is_not_taken_for_the_device(stacks, cause):
     found = slowdown(device_wait=SECOND, rank_times=Counter({0: SECOND}), shows_device_wait=True)
-    assert causes.of_engine(found, [Seen(7), Seen(8, stacks=stacks)], {0: 8})[attr.SLOWDOWN_CAUSE] == cause
+    assert causes.of_engine(found, [Seen(7), Seen(8, stacks=stacks)], {0: 8}).name == cause
 
 
 @pytest.mark.parametrize(
@@ -274,12 +271,12 @@ def test_only_the_process_that_was_waited_for_can_have_lacked_a_core(fields, slo
     crowded = {"run_queue": SECOND, "queued_share": 0.6}
     threads = [Seen(pid, **(crowded if pid == queued else {})) for pid in (7, 8, 9)]
     cause = causes.of_engine(slowdown(shows_device_wait=True, **fields), threads, {0: 8, 1: 9})
-    assert cause[attr.SLOWDOWN_CAUSE] == ("cpu_contention" if queued == slow else "host")
+    assert cause.name == ("cpu_contention" if queued == slow else "host")
 
 
 def test_the_rank_that_lags_is_named():
     times = Counter({0: SECOND // 10, 1: SECOND, 2: SECOND // 9})
-    assert causes.of_engine(slowdown(rank_times=times), [Seen()], {})[attr.RANK] == 1
+    assert causes.of_engine(slowdown(rank_times=times), [Seen()], {}).rank == 1
 
 
 def test_throttle_reasons_come_from_a_stand_in_for_nvml(monkeypatch):

@@ -20,7 +20,7 @@ from otel_llm_inference.reporter.otel.producer import StoreProducer
 from otel_llm_inference.reporter.signals import ended_series
 from otel_llm_inference.schema import metric
 from otel_llm_inference.settings import Settings
-from otel_llm_inference.state import indexes, launch
+from otel_llm_inference.state import indexes, turnover
 from otel_llm_inference.top import watching
 from support.folding import ENGINE, Fold
 from support.in_memory import InMemoryReporter, journal_here
@@ -90,7 +90,7 @@ def temporality(request, monkeypatch):
 @pytest.mark.parametrize("model", ["model", "model-{}"], ids=["one model", "a model each"])
 @pytest.mark.parametrize("outage", [False, True], ids=["up", "down"])
 def test_the_reporter_stays_one_size_and_every_exporter_gets_every_total(monkeypatch, model, outage):
-    monkeypatch.setattr(launch, "MAX_FORGOTTEN_KEYS", 20)
+    monkeypatch.setattr(turnover, "MAX_FORGOTTEN_KEYS", 20)
     monkeypatch.setattr(indexes, "MAX_VACANT_MODELS", 4)
     monkeypatch.setattr(ended_series, "MAX_SPARE_INDEXES", 2)
     monkeypatch.setattr(metrics, "_MAX_WINDOWS", 1)
@@ -198,12 +198,12 @@ def test_engines_that_one_process_makes_and_drops_are_forgotten():
         assert len({engine for _, engine, _ in descriptions}) == 2  # which every fork would repeat
     backend.export()
     models = Counter(each.seen.model for each in reporter.exporter.launch.engines.values())
-    assert models == {"kept": 1, "dropped": launch.MAX_ENDED_INSTANCES + 1}
+    assert models == {"kept": 1, "dropped": turnover.MAX_ENDED_INSTANCES + 1}
     assert (backend.total(metric.STEP_TOKENS), backend.total(metric.CRASHES)) == (200, 0)
 
 
 def test_top_shows_no_engine_of_a_process_that_has_ended_and_stays_one_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "MAX_FORGOTTEN_KEYS", 5)
+    monkeypatch.setattr(turnover, "MAX_FORGOTTEN_KEYS", 5)
     monkeypatch.setattr(watching, "HOLD_BACK_NS", 0)
     monkeypatch.setattr(watching, "WINDOW_NS", 0)
     monkeypatch.setattr(watching, "SAMPLE_NS", math.inf)

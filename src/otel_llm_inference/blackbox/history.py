@@ -1,14 +1,19 @@
 """What a record's journals say of each engine's last steps."""
 
+import sys
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.tail import Tail
+from otel_llm_inference.state import merging
+from otel_llm_inference.state.crashes import Crash
 from otel_llm_inference.state.engine import Engine, Row
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
+from otel_llm_inference.state.preparation import Task
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.steps.step import Step
 
@@ -18,6 +23,8 @@ MAX_ENDED = 8
 
 @dataclass
 class PastStep:
+    """One of the last steps, with its batch as it then was."""
+
     step: Step
     rows: dict[str, Row]
     preempted: list[str]
@@ -25,11 +32,15 @@ class PastStep:
 
 @dataclass
 class History:
+    """One engine's last steps."""
+
     engine: Engine
-    epoch: int  # add it to a time for the wall clock
     first_wanted: int
+    epoch: int = 0  # add it to a time for the wall clock
     steps: dict[int, PastStep] = field(default_factory=dict)
-    open_work: dict[int, str] = field(default_factory=dict)
+    running: Step | None = None  # the step that it was in at the end
+    has_crashed: bool = False
+    open_work: list[str] = field(default_factory=list)  # the innermost last
     was_stopped: bool = False
     preempted: list[str] = field(default_factory=list)  # since the last step
     # The last to end, each with the step before its end and the most device blocks that it held.
@@ -39,47 +50,55 @@ class History:
     def was_at_work(self) -> bool:
         last = self.steps.get(self.engine.steps.number)
         in_step = last is not None and not (last.step.is_complete or last.step.returned)
-        return not self.was_stopped and (in_step or bool(self.open_work) or self.engine.has_queued_work)
+        return not self.was_stopped and (in_step or bool(self.open_work) or self.engine.scheduler.has_queued_work)
 
 
 class _Histories(Observer):
-    def __init__(self, first_wanted: dict[str, int]) -> None:
-        self._first_wanted = first_wanted
-        self.launch = Launch(self)
-        self.by_engine: dict[str, History] = {}
+    """The observer that keeps each engine's history."""
 
-    def step_scheduled(self, engine: Engine, step: Step) -> None:
-        history = self.by_engine[engine.key]
+    def __init__(self, first_wanted: dict[str, int], epochs: dict[int, int]) -> None:
+        self._first_wanted, self._epochs = first_wanted, epochs
+        self.by_engine: dict[str, History] = {}
+        self.after_events = {
+            events.EngineSeen: self._engine_seen,
+            events.EngineStopping: self._engine_stopping,
+            events.BlocksChanged: lambda event, *_: _update_rows(self.by_engine[event.engine]),
+        }
+
+    def fold_failed(self, error: Exception) -> None:
+        if not isinstance(error, KeyError):  # which means that the journal that introduced an engine is missing
+            raise error
+
+    def engine_added(self, engine: Engine) -> None:
+        self.by_engine[engine.key] = History(engine, self._first_wanted.get(engine.key, 0))
+
+    def step_scheduled(self, engine: str, step: Step) -> None:
+        history = self.by_engine[engine]
         preempted, history.preempted = history.preempted, []
         if step.number >= history.first_wanted:
-            history.steps[step.number] = PastStep(step, {id: engine.row(id) for id in sorted(step.requests)}, preempted)
+            rows = {id: history.engine.row(id) for id in sorted(step.requests)}
+            history.steps[step.number] = PastStep(step, rows, preempted)
 
-    def preempted(self, engine: Engine, event: events.RequestPreempted, request: Request | None, time: int) -> None:
-        self.by_engine[engine.key].preempted.append(event.request)
+    def preempted(self, event: events.RequestPreempted, request: Request | None, time: int) -> None:
+        self.by_engine[event.engine].preempted.append(event.request)
 
-    def feed(self, event: events.Event, time: int, journal: Tail) -> None:
-        key = getattr(event, "engine", None)
-        if key is not None and key not in self.by_engine and not isinstance(event, events.EngineSeen):
-            return  # the journal that introduced it is missing
-        if isinstance(event, events.RequestFinished):
-            past = self.by_engine[event.engine]
-            request = past.engine.requests.get(event.request)
-            past.ended.append((event, past.engine.steps.number, request.occupancy.device_peak if request else 0))
-        self.launch.apply(event, time, journal.pid)
-        match event, self.by_engine.get(key or ""):
-            case events.EngineSeen(engine=key), None:
-                self.by_engine[key] = History(self.launch.engines[key], journal.epoch, self._first_wanted.get(key, 0))
-            case events.BlocksChanged(), History() as history:
-                _update_rows(history)
-            case events.EngineStopping() as stopping, History() as history:
-                history.was_stopped = stopping.error_type is None
-            case events.TaskBegan() as task, History() as history:
-                history.open_work[task.span_id] = task.name
-            case events.CompileBegan() as compile, History() as history:
-                history.open_work[compile.span_id] = f"a {compile.kind} compile"
-            case events.TaskEnded(span_id=ended) | events.CompileEnded(span_id=ended), _:
-                for each in self.by_engine.values():
-                    each.open_work.pop(ended, None)
+    def request_finished(self, event: events.RequestFinished, request: Request | None) -> None:
+        past = self.by_engine[event.engine]
+        past.ended.append((event, past.engine.steps.number, request.occupancy.device_peak if request else 0))
+
+    def crashed(self, engine: Engine, crash: Crash, time: int) -> None:
+        """The state goes on to end the steps in flight as errors, and a record shows how far each had got."""
+        history = self.by_engine[engine.key]
+        history.running, history.has_crashed = engine.steps.running(), True
+        for number in history.steps.keys() & engine.steps.in_flight.keys():
+            history.steps[number].step = copy(history.steps[number].step)
+
+    def _engine_seen(self, event: events.EngineSeen, time: int, pid: int) -> None:
+        history = self.by_engine[event.engine]
+        history.epoch = history.epoch or self._epochs[pid]
+
+    def _engine_stopping(self, event: events.EngineStopping, time: int, pid: int) -> None:
+        self.by_engine[event.engine].was_stopped = event.error_type is None
 
 
 def _update_rows(history: History) -> None:
@@ -105,12 +124,17 @@ def _first_wanted(recorded: Iterable[events.Event], steps: int) -> dict[str, int
     return {key: end + 1 - max(steps, min(MAX_AHEAD, end - completed.get(key, end))) for key, end in last.items()}
 
 
-def of_engines(journals: Iterable[Tail], steps: int) -> list[History]:
-    merged = sorted(((record, each) for each in journals for record in each.records), key=lambda pair: pair[0].time)
-    histories = _Histories(_first_wanted((event for record, _ in merged for event in record.events), steps))
-    for record, journal in merged:
-        if record.missing:
-            histories.launch.gap(journal.pid, record.time)
-        for event in record.events:
-            histories.feed(event, record.time, journal)
+def of_engines(journals: Collection[Tail], steps: int) -> list[History]:
+    recorded = (event for journal in journals for record in journal.records for event in record.events)
+    histories = _Histories(_first_wanted(recorded, steps), {each.pid: each.epoch for each in journals})
+    launch = Launch(histories)
+    for records, _ in merging.slices([merging.Backlog(each.records) for each in journals], sys.maxsize):
+        launch.feed(records)
+    for key, history in histories.by_engine.items():
+        history.running = history.running if history.has_crashed else history.engine.steps.running()
+        history.open_work = [
+            work.began.name if isinstance(work, Task) else f"a {work.began.kind} compile"
+            for work in launch.preparation.open.values()
+            if work.engine == key
+        ]
     return list(histories.by_engine.values())

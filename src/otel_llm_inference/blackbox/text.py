@@ -38,18 +38,18 @@ def _engine(past: History, is_running: bool) -> Iterator[str]:
     seen = engine.seen
     rank = f", data-parallel rank {seen.data_parallel_rank}" if seen.data_parallel_rank else ""
     yield f"Engine    {f'{seen.name} {seen.version}'.strip()}, model {seen.model}{rank}"
-    for topic, values in engine.descriptions.items():
+    for topic, values in engine.scheduler.descriptions.items():
         text = ", ".join(f"{name}={value}" for name, value in values.items())
         yield from textwrap.wrap(text, 110, initial_indent=f"{topic.capitalize():<10}", subsequent_indent=" " * 10)
     for tier, pool in engine.cache.pools.items():
         states = (f"{getattr(pool, state)} {state}" for state in ("active", "cached", "free", "reserved"))
         yield f"Pool      {tier}: {', '.join(states)}"
-    if queues := engine.queues:
+    if queues := engine.scheduler.queues:
         swapped = "" if queues.swapped is None else f", {queues.swapped} swapped"
         yield f"Requests  {queues.running} running, {queues.waiting} waiting{swapped}"
     yield from _leaks(past)
     if past.open_work:
-        yield f"Inside    {' > '.join(name.removeprefix('llm_inference.') for name in past.open_work.values())}"
+        yield f"Inside    {' > '.join(name.removeprefix('llm_inference.') for name in past.open_work)}"
     if not past.steps:
         yield "No step had been scheduled."
     for step in past.steps.values():
@@ -72,7 +72,7 @@ def _outcome(step: Step, past: History, is_running: bool) -> str:
         return f"FAILED with {step.error[0]}"
     if step.is_complete:
         return f"took {(step.times[1] - step.times[0]) / 1e6:.1f} ms" if step.times and step.returned else "completed"
-    missing, current = past.engine.ranks_in(step), past.engine.running_step()
+    missing, current = past.engine.steps.ranks_in(step), past.running
     waiting = f"; waiting for rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}" if missing else ""
     if is_running:
         return f"under way for {duration(max(0, clock.monotonic_ns() - step.time) / 1e9)}{waiting}"

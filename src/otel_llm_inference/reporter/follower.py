@@ -1,16 +1,12 @@
 """Follows the journals in a launch's folder, and feeds their records to the exporter in time order."""
 
 import time
-from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import suppress
-from operator import attrgetter
 
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.journal.reader import JournalReader
-from otel_llm_inference.journal.records import Record
 from otel_llm_inference.reporter.signals.exporter import Exporter
+from otel_llm_inference.state import merging
 
 POLL_SECONDS = 0.2  # waking up costs as much as a hundred records
 # A record is stamped just before it is written, so the newest may still be overtaken from another journal.
@@ -19,10 +15,11 @@ TICK_NS = 250_000_000  # of journal time, while a backlog is fed
 BEHIND_NS = 1_000_000_000
 # The reporter waits this long for a stuck engine's stacks, or for the disk, between two signs of life.
 FORENSICS_NS = 5_000_000_000
-_time = attrgetter("time")
 
 
 class Follower:
+    """The reporter's loop over a launch's journals."""
+
     def __init__(self, journals: Journals, exporter: Exporter, heartbeat: Heartbeat | None = None) -> None:
         self.journals = journals
         self._exporter = exporter
@@ -48,15 +45,15 @@ class Follower:
             self._exporter.processes_lost(self.journals.unread)
             self.journals.unread = 0
         self.journals.drain()
-        self._exporter.unheard.update(self.journals.emptied, until)
+        self._exporter.journals_are_emptied(self.journals.emptied, until)
         if self._reported_by_predecessor:
             with self._exporter.catching_up():
-                for records, _ in self._slices(self._reported_by_predecessor):
+                for records, _ in merging.slices(self.journals.readers, self._reported_by_predecessor):
                     self._note()
                     self._exporter.feed(records)
             self._reported_by_predecessor = 0
         noted = 0
-        for records, reached in self._slices(until):
+        for records, reached in merging.slices(self.journals.readers, until):
             if is_tick := reached > noted:  # first, so that a successor repeats nothing
                 self._note(until=(noted := min(until, reached + TICK_NS)))
                 self._exporter.is_behind(time.monotonic_ns() - reached > BEHIND_NS)
@@ -84,26 +81,10 @@ class Follower:
         if ended := [reader for reader in self.journals.readers if reader not in known and reader.writer_gone()]:
             self._ends.append((ended, time.monotonic_ns()))
 
-    def _slices(self, until: int) -> Iterator[tuple[list[Record], int]]:
-        """Each has all records up to the time that comes with it. A backlog is decoded only as it is fed."""
-        waiting: list[Record] = []
-        while True:
-            reached = until
-            for reader in self.journals.readers:
-                taken, reached = reader.take(reached)
-                waiting += taken
-            waiting.sort(key=_time)
-            count = bisect_right(waiting, reached, key=_time)
-            yield waiting[:count], reached
-            if reached == until:
-                return
-            del waiting[:count]
-
     def _note(self, patience: int = round(POLL_SECONDS * 1e9), **progress: int) -> None:
         """Show life, and expect to do so again within `patience`. If this is late, the reporter was frozen."""
         if (now := time.monotonic_ns()) > self._due:
             self._exporter.was_frozen(self._due, now)
         self._due = now + patience
         if self._heartbeat is not None:
-            with suppress(OSError):
-                self._heartbeat.note(**progress)
+            self._heartbeat.note(**progress)

@@ -25,8 +25,7 @@ def send_the_rest(pipeline: Pipeline, heartbeat: Heartbeat, told_to_end_by: Call
         threading.Timer(sdk_setup.EXIT_SECONDS, _go_to_background, [pipeline]).start()
 
     def may_go_on() -> bool:
-        with suppress(OSError):
-            heartbeat.note(unsent=pipeline.unsent)
+        heartbeat.note(unsent=pipeline.unsent)
         return time.monotonic() < min(limit, told_to_end_by()) and not under_run.has_left()
 
     has_sent_all = pipeline.drain(may_go_on)

@@ -49,6 +49,8 @@ class _CallersProviders:
 
 
 class ReporterThread:
+    """A reporter in this process. It starts at once."""
+
     def __init__(
         self,
         folder: Path,

@@ -7,7 +7,7 @@ MAX_FREEZES = 256
 
 
 class Freezes:
-    """A freeze is a time in which the reporter did not run and no process recorded anything."""
+    """The times in which the reporter did not run and no process recorded anything."""
 
     def __init__(self) -> None:
         self.last_end = 0

@@ -18,8 +18,9 @@ class Identity(NamedTuple):
 
 
 class Indexes:
-    """A new engine takes the index of a forgotten one with the same name and model, and its counters go on from there.
+    """The indexes of a launch's engines.
 
+    A new engine takes the index of a forgotten one with the same name and model, and its counters go on from there.
     So a server that recycles its workers makes no new series, and loses nothing while its collector is down.
     """
 

@@ -1,164 +1,240 @@
 """The root of the state: the engines of one program on one host."""
 
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from otel_llm_inference.journal import events
-from otel_llm_inference.journal.records import Unreadable
+from otel_llm_inference.journal.records import Record, Unreadable
 from otel_llm_inference.schema import attr, registry
-from otel_llm_inference.state.engine import HANDLERS, Engine
+from otel_llm_inference.state.crashes import Crashes
+from otel_llm_inference.state.engine import ENGINE_HANDLERS, Engine
 from otel_llm_inference.state.freezes import Freezes
-from otel_llm_inference.state.indexes import Identity, Indexes
+from otel_llm_inference.state.instance import INSTANCE_HANDLERS, Instance
 from otel_llm_inference.state.observer import Observer
-from otel_llm_inference.state.requests.open_requests import OpenRequests
+from otel_llm_inference.state.preparation import Preparation
+from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
+from otel_llm_inference.state.stalls import Stalls
+from otel_llm_inference.state.steps.tracker import Steps
+from otel_llm_inference.state.turnover import Turnover
 
-# Engines that run side by side end together with their program, and each keeps its last values.
-OUTLIVED_NS = 3_000_000_000
-MAX_ENDED_INSTANCES = 8
-MAX_FORGOTTEN_KEYS = 1024
 _HOOK_STATES_BEST_FIRST = registry.ATTRIBUTES[attr.HOOK_STATE].values
 
 
-@dataclass
-class _Instance:
-    """The engines that share an index: data-parallel ranks, or lanes."""
-
-    identity: Identity
-    requests: OpenRequests
-    engines: list[Engine] = field(default_factory=list)
-
-    @property
-    def is_over(self) -> bool:
-        return all(each.has_ended or not each.pids for each in self.engines)
-
-
 class Launch:
-    def __init__(self, observer: Observer) -> None:
+    """The state of a launch. Give it records in order of time, each process's end, and a tick a few times a second."""
+
+    def __init__(self, observer: Observer, stall_seconds: int = 0) -> None:
         self._observer = observer
         self.engines: dict[str, Engine] = {}
         self.hooks: dict[str, str] = {}  # the worst state that each has had in any process
         self.time = 0  # of the last tick
-        self.indexes = Indexes()
+        self.unheard: set[int] = set()  # processes whose journals are out of use, so that their silence means nothing
         self.freezes = Freezes()
-        self._instances: dict[str, _Instance] = {}
-        self._over_since: dict[str, int] = {}  # by instance, oldest first
-        self._end_times: dict[str, int] = {}
-        self._forgotten: dict[str, tuple[events.EngineSeen, bool]] = {}  # and whether each had ended
+        self.turnover = Turnover()
+        self.preparation = Preparation(observer)
+        self.diagnosis = Diagnosis(observer)
+        self.stalls = Stalls(stall_seconds, self.freezes, observer)
+        self._crashes = Crashes(observer)
+        self._instances: dict[str, Instance] = {}
+        self._steps: dict[str, Steps] = {}  # of every engine, since engines of one process slow each other
 
-    def apply(self, event: events.Event, time: int, pid: int) -> None:
+    def feed(self, records: Iterable[Record]) -> None:
+        apply, after_events = self.apply, self._observer.after_events
+        for record in records:
+            time, pid = record.time, record.pid
+            if record.missing:
+                self._observer.events_missed(record)
+                self._contain(self._gap, pid, time)
+            for event in self.turnover.with_introductions(record.events):
+                try:
+                    apply(event, time, pid)
+                    if type(event) in after_events:
+                        after_events[type(event)](event, time, pid)
+                except Exception as error:
+                    self._observer.fold_failed(error)
+
+    def apply(self, event: Any, time: int, pid: int) -> None:
         if time < self.freezes.last_end:
             self.freezes.heard(time)
-        if handler := HANDLERS.get(type(event)):
-            handler(self.engines[event.engine], event, time, pid)  # type: ignore[attr-defined]
-            return
-        match event:
-            case events.EngineSeen():
-                (self.engines.get(event.engine) or self._add(event)).pids.add(pid)
-            case events.HookChanged():
-                known = self.hooks.get(event.hook, event.state)
-                self.hooks[event.hook] = max(known, event.state, key=_HOOK_STATES_BEST_FIRST.index)
-            case events.TaskBegan(engine=str(key), rank=int(rank)) if key in self.engines:
-                self.engines[key].ranks[rank] = pid
-            case events.ServerWorked() if engine := self.served_by(event.engine):
-                engine.totals.server_nanoseconds[event.activity] += event.nanoseconds
-            case Unreadable():
-                raise ValueError(event.cause)
-
-    def with_introductions(self, recorded: Iterable[events.Event]) -> Iterable[events.Event]:
-        """The events to apply, in which a forgotten engine that is heard from again is first introduced again."""
-        return self._reintroduce(recorded) if self._forgotten else recorded
-
-    def _reintroduce(self, recorded: Iterable[events.Event]) -> Iterator[events.Event]:
-        for event in recorded:
-            if forgotten := self._forgotten.get(getattr(event, "engine", "")):
-                seen, had_ended = forgotten
-                if had_ended and isinstance(event, events.LastingEvent) and type(event) is not events.StartupEnded:
-                    continue  # a fork repeats all that its parent has described
-                yield seen
-            yield event
+        kind = type(event)
+        if kind in ENGINE_HANDLERS:
+            ENGINE_HANDLERS[kind](self.engines[event.engine], event, time, pid)
+        elif kind in INSTANCE_HANDLERS:
+            engine = self.engines[event.engine]
+            INSTANCE_HANDLERS[kind](self._instances[engine.instance], engine, event, time, pid)
+        if kind in _HANDLERS:
+            _HANDLERS[kind](self, event, time, pid)
 
     def served_by(self, key: str | None) -> Engine | None:
         """A server that cannot name its engine is taken to mean the newest."""
         return self.engines.get(key or "") or next(reversed(self.engines.values()), None)
 
-    def process_ended(self, pid: int, time: int) -> None:
-        self._stop_awaiting_server(pid, time, has_ended=True)
-        for engine in self.engines.values():
-            engine.pids.discard(pid)
-            engine.front_end_pids.discard(pid)
-
-    def gap(self, pid: int, time: int) -> None:
-        self._stop_awaiting_server(pid, time, has_ended=False)
-        for engine in self.engines.values():
-            if engine.scheduler_pid in (None, pid):
-                engine.recovery.gap(time)
-
     def tick(self, time: int) -> None:
         self.time = time
-        current = [engine for engine in self.engines.values() if not engine.is_replaced]
-        held_up = {engine.instance for engine in current if engine.is_held_up(time)}
-        for key, instance in self._instances.items():
-            instance.requests.tick(time, key in held_up)
-        for at, engine in enumerate(current):
-            engine.cache.tick(time)
-            if not engine.has_ended:
-                engine.loop.tick(time)
-                engine.accounts.tick(time)
-            engine.steps.stop_waiting_for_ranks(time)
-            engine.slowdowns.tick()
-            # `llm = LLM(...)` starts the new engine before it lets go of the old one.
-            if engine.has_ended and time - self._end_times.setdefault(engine.key, time) >= OUTLIVED_NS:
-                later = current[at + 1 :]
-                engine.is_replaced = any(each.instance != engine.instance and not each.has_ended for each in later)
-
-    def forget_ended(self, time: int, busy: Container[str | None] = ()) -> list[Engine]:
-        """Forget all but the last few instances to end, and return their engines. Those in `busy` are kept."""
-        for key, instance in self._instances.items():
-            if instance.is_over:
-                self._over_since.setdefault(key, time)
-            else:
-                self._over_since.pop(key, None)
-        forgotten = []
-        for key, since in list(self._over_since.items())[:-MAX_ENDED_INSTANCES]:
-            engines = self._instances[key].engines
-            # A process that is still alive may have the last events of a request, or of a crash, to record.
-            is_quiet = time - since >= OUTLIVED_NS or not any(each.pids for each in engines)
-            if is_quiet and not any(each.key in busy for each in engines):
-                self._forget(key, time)
-                forgotten += engines
-        return forgotten
-
-    def close_requests(self, time: int) -> None:
+        self._contain(self.preparation.tick, time, self.freezes)
         for instance in self._instances.values():
-            instance.requests.close_all(time)
+            self._contain(instance.tick, time)
+        self._contain(self.turnover.note_replacements, self.engines.values(), time)
+        self._contain(self.diagnosis.tick, time)
+        self._contain(self._look_for_stalls, time)
+        self._contain(self._forget_ended, time)
 
-    def _stop_awaiting_server(self, pid: int, time: int, has_ended: bool) -> None:
+    def process_ended(self, pid: int, time: int) -> None:
+        preparing = {work.engine for work in self.preparation.open.values() if work.pid == pid}
+        self._contain(self._crashes.process_ended, self.engines.values(), pid, preparing, pid in self.unheard, time)
         for instance in self._instances.values():
-            instance.requests.stop_awaiting(pid, time, has_ended)
+            self._contain(instance.process_ended, pid, time)
+        self.diagnosis.process_ended(pid)
+        self._end_work(pid, time)
 
-    def _forget(self, key: str, time: int) -> None:
-        instance = self._instances.pop(key)
-        del self._over_since[key]
-        for engine in instance.engines:
-            engine.scheduler_ended(time)
-        instance.requests.close_all(time)
-        for engine in instance.engines:
-            del self.engines[engine.key]
-            self._end_times.pop(engine.key, None)
-            self._forgotten[engine.key] = engine.seen, engine.has_ended
-            if len(self._forgotten) > MAX_FORGOTTEN_KEYS:
-                del self._forgotten[next(iter(self._forgotten))]
-        self.indexes.vacate(instance.identity)
+    def close(self, time: int) -> None:
+        """No more records will come."""
+        self._end_work(None, time)
+        for instance in self._instances.values():
+            self._contain(instance.close_requests, time)
+        self._contain(self.diagnosis.conclude)
 
-    def _add(self, seen: events.EngineSeen) -> Engine:
-        for earlier in self.engines.values():
-            earlier.is_replaced |= earlier.has_ended and earlier.instance != seen.instance
+    def restart_counts(self) -> None:
+        """All that has happened so far has been reported by someone else."""
+        self.diagnosis.discard_pending()
+        for engine in self.engines.values():
+            engine.totals.restart()
+
+    def _contain(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            self._observer.fold_failed(error)
+
+    def _gap(self, pid: int, time: int) -> None:
+        for instance in self._instances.values():
+            instance.gap(pid, time)
+
+    def _end_work(self, pid: int | None, time: int) -> None:
+        """Close what a process has left open; with no pid, what any process has."""
+        self._contain(self.preparation.process_ended, pid, time)
+        for engine in self.engines.values():
+            if pid in (None, engine.scheduler.pid):
+                self._contain(self._end_scheduler, engine, time)
+
+    def _end_scheduler(self, engine: Engine, time: int) -> None:
+        self._instances[engine.instance].scheduler_ended(engine, time)
+        self._observer.scheduler_ended(engine)
+
+    def _look_for_stalls(self, time: int) -> None:
+        excused = set(self._engines_that_may_be_silent())
+        for engine in self.engines.values():
+            self.stalls.check(engine, time, is_excused=engine.key in excused)
+
+    def _engines_that_may_be_silent(self) -> Iterator[str | None]:
+        yield from (task.engine for task in self.preparation.tasks())
+        for compile in self.preparation.compiles():
+            if engine := self.engines.get(compile.engine or ""):
+                # Data-parallel ranks may step together, so that all wait for the one that compiles.
+                yield from (each.key for each in self._instances[engine.instance].engines)
+        for key, engine in self.engines.items():
+            if not self.unheard.isdisjoint((engine.scheduler.pid, *engine.scheduler.ranks.values())):
+                yield key
+
+    def _forget_ended(self, time: int) -> None:
+        busy = {work.engine for work in self.preparation.open.values()}
+        for key in self.turnover.to_forget(self._instances, busy, time):
+            instance = self._instances[key]
+            for engine in instance.engines:
+                self._end_scheduler(engine, time)
+            instance.close_requests(time)
+            self.diagnosis.conclude(key)
+            self._crashes.forget(key)
+            self.turnover.forget(key, self._instances.pop(key))
+            for engine in instance.engines:
+                del self.engines[engine.key], self._steps[engine.key]
+                self.stalls.forget(engine)
+                self._observer.engine_forgotten(engine)
+
+    def _engine_seen(self, seen: events.EngineSeen, time: int, pid: int) -> None:
+        if seen.engine in self.engines:
+            self.engines[seen.engine].pids.add(pid)
+            return
         if seen.instance not in self._instances:
-            requests = OpenRequests(self._observer, self.freezes)
-            self._instances[seen.instance] = _Instance(self.indexes.take(seen), requests)
+            self._instances[seen.instance] = Instance(self.turnover.indexes.take(seen), self.freezes, self._observer)
         instance = self._instances[seen.instance]
-        engine = Engine(seen, instance.identity, instance.requests, self._observer, self.engines.values(), self.freezes)
-        _, engine.has_ended = self._forgotten.pop(seen.engine, (seen, False))
+        engine = Engine(
+            seen,
+            instance.identity,
+            instance.requests,
+            self._steps.values(),
+            self.diagnosis,
+            self.freezes,
+            self._observer,
+        )
+        self.turnover.introduce(engine, self.engines.values())
+        engine.pids.add(pid)
         instance.engines.append(engine)
-        self.engines[seen.engine] = engine
-        return engine
+        self.engines[engine.key], self._steps[engine.key] = engine, engine.steps
+        self._observer.engine_added(engine)
+
+    def _hook_changed(self, event: events.HookChanged, time: int, pid: int) -> None:
+        known = self.hooks.get(event.hook, event.state)
+        self.hooks[event.hook] = max(known, event.state, key=_HOOK_STATES_BEST_FIRST.index)
+
+    def _startup_ended(self, event: events.StartupEnded, time: int, pid: int) -> None:
+        if event.error is None and (engine := self.engines.get(event.engine or "")):
+            engine.has_ended = False  # a program may start an engine again after it has died
+        self.preparation.startup_ended(event, time)
+
+    def _task_began(self, event: events.TaskBegan, time: int, pid: int) -> None:
+        if event.rank is not None and (engine := self.engines.get(event.engine or "")):
+            engine.scheduler.ranks[event.rank] = pid
+        self.preparation.task_began(event, time, pid)
+
+    def _compile_began(self, event: events.CompileBegan, time: int, pid: int) -> None:
+        engine = self.engines.get(event.engine or "")
+        self.preparation.compile_began(event, engine.steps if engine else None, time, pid)
+
+    def _step_executed(self, event: events.StepExecuted, time: int, pid: int) -> None:
+        if event.number == 1:
+            self.preparation.engine_works(event.engine)
+
+    def _engine_stopping(self, event: events.EngineStopping, time: int, pid: int) -> None:
+        engine = self.engines[event.engine]
+        is_front_end = pid in engine.front_end_pids and pid != engine.scheduler.pid  # it speaks for all its ranks
+        for each in self._instances[engine.instance].engines if is_front_end else [engine]:
+            self._crashes.engine_stopping(each, event.error_type, pid, time)
+
+    def _engine_lost(self, event: events.EngineLost, time: int, pid: int) -> None:
+        self._crashes.engine_lost(self.engines[event.engine].instance, time)
+
+    def _server_worked(self, event: events.ServerWorked, time: int, pid: int) -> None:
+        if engine := self.served_by(event.engine):
+            engine.totals.server_nanoseconds[event.activity] += event.nanoseconds
+
+    def _loop_lagged(self, event: events.LoopLagged, time: int, pid: int) -> None:
+        pause = self.diagnosis.find_server_pause(event.lags, time, pid)
+        if pause and (engine := self.served_by(event.engine)):
+            pause.first_step = engine.steps.number
+            self.diagnosis.server_paused(engine.scheduler, pause, pid, engine.open_requests.by_id.values())
+
+    def _unreadable(self, event: Unreadable, time: int, pid: int) -> None:
+        raise ValueError(event.cause)
+
+
+# For events that concern several engines, or none. Each is called with the launch, the event, its time and process.
+_HANDLERS: dict[type[events.Event], Callable[[Launch, Any, int, int], None]] = {
+    events.EngineSeen: Launch._engine_seen,
+    events.HookChanged: Launch._hook_changed,
+    events.StartupBegan: lambda launch, event, time, pid: launch.preparation.startup_began(event, time, pid),
+    events.StartupEnded: Launch._startup_ended,
+    events.TaskBegan: Launch._task_began,
+    events.TaskEnded: lambda launch, event, *_: launch.preparation.task_ended(event),
+    events.CompileBegan: Launch._compile_began,
+    events.CompileEnded: lambda launch, event, time, _: launch.preparation.compile_ended(event, time),
+    events.StepExecuted: Launch._step_executed,
+    events.EngineStopping: Launch._engine_stopping,
+    events.EngineLost: Launch._engine_lost,
+    events.ProcessEnding: lambda launch, event, _, pid: launch._crashes.process_ending(pid, event.error_type),
+    events.ServerWorked: Launch._server_worked,
+    events.LoopLagged: Launch._loop_lagged,
+    events.RequestReceived: lambda launch, event, _, pid: launch.diagnosis.request_received(event, pid),
+    events.StackSampled: lambda launch, event, time, pid: launch.diagnosis.threads.stack_sampled(event, time, pid),
+    Unreadable: Launch._unreadable,
+}

@@ -1,48 +1,35 @@
-"""The moments in a fold that leave no lasting mark in the state."""
+"""What the fold tells the one who runs it."""
 
-from __future__ import annotations
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from typing import TYPE_CHECKING
+from otel_llm_inference.journal import events
+from otel_llm_inference.journal.records import Record
+from otel_llm_inference.state.crashes import CrashObserver
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.instance import InstanceObserver
+from otel_llm_inference.state.preparation import PreparationObserver
+from otel_llm_inference.state.slowdowns.diagnosis import SlowdownObserver
+from otel_llm_inference.state.stalls import StallObserver
 
-if TYPE_CHECKING:
-    from otel_llm_inference.journal.events import RequestPreempted, StepExecuted
-    from otel_llm_inference.state.engine import Engine
-    from otel_llm_inference.state.kv_cache.cache import Retained
-    from otel_llm_inference.state.requests.request import Request
-    from otel_llm_inference.state.slowdowns.detector import Slowdown
-    from otel_llm_inference.state.steps.step import Step
 
+class Observer(InstanceObserver, PreparationObserver, SlowdownObserver, StallObserver, CrashObserver):
+    """Is told of the moments that leave no lasting mark in the state. Override what is of interest.
 
-class Observer:
-    """Override what is of interest."""
+    Each part of the state declares the notices that it gives, beside its own code. An observer may read the state, and
+    neither changes it nor returns anything to it.
+    """
 
-    def step_scheduled(self, engine: Engine, step: Step) -> None: ...
+    # Each is called with an event of its type, its time and its process, once the state has taken that event.
+    after_events: Mapping[type[events.Event], Callable[[Any, int, int], None]] = {}
 
-    def step_executed(self, engine: Engine, event: StepExecuted, pid: int) -> None: ...
+    def engine_added(self, engine: Engine) -> None: ...
 
-    def step_ended(self, engine: Engine, step: Step, start: int, end: int) -> None: ...
+    def scheduler_ended(self, engine: Engine) -> None: ...
 
-    def time_halted(self, engine: Engine, start: int, end: int) -> int:
-        """For how long one of its processes was seen stopped, or collecting garbage."""
-        return 0
+    def engine_forgotten(self, engine: Engine) -> None: ...
 
-    def slowdown_ended(self, engine: Engine, slowdown: Slowdown) -> None: ...
+    def events_missed(self, next_record: Record) -> None: ...
 
-    def first_token(self, request: Request, time: int) -> None: ...
-
-    def next_tokens(self, engine: Engine, gap: int, count: int, example: Request | None) -> None:
-        """So many requests have each got a token, `gap` after their last."""
-
-    def preempted(self, engine: Engine, event: RequestPreempted, request: Request | None, time: int) -> None: ...
-
-    def request_closed(self, request: Request, end: int) -> None:
-        """It closes a second time if its scheduler hears of it only after the first."""
-
-    def request_lost(self) -> None:
-        """Its start or its end was in a gap."""
-
-    def blocks_evicted(self, engine: Engine, count: int, idle: int) -> None: ...
-
-    def lease_ended(self, retained: Retained, time: int) -> None: ...
-
-    def blocks_retained(self, engine: Engine, retained: Retained, time: int, is_over: bool) -> None: ...
+    def fold_failed(self, error: Exception) -> None:
+        """One event, or one piece of a tick, has raised. The fold goes on unless this raises too."""

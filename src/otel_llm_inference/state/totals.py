@@ -4,7 +4,7 @@ from collections import defaultdict
 
 
 class Totals:
-    """A key that is absent is not known, which is not the same as zero."""
+    """One engine's counters. A key that is absent is not known, which is not the same as zero."""
 
     def __init__(self) -> None:
         self.tokens: defaultdict[str, int] = defaultdict(int)  # by type

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.preparation import Task
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.top.watching import Host, WatchedLaunch
 
@@ -15,7 +16,7 @@ def of_host(host: Host, now: int) -> dict[str, Any]:
         _engine(watched, engine, now)
         for watched in host.launches.values()
         for engine in watched.launch.engines.values()
-        if not engine.has_ended
+        if engine.pids and not engine.has_ended
     ]
     return {"format": FORMAT, "version": VERSION, "engines": engines}
 
@@ -31,33 +32,39 @@ def _engine(watched: WatchedLaunch, engine: Engine, now: int) -> dict[str, Any]:
         "name": engine.seen.name,
         "version": engine.seen.version,
         "model": engine.seen.model,
-        "pid": engine.scheduler_pid,
+        "pid": engine.scheduler.pid,
         "step": engine.steps.number,
         **_doing(watched, engine, now),
-        "running": engine.queues.running if engine.queues else None,
-        "waiting": engine.queues.waiting + (engine.queues.swapped or 0) if engine.queues else None,
+        "running": engine.scheduler.queues.running if engine.scheduler.queues else None,
+        "waiting": engine.scheduler.queues.waiting + (engine.scheduler.queues.swapped or 0)
+        if engine.scheduler.queues
+        else None,
         "pool": pools,
         "retained_blocks": engine.cache.held_by_finished,
         "output_tokens_per_second": (last.output_tokens - first.output_tokens) / seconds,
         "prefill_tokens_per_second": (last.step_tokens["prefill"] - first.step_tokens["prefill"]) / seconds,
         "loop": {activity: nanoseconds / spent.total() for activity, nanoseconds in spent.most_common()},
         "requests": list(_requests(engine, now)),
-        "unlisted_requests": max(0, queues.running + queues.waiting - len(engine.requests))
-        if (queues := engine.queues)
+        "unlisted_requests": max(0, queues.running + queues.waiting - len(engine.scheduler.requests))
+        if (queues := engine.scheduler.queues)
         else 0,
     }
 
 
 def _doing(watched: WatchedLaunch, engine: Engine, now: int) -> dict[str, Any]:
-    step, since = engine.running_step(), None
-    if work := watched.work_of(engine):
-        activity, since = work
+    step, since = engine.steps.running(), None
+    preparing = (
+        each for each in reversed(watched.launch.preparation.open.values()) if each.engine in (None, engine.key)
+    )
+    if work := next(preparing, None):
+        activity = work.began.name.removeprefix("llm_inference.") if isinstance(work, Task) else "compile"
+        since = work.since
     elif step is not None:
         activity, since = "step", max(step.time, engine.steps.last_progress)
-    elif engine.has_queued_work:
-        activity, since = "between steps", max(engine.has_had_work_since, engine.steps.last_progress)
+    elif engine.scheduler.has_queued_work:
+        activity, since = "between steps", max(engine.scheduler.has_had_work_since, engine.steps.last_progress)
     else:
-        activity = "paused" if engine.queues and not engine.queues.is_empty else "idle"
+        activity = "paused" if engine.scheduler.queues and not engine.scheduler.queues.is_empty else "idle"
     return {"activity": activity, "activity_seconds": since and max(0, now - since) / 1e9}
 
 
@@ -67,15 +74,20 @@ def _requests(engine: Engine, now: int) -> Iterator[dict[str, Any]]:
     reason = (
         last.blocked_by
         if last is not None and engine.steps.in_flight
-        else engine.admission.reason(-1, last.tokens if last and engine.queues and engine.queues.running else 0)
+        else engine.admission.reason(
+            -1, last.tokens if last and engine.scheduler.queues and engine.scheduler.queues.running else 0
+        )
     )
     since = engine.steps.last_progress
     unread = (
         it
         for it in received.values()
-        if it.engine is engine and it.queued is None and it.answered is None and (it.sent or 0) > since
+        if it.engine == engine.key and it.queued is None and it.answered is None and (it.sent or 0) > since
     )
-    for request in *engine.requests.values(), *(each for each in unread if each.id not in engine.requests):
+    for request in (
+        *engine.scheduler.requests.values(),
+        *(each for each in unread if each.id not in engine.scheduler.requests),
+    ):
         known, row = received.get(request.id), engine.row(request.id)
         state = _state(engine, request)
         yield {
@@ -91,6 +103,8 @@ def _requests(engine: Engine, now: int) -> Iterator[dict[str, Any]]:
 
 
 def _state(engine: Engine, request: Request) -> str:
-    if request.queued is None and request.id in engine.requests:  # it is known from a snapshot of those running
+    if (
+        request.queued is None and request.id in engine.scheduler.requests
+    ):  # it is known from a snapshot of those running
         return "decode" if engine.outputs.of(request) else "prefill"
     return "waiting" if request.phase.name == "queue" else request.phase.name

@@ -128,7 +128,7 @@ class Run:
         self.reporter.read()
         self._ahead.by += 12 * 10**9 if why == "step" else LONG_NS
         self.reporter.read()
-        self.open_work += [*self._exporter._compiles.at_work(), *self._exporter._startups.at_work()]
+        self.open_work += self._exporter.launch.preparation.open.values()
         if idle_scheduler is not None:
             counted = direct_count.pool_states(idle_scheduler.kv_cache_manager.block_pool)
             usage = self.reporter.series("kv_cache.usage", "tier", "kv_cache.state")

@@ -10,7 +10,7 @@ from otel_llm_inference.journal import doorbell, layout
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.journal.stacks import path_beside
-from otel_llm_inference.log import logger, printable
+from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.probes import stacks
 from otel_llm_inference.settings import Settings
 
@@ -18,6 +18,8 @@ ANSWER_SECONDS = 1.2
 
 
 class Forensics:
+    """The reporter's reach into a launch's processes, through their journals' headers and files."""
+
     def __init__(self, journals: Journals, settings: Settings) -> None:
         # Many engines that hang together keep us here for so long that we would be killed as stuck ourselves.
         self.show_life: Callable[[], None] = lambda: None
@@ -64,10 +66,6 @@ class Forensics:
         except OSError as error:
             logger.warning("The black box could not be written: %s. Set OTEL_LLM_INFERENCE_BLACKBOX_DIR.", error)
             return None
-
-
-def log_line(kind: str, cause: str, kept: Path | None) -> str:
-    return printable(f"{kind}: {cause}." + (f" See: {location.command_to_read(kept)}" if kept else ""))
 
 
 def _wait_for_answers(readers: Collection[JournalReader]) -> list[JournalReader]:

@@ -13,6 +13,8 @@ _THROTTLED = re.compile(r"^throttled_(usec|time) (\d+)", re.MULTILINE)
 
 
 class Thread:
+    """The reader of one thread's files in /proc."""
+
     def __init__(self, pid: int, native_id: int) -> None:
         self._folder = Path(f"/proc/{pid}/task/{native_id}")
         self._process = Path(f"/proc/{pid}")

@@ -11,7 +11,7 @@ ASK_EVERY_NS = 1_000_000_000
 
 
 class Throttling:
-    """It is asked on a thread, since a driver in trouble does not answer."""
+    """NVML's last answer. It is asked on a thread, since a driver in trouble does not answer."""
 
     def __init__(self) -> None:
         self._answer: tuple[int, list[str]] = (0, [])

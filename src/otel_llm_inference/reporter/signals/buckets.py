@@ -15,6 +15,8 @@ MAX_REMEMBERED = 10_000
 
 @dataclass
 class _Family:
+    """The shapes of one kind of bucket."""
+
     declared: set[str] = field(default_factory=set)
     warmed: dict[str, dict[int | None, int]] = field(default_factory=dict)  # shape -> rank -> nanoseconds
     used: set[str] = field(default_factory=set)
@@ -22,6 +24,8 @@ class _Family:
 
 
 class Coverage:
+    """The bucket metrics of one engine."""
+
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine = engine
         self._metrics = metrics

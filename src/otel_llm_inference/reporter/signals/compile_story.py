@@ -7,19 +7,19 @@ from otel_llm_inference import text
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.reporter.signals import descriptions
-from otel_llm_inference.reporter.signals.steps import StepExport
+from otel_llm_inference.reporter.signals.steps import StepSignals
 from otel_llm_inference.schema import attr
 from otel_llm_inference.state.steps.step import Step
 
 MAX_PREEMPTION_LINKS = 8
 
 
-def circumstances(steps: StepExport, step: Step) -> tuple[dict[str, AttributeValue], list[SpanIds]]:
+def circumstances(steps: StepSignals, step: Step) -> tuple[dict[str, AttributeValue], list[SpanIds]]:
     if step.is_plain:
         return descriptions.of_batch(step), []
     scheduled, in_step = step.scheduled, set(step.requests)
     behind = sum(
-        request.engine is steps.engine and request.end is None and id not in in_step
+        request.engine == steps.engine.key and request.end is None and id not in in_step
         for id, request in steps.engine.open_requests.by_id.items()
     )
     attributes = descriptions.of_batch(step) | {attr.REQUESTS_BEHIND: behind}

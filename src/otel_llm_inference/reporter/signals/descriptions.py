@@ -21,10 +21,6 @@ def of_batch(step: Step) -> dict[str, AttributeValue]:
     return size if step.is_plain else {**size, attr.BATCH_TOKENS: step.tokens, **id_list(step.requests)}
 
 
-def batch_in_words(step: Step) -> str:
-    return f"a batch of {step.scheduled.size or 'unknown size'}"
-
-
 def of_work(step: Step) -> dict[str, AttributeValue]:
     """What only the step's own span says."""
     scheduled, times = step.scheduled, step.returned
@@ -48,7 +44,7 @@ def of_work(step: Step) -> dict[str, AttributeValue]:
 def of_incident(engine: Engine, step: Step) -> dict[str, AttributeValue]:
     known = of_batch(step) | (of_requests(engine, step.requests) if step.requests else {})
     known[attr.STEP_NUMBER] = step.number
-    if missing := engine.ranks_in(step):
+    if missing := engine.steps.ranks_in(step):
         known[attr.RANKS_NOT_RETURNED] = missing
     return known
 

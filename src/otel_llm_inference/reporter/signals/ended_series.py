@@ -11,6 +11,8 @@ MAX_SPARE_INDEXES = 16
 
 
 class EndedSeries:
+    """The series that no engine has any more."""
+
     def __init__(self, indexes: Indexes, metrics: Metrics, tenants: Tenants) -> None:
         self._indexes = indexes
         self._metrics = metrics

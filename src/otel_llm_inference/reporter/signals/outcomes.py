@@ -4,32 +4,35 @@ from collections.abc import Iterator
 
 from otel_llm_inference.reporter.otel.metrics import Metrics, Reading
 from otel_llm_inference.schema import attr, metric, outcomes
+from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.requests.request import Request
 
 _SHORTEST_WAIT = min(seconds for _, seconds in outcomes.WAITS.values())
 
 
 class Outcomes:
+    """The counts from which a report judges a run."""
+
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._period: tuple[int, int] | None = None
         metrics.observe(self._readings)
 
-    def closed(self, request: Request, end: int, is_handed_on: bool) -> None:
+    def closed(self, engine: Engine, request: Request, end: int, is_handed_on: bool) -> None:
         """A request that is handed on to a decode node has its latencies counted there."""
         first, last = self._period or (request.arrival, end)
         self._period = min(first, request.arrival), max(last, end)
         seconds = max(0, end - request.arrival) / 1e9
         if seconds >= _SHORTEST_WAIT:
-            self._count_waits(request, seconds)
+            self._count_waits(engine, request, seconds)
         if request.half == "decode" and outcomes.has_failed_transfer(
             request.recomputed_tokens, request.input_tokens, request.preemptions
         ):
-            self._count_setback(request, "failed_transfer", False)
+            self._count_setback(engine, "failed_transfer", False)
         if not is_handed_on and not request.error_type:
-            self._count_latencies(request, seconds)
+            self._count_latencies(engine, request, seconds)
 
-    def _count_latencies(self, request: Request, seconds: float) -> None:
+    def _count_latencies(self, engine: Engine, request: Request, seconds: float) -> None:
         outcome, tokens = "succeeded", request.output_tokens
         if request.reason == "abort" and not (request.is_session and request.answered is None):
             is_unstreamed = request.received is not None and request.received.is_unstreamed and not request.was_refused
@@ -40,19 +43,19 @@ class Outcomes:
         tpot = outcomes.time_per_output_token(seconds, ttft, tokens)
         for kind, value in ("duration", seconds), ("time_to_first_token", ttft), ("time_per_output_token", tpot):
             if value is not None:
-                labels = *request.engine.labels, (attr.LATENCY_KIND, kind), (attr.OUTCOME, outcome)
+                labels = *engine.labels, (attr.LATENCY_KIND, kind), (attr.OUTCOME, outcome)
                 self._metrics.record(metric.REQUEST_LATENCY, labels, value)
 
-    def _count_waits(self, request: Request, seconds: float) -> None:
+    def _count_waits(self, engine: Engine, request: Request, seconds: float) -> None:
         parts = _parts(request)
         for kind in outcomes.WAITS:
             if request.account and outcomes.is_long_wait(kind, outcomes.waited(kind, parts), seconds):
                 delays = ((part, lost / 1e9, who.prompt_tokens) for who, part, lost in request.account.delayed_by())
                 is_blamed = outcomes.is_by_long_prompts(kind, parts, request.input_tokens, delays)
-                self._count_setback(request, kind, is_blamed)
+                self._count_setback(engine, kind, is_blamed)
 
-    def _count_setback(self, request: Request, kind: str, is_by_long_prompts: bool) -> None:
-        labels = request.engine.labelled((attr.SETBACK, kind), (attr.BY_LONG_PROMPTS, is_by_long_prompts))
+    def _count_setback(self, engine: Engine, kind: str, is_by_long_prompts: bool) -> None:
+        labels = engine.labelled((attr.SETBACK, kind), (attr.BY_LONG_PROMPTS, is_by_long_prompts))
         self._metrics.add(metric.REQUEST_SETBACKS, labels)
 
     def _readings(self) -> Iterator[Reading]:
@@ -61,6 +64,5 @@ class Outcomes:
 
 
 def _parts(request: Request) -> dict[str, float]:
-    if request.account is None or request.incomplete or request.queued is None:
-        return {}
-    return {part: amount / 1e9 for part, amount in request.account.parts.items()}
+    account = request.whole_account
+    return {part: amount / 1e9 for part, amount in account.parts.items()} if account else {}

@@ -19,6 +19,8 @@ RECENT_STEPS = 8
 
 @dataclass
 class Preemption:
+    """One preemption, until its span is sent and no compile can link to it."""
+
     event: events.RequestPreempted
     time: int
     ids: SpanIds
@@ -44,6 +46,8 @@ def describe(event: events.RequestPreempted) -> dict[str, AttributeValue]:
 
 
 class Preemptions:
+    """The preemption spans of one engine."""
+
     def __init__(self, engine: Engine, spans: Spans, metrics: Metrics) -> None:
         self._engine = engine
         self._spans = spans

@@ -19,7 +19,9 @@ def of_launch(launch: Launch, top_requests: int) -> Iterator[Reading]:
     for engine in launch.engines.values():
         yield from totals_of(engine)
         if not engine.is_replaced:
-            yield from ((metric.ENGINE_ROLE, engine.labelled((attr.ENGINE_ROLE, role)), 1) for role in engine.roles)
+            yield from (
+                (metric.ENGINE_ROLE, engine.labelled((attr.ENGINE_ROLE, role)), 1) for role in engine.scheduler.roles
+            )
             yield from _queues(engine)
             yield from _cache(engine, top_requests, launch.time)
 
@@ -53,7 +55,7 @@ def totals_of(engine: Engine) -> Iterator[Reading]:
 
 def _queues(engine: Engine) -> Iterator[Reading]:
     for state in "running", "waiting", "swapped":
-        if (count := getattr(engine.queues, state, None)) is not None:
+        if (count := getattr(engine.scheduler.queues, state, None)) is not None:
             yield metric.REQUEST_ACTIVE, engine.labelled((attr.REQUEST_STATE, state)), 0 if engine.has_ended else count
 
 

@@ -10,6 +10,7 @@ from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.spans import Sampled
 from otel_llm_inference.reporter.signals import preemptions
 from otel_llm_inference.schema import attr, parts, span
+from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.requests.request import DECODE, MAX_PHASES, PREEMPTED, PREFILL, QUEUE, Phase, Request
 
 _NAMES = {
@@ -22,12 +23,12 @@ _SPAN_IDS = (1 << 64) - 1
 
 
 class RequestSpans:
-    """Only counted when the request closes. They are built when they are sent, and not at all if they are shed."""
+    """One request's spans. They are counted when it closes, and built only when they are sent."""
 
-    __slots__ = ("_end", "_phases", "_request", "_transfers", "_waits", "count", "omitted", "trace")
+    __slots__ = ("_end", "_engine", "_phases", "_request", "_transfers", "_waits", "count", "omitted", "trace")
 
-    def __init__(self, request: Request, trace: Sampled, end: int) -> None:
-        self._request, self.trace, self._end = request, trace, end
+    def __init__(self, engine: Engine, request: Request, trace: Sampled, end: int) -> None:
+        self._engine, self._request, self.trace, self._end = engine, request, trace, end
         self._phases: Sequence[Phase] = ()
         self._waits = [(wait, times) for wait in request.compile_waits if (times := wait.until(end))]
         if request.queued is not None:  # else the scheduler is on another host, or never got it
@@ -63,13 +64,13 @@ class RequestSpans:
         return spans
 
     def _attributes(self) -> Attributes:
-        request = self._request
+        engine, request = self._engine, self._request
         reason = None if request.is_session and request.answered is None else request.reason
         known: dict[str, AttributeValue | None] = {
-            **request.engine.attributes,
+            **engine.attributes,
             attr.REQUEST_ID: text.name(request.id),
             attr.ERROR_TYPE: request.error_type,
-            attr.PROVIDER: request.engine.seen.name,
+            attr.PROVIDER: engine.seen.name,
             attr.RESPONSE_ID: request.client_id and text.name(request.client_id),
             attr.FINISH_REASONS: reason and (reason,),
             attr.OPERATION: request.operation,
@@ -94,8 +95,8 @@ class RequestSpans:
                 attr.RECOMPUTED_TOKENS: request.recomputed_tokens,
                 attr.PREEMPTIONS: request.preemptions,
                 attr.COMPILE_WAIT_SECONDS: waited / 1e9,
-                **_describe_blocks(request, self._end),
-                **_describe_half(request),
+                **_describe_blocks(engine, request, self._end),
+                **_describe_half(engine, request),
             }
         if request.measured is not None:
             known[attr.DEVICE_BYTES_PEAK] = request.measured.device_bytes
@@ -113,7 +114,7 @@ def _seconds(start: int | None, end: int | None) -> float | None:
 
 
 def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | None]:
-    if (account := request.account) is None or request.incomplete or request.queued is None or not account.parts:
+    if (account := request.whole_account) is None or not account.parts:
         return {}
     spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
     delays = [
@@ -130,12 +131,12 @@ def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | Non
     return known
 
 
-def _describe_half(request: Request) -> dict[str, AttributeValue | None]:
+def _describe_half(engine: Engine, request: Request) -> dict[str, AttributeValue | None]:
     if (split := request.split) is None:
         return {}
     known: dict[str, AttributeValue | None] = {attr.ENGINE_ROLE: split.half}
     if split.half == "decode":
-        size, bytes = request.engine.descriptions.get("layout", {}).get("block_size"), request.engine.cache.block_bytes
+        size, bytes = engine.scheduler.descriptions.get("layout", {}).get("block_size"), engine.cache.block_bytes
         known |= {
             attr.PREFILL_ID: split.prefill_id and text.name(split.prefill_id),
             attr.CACHED_TOKENS: request.cached_tokens - request.loaded_tokens,
@@ -171,8 +172,8 @@ def _describe(phase: Phase) -> Attributes:
     return {attr.STEP_NUMBER: phase.cause.step} if phase.cause else {}
 
 
-def _describe_blocks(request: Request, end: int) -> dict[str, AttributeValue | None]:
-    held, cache = request.occupancy, request.engine.cache
+def _describe_blocks(engine: Engine, request: Request, end: int) -> dict[str, AttributeValue | None]:
+    held, cache = request.occupancy, engine.cache
     device, shared, host = zip(*held.holdings, strict=True) if held.holdings else (None, None, None)
     known: dict[str, AttributeValue | None] = {}
     if "device" in cache.tiers:

@@ -13,6 +13,8 @@ from otel_llm_inference.state.launch import Launch
 
 
 class Server:
+    """The signals of an API server's own work."""
+
     def __init__(self, launch: Launch, spans: Spans, metrics: Metrics, keeps_failures: bool) -> None:
         self._keeps_failures = keeps_failures
         self._launch = launch

@@ -44,6 +44,8 @@ class Outliers:
 
 
 class StepSampler:
+    """The choice of one engine's steps that become spans."""
+
     def __init__(self, mode: str, metrics: Metrics) -> None:
         self._mode = mode
         self._metrics = metrics

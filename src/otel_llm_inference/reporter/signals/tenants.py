@@ -24,7 +24,10 @@ _SERIES = (
 
 
 class _Ranking:
-    """By recent weight. A newcomer must have twice that of the least, so that series do not come and go."""
+    """The tenants that have series, by recent weight.
+
+    A newcomer must have twice that of the least, so that series do not come and go.
+    """
 
     def __init__(self) -> None:
         self.named: dict[str, float] = {}
@@ -53,13 +56,14 @@ class _Ranking:
 
 
 class Tenants:
+    """Each engine's usage by tenant."""
+
     def __init__(self, metrics: Metrics) -> None:
         self._engines: dict[Labels, tuple[_Ranking, dict[str, Sequence[float]]]] = {}
         metrics.observe(self._observe)
 
-    def closed(self, request: Request, account: Account, end: int) -> None:
+    def closed(self, labels: Labels, request: Request, account: Account, end: int) -> None:
         """A request that names no tenant is under `other`, once any has named one."""
-        labels = request.engine.labels
         if labels not in self._engines:
             if request.tenant is None:
                 return

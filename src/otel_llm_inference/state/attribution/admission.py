@@ -1,27 +1,26 @@
 """What holds an engine's waiting requests back. Schedulers do not say, so it is worked out from their limits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
-
-if TYPE_CHECKING:
-    from otel_llm_inference.state.engine import Engine
-    from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.kv_cache.cache import NOTHING, Cache
+from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.scheduler import Scheduler
+from otel_llm_inference.state.steps.outputs import Outputs
 
 KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, OTHER = "kv_blocks", "batch_slots", "token_budget", "other"
 MAX_HEADS = 32  # that are tried, where the order of the queue is not known
 
 
 class Admission:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """One engine's waiting requests, in the order in which its scheduler will try them."""
+
+    def __init__(self, scheduler: Scheduler, cache: Cache, outputs: Outputs) -> None:
+        self._scheduler, self._cache, self._outputs = scheduler, cache, outputs
         self.limits: events.LimitsDescribed | None = None
-        self.held: Mapping[str, str] = {}
+        self.held: Mapping[str, str] = {}  # why the scheduler passes each over, whatever room it has
         self._new: dict[str, Request] = {}  # oldest first
         self._preempted: dict[str, Request] = {}  # the last goes first
         self._preempted_in = 0
@@ -47,19 +46,20 @@ class Admission:
         if self._new.pop(id, None) is None:
             self._preempted.pop(id, None)
 
-    def hold(self, reasons: Mapping[str, str], time: int) -> None:
+    def hold(self, reasons: Mapping[str, str], time: int) -> Iterator[tuple[Request, bool]]:
+        """Gives each request that has been parked or unparked, and whether it is parked now."""
         before, self.held = self.held, reasons
         for id, _ in before.items() ^ reasons.items():
-            if (request := self._engine.requests.get(id)) is None:
+            if (request := self._scheduler.requests.get(id)) is None:
                 continue
             if KV_BLOCKS not in (before.get(id), reasons.get(id)):
                 request.hold(reasons.get(id), time)
             elif id in reasons and not request.is_waiting:
                 self.parked.add(id)
-                self._engine.accounts.parked(request, time)
+                yield request, True
             elif id not in reasons and id in self.parked:
                 self.parked.remove(id)
-                self._engine.accounts.unparked(request, time)
+                yield request, False
 
     def heads(self) -> Iterator[Request]:
         queue = (each for part in (reversed(self._preempted.values()), self._new.values()) for each in part)
@@ -68,7 +68,7 @@ class Admission:
 
     def reason(self, step: int, tokens: int) -> str:
         """Why this step had no room for one more, in the order in which a scheduler looks."""
-        limits, queues = self.limits, self._engine.queues
+        limits, queues = self.limits, self._scheduler.queues
         if self._preempted_in == step or self.parked:
             return KV_BLOCKS
         if limits is None or queues is None:
@@ -88,11 +88,9 @@ class Admission:
 
     def blocks_for(self, request: Request) -> tuple[int, int] | None:
         """The most that it can still need to hold its tokens, and how many are to be had."""
-        engine = self._engine
-        layout, pool = engine.descriptions.get("layout", {}), engine.cache.pools.get("device")
+        layout, pool = self._scheduler.descriptions.get("layout", {}), self._cache.pools.get("device")
         block_size, groups = layout.get("block_size"), layout.get("groups")
         if not (pool and isinstance(block_size, int) and isinstance(groups, int) and block_size):
             return None
-        row = engine.row(request.id)
-        whole = math.ceil(((row.prompt_tokens or 0) + row.outputs) / block_size) * groups
-        return max(0, whole - row.device_blocks), pool.free + pool.cached
+        whole = math.ceil(((request.prompt_tokens or 0) + self._outputs.of(request)) / block_size) * groups
+        return max(0, whole - self._cache.holders.get(request.id, NOTHING)[0]), pool.free + pool.cached

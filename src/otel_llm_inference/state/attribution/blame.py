@@ -4,39 +4,25 @@ import heapq
 from collections.abc import Mapping
 from operator import itemgetter
 
-from msgspec import Struct
+from otel_llm_inference.state.requests.account import MAX_CULPRITS, Culprit, Mark
 
-NAMED = 3
-MAX_ENDED = 256
+INTERFERENCE, LORA = "interference", "lora"  # the kinds of delay that are not a scheduler's limits
+MAX_RETIRED = 256
 SHARED_MARKS = 64  # about so many copies serve a queue of any length
 
 
-class Culprit:
-    """What is kept of a request, which may have long ended when one of its victims does."""
-
-    __slots__ = ("caused", "id", "prompt_tokens", "since", "tenant", "until")
-
-    def __init__(self, id: str, tenant: str | None, since: int) -> None:
-        self.id, self.tenant, self.since = id, tenant, since
-        self.prompt_tokens: int | None = None  # known once it is admitted
-        self.until: int | None = None
-        self.caused = 0.0  # nanoseconds, summed over its victims
-
-
-class Mark(Struct, gc=False):
-    total: float
-    charged: Mapping[Culprit, float]
-
-
 class Blame:
+    """The running total that each culprit has been charged for one kind of delay."""
+
     def __init__(self) -> None:
         self.total = 0.0
         self._charged: dict[Culprit, float] = {}
-        self._ended: list[tuple[Culprit, float]] = []
-        self._thin_at = MAX_ENDED
+        self._retired: list[tuple[Culprit, float]] = []
+        self._thin_at = MAX_RETIRED
         self._mark, self._uses = Mark(0, {}), 0
 
     def charge(self, weights: Mapping[Culprit, float], nanoseconds: float, victims: int) -> None:
+        """Share one step's delay among its culprits, by their weights."""
         if nanoseconds > 0 and (whole := sum(weights.values())):
             charged, each = self._charged, nanoseconds / whole
             for culprit, weight in weights.items():
@@ -55,34 +41,35 @@ class Blame:
         """The largest shares of what others have been charged since then, among those that were there."""
         before = mark.charged.get
         amounts = {culprit: amount - before(culprit, 0) for culprit, amount in self._charged.items()}
-        for culprit, amount in reversed(self._ended):
+        for culprit, amount in reversed(self._retired):
             if (culprit.until or 0) <= start:
                 break
             amounts[culprit] = amount - before(culprit, 0)
         whole = self.total - mark.total - amounts.pop(victim, 0)
-        largest = heapq.nlargest(NAMED, amounts.items(), key=itemgetter(1))
+        largest = heapq.nlargest(MAX_CULPRITS, amounts.items(), key=itemgetter(1))
         return [(culprit, min(1, amount / whole)) for culprit, amount in largest if amount >= 1 and whole >= 1]
 
-    def forget(self, culprit: Culprit) -> None:
+    def retire(self, culprit: Culprit) -> None:
+        """It will be charged no more, and is kept only for victims that are still open."""
         if amount := self._charged.pop(culprit, 0):
-            self._ended.append((culprit, amount))
-            if len(self._ended) > self._thin_at:
+            self._retired.append((culprit, amount))
+            if len(self._retired) > self._thin_at:
                 self._thin()
 
-    def forget_ended(self) -> None:
+    def forget_retired(self) -> None:
         """For when nobody is left whom they could have delayed."""
-        self._ended, self._thin_at, self._mark = [], MAX_ENDED, Mark(-1, {})
+        self._retired, self._thin_at, self._mark = [], MAX_RETIRED, Mark(-1, {})
 
     def _thin(self) -> None:
         """Whoever still waits has waited for all who came later, so one with enough larger successors is not named."""
-        by_start = sorted(self._ended, key=lambda each: each[0].since)
+        by_start = sorted(self._retired, key=lambda each: each[0].since)
         kept: list[tuple[Culprit, float]] = []
-        largest = [0.0] * (NAMED + 1)  # one of them may be the victim itself
-        for culprit, amount in reversed(self._ended):
+        largest = [0.0] * (MAX_CULPRITS + 1)  # one of them may be the victim itself
+        for culprit, amount in reversed(self._retired):
             while by_start and by_start[-1][0].since >= (culprit.until or 0):
                 heapq.heappushpop(largest, by_start.pop()[1])
             if amount > largest[0]:
                 kept.append((culprit, amount))
-        most = 16 * MAX_ENDED
-        self._ended = kept[most - 1 :: -1] if len(kept) > most else kept[::-1]
-        self._thin_at = len(self._ended) + MAX_ENDED
+        most = 16 * MAX_RETIRED
+        self._retired = kept[most - 1 :: -1] if len(kept) > most else kept[::-1]
+        self._thin_at = len(self._retired) + MAX_RETIRED

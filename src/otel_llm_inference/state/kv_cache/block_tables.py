@@ -5,11 +5,12 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged, BlockTable, BlockTablesDescribed
 from otel_llm_inference.state.kv_cache.ledger import BlockLedger
-
-Holding = tuple[int, int, int]  # device, shared and host blocks
+from otel_llm_inference.state.requests.occupancy import Holding
 
 
 class BlockTables:
+    """A copy of an engine's block tables, with a ledger for each pool."""
+
     def __init__(self, described: BlockTablesDescribed) -> None:
         self._changed: set[str] = set()
         self._pools: list[tuple[BlockPool, BlockLedger]] = []

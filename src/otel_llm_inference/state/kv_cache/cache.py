@@ -1,18 +1,15 @@
 """One engine's KV cache: its pools, who holds them, and blocks that outlive their request."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.freezes import Freezes
-from otel_llm_inference.state.kv_cache.block_tables import BlockTables, Holding
-
-if TYPE_CHECKING:
-    from otel_llm_inference.state.engine import Engine
-    from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.kv_cache.block_tables import BlockTables
+from otel_llm_inference.state.requests.occupancy import Holding
+from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.scheduler import Scheduler
+from otel_llm_inference.state.totals import Totals
 
 NOTHING: Holding = 0, 0, 0
 # A connector that sends a finished request's blocks elsewhere holds them for a moment by design.
@@ -22,6 +19,8 @@ LEASE_SLACK_NS = 100_000_000  # a connector starts its clock just before we hear
 
 @dataclass
 class Retained:
+    """The blocks that a finished request still holds, under a lease or as a leak."""
+
     id: str
     request: Request | None
     since: int
@@ -39,9 +38,23 @@ class Retained:
         return self.overdue(time) >= -LEASE_SLACK_NS
 
 
+class CacheObserver:
+    """The notices of a KV cache. Each `engine` is an engine's key."""
+
+    def blocks_evicted(self, engine: str, count: int, idle: int) -> None: ...
+
+    def lease_ended(self, engine: str, retained: Retained, time: int) -> None: ...
+
+    def blocks_retained(self, engine: str, retained: Retained, time: int, is_over: bool) -> None:
+        """They have outlived their request, or their lease, for long enough to be a leak."""
+
+
 class Cache:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """One engine's pools, and the blocks that each request holds in them."""
+
+    def __init__(self, scheduler: Scheduler, totals: Totals, freezes: Freezes, observer: CacheObserver) -> None:
+        self._key, self._requests = scheduler.engine, scheduler.requests
+        self._totals, self._freezes, self._observer = totals, freezes, observer
         self.holders: dict[str, Holding] = {}
         self.retained: dict[str, Retained] = {}
         self.bytes: events.CacheBytesChanged | None = None  # of a cache with no blocks
@@ -49,7 +62,7 @@ class Cache:
         self.tiers: set[str] = set()
         self.miscounts: dict[str, events.PoolMiscounted] = {}
         self._pools: dict[str, events.PoolChanged] = {}
-        self._tables = BlockTables(events.BlockTablesDescribed(engine.key, [events.BlockPool()], [0]))
+        self._tables = BlockTables(events.BlockTablesDescribed(self._key, [events.BlockPool()], [0]))
         self._moved = 0, 0
         self._fill: float | None = None
         self._measured: events.EmptySlotsMeasured | None = None  # until blocks change
@@ -60,7 +73,7 @@ class Cache:
         for tier, _, size in self._tables.described.pools:
             if size is not None:
                 active = self._in_use(tier)
-                pools[tier] = events.PoolChanged(self._engine.key, tier, active, 0, size - active, 0)
+                pools[tier] = events.PoolChanged(self._key, tier, active, 0, size - active, 0)
         return pools
 
     @property
@@ -120,7 +133,7 @@ class Cache:
         self._fill = min(1.0, max(0.0, 1 - event.blocks / in_use)) if in_use else None
 
     def blocks_moved(self, to_host: int, to_device: int) -> None:
-        moved = self._engine.totals.blocks_moved
+        moved = self._totals.blocks_moved
         moved["to_host"] += max(0, to_host - self._moved[0])
         moved["to_device"] += max(0, to_device - self._moved[1])
         self._moved = to_host, to_device
@@ -153,7 +166,7 @@ class Cache:
             self.empty_slots_measured(self._measured)
 
     def _hold(self, holdings: Mapping[str, Holding], time: int) -> None:
-        requests = self._engine.requests
+        requests = self._requests
         for id, holding in holdings.items():
             if self.retained and id in self.retained:
                 if holding[0]:
@@ -171,9 +184,7 @@ class Cache:
     def request_finished(self, id: str, request: Request | None, time: int) -> None:
         if blocks := self.holders.pop(id, NOTHING)[0]:
             lease = request.split.lease_seconds if request and request.split else 0
-            self.retained[id] = Retained(
-                id, request, time, blocks, time + round(lease * 1e9), time, self._engine.freezes
-            )
+            self.retained[id] = Retained(id, request, time, blocks, time + round(lease * 1e9), time, self._freezes)
 
     def renew(self, seconds: Mapping[str, float], time: int) -> None:
         for id in seconds.keys() & self.retained.keys():
@@ -185,10 +196,10 @@ class Cache:
         retained = self.retained.pop(id)
         if retained.leased_until > retained.since:
             if retained.request and retained.request.half == "prefill":  # a decoder's last turn is never read
-                self._engine.totals.expired_leases[""] += retained.has_expired(time)
-            self._engine.observer.lease_ended(retained, time)
+                self._totals.expired_leases[""] += retained.has_expired(time)
+            self._observer.lease_ended(self._key, retained, time)
         if retained.is_announced or retained.overdue(time) > SUSPECT_AFTER_NS:
-            self._engine.observer.blocks_retained(self._engine, retained, time, is_over=True)
+            self._observer.blocks_retained(self._key, retained, time, is_over=True)
 
     def forget_holders(self) -> None:
         """The pools keep their last values."""
@@ -198,4 +209,4 @@ class Cache:
         for retained in self.retained.values():
             if not retained.is_announced and retained.overdue(time) > SUSPECT_AFTER_NS:
                 retained.is_announced = True
-                self._engine.observer.blocks_retained(self._engine, retained, time, is_over=False)
+                self._observer.blocks_retained(self._key, retained, time, is_over=False)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 
 class BlockLedger:
+    """The holders of one pool's blocks."""
+
     def __init__(self, changed: set[str]) -> None:
         """Requests whose counts change are added to `changed`."""
         self.held: dict[str, set[int]] = {}

@@ -6,6 +6,8 @@ MAX_LINKS = 32
 
 
 class CompileWait:
+    """The compiles that one step waits for."""
+
     def __init__(self, step: int) -> None:
         self.step = step
         self.compiles: dict[SpanIds, tuple[int, int | None]] = {}  # start, and end once it is known

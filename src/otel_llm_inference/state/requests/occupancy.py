@@ -1,11 +1,12 @@
 """The blocks that one request has held over time."""
 
-from otel_llm_inference.state.kv_cache.block_tables import Holding
-
+Holding = tuple[int, int, int]  # device, shared and host blocks
 MAX_POINTS = 48
 
 
 class Occupancy:
+    """One request's blocks over time: the peaks and the area exactly, and a few dozen points for a chart."""
+
     __slots__ = ("_block_ns", "device_peak", "holdings", "host_peak", "shared_peak", "times")
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -12,15 +12,15 @@ from otel_llm_inference.schema.statuses import UNAUTHORISED, is_clients_fault
 from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.requests.occupancy import Occupancy
-
-if TYPE_CHECKING:
-    from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.totals import Totals
 
 MAX_PHASES = 256
 QUEUE, PREFILL, DECODE, PREEMPTED = "queue", "prefill", "decode", "preempted"
 
 
 class Phase(Struct, gc=False):
+    """A time in which a request was queued, in prefill, in decode or preempted, as its child spans show it."""
+
     name: str
     start: int
     cause: events.RequestAdmitted | events.RequestPreempted | None = None
@@ -28,8 +28,10 @@ class Phase(Struct, gc=False):
 
 
 class Request(Struct, eq=False, gc=False):
+    """One sequence. Times are monotonic nanoseconds, and a field is `None` until its event has come."""
+
     id: str
-    engine: Engine
+    engine: str  # its engine's key
     arrival: int
     phase: Phase
     client_id: str | None = None
@@ -72,12 +74,12 @@ class Request(Struct, eq=False, gc=False):
     compile_waits: tuple[CompileWait, ...] = ()
     holds: tuple[tuple[int, str | None], ...] = ()  # from when its scheduler passed it over for a reason, or no longer
     account: Account | None = None
-    trace: Any = None  # the exporter's
+    trace: Any = None  # a place for the observer's own use, which the state never reads
     _most_computed: int = 0
     _resumed_from: int | None = None
 
     @classmethod
-    def arriving(cls, id: str, engine: Engine, time: int) -> Request:
+    def arriving(cls, id: str, engine: str, time: int) -> Request:
         return cls(id, engine, time, Phase(QUEUE, time))
 
     def enter(self, phase: Phase) -> None:
@@ -88,47 +90,61 @@ class Request(Struct, eq=False, gc=False):
         else:
             self.omitted_phases += 1
 
-    def admit(self, event: events.RequestAdmitted, time: int) -> None:
-        tokens, cause, self.prefilled = self.engine.totals.tokens, self.phase.cause, event.cached_tokens
-        if self.engine.prefixes is not None:
-            self.engine.prefixes.admitted(self, event, self.first_step is None and self.half != "decode", time)
+    def receive(self, event: events.RequestReceived, time: int, pid: int) -> None:
+        self.client_id, self.operation = event.client_id, event.operation
+        self.trace_headers, self.received, self.sent = event.trace_headers, event, time
+        if event.is_served:  # until now it was the server's work, and no wait in a queue
+            self.server_pid, self.is_streamed, self.phase.start = pid, event.is_streamed, time
+
+    def queue(self, event: events.RequestQueued, time: int) -> None:
+        self.engine, self.queued, self.prompt_tokens = event.engine, event, event.prompt_tokens
+        self.operation, self.queued_at = self.operation or event.operation, time
+
+    def admit(self, event: events.RequestAdmitted, totals: Totals, time: int) -> int:
+        """Return how many tokens it has to compute again."""
+        cause, self.prefilled = self.phase.cause, event.cached_tokens
         if self.first_step is None:
-            self.loaded_tokens = event.loaded_tokens
-            self.first_step, self.cached_tokens = event.step, event.cached_tokens
-            if self.half == "decode":  # its prompt was counted where it was computed
-                tokens["transferred"] += event.loaded_tokens
-                if (missing := (self.prompt_tokens or 0) - 1 - event.cached_tokens) > 0:  # the last is always computed
-                    self.recomputed_tokens += missing
-                    tokens["recomputed"] += missing
-            else:
-                tokens["input"] += self.prompt_tokens or 0
-                tokens["cached"] += event.cached_tokens
+            self._admit_first(event, totals)
         else:
             self._resumed_from = event.cached_tokens
             self.resumed_tokens += event.cached_tokens
-            tokens["resumed"] += event.cached_tokens
-        self.engine.accounts.admitted(self, event.step, max(0, self._most_computed - event.cached_tokens), time)
+            totals.tokens["resumed"] += event.cached_tokens
         was_swapped = isinstance(cause, events.RequestPreempted) and cause.mode == "swap"
         self.enter(Phase(DECODE, time) if was_swapped and self.first_token is not None else Phase(PREFILL, time, event))
+        return max(0, self._most_computed - event.cached_tokens)
+
+    def _admit_first(self, event: events.RequestAdmitted, totals: Totals) -> None:
+        self.first_step, self.cached_tokens, self.loaded_tokens = event.step, event.cached_tokens, event.loaded_tokens
+        if self.half == "decode":  # its prompt was counted where it was computed
+            totals.tokens["transferred"] += event.loaded_tokens
+            if (missing := (self.prompt_tokens or 0) - 1 - event.cached_tokens) > 0:  # the last is always computed
+                self.recomputed_tokens += missing
+                totals.tokens["recomputed"] += missing
+        else:
+            totals.tokens["input"] += self.prompt_tokens or 0
+            totals.tokens["cached"] += event.cached_tokens
 
     def hold(self, reason: str | None, time: int) -> None:
         if len(self.holds) < MAX_PHASES + (reason is None):
             self.holds += ((time, reason),)
 
-    def preempt(self, event: events.RequestPreempted, time: int) -> None:
+    def preempt(self, event: events.RequestPreempted, totals: Totals, time: int) -> None:
         self.preemptions += 1
-        self.stop_computing(event.computed_tokens)
+        self._stop_computing(event.computed_tokens, totals)
         self.enter(Phase(PREEMPTED, time, event))
-        self.engine.accounts.preempted(self, time)
 
-    def stop_computing(self, computed_tokens: int) -> None:
+    def finish(self, event: events.RequestFinished, totals: Totals, time: int) -> None:
+        self.finished, self.finished_at = event, time
+        self._stop_computing(event.computed_tokens, totals)
+
+    def _stop_computing(self, computed_tokens: int, totals: Totals) -> None:
         """Count the tokens that it has computed for a second time since it last resumed."""
         again = 0
         if self._resumed_from is not None:
             again = max(0, min(computed_tokens, self._most_computed) - self._resumed_from)
         self._most_computed, self._resumed_from = max(self._most_computed, computed_tokens), None
         self.recomputed_tokens += again
-        self.engine.totals.tokens["recomputed"] += again
+        totals.tokens["recomputed"] += again
 
     @property
     def is_whole(self) -> bool:
@@ -138,6 +154,11 @@ class Request(Struct, eq=False, gc=False):
         if self.was_refused:
             return True
         return self.finished is not None and not self.awaits_server and (self.client_id is None or bool(self.answered))
+
+    @property
+    def whole_account(self) -> Account | None:
+        """Its account, if a scheduler here had it and none of its events is missing."""
+        return None if self.incomplete or self.queued is None else self.account
 
     @property
     def half(self) -> str | None:

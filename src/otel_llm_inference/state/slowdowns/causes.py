@@ -1,156 +1,229 @@
-"""Names a slowdown's cause, if something accounts for half of the time lost. A wrong cause is worse than none."""
+"""Names a slowdown's cause. Each rule looks for one kind of evidence, and the first rule that finds it decides.
+
+Evidence must account for half of the time lost, since a wrong cause is worse than none.
+"""
 
 import re
 import statistics
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
-from otel_llm_inference.journal.events import AttributeValue
-from otel_llm_inference.schema import attr
-from otel_llm_inference.state.slowdowns.detector import Slowdown
-from otel_llm_inference.state.slowdowns.evidence import Evidence, Frames, Hindrances
+from otel_llm_inference.state.slowdowns.evidence import Evidence, Frames
+from otel_llm_inference.state.slowdowns.slowdown import Slowdown
 
-Cause = dict[str, AttributeValue]
+MIN_SAMPLES = 3  # a sample that a native call held up is taken wherever the GIL is next let go
+TIME_SLICES_NS = 10_000_000  # what a few turns of other processes on its core add to a step
 _WAITS_FOR_DEVICE = re.compile(r"(^|\.)(synchronize|_?get_output|_wait_for_output|_to_list)$")
 _WAITS_FOR_RANKS = re.compile(r"shm_broadcast\.py")
 _WAITS_FOR_OTHERS = re.compile(r"shm_broadcast\.py|/zmq/|^zmq/")
-_MIN_SAMPLES = 3  # one that a native call held up is taken wherever the GIL is next let go
-_TIME_SLICES_NS = 10_000_000  # what a few turns of other processes on its core add to a step
+Samples = Counter[tuple[int, Frames]]  # by process and stack
 
 
-def _cause(name: str, **more: AttributeValue) -> Cause:
-    return {attr.SLOWDOWN_CAUSE: name, **more}
+class Cause(NamedTuple):
+    """A slowdown's cause, with what is known of where it lay."""
+
+    name: str
+    pid: int | None = None
+    rank: int | None = None  # that lagged behind the others
+    was_stopped: bool = False
+    generation: int | None = None  # of the garbage collections
+    frames: Frames = ()  # the stack that was seen most, the innermost last
+
+
+UNKNOWN = Cause("unknown")
+
+
+class _Case:
+    """The facts about one slowdown that the rules read. The first of `threads` is the scheduler's."""
+
+    def __init__(self, slowdown: Slowdown, threads: Sequence[Evidence], ranks: Mapping[int, int]) -> None:
+        self.slowdown, self.threads, self.ranks = slowdown, threads, ranks
+        self.half = slowdown.lost / 2
+        self.seen = [(each.pid, each.during(slowdown.start, slowdown.end)) for each in threads]
+        self.workers = {*ranks.values()} or {each.pid for each in threads[:1]}
+        # Where the loop spent the lost time: outside the workers' calls, in them, or waiting for their results.
+        self.is_outside_calls = slowdown.more_outside >= self.half
+        self.is_in_wait = slowdown.more_outside + slowdown.more_launching < self.half <= slowdown.device_wait
+        self.were_calls_long = max(slowdown.rank_times.values(), default=0) - slowdown.expected >= self.half
+
+    @cached_property
+    def lagging_rank(self) -> int | None:
+        if len(self.slowdown.rank_times) < 2:
+            return None
+        (rank, longest), *others = self.slowdown.rank_times.most_common()
+        return rank if longest - statistics.median(time for _, time in others) >= self.half else None
+
+    @cached_property
+    def waited_for(self) -> set[int]:
+        """The processes that the others may have waited for. One that spins as it waits also queues for a core."""
+        if self.is_outside_calls:
+            return {each.pid for each in self.threads[:1]}
+        if not self.ranks or not self.were_calls_long:
+            return {each.pid for each in self.threads}
+        return {pid for rank, pid in self.ranks.items() if self.lagging_rank in (None, rank)}
+
+    @cached_property
+    def may_be_time_slices(self) -> bool:
+        """On a full CPU, threads that we do not read wait for a core too, and that looks like a slow host or device."""
+        is_small = self.slowdown.lost < self.slowdown.steps * TIME_SLICES_NS
+        return is_small and any(each.queued_share > 0.2 for _, each in self.seen)
+
+    @cached_property
+    def samples(self) -> Samples:
+        """The stacks from the part of each step, and from the processes, in which the time was lost."""
+        slowdown, is_in_calls = self.slowdown, not self.is_outside_calls
+        threads = [each for each in self.threads if each.pid in self.workers] if is_in_calls else self.threads[:1]
+        return Counter(
+            (each.pid, frames)
+            for each in threads
+            for time, frames in each.stacks
+            if slowdown.start <= time <= slowdown.end and slowdown.is_in_call(time) == is_in_calls
+        )
+
+    @cached_property
+    def own_samples(self) -> Samples:
+        """Of those, the ones that are not waiting for another process."""
+        waits = _WAITS_FOR_OTHERS if self.is_outside_calls else _WAITS_FOR_RANKS
+        return Counter(
+            {key: n for key, n in self.samples.items() if not any(waits.search(it[0]) for it in key[1][-2:])}
+        )
+
+    @cached_property
+    def host_samples(self) -> Samples:
+        """Of those, the ones that are not waiting for the device either."""
+        own = self.own_samples.items()
+        return Counter({key: n for key, n in own if not any(_WAITS_FOR_DEVICE.search(it[2]) for it in key[1][-3:])})
+
+
+def _compile(case: _Case) -> Cause | None:
+    """A compile ran in its steps."""
+    return Cause("compile") if case.slowdown.compiling >= case.half else None
+
+
+def _stopped(case: _Case) -> Cause | None:
+    """The kernel showed a process as stopped."""
+    stopped = (pid for pid, each in case.seen if each.stopped >= case.half)
+    return next((Cause("cpu_contention", pid, was_stopped=True) for pid in stopped), None)
+
+
+def _garbage_collection(case: _Case) -> Cause | None:
+    """A process timed its own collections."""
+    for pid, each in case.seen:
+        if sum(each.collections) >= case.half:
+            return Cause("gc", pid, generation=each.collections.index(max(each.collections)))
+    return None
+
+
+def _throttled(case: _Case) -> Cause | None:
+    """A process's cgroup was throttled for longer than usual."""
+    return next((Cause("cpu_throttled", pid) for pid, each in case.seen if each.throttled >= case.half), None)
+
+
+def _waited_for_a_core(case: _Case) -> Cause | None:
+    """A process that the others waited for was in the run queue for longer than usual."""
+    queued = [
+        (each.run_queue, pid) for pid, each in case.seen if pid in case.waited_for and each.run_queue >= case.half
+    ]
+    return Cause("cpu_contention", max(queued)[1]) if queued else None
+
+
+def _not_watched(case: _Case) -> Cause | None:
+    """The reporter was held up too, so the rules above may have missed their evidence."""
+    return UNKNOWN if case.seen and case.seen[0][1].unseen >= case.half else None
+
+
+def _waited_for_results(case: _Case) -> Cause | None:
+    """The loop only waited longer for results.
+
+    That is not enough if the calls were long too: a worker that keeps the GIL cannot send the step before's result.
+    """
+    if not case.is_in_wait or case.were_calls_long:
+        return None
+    return UNKNOWN if case.may_be_time_slices else Cause("device", rank=case.lagging_rank)
+
+
+def _mostly_waits_for_a_core(case: _Case) -> Cause | None:
+    """A process that the others waited for was in the run queue for over half of the time, usual or not."""
+    crowded = [(it.queued_share, pid) for pid, it in case.seen if pid in case.waited_for and it.queued_share > 0.5]
+    return Cause("cpu_contention", max(crowded)[1]) if crowded else None
+
+
+def _time_slices(case: _Case) -> Cause | None:
+    """Each step lost so little, on so full a CPU, that host and device cannot be told apart."""
+    return UNKNOWN if case.may_be_time_slices else None
+
+
+def _workers_slept(case: _Case) -> Cause | None:
+    """The workers always wait for their device inside their calls, and used no CPU for the time lost."""
+    asleep = [
+        # A model on the CPU can work on other threads than the one that called it.
+        each.on_cpu is not None and each.on_cpu < case.half and each.queued_share + each.process_share < 0.5
+        for pid, each in case.seen
+        if pid in case.workers
+    ]
+    have_slept = bool(asleep) and all(asleep) and not (case.is_outside_calls or case.slowdown.shows_device_wait)
+    return Cause("device", rank=case.lagging_rank) if have_slept else None
+
+
+def _workers_synchronised(case: _Case) -> Cause | None:
+    """Over two thirds of the workers' stacks wait for the device."""
+    have_waited = not case.is_outside_calls and case.host_samples.total() < case.own_samples.total() / 3
+    return Cause("device", rank=case.lagging_rank) if have_waited else None
+
+
+def _busy_on_the_host(case: _Case) -> Cause | None:
+    """The stacks show Python at work. A line is named if its function has a third of them."""
+    if not case.host_samples:
+        return None
+    # Samples of one busy function fall on its several lines, so the function is chosen first.
+    functions: Counter[tuple[int, str, str]] = Counter()
+    for (pid, frames), count in case.host_samples.items():
+        functions[pid, frames[-1][0], frames[-1][2]] += count
+    [(hottest, samples)] = functions.most_common(1)
+    of_its_process = sum(count for (pid, _), count in case.samples.items() if pid == hottest[0])
+    if samples < max(MIN_SAMPLES, case.host_samples.total() / 3, of_its_process / 3):
+        return Cause("host", rank=case.lagging_rank)
+    stacks = (key for key, _ in case.host_samples.most_common())
+    pid, frames = next((pid, frames) for pid, frames in stacks if (pid, frames[-1][0], frames[-1][2]) == hottest)
+    return Cause("host", pid, case.lagging_rank, frames=frames)
+
+
+def _host_time_grew(case: _Case) -> Cause | None:
+    """There are no stacks, but the time went where the loop does not wait for the device."""
+    is_host = not case.is_in_wait and (case.is_outside_calls or case.slowdown.shows_device_wait)
+    return Cause("host", rank=case.lagging_rank) if is_host else None
+
+
+Rule = Callable[[_Case], Cause | None]
+# Each of these also shows as those after it, so their order matters.
+_RULES_FOR_ANY_PROCESS: Sequence[Rule] = _stopped, _garbage_collection, _throttled, _waited_for_a_core
+ENGINE_RULES: Sequence[Rule] = (
+    _compile,
+    *_RULES_FOR_ANY_PROCESS,
+    _not_watched,
+    _waited_for_results,
+    _mostly_waits_for_a_core,
+    _time_slices,
+    _workers_slept,
+    _workers_synchronised,
+    _busy_on_the_host,
+    _host_time_grew,
+)
 
 
 def of_engine(slowdown: Slowdown, threads: Sequence[Evidence], ranks: Mapping[int, int]) -> Cause:
     """The scheduler's thread is the first. `ranks` has the workers' processes, which may include the scheduler's."""
-    half = slowdown.lost / 2
-    if slowdown.compiling >= half:
-        return _cause("compile")
-    seen = [(each.pid, each.during(slowdown.start, slowdown.end)) for each in threads]
-    is_in_worker = slowdown.more_outside < half
-    suspects = _where_lost(slowdown, threads, ranks)
-    if cause := _of_process(seen, half, suspects):
-        return cause
-    if seen and seen[0][1].unseen >= half:
-        return _cause("unknown")
-    may_be_jitter = _may_be_jitter(slowdown, [each for _, each in seen])
-    has_waited = slowdown.more_outside + slowdown.more_launching < half <= slowdown.device_wait
-    # A worker whose call keeps the GIL cannot send the result of the step before, and that too is waited for.
-    if has_waited and not _were_calls_long(slowdown):
-        return _cause("unknown") if may_be_jitter else _cause("device") | _lagging_rank(slowdown)
-    if crowded := [(each.queued_share, pid) for pid, each in seen if pid in suspects and each.queued_share > 0.5]:
-        return _cause("cpu_contention") | {attr.PID: max(crowded)[1]}
-    if may_be_jitter:
-        return _cause("unknown")
-    workers = {*ranks.values()} or {each.pid for each in threads[:1]}
-    were_asleep = [_was_asleep(each, half) for pid, each in seen if pid in workers]
-    if is_in_worker and were_asleep and all(were_asleep) and not slowdown.shows_device_wait:  # as in every step
-        return _cause("device") | _lagging_rank(slowdown)
-    # A scheduler that is no worker only waits for them.
-    losers = [each for each in threads if each.pid in workers] if is_in_worker else threads[:1]
-    sampled = _stacks_where_lost(slowdown, losers, is_in_worker)
-    waits = _WAITS_FOR_RANKS if is_in_worker else _WAITS_FOR_OTHERS
-    stacks = Counter({key: count for key, count in sampled.items() if not _is_in(waits, key[1])})
-    on_host = Counter({key: count for key, count in stacks.items() if not _is_device_wait(key[1])})
-    if is_in_worker and on_host.total() < stacks.total() / 3:  # the worker waits for its device inside its call
-        return _cause("device") | _lagging_rank(slowdown)
-    if on_host:
-        return _cause("host") | _hottest_line(on_host, sampled) | _lagging_rank(slowdown)
-    is_unclear = has_waited or (is_in_worker and not slowdown.shows_device_wait)
-    return _cause("unknown" if is_unclear else "host") | _lagging_rank(slowdown)
+    case = _Case(slowdown, threads, ranks)
+    return _first(ENGINE_RULES, case) or Cause("unknown", rank=case.lagging_rank)
 
 
-def of_server(pause: Slowdown, thread: Evidence | None, pid: int) -> Cause:
-    cause = thread and _of_process([(pid, thread.during(pause.start, pause.end))], pause.lost / 2, {pid})
-    if cause and attr.WAS_STOPPED not in cause:
-        return cause
-    return (cause or {}) | _cause("server") | {attr.PID: pid}
+def of_server(pause: Slowdown, threads: Sequence[Evidence], pid: int) -> Cause:
+    """A server's pause is its own doing, unless it was collecting garbage or short of CPU."""
+    cause = _first(_RULES_FOR_ANY_PROCESS, _Case(pause, threads, {}))
+    return cause if cause and not cause.was_stopped else Cause("server", pid, was_stopped=cause is not None)
 
 
-def _were_calls_long(slowdown: Slowdown) -> bool:
-    return max(slowdown.rank_times.values(), default=0) - slowdown.expected >= slowdown.lost / 2
-
-
-def _where_lost(slowdown: Slowdown, threads: Sequence[Evidence], ranks: Mapping[int, int]) -> set[int]:
-    """The processes that the others may have waited for. One that spins as it waits also queues for a core."""
-    if slowdown.more_outside >= slowdown.lost / 2:
-        return {each.pid for each in threads[:1]}
-    if not ranks or not _were_calls_long(slowdown):
-        return {each.pid for each in threads}
-    lagging = _lagging_rank(slowdown).get(attr.RANK)
-    return {pid for rank, pid in ranks.items() if lagging in (None, rank)}
-
-
-def _stacks_where_lost(
-    slowdown: Slowdown, threads: Sequence[Evidence], is_in_worker: bool
-) -> Counter[tuple[int, Frames]]:
-    """Sampling begins late, and may catch only the ordinary part of a slow step, such as its wait for the device."""
-    return Counter(
-        (each.pid, frames)
-        for each in threads
-        for time, frames in each.stacks
-        if slowdown.start <= time <= slowdown.end and slowdown.is_in_call(time) == is_in_worker
-    )
-
-
-def _collection(pid: int, seen: Hindrances, enough: float) -> Cause | None:
-    if sum(seen.collections) < enough:
-        return None
-    return _cause("gc") | {attr.PID: pid, attr.GC_GENERATION: seen.collections.index(max(seen.collections))}
-
-
-def _of_process(seen: Sequence[tuple[int, Hindrances]], enough: float, suspects: Container[int]) -> Cause | None:
-    """In this order, since each of these also shows as those after it."""
-    for pid, each in seen:
-        if each.stopped >= enough:
-            return _cause("cpu_contention") | {attr.PID: pid, attr.WAS_STOPPED: True}
-    for pid, each in seen:
-        if cause := _collection(pid, each, enough):
-            return cause
-    for pid, each in seen:
-        if each.throttled >= enough:
-            return _cause("cpu_throttled") | {attr.PID: pid}
-    if queued := [(each.run_queue, pid) for pid, each in seen if pid in suspects and each.run_queue >= enough]:
-        return _cause("cpu_contention") | {attr.PID: max(queued)[1]}
-    return None
-
-
-def _may_be_jitter(slowdown: Slowdown, seen: Sequence[Hindrances]) -> bool:
-    """On a full CPU, threads that we do not read wait for a core too, and that looks like a slow host or device."""
-    return slowdown.lost < slowdown.steps * _TIME_SLICES_NS and any(each.queued_share > 0.2 for each in seen)
-
-
-def _was_asleep(seen: Hindrances, enough: float) -> bool:
-    """A model on the CPU can work on other threads than the one that called it."""
-    return seen.on_cpu is not None and seen.on_cpu < enough and seen.queued_share + seen.process_share < 0.5
-
-
-def _is_in(files: re.Pattern[str], frames: Frames) -> bool:
-    return any(files.search(file) for file, *_ in frames[-2:])
-
-
-def _is_device_wait(frames: Frames) -> bool:
-    return any(_WAITS_FOR_DEVICE.search(function) for *_, function in frames[-3:])
-
-
-def _hottest_line(stacks: Counter[tuple[int, Frames]], sampled: Counter[tuple[int, Frames]]) -> Cause:
-    """Samples of one busy function fall on its several lines, so the function is chosen first."""
-    functions: Counter[tuple[int, str, str]] = Counter()
-    for (pid, frames), count in stacks.items():
-        functions[pid, frames[-1][0], frames[-1][2]] += count
-    [(hottest, samples)] = functions.most_common(1)
-    of_its_process = sum(count for (pid, _), count in sampled.items() if pid == hottest[0])
-    if samples < max(_MIN_SAMPLES, stacks.total() / 3, of_its_process / 3):
-        return {}
-    pid, frames = next(key for key, _ in stacks.most_common() if (key[0], key[1][-1][0], key[1][-1][2]) == hottest)
-    file, line, function = frames[-1]
-    trace = "\n".join(f'File "{file}", line {line}, in {function}' for file, line, function in frames)
-    return {attr.PID: pid, attr.FILE: file, attr.LINE: line, attr.FUNCTION: function, attr.STACKTRACE: trace}
-
-
-def _lagging_rank(slowdown: Slowdown) -> Cause:
-    if len(slowdown.rank_times) < 2:
-        return {}
-    (rank, longest), *others = slowdown.rank_times.most_common()
-    return {attr.RANK: rank} if longest - statistics.median(time for _, time in others) >= slowdown.lost / 2 else {}
+def _first(rules: Sequence[Rule], case: _Case) -> Cause | None:
+    return next(filter(None, (rule(case) for rule in rules)), None)

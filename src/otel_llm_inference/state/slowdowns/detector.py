@@ -1,32 +1,59 @@
 """Finds runs of steps that took longer than their workload explains, and long pauses."""
 
-from __future__ import annotations
-
-from bisect import bisect_right
-from collections import Counter, deque
-from operator import itemgetter
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Collection
 
 from msgspec import Struct
 
-from otel_llm_inference.state.slowdowns.pace import Expected, Pace, Workload
-from otel_llm_inference.state.slowdowns.stutter import Stutter
-from otel_llm_inference.state.steps.step import Step
+from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
+from otel_llm_inference.state.slowdowns.pace import Expected, Pace, Stutter
+from otel_llm_inference.state.slowdowns.slowdown import BURST_STEPS, Slowdown
+from otel_llm_inference.state.steps.loop_time import LoopTime
+from otel_llm_inference.state.steps.step import Step, Workload
+from otel_llm_inference.state.steps.tracker import Steps
 
-if TYPE_CHECKING:
-    from otel_llm_inference.state.engine import Engine
-
-SLOW_FACTOR = 1.5
-MIN_EXCESS_NS = 1_000_000
+SLOW_FACTOR, MIN_EXCESS_NS = 1.5, 1_000_000
 PAUSE_NS = 200_000_000
 HICCUP_NS, HICCUP_FACTOR = 100_000_000, 3
-RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
-BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
 STEPS_TO_RECOVER = 4
-APART_NS, APART_FACTOR = 500_000_000, 8  # a pause that is so much longer than a run's steps has a cause of its own
 NEW_NORMAL_NS, NEW_NORMAL_STEPS = 30_000_000_000, 30
 OVERDUE_NS = 60_000_000
-MAX_REQUESTS = MAX_CALLS = 4096
+
+
+class Verdict(Struct, gc=False):
+    """What the detector made of one step, with the gap before it."""
+
+    since: int
+    end: int
+    compiling: int
+    lost: int
+    is_confirmed: bool  # it is in a slowdown
+    is_suspected: bool  # it may yet turn out to be
+
+
+class _Timing(Struct, gc=False):
+    """One step's time, from the end of the step before, against what was expected of it."""
+
+    since: int
+    end: int
+    gap: int  # before the step could start
+    compiling: int
+    is_expected: bool  # earlier steps say what this one should take
+    usual: int
+    longest: int  # that would still be no surprise
+    took: int
+    excess: int
+    is_exact: bool  # otherwise its result lay unread for so long that `took` is only a lower bound
+
+    def is_pause(self) -> bool:
+        """Whether it is a slowdown by itself."""
+        if self.excess >= PAUSE_NS and (self.took > self.longest or max(self.gap, self.compiling) >= PAUSE_NS):
+            return True
+        return self.is_expected and self.excess >= HICCUP_NS and self.took > HICCUP_FACTOR * self.usual
+
+    def is_sluggish(self) -> bool:
+        """Whether a run of such steps is a slowdown."""
+        return self.is_expected and self.excess > MIN_EXCESS_NS and self.took > SLOW_FACTOR * self.usual
 
 
 class _Mark(Struct, gc=False):
@@ -39,63 +66,22 @@ class _Mark(Struct, gc=False):
     expected: int
 
 
-class Verdict(Struct, gc=False):
-    """On one step, with the gap before it."""
+class Detector:
+    """The slowdown detector of one engine. It learns from ordinary steps, and hands each slowdown to the diagnosis."""
 
-    since: int
-    end: int
-    compiling: int
-    lost: int
-    is_confirmed: bool  # it is in a slowdown
-    is_suspected: bool  # it may yet turn out to be
-
-
-class Slowdown:
-    def __init__(self, first_step: int, start: int) -> None:
-        self.first_step, self.start, self.end = first_step, start, start
-        self.steps = self.lost = self.expected = 0  # of the slow steps alone
-        self.compiling = self.longest = 0
-        self.requests: dict[str, None] = {}
-        self.rank_times: Counter[int] = Counter()
-        self.calls: list[tuple[int, int]] = []  # when the workers were in its first slow steps
-        self.has_pause = self.is_new_normal = False
-        # How much more than usual the loop spent outside the workers' calls, and in them.
-        self.more_outside = self.more_launching = 0
-        self.device_wait = 0
-        self.shows_device_wait = False  # its workers return before their device has finished
-
-    @property
-    def is_real(self) -> bool:
-        least_loss = RUN_LOSS_NS if self.steps >= RUN_STEPS else BURST_LOSS_NS
-        return self.has_pause or (self.steps >= BURST_STEPS and self.lost >= least_loss)
-
-    def is_apart_from(self, excess: int) -> bool:
-        less, more = sorted((excess, self.lost // self.steps))
-        return more >= max(APART_NS, APART_FACTOR * less)
-
-    def add_call(self, step: Step) -> None:
-        self.rank_times.update(step.returned)
-        if step.start is not None and len(self.calls) < MAX_CALLS:
-            self.calls.append((step.start, step.end))
-
-    def is_in_call(self, time: int) -> bool:
-        at = bisect_right(self.calls, time, key=itemgetter(0))
-        return at > 0 and time <= self.calls[at - 1][1]
-
-
-class Slowdowns:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, steps: Steps, loop: LoopTime, all_steps: Collection[Steps], diagnosis: Diagnosis) -> None:
+        self._steps, self._scheduler, self._loop = steps, steps.scheduler, loop
+        self._all_steps, self._diagnosis = all_steps, diagnosis
         self.pace = Pace()
-        self._last_end = self._unread = 0
-        self._open: Slowdown | None = None
-        self._unlearnt: list[tuple[Workload, int]] = []
-        self._normal_in_a_row = self._recovers_at = 0
         self._stutter = Stutter()
-        # A launch is counted a step before its result, so a slowdown is measured from the older of these.
-        self._marks = deque([_Mark(0, 0, 0, 0, 0)] * 3, maxlen=3)
-        self._before = self._marks[0]
+        self._last_end = self._unread = 0
         self._last_decode: int | None = None
+        self.open: Slowdown | None = None
+        self._unlearnt: list[tuple[Workload, int]] = []  # the open slowdown's steps
+        self._normal_in_a_row = self._recovers_at = 0
+        # A launch is counted a step before its result, so a slowdown is measured from the oldest of these.
+        self._marks = deque([_Mark(0, 0, 0, 0, 0)] * 3, maxlen=3)
+        self._mark_before_open = self._marks[0]
         self._usual_host = self._usual_launching = self._usual_step = 0.0
 
     def interrupt(self) -> None:
@@ -103,77 +89,49 @@ class Slowdowns:
         self._last_end = 0
 
     def work_lay_unread(self, nanoseconds: int) -> None:
-        """An idle engine reads a request at once."""
+        """An idle engine reads a request at once, so a long wait for that belongs to the next step."""
         self._unread = nanoseconds if nanoseconds >= PAUSE_NS else 0
 
-    def completed(self, step: Step, start: int, end: int, picked_up: int) -> Verdict:
-        since = min(start, self._last_end) if self._last_end else start - self._unread
-        self._unread = 0
-        self._last_end = end if self._engine.has_queued_work else 0
-        loop, took = self._engine.loop, end - since
-        compiling = sum(stop - begin for begin, stop in step.compile_wait.until(end)) if step.compile_wait else 0
-        if (expected := self.pace.expect(step.workload)) is None:
-            usual = longest = max(0, end - start - compiling)
-        else:
-            usual, longest = expected.usual, expected.longest
-        # Where the pace is only a bound, a process that was seen not to run tells more.
-        if took >= PAUSE_NS and self.pace.known(step.workload) is None:
-            halted = self._engine.observer.time_halted(self._engine, since, end)
-            if halted >= max(PAUSE_NS, took / 2) and took - halted < usual:
-                usual = longest = max(0, took - halted)
-        excess, last = took - usual, self._marks[-1]
-        self._marks.append(_Mark(last.steps + 1, loop.host, loop.launching, loop.device_wait, last.expected + usual))
-        is_pause = excess >= PAUSE_NS and (took > longest or max(start - since, compiling) >= PAUSE_NS)
-        is_pause |= expected is not None and excess >= HICCUP_NS and took > HICCUP_FACTOR * usual
-        is_run = expected is not None and excess > MIN_EXCESS_NS and took > SLOW_FACTOR * usual
-        step.usual = usual
-        # The device may have run for all the time that its result lay unread, so `took` is then only a lower bound.
-        is_timed = picked_up - end <= 2 * took
-        if is_timed and not step.workload.prefill_tokens:
-            self._last_decode = min(usual, took)
-        is_slow = (is_pause or is_run) and (
-            compiling > 0 or not (self._engine.has_had_company(since) or self._stutter.explains(excess, end))
+    def judge(self, step: Step, start: int, end: int, picked_up: int) -> Verdict:
+        timing = self._time(step, start, end, picked_up)
+        step.usual, last, loop = timing.usual, self._marks[-1], self._loop
+        self._marks.append(
+            _Mark(last.steps + 1, loop.host, loop.launching, loop.device_wait, last.expected + step.usual)
         )
+        if timing.is_exact and not step.workload.prefill_tokens:
+            self._last_decode = min(timing.usual, timing.took)
+        is_slow = timing.excess > MIN_EXCESS_NS and self._is_slow(timing)
         if is_slow:
-            self._add(step, since, end, excess, is_pause, compiling)
-        elif self._open is None:
-            if is_timed:
-                self._learn(step.workload, took)
-        else:
-            self._normal_in_a_row += 1
-            # A worker that runs ahead can hold up one step's result with its call for the next.
-            if step.start is not None and min(step.end, self._open.end) - step.start > usual:
-                self._open.add_call(step)
-            if self._normal_in_a_row >= STEPS_TO_RECOVER and end >= self._recovers_at:
-                self.close()
-            if (
-                is_timed and self._normal_in_a_row > 1
-            ):  # else its device may have run it while the step before was held up
-                self.pace.learn(step.workload, took)
-        is_suspected = self._open is not None and not self._open.is_real
-        is_confirmed = not is_suspected and (is_slow or self._open is not None)
-        return Verdict(since, end, compiling, excess * is_slow, is_confirmed, is_suspected)
+            self._add_slow(step, timing)
+        elif self.open is not None:
+            self._add_normal(self.open, step, timing)
+        elif timing.is_exact:
+            self._learn(step.workload, timing.took)
+        is_suspected = self.open is not None and not self.open.is_real
+        is_confirmed = not is_suspected and (is_slow or self.open is not None)
+        return Verdict(timing.since, end, timing.compiling, timing.excess * is_slow, is_confirmed, is_suspected)
 
     def without_prefills(self, workload: Workload) -> int | None:
-        """What a step of its decoding requests alone takes."""
+        """What a step of its decoding requests alone takes, or else what the last decode step took."""
         return self.pace.known(Workload(0, workload.decode_tokens, workload.context, 0)) or self._last_decode
 
     def is_under_way(self, time: int) -> bool:
-        if self._open is not None and not self._normal_in_a_row and self._open.steps > 1:
+        """Whether the engine seems to be in a slowdown at this moment."""
+        if self.open is not None and not self._normal_in_a_row and self.open.steps > 1:
             return True
-        step = next(iter(self._engine.steps.in_flight.values()), None)
+        step = next(iter(self._steps.in_flight.values()), None)
         since = self._last_end or (step.time if step else 0)
-        if not since or not self._engine.has_queued_work or time - since < OVERDUE_NS:
+        if not since or not self._scheduler.has_queued_work or time - since < OVERDUE_NS:
             return False
         expected = self.pace.expect(step.workload) if step else Expected(0, 0)
         return expected is not None and time - since > expected.longest + OVERDUE_NS
 
     def tick(self) -> None:
-        if self._open is not None and not self._engine.has_work():
+        if self.open is not None and not self._steps.has_work():
             self.close()
 
     def close(self, mark: _Mark | None = None) -> None:
-        found, self._open = self._open, None
+        found, self.open = self.open, None
         if found is None:
             return
         # What keeps coming back for one workload is that workload's pace. The median outvotes the rest.
@@ -181,45 +139,87 @@ class Slowdowns:
             self.pace.learn(workload, took)
         self._unlearnt = []
         if found.is_real:
-            now, then = mark or self._marks[-1], self._before
-            # As shares of the expected time, since a worker that waits in its call takes as long as its step.
-            scale = (now.expected - then.expected) / (self._usual_step or 1)
-            found.more_launching = round(now.launching - then.launching - scale * self._usual_launching)
-            found.more_outside = round(now.host - then.host - scale * self._usual_host) - found.more_launching
-            found.device_wait = now.device_wait - then.device_wait
-            found.shows_device_wait = self._usual_host < 0.8 * self._usual_step
-            self._engine.observer.slowdown_ended(self._engine, found)
+            self._locate_loss(found, self._mark_before_open, mark or self._marks[-1])
+            self._diagnosis.engine_slowed(self._scheduler, found)
 
-    def _add(self, step: Step, start: int, end: int, excess: int, is_pause: bool, compiling: int) -> None:
+    def _time(self, step: Step, start: int, end: int, picked_up: int) -> _Timing:
+        since = min(start, self._last_end) if self._last_end else start - self._unread
+        self._unread, self._last_end = 0, end if self._scheduler.has_queued_work else 0
+        took = end - since
+        compiling = sum(stop - begin for begin, stop in step.compile_wait.until(end)) if step.compile_wait else 0
+        if (expected := self.pace.expect(step.workload)) is None:
+            usual = longest = max(0, end - start - compiling)
+        else:
+            usual, longest = expected.usual, expected.longest
+        # Where the pace is only a bound, a process that was seen not to run tells more.
+        if took >= PAUSE_NS and self.pace.known(step.workload) is None:
+            halted = self._diagnosis.threads.time_halted(self._scheduler.threads(), since, end)
+            if halted >= max(PAUSE_NS, took / 2) and took - halted < usual:
+                usual = longest = max(0, took - halted)
+        is_expected, is_exact = expected is not None, picked_up - end <= 2 * took
+        return _Timing(since, end, start - since, compiling, is_expected, usual, longest, took, took - usual, is_exact)
+
+    def _is_slow(self, timing: _Timing) -> bool:
+        if not (timing.is_pause() or timing.is_sluggish()):
+            return False
+        if timing.compiling:
+            return True
+        return not (self._has_shared_its_process(timing.since) or self._stutter.explains(timing.excess, timing.end))
+
+    def _has_shared_its_process(self, since: int) -> bool:
+        """Another engine of its process has been at work, as when `generate()` is called on several threads."""
+        others = (it for it in self._all_steps if it is not self._steps and it.scheduler.pid == self._scheduler.pid)
+        return any(steps.in_flight or steps.last_progress > since for steps in others)
+
+    def _add_slow(self, step: Step, timing: _Timing) -> None:
         before = self._marks[0]
-        if self._open is not None and self._open.is_apart_from(excess):
-            before = before if excess > self._open.longest else self._marks[1]  # the pause keeps all that may be its
+        if self.open is not None and self.open.is_apart_from(timing.excess):
+            # The step at the boundary may hold the launch of either, and the one with the longer pause gets it.
+            before = before if timing.excess > self.open.longest else self._marks[1]
             self.close(before)
-        if (found := self._open) is None:
-            found, self._before = Slowdown(step.number, start), before
-        self._open, self._normal_in_a_row = found, 0
-        self._unlearnt.append((step.workload, end - start))
-        # Until then, another like it would make the whole stretch slow.
-        self._recovers_at = 0 if is_pause else end + round(min(excess, HICCUP_NS) / (SLOW_FACTOR - 1))
-        found.longest = max(found.longest, excess)
-        found.end, found.steps, found.lost = end, found.steps + 1, found.lost + excess
-        found.expected += step.usual
-        found.compiling += compiling
-        found.has_pause |= is_pause
-        found.add_call(step)
-        if len(found.requests) < MAX_REQUESTS:
-            found.requests.update(dict.fromkeys(step.requests))
-        if end - found.start > NEW_NORMAL_NS and found.steps >= NEW_NORMAL_STEPS and found.lost > found.compiling * 2:
-            found.is_new_normal = True
+        if (found := self.open) is None:
+            found, self._mark_before_open = Slowdown(step.number, timing.since, timing.since), before
+        self.open, self._normal_in_a_row, is_pause = found, 0, timing.is_pause()
+        self._unlearnt.append((step.workload, timing.took))
+        # Until then, another step like this one would make the whole stretch slow.
+        self._recovers_at = 0 if is_pause else timing.end + round(min(timing.excess, HICCUP_NS) / (SLOW_FACTOR - 1))
+        found.add_step(step, timing.end, timing.excess, timing.compiling, is_pause)
+        has_lasted = timing.end - found.start > NEW_NORMAL_NS and found.steps >= NEW_NORMAL_STEPS
+        if has_lasted and found.lost > found.compiling * 2:
+            self._accept_as_normal(found, step)
+
+    def _accept_as_normal(self, found: Slowdown, step: Step) -> None:
+        found.is_new_normal = True
+        self.close()
+        is_every_step = found.steps > 0.75 * (step.number - found.first_step)
+        self.pace, self._stutter = Pace(), Stutter(0 if is_every_step else found.lost // found.steps, found.end)
+
+    def _add_normal(self, found: Slowdown, step: Step, timing: _Timing) -> None:
+        """An ordinary step while a slowdown is open."""
+        self._normal_in_a_row += 1
+        # A worker that runs ahead can hold up one step's result with its call for the next.
+        if step.start is not None and min(step.end, found.end) - step.start > timing.usual:
+            found.add_call(step)
+        if self._normal_in_a_row >= STEPS_TO_RECOVER and timing.end >= self._recovers_at:
             self.close()
-            is_every_step = found.steps > 0.75 * (step.number - found.first_step)
-            self.pace, self._stutter = Pace(), Stutter(0 if is_every_step else found.lost // found.steps, end)
+        # The device may have run the first such step while the step before was held up.
+        if timing.is_exact and self._normal_in_a_row > 1:
+            self.pace.learn(step.workload, timing.took)
 
     def _learn(self, workload: Workload, took: int) -> None:
         self.pace.learn(workload, took)
         _, before, now = self._marks
-        if now.host - before.host <= 2 * took:  # else it has some of a wait that was not counted
+        if now.host - before.host <= 2 * took:  # otherwise it includes some of a wait that was not counted
             share = 1 / now.steps if now.steps < 16 else 1 / 16
             self._usual_host += (now.host - before.host - self._usual_host) * share
             self._usual_launching += (now.launching - before.launching - self._usual_launching) * share
             self._usual_step += (took - self._usual_step) * share
+
+    def _locate_loss(self, found: Slowdown, then: _Mark, now: _Mark) -> None:
+        """Say which of the loop's activities grew."""
+        # Usual times are scaled by the expected time: a worker that waits in its call takes as long as its step.
+        scale = (now.expected - then.expected) / (self._usual_step or 1)
+        found.more_launching = round(now.launching - then.launching - scale * self._usual_launching)
+        found.more_outside = round(now.host - then.host - scale * self._usual_host) - found.more_launching
+        found.device_wait = now.device_wait - then.device_wait
+        found.shows_device_wait = self._usual_host < 0.8 * self._usual_step

@@ -1,10 +1,13 @@
-"""The recent history of one thread of an engine, from which a slowdown's share of each hindrance is read."""
+"""The recent history of an engine's threads, from which a slowdown's share of each hindrance is read."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from otel_llm_inference.journal import events
+from otel_llm_inference.state.scheduler import Thread
 
 KEPT_READINGS = 512  # over a minute
 BASELINE_READINGS = 15
@@ -14,7 +17,7 @@ Frames = tuple[tuple[str, int, str], ...]
 
 
 class Times(NamedTuple):
-    """Running totals, in nanoseconds."""
+    """What the kernel says of a thread: running totals in nanoseconds, and whether it is stopped."""
 
     run_queue: int
     throttled: int
@@ -24,13 +27,15 @@ class Times(NamedTuple):
 
 
 class _Reading(NamedTuple):
+    """A thread's totals at one moment."""
+
     time: int
     times: Times
     collections: Sequence[int]
 
 
 class Hindrances(NamedTuple):
-    """Nanoseconds more than usual."""
+    """What held a thread back between two moments, in nanoseconds more than usual."""
 
     stopped: int = 0
     run_queue: int = 0
@@ -44,20 +49,17 @@ class Hindrances(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, pid: int, thread: Any) -> None:
+    """The recent readings and stack samples of one thread."""
+
+    def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._thread = thread
         self._readings: deque[_Reading] = deque(maxlen=KEPT_READINGS)
         self.stacks: deque[tuple[int, Frames]] = deque(maxlen=KEPT_READINGS)
         self.slow_times: deque[tuple[int, int]] = deque(maxlen=KEPT_READINGS)  # these show nothing of what is usual
 
-    def read(self, time: int, collections: Sequence[int]) -> None:
-        if (times := self._thread.read()) is not None:
-            self._readings.append(_Reading(time, times, collections))
-
-    def read_past(self, moment: int, time: int, collections: Sequence[int]) -> None:
-        if self._readings and self._readings[-1].time < moment:
-            self.read(time, collections)
+    def add(self, time: int, times: Times, collections: Sequence[int]) -> None:
+        """`collections` is its process's time in garbage collection so far, by generation."""
+        self._readings.append(_Reading(time, times, collections))
 
     def during(self, start: int, end: int) -> Hindrances:
         before = [each for each in self._readings if each.time <= start]
@@ -94,6 +96,28 @@ class Evidence:
                 slow.pop()
             if not slow or slow[-1][1] <= first.time:
                 yield first, last
+
+
+class Threads:
+    """The evidence on each thread that the reporter watches. With no reporter, as in `top`, there is none."""
+
+    def __init__(self) -> None:
+        self.evidence: dict[Thread, Evidence] = {}
+
+    def watch_only(self, threads: Collection[Thread]) -> None:
+        self.evidence = {each: self.evidence.get(each) or Evidence(each[0]) for each in threads}
+
+    def find(self, threads: Iterable[Thread]) -> list[Evidence]:
+        return [self.evidence[each] for each in threads if each in self.evidence]
+
+    def stack_sampled(self, event: events.StackSampled, time: int, pid: int) -> None:
+        if evidence := self.evidence.get((pid, event.native_id)):
+            evidence.stacks.append((time, tuple(event.frames)))
+
+    def time_halted(self, threads: Iterable[Thread], start: int, end: int) -> int:
+        """The longest that one of these was seen stopped, or collecting garbage."""
+        seen = (evidence.during(start, end) for evidence in self.find(threads))
+        return min(end - start, max((max(each.stopped, sum(each.collections)) for each in seen), default=0))
 
 
 def _change(first: _Reading, last: _Reading) -> tuple[int, int]:

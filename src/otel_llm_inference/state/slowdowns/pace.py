@@ -7,9 +7,11 @@ and k times the work takes at most k times as long.
 
 import heapq
 from collections import deque
-from math import floor, inf, log
+from math import inf
 
 from msgspec import Struct
+
+from otel_llm_inference.state.steps.step import Workload
 
 KEPT_SAMPLES = 15
 KNOWN_SAMPLES = 5
@@ -17,40 +19,19 @@ WITNESSES = 3  # samples that must agree on a bound, since one can be too short
 MAX_CELLS = 1024
 # What is expected may rise only so fast, or a slowdown that creeps in would be learnt as it comes.
 MAX_DRIFT, DRIFT_NS = 1.25, 600_000_000_000
-# Below these, attention costs next to nothing.
-_FREE_CONTEXT, _FREE_PAIRS = 2048, 1 << 19
-_FINE, _COARSE = 1 / log(1.2), 1 / log(1.4)
-
-
-class Workload(Struct, gc=False):
-    prefill_tokens: int
-    decode_tokens: int
-    context: int  # tokens in the KV cache of the whole batch
-    pairs: int  # of a prefill token and one that it attends to
-    sizes: tuple[int, int, int, int] = (0, 0, 0, 0)
-    cell: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        tokens, decode, context, pairs = self.sizes = (
-            self.prefill_tokens + self.decode_tokens or 1,
-            self.decode_tokens + 8,
-            self.context + _FREE_CONTEXT,
-            self.pairs + _FREE_PAIRS,
-        )
-        self.cell = (
-            floor(log(tokens) * _FINE),
-            floor(log(decode) * _COARSE),
-            floor(log(context) * _COARSE),
-            floor(log(pairs) * _COARSE),
-        )
+STUTTER_FORGOTTEN_NS = 30_000_000_000
 
 
 class Expected(Struct, gc=False):
+    """What a step should take, in nanoseconds."""
+
     usual: int
     longest: int  # that is still no surprise
 
 
 class _Cell:
+    """The recent times of steps with nearly the same workload."""
+
     __slots__ = ("best", "expected", "sizes", "times")
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
@@ -61,6 +42,8 @@ class _Cell:
 
 
 class Pace:
+    """The step times that one engine has shown, by workload."""
+
     def __init__(self) -> None:
         # A step with a prefill often runs with no graph, so neither kind says anything of the other.
         self._cells: tuple[dict[tuple[int, ...], _Cell], ...] = ({}, {})
@@ -98,3 +81,19 @@ class Pace:
             cell.best = median if median < relaxed else relaxed
         most = MAX_DRIFT * cell.best
         cell.expected = Expected(median if median < most else round(most), high + high // 4)
+
+
+class Stutter:
+    """Short pauses that keep coming between ordinary steps, as under a CPU quota, and have become expected.
+
+    No median of steps shows them.
+    """
+
+    def __init__(self, excess: int = 0, time: int = 0) -> None:
+        self._excess, self._last = excess, time
+
+    def explains(self, excess: int, time: int) -> bool:
+        if time - self._last > STUTTER_FORGOTTEN_NS or not self._excess / 2 <= excess <= self._excess * 1.5:
+            return False
+        self._last = time
+        return True

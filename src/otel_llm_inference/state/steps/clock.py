@@ -9,6 +9,8 @@ LEFT_UNREAD_NS = 100_000_000
 
 
 class StepClock:
+    """When an engine's pipeline was free and when it rested, from which each step's start and end follow."""
+
     def __init__(self) -> None:
         self._ends: deque[int] = deque([0], maxlen=1)  # of the last steps, one for each stage of the pipeline
         self._rest: tuple[int, int | None] = (0, 0)  # the last stretch with no work

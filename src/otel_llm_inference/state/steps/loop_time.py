@@ -8,6 +8,8 @@ SCHEDULING, LAUNCHING, DEVICE_WAIT, OUTPUTS, OTHER, IDLE = _ALL = registry.ATTRI
 
 
 class LoopTime:
+    """The running split of one loop's wall time by activity."""
+
     def __init__(self, nanoseconds: defaultdict[str, int]) -> None:
         self._nanoseconds = nanoseconds
         self.host = self.launching = 0  # running totals, the first of all but waiting for the device, and idling

@@ -1,19 +1,27 @@
 """When each request got its tokens. Only those that begin or cease to get them are looked at."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.requests.request import DECODE, PREFILL, Phase, Request
+from otel_llm_inference.state.scheduler import Scheduler
+from otel_llm_inference.state.totals import Totals
 
-if TYPE_CHECKING:
-    from otel_llm_inference.state.engine import Engine
+
+class OutputObserver:
+    """The notices of tokens, from which TTFT and ITL come."""
+
+    def first_token(self, request: Request, time: int) -> None: ...
+
+    def next_tokens(self, engine: str, gap: int, count: int, example: Request | None) -> None:
+        """So many of this engine's requests have each got a token, `gap` after their last."""
 
 
 class Outputs:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """Which of an engine's requests are getting tokens, and since when."""
+
+    def __init__(self, scheduler: Scheduler, totals: Totals, observer: OutputObserver) -> None:
+        self._scheduler, self._totals, self._observer = scheduler, totals, observer
         self.are_tokens = True  # until a step gives a request several
         self._completed = 0
         self._receiving_since: dict[str, int] = {}  # for those that the last step gave a token
@@ -33,32 +41,31 @@ class Outputs:
         self._prefilling[request] = step
 
     def step_completed(self, event: events.StepCompleted, batch: tuple[str, ...], time: int) -> None:
-        engine, receiving = self._engine, self._receiving_since
         joined: set[str] | tuple[()] = ()
         if batch is not self._steady_batch or event.without_output:
-            now = set(batch).difference(event.without_output) if event.without_output else set(batch)
-            joined = now.difference(receiving)
-            if len(now) - len(joined) < len(receiving):
-                for id in receiving.keys() - now:
-                    self._cease(id)
-            self._steady_batch = None if event.without_output else batch
+            joined = self._change_receivers(batch, event)
         if self._timed_here:
-            example = engine.reported(next(iter(self._timed_here)))
-            engine.observer.next_tokens(engine, time - self._last_time, len(self._timed_here), example)
+            example = self._scheduler.reported(next(iter(self._timed_here)))
+            self._observer.next_tokens(event.engine, time - self._last_time, len(self._timed_here), example)
         for id in joined:
             self._begin(id, time)
         self._completed, self._last_time = self._completed + 1, time
         if event.output_tokens is not None:
-            # The one token of a prefill node is thrown away.
-            unused = (
-                sum((it := engine.requests.get(id)) is not None and it.half == "prefill" for id in joined)
-                if engine.roles
-                else 0
-            )
-            engine.totals.tokens["output"] += event.output_tokens - unused
-            self.are_tokens &= event.output_tokens <= len(receiving) or not batch
+            unused = self._count_prefill_halves(joined) if self._scheduler.roles else 0
+            self._totals.tokens["output"] += event.output_tokens - unused
+            self.are_tokens &= event.output_tokens <= len(self._receiving_since) or not batch
         if self._prefilling:
             self._end_prefills(event.number, time)
+
+    def handed_on(self, event: events.OutputsHandedOn, requests: Mapping[str, Request], time: int) -> None:
+        """A server has taken up a batch of outputs. Requests whose scheduler is on another host are counted there."""
+        for request in filter(None, map(requests.get, event.firsts)):
+            request.first_output = time
+            if request.first_token is not None and not request.incomplete:
+                self._observer.first_token(request, time)
+        if (example := requests.get(event.example or "")) is not None and example.queued is not None:
+            for gap, count in event.gaps:
+                self._observer.next_tokens(example.engine, gap, count, example)
 
     def forget(self, id: str) -> None:
         self._prefilling.pop(id, None)
@@ -72,12 +79,26 @@ class Outputs:
             self._cease(id)
         self._steady_batch = None
 
+    def _change_receivers(self, batch: tuple[str, ...], event: events.StepCompleted) -> set[str]:
+        """Let go of the requests that got no token in this step, and return those that have begun to get them."""
+        now = set(batch).difference(event.without_output) if event.without_output else set(batch)
+        joined = now.difference(self._receiving_since)
+        if len(now) - len(joined) < len(self._receiving_since):
+            for id in self._receiving_since.keys() - now:
+                self._cease(id)
+        self._steady_batch = None if event.without_output else batch
+        return joined
+
+    def _count_prefill_halves(self, ids: Iterable[str]) -> int:
+        """The one token of a prefill node is thrown away."""
+        return sum(request.half == "prefill" for request in filter(None, map(self._scheduler.requests.get, ids)))
+
     def _begin(self, id: str, time: int) -> None:
         self._receiving_since[id] = self._completed
-        request = self._engine.requests.get(id)
+        request = self._scheduler.requests.get(id)
         if request is not None and request.is_streamed:
             if request.first_token is None and request.first_output and not request.incomplete:
-                self._engine.observer.first_token(request, request.first_output)  # sent on before the step had ended
+                self._observer.first_token(request, request.first_output)  # sent on before the step had ended
             request.first_token = request.first_token or time
             return
         self._timed_here[id] = None
@@ -86,14 +107,14 @@ class Outputs:
         if request.first_token is None:
             request.first_token = request.first_output = time
             if not request.incomplete and not request.was_given_up:
-                self._engine.observer.first_token(request, time)
+                self._observer.first_token(request, time)
         elif request.last_token is not None and not request.incomplete and not request.is_session:
-            self._engine.observer.next_tokens(self._engine, time - request.last_token, 1, request)
+            self._observer.next_tokens(self._scheduler.engine, time - request.last_token, 1, request)
 
     def _cease(self, id: str) -> None:
         since = self._receiving_since.pop(id)
         self._timed_here.pop(id, None)
-        if (request := self._engine.requests.get(id)) is not None:
+        if (request := self._scheduler.requests.get(id)) is not None:
             request.outputs += self._completed - since
             request.last_token = self._last_time
 
@@ -101,5 +122,5 @@ class Outputs:
         for id in self._prefilling.keys() & self._receiving_since.keys():
             if number >= self._prefilling[id]:
                 del self._prefilling[id]
-                if (request := self._engine.requests.get(id)) and request.phase.name == PREFILL:
+                if (request := self._scheduler.requests.get(id)) and request.phase.name == PREFILL:
                     request.enter(Phase(DECODE, time))

@@ -1,15 +1,46 @@
-"""One forward step."""
+"""One forward step, and the work that it was given."""
 
 from collections.abc import Sequence
+from math import floor, log
 
 from msgspec import Struct
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.requests.compile_wait import CompileWait
-from otel_llm_inference.state.slowdowns.pace import Workload
+
+# Below these, attention costs next to nothing.
+_FREE_CONTEXT, _FREE_PAIRS = 2048, 1 << 19
+_FINE, _COARSE = 1 / log(1.2), 1 / log(1.4)
+
+
+class Workload(Struct, gc=False):
+    """What a step was asked to compute. Steps of nearly the same workload have the same `cell`."""
+
+    prefill_tokens: int
+    decode_tokens: int
+    context: int  # tokens in the KV cache of the whole batch
+    pairs: int  # of a prefill token and one that it attends to
+    sizes: tuple[int, int, int, int] = (0, 0, 0, 0)
+    cell: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        tokens, decode, context, pairs = self.sizes = (
+            self.prefill_tokens + self.decode_tokens or 1,
+            self.decode_tokens + 8,
+            self.context + _FREE_CONTEXT,
+            self.pairs + _FREE_PAIRS,
+        )
+        self.cell = (
+            floor(log(tokens) * _FINE),
+            floor(log(decode) * _COARSE),
+            floor(log(context) * _COARSE),
+            floor(log(pairs) * _COARSE),
+        )
 
 
 class Step(Struct, eq=False):
+    """One forward pass, from when it is scheduled."""
+
     scheduled: events.StepScheduled
     number: int
     is_plain: bool  # a plain module's call, with no requests and no scheduler
@@ -32,3 +63,7 @@ class Step(Struct, eq=False):
     @property
     def tokens(self) -> int:
         return self.workload.prefill_tokens + self.workload.decode_tokens
+
+    @property
+    def batch_in_words(self) -> str:
+        return f"a batch of {self.scheduled.size or 'unknown size'}"

@@ -1,27 +1,31 @@
 """One engine's batch, and its steps from when they are scheduled until every rank has returned."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
-from otel_llm_inference.state.slowdowns.pace import Workload
+from otel_llm_inference.state.requests.compile_wait import CompileWait
+from otel_llm_inference.state.scheduler import Scheduler
 from otel_llm_inference.state.steps.clock import StepClock
-from otel_llm_inference.state.steps.step import Step
-
-if TYPE_CHECKING:
-    from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.steps.step import Step, Workload
+from otel_llm_inference.state.totals import Totals
 
 MAX_IN_FLIGHT = 64
 RANKS_WAIT_NS = 1_000_000_000
 UNFINISHED = ("unfinished", "the process ended first")
 
 
+class StepObserver:
+    """The notice of a step's end."""
+
+    def step_ended(self, engine: str, step: Step, start: int, end: int) -> None: ...
+
+
 class Steps:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """One engine's batch and its steps in flight."""
+
+    def __init__(self, scheduler: Scheduler, totals: Totals, observer: StepObserver) -> None:
+        self.scheduler, self._totals, self._observer = scheduler, totals, observer
         self.clock = StepClock()
         self.number = self.size = 0  # of the last that was scheduled
         self._last_whole = self._asides = 0  # the last step that took the whole batch, and how many did not
@@ -39,14 +43,42 @@ class Steps:
     def last_failure(self) -> str | None:
         return self.failed.error[0] if self.failed and self.failed.error else None
 
+    def running(self) -> Step | None:
+        """The step that the engine is in. Asynchronous scheduling has two in flight, and can leave a spare one."""
+        awaited = list(filter(self._is_awaited, self.in_flight.values()))
+        return next((step for step in awaited if self.ranks_in(step)), awaited[0] if awaited else None)
+
+    def ranks_in(self, step: Step) -> list[int]:
+        """The ranks that have not returned from it."""
+        return sorted(self.scheduler.ranks.keys() - step.returned)
+
+    def has_work(self) -> bool:
+        return self.scheduler.has_queued_work or self.running() is not None
+
+    def _is_awaited(self, step: Step) -> bool:
+        if not step.returned and self.workers_are_heard:
+            return True
+        queues = self.scheduler.queues
+        if queues and queues.is_resting and not (step.returned and self.ranks_in(step)):
+            return False  # its output is read when the pause ends
+        return not self.scheduler.requests.keys().isdisjoint(step.requests)
+
+    def compile_wait_of(self, step: Step) -> CompileWait:
+        """The wait that the step's requests share, which begins with its first compile."""
+        if step.compile_wait is None:
+            step.compile_wait = CompileWait(step.number)
+            for request in filter(None, map(self.scheduler.requests.get, step.requests)):
+                request.compile_waits += (step.compile_wait,)
+        return step.compile_wait
+
     def leave(self, id: str) -> None:
         if id in self._batch:
             del self._batch[id]
             self._requests = None
-            if (request := self._engine.requests.get(id)) and request.first_step is not None:
+            if (request := self.scheduler.requests.get(id)) and request.first_step is not None:
                 request.last_step = max(request.last_step or 0, self._last_whole)
 
-    def scheduled(self, event: events.StepScheduled, time: int) -> None:
+    def scheduled(self, event: events.StepScheduled, time: int) -> Step:
         for id in event.left:
             self.leave(id)
         self._asides += event.is_aside
@@ -58,31 +90,25 @@ class Steps:
         requests = self._requests if len(self._batch) == event.size else ()
         if event.is_aside:
             requests = tuple(event.prefills)
-            for request in filter(None, map(self._engine.requests.get, requests)):
+            for request in filter(None, map(self.scheduler.requests.get, requests)):
                 request.last_step = event.number
         else:
             self._last_whole = event.number
         step = Step(event, event.number, event.prefill_tokens is None, time, requests, self._workload(event))
         self.last = self.in_flight[event.number] = step
-        self._engine.cache.step_scheduled(requests, event.prefills, time)
         if len(self.in_flight) > MAX_IN_FLIGHT:
             self._end(self.in_flight.pop(next(iter(self.in_flight))), None)
-        if event.prefill_tokens is not None and event.decode_tokens is not None:
-            tokens = self._engine.totals.step_tokens
-            tokens["prefill"] += event.prefill_tokens
-            tokens["decode"] += event.decode_tokens
-            self._engine.accounts.scheduled(step)
-        self._engine.observer.step_scheduled(self._engine, step)
+        return step
 
     def _join(self, ids: Sequence[str], number: int) -> None:
         for id in sorted(ids):
-            request = self._engine.requests.get(id)
+            request = self.scheduler.requests.get(id)
             self._batch[id] = ((request.prompt_tokens or 0) + request.outputs if request else 0) - number
 
     def _workload(self, event: events.StepScheduled) -> Workload:
         pairs, number = 0, event.number - self._asides
         for id, tokens in event.prefills.items():
-            if (request := self._engine.requests.get(id)) is not None and id in self._batch:
+            if (request := self.scheduler.requests.get(id)) is not None and id in self._batch:
                 pairs += tokens * (request.prefilled + tokens // 2)
                 request.prefilled += tokens
                 self._batch[id] = request.prefilled - number
@@ -101,7 +127,7 @@ class Steps:
         return self.in_flight.get(number) or self._completed.get(number, (None,))[0]
 
     def executed(self, event: events.StepExecuted) -> None:
-        self._engine.totals.rank_nanoseconds[event.rank] += event.end - event.start
+        self._totals.rank_nanoseconds[event.rank] += event.end - event.start
         if step := self.find(event.number):
             if step.start is None or event.start < step.start:
                 step.start = event.start
@@ -114,33 +140,32 @@ class Steps:
                 self.failed = (self.failed or step) if event.error else None
                 self._completed.pop(event.number, None)
                 self._end(self.in_flight.pop(event.number, step), event.end)
-            elif len(step.returned) >= len(self._engine.ranks):
+            elif len(step.returned) >= len(self.scheduler.ranks):
                 self.last_progress = max(self.last_progress, event.end)
                 if completed := self._completed.pop(event.number, None):
                     self._end(*completed)
         elif self.failed and self.failed.number == event.number:
             self.failed.returned[event.rank] = event.end - event.start
 
-    def completed(self, event: events.StepCompleted, time: int) -> Step | None:
-        number, self.last_progress = event.number, time
-        if step := self.in_flight.pop(number, None):
-            arrival = step.end or time
-            if event.arrived:
-                arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(number + 1))
-            step.times = self.clock.times(step, arrival)
-            self._engine.loop.completed(step.end, event.awaited, event.arrived, time)
-            verdict = self._engine.slowdowns.completed(step, *step.times, event.arrived or arrival)
-            self._engine.accounts.completed(step, verdict)
-            if self.clock.has_rested_in(step):  # the next step follows the rest, and not this one
-                self._engine.slowdowns.interrupt()
-            step.is_complete, self.workers_are_heard = True, bool(step.returned)
-            if self.failed and self.failed.number < number:  # workers run ahead of the scheduler
-                self.failed = None
-            if 0 < len(step.returned) < len(self._engine.ranks):
-                self._completed[number] = step, time
-            else:
-                self._end(step, time)
-        return step
+    def result_arrived(self, event: events.StepCompleted, time: int) -> tuple[Step, int, int, int] | None:
+        """The step, its start and end, and when the scheduler picked its result up. `complete` must follow."""
+        self.last_progress = time
+        if (step := self.in_flight.pop(event.number, None)) is None:
+            return None
+        arrival = step.end or time
+        if event.arrived:
+            arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(event.number + 1))
+        start, end = step.times = self.clock.times(step, arrival)
+        return step, start, end, event.arrived or arrival
+
+    def complete(self, step: Step, time: int) -> None:
+        step.is_complete, self.workers_are_heard = True, bool(step.returned)
+        if self.failed and self.failed.number < step.number:  # workers run ahead of the scheduler
+            self.failed = None
+        if 0 < len(step.returned) < len(self.scheduler.ranks):
+            self._completed[step.number] = step, time
+        else:
+            self._end(step, time)
 
     def stop_waiting_for_ranks(self, time: float = math.inf) -> None:
         for number in [number for number, (_, since) in self._completed.items() if time - since > RANKS_WAIT_NS]:
@@ -170,4 +195,4 @@ class Steps:
             start, end = step.times
             if step.compile_wait and (compiles := step.compile_wait.until(end)):
                 start = min(start, compiles[0][0])  # a separate worker can begin before the last result is picked up
-            self._engine.observer.step_ended(self._engine, step, start, end)
+            self._observer.step_ended(self.scheduler.engine, step, start, end)

@@ -5,16 +5,15 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from otel_llm_inference.journal import events
+from otel_llm_inference.state.kv_cache.cache import Cache, CacheObserver
 from otel_llm_inference.state.kv_cache.prefixes.forgotten import Forgotten
 from otel_llm_inference.state.kv_cache.prefixes.free_queue import FreeQueue, Pool
 from otel_llm_inference.state.kv_cache.prefixes.tree import Node, Tree
-
-if TYPE_CHECKING:
-    from otel_llm_inference.state.engine import Engine
-    from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.scheduler import Scheduler
+from otel_llm_inference.state.totals import Totals
 
 CAUSES = NEW, EVICTED, PARTIAL_BLOCK, IN_FLIGHT, RESET, OTHER = (
     "new",
@@ -31,6 +30,8 @@ NEARLY_FULL = 0.9  # where digests cover several pages, the model is only about 
 
 
 class _Chain:
+    """The digests of one request's blocks, and where it is in the tree."""
+
     __slots__ = ("copies", "digests", "hit_limit", "last")
 
     def __init__(self, digests: array[int], hit_limit: int | None) -> None:
@@ -40,8 +41,19 @@ class _Chain:
 
 
 class PrefixCache:
-    def __init__(self, engine: Engine, described: events.PrefixCacheDescribed) -> None:
-        self._engine, self._size, self._eviction = engine, described.block_tokens, described.eviction
+    """A model of an engine's prefix cache, at its real size and at several others."""
+
+    def __init__(
+        self,
+        described: events.PrefixCacheDescribed,
+        scheduler: Scheduler,
+        cache: Cache,
+        totals: Totals,
+        observer: CacheObserver,
+    ) -> None:
+        self._scheduler, self._cache, self._totals, self._observer = scheduler, cache, totals, observer
+        self._size, self._eviction = described.block_tokens, described.eviction
+        self._batch_size = 0  # of the last step scheduled
         self._page = described.page_tokens or self._size
         self._tails = 0  # cached tokens past their requests' last digests, which take room all the same
         self._tree, self._forgotten = Tree(), Forgotten()
@@ -52,7 +64,6 @@ class PrefixCache:
         # Blocks that admissions have taken since the pool was last recorded: all, the new ones, and the evicted ones.
         self._taken = self._allocated = self._evicted = 0
         self._is_stale = self._has_been_full = False
-        totals = engine.totals
         totals.misses.update(dict.fromkeys(CAUSES, 0))
         totals.hits["device"] += 0
         if self._eviction is not None:
@@ -61,12 +72,13 @@ class PrefixCache:
 
     def hashed(self, event: events.BlocksHashed) -> None:
         chain = self._chains.get(event.request)
-        if chain is None and not event.first and event.request in self._engine.requests:
+        if chain is None and not event.first and event.request in self._scheduler.requests:
             self._chains[event.request] = _Chain(array("q", event.digests), event.hit_limit)
         elif chain is not None and event.first <= len(chain.digests):
             chain.digests.extend(event.digests[len(chain.digests) - event.first :])
 
-    def admitted(self, request: Request, event: events.RequestAdmitted, is_first: bool, time: int) -> None:
+    def admitted(self, request: Request, event: events.RequestAdmitted, batch_size: int, time: int) -> None:
+        is_first, self._batch_size = request.first_step is None and request.half != "decode", batch_size
         self.settle(time)
         chain, prompt = self._chains.get(request.id), request.prompt_tokens or 0
         held, misses = (
@@ -117,14 +129,14 @@ class PrefixCache:
             self._queue.empty(pool)
 
     def evicted(self, pages: int) -> None:
-        self._engine.totals.evictions[""] += pages
+        self._totals.evictions[""] += pages
 
     def pool_changed(self) -> None:
         self._is_stale, self._taken, self._allocated, self._evicted = True, 0, 0, 0
 
     def settle(self, time: int) -> None:
         """Each pool evicts what it has no room for. An admission can evict what the next one would have hit."""
-        cache = self._engine.cache
+        cache = self._cache
         if not self._is_stale or self._eviction is None or (gauge := cache.pools.get("device")) is None:
             return
         if self._eviction == "leaves":
@@ -168,8 +180,8 @@ class PrefixCache:
     def _count_evictions(self, blocks: int, age: int) -> None:
         pages = blocks * self._size // self._page
         if self._eviction != "leaves":  # else the engine counts them, and only their age is ours
-            self._engine.totals.evictions[""] += pages
-        self._engine.observer.blocks_evicted(self._engine, pages, age)
+            self._totals.evictions[""] += pages
+        self._observer.blocks_evicted(self._scheduler.engine, pages, age)
 
     def _look_up(
         self, path: Sequence[Node], seen: int, order: int, prompt: int, limit: int, event: events.RequestAdmitted
@@ -212,7 +224,7 @@ class PrefixCache:
 
     def _causes(self, node: Node) -> list[tuple[int, str]]:
         if node.refs:
-            maker = self._engine.requests.get(node.maker or "")
+            maker = self._scheduler.requests.get(node.maker or "")
             return [(node.end, IN_FLIGHT if maker is not None and maker.phase.name == "prefill" else OTHER)]
         if node.order < self._reset_order:
             return [(node.end, RESET)]
@@ -221,21 +233,21 @@ class PrefixCache:
         if self._eviction == "leaves":
             return [(node.end, EVICTED if self._has_been_full else OTHER)]
         # Running requests can have evicted it in this very step, which the pool does not show yet.
-        gauge = self._engine.cache.pools.get("device")
-        is_full = gauge is not None and gauge.free < self._allocated + self._engine.steps.size
+        gauge = self._cache.pools.get("device")
+        is_full = gauge is not None and gauge.free < self._allocated + self._batch_size
         safe = self._pools[_REAL].holds(node)
         if is_full:
             safe = 0 if self._eviction == "all" else min(safe, self._pools[_HALF].holds(node))
         return [(node.start + safe, OTHER), (node.end, EVICTED)]
 
     def _count(self, request: Request, event: events.RequestAdmitted, misses: Counter[str], reach: list[int]) -> None:
-        totals, on_device = self._engine.totals, event.cached_tokens - event.loaded_tokens
+        totals, on_device = self._totals, event.cached_tokens - event.loaded_tokens
         request.misses = misses
         for cause, tokens in misses.items():
             totals.misses[cause] += tokens
         totals.hits["device"] += on_device
         if event.loaded_tokens:
-            totals.hits["host" if "host" in self._engine.cache.tiers else "external"] += event.loaded_tokens
+            totals.hits["host" if "host" in self._cache.tiers else "external"] += event.loaded_tokens
         for factor, blocks in zip(FACTORS, reach, strict=True) if self._eviction is not None else ():
             totals.projected_hits[factor] += on_device if blocks == reach[_REAL] else blocks * self._size
 

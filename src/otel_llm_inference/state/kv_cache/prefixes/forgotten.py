@@ -11,6 +11,8 @@ MAX_WEIGHT = 1024  # past that, the oldest go
 
 
 class Forgotten:
+    """A sample of the digests that the model has had to let go, by which a repeat is still recognised."""
+
     def __init__(self) -> None:
         self.weight = 1  # how many blocks each stands for
         self._orders: dict[int, int] = {}  # by digest

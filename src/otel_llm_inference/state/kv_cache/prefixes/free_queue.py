@@ -6,7 +6,7 @@ from otel_llm_inference.state.kv_cache.prefixes.tree import Node
 
 
 class Pool:
-    """It has the free blocks from number `oldest` on."""
+    """A pool of one size. It has the free blocks from number `oldest` on."""
 
     __slots__ = ("blocks", "factor", "forgotten", "oldest")
 
@@ -21,6 +21,8 @@ class Pool:
 
 
 class FreeQueue:
+    """The cached blocks that no request holds, in the order of eviction. One queue serves every size of pool."""
+
     def __init__(self, pools: list[Pool]) -> None:
         self.pools = pools
         self.next_order = 0

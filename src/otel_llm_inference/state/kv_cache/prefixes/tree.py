@@ -26,6 +26,8 @@ class Node:
 
 
 class Tree:
+    """A radix tree of the digests of the prompts seen."""
+
     def __init__(self) -> None:
         self.root = Node(None, 0, array("q"))
         self.nodes = self.blocks = 0

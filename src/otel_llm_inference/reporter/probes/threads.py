@@ -1,0 +1,56 @@
+"""Gathers the evidence from which slowdowns get their causes, and hands it to the state."""
+
+import time as clock
+
+from otel_llm_inference.reporter.probes import kernel
+from otel_llm_inference.reporter.probes.forensics import Forensics
+from otel_llm_inference.reporter.probes.nvml import Throttling
+from otel_llm_inference.state.launch import Launch
+from otel_llm_inference.state.scheduler import Thread
+
+READ_EVERY_NS = 100_000_000
+SAMPLE_NS = 300_000_000  # until a little after the next look
+LONGEST_SAMPLING_NS = 5_000_000_000  # of one slowdown
+
+
+class ThreadProbe:
+    """Reads /proc for each thread that matters, and asks for stacks while an engine is slow."""
+
+    def __init__(self, launch: Launch, forensics: Forensics) -> None:
+        self.throttling = Throttling()
+        self._launch, self._forensics = launch, forensics
+        self._readers: dict[Thread, kernel.Thread] = {}
+        self._slow_since: dict[str, int] = {}  # by engine
+        self._last_read = 0
+
+    def read_past(self, moment: int) -> None:
+        """A step is judged as it is folded, so the evidence must reach past its end by then."""
+        if self._last_read < moment <= clock.monotonic_ns():
+            self.read(is_due=True)
+
+    def read(self, is_due: bool = False) -> None:
+        now, diagnosis = clock.monotonic_ns(), self._launch.diagnosis
+        if is_due := is_due or now - self._last_read >= READ_EVERY_NS:
+            self._last_read = now
+        engines = (each for each in self._launch.engines.values() if not each.has_ended or each.slowdowns.open)
+        wanted = diagnosis.threads_of_interest().union(*(each.scheduler.threads() for each in engines))
+        diagnosis.threads.watch_only(wanted)
+        due = wanted if is_due else wanted - self._readers.keys()
+        self._readers = {each: self._readers.get(each) or kernel.Thread(*each) for each in wanted}
+        for thread in due:
+            if (times := self._readers[thread].read()) is not None:
+                diagnosis.threads.evidence[thread].add(now, times, self._forensics.collection_times(thread[0]))
+
+    def sample_slow_engines(self, time: int) -> None:
+        now, engines = clock.monotonic_ns(), self._launch.engines
+        is_current = now - time <= SAMPLE_NS  # otherwise the fold has a backlog, and what it sees is over
+        slow = [
+            key for key, it in engines.items() if is_current and not it.has_ended and it.slowdowns.is_under_way(time)
+        ]
+        self._slow_since = {key: self._slow_since.get(key, now) for key in slow}
+        for key, since in self._slow_since.items():
+            if now - since < LONGEST_SAMPLING_NS:
+                threads = self._launch.diagnosis.threads.find(engines[key].scheduler.threads())
+                # A stack says nothing of a process that is kept off its core, and costs it what little time it has.
+                self._forensics.sample_stacks({each.pid for each in threads if not each.is_held_back(now)}, SAMPLE_NS)
+                self.throttling.ask()

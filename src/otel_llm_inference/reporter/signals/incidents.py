@@ -1,0 +1,144 @@
+"""Stalls and crashes: their spans, metrics, log lines and black-box records."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from otel_llm_inference import ids, text
+from otel_llm_inference.blackbox import location
+from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.log import logger, printable
+from otel_llm_inference.reporter.otel.metrics import Metrics, Reading
+from otel_llm_inference.reporter.otel.spans import Spans
+from otel_llm_inference.reporter.probes.forensics import Forensics
+from otel_llm_inference.reporter.signals import descriptions
+from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.state.attribution.admission import KV_BLOCKS
+from otel_llm_inference.state.crashes import Crash
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.launch import Launch
+from otel_llm_inference.state.stalls import Stall
+from otel_llm_inference.state.steps.step import Step
+
+MAX_STALL_RECORDS = 3  # so that an engine that keeps stalling does not push others' records out
+STACK_CHARACTERS = 12_000
+_HELD_FOR = {"kv_transfer": "its KV cache to arrive", "grammar": "its grammar to compile"}
+_Description = tuple[dict[str, AttributeValue], str]  # attributes, and the same in words
+
+
+class Incidents:
+    """The signals of a launch's stalls and crashes."""
+
+    def __init__(self, launch: Launch, spans: Spans, metrics: Metrics, forensics: Forensics | None) -> None:
+        self._launch, self._spans, self._metrics, self._forensics = launch, spans, metrics, forensics
+        self._stall_spans: dict[str, tuple[SpanIds, dict[str, AttributeValue]]] = {}  # the last of each engine
+        self._stall_records: defaultdict[str, list[Path]] = defaultdict(list)
+        metrics.observe(self._readings)
+
+    def start_at_zero(self, engine: Engine) -> None:
+        for kind in "step", "starved":
+            self._metrics.add(metric.STALLS, engine.labelled((attr.STALL_KIND, kind)), 0)
+        self._metrics.add(metric.STALL_AGE, engine.labels, 0.0)
+        self._metrics.add(metric.CRASHES, engine.labels, 0)
+
+    def forget(self, engine: Engine) -> None:
+        self._stall_spans.pop(engine.key, None)
+        self._stall_records.pop(engine.key, None)
+
+    def crashed(self, engine: Engine, crash: Crash, time: int) -> None:
+        attributes = engine.attributes | (descriptions.of_incident(engine, crash.step) if crash.step else {})
+        attributes[attr.PID] = crash.pid
+        if kept := self._forensics.keep("crash", crash.in_words) if self._forensics else None:
+            attributes[attr.BLACKBOX_PATH] = str(kept)
+        error, links = (crash.error_type, crash.in_words), _links(engine, crash.step)
+        self._spans.send(span.CRASH, ids.new_trace(), None, time, time, attributes, error, links)
+        self._metrics.add(metric.CRASHES, engine.labels)
+        logger.error("%s", _log_line("crash", crash.in_words, kept))
+
+    def stall_began(self, engine: Engine, stall: Stall, time: int) -> None:
+        kind, own = "step" if stall.step else "starved", ids.new_trace()
+        known, what = _describe_step(engine, stall.step) if stall.step else _describe_queue(engine)
+        cause = f"{what}, for {self._seconds(stall, time):.0f} s"
+        attributes = engine.attributes | known | {attr.STALL_KIND: kind}
+        self._stall_spans[engine.key] = own, attributes.copy()
+        self._metrics.add(metric.STALLS, engine.labelled((attr.STALL_KIND, kind)))
+        kept = None
+        if self._forensics is not None:
+            stacks = self._forensics.stacks(_processes(engine, stall.step))
+            attributes[attr.STACKTRACE] = stacks[:STACK_CHARACTERS]
+            records = self._stall_records[engine.key]
+            if len(records) == MAX_STALL_RECORDS:  # the newest stall is the one that may never end
+                shutil.rmtree(records.pop(0), ignore_errors=True)
+            if kept := self._forensics.keep("stall", cause, stacks):
+                records.append(kept)
+                attributes[attr.BLACKBOX_PATH] = str(kept)
+        attributes[attr.STALL_RECOVERED] = False
+        links = _links(engine, stall.step)
+        self._spans.send(span.STALL, own, None, stall.since, time, attributes, ("stalled", cause), links)
+        logger.warning("%s", _log_line("stall", cause, kept))
+
+    def stall_ended(self, engine: Engine, stall: Stall, time: int) -> None:
+        first, attributes = self._stall_spans.pop(engine.key)
+        attributes[attr.STALL_RECOVERED] = True
+        self._spans.send(span.STALL, ids.child_of(first), first.span_id, stall.since, time, attributes)
+        logger.warning("the stall is over, after %.0f s", self._seconds(stall, time))
+
+    def _seconds(self, stall: Stall, time: int) -> float:
+        return self._launch.freezes.elapsed(stall.since, time) / 1e9
+
+    def _readings(self) -> Iterator[Reading]:
+        for key, stall in self._launch.stalls.current.items():
+            yield metric.STALL_AGE, self._launch.engines[key].labels, self._seconds(stall, self._launch.time)
+
+
+def _links(engine: Engine, step: Step | None) -> list[SpanIds]:
+    return [ids.of_step(engine.key, step.number)] if step else []
+
+
+def _log_line(kind: str, cause: str, kept: Path | None) -> str:
+    return printable(f"{kind}: {cause}." + (f" See: {location.command_to_read(kept)}" if kept else ""))
+
+
+def _describe_step(engine: Engine, step: Step) -> _Description:
+    what = f"step {step.number} with {step.batch_in_words} has not ended"
+    what += f" since a rank raised {step.error[0]}" if step.error else ""
+    if missing := engine.steps.ranks_in(step):
+        what += f" (ranks not returned: {', '.join(map(str, missing))})"
+    return descriptions.of_incident(engine, step), what
+
+
+def _describe_queue(engine: Engine) -> _Description:
+    admission, requests = engine.admission, engine.scheduler.requests
+    known = descriptions.of_requests(engine, list(requests))
+    what = f"the scheduler has run nothing while requests wait ({len(requests)})"
+    # Those that wait for a transfer hold blocks meanwhile, so they are the cause even if others lack blocks.
+    head = next(admission.heads(), None)
+    held = {reason: id for id, reason in reversed(list(admission.held.items())) if id in requests}
+    if reason := next((each for each in _HELD_FOR if each in held and (each == "kv_transfer" or not head)), None):
+        name = text.name(held[reason])
+        known |= {attr.REQUEST_ID: name, attr.WAITING_FOR: reason}
+        return known, f"{what}; {name} waits for {_HELD_FOR[reason]}"
+    if (head := head or next(iter(requests.values()), None)) and (blocks := admission.blocks_for(head)):
+        name, (needed, free) = text.name(head.id), blocks
+        known |= {attr.REQUEST_ID: name, attr.BLOCKS_NEEDED: needed, attr.BLOCKS_FREE: free}
+        if needed > free:
+            known[attr.WAITING_FOR] = KV_BLOCKS
+            what += f"; the oldest, {name}, needs {needed} blocks and {free} are free"
+            if retained := engine.cache.held_by_finished:
+                known[attr.BLOCKS_RETAINED] = retained
+                what += f", while finished requests hold {retained}"
+    return known, what
+
+
+def _processes(engine: Engine, step: Step | None) -> dict[int, str]:
+    """The processes whose stacks matter, the likeliest culprits first, each with its roles."""
+    scheduler, roles = engine.scheduler, dict[int, list[str]]()
+    for rank in engine.steps.ranks_in(step) if step else ():
+        roles.setdefault(scheduler.ranks[rank], []).append(f"rank {rank}")
+    if scheduler.pid is not None:
+        roles.setdefault(scheduler.pid, []).append("scheduler")
+    for rank, pid in scheduler.ranks.items() if step else ():
+        roles.setdefault(pid, [f"rank {rank}, returned"])
+    return {pid: ", ".join(names) for pid, names in roles.items()}

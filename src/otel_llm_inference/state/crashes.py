@@ -1,0 +1,103 @@
+"""Tells a crash from a shutdown."""
+
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.steps.step import Step
+
+KILLED = "killed"
+_ASKED_TO_STOP = (None, "SystemExit", "KeyboardInterrupt", "CancelledError")
+
+
+class Crash(NamedTuple):
+    """The end of an engine in the middle of its work."""
+
+    pid: int
+    error_type: str  # or KILLED, if the process said nothing
+    step: Step | None
+    in_words: str
+
+
+class CrashObserver:
+    """The notice of a crash."""
+
+    def crashed(self, engine: Engine, crash: Crash, time: int) -> None:
+        """The steps that were in flight are still as the crash found them, and are ended next."""
+
+
+class Crashes:
+    """How a launch's processes and engines have ended."""
+
+    def __init__(self, observer: CrashObserver) -> None:
+        self._observer = observer
+        self._endings: dict[int, str | None] = {}  # the exception with which each process has said that it leaves
+        # By instance. From outside such a death is like a SIGTERM, so it is a crash only if the rest then fails.
+        self._killed_while_idle: dict[str, tuple[Engine, int]] = {}
+        self._lost: set[str] = set()
+        self._crashed: set[str] = set()
+
+    def engine_lost(self, instance: str, time: int) -> None:
+        """A front end stops because its engine has died."""
+        self._lost.add(instance)
+        if instance in self._killed_while_idle and instance not in self._crashed:
+            self._crash(*self._killed_while_idle[instance], KILLED, time)
+
+    def engine_stopping(self, engine: Engine, error_type: str | None, pid: int, time: int) -> None:
+        """After an orderly stop, whatever happens to the engine's processes is no crash."""
+        if (failure := engine.steps.last_failure or error_type) not in _ASKED_TO_STOP:
+            if engine.instance in self._killed_while_idle:
+                self.engine_lost(engine.instance, time)
+            if not engine.has_ended:
+                self._crash(engine, pid, str(failure), time)
+        engine.has_ended = True
+
+    def process_ending(self, pid: int, error_type: str | None) -> None:
+        self._endings[pid] = self._endings.get(pid) or error_type
+
+    def process_ended(
+        self, engines: Iterable[Engine], pid: int, preparing: Container[str | None], was_unheard: bool, time: int
+    ) -> None:
+        """`preparing` has the engines that the process was starting or compiling for."""
+        ending = self._endings.pop(pid, KILLED)
+        for engine in engines:
+            if not engine.has_ended:  # nothing is known of how an unheard process ended
+                self._judge_end(engine, pid, None if was_unheard else ending, engine.key in preparing, time)
+
+    def forget(self, instance: str) -> None:
+        self._killed_while_idle.pop(instance, None)
+        self._lost.discard(instance)
+        self._crashed.discard(instance)
+
+    def _judge_end(self, engine: Engine, pid: int, ending: str | None, is_preparing: bool, time: int) -> None:
+        """`ending` is the exception with which the process left, none for a plain exit, or KILLED."""
+        scheduler, steps = engine.scheduler, engine.steps
+        runs_engine = pid == scheduler.pid or pid in scheduler.ranks.values()
+        if not (runs_engine or is_preparing or pid in engine.front_end_pids):
+            return
+        failure = steps.last_failure if runs_engine and steps.last_failure not in _ASKED_TO_STOP else None
+        has_work = is_preparing or steps.has_work() or engine.open_requests.are_awaiting(pid)
+        if ending not in _ASKED_TO_STOP and (has_work or failure):
+            self._crash(engine, pid, failure or str(ending), time)
+        elif failure and has_work:  # it caught the error, and left
+            self._crash(engine, pid, failure, time)
+        elif ending == KILLED and runs_engine:
+            self._killed_while_idle.setdefault(engine.instance, (engine, pid))
+            if engine.instance in self._lost:
+                self.engine_lost(engine.instance, time)
+        engine.has_ended |= pid == scheduler.pid
+
+    def _crash(self, engine: Engine, pid: int, error_type: str, time: int) -> None:
+        engine.has_ended = True
+        self._crashed.add(engine.instance)
+        step, who = engine.steps.failed or engine.steps.running(), str(pid)
+        if error_type == KILLED and engine.killed_child is not None:
+            pid, name = engine.killed_child
+            who = f"{pid} ({name})"
+        how = "was killed, aborted or hit a segmentation fault" if error_type == KILLED else f"failed with {error_type}"
+        where = f" in step {step.number}, with {step.batch_in_words}" if step else ""
+        leaks = "".join(f"; {each.in_words}" for each in engine.cache.miscounts.values())
+        crash = Crash(pid, error_type, step, f"process {who} {how}{where}{leaks}")
+        engine.steps.stop_waiting_for_ranks()
+        self._observer.crashed(engine, crash, time)
+        engine.steps.crashed(step, (error_type, crash.in_words), time)

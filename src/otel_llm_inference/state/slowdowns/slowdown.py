@@ -1,0 +1,68 @@
+"""One slowdown, and what makes a run of slow steps into one."""
+
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+from otel_llm_inference.state.steps.step import Step
+
+RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
+BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
+APART_NS, APART_FACTOR = 500_000_000, 8
+MAX_REQUESTS = MAX_CALLS = 4096
+
+
+@dataclass(eq=False)
+class Slowdown:
+    """A stretch in which an engine's steps, or a server's event loop, lost time. Times are in nanoseconds."""
+
+    first_step: int
+    start: int
+    end: int
+    # These count its slow steps alone, and not the ordinary ones between them.
+    steps: int = 0
+    lost: int = 0
+    expected: int = 0
+    compiling: int = 0
+    longest: int = 0  # the most that one step lost
+    has_pause: bool = False
+    is_new_normal: bool = False  # it has lasted so long that its pace is now the expected one
+    requests: dict[str, None] = field(default_factory=dict)  # that it held up
+    rank_times: Counter[int] = field(default_factory=Counter)  # each rank's time in its calls
+    calls: list[tuple[int, int]] = field(default_factory=list)  # when the workers were in its first steps
+    # How much more than usual the loop spent outside the workers' calls, and in them.
+    more_outside: int = 0
+    more_launching: int = 0
+    device_wait: int = 0  # all the time for which the loop waited for results
+    shows_device_wait: bool = False  # in ordinary steps, the workers return before their device has finished
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it has lost enough to be more than noise."""
+        min_loss = RUN_LOSS_NS if self.steps >= RUN_STEPS else BURST_LOSS_NS
+        return self.has_pause or (self.steps >= BURST_STEPS and self.lost >= min_loss)
+
+    def is_apart_from(self, excess: int) -> bool:
+        """A step that loses far more, or far less, than this one's steps do has a cause of its own."""
+        less, more = sorted((excess, self.lost // self.steps))
+        return more >= max(APART_NS, APART_FACTOR * less)
+
+    def add_step(self, step: Step, end: int, excess: int, compiling: int, is_pause: bool) -> None:
+        self.end, self.steps, self.lost = end, self.steps + 1, self.lost + excess
+        self.longest = max(self.longest, excess)
+        self.expected += step.usual
+        self.compiling += compiling
+        self.has_pause |= is_pause
+        self.add_call(step)
+        if len(self.requests) < MAX_REQUESTS:
+            self.requests.update(dict.fromkeys(step.requests))
+
+    def add_call(self, step: Step) -> None:
+        self.rank_times.update(step.returned)
+        if step.start is not None and len(self.calls) < MAX_CALLS:
+            self.calls.append((step.start, step.end))
+
+    def is_in_call(self, time: int) -> bool:
+        at = bisect_right(self.calls, time, key=itemgetter(0))
+        return at > 0 and time <= self.calls[at - 1][1]
