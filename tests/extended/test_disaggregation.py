@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
-from otel_llm_inference.report import reading
+from otel_llm_inference.report.load import reading
 from otel_llm_inference.schema import attr, metric, span
 from support.launching import free_port
 from support.rig.rig_engine import model_with_tokenizer

@@ -59,7 +59,7 @@ def test_an_engine_is_recorded_and_reported(installed, tmp_path):
 
     call(command, "report", "recording", "--html", "page.html", folder=tmp_path)
     page = (tmp_path / "page.html").read_text()
-    assets = installed.packages / "otel_llm_inference/report/page/assets"
+    assets = installed.packages / "otel_llm_inference/report/output/page/assets"
     for name in "page.css", "page.js", "uplot/uPlot.iife.min.js", "uplot/uPlot.min.css":
         assert (assets / name).read_text().strip()[-200:] in page
     assert (assets / "uplot/LICENSE").is_file()

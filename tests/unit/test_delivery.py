@@ -16,8 +16,9 @@ from grpc import StatusCode
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otel_llm_inference.report import otlp
-from otel_llm_inference.report.recorded import Recorded
+from otel_llm_inference.report.load import otlp
+from otel_llm_inference.report.load.decoding import Decoder
+from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.reporter.otel import answers, connection, periodic_reader, span_queue
 from otel_llm_inference.reporter.otel.pipeline import Pipeline
 from otel_llm_inference.reporter.otel.span import Span
@@ -286,7 +287,7 @@ def test_deltas_that_timed_out_are_sent_again_unchanged_and_the_report_counts_th
     assert run.bodies("metrics")[0] == run.bodies("metrics")[1]
     recorded = Recorded()
     for body in run.bodies("metrics"):
-        recorded.add(otlp.from_json(MessageToDict(ExportMetricsServiceRequest.FromString(body))))
+        Decoder(recorded).add(otlp.from_json(MessageToDict(ExportMetricsServiceRequest.FromString(body))))
     recorded.finish()
     assert recorded.totals.sum(metric.TOKENS) == 7
 

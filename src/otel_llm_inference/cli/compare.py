@@ -23,9 +23,11 @@ def compare(as_json: bool, fail_on_regression: bool, allow_incomplete: bool, a: 
     Example:
       otel-llm-inference compare --fail-on-regression recordings/before recordings/after
     """
-    from otel_llm_inference.report import comparison, reading, terminal
-    from otel_llm_inference.report.comparison import output
+    from otel_llm_inference.report.analysis import comparison
     from otel_llm_inference.report.errors import CannotReport
+    from otel_llm_inference.report.load import reading
+    from otel_llm_inference.report.output import comparison as output
+    from otel_llm_inference.report.output import terminal
 
     try:
         first, second = reading.read([a]), reading.read([b])

@@ -35,11 +35,12 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     if bool(paths) == bool(jaeger):
         what = "--slowest N" if slowest else "an ID"
         raise click.UsageError(f"Give {what} and then either a recording or --jaeger URL.")
-    from otel_llm_inference.report import explanation, reading
+    from otel_llm_inference.report.analysis import explanation
     from otel_llm_inference.report.errors import CannotReport
-    from otel_llm_inference.report.explanation import terminal
-    from otel_llm_inference.report.explanation.jaeger import Jaeger
-    from otel_llm_inference.report.terminal import open_console, plain
+    from otel_llm_inference.report.load import reading
+    from otel_llm_inference.report.load.jaeger import Jaeger
+    from otel_llm_inference.report.output import explanation as terminal
+    from otel_llm_inference.report.output.terminal import open_console, plain
 
     try:
         if jaeger:

@@ -9,7 +9,7 @@ import click
 
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.log import printable
-from otel_llm_inference.report.finding_names import ANY, NAMES
+from otel_llm_inference.report.analysis.finding import ANY, NAMES
 from otel_llm_inference.report.gc_pause import without_collections
 
 
@@ -76,9 +76,11 @@ def report(
     """
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
-    from otel_llm_inference.report import data, findings, gate, objectives, page, reading, terminal
+    from otel_llm_inference.report.analysis import findings, gate, objectives
     from otel_llm_inference.report.errors import CannotReport
-    from otel_llm_inference.report.perfetto import write as write_perfetto
+    from otel_llm_inference.report.load import reading
+    from otel_llm_inference.report.output import data, page, terminal
+    from otel_llm_inference.report.output.perfetto import write as write_perfetto
 
     try:
         wanted = [objectives.parse(each) for value in slo for each in value.split(",")]

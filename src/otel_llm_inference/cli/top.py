@@ -33,7 +33,7 @@ def top(once: bool, as_json: bool, folder: Path | None) -> None:
     from rich.live import Live
 
     from otel_llm_inference import settings
-    from otel_llm_inference.report.terminal import open_console, plain
+    from otel_llm_inference.report.output.terminal import open_console, plain
     from otel_llm_inference.top import snapshot, view
     from otel_llm_inference.top.watching import Host
 

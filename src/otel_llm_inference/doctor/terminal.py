@@ -8,7 +8,7 @@ from otel_llm_inference import settings
 from otel_llm_inference.doctor import configuration, engines, exporters, launcher
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup import standard_variables
-from otel_llm_inference.report.terminal import open_console, plain, show_row
+from otel_llm_inference.report.output.terminal import open_console, plain, show_row
 from otel_llm_inference.report.wording import counted
 from otel_llm_inference.version import __version__
 

@@ -8,8 +8,10 @@ from otel_llm_inference.otel_setup import sdk_setup
 from otel_llm_inference.recording.environment import JOURNAL_DIR_VARIABLE
 from otel_llm_inference.recording.folder import Recording
 from otel_llm_inference.recording.run import Outcome
-from otel_llm_inference.report import findings, page, reading, terminal
+from otel_llm_inference.report.analysis import findings
 from otel_llm_inference.report.errors import CannotReport, NoEngineData
+from otel_llm_inference.report.load import reading
+from otel_llm_inference.report.output import page, terminal
 from otel_llm_inference.report.wording import counted, size
 
 _Section = tuple[str, list[str]]

@@ -1,1 +1,1 @@
-"""A diagnosis from recorded telemetry: files -> `Recorded` -> findings -> terminal, page, JSON or CSV."""
+"""A diagnosis from recorded telemetry: `load` fills the `model`, `analysis` judges it, and `output` shows that."""

@@ -1,6 +1,7 @@
 """How figures read, in the terminal and on the page."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.text import duration as duration
@@ -59,3 +60,11 @@ def listed(things: Iterable[object], most: int = 6, last: str = " and ") -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.strip("\n").split("\n")))
+
+
+def moment(nanoseconds: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=nanoseconds // 1000)
+
+
+def timestamp(nanoseconds: int) -> str:
+    return moment(nanoseconds).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

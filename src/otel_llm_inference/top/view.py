@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from otel_llm_inference.log import printable
-from otel_llm_inference.report.terminal import plain
+from otel_llm_inference.report.output.terminal import plain
 from otel_llm_inference.report.wording import duration, figure, rate, share, shortened, shortened_id
 
 BAR_CELLS = 30

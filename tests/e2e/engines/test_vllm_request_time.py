@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
-from otel_llm_inference.report import reading
+from otel_llm_inference.report.load import reading
 from otel_llm_inference.schema import attr
 from support import slowing
 from support.vllm_server import Server

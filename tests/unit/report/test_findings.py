@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from otel_llm_inference.report.finding_names import NAMES
+from otel_llm_inference.report.analysis.finding import NAMES
 from unit.report.reporting import data, figures, missing, point, report, request, said, section, shown, span, write
 
 LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "forward", "step.number": 7}

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from otel_llm_inference.report import documents, otlp
+from otel_llm_inference.report.load import documents, otlp
 from unit.report.reporting import RECORDING, data, missing, report
 
 LINES = [line for file in sorted(RECORDING.iterdir()) for line in file.read_bytes().splitlines()]

@@ -8,9 +8,9 @@ import time
 import pytest
 
 from e2e.recording.running import TIMEOUT, finish, run, start
-from otel_llm_inference.report import reading
 from otel_llm_inference.report.errors import CannotReport
-from otel_llm_inference.report.page import charts
+from otel_llm_inference.report.load import reading
+from otel_llm_inference.report.output.page import charts
 from otel_llm_inference.schema import metric
 from support.launching import PROGRAMS
 from unit.report.reporting import data, figures, missing, said

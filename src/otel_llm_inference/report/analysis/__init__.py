@@ -1,0 +1,1 @@
+"""What the model means: findings, objectives, explanations and comparisons."""

@@ -1,0 +1,61 @@
+"""What a finding is, and the findings' public names. `--help` imports this, so it imports little."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from otel_llm_inference.report.wording import listed
+
+if TYPE_CHECKING:
+    from otel_llm_inference.report.model.requests import Request
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+MAX_LISTED = 3  # examples in the evidence
+# Within a severity, these come first, in this order. The rest go by the waiting that they caused.
+GRAVEST = ("crash", "failed-startup", "stall", "leak")
+NAMES = (
+    *GRAVEST,
+    "late-compile",
+    "eager-fallback",
+    "recompile",
+    "recompile-limit",
+    "slow-step",
+    "preemption",
+    "failed-request",
+    "abandoned-request",
+    "expired-lease",
+    "failed-transfer",
+    "slow-server",
+    "failed-step",
+    "failed-command",
+    "warmup-gap",
+    "incomplete-data",
+    "compile-cache-miss",
+    "slow-startup",
+    "unused-bucket",
+    "large-holder",
+    "queueing",
+    "interference",
+    "prefix-cache",
+    "slo",
+)
+ANY = "any"
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    severity: Severity
+    summary: str
+    evidence: list[str]
+    advice: str
+    count: int
+    seconds: float | None = None  # the time that it cost, where that is known
+    stack: str | None = None
+    waiting: float = 0  # those seconds summed over the requests that waited, by which findings are ranked
+
+
+def examples(requests: Sequence["Request"]) -> list[str]:
+    """A line of evidence, if there are any."""
+    return [f"Among them: {listed(each.id for each in requests[:MAX_LISTED])}."] if requests else []

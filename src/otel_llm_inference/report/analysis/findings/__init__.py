@@ -1,0 +1,77 @@
+"""Findings in plain words, worst first."""
+
+from otel_llm_inference.report.analysis.finding import GRAVEST, SEVERITIES, Finding
+from otel_llm_inference.report.analysis.findings import (
+    cache,
+    compile_cache,
+    compiling,
+    failures,
+    late_compiles,
+    lost_data,
+    prefixes,
+    slowdowns,
+    startup,
+    waiting,
+)
+from otel_llm_inference.report.gc_pause import without_collections
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.wording import counted, listed
+from otel_llm_inference.schema import metric
+
+_DETECTORS = (
+    failures.crashes,
+    failures.stalls,
+    failures.failed_requests,
+    waiting.abandoned_requests,
+    cache.expired_leases,
+    cache.failed_transfers,
+    failures.failed_steps,
+    failures.failed_command,
+    late_compiles.late_compiles,
+    compiling.eager_fallbacks,
+    compiling.raised_at_limit,
+    compiling.recompiles,
+    compile_cache.cache_misses,
+    startup.failed_startups,
+    startup.slow_startup,
+    startup.warmup_gaps,
+    startup.unused_buckets,
+    cache.leaks,
+    cache.preemptions,
+    cache.large_holders,
+    prefixes.prefix_misses,
+    slowdowns.slow_steps,
+    waiting.queueing,
+    waiting.interference,
+    waiting.outside_engine,
+    lost_data.lost_data,
+)
+
+
+@without_collections()
+def diagnose(recorded: Recorded, *more: Finding | None) -> list[Finding]:
+    return sorted(filter(None, [*(detect(recorded) for detect in _DETECTORS), *more]), key=_worst_first)
+
+
+def _worst_first(finding: Finding) -> tuple[int, int, float, float]:
+    gravity = GRAVEST.index(finding.name) if finding.name in GRAVEST else len(GRAVEST)
+    return SEVERITIES.index(finding.severity), gravity, -finding.waiting, -(finding.seconds or 0)
+
+
+def is_healthy(findings: list[Finding]) -> bool:
+    return all(each.severity == "note" for each in findings)
+
+
+def verdict(recorded: Recorded, findings: list[Finding]) -> str:
+    amounts = (recorded.request_count, "request"), (recorded.step_count, "step")
+    work = listed(counted(count, noun) for count, noun in amounts if count)
+    if not is_healthy(findings):
+        problems = counted(sum(each.severity != "note" for each in findings), "problem")
+        return f"{problems} in {work}." if work else f"{problems}."
+    if not work and not recorded.steps:
+        return "Nothing went wrong, but no request or step was recorded."
+    # Only what could have been seen is vouched for.
+    was_ready = recorded.startups or recorded.totals.series(metric.COMPILES)
+    absent = ["late compile"] if was_ready and not recorded.compiles_in("unknown") else ["recompile"]
+    absent += ["preemption", "leak"] if recorded.request_count else []
+    return f"Healthy: no {listed([*absent, 'stall'], last=' or ')} in {work or 'the recorded steps'}."

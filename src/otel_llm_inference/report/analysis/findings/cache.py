@@ -1,0 +1,182 @@
+"""The KV cache: preemptions, the largest holders, leaks, and KV that did not reach a decode node."""
+
+import heapq
+import statistics
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator
+
+from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, examples
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import Request, largest_first
+from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
+from otel_llm_inference.schema import attr, metric, span
+
+LEAK_SECONDS = 5  # as for the span that announces one
+_OUTSIZED = 2  # times the median peak
+_NOT_FOR_MEMORY = {"priority": "for a request of higher priority", "pause": "for a pause"}
+
+
+def preemptions(recorded: Recorded) -> Finding | None:
+    count = recorded.preemption_count
+    if not count:
+        return None
+    events, victims = recorded.spans(span.PREEMPTION), [each for each in recorded.requests if each.preemptions]
+    hit = max(len(victims), len({(each.engine, each.attributes.text(attr.REQUEST_ID)) for each in events}))
+    longest = max((each.preempted_seconds or 0 for each in victims), default=0)
+    summary = counted(count, "preemption")
+    if hit:
+        is_floor = max(len(events), sum(each.preemptions or 0 for each in victims)) < count
+        of_all = (
+            f" of {recorded.request_count:,} requests" if recorded.request_count > hit else " request" + "s" * (hit > 1)
+        )
+        summary += f" paused {'at least ' * is_floor}{hit:,}{of_all}"
+    if longest and recorded.census.is_all_traced:
+        summary += f" for {'up to ' * (hit > 1)}{duration(longest)}"
+    elif longest:
+        summary += f", those traced for up to {duration(longest)}"
+    recomputed = max(
+        recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE).get("recomputed", 0),
+        sum(each.recomputed_tokens or 0 for each in victims),
+    )
+    if recomputed:
+        computed = recorded.totals.sum(metric.STEP_TOKENS)
+        summary += f", and {counted(recomputed, 'token')} had to be computed again"
+        summary += f" ({share(recomputed, computed)} of all tokens computed)" if computed >= recomputed else ""
+    evidence, advice = list(_preemption_evidence(recorded, events, victims)), remedies.remedy(recorded, "preempted")
+    waiting = recorded.seconds_by_part.get("preempted") or sum(each.preempted_seconds or 0 for each in victims)
+    return Finding("preemption", "warning", f"{summary}.", evidence, advice, count, longest or None, None, waiting)
+
+
+def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[Request]) -> Iterator[str]:
+    if events:
+        first = events[0].attributes
+        line = f"The first, in step {first.integer(attr.STEP_NUMBER) or 0:,}"
+        line += f", took {counted(first.integer(attr.BLOCKS_RELEASED) or 0, 'block')}"
+        line += f" from {shortened(first.text(attr.REQUEST_ID) or 'a request')}"
+        if (engine := recorded.engines.get(events[0].engine)) and engine.device_blocks:
+            line += f"; the pool has {counted(engine.device_blocks, 'block')}"
+            line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
+        yield f"{line}."
+    modes = recorded.totals.by(metric.PREEMPTIONS, attr.PREEMPTION_MODE) or Counter(
+        each.attributes.text(attr.PREEMPTION_MODE) or "" for each in events
+    )
+    causes = Counter(map(remedies.preemption_cause, events))
+    if others := [f"{causes[cause]:,} {words}" for cause, words in _NOT_FOR_MEMORY.items() if causes[cause]]:
+        yield f"Not for lack of memory: {listed(others)}."
+    if swaps := modes.get("swap"):
+        dropped = f"; {modes['recompute']:,} dropped them" if modes.get("recompute") else ""
+        yield f"{swaps:,} swapped the request's blocks to the CPU, which loses no work{dropped}."
+    most = max(victims, key=lambda each: each.preemptions or 0, default=None)
+    if most and (most.preemptions or 0) > 1:
+        yield f"{shortened(most.id)} was preempted {most.preemptions:,} times."
+
+
+def large_holders(recorded: Recorded) -> Finding | None:
+    """Outsized requests that were there when blocks ran out, or one that alone came close to making them."""
+    holders = [each for each in recorded.requests if each.device_blocks_peak]
+    others = sum(remedies.preemption_cause(each) != "memory" for each in recorded.spans(span.PREEMPTION))
+    if is_short := bool(recorded.preemption_count > others or recorded.seconds_by_part.get("queue.kv_blocks")):
+        holders = _there_when_short(recorded, holders)
+    if len(holders) < 2:
+        return None
+    median = statistics.median_low(map(_unshared, holders))
+    outsized = [each for each in holders if _unshared(each) >= _OUTSIZED * median]
+    if not (largest := heapq.nsmallest(MAX_LISTED, outsized, key=largest_first)):
+        return None
+    peak, engine = largest[0].device_blocks_peak or 0, recorded.engines.get(largest[0].engine)
+    pool = engine.device_blocks if engine else None
+    if peak < (pool or 0) / 10 or not (is_short or (pool and peak >= pool / 2)):
+        return None
+    of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
+    traced = "" if recorded.census.is_all_traced else " traced"
+    unshared = ", not counting shared ones" * any(each.shared_blocks_peak for each in holders)
+    summary = f"The largest{traced} cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
+    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the{traced} median is {median:,}{unshared}."
+    advice = "A few long requests crowd out the rest: cap" if is_short else "Two such requests would fill the pool: cap"
+    advice += " prompt and output length, or serve them apart."
+    return Finding("large-holder", "note", summary, [_holding(each) for each in largest], advice, len(outsized))
+
+
+def _unshared(request: Request) -> int:
+    return max(1, (request.device_blocks_peak or 0) - request.shared_blocks_peak)
+
+
+def _there_when_short(recorded: Recorded, requests: list[Request]) -> list[Request]:
+    blamed = {id for id, _ in remedies.culprits(recorded, remedies.FOR_BLOCKS)}
+    moments = [each.start for each in recorded.spans(span.PREEMPTION)]
+    moments += [phase.start for each in recorded.requests for phase in each.phases if phase.name == "preempted"]
+    moments.sort()
+
+    def was_holding(request: Request) -> bool:
+        since = request.start + round((request.queued_seconds or 0) * 1e9)
+        return bisect_left(moments, since) < bisect_right(moments, request.end)
+
+    return [each for each in requests if each.id in blamed or was_holding(each)]
+
+
+def _holding(request: Request) -> str:
+    line = f"{shortened(request.id)}: {counted(request.device_blocks_peak or 0, 'block')}"
+    if request.input_tokens is not None and request.output_tokens is not None:
+        line += f" for {request.input_tokens:,} prompt and {request.output_tokens:,} output tokens"
+    return f"{line}, {request.block_seconds:,.1f} block-seconds." if request.block_seconds else f"{line}."
+
+
+def leaks(recorded: Recorded) -> Finding | None:
+    # The span that tells of the release ends later, so it replaces the first.
+    retained = {
+        (each.engine, each.attributes.text(attr.REQUEST_ID)): each for each in recorded.spans(span.KV_CACHE_RETAINED)
+    }
+    held = [each for each in retained.values() if each.attributes.get(attr.RETENTION_ENDED) is not True]
+    owners = sorted(held or retained.values(), key=lambda each: -(each.attributes.integer(attr.KV_BLOCKS) or 0))
+    if not owners:
+        return _leak_in_metrics(recorded)
+    blocks = [each.attributes.integer(attr.KV_BLOCKS) or 0 for each in owners]
+    names = (
+        f"{shortened(each.attributes.text(attr.REQUEST_ID) or '?', 40)} ({n:,})"
+        for each, n in zip(owners, blocks, strict=True)
+    )
+    what = f"{counted(len(owners), 'finished request')} kept {counted(sum(blocks), 'GPU block')}"
+    evidence = [f"Owners, with their blocks: {listed(names, MAX_LISTED)}."]
+    if not held:
+        summary = f"{what} for up to {duration(max(each.seconds for each in owners))} before letting go."
+        advice = "A KV connector holds blocks until their transfer ends: check that its peer keeps up."
+        return Finding("leak", "warning", summary, evidence, advice, len(owners))
+    if len(retained) > len(held):
+        evidence.append(f"Another {len(retained) - len(held):,} released theirs late.")
+    advice = "Look for a KV transfer that never completes, or an abort that skips freeing the request's blocks."
+    return Finding("leak", "error", f"{what} and never released them.", evidence, advice, len(owners))
+
+
+def _leak_in_metrics(recorded: Recorded) -> Finding | None:
+    if recorded.longest_retention <= LEAK_SECONDS:
+        return None
+    summary = f"A finished request kept its GPU blocks for at least {duration(recorded.longest_retention)}."
+    advice = "Include the traces in the report to see whose they are, and whether they were released."
+    return Finding("leak", "warning", summary, ["Only the metrics show it."], advice, 1)
+
+
+def expired_leases(recorded: Recorded) -> Finding | None:
+    firsts = (each.prefill_half or each for each in recorded.requests)
+    expired = list({each.id: each for each in firsts if each.was_unread}.values())
+    if not (count := max(len(expired), round(recorded.totals.sum(metric.KV_EXPIRED_LEASES)))):
+        return None
+    summary = f"The lease on the KV of {counted(count, 'prefill')} ran out before a decode node read it."
+    if late := [each for each in recorded.requests if each.was_read_late]:
+        evidence = [f"{counted(len(late), 'request')} read it later, so the output may be wrong.", *examples(late)]
+        advice = "Raise kv_lease_duration, or find what holds requests up between the nodes."
+        return Finding("expired-lease", "error", summary, evidence, advice, count)
+    return Finding("expired-lease", "warning", summary, examples(expired), remedies.FOR_LEASES, count)
+
+
+def failed_transfers(recorded: Recorded) -> Finding | None:
+    count, _, failed = recorded.census.setbacks("failed_transfer")
+    if not count:
+        return None
+    tokens = counted(sum(each.recomputed_tokens or 0 for each in failed), "token")
+    again = tokens if len(failed) == count else "most of each prompt"
+    summary = f"The KV of {counted(count, 'request')} did not reach the decode node, which computed {again} again."
+    advice = remedies.remedy(recorded, "queue.kv_transfer")
+    return Finding("failed-transfer", "warning", summary, examples(failed), advice, count)

@@ -1,0 +1,123 @@
+"""Late compiles grouped by their cause, each with its own remedy."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from otel_llm_inference.report.model import compiles
+from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.report.wording import listed, shortened
+from otel_llm_inference.schema import attr
+
+_SEND_ONE = "Send a request like this one before taking traffic."
+_KERNEL_ADVICE = {
+    "triton": f"{_SEND_ONE} Keep TRITON_CACHE_DIR between starts.",
+    "triton_autotune": f"{_SEND_ONE} Keep TRITON_CACHE_DIR between starts, with TRITON_CACHE_AUTOTUNING=1.",
+    "cutedsl": _SEND_ONE,
+    "tilelang": f"{_SEND_ONE} Keep TILELANG_CACHE_DIR between starts.",
+    "flashinfer": f"{_SEND_ONE} Install flashinfer-jit-cache, or keep ~/.cache/flashinfer between starts.",
+    "flydsl": _SEND_ONE,
+}
+
+
+class Cause(NamedTuple):
+    words: str
+    advice: str
+    compiles: list[Span]
+
+
+def causes(late: list[Span]) -> list[Cause]:
+    """The costliest first. A compile for a new size and a new value is under both."""
+    # What a kernel's tuning or build compiles on its way has that one for its cause.
+    kernels = {each.span_id for each in late if each.attributes.text(attr.COMPILE_KIND) in _KERNEL_ADVICE}
+    outermost = [each for each in late if each.parent_id not in kernels]
+    found = [*_missed_sizes(outermost), *_others(outermost)]
+    return sorted(found, key=lambda each: -compiles.elapsed(each.compiles))
+
+
+def _kernel_advice(compile: Span) -> str | None:
+    advice = _KERNEL_ADVICE.get(compile.attributes.text(attr.COMPILE_KIND) or "")
+    return _SEND_ONE if advice and compile.attributes.text(attr.COMPILE_CACHE) == "hit" else advice
+
+
+def _missed_dimension(compile: Span) -> str | None:
+    known = compile.attributes
+    size = known.integer(attr.MISS_SIZE)
+    is_new = size is not None and size not in known.integers(attr.MISS_WARMED_SIZES)
+    return known.text(attr.MISS_DIMENSION) if is_new else None
+
+
+def _missed_sizes(late: list[Span]) -> Iterator[Cause]:
+    groups: defaultdict[tuple[str, str], list[Span]] = defaultdict(list)
+    for each in late:
+        if dimension := _missed_dimension(each):
+            groups[compiles.subject(each), dimension].append(each)
+    alike: dict[tuple[int, ...], Cause] = {}
+    for (_, dimension), group in sorted(groups.items(), key=lambda item: -compiles.elapsed(item[1])):
+        sizes = sorted({each.attributes[attr.MISS_SIZE] for each in group})
+        warmed = sorted(
+            {size for each in group for size in each.attributes.integers(attr.MISS_WARMED_SIZES)} - {*sizes}
+        )
+        # After graph breaks, each part misses the same sizes under a name of its own.
+        cause = alike.setdefault((*sizes, -1, *warmed), _missed(_noun(dimension, group), sizes, warmed, group[0]))
+        cause.compiles.extend(group)
+    yield from alike.values()
+
+
+def _noun(dimension: str, group: list[Span]) -> str:
+    """A tensor's dimension gets the operator's word for it only if every one of its misses bears that out."""
+
+    def always_equals(*keys: str) -> bool:
+        return all(each.attributes[attr.MISS_SIZE] in map(each.attributes.integer, keys) for each in group)
+
+    if dimension == "batch" or (dimension.endswith("[0]") and always_equals(attr.BATCH_SIZE, attr.PADDED_SIZE)):
+        return "batch size"
+    return "token count" if always_equals(attr.BATCH_TOKENS) else f"{shortened(dimension)}="
+
+
+def _missed(noun: str, sizes: list[int], warmed: list[int], example: Span) -> Cause:
+    named = f"{noun}{listed(sizes)}" if noun.endswith("=") else f"{noun}{'s' * (len(sizes) > 1)} {listed(sizes)}"
+    known = ", ".join(map(str, warmed)) if len(warmed) <= 8 else f"{len(warmed)} sizes up to {warmed[-1]}"
+    words = f"{named} {'were' if len(sizes) > 1 else 'was'} not warmed (warmed: {known or 'none'})"
+    kind = example.attributes.text(attr.COMPILE_KIND) or ""
+    if for_kernel := _kernel_advice(
+        example
+    ):  # the engine chooses a kernel's constants, and its operator cannot pad them
+        return Cause(f"{words} for {shortened(compiles.subject(example))}", for_kernel, [])
+    advice = f"Add {named} to warm-up"
+    if warmed and sizes[-1] > warmed[-1]:
+        advice += f", or keep the scheduler from going above {warmed[-1]}"
+    else:
+        advice += ", or pad up to a size that is warmed"
+    advice += ". To compile once for all sizes, use torch._dynamo.mark_dynamic." if kind == "dynamo" else "."
+    return Cause(words, advice, [])
+
+
+def _others(late: list[Span]) -> Iterator[Cause]:
+    groups: dict[str, Cause] = {}
+    for each in sorted(late, key=lambda each: -each.seconds):
+        # Without `compile.guard`, the guard is of any variant, and is no evidence of a second cause.
+        is_compared = attr.COMPILE_GUARD in each.attributes or attr.COMPILE_CHANGES in each.attributes
+        if _missed_dimension(each) is None or (is_compared and not compiles.is_for_a_size(each)):
+            words, advice = _explain(each)
+            advice = _kernel_advice(each) or advice
+            # After graph breaks, each part is compiled again for the same change.
+            key = re.sub(r"\b\d+\b", "", compiles.change(each) or words)
+            groups.setdefault(key, Cause(words, advice, [])).compiles.append(each)
+    yield from groups.values()
+
+
+def _explain(compile: Span) -> tuple[str, str]:
+    subject = shortened(compiles.subject(compile))
+    same_call = "Make the same call in warm-up. The page has each compile's inputs and stack."
+    if change := compiles.change(compile):
+        advice = "Warm up with the same arguments and options as the traffic has."
+        return f"{subject} was compiled again because {change}", advice
+    if guard := compiles.failed_guard(compile):
+        advice = "Keep what the guard tests the same from call to call, or run each of its values in warm-up."
+        words = f"{subject} was compiled again because a guard failed ({guard})"
+        return words, same_call if compiles.is_for_a_size(compile) else advice
+    if attr.NEAREST in compile.attributes:
+        return f"warm-up never ran {subject} with this combination of sizes", same_call
+    return f"warm-up did not cover {subject} as it was called", same_call

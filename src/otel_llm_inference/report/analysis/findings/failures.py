@@ -1,0 +1,194 @@
+"""Crashes and stalls, and the requests, steps and commands that failed."""
+
+import signal
+from collections import Counter
+from collections.abc import Iterator
+
+from otel_llm_inference.blackbox import location
+from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity, examples
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.stalls import has_recovered, places
+from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.report.wording import counted, duration, listed, shortened
+from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema.statuses import is_clients_fault
+
+_NO_SPAN = "Only the metrics show it. Include the traces in the report to see where."
+_NO_FAULT = ("unfinished", "SystemExit", "KeyboardInterrupt", "CancelledError", "GeneratorExit")
+_ASKED_TO_STOP = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+def _in_step(found: Span) -> str:
+    step = found.attributes.integer(attr.STEP_NUMBER)
+    return "" if step is None else f" in step {step:,}"
+
+
+def _batch(found: Span) -> int:
+    return found.requests_named or found.attributes.integer(attr.BATCH_SIZE) or 0
+
+
+def _circumstances(found: Span) -> Iterator[str]:
+    if ranks := found.attributes.integers(attr.RANKS_NOT_RETURNED):
+        yield f"{'Ranks' if len(ranks) > 1 else 'Rank'} {listed(ranks)} had not returned from the step."
+    if ids := found.attributes.texts(attr.REQUEST_IDS):
+        yield f"Requests: {listed(ids[:4], last=', ')}{', ...' if _batch(found) > 4 else '.'}"
+
+
+def _black_box(found: Span) -> str | None:
+    path = found.attributes.text(attr.BLACKBOX_PATH)
+    return path and f"For its last steps, run on the engine's host: {location.command_to_read(path)}"
+
+
+def crashes(recorded: Recorded) -> Finding | None:
+    crashed = recorded.spans(span.CRASH)
+    count = max(len(crashed), round(recorded.totals.sum(metric.CRASHES)))
+    if not count:
+        return None
+    if not crashed:
+        return Finding("crash", "error", f"The engine crashed {counted(count, 'time')}.", [], _NO_SPAN, count)
+    first = crashed[0]
+    pid, error = first.attributes.integer(attr.PID), first.attributes.text(attr.ERROR_TYPE)
+    summary = f"The engine crashed{_in_step(first)}"
+    summary += f", with {counted(_batch(first), 'request')} in the batch" if _batch(first) else ""
+    if error == "killed":
+        how = "was killed, aborted or hit a segmentation fault"
+        advice = "Check the kernel's log for an out-of-memory kill."
+    else:
+        how = f"failed with {shortened(error or 'an error')}"
+        advice = "The traceback is at the end of the engine's log."
+    stuck = (each for each in recorded.stalls if each.engine == first.engine and not has_recovered(each))
+    if stall := next(stuck, None):
+        summary += f", after a stall of at least {duration(stall.seconds)}"
+        advice = "Start with the stall: whoever stops a stuck engine, such as you or a health check, causes this."
+        advice = advice if error == "killed" else "Start with the stall. The traceback is in the engine's log."
+    summary += f": {f'process {pid}' if pid else 'a process'} {how}."
+    evidence = [*_circumstances(first), *[f"That is the first of {count:,} crashes."] * (count > 1)]
+    return Finding("crash", "error", summary, evidence, " ".join(filter(None, [advice, _black_box(first)])), count)
+
+
+def stalls(recorded: Recorded) -> Finding | None:
+    count = max(len(recorded.stalls), round(recorded.totals.sum(metric.STALLS)))
+    if not count:
+        return None
+    if not recorded.stalls:
+        return Finding("stall", "error", f"The engine was stuck {counted(count, 'time')}.", [], _NO_SPAN, count)
+    worst = max(recorded.stalls, key=lambda each: (not has_recovered(each), each.seconds))
+    time = duration(worst.seconds) if has_recovered(worst) else f"at least {duration(worst.seconds)}"
+    stack = worst.attributes.text(attr.STACKTRACE)
+    if worst.attributes.text(attr.STALL_KIND) == "starved":
+        summary = f"The scheduler ran nothing for {time} while requests waited"
+        evidence, advice = _why_starved(worst)
+        stack = None if attr.WAITING_FOR in worst.attributes else stack
+    else:
+        summary = f"The engine was stuck{_in_step(worst)} for {time}"
+        summary += f", holding up {counted(_batch(worst), 'request')}" if _batch(worst) else ""
+        evidence = [*_where_stuck(stack or "")]
+        advice = "See what that code waits for; the page has the stacks." if evidence else "Read the engine's log."
+        advice += " If it is in a collective, another rank has died or is out of step."
+    summary += ", and then went on." if has_recovered(worst) else ", and did not recover."
+    evidence += [*_circumstances(worst), *[f"That is the worst of {count:,} stalls."] * (count > 1)]
+    seconds = sum(each.seconds for each in recorded.stalls)
+    advice = " ".join(filter(None, [advice, _black_box(worst)]))
+    return Finding("stall", "error", summary, evidence, advice, count, seconds, stack)
+
+
+def _where_stuck(stacks: str) -> Iterator[str]:
+    frames = places(stacks)
+    for file, line, function in frames[:MAX_LISTED]:
+        who = "It" if len(frames) == 1 else "A thread"
+        yield f"{who} was in {shortened(function)} ({'/'.join(file.split('/')[-3:])}:{line})."
+
+
+def _why_starved(stall: Span) -> tuple[list[str], str]:
+    known = stall.attributes
+    who, reason = shortened(known.text(attr.REQUEST_ID) or "?"), known.text(attr.WAITING_FOR)
+    if reason == "grammar":
+        advice = "Simplify that request's schema or grammar, or send it once at start-up: compiled grammars are cached."
+        return [f"{who} was waiting for its structured-output grammar to compile."], advice
+    if reason == "kv_transfer":
+        advice = "Check the KV connector's log, and that the node or store that it loads from is up and can be reached."
+        return [f"{who} was waiting for a KV connector to load its cache."], advice
+    needed, free = known.integer(attr.BLOCKS_NEEDED), known.integer(attr.BLOCKS_FREE)
+    advice = "See where the scheduler was; the page has its stack."
+    if needed is None or free is None:
+        return [*_where_stuck(known.text(attr.STACKTRACE) or "")], advice
+    if needed <= free:
+        return ["It was not for want of KV blocks.", *_where_stuck(known.text(attr.STACKTRACE) or "")], advice
+    evidence = [f"The oldest request, {who}, needs {counted(needed, 'more block')}; free: {free:,}."]
+    if (retained := known.integer(attr.BLOCKS_RETAINED) or 0) >= needed - free:
+        advice = f"Without a KV connector that is a leak. With one: {remedies.FOR_LEASES}"
+        return [*evidence, f"Finished requests held {counted(retained, 'block')}."], advice
+    return (
+        evidence,
+        "That request does not fit. Grow the KV cache, lower the longest request allowed, or look for a leak.",
+    )
+
+
+def failed_requests(recorded: Recorded) -> Finding | None:
+    failed = [each for each in recorded.requests if each.error_type]
+    if not (errors := recorded.census.errors):
+        return None
+    of_all = f"{errors.total():,} of {counted(max(recorded.request_count, errors.total()), 'request')}"
+    evidence = examples(failed)
+    if errors.keys() == {"unfinished"}:
+        summary = f"{of_all} had not finished when the engine's process ended."
+        advice = "That is expected if it was stopped under load. If not, read the end of its log."
+        if recorded.spans(span.CRASH) or not all(map(has_recovered, recorded.stalls)):
+            advice = f"Start with the {'crash' if recorded.spans(span.CRASH) else 'stall'} above."
+        return Finding("failed-request", "warning", summary, evidence, advice, errors.total())
+    kinds = listed(
+        f"{count:,} with {'HTTP ' * kind.isdecimal()}{shortened(kind, 40)}" for kind, count in errors.most_common()
+    )
+    severity: Severity = "error" if "engine_error" in errors else "warning"
+    advice = "Search the engine's log for those ids."
+    if all(map(is_clients_fault, errors)):
+        advice = "The server refused them as bad requests. Its reply to each client says why."
+    elif all(kind.isdecimal() for kind in errors):
+        advice = "The server's reply to each client says why, and its log may have a traceback."
+    return Finding("failed-request", severity, f"{of_all} failed: {kinds}.", evidence, advice, errors.total())
+
+
+def failed_steps(recorded: Recorded) -> Finding | None:
+    crashed = {each.engine for each in recorded.spans(span.CRASH)}
+    crashed |= {each.engine for each in recorded.totals.series(metric.CRASHES) if each.value}
+    traced = Counter(
+        each.attributes.text(attr.ERROR_TYPE) or "" for each in recorded.failed_steps if each.engine not in crashed
+    )
+    in_metrics: Counter[str] = Counter()
+    for point in recorded.totals.series(metric.STEP_FAILURES):
+        if point.engine not in crashed:
+            in_metrics[point.attributes.text(attr.ERROR_TYPE) or ""] += round(point.value)
+    errors = traced | in_metrics
+    if not (
+        kinds := [f"{count:,} with {shortened(kind, 40)}" for kind, count in errors.items() if kind not in _NO_FAULT]
+    ):
+        return None
+    count = sum(count for kind, count in errors.items() if kind not in _NO_FAULT)
+    summary = (
+        f"{counted(count, 'step' if in_metrics else 'traced step')} failed, and the program went on: {listed(kinds)}."
+    )
+    return Finding("failed-step", "warning", summary, [], "Search the engine's log for those errors.", count)
+
+
+def failed_command(recorded: Recorded) -> Finding | None:
+    codes = [round(each.value) for each in recorded.totals.series(metric.EXIT_CODE)]
+    codes = [code for code in codes if code and code - 128 not in _ASKED_TO_STOP]
+    if not codes or recorded.spans(span.CRASH):
+        return None
+    if killed := [code - 128 for code in codes if code - 128 in set(signal.Signals)]:
+        summary = f"The command was ended by {signal.Signals(killed[0]).name}."
+        # To die with work is a crash, unless the engine had been asked to stop.
+        if killed[0] == signal.SIGKILL and recorded.census.errors["unfinished"]:
+            advice = "The engine was already stopping. Some kill themselves on their way out, as after Ctrl-C."
+            return Finding("failed-command", "note", summary, [], advice, len(codes))
+        advice = "Unless you sent that, check the kernel's log for an out-of-memory kill or a fault."
+        return Finding("failed-command", "warning", summary, [], advice, len(codes))
+    return Finding(
+        "failed-command",
+        "note",
+        f"The command exited with code {codes[0]}.",
+        [],
+        "Read the end of its output.",
+        len(codes),
+    )

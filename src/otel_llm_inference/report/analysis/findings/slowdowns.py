@@ -1,0 +1,130 @@
+"""Steps and pauses that took longer than their work explains. Compiles and stalls have findings of their own."""
+
+import statistics
+from collections import Counter
+
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.report.wording import counted, duration, listed, shortened
+from otel_llm_inference.schema import attr, metric, span
+
+NOTE_SECONDS, WARNING_SECONDS = 0.2, 1
+WARNING_SHARE = 0.05  # of the time in steps, for slowdowns that are each too short to be a warning
+SLOW_STEP_SECONDS, SLOW_STEP_FACTOR = 2, 10
+_CAUSES = {
+    "gc": (
+        "Python's garbage collection",
+        "Call gc.freeze() in that process after warm-up, and look for what keeps millions of objects alive.",
+    ),
+    "cpu_throttled": ("its cgroup's CPU quota", "Raise or remove the container's CPU limit."),
+    "cpu_contention": (
+        "waiting for a CPU",
+        "Give the engine's processes cores of their own, or move other work off this host.",
+    ),
+    "host": ("work on the host", "Look at what the engine's loop was doing there: the device had nothing to do."),
+    "device": (
+        "the device",
+        "Check the device's clocks, temperature and power limit, and whether another program shares it.",
+    ),
+    "server": (
+        "a blocked API server",
+        "Look for blocking work on the server's event loop, such as a middleware or a very long prompt.",
+    ),
+    "unknown": (
+        "an unknown cause",
+        "Nothing that was measured accounts for it. Compare its time with the host's and the device's own logs.",
+    ),
+}
+_STOPPED = "a stopped process", "Find what stopped that process: SIGSTOP, a debugger or a profiler."
+
+
+def slow_steps(recorded: Recorded) -> Finding | None:
+    return _from_slowdowns(recorded) or _from_steps(recorded)
+
+
+def _from_slowdowns(recorded: Recorded) -> Finding | None:
+    found = [each for each in recorded.spans(span.SLOWDOWN) if has_own_cause(each) and not _is_stall(recorded, each)]
+    by_cause: Counter[tuple[str, str]] = Counter()
+    for each in found:
+        by_cause[_words(each)] += round(_lost(each) * 1e9)
+    if not recorded.spans(span.SLOWDOWN) and not recorded.stalls:  # only metrics were given
+        totals = recorded.totals.sums_by(metric.SLOWDOWN_TIME, attr.SLOWDOWN_CAUSE)
+        by_cause.update({words: round(totals[name] * 1e9) for name, words in _CAUSES.items() if totals.get(name)})
+    if (seconds := by_cause.total() / 1e9) < NOTE_SECONDS:
+        return None
+    [((cause, advice), most)] = by_cause.most_common(1)
+    summary = f"{counted(len(found), 'slowdown') if found else 'Slowdowns'} lost {duration(seconds)}"
+    summary += f" to {cause}." if len(by_cause) == 1 else f", {duration(most / 1e9)} of it to {cause}."
+    found.sort(key=_lost, reverse=True)
+    is_grave = (found and _lost(found[0]) >= WARNING_SECONDS) or seconds >= max(
+        WARNING_SECONDS, WARNING_SHARE * recorded.totals.sum(metric.STEP_DURATION)
+    )
+    severity: Severity = "warning" if is_grave else "note"
+    evidence = [describe(each) for each in found[:MAX_LISTED]]
+    stack = next((each.attributes.text(attr.STACKTRACE) for each in found if _words(each)[0] == cause), None)
+    waiting = sum(_lost(each) * max(1, each.requests_named) for each in found)
+    return Finding("slow-step", severity, summary, evidence, advice, len(found) or 1, seconds, stack, waiting)
+
+
+def has_own_cause(slowdown: Span) -> bool:
+    return _cause(slowdown) in _CAUSES
+
+
+def _cause(slowdown: Span) -> str:
+    return slowdown.attributes.text(attr.SLOWDOWN_CAUSE) or "unknown"
+
+
+def _lost(slowdown: Span) -> float:
+    return slowdown.attributes.number(attr.LOST_SECONDS) or 0
+
+
+def _words(slowdown: Span) -> tuple[str, str]:
+    return _STOPPED if slowdown.attributes.get(attr.WAS_STOPPED) is True else _CAUSES[_cause(slowdown)]
+
+
+def _is_stall(recorded: Recorded, slowdown: Span) -> bool:
+    stalls = (each for each in recorded.stalls if each.engine == slowdown.engine)
+    return any(min(each.end, slowdown.end) - max(each.start, slowdown.start) > _lost(slowdown) * 5e8 for each in stalls)
+
+
+def describe(slowdown: Span) -> str:
+    known = slowdown.attributes
+    first, steps = known.integer(attr.STEP_NUMBER) or 0, known.integer(attr.SLOWDOWN_STEPS) or 0
+    line = f"At step {first:,}, {duration(_lost(slowdown))}"
+    if steps > 1:
+        usual = (known.number(attr.EXPECTED_SECONDS) or 0) / steps
+        line = f"From step {first:,}, {steps:,} steps took {duration(usual + _lost(slowdown) / steps)}"
+        line += f" in place of {duration(usual)}"
+    line += f": {_words(slowdown)[0]}"
+    if (generation := known.integer(attr.GC_GENERATION)) is not None:
+        line += f" (generation {generation})"
+    if function := known.text(attr.FUNCTION):
+        line += f", in {shortened(function)} ({shortened(known.text(attr.FILE) or '', 80)}:{known.integer(attr.LINE)})"
+    if pid := known.integer(attr.PID):
+        line += f", process {pid}"
+    if (rank := known.integer(attr.RANK)) is not None:
+        line += f", rank {rank}"
+    if reasons := known.texts(attr.THROTTLE_REASONS):
+        line += f" ({listed(reasons, MAX_LISTED)})"
+    if ids := known.texts(attr.REQUEST_IDS):
+        others = slowdown.requests_named - 1
+        line += f". It held up {shortened(ids[0], 48)}" + (f" and {others:,} more" if others else "")
+    return line + (". That pace stayed, and is now expected." if known.get(attr.IS_NEW_NORMAL) is True else ".")
+
+
+def _from_steps(recorded: Recorded) -> Finding | None:
+    """For earlier recordings and plain modules. Only decode steps are compared: a long prompt is slow by right."""
+    stalled = {each.attributes.integer(attr.STEP_NUMBER) for each in recorded.spans(span.STALL)}
+    decoding = [step for step in recorded.steps if step.kind == "decode" and step.number not in stalled]
+    usual = statistics.median_low(step.seconds for step in decoding) if decoding else 0
+    slow = [step for step in decoding if step.seconds >= max(SLOW_STEP_SECONDS, SLOW_STEP_FACTOR * usual)]
+    if not slow:
+        return None
+    slow.sort(key=lambda step: -step.seconds)
+    summary = f"{counted(len(slow), 'decode step')} took up to {duration(slow[0].seconds)}, with no compile to blame"
+    evidence = [f"Step {step.number or 0:,} took {duration(step.seconds)}." for step in slow[:3]]
+    advice = "To get the stacks of the next one, set OTEL_LLM_INFERENCE_STALL_SECONDS=1."
+    seconds, waiting = sum(step.seconds for step in slow), sum(step.seconds * (step.batch_size or 1) for step in slow)
+    summary += f"; the usual one takes {duration(usual)}."
+    return Finding("slow-step", "warning", summary, evidence, advice, len(slow), seconds, waiting=waiting)

@@ -1,0 +1,160 @@
+"""Time that requests lost in the queue, to each other's prefills and outside the engine, and clients that gave up."""
+
+from collections.abc import Iterator, Sequence
+
+from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis.finding import Finding, Severity, examples
+from otel_llm_inference.report.model.figures.census import Setbacks
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.wording import counted, duration, share, shortened
+from otel_llm_inference.schema import metric, outcomes, parts
+from otel_llm_inference.schema.parts import PARTS, Delay
+
+_QUEUE = outcomes.WAITS["queueing"][0]
+_NAMES = {"queueing": "queueing", "interference": "interference", "server": "slow-server"}
+_WHERE = {"queueing": "in the queue", "interference": PARTS["interference"], "server": "outside the engine"}
+MIN_ABANDONED, MIN_ABANDONED_SHARE = 3, 0.05
+
+
+def _queued(request: Request) -> float:
+    return request.waited("queueing")
+
+
+def _severity(recorded: Recorded, kind: str, found: Setbacks) -> Severity:
+    """A program that submits all its work at once waits by design, unless a few long prompts are the cause.
+
+    And under a steady load every request pays for the others' prefills, as they do for its own.
+    """
+    is_served = kind != "interference" and bool(recorded.totals.series(metric.LOOP_LAG))
+    return "warning" if is_served or 2 * found.by_long_prompts > found.requests else "note"
+
+
+def _from_metrics(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
+    """Not every request was traced, so the spans give only an example."""
+    (parts, least), spent = outcomes.WAITS[kind], recorded.seconds_by_part
+    waiting, part = outcomes.waited(kind, spent), max(reversed(parts), key=lambda part: spent.get(part, 0))
+    count = f"{'At least ' * bool(recorded.census.unknown)}{counted(found.requests, 'request')}"
+    summary = f"{count} spent {duration(least)} or more {_WHERE[kind]}."
+    evidence = [f"In all, requests spent {duration(spent[part])} {PARTS[part]}."] if part in spent else []
+    if worst := max(found.traced, key=lambda each: each.waited(kind), default=None):
+        evidence.append(f"Of those traced, {shortened(worst.id)} lost most: {duration(worst.waited(kind))}.")
+    if kind == "server":
+        advice = "Look at middleware, tokenizing, the server's event loop, and whether clients read their answers."
+    else:
+        advice = remedies.remedy(recorded, part, is_by_long_prompts=2 * found.by_long_prompts > found.requests)
+    severity = _severity(recorded, kind, found)
+    return Finding(_NAMES[kind], severity, summary, evidence, advice, found.requests, waiting=waiting)
+
+
+def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
+    lost = sum(each.parts.get(part, 0) for each in recorded.requests for part in parts)
+    for (id, tenant), milliseconds in remedies.culprits(recorded, parts).most_common(2):
+        if (seconds := milliseconds / 1000) >= lost / 10:
+            found = recorded.requests_by_id.get(id)
+            prompt = (
+                f", with a prompt of {counted(found.input_tokens, 'token')}," if found and found.input_tokens else ""
+            )
+            who = Delay(shortened(id), tenant and shortened(tenant), parts[0], seconds)
+            yield f"{who.who}{prompt} {who.deed}: {duration(seconds)} of their {duration(lost)}."
+
+
+def queueing(recorded: Recorded) -> Finding | None:
+    if not (found := recorded.census.setbacks("queueing")).requests:
+        return None
+    if not recorded.census.is_all_traced:
+        return _from_metrics(recorded, "queueing", found)
+    long = found.traced
+    longest, queued = max(long, key=_queued), sum(map(_queued, recorded.requests))
+    part = max(reversed(_QUEUE), key=lambda part: sum(each.parts.get(part, 0) for each in long))
+    summary = f"{counted(len(long), 'request')} queued for {'up to ' * (len(long) > 1)}{duration(_queued(longest))}"
+    summary += "." if part == "queue.other" else f", mostly {PARTS[part]}."
+    whole = sum(each.seconds for each in recorded.requests)
+    evidence = [
+        *_blame(recorded, [part]),
+        f"{shortened(longest.id)} waited longest. In all, {share(queued, whole)} of requests' time was queued.",
+    ]
+    severity, advice = _severity(recorded, "queueing", found), remedies.remedy(recorded, part)
+    return Finding("queueing", severity, summary, evidence, advice, len(long), _queued(longest), waiting=queued)
+
+
+def interference(recorded: Recorded) -> Finding | None:
+    def lost(request: Request) -> float:
+        return request.interference_seconds or 0
+
+    if not (found := recorded.census.setbacks("interference")).requests:
+        return None
+    if not recorded.census.is_all_traced:
+        return _from_metrics(recorded, "interference", found)
+    hit = found.traced
+    worst, waiting = max(hit, key=lost), sum(map(lost, recorded.requests))
+    summary = f"Other requests' prefills held up {counted(len(hit), 'request')}"
+    summary += f" for {'up to ' * (len(hit) > 1)}{duration(lost(worst))}."
+    evidence = [
+        *_blame(recorded, ["interference"]),
+        f"{shortened(worst.id)} lost most: {share(lost(worst), worst.seconds)} of its {duration(worst.seconds)}.",
+    ]
+    severity = _severity(recorded, "interference", found)
+    advice = remedies.remedy(recorded, "interference")
+    return Finding("interference", severity, summary, evidence, advice, len(hit), lost(worst), waiting=waiting)
+
+
+def outside_engine(recorded: Recorded) -> Finding | None:
+    def lost(request: Request) -> float:
+        return request.parts.get("server", 0)
+
+    if not (found := recorded.census.setbacks("server")).requests:
+        return None
+    if not recorded.census.is_all_traced:
+        return _from_metrics(recorded, "server", found)
+    long = found.traced
+    worst = max(long, key=lost)
+    summary = (
+        f"{counted(len(long), 'request')} spent {'up to ' * (len(long) > 1)}{duration(lost(worst))} outside the engine."
+    )
+    before = (worst.phases[0].start - worst.start) / 1e9 if worst.phases else 0
+    seconds, where, advice = max(
+        (before, "before it was queued", "Unless the server was paused, look at middleware, tokenizing and media."),
+        (worst.proxy_seconds, "between the prefill and the decode node", "Look at the proxy."),
+        (
+            lost(worst) - before - worst.proxy_seconds,
+            "after the engine had done with it",
+            "Look at the detokenizer, the server's event loop, and whether clients read their answers.",
+        ),
+    )
+    evidence = [f"{shortened(worst.id)} lost most: {duration(seconds)} {where}."]
+    severity, waiting = _severity(recorded, "server", found), sum(map(lost, long))
+    return Finding("slow-server", severity, summary, evidence, advice, len(long), lost(worst), waiting=waiting)
+
+
+def abandoned_requests(recorded: Recorded) -> Finding | None:
+    """Latency leaves these out, so an overload can look quick. To stop an answer that is flowing does not count."""
+    census, gone = recorded.census, [each for each in recorded.requests if each.was_abandoned]
+    if (count := census.abandoned) < max(MIN_ABANDONED, MIN_ABANDONED_SHARE * census.total):
+        return None
+    timed = census.latencies("duration", "abandoned") if count > len(gone) else []
+    whole = sum(each.value for each in timed) or sum(each.seconds for each in gone)
+    summary = f"Clients gave up on {'at least ' * bool(census.unknown)}{count:,} of {counted(census.total, 'request')}"
+    summary += f" while they waited, after {duration(whole / count)} on average."
+    evidence, advice = _why_abandoned(recorded, gone)
+    if evidence and len(gone) < count:
+        evidence = [f"Going by the {len(gone):,} that were traced: {evidence[0][0].lower()}{evidence[0][1:]}"]
+    evidence.append(" ".join(["The latency figures leave them out.", *examples(gone)]))
+    return Finding("abandoned-request", "warning", summary, evidence, advice, count, waiting=whole)
+
+
+def _why_abandoned(recorded: Recorded, gone: list[Request]) -> tuple[list[str], str]:
+    if not gone:
+        return [], "None of them was traced. Trace more requests to see what they waited for."
+    whole = sum(each.seconds for each in gone)
+    if sum(each.parts.get(own, 0) for each in gone for own in parts.ON_ITS_TOKENS) > whole / 2:
+        unstreamed = sum(each.is_unstreamed for each in gone)
+        whose = "Their answers" if unstreamed == len(gone) else f"{unstreamed:,} of their answers"
+        advice = "Stream those answers, ask for fewer tokens, or give the clients a longer timeout."
+        return [f"{whose} were being generated, and were not streamed."], advice
+    spent = {
+        part: sum(each.parts.get(part, 0) for each in gone) for part in parts.PARTS if part not in parts.ON_ITS_TOKENS
+    }
+    part, seconds = parts.largest_first(spent)[0]
+    evidence = [f"They spent {share(seconds, whole)} of their time {parts.PARTS[part]}."] if seconds else []
+    return evidence, remedies.remedy(recorded, part if seconds else "queue.other")

@@ -1,0 +1,167 @@
+"""Latency objectives such as `ttft.p95=500ms`, and the goodput that they give."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.model.figures import latency
+from otel_llm_inference.report.model.figures.census import Range
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.wording import counted, duration, listed, precise, share, shortened
+from otel_llm_inference.schema import parts
+from otel_llm_inference.schema.statuses import is_clients_fault
+
+_FORM = re.compile(r"([a-z_0-9]+)\.p(\d{1,3}(?:\.\d{1,6})?)\s*=\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(ms|s)", re.ASCII)
+_KINDS = latency.KINDS | {each.name: each for each in latency.KINDS.values()} | {"e2el": latency.KINDS["duration"]}
+
+
+class Objective(NamedTuple):
+    text: str
+    kind: latency.Kind
+    percent: float
+    seconds: float
+
+    def is_broken_by(self, request: Request) -> bool:
+        return self.kind.of_request is not None and (self.kind.of_request(request) or 0) > self.seconds
+
+
+class Result(NamedTuple):
+    objective: Objective
+    measured: float | None
+    bounds: Range  # of the true figure. They differ where it is read from buckets, and are infinite where unknown
+    unserved: float = 0  # the share that were abandoned, aborted past the limit, or failed by no fault of theirs
+
+    @property
+    def is_met(self) -> bool:
+        return self.bounds.high <= self.objective.seconds
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.bounds.low < self.objective.seconds < self.bounds.high
+
+
+class Goodput(NamedTuple):
+    share: float  # of requests: those that are known to have succeeded, each within every objective's limit
+    requests_per_second: float
+    max_share: float  # larger where requests were not traced, and the metrics leave some in doubt
+
+
+class Judgement(NamedTuple):
+    results: Sequence[Result] = ()
+    goodput: Goodput | None = None
+
+
+NO_OBJECTIVES = Judgement()
+
+
+def parse(text: str) -> Objective:
+    found = _FORM.fullmatch(text := text.strip().lower())
+    if not found or found[1] not in _KINDS or not 0 < float(found[2]) <= 100:
+        raise ValueError(
+            f"{text[:80]!r} is not like ttft.p95=500ms: ttft, tpot, itl or duration, a percentile, and ms or s."
+        )
+    return Objective(text, _KINDS[found[1]], float(found[2]), float(found[3]) / (1000 if found[4] == "ms" else 1))
+
+
+def _unserved(recorded: Recorded, objective: Objective) -> Range:
+    """The number of requests that count as slower than any that was served."""
+    census = recorded.census
+    known = sum(count for error, count in census.errors.items() if not is_clients_fault(error))
+    known += census.abandoned + census.unread
+    if census.is_all_traced or census.unknown:
+        aborted = (each for each in recorded.requests if each.outcome == "aborted" and not each.was_abandoned)
+        late = sum(map(objective.is_broken_by, aborted))
+        return Range(known + late, known + late + census.unknown)
+    found = latency.from_buckets(census.latencies(objective.kind.name, "aborted"))
+    low, high = found.over(objective.seconds) if found else (0, 0)
+    return Range(known + low, known + high)
+
+
+def _result(recorded: Recorded, objective: Objective) -> Result:
+    # Bad requests are left out altogether, or a flood of them would hide the failures among the rest.
+    bad = sum(count for error, count in recorded.census.errors.items() if is_clients_fault(error))
+    shares = [min(1, each / max(1, recorded.request_count - bad)) for each in _unserved(recorded, objective)]
+    best, worst = (objective.percent / (1 - each) if each < 1 else math.inf for each in shares)
+    if best > 100 or (found := latency.distribution(recorded, objective.kind)) is None:
+        return Result(objective, None, Range(math.inf, math.inf), shares[0])
+    bounds = Range(found.bounds(best).low, found.bounds(worst).high if worst <= 100 else math.inf)
+    return Result(objective, found.percentile(best), bounds, shares[0])
+
+
+def _good(recorded: Recorded, objectives: Sequence[Objective]) -> Range:
+    census = recorded.census
+    traced = sum(not (it.outcome or any(each.is_broken_by(it) for each in objectives)) for it in recorded.requests)
+    if census.is_all_traced:
+        return Range(traced, traced)
+    if census.unknown:
+        return Range(traced, traced + census.unknown)
+    # Each histogram says how many broke its limit, but not whether they are the same that broke another's.
+    strictest = {each.kind: each.seconds for each in sorted(objectives, key=lambda each: -each.seconds)}
+    over = [
+        found.over(seconds)
+        for kind, seconds in strictest.items()
+        if kind.of_request and (found := latency.distribution(recorded, kind))
+    ]
+    low = max(traced, census.succeeded - sum(each.high for each in over))
+    return Range(low, max(low, census.succeeded - max((each.low for each in over), default=0)))
+
+
+def judge(recorded: Recorded, objectives: Sequence[Objective]) -> Judgement:
+    results = [_result(recorded, each) for each in objectives]
+    rate = latency.throughput(recorded) if any(each.kind.of_request for each in objectives) else None
+    if not rate or not (total := recorded.request_count):
+        return Judgement(results)
+    low, high = _good(recorded, objectives)
+    return Judgement(results, Goodput(low / total, low / rate.seconds, high / total))
+
+
+def finding(recorded: Recorded, judgement: Judgement) -> Finding | None:
+    """One that cannot be measured is missed, so that a gate never passes on no data."""
+    if not (missed := [each for each in judgement.results if not each.is_met]):
+        return None
+    lines = [f"{each.objective.kind.label} p{each.objective.percent:g} {_why_missed(each)}" for each in missed]
+    over = [
+        it for it in recorded.requests if not it.outcome and any(each.objective.is_broken_by(it) for each in missed)
+    ]
+    evidence, advice = [], "See the findings beside this one."
+    if over:
+        noun = "request" if recorded.census.is_all_traced else "traced request"
+        spent = {part: sum(each.parts.get(part, 0) for each in over) for part in parts.PARTS}
+        if all(each.objective.kind.label == "TTFT" for each in missed):
+            del spent["decode"]
+        largest = [
+            f"{part} {share(seconds, sum(spent.values()))}"
+            for part, seconds in parts.largest_first(spent)[:3]
+            if seconds
+        ]
+        evidence = [
+            f"{counted(len(over), noun)} went over."
+            + (f" Their time: {listed(largest, last=', ')}." if largest else "")
+        ]
+        worst = max(over, key=lambda it: max((each.objective.kind.of_request or _none)(it) or 0 for each in missed))
+        evidence.append(f"The worst was {shortened(worst.id)}.")
+        advice = "`otel-llm-inference explain ID RECORDING` says what held it up."
+    if all(each.is_undecided for each in missed):
+        advice = "Put the limit on a bucket's bound, or record with `run` and trace every request."
+    summary = f"{counted(len(missed), 'objective')} missed: {'; '.join(lines)}."
+    return Finding("slo", "warning", summary, evidence, advice, len(missed), waiting=float("inf"))
+
+
+def _why_missed(result: Result) -> str:
+    limit, (low, high) = duration(result.objective.seconds), result.bounds
+    if result.measured is None and result.unserved:
+        return f"was never reached, as {result.unserved:.0%} of requests failed or were abandoned"
+    if result.measured is None:
+        return "is not in this recording"
+    if not result.is_undecided:
+        return f"was {duration(result.measured)}, against {limit}"
+    if high == math.inf:
+        return f"cannot be shown to be within {limit} without every request's span"
+    return f"cannot be shown to be within {limit}, as buckets only put it between {precise(low)} and {precise(high)}"
+
+
+def _none(request: Request) -> None:
+    return None

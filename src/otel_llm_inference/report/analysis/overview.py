@@ -1,0 +1,177 @@
+"""The run at a glance, in words. What is not known is not mentioned."""
+
+from collections.abc import Iterator
+
+from otel_llm_inference.report.analysis.findings import prefixes
+from otel_llm_inference.report.model import compiles, startup_time
+from otel_llm_inference.report.model.figures import prefix_cache
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.startup_time import Processes
+from otel_llm_inference.report.wording import counted, duration, listed, share, shortened, size
+from otel_llm_inference.schema import attr, metric, parts
+
+MAX_LINES = 4
+_ACTIVITIES = {
+    "device_wait": "waiting for the device",
+    "launching": "in the workers' calls",
+    "scheduling": "scheduling",
+    "outputs": "outputs",
+    "other": "other",
+}
+_SERVER_ACTIVITIES = {"chat_template": "chat templates", "tokenize": "tokenizing", "detokenize": "detokenizing"}
+WHEN = {"warmup": "in warm-up", "serving": "after warm-up", "unknown": "with no warm-up marked"}
+
+
+def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
+    writers = {
+        "Engine": engines,
+        "Start-up": _startups,
+        "KV cache": _pools,
+        "Prefixes": _prefixes,
+        "Compiles": _compiles,
+        "Steps": _steps,
+        "Loop": _loop,
+        "Server": _server,
+        "Requests": _requests,
+        "Time": _time,
+    }
+    found = []
+    for heading, write in writers.items():
+        lines = list(dict.fromkeys(write(recorded)))
+        if len(lines) > MAX_LINES:
+            lines[MAX_LINES:] = [f"and {len(lines) - MAX_LINES:,} more"]
+        if lines:
+            found.append((heading, lines))
+    return found
+
+
+def engines(recorded: Recorded) -> Iterator[str]:
+    for key, engine in recorded.engines.items():
+        roles = sorted(
+            it.attributes.text(attr.ENGINE_ROLE) or ""
+            for it in recorded.totals.series(metric.ENGINE_ROLE)
+            if it.engine == key
+        )
+        name = " ".join(map(shortened, filter(None, [engine.name, engine.version])))
+        yield f"{name}, {shortened(engine.model, 120)}" + (f", {listed(roles)} node" if roles else "")
+
+
+def _startups(recorded: Recorded) -> Iterator[str]:
+    for startup in recorded.startups:
+        root, parts, seconds_by_work = startup
+        ending = "not ready after" if attr.ERROR_TYPE in root.attributes else "ready in"
+        large = [
+            f"{work.replace(': ', ' ')} {duration(seconds)}"
+            for work, seconds in seconds_by_work.items()
+            if seconds >= root.seconds / 50
+        ]
+        yield f"{ending} {duration(root.seconds)}: {', '.join(large)}"
+        processes, imports = Processes(parts), startup_time.imports_of(startup)
+        if processes.are_several and imports:
+            yield "imports: " + listed(
+                (f"{processes.name(each)} {duration(each.seconds)}" for each in imports), 4, ", "
+            )
+
+
+def _pools(recorded: Recorded) -> Iterator[str]:
+    for engine in recorded.engines.values():
+        if not engine.device_blocks:
+            continue
+        line = counted(engine.device_blocks, "GPU block")
+        line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
+        if engine.layout and (bytes := engine.layout.attributes.integer(attr.KV_BYTES)):
+            line += f", {size(bytes)} a rank"
+        yield f"{line}; {counted(engine.host_blocks, 'CPU block')}" if engine.host_blocks else line
+        if engine.layout and (shapes := engine.layout.attributes.texts(attr.KV_LAYOUT)):
+            yield shortened(", ".join(shapes), 200)
+
+
+def _prefixes(recorded: Recorded) -> Iterator[str]:
+    if (found := prefix_cache.of(recorded)) is None:
+        return
+    tiers = {"device": "GPU", "host": "CPU"}
+    hits = [f"{tiers.get(source, source)} {share(tokens, found.input_tokens)}" for source, tokens in found.hits.items()]
+    misses = [f"{cause} {share(tokens, found.input_tokens)}" for cause, tokens in parts.largest_first(found.misses)]
+    yield f"hits: {', '.join(hits) or 'none'}; misses: {', '.join(misses) or 'none'}"
+    if not found.projected_hits:
+        yield "what other pool sizes would hit is not known for this kind of cache"
+    elif found.projected("unlimited") - found.hit_rate < 0.02:
+        yield "more memory would not raise the hit rate"
+    else:
+        yield f"by size of pool: {prefixes.curve(found)}"
+
+
+def _compiles(recorded: Recorded) -> Iterator[str]:
+    parts = []
+    for stage, when in WHEN.items():
+        if count := recorded.compile_count(stage):
+            spans = recorded.compiles_in(stage)
+            parts.append(f"{count:,} {when}" + (f" ({duration(compiles.elapsed(spans))})" if spans else ""))
+    yield ", ".join(parts) or "none seen"
+    if refused := sum(map(compiles.is_refused, recorded.compiles)):
+        yield f"{refused:,} of them refused at the recompile limit"
+
+
+def _steps(recorded: Recorded) -> Iterator[str]:
+    totals = recorded.totals
+    if not recorded.step_count:
+        return
+    parts = [counted(recorded.step_count, "step")]
+    if sized := totals.samples(metric.STEP_REQUESTS):
+        parts.append(f"mean batch {totals.sum(metric.STEP_REQUESTS) / sized:,.1f}")
+    if timed := totals.samples(metric.STEP_DURATION):
+        parts.append(f"mean time {duration(totals.sum(metric.STEP_DURATION) / timed)}")
+    tokens = totals.by(metric.STEP_TOKENS, attr.PHASE) | {"padding": round(totals.sum(metric.PADDING_TOKENS))}
+    yield _with_tokens(", ".join(parts), tokens)
+    # A pause that is too short to be a stall is lost in the mean.
+    crashed = {each.start for each in recorded.failed_steps}
+    ended = (each for each in recorded.steps if each.start not in crashed)
+    if (slowest := max(ended, key=lambda each: each.seconds, default=None)) and slowest.number is not None:
+        work = {"compile": ", with a compile", "prefill": ", with prefill"}.get(slowest.kind, "")
+        yield f"the slowest traced: step {slowest.number:,}, {duration(slowest.seconds)}{work}"
+
+
+def _loop(recorded: Recorded) -> Iterator[str]:
+    spent = recorded.totals.sums_by(metric.ENGINE_TIME, attr.ACTIVITY)
+    if "device_wait" not in spent or not (busy := sum(spent.get(name, 0) for name in _ACTIVITIES)):
+        return
+    parts = [
+        f"{words} {share(spent[name], busy)}" for name, words in _ACTIVITIES.items() if spent.get(name, 0) >= busy / 200
+    ]
+    yield f"busy for {duration(busy)}, idle for {duration(spent.get('idle', 0))}: {', '.join(parts)}"
+    # A worker may wait for its device inside its own call, so time there tells neither way.
+    if spent["device_wait"] > busy / 2:
+        yield "the device is the bottleneck"
+    elif busy - spent["device_wait"] - spent.get("launching", 0) > busy / 2:
+        yield "the host is the bottleneck"
+
+
+def _server(recorded: Recorded) -> Iterator[str]:
+    spent = recorded.totals.sums_by(metric.SERVER_TIME, attr.SERVER_ACTIVITY)
+    parts = [f"{words} {duration(spent[name])}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
+    if lags := [each.highest for each in recorded.totals.series(metric.LOOP_LAG) if each.highest]:
+        parts.append(f"event loop lag up to {duration(max(lags))}")
+    if parts:
+        yield ", ".join(parts)
+
+
+def _requests(recorded: Recorded) -> Iterator[str]:
+    if count := recorded.request_count:
+        line = counted(count, "request")
+        census = recorded.census
+        for outcome, some in ("aborted", census.aborted), ("unread", census.unread):
+            if some:
+                line += f", {'at least ' * bool(census.unknown)}{some:,} {outcome}"
+        line += f", {len(recorded.requests):,} of them traced" if len(recorded.requests) < count else ""
+        yield _with_tokens(line, recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE))
+
+
+def _time(recorded: Recorded) -> Iterator[str]:
+    if whole := sum(recorded.seconds_by_part.values()):
+        ranked = parts.largest_first(recorded.seconds_by_part)
+        yield ", ".join(f"{part} {share(seconds, whole)}" for part, seconds in ranked if seconds >= whole / 200)
+
+
+def _with_tokens(line: str, tokens: dict[str, int]) -> str:
+    counts = [f"{count:,} {shortened(kind)}" for kind, count in tokens.items() if count]
+    return f"{line}; tokens: {', '.join(counts)}" if counts else line

@@ -1,0 +1,157 @@
+"""The fix for time lost in each part. They are chosen together, since what helps one part can worsen another."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.report.wording import shortened
+from otel_llm_inference.schema import attr, metric, outcomes, span
+from otel_llm_inference.schema.parts import OWN_WORK, PARTS
+
+FOR_BLOCKS = ("queue.kv_blocks", "preempted")
+_FLAGS = {
+    "vllm": {
+        "memory": "--gpu-memory-utilization",
+        "slots": "--max-num-seqs",
+        "budget": "--max-num-batched-tokens",
+        "chunk": "--long-prefill-token-threshold",
+        "adapters": "--max-loras",
+        "offload": "--kv-offloading-size",
+    },
+    "sglang": {
+        "memory": "--mem-fraction-static, or --kv-cache-dtype fp8_e4m3",
+        "cap": "--max-total-tokens",
+        "slots": "--max-running-requests",
+        "budget": "--chunked-prefill-size",
+        "chunk": "--chunked-prefill-size, with --enable-mixed-chunk",
+        "adapters": "--max-device-loras",
+        "offload": "--enable-hierarchical-cache",
+    },
+    "transformers": {"memory": "num_blocks", "budget": "max_batch_tokens", "chunk": "max_batch_tokens"},
+}
+FOR_LEASES = "Check that the proxy passes kv_transfer_params on, and that the decode nodes are up and keep pace."
+_REPLICAS = "Add a replica, or send fewer requests"
+
+
+def culprits(recorded: Recorded, parts: Container[str]) -> Counter[tuple[str, str | None]]:
+    """Milliseconds of delay by request and tenant."""
+    found: Counter[tuple[str, str | None]] = Counter()
+    for request in recorded.requests:
+        for delay in request.delayed_by:
+            if delay.part in parts:
+                found[delay.id, delay.tenant] += round(delay.seconds * 1000)
+    return found
+
+
+def is_due_to_few(recorded: Recorded, *parts: str, victims: Sequence[Request] = ()) -> bool:
+    """Those that their victims name account for most of it, and had far longer prompts."""
+    lost = due = 0.0
+    for request in victims or recorded.requests:
+        lost += sum(request.parts.get(part, 0) for part in parts)
+        for each in request.delayed_by:
+            if each.part in parts and (culprit := recorded.requests_by_id.get(each.id)):
+                due += each.seconds * outcomes.is_long_prompt(culprit.input_tokens, request.input_tokens)
+    return due > lost / 2
+
+
+def _is_due_to_leases(recorded: Recorded, victims: Sequence[Request]) -> bool:
+    """Most of those named held their blocks for longer after their prefill than during it."""
+    balance = 0.0
+    for delay in (each for request in victims or recorded.requests for each in request.delayed_by):
+        if delay.part in FOR_BLOCKS and (culprit := recorded.requests_by_id.get(delay.id)):
+            first = culprit.prefill_half or culprit
+            lease = first.lease if (first.half, first.id) == ("prefill", delay.id) else None
+            balance += delay.seconds if lease and lease.seconds > first.seconds else -delay.seconds
+    return balance > 0
+
+
+def setting(recorded: Recorded, name: str) -> str | None:
+    """Its value, if all the engines agree."""
+    values = {
+        it.partition("=")[2] for each in recorded.engines.values() for it in each.settings if it.startswith(f"{name}=")
+    }
+    return values.pop() if len(values) == 1 else None
+
+
+def _name(recorded: Recorded, purpose: str) -> str:
+    return next(filter(None, (_FLAGS.get(each.name, {}).get(purpose) for each in recorded.engines.values())), "")
+
+
+def _value(recorded: Recorded, purpose: str) -> str | None:
+    value = setting(recorded, _name(recorded, purpose).lstrip("-").replace("-", "_"))
+    return None if value == "0" else value
+
+
+def flag(recorded: Recorded, purpose: str) -> str:
+    """The engine's own, in brackets, if it has one."""
+    name, value = _name(recorded, purpose), _value(recorded, purpose)
+    return name and (f" ({name}, now {shortened(value, 20)})" if value else f" ({name})")
+
+
+def _is_capped(recorded: Recorded) -> bool:
+    """The pool is as large as a setting lets it be, whatever memory it has."""
+    cap = _value(recorded, "cap") or ""
+    sizes = [((each.device_blocks or 0) + 1) * (each.block_size or 0) for each in recorded.engines.values()]
+    return cap.isdecimal() and max(sizes) > int(cap)
+
+
+def preemption_cause(event: Span) -> str:
+    return event.attributes.text(attr.PREEMPTION_CAUSE) or "memory"
+
+
+def _commonest_cause(recorded: Recorded, request: Request | None) -> str:
+    events = recorded.spans(span.PREEMPTION)
+    own = [each for each in events if request and each.attributes.text(attr.REQUEST_ID) == request.id]
+    causes = Counter(map(preemption_cause, own or events))
+    return max(causes, key=causes.__getitem__, default="memory")
+
+
+def has_remedy(part: str) -> bool:
+    """Compiles and slowdowns each have a cause of their own."""
+    return part in PARTS and part not in (*OWN_WORK, "compile", "slowdown", "queue.other")
+
+
+def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_long_prompts: bool = False) -> str:
+    """For that request, or else for all. The metrics may know that long prompts did it where no span shows it."""
+    spent, victims = (request.parts, [request]) if request else (recorded.seconds_by_part, [])
+    for_blocks, for_slots = sum(spent.get(each, 0) for each in FOR_BLOCKS), spent.get("queue.batch_slots", 0)
+    memory, slots, budget, chunk, adapters = (
+        flag(recorded, each) for each in ("memory", "slots", "budget", "chunk", "adapters")
+    )
+    if part == "preempted" and (cause := _commonest_cause(recorded, request)) != "memory":
+        if cause == "pause":
+            return "A pause asked for this. Pause in place, if the cache can be kept."
+        return f"Requests of higher priority took their slots. Allow a larger batch{slots}, or add a replica."
+    if part in FOR_BLOCKS and _is_due_to_leases(recorded, victims):
+        return f"Finished prefills held the blocks under their leases. {FOR_LEASES}"
+    if part in FOR_BLOCKS:
+        # Fewer at once turns preemptions into waiting for slots, which only helps where little of that is seen.
+        other = (
+            f"run fewer requests at once{slots}" if part == "preempted" and for_slots <= for_blocks else "add a replica"
+        )
+        memory = flag(recorded, "cap") if _is_capped(recorded) else memory
+        return f"Give the KV cache more memory{memory}, or {other}."
+    if part == "queue.batch_slots":
+        if for_blocks > for_slots / 10:
+            return f"{_REPLICAS}: KV blocks ran short too, so a larger batch may not fit."
+        return f"Allow a larger batch{slots}, or add a replica."
+    if part in ("queue.token_budget", "interference"):
+        is_capped = part == "interference" and _value(recorded, "chunk")  # then that, not the budget, bounds a prefill
+        if (
+            is_capped
+            or is_by_long_prompts
+            or is_due_to_few(recorded, "queue.token_budget", "interference", victims=victims)
+        ):
+            return f"Give one prompt fewer tokens in a step{chunk}, or serve long prompts apart."
+        if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
+            if recorded.totals.series(metric.ENGINE_ROLE):
+                return "Add a prefill node."
+            return f"Lower the tokens in a step{budget}, or run prefill on other nodes."
+        return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."
+    return {
+        "queue.grammar": "Use simpler schemas, or the same ones again: compiled grammars are cached.",
+        "queue.lora": f"Allow more adapters in a batch{adapters}, or route requests by adapter.",
+        "queue.kv_transfer": "Check the KV connector, and the link to the node or store that it loads from.",
+    }.get(part, "Unless something above held the engine up, it is at its limit: add a replica.")

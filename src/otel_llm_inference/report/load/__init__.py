@@ -1,0 +1,1 @@
+"""Turns files, and what Jaeger answers, into a `Recorded`."""

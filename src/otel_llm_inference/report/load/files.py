@@ -1,0 +1,93 @@
+"""Finds the files of a recording, and opens them as text whatever their compression and encoding."""
+
+import codecs
+import gzip
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from otel_llm_inference.report.errors import CannotReport
+from otel_llm_inference.report.model.recorded import AS_AFTER_CAP
+
+_OF_TELEMETRY = re.compile(r"[^.].*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE)
+_SEGMENT = re.compile(r"(traces|metrics)-(\d{6})\.jsonl(\.gz)?")
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+
+
+def find(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the JSON files that are directly in it. A file that is named twice is read once."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            path.stat()  # a mistyped name is an error, where a file that cannot be read is only skipped
+            for file in _in_folder(path) if path.is_dir() else [path]:
+                found.setdefault(file.absolute(), file)
+        except OSError as error:
+            raise CannotReport(f"{path}: {error.strerror}.") from error
+    return list(found.values())
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    files = sorted(each for each in folder.iterdir() if _OF_TELEMETRY.fullmatch(each.name) and each.is_file())
+    if files:
+        return files
+    inner = max((each.parent for each in folder.glob("*/traces-000001.jsonl")), default=None)
+    hint = f" Name one recording, such as {inner}." if inner else ""
+    raise CannotReport(f"{folder}: there is no .json, .jsonl or .ndjson file in this folder, plain or .gz.{hint}")
+
+
+def is_segment(file: Path) -> bool:
+    return bool(_SEGMENT.fullmatch(file.name))
+
+
+def gaps(files: Sequence[Path]) -> Iterator[str]:
+    """`run` removes segments from the middle of a recording that reaches its size cap."""
+    numbers: defaultdict[tuple[Path, str], set[int]] = defaultdict(set)
+    for file in files:
+        if match := _SEGMENT.fullmatch(file.name):
+            numbers[file.parent, match[1]].add(int(match[2]))
+    for (folder, signal), present in numbers.items():
+        if absent := max(present) - len(present):
+            yield f"{folder}: {absent:,} of {max(present):,} {signal} files are missing, {AS_AFTER_CAP}"
+
+
+class Unzipped(io.RawIOBase):
+    """Gives what there is of a gzip file that is still being written, and remembers that it had no end."""
+
+    def __init__(self, zipped: io.BufferedReader) -> None:
+        self._file = gzip.GzipFile(fileobj=zipped)
+        self.was_cut = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return 0 if self.was_cut else self._file.readinto1(buffer)
+        except EOFError:
+            self.was_cut = True
+            return 0
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[tuple[TextIO, Unzipped | None]]:
+    """Bytes that are not UTF-8 come out as lone surrogates, so that the reader can name their line."""
+    with open(path, "rb") as file:
+        unzipped = Unzipped(file) if file.peek(2).startswith(_GZIP) else None
+        data = io.BufferedReader(unzipped, 1 << 20) if unzipped else file
+        head = data.peek(8)[:8]
+        # The Collector puts a length of four bytes before each compressed export.
+        if _ZSTD in (head[:4], head[4:]):
+            raise CannotReport(f"{path}: this is compressed with zstd. Only plain and gzip files can be read.")
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            yield io.TextIOWrapper(data, "utf-16", "replace"), unzipped
+        elif b"\0" in head and any(head):
+            raise CannotReport(
+                f"{path}: this is not text. The Collector's file exporter needs `format: json` and no compression."
+            )
+        else:
+            yield io.TextIOWrapper(data, "utf-8-sig", "surrogateescape"), unzipped

@@ -1,0 +1,103 @@
+"""Reads a recording's files. What cannot be read is skipped, and named."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_llm_inference.report.errors import CannotReport, Fatal, NoEngineData
+from otel_llm_inference.report.gc_pause import without_collections
+from otel_llm_inference.report.load import files, otlp, trace_stores
+from otel_llm_inference.report.load.decoding import Decoder
+from otel_llm_inference.report.load.documents import Documents, Skipped
+from otel_llm_inference.report.model.recorded import Recorded
+
+MAX_NAMED = 3  # faults of one file
+MAX_IN_A_ROW = 1000
+OUR_FORMATS = "otel-llm-inference."
+
+
+class _Faults(NamedTuple):
+    """Of one file."""
+
+    messages: list[str]  # the first few
+    number: int
+    is_telemetry: bool
+
+
+@without_collections()
+def read(paths: Sequence[Path]) -> Recorded:
+    recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
+    decoder, faults, last = Decoder(recorded), {}, None
+    for file in found:
+        if last != (last := file if file in paths else file.parent):
+            recorded.launches_by_input.append(set())
+        faults[file] = _read_file(file, documents, decoder)
+    if recorded.first_time == sys.maxsize:
+        for each in sorted(faults.values(), key=lambda each: not each.is_telemetry):
+            if each.messages:
+                raise CannotReport(each.messages[0])
+        names = ", ".join(map(str, paths))
+        raise NoEngineData(
+            f"{names}: there is no span or metric from an engine here. `otel-llm-inference doctor` can say why."
+        )
+    for file, each in faults.items():
+        if each.is_telemetry:
+            recorded.damage += _describe_damage(file, each)
+        elif each.messages:
+            recorded.warnings.append(f"{each.messages[0]} The file was skipped.")
+    recorded.damage += files.gaps(found)
+    recorded.warnings += recorded.damage
+    recorded.finish()
+    return recorded
+
+
+def _describe_damage(file: Path, faults: _Faults) -> Iterator[str]:
+    yield from (f"{message} That was skipped." for message in faults.messages)
+    if more := faults.number - len(faults.messages):
+        yield f"{file}: {more:,} more places were skipped."
+
+
+def _read_file(file: Path, documents: Documents, decoder: Decoder) -> _Faults:
+    messages: list[str] = []
+    number, in_a_row, is_telemetry = 0, 0, files.is_segment(file)
+    try:
+        for line, document in documents.of(file):
+            if isinstance(document, dict) and (
+                str(document.get("format")).startswith(OUR_FORMATS) or "traceEvents" in document
+            ):
+                continue  # the output of --json, saved in the recording's folder
+            place = f"{file}, line {line}" if line else str(file)
+            try:
+                _add(document, decoder)
+                in_a_row, is_telemetry = 0, is_telemetry or bool(document)
+            except otlp.TooNew as error:
+                raise Fatal(f"{place}: {error}.") from None
+            except otlp.Malformed as error:
+                number, in_a_row = number + 1, in_a_row + 1
+                messages += [f"{place}: {error}."] if number <= MAX_NAMED else []
+                is_telemetry |= _looks_like_telemetry(document)
+                if in_a_row == MAX_IN_A_ROW:
+                    message = f"{place}: after {in_a_row:,} faults in a row, the rest was not tried."
+                    return _Faults([*messages, message], number + 1, is_telemetry)
+    except Fatal:
+        raise
+    except CannotReport as error:  # what it holds is not known
+        return _Faults([*messages, str(error)], number + 1, True)
+    return _Faults(messages, number, is_telemetry)
+
+
+def _add(document: object, decoder: Decoder) -> None:
+    if isinstance(document, Skipped):
+        raise otlp.Malformed(document.cause)
+    for each in document if isinstance(document, list) else [document]:
+        excerpt = trace_stores.as_otlp(each)
+        decoder.recorded.is_excerpt |= excerpt is not None
+        decoder.add(each if isinstance(each, otlp.Export) else otlp.from_json(excerpt or each))
+
+
+def _looks_like_telemetry(document: object) -> bool:
+    if isinstance(document, Skipped):
+        return not document.opening or any(f'"{field}"' in document.opening for field in otlp.EXPORT_FIELDS)
+    first = document[0] if isinstance(document, list) and document else document
+    return isinstance(first, otlp.Export) or (isinstance(first, dict) and not otlp.EXPORT_FIELDS.isdisjoint(first))

@@ -1,0 +1,1 @@
+"""What a recording holds: its requests, steps, compiles and start-ups, and the figures that they give."""

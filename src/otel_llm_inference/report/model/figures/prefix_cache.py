@@ -1,0 +1,53 @@
+"""The prefix cache's figures: why tokens missed it, and what other sizes of pool would have hit."""
+
+from typing import NamedTuple
+
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.schema import attr, metric, registry, span
+
+
+class PrefixCache(NamedTuple):
+    input_tokens: int
+    hits: dict[str, int]  # tokens, by source
+    misses: dict[str, int]  # by cause
+    projected_hits: dict[str, int]  # by factor, the smallest first. Empty where that is not known
+    evictions: int | None
+    mean_idle_seconds: float | None  # of the evicted blocks
+
+    @property
+    def hit_rate(self) -> float:
+        return sum(self.hits.values()) / self.input_tokens
+
+    def projected(self, factor: str) -> float:
+        return self.projected_hits[factor] / self.input_tokens
+
+
+def of(recorded: Recorded) -> PrefixCache | None:
+    totals = recorded.totals
+    hits, misses = totals.by(metric.KV_HITS, attr.HIT_SOURCE), totals.by(metric.KV_MISSES, attr.MISS_CAUSE)
+    if not (asked := sum(hits.values()) + sum(misses.values())):
+        return None
+    sums, factors = (
+        totals.sums_by(metric.KV_PROJECTED_HITS, attr.CAPACITY_FACTOR),
+        registry.ATTRIBUTES[attr.CAPACITY_FACTOR].values,
+    )
+    is_for_all = {each.engine for each in totals.series(metric.KV_PROJECTED_HITS)} >= {
+        each.engine for each in totals.series(metric.KV_MISSES)
+    }
+    curve = {each: round(sums[each]) for each in factors} if is_for_all and sums.keys() >= {*factors} else {}
+    evictions = round(totals.sum(metric.KV_EVICTIONS)) if totals.series(metric.KV_EVICTIONS) else None
+    timed = totals.samples(metric.KV_EVICTION_IDLE)
+    return PrefixCache(
+        asked, hits, misses, curve, evictions, totals.sum(metric.KV_EVICTION_IDLE) / timed if timed else None
+    )
+
+
+def pool_bytes(recorded: Recorded) -> int | None:
+    """Of one engine's GPU pool, over all its ranks."""
+    layouts = recorded.spans(span.KV_CACHE_INIT)
+    ranks = {
+        each.attributes.integer(attr.RANK): each.attributes.integer(attr.KV_BYTES) or 0
+        for each in layouts
+        if each.engine == layouts[-1].engine
+    }
+    return sum(ranks.values()) or None

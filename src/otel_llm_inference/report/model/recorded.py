@@ -1,0 +1,251 @@
+"""What the files say about their engines, gathered from exports that come in any order."""
+
+import sys
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import NamedTuple
+
+from otel_llm_inference.report.model import compiles, halves, stalls, startup_time
+from otel_llm_inference.report.model.figures.census import Census
+from otel_llm_inference.report.model.requests import PHASES, Request, Requests
+from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Point, Span
+from otel_llm_inference.report.model.totals import Totals
+from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema.parts import PARTS
+
+REPORT_FORMAT = "otel-llm-inference.report"
+AS_AFTER_CAP = "as after --max-megabytes."  # ends the warning about files that `run` removed
+_OF_RUN_TOO = (metric.END_MARK.name, metric.DROPPED.name, metric.EXIT_CODE.name)  # no sign of an engine
+
+
+@dataclass
+class Engine:
+    name: str
+    model: str
+    version: str | None = None
+    device_blocks: int | None = None
+    host_blocks: int | None = None
+    layout: Span | None = None  # the last `kv_cache.init`
+    settings: tuple[str, ...] = ()
+
+    @property
+    def block_size(self) -> int | None:
+        return self.layout.attributes.integer(attr.KV_BLOCK_SIZE) if self.layout else None
+
+
+class Step(NamedTuple):
+    start: int
+    seconds: float
+    number: int | None
+    batch_size: int | None
+    kind: str  # compile, prefill or decode
+    tokens: int
+    is_typical: bool  # it was not traced for standing out
+    engine: EngineKey
+
+
+class Recorded:
+    """All that a recording holds. Add every span and point, and call `finish`, before reading from it."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.damage: list[str] = []  # the warnings that mean a loss of telemetry
+        self.is_excerpt = False  # some of it is traces that were picked out of a store
+        self.counted_spans: set[int] = set()
+        self.engines: dict[EngineKey, Engine] = {}
+        self.steps: list[Step] = []
+        self.active_blocks: list[tuple[int, EngineKey, int]] = []  # each with its time
+        self.waiting_requests: list[tuple[int, EngineKey, int]] = []
+        self.running_requests: list[tuple[int, EngineKey, int]] = []
+        self.launches_by_input: list[set[int]] = []
+        self.failed_steps: list[Span] = []
+        self.cut_spans = 0  # by a limit on their attributes
+        self.first_time = sys.maxsize
+        self.longest_retention = 0.0
+        self.totals = Totals(
+            *(metric.STEP_DURATION, metric.STEP_REQUESTS, metric.STEP_TOKENS, metric.PADDING_TOKENS),
+            *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
+            *(metric.COMPILES, metric.EAGER_FALLBACK, metric.BUCKETS, metric.BUCKET_UNUSED_TIME),
+            *(metric.CRASHES, metric.HOOK_STATUS, metric.DROPPED, metric.SPANS, metric.END_MARK, metric.EXIT_CODE),
+            *(metric.SLOWDOWN_TIME, metric.REQUEST_TIME, metric.KV_HITS, metric.KV_MISSES, metric.KV_PROJECTED_HITS),
+            *(metric.KV_EVICTIONS, metric.KV_EVICTION_IDLE, metric.KV_USAGE, metric.REQUEST_ACTIVE),
+            *(metric.TIME_TO_FIRST_TOKEN, metric.TIME_PER_OUTPUT_TOKEN, metric.FINE_TIME_PER_OUTPUT_TOKEN),
+            *(metric.INTER_TOKEN_LATENCY, metric.ENGINE_ROLE, metric.KV_EXPIRED_LEASES),
+            *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
+            *(metric.REQUEST_LATENCY, metric.REQUEST_SETBACKS, metric.PREFILL_HALF_DURATION, metric.STEP_FAILURES),
+            *(metric.FIRST_ARRIVAL, metric.LAST_END),
+        )
+        self.impossible_numbers = 0  # which were left out
+        self.first_clock_steps: dict[int, int] = {}  # by launch, whose times keep to the clock that it first had
+        self._requests = Requests()
+        self._stall_ages: list[Point] = []
+        self._seen: set[int] = set()
+        whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
+        self._spans: dict[str, list[Span]] = {name: [] for name in (*whole, span.STALL, span.CRASH, span.SLOWDOWN)}
+        self._takers: dict[str, Callable[[Span], None]] = {
+            **dict.fromkeys(self._spans, self._keep),
+            span.STEP: self._add_step,
+            span.REQUEST: self._requests.add,
+            span.REQUEST_KV_LEASE: self._requests.add_lease,
+            **dict.fromkeys(PHASES, self._requests.add_phase),
+        }
+
+    @property
+    def span_names(self) -> Container[str]:
+        return self._takers
+
+    def add_point(self, point: Point) -> None:
+        if point.metric not in _OF_RUN_TOO:
+            self.first_time = min(self.first_time, point.time)
+        self._note_engine(point)
+        self.totals.add(point)
+        # These gauges go back to 0 when the engine ends, so their last points say nothing.
+        if point.metric == metric.KV_RETAINED_AGE.name:
+            self.longest_retention = max(self.longest_retention, point.value)
+        elif point.value and point.metric == metric.STALL_AGE.name:
+            self._stall_ages.append(point)
+        elif point.metric == metric.KV_USAGE.name:
+            if (point.attributes.text(attr.TIER), point.attributes.text(attr.KV_STATE)) == ("device", "active"):
+                self.active_blocks.append((point.time, point.engine, round(point.value)))
+        elif point.metric == metric.REQUEST_ACTIVE.name:
+            by_state = {"waiting": self.waiting_requests, "running": self.running_requests}
+            if (state := point.attributes.text(attr.REQUEST_STATE)) in by_state:
+                by_state[state].append((point.time, point.engine, round(point.value)))
+
+    def add_span(self, found: Span) -> None:
+        # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
+        identity = hash((found.trace_id, found.span_id, found.start))
+        if identity not in self._seen and found.name in self._takers:
+            self._seen.add(identity)
+            self.cut_spans += found.is_cut
+            if found.start < self.first_time:
+                self.first_time = found.start
+            if found.attributes:
+                self._note_engine(found)
+            self._takers[found.name](found)
+
+    def finish(self) -> None:
+        self.totals.finish()
+        for timed in self.steps, self.active_blocks, self.waiting_requests, self.running_requests:
+            timed.sort(key=itemgetter(0))
+        for spans in self._spans.values():
+            spans.sort(key=lambda each: (each.start, each.end))
+        for each in self.spans(span.STARTUP):
+            if engine := self.engines.get(each.engine):
+                engine.version = each.attributes.text(attr.ENGINE_VERSION)
+                engine.settings = each.attributes.texts(attr.ENGINE_SETTINGS)
+        for each in self.spans(span.KV_CACHE_INIT):
+            if (engine := self.engines.get(each.engine)) and (blocks := each.attributes.integer(attr.KV_BLOCKS)):
+                engine.layout, engine.device_blocks = each, blocks
+        for each in self.spans(span.KV_CACHE_INIT, span.SCHEDULER_INIT):
+            if engine := self.engines.get(each.engine):
+                engine.host_blocks = each.attributes.integer(attr.HOST_BLOCKS) or engine.host_blocks
+        for point in self.totals.series(metric.KV_LIMIT):
+            tier = point.attributes.text(attr.TIER)
+            if (engine := self.engines.get(point.engine)) and tier in ("device", "host"):
+                setattr(engine, f"{tier}_blocks", round(point.value))
+
+    @property
+    def run_count(self) -> int:
+        """Files of one run share its launches."""
+        runs: list[set[int]] = []
+        for launches in filter(None, self.launches_by_input):
+            runs = [each for each in runs if not each & launches] + [
+                launches.union(*(each for each in runs if each & launches))
+            ]
+        return len(runs)
+
+    def spans(self, *names: str) -> list[Span]:
+        return [each for name in names for each in self._spans[name]]
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return halves.joined(self._requests.by_arrival())
+
+    @cached_property
+    def requests_by_id(self) -> dict[str, Request]:
+        return {it.id: each for each in self.requests for it in (each, each.prefill_half) if it}
+
+    @cached_property
+    def census(self) -> Census:
+        return Census(self.requests, self.requests_by_id, self.totals)
+
+    @property
+    def has_spans(self) -> bool:
+        return bool(self._seen)
+
+    @property
+    def may_be_sample(self) -> bool:
+        """There are no metrics to say how many requests these spans stand for."""
+        return bool(self.is_excerpt or self.counted_spans) and not self.totals.series(metric.REQUEST_DURATION)
+
+    @cached_property
+    def seconds_by_part(self) -> dict[str, float]:
+        """Summed over all requests."""
+        if counted := self.totals.sums_by(metric.REQUEST_TIME, attr.PART):
+            return {part: seconds for part, seconds in counted.items() if part in PARTS and seconds > 0}
+        totals: dict[str, float] = {}
+        for request in self.requests:
+            for part, seconds in request.parts.items():
+                totals[part] = totals.get(part, 0) + seconds
+        return totals
+
+    @cached_property
+    def compiles(self) -> list[Span]:
+        return compiles.without_notices_of_finished(self.spans(span.COMPILE, span.COMPILE_RUNNING))
+
+    def compiles_in(self, stage: str) -> list[Span]:
+        return [each for each in self.compiles if compiles.stage(each) == stage]
+
+    @cached_property
+    def stalls(self) -> list[Span]:
+        return stalls.whole(self.spans(span.STALL), self._stall_ages)
+
+    @cached_property
+    def startups(self) -> list[startup_time.Startup]:
+        return startup_time.startups(self.spans(span.STARTUP), self.spans(*startup_time.WORK))
+
+    # Metrics count what sampling or a size cap left out; spans may be ahead of the metrics' last export.
+    @property
+    def request_count(self) -> int:
+        return self.census.total
+
+    @property
+    def step_count(self) -> int:
+        return max(self.totals.samples(metric.STEP_REQUESTS), self.totals.samples(metric.STEP_DURATION))
+
+    @property
+    def preemption_count(self) -> int:
+        of_requests = sum(each.preemptions or 0 for each in self.requests)
+        return max(round(self.totals.sum(metric.PREEMPTIONS)), len(self.spans(span.PREEMPTION)), of_requests)
+
+    def compile_count(self, stage: str) -> int:
+        return max(self.totals.by(metric.COMPILES, attr.STAGE).get(stage, 0), len(self.compiles_in(stage)))
+
+    def _note_engine(self, found: Span | Point) -> None:
+        if (name := found.attributes.get(attr.ENGINE_NAME)) is None:
+            return
+        if self.launches_by_input:
+            self.launches_by_input[-1].add(found.launch)
+        if found.engine not in self.engines and name and type(name) is str:
+            self.engines[found.engine] = Engine(name, found.attributes.text(attr.MODEL) or "unknown")
+
+    def _keep(self, found: Span) -> None:
+        # Thousands of these may be kept, with the same keys and often the same stack.
+        found.attributes = Attributes(
+            {sys.intern(key): sys.intern(it) if type(it) is str else it for key, it in found.attributes.items()}
+        )
+        self._spans[found.name].append(found)
+
+    def _add_step(self, found: Span) -> None:
+        number = found.attributes.integer
+        if attr.ERROR_TYPE in found.attributes:
+            self.failed_steps.append(found)
+        kind = "compile" if number(attr.COMPILE_COUNT) else "prefill" if number(attr.PREFILL_TOKENS) else "decode"
+        work = number(attr.BATCH_SIZE), kind, number(attr.BATCH_TOKENS) or 0
+        is_typical = found.attributes.text(attr.STEP_KEPT) in ("sample", "all")
+        self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical, found.engine))
+        if (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
+            self.active_blocks.append((found.end, found.engine, blocks))

@@ -1,0 +1,244 @@
+"""Requests, kept small enough for hundreds of thousands of them, and the columns of their table."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Span
+from otel_llm_inference.schema import attr, outcomes, span
+from otel_llm_inference.schema.parts import Delay
+
+PHASES = {
+    span.REQUEST_QUEUE: "queue",
+    span.REQUEST_PREFILL: "prefill",
+    span.REQUEST_DECODE: "decode",
+    span.REQUEST_PREEMPTED: "preempted",
+    span.REQUEST_KV_TRANSFER: "transfer",
+}
+RESPONSE_PREFIXES = ("", "cmpl-", "chatcmpl-")  # that a server puts before a client's X-Request-Id
+_PART_OF = {key: part for part, key in attr.TIME_IN.items()}
+
+
+class Phase(NamedTuple):
+    start: int
+    end: int
+    name: str
+
+
+class Lease(NamedTuple):
+    blocks: int
+    seconds: float
+    has_expired: bool
+
+
+@dataclass(slots=True)
+class Request:
+    """A figure that the engine did not give is None."""
+
+    id: str
+    model: str | None
+    engine: EngineKey
+    trace_id: str
+    start: int
+    seconds: float
+    input_tokens: int | None
+    output_tokens: int | None
+    device_blocks_peak: int | None
+    host_blocks_peak: int | None
+    block_seconds: float | None
+    preemptions: int | None
+    recomputed_tokens: int | None
+    compile_wait_seconds: float | None
+    error_type: str | None
+    incomplete: bool
+    shared_blocks_peak: int
+    lag_before: float  # its server's event loop was held up for so long just before it read it
+    timeline_seconds: "array[float]"
+    timeline_device: "array[int]"
+    timeline_host: "array[int]"
+    response_id: str | None
+    tenant: str | None
+    time_to_first_token: float | None
+    cached_tokens: int | None
+    finish_reason: str | None
+    parts: dict[str, float]
+    delayed_by: tuple[Delay, ...]
+    half: str | None  # prefill or decode, or both once they are joined
+    prefill_id: str | None
+    transferred_tokens: int | None
+    transferred_bytes: int | None
+    is_unstreamed: bool = False  # its client had nothing until its end
+    lease: Lease | None = None
+    prefill_half: "Request | None" = None
+    phases: Sequence[Phase] = ()
+    queued_seconds: float | None = None
+    preempted_seconds: float | None = None
+
+    @property
+    def interference_seconds(self) -> float | None:
+        return self.parts.get("interference", 0.0) if self.parts else None
+
+    @property
+    def outcome(self) -> str | None:
+        """None if it succeeded."""
+        return self.error_type or (
+            "aborted" if self.finish_reason == "abort" else "unread" if self.was_unread else None
+        )
+
+    @property
+    def was_unread(self) -> bool:
+        """It was prefilled for a decode node that never came."""
+        return self.half == "prefill" and self.lease is not None and self.lease.has_expired
+
+    @property
+    def was_read_late(self) -> bool:
+        if not (self.prefill_half and self.lease and self.lease.has_expired and self.transferred_tokens):
+            return False
+        left = min(each.start for each in self.phases if each.name == "proxy")
+        return any(each.name == "transfer" and each.end - left > self.lease.seconds * 1e9 for each in self.phases)
+
+    def waited(self, kind: str) -> float:
+        if kind == "queueing" and not self.parts:
+            return self.queued_seconds or 0
+        return outcomes.waited(kind, self.parts)
+
+    def has_setback(self, kind: str) -> bool:
+        if kind in outcomes.WAITS:
+            return outcomes.is_long_wait(kind, self.waited(kind), self.seconds)
+        is_second = self.half in ("decode", "both")
+        return is_second and outcomes.has_failed_transfer(self.recomputed_tokens, self.input_tokens, self.preemptions)
+
+    @property
+    def proxy_seconds(self) -> float:
+        return sum(each.end - each.start for each in self.phases if each.name == "proxy") / 1e9
+
+    @property
+    def was_abandoned(self) -> bool:
+        return self.outcome == "aborted" and outcomes.was_abandoned(
+            self.seconds, self.parts, self.output_tokens, self.is_unstreamed
+        )
+
+    @property
+    def time_per_output_token(self) -> float | None:
+        return outcomes.time_per_output_token(self.seconds, self.time_to_first_token, self.output_tokens)
+
+    @property
+    def end(self) -> int:
+        return self.start + round(self.seconds * 1e9)
+
+
+class Column(NamedTuple):
+    field: str
+    heading: str
+    unit: str  # "s", or "" for a plain number
+
+
+COLUMNS = (
+    Column("seconds", "Total", "s"),
+    Column("time_to_first_token", "TTFT", "s"),
+    Column("time_per_output_token", "TPOT", "s"),
+    Column("device_blocks_peak", "GPU peak blocks", ""),
+    Column("host_blocks_peak", "CPU peak blocks", ""),
+    Column("block_seconds", "Block-seconds", ""),
+    Column("preemptions", "Preemptions", ""),
+    Column("queued_seconds", "Queued", "s"),
+    Column("preempted_seconds", "Preempted", "s"),
+    Column("interference_seconds", "Others' prefills", "s"),
+    Column("compile_wait_seconds", "Lost to compiles", "s"),
+)
+
+
+class Requests:
+    """Joins each request with its children, which may come before it or in another file."""
+
+    def __init__(self) -> None:
+        self._requests: list[tuple[int, Request]] = []
+        self._leases: dict[int, Lease] = {}
+        self._phases: dict[int, list[Phase]] = {}
+
+    def add_lease(self, found: Span) -> None:
+        blocks, has_expired = found.attributes.integer(attr.KV_BLOCKS), found.attributes.get(attr.LEASE_EXPIRED)
+        self._leases[hash((found.trace_id, found.parent_id))] = Lease(blocks or 0, found.seconds, has_expired is True)
+
+    def add_phase(self, found: Span) -> None:
+        phases = self._phases.setdefault(hash((found.trace_id, found.parent_id)), [])
+        phases.append(Phase(found.start, found.end, PHASES[found.name]))
+
+    def add(self, found: Span) -> None:
+        known = found.attributes
+        request = Request(
+            id=known.text(attr.REQUEST_ID) or "",
+            model=known.text(attr.MODEL),
+            engine=found.engine,
+            trace_id=found.trace_id,
+            start=found.start,
+            seconds=found.seconds,
+            input_tokens=known.integer(attr.INPUT_TOKENS),
+            output_tokens=known.integer(attr.OUTPUT_TOKENS),
+            device_blocks_peak=known.integer(attr.DEVICE_BLOCKS_PEAK),
+            host_blocks_peak=known.integer(attr.HOST_BLOCKS_PEAK),
+            block_seconds=_as_float(known.number(attr.BLOCK_SECONDS)),
+            preemptions=known.integer(attr.PREEMPTIONS),
+            recomputed_tokens=known.integer(attr.RECOMPUTED_TOKENS),
+            compile_wait_seconds=_as_float(known.number(attr.COMPILE_WAIT_SECONDS)),
+            error_type=known.text(attr.ERROR_TYPE),
+            incomplete=known.get(attr.INCOMPLETE) is True,
+            shared_blocks_peak=known.integer(attr.SHARED_BLOCKS_PEAK) or 0,
+            lag_before=known.number(attr.LAG_BEFORE_SECONDS) or 0,
+            timeline_seconds=array("d", known.numbers(attr.TIMELINE_SECONDS)),
+            timeline_device=array("q", known.integers(attr.TIMELINE_DEVICE)),
+            timeline_host=array("q", known.integers(attr.TIMELINE_HOST)),
+            response_id=known.text(attr.RESPONSE_ID),
+            tenant=known.text(attr.TENANT),
+            time_to_first_token=_as_float(known.number(attr.TIME_TO_FIRST_TOKEN)),
+            cached_tokens=known.integer(attr.CACHED_TOKENS),
+            finish_reason=next(iter(known.texts(attr.FINISH_REASONS)), None),
+            parts={
+                _PART_OF[key]: float(known[key]) for key in known if key in _PART_OF and (known.number(key) or 0) > 0
+            },
+            delayed_by=_delays(known),
+            half=known.text(attr.ENGINE_ROLE),
+            prefill_id=known.text(attr.PREFILL_ID),
+            transferred_tokens=known.integer(attr.TRANSFERRED_TOKENS),
+            transferred_bytes=known.integer(attr.TRANSFERRED_BYTES),
+            is_unstreamed=known.get(attr.IS_STREAMED) is False,
+        )
+        self._requests.append((hash((found.trace_id, found.span_id)), request))
+
+    def by_arrival(self) -> list[Request]:
+        for key, request in self._requests:
+            request.phases, request.lease = sorted(self._phases.get(key, ())), self._leases.get(key)
+            if request.time_to_first_token is None and request.output_tokens:  # the first release left it out
+                ends = [each.start for each in request.phases if each.name == "decode"]
+                ends += [request.end] if request.output_tokens == 1 else []
+                request.time_to_first_token = (ends[0] - request.start) / 1e9 if ends else None
+            request.queued_seconds = _seconds_in("queue", request.phases)
+            request.preempted_seconds = _seconds_in("preempted", request.phases)
+            if request.preempted_seconds is None and request.preemptions == 0:
+                request.preempted_seconds = 0.0
+        return sorted((request for _, request in self._requests), key=lambda each: (each.start, each.id))
+
+
+def _seconds_in(name: str, phases: Sequence[Phase]) -> float | None:
+    times = [each.end - each.start for each in phases if each.name == name]
+    return sum(times) / 1e9 if times else None
+
+
+def _delays(known: Attributes) -> tuple[Delay, ...]:
+    if not (ids := known.texts(attr.DELAYED_BY_IDS)):
+        return ()
+    tenants = [each or None for each in known.texts(attr.DELAYED_BY_TENANTS)] or [None] * len(ids)
+    return tuple(map(Delay, ids, tenants, known.texts(attr.DELAYED_BY_PARTS), known.numbers(attr.DELAYED_BY_SECONDS)))
+
+
+def _as_float(number: float | None) -> float | None:
+    return None if number is None else float(number)
+
+
+def largest_first(request: Request) -> tuple[float, ...]:
+    return -(request.device_blocks_peak or 0), -(request.block_seconds or 0), -request.seconds
+
+
+def known_columns(requests: list[Request]) -> list[Column]:
+    return [column for column in COLUMNS if any(getattr(each, column.field) is not None for each in requests)]

@@ -1,0 +1,88 @@
+"""Our own spans and metric points, as the report holds them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from otel_llm_inference.schema import attr
+
+
+class Attributes(dict[str, Any]):
+    """A value of the wrong type reads as absent."""
+
+    def text(self, key: str) -> str | None:
+        value = self.get(key)
+        return value if type(value) is str else None
+
+    def integer(self, key: str) -> int | None:
+        value = self.get(key)
+        return value if type(value) is int else None
+
+    def number(self, key: str) -> float | None:
+        value = self.get(key)
+        return value if type(value) in (int, float) else None
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        return self._all(key, {str})
+
+    def integers(self, key: str) -> tuple[int, ...]:
+        return self._all(key, {int})
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        return self._all(key, {int, float})
+
+    def _all(self, key: str, types: set[type]) -> tuple[Any, ...]:
+        values = self.get(key)
+        return values if type(values) is tuple and types.issuperset(map(type, values)) else ()
+
+
+class EngineKey(NamedTuple):
+    launch: int  # stands for the resource
+    number: int | None
+
+
+class Span(Struct, gc=False):
+    name: str
+    launch: int
+    trace_id: str
+    span_id: str
+    parent_id: str
+    start: int
+    end: int
+    attributes: Attributes
+    message: str = ""
+    is_cut: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.start) / 1e9
+
+    @property
+    def requests_named(self) -> int:
+        """Counting those whose ids did not fit."""
+        return len(self.attributes.texts(attr.REQUEST_IDS)) + (self.attributes.integer(attr.REQUEST_IDS_OMITTED) or 0)
+
+    @property
+    def engine(self) -> EngineKey:
+        return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    metric: str
+    launch: int
+    attributes: Attributes
+    start: int
+    time: int
+    is_delta: bool
+    value: float  # a histogram's sum
+    count: int  # a histogram's samples
+    highest: float  # of those. Where a point does not say, this and the lowest are what its buckets allow
+    lowest: float
+    bounds: tuple[float, ...]
+    counts: tuple[int, ...]
+
+    @property
+    def engine(self) -> EngineKey:
+        return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))

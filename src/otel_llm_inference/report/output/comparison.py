@@ -1,0 +1,76 @@
+"""A comparison in a terminal, and as JSON."""
+
+import math
+from typing import Any
+
+from rich.console import Console
+
+from otel_llm_inference.report.analysis.comparison import Comparison, Row
+from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORSE
+from otel_llm_inference.report.output.terminal import plain, show_sections
+from otel_llm_inference.report.wording import listed, precise, rate, shortened
+
+FORMAT, VERSION = "otel-llm-inference.comparison", 1
+_WORDS = {
+    WORSE: ("worse", "bold red"),
+    BETTER: ("better", "bold green"),
+    SAME: ("", ""),
+    UNCLEAR: ("could be noise", "dim"),
+}
+
+
+def as_json(found: Comparison) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "regressions": [each.name for each in found.regressions],
+        "figures": {each.name: {"a": each.a, "b": each.b, "verdict": each.verdict} for each in found.rows},
+        "parts": {part: {"a": a, "b": b} for part, (a, b) in found.parts.items()},
+        "settings": {name: {"a": a, "b": b} for name, (a, b) in found.settings.items()},
+        "cautions": found.cautions,
+    }
+
+
+def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
+    if found.regressions:
+        console.print(
+            plain(f"B is worse than A in {listed([each.label for each in found.regressions], 4)}.", "bold red")
+        )
+    elif any(
+        each.verdict == UNCLEAR and each.unit == "s" and (each.b or 0) > (each.a or math.inf) for each in found.rows
+    ):
+        console.print(plain("B shows no clear regression from A. Where it is slower, longer runs would tell.", "bold"))
+    else:
+        console.print(plain("B shows no regression from A.", "bold green"))
+    show_sections(console, [("A", [names[0]]), ("B", [names[1]]), ("Caution", found.cautions)])
+    console.print()
+    console.print(plain(f"{'':<27}{'A':>10}{'B':>10}{'change':>10}", "dim"))
+    for row in found.rows:
+        if row.a or row.b or row.unit == "s":
+            words, style = _WORDS[row.verdict] if None not in (row.a, row.b) else ("", "")
+            line = f"{row.label:<27}{_figure(row.a, row.unit):>10}{_figure(row.b, row.unit):>10}{_change(row):>10}"
+            console.print(plain(line) + plain(words and f"  {words}", style), soft_wrap=True)
+    whole = max(map(sum, zip(*found.parts.values(), strict=True)), default=0)
+    moved = [f"{part} {precise(a)} -> {precise(b)}" for part, (a, b) in found.parts.items() if abs(b - a) >= whole / 50]
+    settings = [
+        f"{shortened(name)}: {shortened(a or 'unset')} -> {shortened(b or 'unset')}"
+        for name, (a, b) in found.settings.items()
+    ]
+    console.print()
+    if found.parts:
+        show_sections(console, [("Mean time", moved[:4] or ["no part of a request's time moved"])])
+    show_sections(console, [("Settings", settings or ["none of those recorded differ"])])
+
+
+def _figure(value: float | None, unit: str) -> str:
+    if value is None:
+        return "-"
+    return {"s": precise, "rate": rate, "share": "{:.1%}".format, "count": "{:,.0f}".format}[unit](value)
+
+
+def _change(row: Row) -> str:
+    if row.a is None or row.b is None:
+        return ""
+    if row.unit == "share":
+        return f"{(row.b - row.a) * 100:+.1f} pt"
+    return f"{row.b - row.a:+,.0f}" if row.unit == "count" else f"{row.b / row.a - 1:+.0%}" if row.a else ""

@@ -1,0 +1,102 @@
+"""The report as one HTML file that needs no network."""
+
+import base64
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from otel_llm_inference.log import printable
+from otel_llm_inference.report import wording
+from otel_llm_inference.report.analysis import findings as diagnosis
+from otel_llm_inference.report.analysis import headline, overview
+from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
+from otel_llm_inference.report.errors import CannotReport
+from otel_llm_inference.report.gc_pause import without_collections
+from otel_llm_inference.report.model.figures import prefix_cache
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.output.page import charts, rows, tables, waterfall
+from otel_llm_inference.report.wording import moment
+from otel_llm_inference.version import __version__
+
+NAME = "report.html"
+_SIGNATURE = b'<meta name="generator" content="otel-llm-inference'
+
+
+def default_path(inputs: Sequence[Path]) -> Path | None:
+    """In the first folder, or beside the first file. A pipe has no such place."""
+    first = inputs[0]
+    if first.is_dir():
+        return first / NAME
+    is_on_disk = first.is_file() and first.absolute().parts[1] not in ("dev", "proc")
+    return first.with_name(f"{Path(first.name.removesuffix('.gz')).stem}.report.html") if is_on_disk else None
+
+
+def write(path: Path, recorded: Recorded, findings: list[Finding], judgement: Judgement = NO_OBJECTIVES) -> None:
+    """The page is for its owner alone, as the recording is, and replaces only an earlier page."""
+    try:
+        if path.exists() and not _is_page(path):
+            raise CannotReport(f"{path} is not a page of ours, and is left as it is. Give --html another file.")
+        with tempfile.TemporaryDirectory(prefix=".report-", dir=path.parent) as folder:
+            draft = Path(folder, "page")
+            draft.touch(0o600)
+            draft.write_text(render(recorded, findings, judgement), "utf-8")
+            os.replace(draft, path)
+    except OSError as error:
+        raise CannotReport(f"{path} cannot be written: {error.strerror}. Give --html another file.") from error
+
+
+def _is_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        head = file.read(512)
+    return not head or _SIGNATURE in head
+
+
+@without_collections()
+def render(recorded: Recorded, findings: list[Finding], judgement: Judgement) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
+    )
+    environment.filters |= {"duration": wording.duration, "figure": wording.figure, "printable": printable}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    script = f"/*!\n{_asset('uplot/LICENSE')}\n*/\n{_asset('uplot/uPlot.iife.min.js')}\n"
+    script += "\n".join(_asset(name) for name in ("common.js", "requests.js", "charts.js", "page.js"))
+    listed = rows.chosen(recorded)
+    return environment.from_string(_asset("page.html")).render(
+        version=__version__,
+        engines=list(dict.fromkeys(overview.engines(recorded))),
+        began=moment(recorded.first_time).strftime("%Y-%m-%d %H:%M UTC"),
+        verdict=diagnosis.verdict(recorded, findings),
+        is_healthy=diagnosis.is_healthy(findings),
+        findings=findings,
+        warnings=recorded.warnings,
+        overview=overview.sections(recorded),
+        headline=headline.of(recorded, judgement),
+        prefixes=prefix_cache.of(recorded),
+        charts=charts.build(recorded, listed),
+        rows=Markup(rows.as_json(recorded, listed)),
+        waterfalls=waterfall.build(recorded),
+        startup_count=len(recorded.startups),
+        requests=tables.requests(recorded, listed),
+        compiles=tables.compiles(recorded),
+        style=Markup(_asset("uplot/uPlot.min.css") + _asset("page.css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _as_text(value: object) -> object:
+    """Beyond HTML's own escaping: control characters, and marks that turn text round, are shown and not obeyed."""
+    return wording.printable_lines(value) if type(value) is str else value
+
+
+def _asset(name: str) -> str:
+    return files(__name__).joinpath(f"assets/{name}").read_text("utf-8")

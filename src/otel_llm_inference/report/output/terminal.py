@@ -1,0 +1,121 @@
+"""The report in a terminal. Text is escaped here, whoever wrote it, and is never read as markup."""
+
+import heapq
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from otel_llm_inference.log import printable
+from otel_llm_inference.report.analysis import findings as diagnosis
+from otel_llm_inference.report.analysis import headline, overview
+from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import known_columns
+from otel_llm_inference.report.wording import figure, shortened, shortened_id
+
+MAX_ROWS = 10
+_WIDEST = 120
+_MARGIN = 11
+# Two short lines each, so that the table fits in 80 columns.
+_HEADINGS = {
+    "seconds": "Total",
+    "time_to_first_token": "TTFT",
+    "queued_seconds": "Queued",
+    "preempted_seconds": "Pre-\nempted",
+    "interference_seconds": "Others'\nprefills",
+    "compile_wait_seconds": "Lost to\ncompiles",
+    "device_blocks_peak": "GPU\nblocks",
+    "host_blocks_peak": "CPU\nblocks",
+}
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit 1, which means that a finding was found
+
+
+def open_console(stderr: bool = False) -> Console:
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console.width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
+    return console
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def show(console: Console, recorded: Recorded, findings: list[Finding], judgement: Judgement = NO_OBJECTIVES) -> None:
+    style = "bold green" if diagnosis.is_healthy(findings) else "bold"
+    console.print(plain(diagnosis.verdict(recorded, findings), style))
+    _show_headline(console, headline.of(recorded, judgement))
+    for finding in findings:
+        console.print()
+        _show_finding(console, finding)
+    console.print()
+    show_sections(console, overview.sections(recorded))
+    if recorded.requests:
+        console.print()
+        _show_requests(console, recorded)
+
+
+def show_row(console: Console, label: Text, text: str, style: str = "") -> None:
+    """The text wraps beside its label. A word is never broken, so that a path can be copied."""
+    width = max(20, console.width - _MARGIN)
+    for line in textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False):
+        console.print(Text.assemble(label, " " * (_MARGIN - len(label)), (line, style)), soft_wrap=True)
+        label = Text()
+
+
+def show_sections(console: Console, sections: Iterable[tuple[str, Sequence[str]]]) -> None:
+    for heading, lines in sections:
+        for index, line in enumerate(lines):
+            show_row(console, plain("" if index else heading, "dim"), line)
+
+
+def _show_headline(console: Console, found: headline.Headline) -> None:
+    if found.rows or found.lines:
+        console.print()
+    for label, cells in [("Latency", found.columns), *found.rows] if found.rows else ():
+        line = plain(f"{label:<{_MARGIN - 1}}", "dim") + plain(
+            "".join(f"{each:>10}" for each in cells), "dim" * (label == "Latency")
+        )
+        console.print(line, soft_wrap=True)
+    show_sections(console, found.lines)
+
+
+def _show_finding(console: Console, finding: Finding) -> None:
+    label = plain(finding.severity.upper(), _COLOURS[finding.severity])
+    show_row(console, label, f"{finding.summary} [{finding.name}]", "bold")
+    for line in finding.evidence:
+        show_row(console, plain("         -", "dim"), line)
+    show_row(console, plain("      Fix:", "green"), finding.advice)
+
+
+def _show_requests(console: Console, recorded: Recorded) -> None:
+    requests = heapq.nlargest(MAX_ROWS, recorded.requests, key=lambda each: each.seconds)
+    # A column that says nothing of these gives its room to the ids.
+    columns = [
+        each
+        for each in known_columns(requests)
+        if each.field in _HEADINGS and any(getattr(it, each.field) for it in requests)
+    ]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
+    table.add_column("Request", overflow="fold")
+    for column in columns:
+        table.add_column(_HEADINGS[column.field], justify="right", no_wrap=True)
+    for request in requests:
+        cells = (plain(figure(getattr(request, column.field), column.unit)) for column in columns)
+        outcome = f" ({shortened(request.outcome, 24)})" if request.outcome else ""
+        table.add_row(plain(shortened_id(request.id, 48) + outcome, "red" if request.outcome else ""), *cells)
+    console.print(table)
+    traced = "" if recorded.census.is_all_traced else " traced"
+    which = f"The {MAX_ROWS} slowest of {len(recorded.requests):,}{traced} requests; `report --csv` gives all. "
+    console.print(
+        plain(which * (len(recorded.requests) > MAX_ROWS) + "`otel-llm-inference explain ID` says why.", "dim")
+    )
