@@ -20,6 +20,7 @@ from click.testing import CliRunner
 
 from otel_llm_inference.blackbox import record
 from otel_llm_inference.cli import main
+from otel_llm_inference.journal import events
 from support import sglang_runs
 from support.collector import Collector
 from support.launching import Launch, free_port, wait_until
@@ -127,6 +128,7 @@ def ask_slowly(server):
 
 
 def play(server):
+    server.warm_metrics = urllib.request.urlopen(f"{server.url}/metrics").read().decode()
     with ThreadPoolExecutor(12) as pool:
         server.generate("first", 200)
         list(pool.map(lambda at: server.generate(f"crowd-{at}", 100, 120, temperature=0), range(7)))
@@ -139,6 +141,9 @@ def play(server):
     server.refusal = server.post("/generate", {"input_ids": [5] * 5000, "rid": "too-long"}).status
     fail_streams(server)
     ask_slowly(server)
+    greedy = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+    twin = {"text": "The capital city of France is", "rid": "like-its-warm-up", "sampling_params": greedy}
+    server.post("/generate", twin).read()
     server.generate("late-compile", 29)
     server.generate("grammar", regex="w[0-9]+")
     chat = {"model": "any", "messages": [{"role": "user", "content": "w5 w6"}], "max_tokens": 9, "ignore_eos": True}
@@ -170,7 +175,9 @@ def server(tmp_path_factory):
 
 
 def theirs(server, name, label=""):
-    return sum(map(float, re.findall(rf"^sglang:{name}{{.*{label}.*}} (\S+)$", server.metrics, re.MULTILINE)))
+    """By how much its counter has grown since its own warm-up request."""
+    pattern = re.compile(rf"^sglang:{name}{{.*{label}.*}} (\S+)$", re.MULTILINE)
+    return sum(map(float, pattern.findall(server.metrics))) - sum(map(float, pattern.findall(server.warm_metrics)))
 
 
 def test_every_step_is_as_the_scheduler_has_it(server):
@@ -210,6 +217,24 @@ def test_totals_are_those_of_its_own_metrics(server):
     for source in "device", "host":
         ours = total("kv_cache.hits", {"hit.source": source})
         assert ours == theirs(server, "cached_tokens_total", f'cache_source="{source}"')
+
+
+def test_its_warm_up_request_is_no_clients(server):
+    [warm_up] = next(each["batch"] for each in sglang_runs.truth(server.folder) if "step" in each)
+    requests = server.telemetry.spans("request")
+    assert warm_up not in {each["request.id"] for each in requests}
+    assert min(requests, key=lambda each: each.start)["request.id"] == "first"
+    assert server.request("like-its-warm-up")["gen_ai.usage.output_tokens"] == 8
+    outputs = [each.get("gen_ai.usage.output_tokens", 0) for each in requests]
+    assert server.telemetry.total("tokens", {"token.type": "output"}) == sum(outputs)
+
+
+def test_its_garbage_collection_at_start_up_is_no_lag(server):
+    [crash] = server.blackbox.glob("crash-*")
+    records = [each for journal in record.load(crash).journals for each in journal.records]
+    recorded = [(each.time, event) for each in records for event in each.events]
+    first = min(it.arrival for _, it in recorded if isinstance(it, events.RequestReceived) and it.request == "first")
+    assert min(at - sum(it.lags) for at, it in recorded if isinstance(it, events.LoopLagged)) >= first
 
 
 def test_hicache_is_the_host_tier(server):

@@ -1,6 +1,7 @@
 """The lag of a server's event loop: how late a timer of ours fires."""
 
 import asyncio
+import math
 import time
 from contextvars import Context
 
@@ -10,6 +11,7 @@ from otel_llm_inference.journal.events import LoopLagged
 from otel_llm_inference.patching.hot import ById
 
 TICKS_IN_RECORD = 20
+_counts_from: float = 0
 
 
 class LagTimer:
@@ -34,7 +36,10 @@ class LagTimer:
             _timers.clear()
             return
         now = time.monotonic_ns()
-        self._lags.append(lag := max(0, now - self._due))
+        if now < _counts_from:
+            self._set(now)
+            return
+        self._lags.append(lag := max(0, now - max(self._due, int(_counts_from))))
         if lag > TICK_NS:
             self._last_pause = now, lag
         if lag > TICK_NS or len(self._lags) == TICKS_IN_RECORD:
@@ -44,6 +49,17 @@ class LagTimer:
 
 
 _timers: ById[LagTimer] = ById()  # by loop
+
+
+def wait_for_client() -> None:
+    """For a server that sends itself requests as it starts. Lag counts only once `client_arrived` has been called."""
+    global _counts_from
+    _counts_from = math.inf
+
+
+def client_arrived(receipt: int) -> None:
+    global _counts_from
+    _counts_from = min(_counts_from, receipt)
 
 
 def watch(engine: str | None) -> LagTimer:

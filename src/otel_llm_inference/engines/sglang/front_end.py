@@ -7,9 +7,10 @@ from typing import Any
 from otel_llm_inference import launch
 from otel_llm_inference.capture import tenant
 from otel_llm_inference.capture.front_end import caller_context
-from otel_llm_inference.capture.server import http
+from otel_llm_inference.capture.server import event_loop, http
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.sglang import config
+from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
 from otel_llm_inference.engines.sglang.watch import HEALTH_CHECK, reason_of
 from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestReceived
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -17,6 +18,7 @@ from otel_llm_inference.patching.hot import ById
 from otel_llm_inference.redaction import redacted_name
 
 _streams: ById[Streams] = ById()  # by tokenizer manager, or detokenizer
+_warmups: WarmupRequests | None = None  # only in a server
 
 
 def _build(call: Call) -> None:
@@ -24,8 +26,11 @@ def _build(call: Call) -> None:
 
 
 def _serve(call: Call) -> None:
-    if streams := _streams.get(id(call.first.tokenizer_manager)):  # else it only routes for tokenizer workers
+    global _warmups
+    if streams := _streams.get(id(manager := call.first.tokenizer_manager)):  # else it routes for tokenizer workers
         http.adopt(sys.modules["sglang.srt.entrypoints.http_server"].app, lambda application: streams.engine)
+        _warmups = WarmupRequests(manager.tokenizer, config.of("parallel").num_dp_ranks)
+        event_loop.wait_for_client()  # its start-up ends with a full garbage collection on the loop
 
 
 def _receive(manager: Any, rid: str) -> None:
@@ -41,12 +46,14 @@ def _receive(manager: Any, rid: str) -> None:
     if exchange is not None:  # else its caller takes the outputs when it likes
         event.is_streamed = bool(getattr(asked, "stream", False))  # the others' tokens come here only now and then
         exchange.receive(event, streams)
+        event_loop.client_arrived(exchange.receipt)
     launch.record(event)
 
 
 def _send(call: Call) -> None:
     for tokenized in call.first if isinstance(call.first, list) else [call.first]:
-        _receive(call.instance, tokenized.rid)
+        if not (_warmups and _warmups.take(tokenized.input_ids, tokenized.sampling_params, tokenized.mm_inputs)):
+            _receive(call.instance, tokenized.rid)
 
 
 def _answer(manager: Any, rid: str, finish: dict[str, Any] | None, tokens: int | None) -> None:

@@ -7,7 +7,7 @@ from otel_llm_inference import launch
 from otel_llm_inference.capture import execution, paging
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.engines.sglang import config, graphs
-from otel_llm_inference.engines.sglang.watch import Watch, arrival, count_outputs
+from otel_llm_inference.engines.sglang.watch import Watch, arrival
 from otel_llm_inference.journal.events import EngineStopping, PrefixCacheReset
 from otel_llm_inference.log import logger
 from otel_llm_inference.native import choose
@@ -29,7 +29,7 @@ def adopt(scheduler: Any, engine: str, rank: int, warming: Task | None) -> None:
     _steps = execution.WorkerSteps(engine, rank)
     _steps.task = warming
     if not rank:
-        (_watch := Watch(scheduler, engine)).review()
+        (_watch := Watch(scheduler, engine, expects_warmup=warming is not None)).review()
 
 
 def _run(scheduler: Any, batch: Any) -> object:
@@ -39,6 +39,9 @@ def _run(scheduler: Any, batch: Any) -> object:
     if _watch:
         if is_extend:
             _watch.extend(batch)
+        elif _watch.own:
+            tokens = len(requests) * (_watch.drafts or 1)
+            _watch.step(requests, {}, tokens, _watch.free_since, _watch.own_among(requests))
         else:
             _decode(_watch, requests, len(requests) * (_watch.drafts or 1), _watch.free_since)
         _watch.review()
@@ -59,14 +62,15 @@ def _process(scheduler: Any, batch: Any) -> tuple[Watch, int, int] | None:
     if not (_watch and batch.reqs):
         return None
     _watch.ended = []
-    return _watch, time.monotonic_ns(), _watch.drafts and count_outputs(batch)
+    return _watch, time.monotonic_ns(), _watch.drafts and _watch.count_outputs(batch)
 
 
 def _processed(state: tuple[Watch, int, int], scheduler: Any, batch: Any, _: Any, error: BaseException | None) -> None:
     watch, began, before = state
     ended, watch.ended = watch.ended, None
     if error is None:
-        _complete(watch, arrival(batch, began), count_outputs(batch) - before if watch.drafts else None, not ended)
+        tokens = watch.count_outputs(batch) - before if watch.drafts else None
+        _complete(watch, arrival(batch, began), tokens, not ended)
     if ended:
         watch.end(ended)
     watch.free_since = time.monotonic_ns()

@@ -7,6 +7,7 @@ from typing import Any
 from otel_llm_inference import launch
 from otel_llm_inference.capture import digests, paging
 from otel_llm_inference.engines.sglang import config
+from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
 from otel_llm_inference.journal.events import LimitsDescribed
 from otel_llm_inference.native import choose
 from otel_llm_inference.patching.guard import guard
@@ -24,11 +25,13 @@ _pool_guard, _prefix_guard = guard("sglang.kv_cache.pools"), guard("sglang.kv_ca
 
 
 class Watch(paging.PagingRecorder):
-    def __init__(self, scheduler: Any, engine: str) -> None:
+    def __init__(self, scheduler: Any, engine: str, expects_warmup: bool) -> None:
         self.drafts = 0 if scheduler.spec_algorithm.is_none() else config.of("spec").speculative_num_draft_tokens
         super().__init__(engine, scheduler.page_size, _READ, not self.drafts)
         self.scheduler, self.free_since = scheduler, 0
         self.ended: list[tuple[Any, int, int]] | None = None  # while a step's result is processed
+        self.warmups = WarmupRequests(scheduler.tokenizer, replicas=int(expects_warmup))
+        self.own: set[str] = set()  # live health checks and warm-up requests, whose tokens no client gets
         self.host = getattr(scheduler.tree_cache, "full_kv_pool_host", None)
         self.is_hybrid = scheduler.is_hybrid_swa or scheduler.is_hybrid_ssm
         self.capacity = scheduler.pool_stats_observer.get_pool_stats().full_capacity
@@ -42,7 +45,9 @@ class Watch(paging.PagingRecorder):
         if (id := request.rid) in self.requests:
             return
         self.requests[id], prompt_tokens = request, len(request.origin_input_ids)
-        if id.startswith(HEALTH_CHECK):
+        asked = request.origin_input_ids, request.sampling_params, request.multimodal_inputs
+        if id.startswith(HEALTH_CHECK) or self.warmups.take(*asked):
+            self.own.add(id)
             self.live += 1
         elif self.scheduler.is_generation:
             self.queued(id, "text_completion", prompt_tokens, request.sampling_params.max_new_tokens)
@@ -57,9 +62,17 @@ class Watch(paging.PagingRecorder):
                 self._admit(request, batch.prefix_lens[at])
             if request is batch.chunked_req or not request.sampling_params.max_new_tokens:
                 silent.append(id)
+        if self.own:
+            silent = [*{*silent, *self.own_among(requests)}]
         self.step(requests, prefills, (len(requests) - len(prefills)) * (self.drafts or 1), self.free_since, silent)
         goes_on = batch.chunked_req and not self.scheduler.prefill_decode_interval  # else it takes turns with decodes
         self.chunk = (batch.chunked_req.rid, self.scheduled_steps) if goes_on else None
+
+    def own_among(self, requests: list[Any]) -> list[str]:
+        return [each.rid for each in requests if each.rid in self.own]
+
+    def count_outputs(self, batch: Any) -> int:
+        return sum([len(each.output_ids_through_stop) for each in batch.reqs if each.rid not in self.own])
 
     def end(self, ended: list[tuple[Any, int, int]]) -> None:
         for request, computed, left_in_tree in ended:
@@ -68,6 +81,7 @@ class Watch(paging.PagingRecorder):
                 _prefix_guard.run(self._hash, request, tokens, prompt_tokens // self.digest_tokens)
             finish = request.finished_reason or request.to_finish
             reason = reason_of(finish and finish.to_json())
+            self.own.discard(request.rid)
             self.finish(request.rid, reason, len(request.output_ids_through_stop), computed)
         self.flush()
 
@@ -106,10 +120,6 @@ class Watch(paging.PagingRecorder):
 def reason_of(finish: dict[str, Any] | None) -> str:
     """SGLang ends a request that it cannot serve as an abort with a status."""
     return "abort" if not finish else "error" if finish.get("status_code") else str(finish["type"])
-
-
-def count_outputs(batch: Any) -> int:
-    return sum([len(each.output_ids_through_stop) for each in batch.reqs])
 
 
 def arrival(batch: Any, began: int) -> int:
