@@ -42,7 +42,7 @@ def compare(as_json: bool, fail_on_regression: bool, allow_incomplete: bool, a: 
         output.show(terminal.open_console(), found, (str(a), str(b)))
     if fail_on_regression and bool(first.request_count) != bool(second.request_count):
         raise Failure(f"{b if first.request_count else a} has no requests, so the two cannot be compared.")
-    if fail_on_regression and not all(each.request_count or each.step_count or each.steps for each in (first, second)):
+    if fail_on_regression and not all(each.has_work for each in (first, second)):
         raise Failure("A recording has no request and no step, so the two cannot be compared.")
     failed = [each.name for each in found.regressions]
     failed += ["incomplete-data"] if found.is_incomplete and not allow_incomplete else []

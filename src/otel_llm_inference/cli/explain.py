@@ -53,7 +53,7 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     for warning in recorded.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     found = explanation.slowest(recorded.requests, slowest) if slowest else explanation.matching(recorded, id)
-    untraced = recorded.request_count - len(recorded.requests)
+    untraced = recorded.census.untraced
     if not found:
         problem = "There is no request" + (f" with the id {id[:200]!r}" if not slowest else "")
         hint = f" {untraced:,} of its requests were not traced." if untraced else ""

@@ -13,7 +13,6 @@ from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORS
 from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import duration
-from otel_llm_inference.schema import attr, metric
 from otel_llm_inference.schema.parts import PARTS
 
 MIN_HIT_POINTS = 0.05
@@ -57,15 +56,13 @@ def _is_incomplete(recorded: Recorded) -> bool:
 
 def _latencies(a: Recorded, b: Recorded) -> Iterator[Row]:
     for kind in latency.KINDS.values():
-        found, samples = (
-            [latency.distribution(each, kind) for each in (a, b)],
-            [latency.samples(each, kind) for each in (a, b)],
-        )
+        found = [each.latency.distribution(kind) for each in (a, b)]
+        samples = [each.exact_samples if each else () for each in found]
         for percent in latency.PERCENTILES:
             first, second = (each and each.percentile(percent) for each in found)
             if first is None or second is None:
                 verdict = UNCLEAR
-            elif all(each and each.source == "spans" for each in found):
+            elif all(samples):
                 verdict = noise.of_samples(samples[0], samples[1], percent)
             else:  # a step's gap counts once for each request in it, so only requests are independent
                 verdict = noise.of_histograms(found[0], found[1], percent, min(a.request_count, b.request_count))
@@ -79,7 +76,7 @@ def _latencies(a: Recorded, b: Recorded) -> Iterator[Row]:
 def _throughput(a: Recorded, b: Recorded) -> Iterator[Row]:
     fewest = min(a.request_count, b.request_count)
     for name, label in ("requests_per_second", "Requests/s"), ("output_tokens_per_second", "Output tokens/s"):
-        first, second = (getattr(latency.throughput(each), name, None) for each in (a, b))
+        first, second = (getattr(each.traffic.throughput, name, None) for each in (a, b))
         yield Row(name, label, "rate", first, second, noise.of_rates(first, second, fewest))
 
 
@@ -112,7 +109,7 @@ def _by_workload(recorded: Recorded, kind: str) -> dict[int, list[float]]:
 
 
 def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
-    first, second = latency.hit_rate(a), latency.hit_rate(b)
+    first, second = a.traffic.hit_rate, b.traffic.hit_rate
     least = max(MIN_HIT_POINTS, 1 / math.sqrt(min(a.request_count, b.request_count) or 1))
     yield Row("hit_rate", "Prefix-cache hit rate", "share", first, second, _by_margin(second, first, least))
     first, second = (it.census.errors.total() / it.request_count if it.request_count else None for it in (a, b))
@@ -127,9 +124,9 @@ def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
     least = max(MIN_STARTUP_SECONDS, MIN_STARTUP_SHARE * (first or 0))
     yield Row("startup", "Start-up", "s", first, second, _by_margin(first, second, least), gates=False)
     for stage, label in ("warmup", "Compiles in warm-up"), ("serving", "Compiles after warm-up"):
-        counts = a.compile_count(stage), b.compile_count(stage)
+        counts = a.incidents.compiles(stage), b.incidents.compiles(stage)
         yield Row(f"compiles.{stage}", label, "count", *counts, _by_margin(*counts, 1), gates=stage == "serving")
-    counts = a.preemption_count, b.preemption_count
+    counts = a.incidents.preemptions, b.incidents.preemptions
     yield Row(
         "preemptions",
         "Preemptions",
@@ -152,10 +149,13 @@ def _by_margin(lower_is_better: float | None, other: float | None, least: float)
 
 
 def _parts(a: Recorded, b: Recorded) -> dict[str, tuple[float, float]]:
-    if not (a.seconds_by_part and b.seconds_by_part and a.request_count and b.request_count):
+    if not (a.traffic.seconds_by_part and b.traffic.seconds_by_part and a.request_count and b.request_count):
         return {}
     means = {
-        part: (a.seconds_by_part.get(part, 0) / a.request_count, b.seconds_by_part.get(part, 0) / b.request_count)
+        part: (
+            a.traffic.seconds_by_part.get(part, 0) / a.request_count,
+            b.traffic.seconds_by_part.get(part, 0) / b.request_count,
+        )
         for part in PARTS
     }
     return dict(
@@ -185,16 +185,13 @@ def _has_settings(recorded: Recorded) -> bool:
 
 def _cautions(a: Recorded, b: Recorded) -> Iterator[str]:
     for kind, words in ("input", "prompt"), ("output", "output"):
-        first, second = (latency.tokens(each, kind) / (each.request_count or 1) for each in (a, b))
+        first, second = (each.traffic.tokens(kind) / (each.request_count or 1) for each in (a, b))
         if abs(first - second) > 0.2 * max(first, second):
             yield f"The loads differ: the mean {words} had {first:,.0f} tokens in A, and {second:,.0f} in B."
     for name, recorded in ("A", a), ("B", b):
         if _is_incomplete(recorded):
             yield f"{name} is incomplete; `report` says how."
-        lost = recorded.totals.sums_by(metric.SLOWDOWN_TIME, attr.SLOWDOWN_CAUSE)
-        if (seconds := lost.get("cpu_contention", 0) + lost.get("cpu_throttled", 0)) > recorded.totals.sum(
-            metric.STEP_DURATION
-        ) / 20:
+        if (seconds := recorded.metered.seconds_without_cpu) > recorded.metered.seconds_in_steps / 20:
             yield f"{name} lost {duration(seconds)} for want of a CPU, which may be its host's doing."
         if _has_settings(a) != _has_settings(b) and not _has_settings(recorded):
             yield f"{name} does not have the engine's settings, so they are not compared."

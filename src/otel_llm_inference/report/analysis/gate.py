@@ -26,7 +26,7 @@ def failures(recorded: Recorded, diagnosis: list[Finding], names: set[str], allo
 
 
 def _blind_spots(recorded: Recorded, diagnosis: list[Finding], names: set[str]) -> Iterator[tuple[set[str], str]]:
-    if not (recorded.request_count or recorded.step_count or recorded.steps):
+    if not recorded.has_work:
         yield names & ({*NAMES, ANY} - _OF_STARTUP), "no request or step was recorded"
     if not recorded.has_spans:
         yield names & {*_ONLY_IN_SPANS, ANY}, "it takes spans to tell, and there are none"

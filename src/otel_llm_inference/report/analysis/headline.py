@@ -18,7 +18,7 @@ class Headline(NamedTuple):
 
 
 def of(recorded: Recorded, judgement: Judgement) -> Headline:
-    found = latency.distributions(recorded)
+    found = recorded.latency.distributions()
     rows = [
         (
             kind.label,
@@ -34,10 +34,10 @@ def of(recorded: Recorded, judgement: Judgement) -> Headline:
 
 def _throughput(recorded: Recorded) -> Iterator[str]:
     parts = []
-    if found := latency.throughput(recorded):
+    if found := recorded.traffic.throughput:
         tokens = f"{rate(found.output_tokens_per_second)} output tokens/s"
         parts.append(f"{rate(found.requests_per_second)} requests/s and {tokens} over {duration(found.seconds)}")
-    if (hits := latency.hit_rate(recorded)) is not None:
+    if (hits := recorded.traffic.hit_rate) is not None:
         parts.append(f"prefix-cache hit rate {hits:.0%}")
     if parts:
         yield "; ".join(parts)

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 
-from otel_llm_inference.report.model.figures.latency import Distribution, percentile
+from otel_llm_inference.report.model.distribution import Distribution, percentile
 
 WORSE, BETTER, SAME, UNCLEAR = "worse", "better", "same", "unclear"
 MIN_CHANGE, MIN_SECONDS = 0.1, 0.001

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.model.distribution import Range
 from otel_llm_inference.report.model.figures import latency
-from otel_llm_inference.report.model.figures.census import Range
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import counted, duration, listed, precise, share, shortened
@@ -25,7 +25,7 @@ class Objective(NamedTuple):
     seconds: float
 
     def is_broken_by(self, request: Request) -> bool:
-        return self.kind.of_request is not None and (self.kind.of_request(request) or 0) > self.seconds
+        return self.kind.is_over(request, self.seconds)
 
 
 class Result(NamedTuple):
@@ -66,55 +66,25 @@ def parse(text: str) -> Objective:
     return Objective(text, _KINDS[found[1]], float(found[2]), float(found[3]) / (1000 if found[4] == "ms" else 1))
 
 
-def _unserved(recorded: Recorded, objective: Objective) -> Range:
-    """The number of requests that count as slower than any that was served."""
-    census = recorded.census
-    known = sum(count for error, count in census.errors.items() if not is_clients_fault(error))
-    known += census.abandoned + census.unread
-    if census.is_all_traced or census.unknown:
-        aborted = (each for each in recorded.requests if each.outcome == "aborted" and not each.was_abandoned)
-        late = sum(map(objective.is_broken_by, aborted))
-        return Range(known + late, known + late + census.unknown)
-    found = latency.from_buckets(census.latencies(objective.kind.name, "aborted"))
-    low, high = found.over(objective.seconds) if found else (0, 0)
-    return Range(known + low, known + high)
-
-
 def _result(recorded: Recorded, objective: Objective) -> Result:
     # Bad requests are left out altogether, or a flood of them would hide the failures among the rest.
     bad = sum(count for error, count in recorded.census.errors.items() if is_clients_fault(error))
-    shares = [min(1, each / max(1, recorded.request_count - bad)) for each in _unserved(recorded, objective)]
+    unserved = recorded.latency.unserved(objective.kind, objective.seconds)
+    shares = [min(1, each / max(1, recorded.request_count - bad)) for each in unserved]
     best, worst = (objective.percent / (1 - each) if each < 1 else math.inf for each in shares)
-    if best > 100 or (found := latency.distribution(recorded, objective.kind)) is None:
+    if best > 100 or (found := recorded.latency.distribution(objective.kind)) is None:
         return Result(objective, None, Range(math.inf, math.inf), shares[0])
     bounds = Range(found.bounds(best).low, found.bounds(worst).high if worst <= 100 else math.inf)
     return Result(objective, found.percentile(best), bounds, shares[0])
 
 
-def _good(recorded: Recorded, objectives: Sequence[Objective]) -> Range:
-    census = recorded.census
-    traced = sum(not (it.outcome or any(each.is_broken_by(it) for each in objectives)) for it in recorded.requests)
-    if census.is_all_traced:
-        return Range(traced, traced)
-    if census.unknown:
-        return Range(traced, traced + census.unknown)
-    # Each histogram says how many broke its limit, but not whether they are the same that broke another's.
-    strictest = {each.kind: each.seconds for each in sorted(objectives, key=lambda each: -each.seconds)}
-    over = [
-        found.over(seconds)
-        for kind, seconds in strictest.items()
-        if kind.of_request and (found := latency.distribution(recorded, kind))
-    ]
-    low = max(traced, census.succeeded - sum(each.high for each in over))
-    return Range(low, max(low, census.succeeded - max((each.low for each in over), default=0)))
-
-
 def judge(recorded: Recorded, objectives: Sequence[Objective]) -> Judgement:
     results = [_result(recorded, each) for each in objectives]
-    rate = latency.throughput(recorded) if any(each.kind.of_request for each in objectives) else None
+    rate = recorded.traffic.throughput if any(each.kind.of_request for each in objectives) else None
     if not rate or not (total := recorded.request_count):
         return Judgement(results)
-    low, high = _good(recorded, objectives)
+    strictest = {each.kind: each.seconds for each in sorted(objectives, key=lambda each: -each.seconds)}
+    low, high = recorded.latency.within(strictest)
     return Judgement(results, Goodput(low / total, low / rate.seconds, high / total))
 
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from otel_llm_inference.report.analysis.findings import prefixes
 from otel_llm_inference.report.model import compiles, startup_time
-from otel_llm_inference.report.model.figures import prefix_cache
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened, size
-from otel_llm_inference.schema import attr, metric, parts
+from otel_llm_inference.schema import attr, parts
 
 MAX_LINES = 4
 _ACTIVITIES = {
@@ -47,11 +46,7 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
 
 def engines(recorded: Recorded) -> Iterator[str]:
     for key, engine in recorded.engines.items():
-        roles = sorted(
-            it.attributes.text(attr.ENGINE_ROLE) or ""
-            for it in recorded.totals.series(metric.ENGINE_ROLE)
-            if it.engine == key
-        )
+        roles = recorded.metered.roles(key)
         name = " ".join(map(shortened, filter(None, [engine.name, engine.version])))
         yield f"{name}, {shortened(engine.model, 120)}" + (f", {listed(roles)} node" if roles else "")
 
@@ -87,7 +82,7 @@ def _pools(recorded: Recorded) -> Iterator[str]:
 
 
 def _prefixes(recorded: Recorded) -> Iterator[str]:
-    if (found := prefix_cache.of(recorded)) is None:
+    if (found := recorded.prefix_cache) is None:
         return
     tiers = {"device": "GPU", "host": "CPU"}
     hits = [f"{tiers.get(source, source)} {share(tokens, found.input_tokens)}" for source, tokens in found.hits.items()]
@@ -104,7 +99,7 @@ def _prefixes(recorded: Recorded) -> Iterator[str]:
 def _compiles(recorded: Recorded) -> Iterator[str]:
     parts = []
     for stage, when in WHEN.items():
-        if count := recorded.compile_count(stage):
+        if count := recorded.incidents.compiles(stage):
             spans = recorded.compiles_in(stage)
             parts.append(f"{count:,} {when}" + (f" ({duration(compiles.elapsed(spans))})" if spans else ""))
     yield ", ".join(parts) or "none seen"
@@ -113,15 +108,15 @@ def _compiles(recorded: Recorded) -> Iterator[str]:
 
 
 def _steps(recorded: Recorded) -> Iterator[str]:
-    totals = recorded.totals
+    metered = recorded.metered
     if not recorded.step_count:
         return
     parts = [counted(recorded.step_count, "step")]
-    if sized := totals.samples(metric.STEP_REQUESTS):
-        parts.append(f"mean batch {totals.sum(metric.STEP_REQUESTS) / sized:,.1f}")
-    if timed := totals.samples(metric.STEP_DURATION):
-        parts.append(f"mean time {duration(totals.sum(metric.STEP_DURATION) / timed)}")
-    tokens = totals.by(metric.STEP_TOKENS, attr.PHASE) | {"padding": round(totals.sum(metric.PADDING_TOKENS))}
+    if metered.mean_batch_size is not None:
+        parts.append(f"mean batch {metered.mean_batch_size:,.1f}")
+    if metered.mean_step_seconds is not None:
+        parts.append(f"mean time {duration(metered.mean_step_seconds)}")
+    tokens = metered.tokens_by_phase | {"padding": metered.padding_tokens}
     yield _with_tokens(", ".join(parts), tokens)
     # A pause that is too short to be a stall is lost in the mean.
     crashed = {each.start for each in recorded.failed_steps}
@@ -132,7 +127,7 @@ def _steps(recorded: Recorded) -> Iterator[str]:
 
 
 def _loop(recorded: Recorded) -> Iterator[str]:
-    spent = recorded.totals.sums_by(metric.ENGINE_TIME, attr.ACTIVITY)
+    spent = recorded.metered.engine_seconds
     if "device_wait" not in spent or not (busy := sum(spent.get(name, 0) for name in _ACTIVITIES)):
         return
     parts = [
@@ -147,10 +142,10 @@ def _loop(recorded: Recorded) -> Iterator[str]:
 
 
 def _server(recorded: Recorded) -> Iterator[str]:
-    spent = recorded.totals.sums_by(metric.SERVER_TIME, attr.SERVER_ACTIVITY)
+    spent = recorded.metered.server_seconds
     parts = [f"{words} {duration(spent[name])}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
-    if lags := [each.highest for each in recorded.totals.series(metric.LOOP_LAG) if each.highest]:
-        parts.append(f"event loop lag up to {duration(max(lags))}")
+    if lag := recorded.metered.max_loop_lag:
+        parts.append(f"event loop lag up to {duration(lag)}")
     if parts:
         yield ", ".join(parts)
 
@@ -162,13 +157,13 @@ def _requests(recorded: Recorded) -> Iterator[str]:
         for outcome, some in ("aborted", census.aborted), ("unread", census.unread):
             if some:
                 line += f", {'at least ' * bool(census.unknown)}{some:,} {outcome}"
-        line += f", {len(recorded.requests):,} of them traced" if len(recorded.requests) < count else ""
-        yield _with_tokens(line, recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE))
+        line += f", {len(recorded.requests):,} of them traced" if census.untraced else ""
+        yield _with_tokens(line, recorded.metered.tokens_by_type)
 
 
 def _time(recorded: Recorded) -> Iterator[str]:
-    if whole := sum(recorded.seconds_by_part.values()):
-        ranked = parts.largest_first(recorded.seconds_by_part)
+    if whole := sum(recorded.traffic.seconds_by_part.values()):
+        ranked = parts.largest_first(recorded.traffic.seconds_by_part)
         yield ", ".join(f"{part} {share(seconds, whole)}" for part, seconds in ranked if seconds >= whole / 200)
 
 

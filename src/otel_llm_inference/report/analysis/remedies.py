@@ -7,7 +7,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import shortened
-from otel_llm_inference.schema import attr, metric, outcomes, span
+from otel_llm_inference.schema import attr, outcomes, span
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
@@ -115,7 +115,7 @@ def has_remedy(part: str) -> bool:
 
 def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_long_prompts: bool = False) -> str:
     """For that request, or else for all. The metrics may know that long prompts did it where no span shows it."""
-    spent, victims = (request.parts, [request]) if request else (recorded.seconds_by_part, [])
+    spent, victims = (request.parts, [request]) if request else (recorded.traffic.seconds_by_part, [])
     for_blocks, for_slots = sum(spent.get(each, 0) for each in FOR_BLOCKS), spent.get("queue.batch_slots", 0)
     memory, slots, budget, chunk, adapters = (
         flag(recorded, each) for each in ("memory", "slots", "budget", "chunk", "adapters")
@@ -146,7 +146,7 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
         ):
             return f"Give one prompt fewer tokens in a step{chunk}, or serve long prompts apart."
         if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
-            if recorded.totals.series(metric.ENGINE_ROLE):
+            if recorded.metered.has_roles:
                 return "Add a prefill node."
             return f"Lower the tokens in a step{budget}, or run prefill on other nodes."
         return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."

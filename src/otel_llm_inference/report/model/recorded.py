@@ -5,15 +5,20 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any
 
 from otel_llm_inference.report.model import compiles, halves, stalls, startup_time
+from otel_llm_inference.report.model.figures import over_time, prefix_cache
 from otel_llm_inference.report.model.figures.census import Census
+from otel_llm_inference.report.model.figures.incidents import Incidents
+from otel_llm_inference.report.model.figures.latency import Latency
+from otel_llm_inference.report.model.figures.metered import Metered
+from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
+from otel_llm_inference.report.model.figures.traffic import Traffic
 from otel_llm_inference.report.model.requests import PHASES, Request, Requests
-from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Point, Span
+from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Point, Span, Step
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
-from otel_llm_inference.schema.parts import PARTS
 
 REPORT_FORMAT = "otel-llm-inference.report"
 AS_AFTER_CAP = "as after --max-megabytes."  # ends the warning about files that `run` removed
@@ -35,17 +40,6 @@ class Engine:
         return self.layout.attributes.integer(attr.KV_BLOCK_SIZE) if self.layout else None
 
 
-class Step(NamedTuple):
-    start: int
-    seconds: float
-    number: int | None
-    batch_size: int | None
-    kind: str  # compile, prefill or decode
-    tokens: int
-    is_typical: bool  # it was not traced for standing out
-    engine: EngineKey
-
-
 class Recorded:
     """All that a recording holds. Add every span and point, and call `finish`, before reading from it."""
 
@@ -56,14 +50,12 @@ class Recorded:
         self.counted_spans: set[int] = set()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
-        self.active_blocks: list[tuple[int, EngineKey, int]] = []  # each with its time
-        self.waiting_requests: list[tuple[int, EngineKey, int]] = []
-        self.running_requests: list[tuple[int, EngineKey, int]] = []
+        self._gauges = over_time.Gauges([], [], [])
         self.launches_by_input: list[set[int]] = []
         self.failed_steps: list[Span] = []
         self.cut_spans = 0  # by a limit on their attributes
         self.first_time = sys.maxsize
-        self.longest_retention = 0.0
+        self._longest_retention = 0.0
         self.totals = Totals(
             *(metric.STEP_DURATION, metric.STEP_REQUESTS, metric.STEP_TOKENS, metric.PADDING_TOKENS),
             *(metric.TOKENS, metric.REQUEST_DURATION, metric.PREEMPTIONS, metric.KV_LIMIT, metric.STALLS),
@@ -103,14 +95,14 @@ class Recorded:
         self.totals.add(point)
         # These gauges go back to 0 when the engine ends, so their last points say nothing.
         if point.metric == metric.KV_RETAINED_AGE.name:
-            self.longest_retention = max(self.longest_retention, point.value)
+            self._longest_retention = max(self._longest_retention, point.value)
         elif point.value and point.metric == metric.STALL_AGE.name:
             self._stall_ages.append(point)
         elif point.metric == metric.KV_USAGE.name:
             if (point.attributes.text(attr.TIER), point.attributes.text(attr.KV_STATE)) == ("device", "active"):
-                self.active_blocks.append((point.time, point.engine, round(point.value)))
+                self._gauges.active_blocks.append((point.time, point.engine, round(point.value)))
         elif point.metric == metric.REQUEST_ACTIVE.name:
-            by_state = {"waiting": self.waiting_requests, "running": self.running_requests}
+            by_state = {"waiting": self._gauges.waiting_requests, "running": self._gauges.running_requests}
             if (state := point.attributes.text(attr.REQUEST_STATE)) in by_state:
                 by_state[state].append((point.time, point.engine, round(point.value)))
 
@@ -128,7 +120,7 @@ class Recorded:
 
     def finish(self) -> None:
         self.totals.finish()
-        for timed in self.steps, self.active_blocks, self.waiting_requests, self.running_requests:
+        for timed in self.steps, *self._gauges:
             timed.sort(key=itemgetter(0))
         for spans in self._spans.values():
             spans.sort(key=lambda each: (each.start, each.end))
@@ -168,10 +160,6 @@ class Recorded:
     def requests_by_id(self) -> dict[str, Request]:
         return {it.id: each for each in self.requests for it in (each, each.prefill_half) if it}
 
-    @cached_property
-    def census(self) -> Census:
-        return Census(self.requests, self.requests_by_id, self.totals)
-
     @property
     def has_spans(self) -> bool:
         return bool(self._seen)
@@ -179,18 +167,7 @@ class Recorded:
     @property
     def may_be_sample(self) -> bool:
         """There are no metrics to say how many requests these spans stand for."""
-        return bool(self.is_excerpt or self.counted_spans) and not self.totals.series(metric.REQUEST_DURATION)
-
-    @cached_property
-    def seconds_by_part(self) -> dict[str, float]:
-        """Summed over all requests."""
-        if counted := self.totals.sums_by(metric.REQUEST_TIME, attr.PART):
-            return {part: seconds for part, seconds in counted.items() if part in PARTS and seconds > 0}
-        totals: dict[str, float] = {}
-        for request in self.requests:
-            for part, seconds in request.parts.items():
-                totals[part] = totals.get(part, 0) + seconds
-        return totals
+        return bool(self.is_excerpt or self.counted_spans) and not self.metered.has_requests
 
     @cached_property
     def compiles(self) -> list[Span]:
@@ -207,22 +184,46 @@ class Recorded:
     def startups(self) -> list[startup_time.Startup]:
         return startup_time.startups(self.spans(span.STARTUP), self.spans(*startup_time.WORK))
 
-    # Metrics count what sampling or a size cap left out; spans may be ahead of the metrics' last export.
+    @cached_property
+    def census(self) -> Census:
+        return Census(self.requests, self.requests_by_id, self.totals)
+
+    @cached_property
+    def latency(self) -> Latency:
+        return Latency(self.requests, self.census, self.totals)
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        return Traffic(self.requests, self.steps, self.census, self.totals, self.first_clock_steps)
+
+    @cached_property
+    def incidents(self) -> Incidents:
+        traced = self.requests, self._spans, self.compiles, self.stalls, self.failed_steps
+        return Incidents(*traced, self._longest_retention, self.census, self.totals)
+
+    @cached_property
+    def metered(self) -> Metered:
+        return Metered(self.totals)
+
+    @cached_property
+    def prefix_cache(self) -> PrefixCache | None:
+        return prefix_cache.of(self.totals)
+
+    def load_over_time(self, origin: int, length: float) -> dict[str, Any]:
+        return over_time.build(self.requests, self.census.is_all_traced, self._gauges, origin, length)
+
     @property
     def request_count(self) -> int:
         return self.census.total
 
     @property
     def step_count(self) -> int:
-        return max(self.totals.samples(metric.STEP_REQUESTS), self.totals.samples(metric.STEP_DURATION))
+        return self.traffic.step_count
 
     @property
-    def preemption_count(self) -> int:
-        of_requests = sum(each.preemptions or 0 for each in self.requests)
-        return max(round(self.totals.sum(metric.PREEMPTIONS)), len(self.spans(span.PREEMPTION)), of_requests)
-
-    def compile_count(self, stage: str) -> int:
-        return max(self.totals.by(metric.COMPILES, attr.STAGE).get(stage, 0), len(self.compiles_in(stage)))
+    def has_work(self) -> bool:
+        """Whether any request or step was recorded."""
+        return bool(self.request_count or self.step_count or self.steps)
 
     def _note_engine(self, found: Span | Point) -> None:
         if (name := found.attributes.get(attr.ENGINE_NAME)) is None:
@@ -248,4 +249,4 @@ class Recorded:
         is_typical = found.attributes.text(attr.STEP_KEPT) in ("sample", "all")
         self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical, found.engine))
         if (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
-            self.active_blocks.append((found.end, found.engine, blocks))
+            self._gauges.active_blocks.append((found.end, found.engine, blocks))

@@ -86,3 +86,16 @@ class Point:
     @property
     def engine(self) -> EngineKey:
         return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
+
+
+class Step(NamedTuple):
+    """One traced step of an engine."""
+
+    start: int
+    seconds: float
+    number: int | None
+    batch_size: int | None
+    kind: str  # compile, prefill or decode
+    tokens: int
+    is_typical: bool  # it was not traced for standing out
+    engine: EngineKey

@@ -11,7 +11,8 @@ from otel_llm_inference.report.analysis import findings as diagnosis
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.model import compiles
-from otel_llm_inference.report.model.figures import latency, prefix_cache
+from otel_llm_inference.report.model.distribution import Distribution
+from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.startup_time import Startup, imports_of
@@ -42,13 +43,13 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding], judgeme
         "totals": {
             "requests": recorded.request_count,
             "steps": recorded.step_count,
-            "preemptions": recorded.preemption_count,
+            "preemptions": recorded.incidents.preemptions,
         },
-        "latency": {kind.name: _distribution(found) for kind, found in latency.distributions(recorded).items()},
-        "throughput": (rates := latency.throughput(recorded)) and rates._asdict(),
-        "hit_rate": latency.hit_rate(recorded),
-        "prefix_cache": (prefixes := prefix_cache.of(recorded)) and prefixes._asdict(),
-        "seconds_by_part": recorded.seconds_by_part,
+        "latency": {kind.name: _distribution(found) for kind, found in recorded.latency.distributions().items()},
+        "throughput": (rates := recorded.traffic.throughput) and rates._asdict(),
+        "hit_rate": recorded.traffic.hit_rate,
+        "prefix_cache": (prefixes := recorded.prefix_cache) and prefixes._asdict(),
+        "seconds_by_part": recorded.traffic.seconds_by_part,
         "objectives": [
             {"objective": it.objective.text, "limit": it.objective.seconds, "measured": it.measured, "met": it.is_met}
             | {name: bound if math.isfinite(bound) else None for name, bound in it.bounds._asdict().items()}
@@ -76,7 +77,7 @@ def write_csv(out: StreamWriter, recorded: Recorded) -> None:
         writer.writerow([*map(_cell, _request(each).values()), *parts])
 
 
-def _distribution(found: latency.Distribution) -> dict[str, Any]:
+def _distribution(found: Distribution) -> dict[str, Any]:
     percentiles = {f"p{each}": found.percentile(each) for each in latency.PERCENTILES}
     return percentiles | {"mean": found.mean, "count": found.samples, "source": found.source}
 

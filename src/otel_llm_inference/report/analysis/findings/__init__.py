@@ -16,7 +16,6 @@ from otel_llm_inference.report.analysis.findings import (
 from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed
-from otel_llm_inference.schema import metric
 
 _DETECTORS = (
     failures.crashes,
@@ -71,7 +70,7 @@ def verdict(recorded: Recorded, findings: list[Finding]) -> str:
     if not work and not recorded.steps:
         return "Nothing went wrong, but no request or step was recorded."
     # Only what could have been seen is vouched for.
-    was_ready = recorded.startups or recorded.totals.series(metric.COMPILES)
+    was_ready = recorded.startups or recorded.metered.has_compiles
     absent = ["late compile"] if was_ready and not recorded.compiles_in("unknown") else ["recompile"]
     absent += ["preemption", "leak"] if recorded.request_count else []
     return f"Healthy: no {listed([*absent, 'stall'], last=' or ')} in {work or 'the recorded steps'}."

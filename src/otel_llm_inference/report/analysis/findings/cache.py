@@ -12,7 +12,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request, largest_first
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, span
 
 LEAK_SECONDS = 5  # as for the span that announces one
 _OUTSIZED = 2  # times the median peak
@@ -20,33 +20,28 @@ _NOT_FOR_MEMORY = {"priority": "for a request of higher priority", "pause": "for
 
 
 def preemptions(recorded: Recorded) -> Finding | None:
-    count = recorded.preemption_count
+    count = recorded.incidents.preemptions
     if not count:
         return None
     events, victims = recorded.spans(span.PREEMPTION), [each for each in recorded.requests if each.preemptions]
-    hit = max(len(victims), len({(each.engine, each.attributes.text(attr.REQUEST_ID)) for each in events}))
+    hit, is_exact = recorded.incidents.preempted_requests
     longest = max((each.preempted_seconds or 0 for each in victims), default=0)
     summary = counted(count, "preemption")
     if hit:
-        is_floor = max(len(events), sum(each.preemptions or 0 for each in victims)) < count
         of_all = (
             f" of {recorded.request_count:,} requests" if recorded.request_count > hit else " request" + "s" * (hit > 1)
         )
-        summary += f" paused {'at least ' * is_floor}{hit:,}{of_all}"
+        summary += f" paused {'at least ' * (not is_exact)}{hit:,}{of_all}"
     if longest and recorded.census.is_all_traced:
         summary += f" for {'up to ' * (hit > 1)}{duration(longest)}"
     elif longest:
         summary += f", those traced for up to {duration(longest)}"
-    recomputed = max(
-        recorded.totals.by(metric.TOKENS, attr.TOKEN_TYPE).get("recomputed", 0),
-        sum(each.recomputed_tokens or 0 for each in victims),
-    )
-    if recomputed:
-        computed = recorded.totals.sum(metric.STEP_TOKENS)
+    if recomputed := recorded.incidents.recomputed_tokens:
+        computed = recorded.metered.computed_tokens
         summary += f", and {counted(recomputed, 'token')} had to be computed again"
         summary += f" ({share(recomputed, computed)} of all tokens computed)" if computed >= recomputed else ""
     evidence, advice = list(_preemption_evidence(recorded, events, victims)), remedies.remedy(recorded, "preempted")
-    waiting = recorded.seconds_by_part.get("preempted") or sum(each.preempted_seconds or 0 for each in victims)
+    waiting = recorded.traffic.preempted_seconds
     return Finding("preemption", "warning", f"{summary}.", evidence, advice, count, longest or None, None, waiting)
 
 
@@ -60,9 +55,7 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
             line += f"; the pool has {counted(engine.device_blocks, 'block')}"
             line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
         yield f"{line}."
-    modes = recorded.totals.by(metric.PREEMPTIONS, attr.PREEMPTION_MODE) or Counter(
-        each.attributes.text(attr.PREEMPTION_MODE) or "" for each in events
-    )
+    modes = recorded.incidents.preemptions_by_mode
     causes = Counter(map(remedies.preemption_cause, events))
     if others := [f"{causes[cause]:,} {words}" for cause, words in _NOT_FOR_MEMORY.items() if causes[cause]]:
         yield f"Not for lack of memory: {listed(others)}."
@@ -78,7 +71,9 @@ def large_holders(recorded: Recorded) -> Finding | None:
     """Outsized requests that were there when blocks ran out, or one that alone came close to making them."""
     holders = [each for each in recorded.requests if each.device_blocks_peak]
     others = sum(remedies.preemption_cause(each) != "memory" for each in recorded.spans(span.PREEMPTION))
-    if is_short := bool(recorded.preemption_count > others or recorded.seconds_by_part.get("queue.kv_blocks")):
+    if is_short := bool(
+        recorded.incidents.preemptions > others or recorded.traffic.seconds_by_part.get("queue.kv_blocks")
+    ):
         holders = _there_when_short(recorded, holders)
     if len(holders) < 2:
         return None
@@ -132,7 +127,7 @@ def leaks(recorded: Recorded) -> Finding | None:
     held = [each for each in retained.values() if each.attributes.get(attr.RETENTION_ENDED) is not True]
     owners = sorted(held or retained.values(), key=lambda each: -(each.attributes.integer(attr.KV_BLOCKS) or 0))
     if not owners:
-        return _leak_in_metrics(recorded)
+        return _untraced_leak(recorded)
     blocks = [each.attributes.integer(attr.KV_BLOCKS) or 0 for each in owners]
     names = (
         f"{shortened(each.attributes.text(attr.REQUEST_ID) or '?', 40)} ({n:,})"
@@ -150,10 +145,10 @@ def leaks(recorded: Recorded) -> Finding | None:
     return Finding("leak", "error", f"{what} and never released them.", evidence, advice, len(owners))
 
 
-def _leak_in_metrics(recorded: Recorded) -> Finding | None:
-    if recorded.longest_retention <= LEAK_SECONDS:
+def _untraced_leak(recorded: Recorded) -> Finding | None:
+    if (seconds := recorded.incidents.untraced_leak_seconds) <= LEAK_SECONDS:
         return None
-    summary = f"A finished request kept its GPU blocks for at least {duration(recorded.longest_retention)}."
+    summary = f"A finished request kept its GPU blocks for at least {duration(seconds)}."
     advice = "Include the traces in the report to see whose they are, and whether they were released."
     return Finding("leak", "warning", summary, ["Only the metrics show it."], advice, 1)
 
@@ -161,7 +156,7 @@ def _leak_in_metrics(recorded: Recorded) -> Finding | None:
 def expired_leases(recorded: Recorded) -> Finding | None:
     firsts = (each.prefill_half or each for each in recorded.requests)
     expired = list({each.id: each for each in firsts if each.was_unread}.values())
-    if not (count := max(len(expired), round(recorded.totals.sum(metric.KV_EXPIRED_LEASES)))):
+    if not (count := recorded.incidents.expired_leases):
         return None
     summary = f"The lease on the KV of {counted(count, 'prefill')} ran out before a decode node read it."
     if late := [each for each in recorded.requests if each.was_read_late]:

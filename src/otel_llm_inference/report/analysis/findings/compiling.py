@@ -5,7 +5,7 @@ from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
-from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.schema import attr
 
 
 def eager_fallbacks(recorded: Recorded) -> Finding | None:
@@ -13,8 +13,7 @@ def eager_fallbacks(recorded: Recorded) -> Finding | None:
     for each in recorded.compiles:
         if compiles.outcome(each) in first:
             first[compiles.outcome(each)].setdefault(compiles.subject(each), each)
-    in_metrics = map(compiles.function_name, recorded.totals.by(metric.EAGER_FALLBACK, attr.FUNCTION))
-    if at_limit := list(dict.fromkeys([*first["limit"], *in_metrics])):
+    if at_limit := recorded.incidents.functions_at_limit:
         return _at_limit(at_limit, list(first["limit"].values()))
     if not first["eager"]:
         return None

@@ -1,7 +1,6 @@
 """Crashes and stalls, and the requests, steps and commands that failed."""
 
 import signal
-from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.blackbox import location
@@ -11,7 +10,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.stalls import has_recovered, places
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, span
 from otel_llm_inference.schema.statuses import is_clients_fault
 
 _NO_SPAN = "Only the metrics show it. Include the traces in the report to see where."
@@ -42,7 +41,7 @@ def _black_box(found: Span) -> str | None:
 
 def crashes(recorded: Recorded) -> Finding | None:
     crashed = recorded.spans(span.CRASH)
-    count = max(len(crashed), round(recorded.totals.sum(metric.CRASHES)))
+    count = recorded.incidents.crashes
     if not count:
         return None
     if not crashed:
@@ -68,7 +67,7 @@ def crashes(recorded: Recorded) -> Finding | None:
 
 
 def stalls(recorded: Recorded) -> Finding | None:
-    count = max(len(recorded.stalls), round(recorded.totals.sum(metric.STALLS)))
+    count = recorded.incidents.stalls
     if not count:
         return None
     if not recorded.stalls:
@@ -150,30 +149,20 @@ def failed_requests(recorded: Recorded) -> Finding | None:
 
 
 def failed_steps(recorded: Recorded) -> Finding | None:
-    crashed = {each.engine for each in recorded.spans(span.CRASH)}
-    crashed |= {each.engine for each in recorded.totals.series(metric.CRASHES) if each.value}
-    traced = Counter(
-        each.attributes.text(attr.ERROR_TYPE) or "" for each in recorded.failed_steps if each.engine not in crashed
-    )
-    in_metrics: Counter[str] = Counter()
-    for point in recorded.totals.series(metric.STEP_FAILURES):
-        if point.engine not in crashed:
-            in_metrics[point.attributes.text(attr.ERROR_TYPE) or ""] += round(point.value)
-    errors = traced | in_metrics
+    errors, is_exact = recorded.incidents.failed_steps()
     if not (
         kinds := [f"{count:,} with {shortened(kind, 40)}" for kind, count in errors.items() if kind not in _NO_FAULT]
     ):
         return None
     count = sum(count for kind, count in errors.items() if kind not in _NO_FAULT)
     summary = (
-        f"{counted(count, 'step' if in_metrics else 'traced step')} failed, and the program went on: {listed(kinds)}."
+        f"{counted(count, 'step' if is_exact else 'traced step')} failed, and the program went on: {listed(kinds)}."
     )
     return Finding("failed-step", "warning", summary, [], "Search the engine's log for those errors.", count)
 
 
 def failed_command(recorded: Recorded) -> Finding | None:
-    codes = [round(each.value) for each in recorded.totals.series(metric.EXIT_CODE)]
-    codes = [code for code in codes if code and code - 128 not in _ASKED_TO_STOP]
+    codes = [code for code in recorded.metered.exit_codes if code and code - 128 not in _ASKED_TO_STOP]
     if not codes or recorded.spans(span.CRASH):
         return None
     if killed := [code - 128 for code in codes if code - 128 in set(signal.Signals)]:

@@ -17,7 +17,7 @@ MAX_IN_SUMMARY = 2
 
 
 def late_compiles(recorded: Recorded) -> Finding | None:
-    late, count = recorded.compiles_in("serving"), recorded.compile_count("serving")
+    late, count = recorded.compiles_in("serving"), recorded.incidents.compiles("serving")
     # Those have findings of their own.
     count -= sum(map(compiles.is_refused, late))
     late = [each for each in late if not compiles.is_refused(each)]
@@ -47,12 +47,8 @@ def _mean_waiting(late: list[Span]) -> float:
 
 
 def _stalled(recorded: Recorded, late: list[Span]) -> str | None:
-    named = {(each.engine, id) for each in late for id in each.attributes.texts(attr.REQUEST_IDS)}
-    largest_step = max(each.requests_named for each in late)
-    count = max(len(named), largest_step, sum(bool(each.compile_wait_seconds) for each in recorded.requests))
-    has_omissions = any(each.attributes.integer(attr.REQUEST_IDS_OMITTED) for each in late)
-    is_floor = has_omissions and len(late) > 1 and len(recorded.requests) < recorded.request_count
-    return f"{'at least ' * is_floor}{counted(count, 'request')}" if count else None
+    count, is_exact = recorded.incidents.held_up_by(late)
+    return f"{'at least ' * (not is_exact)}{counted(count, 'request')}" if count else None
 
 
 def _after_preemptions(late: list[Span]) -> Iterator[str]:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.model.figures.census import OUTCOME_METRIC
 from otel_llm_inference.report.model.recorded import AS_AFTER_CAP, Recorded
 from otel_llm_inference.report.wording import counted, listed, shortened
-from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.schema import attr
 
 _DROPPED = {
     "overrun": ("event", "overwritten in a journal", "Raise OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES."),
@@ -26,7 +27,6 @@ _DROPPED = {
     "recording_refused": ("export", "that `run` refused as damaged or too large", ""),
 }
 _UNFINISHED = "the recording is unfinished"
-_OF_SPANS = ("queue_full", "export_failed")
 
 
 class _Loss(NamedTuple):
@@ -50,9 +50,9 @@ def lost_data(recorded: Recorded) -> Finding | None:
 
 
 def _ends(recorded: Recorded) -> Iterator[_Loss]:
-    marks = recorded.totals.series(metric.END_MARK)
-    unended = [each.attributes.text(attr.END_OF) for each in marks if not each.value]
-    has_reporters = any(each.attributes.text(attr.END_OF) == "reporter" for each in marks)
+    marks = recorded.metered.end_marks
+    unended = [whose for whose, has_ended in marks if not has_ended]
+    has_reporters = any(whose == "reporter" for whose, _ in marks)
     if "recording" in unended:
         cause = "`run` is still going or was cut short, a reporter was killed, or an engine outlived the command."
         yield _Loss(_UNFINISHED, len(unended), "`otel-llm-inference blackbox` may have the end.", [cause])
@@ -66,12 +66,7 @@ def _ends(recorded: Recorded) -> Iterator[_Loss]:
 
 
 def _hooks(recorded: Recorded) -> Iterator[_Loss]:
-    hooks = {
-        point.attributes.text(attr.HOOK_NAME): state
-        for point in sorted(recorded.totals.series(metric.HOOK_STATUS), key=lambda point: point.time)
-        if point.value and (state := point.attributes.text(attr.HOOK_STATE)) != "active"
-    }
-    if hooks:
+    if hooks := recorded.metered.broken_hooks:
         names = f"{listed(f'{hook} ({state})' for hook, state in hooks.items())}."
         yield _Loss(
             f"{counted(len(hooks), 'hook')} did not work", len(hooks), "Run `otel-llm-inference doctor`.", [names]
@@ -85,7 +80,7 @@ def _ranks(recorded: Recorded) -> Iterator[_Loss]:
 
 
 def _dropped(recorded: Recorded) -> Iterator[_Loss]:
-    for reason, count in recorded.totals.by(metric.DROPPED, attr.DROP_REASON).items():
+    for reason, count in recorded.metered.dropped.items():
         # The rate cap is by design, and the metrics count what it leaves out. No report reads the input dump.
         if reason != "rate_cap" and not reason.startswith("dump_"):
             noun, why, fix = _DROPPED.get(reason, ("item", f"({shortened(reason)})", ""))
@@ -95,7 +90,7 @@ def _dropped(recorded: Recorded) -> Iterator[_Loss]:
 def _damage(recorded: Recorded) -> Iterator[_Loss]:
     if damage := recorded.damage:
         advice = "Use whole copies of the files, if there are any."
-        is_explained = "recording_cap" in recorded.totals.by(metric.DROPPED, attr.DROP_REASON)
+        is_explained = "recording_cap" in recorded.metered.dropped
         if named := [each for each in damage if not (is_explained and each.endswith(AS_AFTER_CAP))]:
             yield _Loss("parts of the files are missing or cannot be read", len(named), advice, named[:3])
 
@@ -108,7 +103,7 @@ def _cut_spans(recorded: Recorded) -> Iterator[_Loss]:
 
 
 def _deltas(recorded: Recorded) -> Iterator[_Loss]:
-    if gaps := recorded.totals.missing_exports():
+    if gaps := recorded.metered.missing_exports:
         advice = "Give all the metrics files, or export cumulative metrics."
         yield _Loss(f"the delta metrics have {counted(gaps, 'gap')}, so totals are low", gaps, advice)
 
@@ -121,17 +116,14 @@ def _numbers(recorded: Recorded) -> Iterator[_Loss]:
 
 def _untraced(recorded: Recorded) -> Iterator[_Loss]:
     if count := recorded.census.unknown:
-        words = f"neither a span nor {metric.REQUEST_LATENCY.name} says how {counted(count, 'request')} ended"
+        words = f"neither a span nor {OUTCOME_METRIC} says how {counted(count, 'request')} ended"
         yield _Loss(words, count, "Record with this release, and keep that metric.")
 
 
 def _spans_not_here(recorded: Recorded) -> Iterator[_Loss]:
     """Whatever took them: a collector's queue or filter, a rotated file, or the size cap."""
-    totals = recorded.totals
-    ended = {each.launch for each in totals.series(metric.END_MARK) if each.value}  # others have spans on the way
-    queued = sum(each.value for each in totals.series(metric.SPANS) if each.launch in ended)
-    lost = sum(count for reason, count in totals.by(metric.DROPPED, attr.DROP_REASON).items() if reason in _OF_SPANS)
-    if (absent := round(queued) - lost - len(recorded.counted_spans)) > 0:
-        is_explained = recorded.damage or "recording_cap" in totals.by(metric.DROPPED, attr.DROP_REASON)
+    sent = recorded.metered.spans_sent
+    if (absent := sent - len(recorded.counted_spans)) > 0:
+        is_explained = recorded.damage or "recording_cap" in recorded.metered.dropped
         advice = "" if is_explained else "Give all the traces files, and check that the collector drops no span."
-        yield _Loss(f"the files lack {counted(absent, 'span')} of the {round(queued) - lost:,} sent", absent, advice)
+        yield _Loss(f"the files lack {counted(absent, 'span')} of the {sent:,} sent", absent, advice)

@@ -2,10 +2,10 @@
 
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.finding import Finding, Severity
-from otel_llm_inference.report.model.figures import prefix_cache
 from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import counted, duration, share, size
+from otel_llm_inference.schema import attr, span
 
 MIN_TOKENS = 2000
 NOTE_SHARE, WARNING_SHARE = 0.05, 0.15  # of prompt tokens
@@ -27,7 +27,7 @@ def points(fraction: float) -> str:
 
 
 def prefix_misses(recorded: Recorded) -> Finding | None:
-    if (found := prefix_cache.of(recorded)) is None:
+    if (found := recorded.prefix_cache) is None:
         return None
     cause = max(_LOST_TO, key=lambda each: found.misses.get(each, 0))
     lost = found.misses.get(cause, 0)
@@ -43,7 +43,7 @@ def prefix_misses(recorded: Recorded) -> Finding | None:
     if cause == "evicted" and found.projected_hits:
         evidence.append(f"GPU hit rate by size of pool: {curve(found)}.")
     severity: Severity = "warning" if lost >= WARNING_SHARE * found.input_tokens and cause == "evicted" else "note"
-    seconds = recorded.seconds_by_part.get("prefill", 0) * lost / sum(found.misses.values())
+    seconds = recorded.traffic.seconds_by_part.get("prefill", 0) * lost / sum(found.misses.values())
     advice = _ADVICE.get(cause) or _more_memory(recorded, found)
     return Finding("prefix-cache", severity, summary, evidence, advice, lost, seconds or None, waiting=seconds)
 
@@ -58,7 +58,7 @@ def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
     if not found.projected_hits:
         return f"Give the KV cache more memory{remedies.flag(recorded, 'memory')}."
     gains = {each: found.projected(each) - found.hit_rate for each in ("2", "4", "8", "unlimited")}
-    pool, offload = prefix_cache.pool_bytes(recorded), remedies.flag(recorded, "offload")
+    pool, offload = _pool_bytes(recorded), remedies.flag(recorded, "offload")
     most = f"{found.projected('unlimited'):.0%}"
     if gains["unlimited"] < MIN_GAIN:
         return "More memory would not help: even an unlimited pool would have missed these."
@@ -74,3 +74,14 @@ def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
     then, saved = found.projected(factor), share(gains[factor], 1 - found.hit_rate)
     advice = f"{factor} times the pool{instead} would give {then:.0%} and save about {saved} of prefill time."
     return advice + f" Far more would give up to {most}." * (gains[factor] < gains["unlimited"] / 2)
+
+
+def _pool_bytes(recorded: Recorded) -> int | None:
+    """Of one engine's GPU pool, over all its ranks."""
+    layouts = recorded.spans(span.KV_CACHE_INIT)
+    ranks = {
+        each.attributes.integer(attr.RANK): each.attributes.integer(attr.KV_BYTES) or 0
+        for each in layouts
+        if each.engine == layouts[-1].engine
+    }
+    return sum(ranks.values()) or None

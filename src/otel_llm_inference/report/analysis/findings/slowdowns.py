@@ -7,7 +7,7 @@ from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Seve
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, span
 
 NOTE_SECONDS, WARNING_SECONDS = 0.2, 1
 WARNING_SHARE = 0.05  # of the time in steps, for slowdowns that are each too short to be a warning
@@ -44,13 +44,11 @@ def slow_steps(recorded: Recorded) -> Finding | None:
 
 
 def _from_slowdowns(recorded: Recorded) -> Finding | None:
-    found = [each for each in recorded.spans(span.SLOWDOWN) if has_own_cause(each) and not _is_stall(recorded, each)]
+    found = [*filter(has_own_cause, recorded.incidents.slowdowns)]
     by_cause: Counter[tuple[str, str]] = Counter()
-    for each in found:
-        by_cause[_words(each)] += round(_lost(each) * 1e9)
-    if not recorded.spans(span.SLOWDOWN) and not recorded.stalls:  # only metrics were given
-        totals = recorded.totals.sums_by(metric.SLOWDOWN_TIME, attr.SLOWDOWN_CAUSE)
-        by_cause.update({words: round(totals[name] * 1e9) for name, words in _CAUSES.items() if totals.get(name)})
+    for name, was_stopped, lost in recorded.incidents.slowdown_losses():
+        if name in _CAUSES:
+            by_cause[_STOPPED if was_stopped else _CAUSES[name]] += round(lost * 1e9)
     if (seconds := by_cause.total() / 1e9) < NOTE_SECONDS:
         return None
     [((cause, advice), most)] = by_cause.most_common(1)
@@ -58,7 +56,7 @@ def _from_slowdowns(recorded: Recorded) -> Finding | None:
     summary += f" to {cause}." if len(by_cause) == 1 else f", {duration(most / 1e9)} of it to {cause}."
     found.sort(key=_lost, reverse=True)
     is_grave = (found and _lost(found[0]) >= WARNING_SECONDS) or seconds >= max(
-        WARNING_SECONDS, WARNING_SHARE * recorded.totals.sum(metric.STEP_DURATION)
+        WARNING_SECONDS, WARNING_SHARE * recorded.metered.seconds_in_steps
     )
     severity: Severity = "warning" if is_grave else "note"
     evidence = [describe(each) for each in found[:MAX_LISTED]]
@@ -81,11 +79,6 @@ def _lost(slowdown: Span) -> float:
 
 def _words(slowdown: Span) -> tuple[str, str]:
     return _STOPPED if slowdown.attributes.get(attr.WAS_STOPPED) is True else _CAUSES[_cause(slowdown)]
-
-
-def _is_stall(recorded: Recorded, slowdown: Span) -> bool:
-    stalls = (each for each in recorded.stalls if each.engine == slowdown.engine)
-    return any(min(each.end, slowdown.end) - max(each.start, slowdown.start) > _lost(slowdown) * 5e8 for each in stalls)
 
 
 def describe(slowdown: Span) -> str:

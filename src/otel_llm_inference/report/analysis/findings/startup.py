@@ -9,7 +9,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, span
 
 SLOW_SECONDS = 30
 _ADVICE = {
@@ -44,7 +44,7 @@ def failed_startups(recorded: Recorded) -> Finding | None:
     else:
         parts, evidence, seconds = recorded.spans(*startup_time.WORK), [], None
         has_begun = any(each.name not in (span.COMPILE, span.WARMUP, span.WARMUP_PHASE) for each in parts)
-        if not has_begun or recorded.startups or recorded.request_count or recorded.step_count or recorded.steps:
+        if not has_begun or recorded.startups or recorded.has_work:
             return None
         summary = "The engine had not become ready when the recording ended."
     if broken := [each for each in parts if each.attributes.text(attr.ERROR_TYPE)]:
@@ -130,19 +130,12 @@ def warmup_gaps(recorded: Recorded) -> Finding | None:
 
 
 def unused_buckets(recorded: Recorded) -> Finding | None:
-    counts = {"warmed": 0, "unused": 0}
-    for point in recorded.totals.at_the_end(metric.BUCKETS):
-        if (state := point.attributes.text(attr.BUCKET_STATE)) in counts:
-            counts[state] += round(point.value)
+    counts = recorded.metered.buckets_by_state
     if not counts["unused"] or not recorded.step_count:
         return None
-    costs = sorted(recorded.totals.at_the_end(metric.BUCKET_UNUSED_TIME), key=lambda each: -each.value)
-    seconds = sum(each.value for each in costs)
-    dearest = [
-        f"{each.attributes.text(attr.BUCKET_FAMILY)} {shape} ({duration(each.value)})"
-        for each in costs
-        if (shape := each.attributes.text(attr.BUCKET_SHAPE)) != attr.OTHER
-    ]
+    costs = recorded.metered.unused_buckets
+    seconds = sum(each.seconds for each in costs)
+    dearest = [f"{each.family} {each.shape} ({duration(each.seconds)})" for each in costs if each.shape != attr.OTHER]
     return Finding(
         "unused-bucket",
         "note",

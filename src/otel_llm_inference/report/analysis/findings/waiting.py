@@ -8,7 +8,7 @@ from otel_llm_inference.report.model.figures.census import Setbacks
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import counted, duration, share, shortened
-from otel_llm_inference.schema import metric, outcomes, parts
+from otel_llm_inference.schema import outcomes, parts
 from otel_llm_inference.schema.parts import PARTS, Delay
 
 _QUEUE = outcomes.WAITS["queueing"][0]
@@ -26,14 +26,14 @@ def _severity(recorded: Recorded, kind: str, found: Setbacks) -> Severity:
 
     And under a steady load every request pays for the others' prefills, as they do for its own.
     """
-    is_served = kind != "interference" and bool(recorded.totals.series(metric.LOOP_LAG))
+    is_served = kind != "interference" and recorded.metered.has_server
     return "warning" if is_served or 2 * found.by_long_prompts > found.requests else "note"
 
 
-def _from_metrics(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
+def _from_sample(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
     """Not every request was traced, so the spans give only an example."""
-    (parts, least), spent = outcomes.WAITS[kind], recorded.seconds_by_part
-    waiting, part = outcomes.waited(kind, spent), max(reversed(parts), key=lambda part: spent.get(part, 0))
+    (parts, least), spent = outcomes.WAITS[kind], recorded.traffic.seconds_by_part
+    waiting, part = recorded.traffic.waited(kind), max(reversed(parts), key=lambda part: spent.get(part, 0))
     count = f"{'At least ' * bool(recorded.census.unknown)}{counted(found.requests, 'request')}"
     summary = f"{count} spent {duration(least)} or more {_WHERE[kind]}."
     evidence = [f"In all, requests spent {duration(spent[part])} {PARTS[part]}."] if part in spent else []
@@ -63,9 +63,9 @@ def queueing(recorded: Recorded) -> Finding | None:
     if not (found := recorded.census.setbacks("queueing")).requests:
         return None
     if not recorded.census.is_all_traced:
-        return _from_metrics(recorded, "queueing", found)
+        return _from_sample(recorded, "queueing", found)
     long = found.traced
-    longest, queued = max(long, key=_queued), sum(map(_queued, recorded.requests))
+    longest, queued = max(long, key=_queued), recorded.traffic.waited("queueing")
     part = max(reversed(_QUEUE), key=lambda part: sum(each.parts.get(part, 0) for each in long))
     summary = f"{counted(len(long), 'request')} queued for {'up to ' * (len(long) > 1)}{duration(_queued(longest))}"
     summary += "." if part == "queue.other" else f", mostly {PARTS[part]}."
@@ -85,9 +85,9 @@ def interference(recorded: Recorded) -> Finding | None:
     if not (found := recorded.census.setbacks("interference")).requests:
         return None
     if not recorded.census.is_all_traced:
-        return _from_metrics(recorded, "interference", found)
+        return _from_sample(recorded, "interference", found)
     hit = found.traced
-    worst, waiting = max(hit, key=lost), sum(map(lost, recorded.requests))
+    worst, waiting = max(hit, key=lost), recorded.traffic.waited("interference")
     summary = f"Other requests' prefills held up {counted(len(hit), 'request')}"
     summary += f" for {'up to ' * (len(hit) > 1)}{duration(lost(worst))}."
     evidence = [
@@ -106,7 +106,7 @@ def outside_engine(recorded: Recorded) -> Finding | None:
     if not (found := recorded.census.setbacks("server")).requests:
         return None
     if not recorded.census.is_all_traced:
-        return _from_metrics(recorded, "server", found)
+        return _from_sample(recorded, "server", found)
     long = found.traced
     worst = max(long, key=lost)
     summary = (
@@ -123,7 +123,7 @@ def outside_engine(recorded: Recorded) -> Finding | None:
         ),
     )
     evidence = [f"{shortened(worst.id)} lost most: {duration(seconds)} {where}."]
-    severity, waiting = _severity(recorded, "server", found), sum(map(lost, long))
+    severity, waiting = _severity(recorded, "server", found), recorded.traffic.waited("server")
     return Finding("slow-server", severity, summary, evidence, advice, len(long), lost(worst), waiting=waiting)
 
 
@@ -132,8 +132,7 @@ def abandoned_requests(recorded: Recorded) -> Finding | None:
     census, gone = recorded.census, [each for each in recorded.requests if each.was_abandoned]
     if (count := census.abandoned) < max(MIN_ABANDONED, MIN_ABANDONED_SHARE * census.total):
         return None
-    timed = census.latencies("duration", "abandoned") if count > len(gone) else []
-    whole = sum(each.value for each in timed) or sum(each.seconds for each in gone)
+    whole = census.abandoned_seconds
     summary = f"Clients gave up on {'at least ' * bool(census.unknown)}{count:,} of {counted(census.total, 'request')}"
     summary += f" while they waited, after {duration(whole / count)} on average."
     evidence, advice = _why_abandoned(recorded, gone)

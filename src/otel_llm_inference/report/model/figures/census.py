@@ -12,25 +12,20 @@ from otel_llm_inference.report.model.telemetry import Point
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric, outcomes
 
-
-class Range(NamedTuple):
-    """The true value lies between these, and both are included."""
-
-    low: float
-    high: float
-
-    @property
-    def is_exact(self) -> bool:
-        return self.low == self.high
+OUTCOME_METRIC = metric.REQUEST_LATENCY.name
 
 
 class Setbacks(NamedTuple):
+    """The requests that had one kind of long wait, or a failed transfer."""
+
     requests: int
     by_long_prompts: int  # of those
     traced: list[Request]
 
 
 class Census:
+    """The number of a run's requests, by how they ended and by the setbacks that they had."""
+
     def __init__(self, requests: list[Request], by_id: dict[str, Request], totals: Totals) -> None:
         self._requests, self._by_id, self._totals = requests, by_id, totals
         ended, prefills = totals.samples(metric.REQUEST_DURATION), totals.samples(metric.PREFILL_HALF_DURATION)
@@ -65,6 +60,16 @@ class Census:
     @cached_property
     def abandoned(self) -> int:
         return max(self._counted("abandoned"), sum(each.was_abandoned for each in self._requests))
+
+    @property
+    def abandoned_seconds(self) -> float:
+        traced = [each.seconds for each in self._requests if each.was_abandoned]
+        timed = self.latencies("duration", "abandoned") if self.abandoned > len(traced) else []
+        return sum(each.value for each in timed) or sum(traced)
+
+    @property
+    def untraced(self) -> int:
+        return self.total - len(self._requests)
 
     @cached_property
     def aborted(self) -> int:

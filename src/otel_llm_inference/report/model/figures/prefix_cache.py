@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.schema import attr, metric, registry, span
+from otel_llm_inference.report.model.totals import Totals
+from otel_llm_inference.schema import attr, metric, registry
 
 
 class PrefixCache(NamedTuple):
+    """What became of a run's prompt tokens in the prefix cache."""
+
     input_tokens: int
     hits: dict[str, int]  # tokens, by source
     misses: dict[str, int]  # by cause
@@ -22,8 +24,7 @@ class PrefixCache(NamedTuple):
         return self.projected_hits[factor] / self.input_tokens
 
 
-def of(recorded: Recorded) -> PrefixCache | None:
-    totals = recorded.totals
+def of(totals: Totals) -> PrefixCache | None:
     hits, misses = totals.by(metric.KV_HITS, attr.HIT_SOURCE), totals.by(metric.KV_MISSES, attr.MISS_CAUSE)
     if not (asked := sum(hits.values()) + sum(misses.values())):
         return None
@@ -40,14 +41,3 @@ def of(recorded: Recorded) -> PrefixCache | None:
     return PrefixCache(
         asked, hits, misses, curve, evictions, totals.sum(metric.KV_EVICTION_IDLE) / timed if timed else None
     )
-
-
-def pool_bytes(recorded: Recorded) -> int | None:
-    """Of one engine's GPU pool, over all its ranks."""
-    layouts = recorded.spans(span.KV_CACHE_INIT)
-    ranks = {
-        each.attributes.integer(attr.RANK): each.attributes.integer(attr.KV_BYTES) or 0
-        for each in layouts
-        if each.engine == layouts[-1].engine
-    }
-    return sum(ranks.values()) or None

@@ -19,7 +19,6 @@ from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.gc_pause import without_collections
-from otel_llm_inference.report.model.figures import prefix_cache
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.output.page import charts, rows, tables, waterfall
 from otel_llm_inference.report.wording import moment
@@ -80,7 +79,7 @@ def render(recorded: Recorded, findings: list[Finding], judgement: Judgement) ->
         warnings=recorded.warnings,
         overview=overview.sections(recorded),
         headline=headline.of(recorded, judgement),
-        prefixes=prefix_cache.of(recorded),
+        prefixes=recorded.prefix_cache,
         charts=charts.build(recorded, listed),
         rows=Markup(rows.as_json(recorded, listed)),
         waterfalls=waterfall.build(recorded),

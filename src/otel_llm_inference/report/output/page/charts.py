@@ -5,10 +5,10 @@ from typing import Any
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis.findings import slowdowns
-from otel_llm_inference.report.model.recorded import Recorded, Step
+from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.output.page import holders, load
+from otel_llm_inference.report.model.telemetry import Span, Step
+from otel_llm_inference.report.output.page import holders
 from otel_llm_inference.report.output.page.holders import MAX_TIMES
 from otel_llm_inference.report.wording import duration, shortened
 from otel_llm_inference.schema import attr, span
@@ -32,6 +32,7 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
     lasting += [(each.start, each.seconds) for spans in events.values() for each in spans]
     origin = min(start for start, _ in lasting)
     length = max(1e-3, *((start - origin) / 1e9 + seconds for start, seconds in lasting))
+    pool = sum(each.device_blocks or 0 for each in recorded.engines.values())
     notes: list[str] = []
     if len(engines := {each.engine for each in recorded.requests}) > 1:
         notes.append(f"The charts show {len(engines)} engines together.")
@@ -43,7 +44,7 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
     return {
         "origin": origin / 1e9,
         "length": length,
-        "load": load.build(recorded, origin, length),
+        "load": recorded.load_over_time(origin, length) | {"limit": pool or None},
         **holders.build(recorded, listed, origin, length, notes),
         "steps": _steps(recorded, origin, length, notes),
         "marks": [mark for kind, spans in events.items() for mark in _marks(kind, spans, origin, length, notes)],

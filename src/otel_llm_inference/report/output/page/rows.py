@@ -48,7 +48,7 @@ def as_json(recorded: Recorded, requests: Sequence[Request]) -> str:
         [[name, _short(start), _short(seconds)] for name, start, seconds in explanation.timeline(each)]
         for each in requests
     ]
-    fixed = [part for part in recorded.seconds_by_part if remedies.has_remedy(part)]
+    fixed = [part for part in recorded.traffic.seconds_by_part if remedies.has_remedy(part)]
     data = {
         "origin": recorded.first_time / 1e9,
         "columns": columns,

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
-from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import EngineKey
 
 INTERVALS = 300
 HELD_NS = 600_000_000  # a busy engine is sampled more often, so after this long the next sample says more
 
 
-def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
+class Gauges(NamedTuple):
+    """The readings of the pool and the queues, each with its time and its engine."""
+
+    active_blocks: list[tuple[int, EngineKey, int]]
+    waiting_requests: list[tuple[int, EngineKey, int]]
+    running_requests: list[tuple[int, EngineKey, int]]
+
+
+def build(requests: list[Request], is_all_traced: bool, gauges: Gauges, origin: int, length: float) -> dict[str, Any]:
     width = length / INTERVALS * 1e9
 
     def mean(stretches: Iterable[tuple[int, int, float]]) -> list[float]:
@@ -43,25 +51,23 @@ def build(recorded: Recorded, origin: int, length: float) -> dict[str, Any]:
         )
 
     # A sample may favour slow requests, so it is never scaled up to stand for all of them.
-    is_whole = recorded.census.is_all_traced
-    phases = [phase for each in recorded.requests for phase in each.phases] if is_whole else []
+    phases = [phase for each in requests for phase in each.phases] if is_all_traced else []
 
     def in_phases(*names: str) -> list[float] | None:
         return mean((it.start, it.end, 1) for it in phases if it.name in names) if phases else None
 
     return {
         "times": [round(length * at / INTERVALS, 6) for at in range(INTERVALS)],
-        "waiting": in_phases("queue", "preempted") if is_whole else sampled(recorded.waiting_requests),
-        "running": in_phases("prefill", "decode") if is_whole else sampled(recorded.running_requests),
-        "output": mean(_outputs(recorded)) if phases else None,
-        "active": sampled(recorded.active_blocks),
-        "limit": sum(each.device_blocks or 0 for each in recorded.engines.values()) or None,
+        "waiting": in_phases("queue", "preempted") if is_all_traced else sampled(gauges.waiting_requests),
+        "running": in_phases("prefill", "decode") if is_all_traced else sampled(gauges.running_requests),
+        "output": mean(_outputs(requests)) if phases else None,
+        "active": sampled(gauges.active_blocks),
     }
 
 
-def _outputs(recorded: Recorded) -> Iterable[tuple[int, int, float]]:
+def _outputs(requests: list[Request]) -> Iterable[tuple[int, int, float]]:
     """A request's tokens are spread evenly over its time in decode."""
-    for request in recorded.requests:
+    for request in requests:
         decoding = [each for each in request.phases if each.name == "decode"] or request.phases[-1:]
         if nanoseconds := sum(each.end - each.start for each in decoding):
             yield from ((each.start, each.end, (request.output_tokens or 0) / nanoseconds * 1e9) for each in decoding)
