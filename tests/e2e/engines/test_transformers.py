@@ -192,3 +192,21 @@ def test_with_a_paused_server_the_times_are_the_clients(run, environment, tmp_pa
     spent = {point["engine.activity"]: point.value for point in seen.points("engine.time")}
     assert min(spent[activity] for activity in ("scheduling", "launching", "device_wait", "outputs", "idle")) > 0
     assert seen.total("step.duration") == pytest.approx(spent["launching"] + spent["device_wait"], rel=0.05)
+
+
+def test_a_rejection_counts_under_the_model_that_it_names(run, environment, tmp_path):
+    models, port = ("tiny", "newer"), free_port()
+    command = ["transformers", "serve", "--device", "cpu", "--host", "127.0.0.1", "--port", port]
+    for model in models:
+        (tmp_path / model).symlink_to(run.folder / "tiny")
+    with Launch(tmp_path, command, environment, OFFLINE) as server:
+        server.wait_for(lambda: is_up(port), "the server")
+        for model in models:
+            ask(port, f"answered-{model}", model=model)
+        for model in models:
+            ask(port, f"refused-{model}", status=422, model=model, no_such_field=1)
+        server.wait_for(lambda: len(server.telemetry.spans("request")) == 4, "the requests' spans")
+        server.process.send_signal(signal.SIGTERM)
+        server.finish(server.process.wait(60))
+    refused = server.telemetry.spans("request", {"error.type": "422"})
+    assert tuple(each["gen_ai.request.model"] for each in refused) == models

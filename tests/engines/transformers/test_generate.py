@@ -14,6 +14,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     DynamicCache,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
     StoppingCriteria,
     T5Config,
 )
@@ -77,6 +79,8 @@ def test_requests_steps_and_bytes_equal_the_engines(reporter, case):
     assert seen.spans("step")[0]["batch.prefill_tokens"] > 0 == seen.spans("step")[-1]["batch.prefill_tokens"]
     assert [seen.total("tokens", {"token.type": kind}) for kind in ("input", "output")] == [sum(inputs), sum(outputs)]
     assert seen.samples("gen_ai.server.time_to_first_token") == len(rows)
+    if case not in ("draft model", "beams"):
+        assert seen.samples("inter_token_latency") == sum(outputs) - len(rows)
     if case != "draft model":
         assert {each.get("request.device_bytes.peak") for each in requests} == {
             sizes[-1] // len(rows) if sizes else None
@@ -134,8 +138,7 @@ def test_a_cache_from_an_earlier_turn_counts_as_cached(reporter):
 
 
 def test_an_encoder_decoder_counts_the_encoders_prompt_and_both_caches(reporter):
-    config = T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
-    model = AutoModelForSeq2SeqLM.from_config(config).eval()
+    model, _, _ = encoder_and_inputs("text")
     result = model.generate(**padded([7]), max_new_tokens=4, min_new_tokens=4, return_dict_in_generate=True)
     (cache,) = {each for each in result.values() if hasattr(each, "cross_attention_cache")}
     request = reporter.read().span("request")
@@ -143,6 +146,44 @@ def test_an_encoder_decoder_counts_the_encoders_prompt_and_both_caches(reporter)
     assert request["request.device_bytes.peak"] == size_of(cache.self_attention_cache) + size_of(
         cache.cross_attention_cache
     )
+
+
+def encoder_and_inputs(kind):
+    if kind == "text":
+        config = T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+        model = AutoModelForSeq2SeqLM.from_config(config).eval()
+        return model, model.encoder, padded([7, 5])
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = small | {"model_type": "clip_vision_model", "image_size": 4, "patch_size": 4}
+    config = LlavaConfig(vision_config=vision, text_config=small | {"vocab_size": 64}, image_token_index=63)
+    model = LlavaForConditionalGeneration(config).eval()
+    inputs = {"input_ids": torch.tensor([[63, 5, 6]] * 2), "pixel_values": torch.zeros(2, 3, 4, 4)}
+    return model, model.model.vision_tower, inputs
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("text", 14), ("image", 0)])
+def test_an_encoders_pass_is_a_step_of_prefill(reporter, kind, tokens):
+    (model, encoder, inputs), steps_before = encoder_and_inputs(kind), []
+    encoder.register_forward_hook(lambda *_: steps_before.append(len(reporter.read().spans("step"))))
+    model.generate(**inputs, max_new_tokens=3, min_new_tokens=3, do_sample=True, num_return_sequences=2)
+    seen = reporter.read()
+    first, *others = seen.spans("step")
+    assert (first["batch.prefill_tokens"], len(others), steps_before) == (tokens, 3, [0])
+    for request in by_row(seen):
+        [prefill] = seen.children(request, "request.prefill")
+        assert prefill.start <= first.start < first.end < prefill.end
+        assert (request["gen_ai.usage.output_tokens"], request["gen_ai.request.max_tokens"]) == (3, 3)
+    assert (len(by_row(seen)), seen.samples("inter_token_latency")) == (4, 4 * 2)
+
+
+def test_a_failure_in_an_encoder_ends_its_requests(reporter):
+    model, encoder, inputs = encoder_and_inputs("text")
+    encoder.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.generate(**inputs, max_length=4)
+    seen = reporter.read()
+    assert [each["error.type"] for each in (*seen.spans("step"), *by_row(seen))] == ["ZeroDivisionError"] * 3
+    assert seen.total("request.active") == 0
 
 
 def test_threads_share_one_engine_and_keep_their_own_batches(reporter):
@@ -234,3 +275,15 @@ def test_an_accelerators_tensors_are_waited_for_on_another_thread():
         assert done.wait(60)
     choose.assert_called_once_with(device)
     assert results == [[[True], None]]
+
+
+def test_an_accelerators_verdict_is_read_only_once_it_has_arrived():
+    """A stand-in, as above."""
+    stops, arrived = sequences.Stops(), threading.Event()
+    verdict = SimpleNamespace(is_cpu=False, device="cuda", to=lambda device, non_blocking: torch.tensor([False, True]))
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(query=arrived.is_set))
+    with patch("torch.accelerator.current_stream", lambda device: stream):
+        stops.add(verdict)
+    assert stops.so_far() == set()
+    arrived.set()
+    assert stops.so_far() == {1}

@@ -1,9 +1,11 @@
 """`model.generate()`. The hooks are on its loop: one on `forward` would end up inside what torch compiles."""
 
 import time
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from otel_llm_inference.capture import place
 from otel_llm_inference.engines.transformers import callers
@@ -14,7 +16,10 @@ from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 class _Invocation:
-    def __init__(self, caller: Caller | None) -> None:
+    """One call of `generate()`, and its batch while that runs."""
+
+    def __init__(self, caller: Caller | None, options: Mapping[str, Any]) -> None:
+        self.options = options
         self.caller = caller  # none if the call is part of something else, and so no request
         self.generation: Generation | None = None
 
@@ -26,19 +31,53 @@ def _generate(call: Call) -> Around:
     """A call inside warm-up, another engine's step or another call, as a draft model's is, belongs to that."""
     here, outer = place.here(), _invocation.get()
     is_part = here.task is not None or here.step is not None or (outer is not None and outer.generation is not None)
-    token = _invocation.set(_Invocation(None if is_part else callers.current()))
+    token = _invocation.set(invocation := _Invocation(None if is_part else callers.current(), call.kwargs))
     yield
     _invocation.reset(token)
+    if invocation.generation is not None:  # it failed in its encoder, or before its first token's pass
+        invocation.generation.end(None, call.error)
+
+
+def _begin(invocation: _Invocation, caller: Caller, model: Any) -> Generation:
+    generation = invocation.generation = Generation(model, caller)
+    if caller.announced_as is not None:
+        callers.from_server.set(None)  # any further call for the same request is a request of its own
+    return generation
+
+
+def _runs_encoder(model: Any, arguments: Mapping[str, Any]) -> bool:
+    if model.config.is_encoder_decoder:
+        return arguments.get("encoder_outputs") is None
+    # With an earlier turn's cache, a request's cached tokens are not known until its prompt's pass.
+    has_images = any(name.startswith("pixel_values") and each is not None for name, each in arguments.items())
+    return has_images and arguments.get("past_key_values") is None and model._supports_mm_encoder_outputs()
+
+
+def _encode(call: Call) -> Around:
+    invocation, model, arguments = _invocation.get(), call.instance, call["model_kwargs"]
+    if invocation is None or invocation.caller is None or invocation.generation is not None:
+        return
+    if invocation.options.get("custom_generate") is not None or not _runs_encoder(model, arguments):
+        return
+    inputs, config = call["inputs_tensor"], call["generation_config"]
+    is_text = model.config.is_encoder_decoder and call["model_input_name"] in ("input_ids", "inputs_embeds")
+    max_tokens = config.max_new_tokens
+    if max_tokens is None and (length := invocation.options.get("max_length")):
+        prompt = arguments.get("decoder_input_ids") if model.config.is_encoder_decoder else inputs
+        max_tokens = length - (1 if prompt is None else prompt.shape[1])
+    generation = _begin(invocation, invocation.caller, model)
+    generation.encode(len(inputs), inputs.shape[1] if is_text else 0, config.num_return_sequences, max_tokens)
+    yield
+    generation.encoded(call.error)
 
 
 def _decode(call: Call, has_beams: bool) -> Around:
     invocation = _invocation.get()
-    if invocation is None or invocation.caller is None or invocation.generation is not None:
+    if invocation is None or invocation.caller is None or _running():
         return
     _follow_own_inputs(call.instance)
-    generation = invocation.generation = Generation(call.instance, call, invocation.caller, has_beams)
-    if invocation.caller.announced_as is not None:
-        callers.from_server.set(None)  # any further call for the same request is a request of its own
+    generation = invocation.generation or _begin(invocation, invocation.caller, call.instance)
+    generation.decode(call, has_beams)
     yield
     invocation.generation = None
     generation.end(call.result, call.error)
@@ -46,7 +85,8 @@ def _decode(call: Call, has_beams: bool) -> Around:
 
 def _running() -> Generation | None:
     invocation = _invocation.get()
-    return None if invocation is None else invocation.generation
+    generation = None if invocation is None else invocation.generation
+    return generation if generation and generation.is_decoding else None
 
 
 def _prepare_inputs(call: Call) -> Around:
@@ -83,6 +123,12 @@ _OWN_INPUTS = Hook("transformers.generate.inputs", "prepare_inputs_for_generatio
 _NEEDS = ("input_ids", "stopping_criteria", "generation_config")
 HOOKS = [
     Hook("transformers.generate", f"{_MIXIN}.generate", _generate),
+    Hook(
+        "transformers.generate.encoder",
+        f"{_MIXIN}._maybe_prepare_encoder_kwargs_for_generation",
+        _encode,
+        ("inputs_tensor", "model_kwargs", "model_input_name", "generation_config"),
+    ),
     Hook("transformers.generate.sample", f"{_MIXIN}._sample", partial(_decode, has_beams=False), _NEEDS),
     Hook("transformers.generate.beams", f"{_MIXIN}._beam_search", partial(_decode, has_beams=True), _NEEDS),
     Hook("transformers.generate.assisted", f"{_MIXIN}._assisted_decoding", partial(_decode, has_beams=False), _NEEDS),

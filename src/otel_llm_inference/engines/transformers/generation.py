@@ -17,7 +17,7 @@ from otel_llm_inference.patching.hook import Call
 
 MEASURE_NANOSECONDS = 250_000_000
 _ABORTS = ("_GenerationCancelled", "KeyboardInterrupt")
-_cache_guard = guard("transformers.generate.kv_cache")
+_cache_guard, _rows_guard = guard("transformers.generate.kv_cache"), guard("transformers.generate.sequences")
 
 
 def borrow_lane(model: Any) -> Lane:
@@ -37,59 +37,80 @@ def _prompt(model: Any, input_ids: Any, config: Any, arguments: Mapping[str, Any
 
 
 class Generation:
-    def __init__(self, model: Any, call: Call, caller: Caller, has_beams: bool) -> None:
-        self.model = model
-        self.criteria = call["stopping_criteria"]
-        input_ids, config = call["input_ids"], call["generation_config"]
-        self._config = config
-        self._rows, self._start = input_ids.shape[:2]
-        self._beams = config.num_beams if has_beams else None
-        self._width, self._mask = _prompt(model, input_ids, config, call.kwargs)
-        self._most = config.max_length - self._start
-        self._cache, self._device_type = cache_bytes.find(call.kwargs), model.device.type
+    """The requests and steps of one call. It begins with `encode`, if an encoder runs first, or else with `decode`."""
+
+    def __init__(self, model: Any, caller: Caller) -> None:
+        self.model, self._caller = model, caller
+        self.criteria: Any = None
+        self._cache: Any = None
+        self._device_type = model.device.type
         self._bytes: tuple[int, int | None] | None = None
         self._measure_due = 0
         self._verdicts: list[Any] = []
-        self._latest = input_ids
+        self._stops = sequences.Stops()
+        self._stopped: list[str] = []  # before the open step
         self._token_times: list[int] = []
         self._has_sampled = False
         self._awaited = 0
         self.passes = 0
         self._step: tuple[Call, Iterator[None]] | None = None
-        count = self._rows // self._beams * config.num_return_sequences if self._beams else self._rows
+        self._requests: list[str] = []
         self._lane = borrow_lane(model)
-        self._requests = self._announce(caller, count)
 
-    def _announce(self, caller: Caller, count: int) -> list[str]:
-        lane, recorder = self._lane, self._lane.recorder
+    @property
+    def is_decoding(self) -> bool:
+        return self.criteria is not None
+
+    def encode(self, prompts: int, tokens: int, sequences_each: int, max_tokens: int | None) -> None:
+        """The encoder's pass is a step of prefill that gives no output. Audio and images are no tokens."""
+        self._announce(prompts * sequences_each, max_tokens)
+        self._begin_step(0, tokens, tokens * prompts, 0, time.monotonic_ns())
+
+    def decode(self, call: Call, has_beams: bool) -> None:
+        input_ids, config = call["input_ids"], call["generation_config"]
+        self._config, self._latest = config, input_ids
+        self._rows, self._start = input_ids.shape[:2]
+        self._beams = config.num_beams if has_beams else None
+        self._width, self._mask = _prompt(self.model, input_ids, config, call.kwargs)
+        self._most = config.max_length - self._start
+        self._cache, self.criteria = cache_bytes.find(call.kwargs), call["stopping_criteria"]
+        if not self._requests:
+            count = self._rows // self._beams * config.num_return_sequences if self._beams else self._rows
+            self._announce(count, self._most)
+
+    def _announce(self, count: int, max_tokens: int | None) -> None:
+        caller, lane, recorder = self._caller, self._lane, self._lane.recorder
         startup.ready_since_loading(lane.key)
         number = next(lane.call_numbers)
-        requests = [f"gen_{number}_{row}" for row in range(count)]
+        requests = self._requests = [f"gen_{number}_{row}" for row in range(count)]
         if caller.announced_as is not None:
             requests[0] = caller.announced_as
         for request in requests:
             if request != caller.announced_as:
                 launch.record(caller.asks_for(lane.key, request))
-            recorder.queued(request, "text_completion", None, self._most)
+            recorder.queued(request, "text_completion", None, max_tokens)
         recorder.queues(count, 0)
         recorder.flush()
-        return requests
 
     def inputs_ready(self, inputs: Mapping[str, Any], began: int) -> None:
         """A forward pass follows. An open step was a chunk of the prompt, and gave no token."""
         self._end_step(None)
         names = ("decoder_input_ids", "inputs_embeds", "input_ids")
         length = next(inputs[name] for name in names if inputs.get(name) is not None).shape[1]
+        sees_whole_prompt = self._config.prefill_chunk_size is None and not self.model.config.is_encoder_decoder
+        cached = max(0, self._width - length) if sees_whole_prompt else 0
+        prefill = 0 if self._token_times else min(length, self._width)
+        self._begin_step(cached, prefill, prefill * self._rows, (length - prefill) * self._rows, began)
+
+    def _begin_step(self, cached: int, prefill_each: int, prefill_tokens: int, decode_tokens: int, began: int) -> None:
         lane, recorder = self._lane, self._lane.recorder
         recorder.skip_to(next(lane.step_numbers))
         self.passes += 1
         if self.passes == 1:
-            sees_whole_prompt = self._config.prefill_chunk_size is None and not self.model.config.is_encoder_decoder
             for request in self._requests:
-                recorder.admitted(request, max(0, self._width - length) if sees_whole_prompt else 0)
-        prefill = 0 if self._token_times else min(length, self._width)
-        prefills = dict.fromkeys(self._requests, prefill) if prefill else None
-        recorder.step_scheduled(self._requests, prefill * self._rows, (length - prefill) * self._rows, began, prefills)
+                recorder.admitted(request, cached)
+        prefills = dict.fromkeys(self._requests, prefill_each) if prefill_each else None
+        recorder.step_scheduled(self._requests, prefill_tokens, decode_tokens, began, prefills)
         if recorder.is_snapshot_due(len(self._requests)):
             recorder.snapshot(self._requests, dict.fromkeys(self._requests, (None, len(self._token_times))), None)
         recorder.flush()
@@ -104,6 +125,16 @@ class Generation:
         self._has_sampled, self._latest, self._awaited = True, input_ids, time.monotonic_ns()
         if self._beams is None and self._rows > 1:
             self._verdicts.append(verdict)
+            _rows_guard.run(self._note_stops, verdict)
+
+    def _note_stops(self, verdict: Any) -> None:
+        """A row that stopped in an earlier step is still computed, but gets no token from this one."""
+        if len(rows := self._stops.so_far()) > len(self._stopped):
+            self._stopped = [self._requests[row] for row in rows]
+        self._stops.add(verdict)
+
+    def encoded(self, error: BaseException | None) -> None:
+        self._end_step(None if type(error).__name__ in _ABORTS else error)
 
     def turn_ended(self) -> None:
         if self._has_sampled:
@@ -117,11 +148,11 @@ class Generation:
         next(step[1], None)
         step[0].error = None
         now = time.monotonic_ns()
-        self._lane.recorder.step_completed(0, () if has_sampled else self._requests, now, self._awaited)
+        self._lane.recorder.step_completed(0, self._stopped if has_sampled else self._requests, now, self._awaited)
         self._lane.recorder.flush()
         if has_sampled:
             self._token_times.append(now)
-        if now >= self._measure_due:
+        if self.is_decoding and now >= self._measure_due:
             self._measure_due = now + MEASURE_NANOSECONDS
             _cache_guard.run(self._measure)
 
@@ -136,9 +167,9 @@ class Generation:
         _cache_guard.run(self._measure)
         if self._bytes is not None:
             launch.record(CacheBytesChanged(self._lane.key, 0, None if self._bytes[1] is None else 0))
-        tensors = guard("transformers.generate.sequences").run(self._tensors, result, error)
+        tensors = _rows_guard.run(self._tensors, result, error) if self.is_decoding else None
         self._cache = self._latest = self._mask = None
-        self._verdicts = []
+        self._verdicts, self._stops = [], sequences.Stops()
         if tensors is None:
             self._finish(failure, None)
         else:

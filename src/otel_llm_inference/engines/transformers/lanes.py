@@ -71,6 +71,12 @@ def borrow(model: Any, kind: Hashable, as_one_engine: bool) -> Lane:
     return lane
 
 
+def key_of(model: str) -> str | None:
+    """The engine of this process that runs the model."""
+    with _lock:
+        return next((lanes[0].key for (name, _), lanes in _lanes.items() if name == model and lanes), None)
+
+
 def forget() -> None:
     global _lock, _agreed_key, served_key
     _lanes.clear()

@@ -1,7 +1,9 @@
 """What each sequence of a `generate()` call came to. That is in tensors, which no hook may wait for."""
 
+import itertools
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,6 +41,24 @@ def _read(copies: list[Any], events: dict[Any, Any]) -> list[Any]:
             sys.modules["torch"].cuda.set_device(device)
         event.synchronize()
     return [None if each is None else each.tolist() for each in copies]
+
+
+class Stops:
+    """The rows that have stopped, read from each step's verdict once that has reached the host."""
+
+    def __init__(self) -> None:
+        self._rows: set[int] = set()
+        self._unread: deque[tuple[list[Any], dict[Any, Any]]] = deque()
+
+    def add(self, verdict: Any) -> None:
+        self._unread.append(_start_copies([verdict]))
+
+    def so_far(self) -> set[int]:
+        """The loop has itself waited for the verdicts of earlier steps, so their copies are done."""
+        while self._unread and all(event.query() for event in self._unread[0][1].values()):
+            [verdict], _ = self._unread.popleft()
+            self._rows.update(itertools.compress(itertools.count(), verdict.tolist()))
+        return self._rows
 
 
 def of_rows(tokens: list[list[int]], stops: list[list[bool]], end_ids: set[int], most: int | None) -> list[Ending]:

@@ -5,6 +5,7 @@ number, and the reporter joins the two sides: nothing is added to the messages b
 """
 
 import os
+import sys
 import time
 from collections import deque
 from contextvars import ContextVar
@@ -65,6 +66,18 @@ def _validate(call: Call) -> None:
     if (exchange := http.exchange.get()) is not None and isinstance(call.first, dict):
         exchange.user, exchange.has_reached_handler = call.first.get("user"), True
         exchange.leave_http_layer()
+        if not (manager := call.instance.model_manager).force_model:
+            exchange.engine = _engine_of(manager, call.first.get("model"))
+
+
+def _engine_of(manager: Any, model: object) -> str | None:
+    """The engine of the model that a request names, if that model has been started."""
+    if not isinstance(model, str):
+        return None
+    if not hasattr(manager, "engines"):  # up to 5.24
+        return lanes.key_of(model.partition("@")[0])
+    client = manager.engines.get(sys.modules[_MODELS].canonical_model_id(model))
+    return _keys.get(client.requests_queue) if client and client.requests_queue else None
 
 
 def _submit(call: Call) -> None:
