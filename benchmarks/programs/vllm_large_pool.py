@@ -10,7 +10,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from engines.vllm.cases import Arrival, Case
 from engines.vllm.traffic import Traffic
-from otel_llm_inference.capture import scheduling
+from otel_llm_inference.capture.scheduler import scheduling
 from otel_llm_inference.journal import layout
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.settings import Settings

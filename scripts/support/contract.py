@@ -39,7 +39,7 @@ def _tabled() -> list[Hook]:
 def signatures() -> list[str]:
     """All that a check's outcome depends on, to tell when a recorded one is out of date."""
     lines = {f"{each.name} {each.target}({', '.join(each.needs)}){' optional' * each.optional}" for each in _tabled()}
-    lines.update(f"{name} {target} earlier" for name, targets in vllm.moved.EARLIER.items() for target in targets)
+    lines.update(f"{name} {target} earlier" for name, targets in vllm.EARLIER_TARGETS.items() for target in targets)
     return sorted(lines)
 
 

@@ -21,7 +21,7 @@ _HOMES = {
     "warmup": "api",
     "warmup_phase": "api",
     "LLMInferenceInstrumentor": "instrumentor",
-    "LLMInferenceMetricProducer": "exporter.producer",
+    "LLMInferenceMetricProducer": "reporter.otel.producer",
 }
 
 

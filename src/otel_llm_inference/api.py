@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture import place, startup
-from otel_llm_inference.capture import warmup as phases
+from otel_llm_inference.capture.worker import warmup as phases
 from otel_llm_inference.engines import api_arguments as arguments
 from otel_llm_inference.engines.api_arguments import Mistake, in_one_context, warn_once
 from otel_llm_inference.engines.custom import CustomEngine

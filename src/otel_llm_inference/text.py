@@ -6,6 +6,7 @@ import re
 NAME_CHARACTERS = 200
 # A guard of torch's that tests a tensor's shape, and not a value that happens to be called `batch_size`.
 SIZE_GUARD = re.compile(r"\b(?:size|stride|rank) mismatch|\.(?:size|stride)\(\)\[")
+_LIBRARY_FOLDER = re.compile(r'[^"]*(-packages|/lib/python[\d.]+)/')
 
 
 def encodable(text: str) -> str:
@@ -29,3 +30,8 @@ def duration(seconds: float) -> str:
     if seconds >= 0.00995 or not seconds:
         return f"{seconds * 1000:.0f} ms"
     return f"{seconds * 1000:.1f} ms" if seconds >= 0.00005 else "<0.1 ms"
+
+
+def shorten_paths(text: str) -> str:
+    """Leave out where a library is installed. The text is a path, or a line that has one in double quotes."""
+    return _LIBRARY_FOLDER.sub("", text)

@@ -12,7 +12,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import sampling
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import scheduling
+from otel_llm_inference.capture.scheduler import scheduling
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.writer import JournalWriter

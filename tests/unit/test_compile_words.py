@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from otel_llm_inference.capture.buckets import Buckets
+from otel_llm_inference.capture.worker.buckets import Buckets
 from otel_llm_inference.engines.kernels.kernel import may_be_token
 from otel_llm_inference.engines.torch.guards import cause_of_break, without_values
-from otel_llm_inference.engines.vllm.compile_cache import _why_absent
+from otel_llm_inference.engines.vllm.workers.compile_cache import _why_absent
 from otel_llm_inference.reporter.signals import compile_story
 
 

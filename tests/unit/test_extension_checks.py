@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 from otel_llm_inference import native
-from otel_llm_inference.capture import paging, table_listing
-from otel_llm_inference.capture.execution import WorkerSteps
 from otel_llm_inference.capture.input_dump import InputDump
-from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.scheduler import paging, table_listing
+from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
 from otel_llm_inference.capture.server.hand_on import Streams
+from otel_llm_inference.capture.worker.execution import WorkerSteps
 from otel_llm_inference.dump.queue import Sender
 from otel_llm_inference.engines.vllm import dump
-from otel_llm_inference.engines.vllm.cache import CacheWatch
-from otel_llm_inference.engines.vllm.pool import PoolCount
-from otel_llm_inference.engines.vllm.watch import Watch
+from otel_llm_inference.engines.vllm.core.watch import Watch
+from otel_llm_inference.engines.vllm.kv_cache.cache import CacheWatch
+from otel_llm_inference.engines.vllm.kv_cache.pool import PoolCount
 from otel_llm_inference.patching.guard import Guard
 from otel_llm_inference.settings import Settings
 from support.in_memory import journal_here
@@ -137,7 +137,7 @@ class World:
         yield "dump_request", (scheduler, request)
         scheduler.requests = {"q": 1, "r": request}
         yield "added", (0, scheduler, request, None, None)
-        yield "mend_dump", (scheduler, None)
+        yield "restate_dump", (scheduler, None)
         yield "scheduled", (0, scheduler, None, output, None)
         yield "dump_step", (self.dumping, scheduler, None, output, None)
         yield "begin_step", (scheduler, output)

@@ -7,7 +7,7 @@ import pytest
 
 from otel_llm_inference import native
 from otel_llm_inference.capture.server.hand_on import Streams
-from otel_llm_inference.engines.vllm import per_batch
+from otel_llm_inference.engines.vllm.serving import per_batch
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.settings import Settings

@@ -6,8 +6,8 @@ import pytest
 
 from otel_llm_inference import Engine, launch
 from otel_llm_inference.blackbox import history
-from otel_llm_inference.capture import scheduling
-from otel_llm_inference.capture.table_changes import TableChanges
+from otel_llm_inference.capture.scheduler import scheduling
+from otel_llm_inference.capture.scheduler.table_listing import TableChanges
 from otel_llm_inference.journal import events, layout, tail
 from otel_llm_inference.settings import Settings
 from support.in_memory import InMemoryReporter, journal_here

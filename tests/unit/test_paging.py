@@ -10,7 +10,7 @@ from operator import attrgetter
 import pytest
 
 from otel_llm_inference import launch, native
-from otel_llm_inference.capture import digests, paging
+from otel_llm_inference.capture.scheduler import digests, paging
 from otel_llm_inference.journal import events, tail
 from otel_llm_inference.settings import Settings
 from otel_llm_inference.state.launch import Launch

@@ -9,7 +9,7 @@ from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import sampling
 
 from otel_llm_inference import launch, settings
-from otel_llm_inference.capture import tenant
+from otel_llm_inference.capture import front_end
 from otel_llm_inference.journal import events
 from otel_llm_inference.reporter.signals import tenants
 from otel_llm_inference.state.attribution import blame, timeline
@@ -135,7 +135,7 @@ def test_a_large_tenant_is_found_among_very_many_and_memory_stays_flat():
 def test_a_tenant_comes_from_the_chosen_source(source, headers, expected, monkeypatch):
     monkeypatch.setenv("OTEL_LLM_INFERENCE_TENANT", source)
     monkeypatch.setattr(launch, "settings", settings.read())
-    assert tenant.of(None, "french", headers) == expected
+    assert front_end.tenant_of(None, "french", headers) == expected
 
 
 @pytest.mark.parametrize("source", ["api_key", "header:x-team", "header:cookie", "baggage:org", "user"])
@@ -143,13 +143,16 @@ def test_an_unauthorised_request_has_no_tenant_whatever_the_source(source, monke
     monkeypatch.setattr(launch, "settings", settings.Settings(tenant=source))
     headers = {"authorization": "Bearer a", "x-team": "red", "cookie": "a=b", "baggage": "org=red"}
     exchange = SimpleNamespace(headers=lambda: headers, user="me", has_reached_handler=True)
-    assert [status for status in (400, 401, 403, 407, 429) if tenant.of_rejected(exchange, status)] == [400, 429]
+    assert [status for status in (400, 401, 403, 407, 429) if front_end.tenant_of_rejected(exchange, status)] == [
+        400,
+        429,
+    ]
 
 
 def test_a_callers_own_baggage_names_the_tenant(monkeypatch):
     monkeypatch.setattr(launch, "settings", settings.Settings(tenant="baggage:org"))
     token = context.attach(baggage.set_baggage("org", "red"))
-    found = tenant.of(None)
+    found = front_end.tenant_of(None)
     context.detach(token)
     assert found == "red"
 

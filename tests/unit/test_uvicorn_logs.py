@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from otel_llm_inference.capture.server import uvicorn_logs
+from otel_llm_inference.capture.server import http
 
 
 class Cycle:
@@ -29,7 +29,7 @@ def test_the_status_is_seen_and_the_log_has_the_same_lines(caplog, monkeypatch, 
     monkeypatch.setattr(cycle.access_logger, "filters", filters)
     monkeypatch.setattr(cycle.logger, "filters", [])
     with caplog.at_level(level, "uvicorn.access"):
-        uvicorn_logs.Listener(statuses.append, errors.append).follow(cycle.send)
+        http.UvicornListener(statuses.append, errors.append).follow(cycle.send)
         cycle.send(429)
     assert (statuses, errors) == ([429], [])
     assert [(each.getMessage(), each.funcName) for each in caplog.records] == [("POST 429", "send")] * lines

@@ -1,1 +1,1 @@
-"""What runs inside an engine's process and knows no engine: patching, containment and recording."""
+"""What runs inside an engine's process and knows no engine: the recorders that the adapters call."""

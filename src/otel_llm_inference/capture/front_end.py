@@ -1,17 +1,24 @@
-"""Who sent a request, and when."""
+"""Who sent a request, and when: its trace context, its arrival time and its tenant."""
 
+import hashlib
 from collections.abc import Mapping
+from typing import Protocol
 
-from opentelemetry import trace
+from opentelemetry import baggage, trace
+from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from otel_llm_inference import launch, text
 from otel_llm_inference.capture.wall_clock import Stamps
+from otel_llm_inference.schema.statuses import UNAUTHORISED
 
 _stamps = Stamps()
 _propagator = TraceContextTextMapPropagator()
 _FIELDS = _propagator.fields
 _PLAUSIBLE_AGE_SECONDS = 3600
 _HEADER_CHARACTERS = 512  # the W3C limit for tracestate
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+_SECRET_HEADERS = (*_KEY_HEADERS, "proxy-authorization", "cookie")
 
 
 def caller_context(headers: Mapping[str, str] | None) -> dict[str, str] | None:
@@ -30,3 +37,54 @@ def since_wall_time(seconds: float) -> int:
     """Nanoseconds since an engine's own arrival stamp. A caller may have set it from some other clock."""
     age = _stamps.age(seconds * 1e9)
     return int(age) if 0 <= age < _PLAUSIBLE_AGE_SECONDS * 1e9 else 0
+
+
+class HttpRequest(Protocol):
+    """The parts of an HTTP request that can name a tenant."""
+
+    user: object
+    has_reached_handler: bool
+
+    def headers(self) -> dict[str, str]: ...
+
+
+def tenant_of(
+    exchange: HttpRequest | None, lora: str | None = None, given: Mapping[str, str] | None = None
+) -> str | None:
+    """`given`: headers that the caller passed to the engine itself."""
+    if (source := launch.settings.tenant) == "off":
+        return None
+    kind, _, name = source.partition(":")
+    headers = {key.lower(): value for key, value in (given or {}).items()} | (exchange.headers() if exchange else {})
+    found: object = lora
+    if kind == "user":
+        found = exchange and exchange.user
+    elif kind == "api_key":
+        found = _digest(next((headers[each] for each in _KEY_HEADERS if headers.get(each)), None))
+    elif kind == "header":
+        found = (
+            _digest(headers.get(name.lower())) if name.lower() in _SECRET_HEADERS else _utf8(headers.get(name.lower()))
+        )
+    elif kind == "baggage":
+        found = baggage.get_baggage(name, W3CBaggagePropagator().extract(headers))
+    return text.name(str(found)) if found else None
+
+
+def tenant_of_rejected(exchange: HttpRequest, status: int) -> str | None:
+    """A credential names a tenant only if the server took it: a rate limiter can answer before the key is checked."""
+    kind, _, name = launch.settings.tenant.partition(":")
+    is_credential = kind == "api_key" or (kind == "header" and name.lower() in _SECRET_HEADERS)
+    if status in UNAUTHORISED or (is_credential and not exchange.has_reached_handler):
+        return None
+    return tenant_of(exchange)
+
+
+def _utf8(header: str | None) -> str | None:
+    """A server reads headers as Latin-1, and clients write names in UTF-8."""
+    return header and header.encode("latin-1", "backslashreplace").decode("utf-8", "backslashreplace")
+
+
+def _digest(credentials: str | None) -> str | None:
+    """The same on every host, and with or without a scheme such as `Bearer`."""
+    key = (credentials or "").strip().rpartition(" ")[2]
+    return f"key-{hashlib.sha256(key.encode('utf-8', 'replace')).hexdigest()[:12]}" if key else None

@@ -132,7 +132,7 @@ class InputDump:
     def is_broken(self) -> bool:
         return bool(self.lost) or self.id in self.to_restate
 
-    def mend(self, live_requests: Callable[[], Iterable[Record]]) -> None:
+    def restate_after_loss(self, live_requests: Callable[[], Iterable[Record]]) -> None:
         """Call this before a step is scheduled. After a loss, it marks the gap and restates the live requests."""
         if self.is_broken and self._channel.has_caught_up and time.monotonic() >= self._next_restatement:
             self._next_restatement = time.monotonic() + RESTATE_SECONDS

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import trace
 
 from otel_llm_inference.otel_setup import destinations, sdk_setup
-from otel_llm_inference.patching.slot import Slot
+from otel_llm_inference.patching.wrapper import Slot
 
 _SERVICE = "OTEL_SERVICE_NAME"
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from otel_llm_inference.capture import compiles, startup
+from otel_llm_inference.capture import startup
 from otel_llm_inference.capture.place import Task
+from otel_llm_inference.capture.worker import compiles
 from otel_llm_inference.patching.hook import Around, Call
 
 

@@ -37,7 +37,7 @@ def run(out: Path | None, max_megabytes: int, command: tuple[str, ...]) -> None:
       otel-llm-inference run -- python serve.py
       otel-llm-inference run --out slow-start -- vllm serve Qwen/Qwen3-0.6B
     """
-    from otel_llm_inference.recording.errors import CannotRun
+    from otel_llm_inference.recording.command import CannotRun
     from otel_llm_inference.recording.run import record
 
     try:

@@ -6,7 +6,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
 
-from otel_llm_inference.doctor.check import Check
+from otel_llm_inference.doctor import Check
 from otel_llm_inference.otel_setup import sdk_setup
 from otel_llm_inference.redaction import redacted
 from otel_llm_inference.reporter.otel.connection import connect, otlp_setting

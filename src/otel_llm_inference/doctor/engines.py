@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from otel_llm_inference.doctor.check import Check
+from otel_llm_inference.doctor import Check
 from otel_llm_inference.doctor.hooks import EngineResult, check_engines
 from otel_llm_inference.doctor.source import Source
 from otel_llm_inference.engines import ADAPTERS, outside

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 
-from otel_llm_inference.doctor.check import Check
+from otel_llm_inference.doctor import Check
 from otel_llm_inference.otel_setup import injected_sdk, sdk_setup
 from otel_llm_inference.recording.command import LAUNCHER
 
@@ -30,7 +30,7 @@ def checks() -> Iterator[Check]:
         try:
             distro.load()().configure()
         except Exception as error:
-            fix = f"Mend or uninstall it, or set OTEL_PYTHON_DISTRO={OUR_NAME}."
+            fix = f"Fix or uninstall it, or set OTEL_PYTHON_DISTRO={OUR_NAME}."
             yield Check("problem", f"The distro {distro.name} fails, which stops all instrumentation: {error!r}", fix)
 
 

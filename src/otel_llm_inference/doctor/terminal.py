@@ -5,7 +5,7 @@ import platform
 import sys
 
 from otel_llm_inference import settings
-from otel_llm_inference.doctor import configuration, engines, exporters, launcher
+from otel_llm_inference.doctor import configuration, engines, launcher
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup import standard_variables
 from otel_llm_inference.report.output.terminal import open_console, plain, show_row
@@ -31,7 +31,7 @@ def examine(every_hook: bool, offline: bool) -> int:
         "Engines": engines.checks(chosen, every_hook),
         "Launcher": launcher.checks(),
         "Settings": configuration.checks(chosen, complaints, still_given),
-        "Endpoint": exporters.checks(given, offline),
+        "Endpoint": configuration.exporter_checks(given, offline),
     }
     for heading, checks in sections.items():
         console.print(f"\n{heading}", style="bold")

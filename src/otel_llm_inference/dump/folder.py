@@ -37,7 +37,7 @@ def create(path: Path, allowance: int, limits: Limits) -> int:
         os.close(folder)
 
 
-def _make_room(folder: Path, most_bytes: int, file_bytes: int) -> None:
+def _make_room(folder: Path, max_bytes: int, file_bytes: int) -> None:
     finished: list[tuple[int, str, int]] = []
     promised = 0
     for entry in list(os.scandir(folder)):
@@ -48,11 +48,11 @@ def _make_room(folder: Path, most_bytes: int, file_bytes: int) -> None:
                     promised += max(status.st_size, file_bytes)
                 else:
                     finished.append((status.st_mtime_ns, entry.path, status.st_size))
-    if promised > most_bytes:
+    if promised > max_bytes:
         raise OSError("the cap on the folder's total leaves no room for another file")
     total = promised + sum(size for _, _, size in finished)
     for _, path, size in sorted(finished):
-        if total <= most_bytes:
+        if total <= max_bytes:
             return
         Path(path).unlink(missing_ok=True)
         total -= size

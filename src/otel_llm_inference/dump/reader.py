@@ -129,9 +129,9 @@ def find(path: Path) -> Dump:
     return dump
 
 
-def _lines(path: Path, most_bytes: int) -> Iterator[tuple[int, bytes]]:
+def _lines(path: Path, max_bytes: int) -> Iterator[tuple[int, bytes]]:
     with open(path, "rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(most_bytes), b""), 1):
+        for number, line in enumerate(iter(lambda: file.readline(max_bytes), b""), 1):
             if line.removeprefix(b"\xef\xbb\xbf").strip():
                 yield number, line
 

@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from otel_llm_inference import launch, text
-from otel_llm_inference.capture import compiles, input_dump, place, startup, tenant, warmup
-from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.front_end import caller_context
+from otel_llm_inference.capture import input_dump, place, startup
+from otel_llm_inference.capture.front_end import caller_context, tenant_of
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.capture.scheduling import SchedulerRecorder
-from otel_llm_inference.capture.table_listing import MAX_CHANGE_IDS, TableLister
+from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.scheduler.table_listing import MAX_CHANGE_IDS, TableLister
+from otel_llm_inference.capture.worker import compiles, warmup
+from otel_llm_inference.capture.worker.execution import WorkerSteps
 from otel_llm_inference.engines import api_arguments as arguments
 from otel_llm_inference.engines.api_arguments import Mistake, or_else, shown, warn_once
-from otel_llm_inference.engines.custom_pool import Pool
 from otel_llm_inference.journal.events import (
     BlockPool,
     BlocksChanged,
@@ -26,6 +26,34 @@ from otel_llm_inference.journal.events import (
 )
 from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.schema import attr, span
+
+
+class Pool:
+    """One tier of the KV cache. Block numbers are only names: engines count from 0, 1, or on from another tier's."""
+
+    def __init__(self) -> None:
+        self.declared: int | None = None
+        self._holders: Counter[int] = Counter()
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
+    def size(self) -> int:
+        """A pool that was made smaller is so only once its blocks have been given up."""
+        return max(self.declared or 0, len(self._holders))
+
+    def in_use_after(self, gained: set[int], lost: set[int]) -> int:
+        holders = self._holders
+        return len(holders) + sum(each not in holders for each in gained) - sum(holders[each] == 1 for each in lost)
+
+    def change(self, gained: Iterable[int], lost: Iterable[int]) -> None:
+        self._holders.update(gained)
+        for block in lost:
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
 
 
 def _unknown(argument: str, id: str) -> Mistake:
@@ -110,7 +138,7 @@ class CustomEngine:
         self._waiting.add(id)
         named = None if sender is None else arguments.or_else(None, "add_request", arguments.text, "tenant", sender)
         received = RequestReceived(self.key, id, id, time.monotonic_ns(), caller_context(None))
-        received.tenant = text.name(named) if named else tenant.of(None)
+        received.tenant = text.name(named) if named else tenant_of(None)
         self._recorder.unwritten.append(received)
         self._recorder.queued(id, "text_completion", self._prompts[id], most)
         self._report()

@@ -8,10 +8,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import compiles, input_dump, shapes, startup, warmup
-from otel_llm_inference.capture.execution import WorkerSteps
+from otel_llm_inference.capture import input_dump, startup
 from otel_llm_inference.capture.input_dump import InputDump
 from otel_llm_inference.capture.place import Place
+from otel_llm_inference.capture.worker import compiles, shapes, warmup
+from otel_llm_inference.capture.worker.execution import WorkerSteps
 from otel_llm_inference.journal.events import BlocksChanged, EngineSeen, StepCompleted, StepScheduled
 from otel_llm_inference.log import logger
 from otel_llm_inference.patching import patcher
@@ -109,7 +110,7 @@ def _step(call: Call, engine: _Engine, batches: Sequence[Any]) -> Around:
             _report_batch(engine, batches)
     if engine.dump is not None:
         with engine.dump:
-            engine.dump.mend(list)
+            engine.dump.restate_after_loss(list)
             for inputs in batches:
                 _dump(engine.dump, engine.steps.step, "draft" if is_draft else "target", inputs)
     engine.is_in_forward = True

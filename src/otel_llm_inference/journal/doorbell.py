@@ -1,5 +1,9 @@
-"""A named pipe beside a journal, by which the reporter wakes that process's watchdog at once."""
+"""How the reporter asks a process's watchdog for its stacks, through two files beside the journal.
 
+A named pipe wakes the watchdog at once, and the watchdog writes the stacks to the other file.
+"""
+
+import faulthandler
 import os
 import select
 from contextlib import suppress
@@ -19,7 +23,7 @@ def ring(journal: Path) -> None:
 
 
 class Doorbell:
-    """Without its pipe, the watchdog answers when it next wakes."""
+    """The watchdog's end of the pipe. Without the pipe, the watchdog answers when it next wakes."""
 
     def __init__(self, journal: Path) -> None:
         self._journal, self._poll = journal, select.poll()
@@ -53,3 +57,14 @@ class Doorbell:
             if (opened := self._opened) and os.path.samestat(os.fstat(opened[0]), opened[1]):
                 return opened[0]
         return None
+
+
+def stacks_path(journal: Path) -> Path:
+    return journal.with_suffix(".stacks")
+
+
+def write_stacks(journal: Path) -> None:
+    """faulthandler keeps the GIL throughout, so no thread can leave a frame while it is read."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+    with open(os.open(stacks_path(journal), flags, 0o600), "wb") as file:
+        faulthandler.dump_traceback(file)

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from otel_llm_inference.journal import doorbell, layout, stacks
+from otel_llm_inference.journal import doorbell, layout
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger
 
@@ -64,7 +64,7 @@ class Journals:
         self.readers = tuple(each for each in self.readers if each is not reader)
         reader.close()
         reader.path.unlink(missing_ok=True)
-        stacks.path_beside(reader.path).unlink(missing_ok=True)
+        doorbell.stacks_path(reader.path).unlink(missing_ok=True)
         doorbell.path_beside(reader.path).unlink(missing_ok=True)
 
     def close(self) -> None:

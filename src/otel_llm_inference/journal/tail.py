@@ -1,7 +1,9 @@
-"""The end of a journal, as a smaller journal: what a black box keeps, and reads with no writer or lock."""
+"""Reads a journal with no lock and no write: its end, which a black box keeps as a smaller journal, or what is new."""
 
+import os
 import struct
 from itertools import chain
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -80,3 +82,26 @@ def read(file: BinaryIO) -> Tail:
     if rest := list(chain.from_iterable(records.batches(data, position, pid, decode))):
         records.mark_gaps(rest, 1)
     return Tail(pid, words[layout.EPOCH_WORD], lasting + rest)
+
+
+class PassiveReader:
+    """A reader that follows a journal without writing to it, so that neither its engine nor its reporter can tell."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lasting = self._ring = 0  # how far each has been read
+        self._next_sequence = 1
+
+    def read_new(self) -> list[Record]:
+        """The first call gives all that the ring still has."""
+        with open(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            words = header(file.read(layout.HEADER_BYTES))
+            layout.check_header(words)
+            pid, start, self._lasting = words[layout.PID_WORD], self._lasting, words[layout.LASTING_HEAD_WORD]
+            file.seek(layout.HEADER_BYTES + start)
+            lasting = file.read(min(self._lasting - start, layout.LASTING_BYTES))
+            position, data = ring_bytes(file, words, words[layout.RING_HEAD_WORD] - self._ring)
+            self._ring = words[layout.RING_HEAD_WORD]
+        if rest := list(chain.from_iterable(records.batches(data, position, pid))):
+            _, self._next_sequence = records.mark_gaps(rest, self._next_sequence)
+        return [*chain.from_iterable(records.batches(lasting, start, pid)), *rest]

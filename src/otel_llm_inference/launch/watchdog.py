@@ -5,14 +5,52 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from otel_llm_inference.journal import layout, stacks
+from otel_llm_inference.blackbox.location import LaunchFolder
+from otel_llm_inference.journal import doorbell, layout
 from otel_llm_inference.journal.doorbell import Doorbell
 from otel_llm_inference.journal.writer import JournalWriter
 from otel_llm_inference.launch import gc_time, stack_sampler
-from otel_llm_inference.launch.repair import Repair
+from otel_llm_inference.log import logger
 
 WAKE_SECONDS = 0.5
 SAMPLE_SECONDS = 0.017  # out of step with round step times
+RETRY_SECONDS = 5.0
+WARNING_SECONDS = 600.0
+
+
+class Repair:
+    """The repairs of one process's journal, which gets a new file when it is removed or emptied, or its disk fills."""
+
+    def __init__(self, writer: JournalWriter) -> None:
+        self._writer, self._folder = writer, LaunchFolder(writer.path.parent)
+        self._lock = threading.Lock()
+        self._next_try = 0.0
+        self._next_warnings = {True: 0.0, False: 0.0}  # by whether the repair worked
+
+    def run(self, is_last_chance: bool = False) -> bool:
+        """Return whether the journal has got a new file."""
+        with self._lock:
+            if (time.monotonic() < self._next_try and not is_last_chance) or not (fault := self._writer.fault()):
+                return False
+            try:
+                self._folder.restore()
+                self._writer.renew()
+            except OSError as error:
+                self._next_try = time.monotonic() + RETRY_SECONDS
+                self._warn(False, f"{fault}, and a new one cannot be made yet: {error}")
+                return False
+            self._warn(True, f"{fault}, so a new one has taken its place")
+            return True
+
+    def _warn(self, has_worked: bool, what: str) -> None:
+        if time.monotonic() >= self._next_warnings[has_worked]:
+            self._next_warnings[has_worked] = time.monotonic() + WARNING_SECONDS
+            logger.warning(
+                "The journal %s %s. The engine is not affected, and llm_inference.dropped counts any loss. Set "
+                "OTEL_LLM_INFERENCE_JOURNAL_DIR to a folder that has room and that nothing cleans.",
+                self._writer.path,
+                what,
+            )
 
 
 class Watchdog:
@@ -46,7 +84,7 @@ class Watchdog:
                 self._doorbell = Doorbell(self._writer.path)
         with suppress(OSError):
             if (asked := self._header[layout.STACKS_ASKED_WORD]) != self._header[layout.STACKS_GIVEN_WORD]:
-                stacks.write(self._writer.path)
+                doorbell.write_stacks(self._writer.path)
                 self._header[layout.STACKS_GIVEN_WORD] = asked
         with suppress(OSError):
             self._check_reporter()

@@ -1,4 +1,4 @@
-/* The twin of `chained` in capture/digests.py. */
+/* The twin of `chained` in capture/scheduler/digests.py. */
 #include "speedups.h"
 
 static PyObject *chained(PyObject *module, PyObject *args) {

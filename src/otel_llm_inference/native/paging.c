@@ -1,5 +1,6 @@
-/* The twins of the functions in capture/paging.py, which run in every step. They work on the same recorder, and hand
-   over whatever is out of the ordinary before they have changed it. An event is a tuple of its tag and its fields. */
+/* The twins of the functions in capture/scheduler/paging.py, which run in every step. They work on the same recorder,
+   and hand over whatever is out of the ordinary before they have changed it. An event is a tuple of its tag and its
+   fields. */
 #include "speedups.h"
 
 #define OWNERS(X) X(recorder)

@@ -17,7 +17,7 @@
     X(sampled) X(ended) X(tolist)
 #include "bound.h"
 
-static struct { PyObject *dump_request, *mend_dump, *dump_step, *dump_output, *dump_end, *dump_failure; } twins;
+static struct { PyObject *dump_request, *restate_dump, *dump_step, *dump_output, *dump_end, *dump_failure; } twins;
 static PyObject *watches, *admission, *sampling_names, *sampling_values, *extra_values;
 static int64_t nanoseconds;
 
@@ -105,11 +105,11 @@ static PyObject *dump_request(PyObject *module, PyObject *const *args, Py_ssize_
     return hand_over(twins.dump_request, args, count);
 }
 
-static PyObject *mend_dump(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+static PyObject *restate_dump(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (!can_read(bound, count, 2)) return NULL;
     VIEW;
     OWNED watch = find_by_id(watches, args[0]);
-    return LOAD(watch, watch) && is_whole(view) ? Py_NewRef(watch) : hand_over(twins.mend_dump, args, count);
+    return LOAD(watch, watch) && is_whole(view) ? Py_NewRef(watch) : hand_over(twins.restate_dump, args, count);
 }
 
 /* The token counts alone if they are in the order of the rows, as they nearly always are. Else with their ids. */
@@ -237,14 +237,14 @@ static PyObject *bind_dump(PyObject *module, PyObject *args) {
     PyObject *given[OWNER_COUNT];
     if (!begin_binding(&bound, args) || !PyArg_ParseTuple(
             args, "(OOO)(O!OOOO)(OOOOOO)", &given[0], &given[1], &given[2], &PyDict_Type, &watches, &admission,
-            &sampling_names, &sampling_values, &extra_values, &twins.dump_request, &twins.mend_dump, &twins.dump_step,
-            &twins.dump_output, &twins.dump_end, &twins.dump_failure))
+            &sampling_names, &sampling_values, &extra_values, &twins.dump_request, &twins.restate_dump,
+            &twins.dump_step, &twins.dump_output, &twins.dump_end, &twins.dump_failure))
         return NULL;
     return finish_binding(args, given);
 }
 
 PyMethodDef dump_functions[] = {
-    READER(dump_request), READER(mend_dump), READER(dump_step), READER(await_output), READER(dump_output),
+    READER(dump_request), READER(restate_dump), READER(dump_step), READER(await_output), READER(dump_output),
     READER(dump_end), READER(dump_failure),
     {"put_message", put_message, METH_VARARGS},
     {"take_dump_nanoseconds", take_dump_nanoseconds, METH_NOARGS},

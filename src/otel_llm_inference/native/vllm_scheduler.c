@@ -1,7 +1,7 @@
 /* The ordinary calls into a vLLM scheduler: requests arrive, are admitted, grow and end, and nothing else happens.
 
-   Each reader first checks that this is so, and if not hands the call to its twin in engines/vllm/per_step.py. Both
-   work on the same Python objects. Here an event is a tuple of its tag and its fields, which is written alike. */
+   Each reader first checks that this is so, and if not hands the call to its twin in engines/vllm/core/per_step.py.
+   Both work on the same Python objects. Here an event is a tuple of its tag and its fields, which is written alike. */
 #include "speedups.h"
 
 #define OWNERS(X) X(watch) X(cache) X(pool)

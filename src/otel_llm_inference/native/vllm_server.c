@@ -1,4 +1,5 @@
-/* A batch of outputs in vLLM's API server. The twins are in engines/vllm/per_batch.py and capture/server/hand_on.py. */
+/* A batch of outputs in vLLM's API server. The twins are in engines/vllm/serving/per_batch.py and
+   capture/server/hand_on.py. */
 #include "speedups.h"
 
 #define OWNERS(X) X(streams)

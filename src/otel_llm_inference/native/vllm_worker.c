@@ -1,8 +1,8 @@
-/* A worker's steps. What is out of the ordinary is handed to the twins: those for vLLM in engines/vllm/per_step.py,
-   and those for a step of one call in capture/execution.py.
+/* A worker's steps. What is out of the ordinary is handed to the twins: those for vLLM in
+   engines/vllm/core/per_step.py, and those for a step of one call in capture/worker/execution.py.
 
-   The end of a step is the first thing to run after the wait for the device, when every cache is cold. So what it
-   needs is kept here, and it makes no Python object. */
+   The end of a step is the first thing to run after the wait for the device, when every cache is cold. So what it needs
+   is kept here, and it makes no Python object. */
 #include "speedups.h"
 
 static struct { Py_ssize_t engine, rank, step, buckets, tokens, started, ended, is_open, is_warming; } offsets;

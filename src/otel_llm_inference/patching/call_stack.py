@@ -5,7 +5,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-from otel_llm_inference import library_paths
+from otel_llm_inference import text
 
 MAX_FRAMES = 20
 _MACHINERY = frozenset(
@@ -20,7 +20,7 @@ class Frame(NamedTuple):
 
 
 def short_path(file: str) -> str:
-    return library_paths.shorten(file)[-160:]
+    return text.shorten_paths(file)[-160:]
 
 
 def capture() -> list[Frame]:

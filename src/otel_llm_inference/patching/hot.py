@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 from otel_llm_inference import native
 from otel_llm_inference.patching.guard import Guard
 from otel_llm_inference.patching.hook import Around, Call
-from otel_llm_inference.patching.slot import Slot
-from otel_llm_inference.patching.wrapper import is_found_by_name, is_function
+from otel_llm_inference.patching.wrapper import Slot, is_found_by_name, is_function
 
 _T = TypeVar("_T")
 _BY_KEYWORD: Any = object()
@@ -26,7 +25,7 @@ if native.extension is not None:
 
 @dataclass(frozen=True)
 class Hot:
-    """A reader in two halves, which sees a method's instance and first argument.
+    """A reader in two parts, which sees a method's instance and first argument.
 
     With no first half, the state is the time at which the call began.
     """

@@ -15,7 +15,7 @@ from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Hook, awaiting_watcher, positions, watcher
 from otel_llm_inference.patching.hot import Hot, HotMethod
 from otel_llm_inference.patching.imports import stop_waiting, when_imported
-from otel_llm_inference.patching.slot import Slot
+from otel_llm_inference.patching.wrapper import Slot
 
 _applied: dict[tuple[Any, Hook], Slot] = {}
 _awaited: set[Hook] = set()

@@ -8,12 +8,21 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from otel_llm_inference.recording.errors import NOT_EXECUTABLE, NOT_FOUND, CannotRun
-
 LAUNCHER = "opentelemetry-instrument"
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _TAKEN = (*_PASSED_ON, signal.SIGCHLD)
+# These are the exit codes that a shell would give.
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+
+
+class CannotRun(Exception):
+    """An error that stops a run before its command starts. Its message tells the user what to change."""
+
+    def __init__(self, message: str, exit_code: int = 2) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 class Command:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from otel_llm_inference.recording.errors import CannotRun
+from otel_llm_inference.recording.command import CannotRun
 from otel_llm_inference.recording.idle import IdleExports
 from otel_llm_inference.recording.marks import Marks
 from otel_llm_inference.recording.otlp_json import Export

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from otel_llm_inference.blackbox import location, record
 from otel_llm_inference.journal import events, layout
-from otel_llm_inference.journal.passive_reader import PassiveReader
 from otel_llm_inference.journal.records import Record
+from otel_llm_inference.journal.tail import PassiveReader
 from otel_llm_inference.settings import Settings
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.launch import Launch

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from otel_llm_inference.engines import vllm
-from otel_llm_inference.engines import vllm_v0 as v0
-from otel_llm_inference.engines.vllm_v0 import early_v1
+from otel_llm_inference.engines.vllm import v0 as v0
+
+early_v1 = SimpleNamespace(HOOKS=v0.EARLY_V1_HOOKS)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,9 @@ def test_hooks_follow_the_engines_in_the_wheel(tmp_path, monkeypatch, version, h
         (tmp_path / "core/scheduler.py").touch()
     package = SimpleNamespace(__path__=[str(tmp_path)], __version__=version)
     assert vllm.hooks_for(package) == [hook for table in tables for hook in table.HOOKS]
+
+
+early_v1 = SimpleNamespace(HOOKS=v0.EARLY_V1_HOOKS)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.utils import Device
 
 import otel_llm_inference
-from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
 
 pytestmark = pytest.mark.engine
 BLOCK = ARGUMENTS["block_size"]

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from otel_llm_inference.engines.vllm import scheduler
+from otel_llm_inference.engines.vllm.core import scheduler
 from otel_llm_inference.patching import guard, patcher
 from otel_llm_inference.settings import Settings
 from support.in_memory import InMemoryReporter, journal_here

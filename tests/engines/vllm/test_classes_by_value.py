@@ -7,7 +7,7 @@ import dill
 import pytest
 
 from otel_llm_inference import native
-from otel_llm_inference.engines.vllm import pool
+from otel_llm_inference.engines.vllm.kv_cache import pool
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.patching.hot import Hot

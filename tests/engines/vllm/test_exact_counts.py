@@ -10,7 +10,7 @@ from engines.vllm.cases import FULL, MAMBA, MIXED, SLIDING, Arrival, Case, cases
 from engines.vllm.comparison import check_cache, check_counters, check_traces
 from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
-from otel_llm_inference.engines.vllm import cache
+from otel_llm_inference.engines.vllm.kv_cache import cache
 
 pytestmark = pytest.mark.engine
 

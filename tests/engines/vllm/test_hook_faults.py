@@ -12,9 +12,11 @@ from engines.vllm import direct_count, hook_workloads
 from engines.vllm.hook_faults import FAULTS, Unknown, breaking
 from engines.vllm.reporting import Reporter
 from otel_llm_inference import launch
-from otel_llm_inference.capture import compiles, place, startup
+from otel_llm_inference.capture import place, startup
+from otel_llm_inference.capture.worker import compiles
 from otel_llm_inference.engines import torch, vllm
-from otel_llm_inference.engines.vllm import per_step, stock_classes
+from otel_llm_inference.engines.vllm import stock_classes
+from otel_llm_inference.engines.vllm.core import per_step
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.patching import guard, patcher

@@ -13,7 +13,7 @@ from engines.vllm.prefix_loads import BLOCK, Ask, serve, words
 from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
 from otel_llm_inference.blackbox import record
-from otel_llm_inference.capture import digests
+from otel_llm_inference.capture.scheduler import digests
 from otel_llm_inference.state.kv_cache.prefixes import cache, forgotten
 
 pytestmark = pytest.mark.engine

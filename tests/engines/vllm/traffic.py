@@ -11,7 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from engines.vllm import direct_count, schedulers
 from engines.vllm.made_up_worker import STOP_TOKEN, MadeUpWorker
-from otel_llm_inference.engines.vllm.scheduler import adopt
+from otel_llm_inference.engines.vllm.core.scheduler import adopt
 
 MAX_TURNS = 3000
 PATIENCE = 100  # turns with no batch

@@ -26,7 +26,7 @@ dump.write("request", **request)
 
 def step(number):
     with dump:
-        dump.mend(lambda: [request])
+        dump.restate_after_loss(lambda: [request])
         dump.write("step", step=number, role="target", requests=["a"], prefix_lengths=[number], input_lengths=[1])
 """
 

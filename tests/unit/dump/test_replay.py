@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
 from otel_llm_inference.dump.replay import allowed, plan, run
-from otel_llm_inference.dump.replay.progress import Progress
+from otel_llm_inference.dump.replay.player import Progress
 from otel_llm_inference.dump.replay.supervisor import Outcome, supervise
 from support.dump_records import traffic, write
 

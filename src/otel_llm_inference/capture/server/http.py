@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -10,9 +11,8 @@ from functools import lru_cache
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import tenant
-from otel_llm_inference.capture.front_end import caller_context
-from otel_llm_inference.capture.server import event_loop, uvicorn_logs
+from otel_llm_inference.capture.front_end import caller_context, tenant_of_rejected
+from otel_llm_inference.capture.server import event_loop
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerReplied, ServerWorked
 from otel_llm_inference.patching import patcher
@@ -28,6 +28,40 @@ _OPERATIONS = {
 }
 _HANG_UP = re.compile("Client ?[Dd]isconnect|disconnected from the client")  # servers raise an error for one
 FindEngine = Callable[[Any], str | None]  # given the application
+_sent_guard = guard("server.sent")
+
+
+class UvicornListener:
+    """A listener on uvicorn's logs, which say once what it really sent, whatever middleware made of a reply.
+
+    Each callback runs in its request's task. A client that has gone gets no status.
+    """
+
+    def __init__(self, on_status: Callable[[int], None], on_error: Callable[[object], None]) -> None:
+        self._on_status, self._on_error = on_status, on_error
+
+    def follow(self, send: object) -> Any:
+        """Returns uvicorn's record of the request, or None behind another server."""
+        cycle: Any = getattr(send, "__self__", None)
+        if _sent_guard.stopped or not hasattr(cycle, "access_logger"):
+            return None
+        for logger in cycle.logger, cycle.access_logger:
+            if self not in logger.filters:
+                logger.filters.insert(0, self)  # another filter may drop the record
+        if not (cycle.access_log and cycle.access_logger.isEnabledFor(logging.INFO)):
+            cycle.access_logger, cycle.access_log = self, True
+        return cycle
+
+    def info(self, *line: Any, **_: object) -> None:
+        """In place of an access log that is off."""
+        _sent_guard.run(self._on_status, line[-1])
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:  # the application has raised, or left its reply unfinished
+            _sent_guard.run(self._on_error, record.exc_info)
+        elif record.name == "uvicorn.access" and isinstance(record.args, tuple) and record.args:
+            self.info(*record.args)
+        return True
 
 
 class Exchange:
@@ -65,7 +99,11 @@ class Exchange:
         self.reply(status or 200, has_failed=status is not None and self.cycle is not None)
         if status is not None and self.first_request is None:
             self.first_request, headers = "", self.headers()
-            id, context, sender = headers.get("x-request-id"), caller_context(headers), tenant.of_rejected(self, status)
+            id, context, sender = (
+                headers.get("x-request-id"),
+                caller_context(headers),
+                tenant_of_rejected(self, status),
+            )
             launch.record(RequestRejected(self.engine, id, self.receipt, context, self.operation, status, sender))
 
     def leave_http_layer(self) -> None:
@@ -174,7 +212,7 @@ def _sent(status: int) -> None:
             it.end()
 
 
-_uvicorn = uvicorn_logs.Listener(_sent, fail_unless_sent)
+_uvicorn = UvicornListener(_sent, fail_unless_sent)
 RECEIPT = Hook("server.receipt", "__call__", _receive)
 RESPONSE = Hook("server.response", "starlette.responses:Response.__call__", _respond)
 _ERRORS = "starlette.middleware.errors:ServerErrorMiddleware"

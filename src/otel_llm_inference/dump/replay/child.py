@@ -10,8 +10,7 @@ from typing import Any
 
 from otel_llm_inference.dump.reader import Dump
 from otel_llm_inference.dump.replay import plan
-from otel_llm_inference.dump.replay.player import Player
-from otel_llm_inference.dump.replay.progress import Progress
+from otel_llm_inference.dump.replay.player import Player, Progress
 
 _MESSAGE_CHARACTERS = 600
 

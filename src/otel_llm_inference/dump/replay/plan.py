@@ -1,13 +1,13 @@
 """What can be replayed of a dump, found out before any engine is started."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from otel_llm_inference.dump import reader
 from otel_llm_inference.dump.reader import Dump, End, Event, Failure, Gap, Output, Step
-from otel_llm_inference.dump.replay import fatal_step
 from otel_llm_inference.dump.state import Request
 
 ENGINES = "vllm", "transformers"
@@ -67,7 +67,7 @@ class Stretch:
 
     @property
     def fatal_step(self) -> int | None:
-        return fatal_step.among(self.suspects, self.workers_are_apart) if self.suspects else None
+        return fatal_step_among(self.suspects, self.workers_are_apart) if self.suspects else None
 
 
 @dataclass
@@ -89,7 +89,7 @@ def make(path: Path) -> Plan:
             f"a dump of {dump.header['engine'][:100]} cannot be replayed, only one of {' or '.join(ENGINES)}. "
             "--print-steps shows it"
         )
-    are_apart = fatal_step.workers_are_apart(dump.header["settings"])
+    are_apart = workers_are_apart(dump.header["settings"])
     chosen, current, gaps, steps = None, Stretch(0, are_apart), [], 0
     for index, event in enumerate(dump.events()):
         if isinstance(event, Gap):
@@ -118,3 +118,16 @@ def _remarks(stretch: Stretch, gaps: list[str], steps: int) -> Iterator[str]:
         )
     if missing := [what for feature, what in _NOT_REPLAYED.items() if feature in stretch.features]:
         yield f"Requests are replayed without their {'; '.join(missing)}."
+
+
+def workers_are_apart(settings: Mapping[str, Any]) -> bool:
+    """Whether the workers are in other processes than the scheduler."""
+    return settings.get("distributed_executor_backend") not in (None, "uni", "external_launcher")
+
+
+def fatal_step_among(in_flight: Sequence[int], are_workers_apart: bool) -> int:
+    """Which step an engine failed in, judged from its scheduler's side alone.
+
+    A worker in the scheduler's process is given each step as it is scheduled. Others take theirs from a queue.
+    """
+    return min(in_flight) if are_workers_apart else max(in_flight)

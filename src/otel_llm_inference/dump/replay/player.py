@@ -3,15 +3,35 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from otel_llm_inference.dump.reader import End, Event, Output, Row, Step
 from otel_llm_inference.dump.replay import allowed
-from otel_llm_inference.dump.replay.progress import Progress
 from otel_llm_inference.dump.state import Request
 
 Batch = Mapping[str, tuple[int, int]]  # request -> its prefix and input lengths
 _Part = tuple[list[Request | End], Step | Output | None]  # what happened before a step, an output or the end
+
+
+@dataclass
+class Progress:
+    """What the child has found so far. It is sent at every step, since the child may not live to send another."""
+
+    stage: str = "starting"  # then catching up, replaying and done
+    engine_version: str = ""
+    step: int = 0  # the dump's number for the last step scheduled
+    steps: int = 0
+    in_flight: int = 0  # how many steps, up to that one, have no output yet
+    workers_are_apart: bool = False
+    batches_differing: int = 0
+    first_batch_difference: str = ""
+    tokens_compared: int = 0
+    requests_differing: int = 0
+    first_token_difference: str = ""
+    error: str = ""
+    message: str = ""
+    is_refusal: bool = False  # the error came before the engine had run anything of what caused it
 
 
 class Engine(Protocol):

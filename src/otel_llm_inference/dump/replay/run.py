@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from otel_llm_inference.dump.replay import allowed, fatal_step, plan
+from otel_llm_inference.dump.replay import allowed, plan
 from otel_llm_inference.dump.replay.plan import CannotReplay, Plan, Stretch
 from otel_llm_inference.dump.replay.supervisor import Outcome, supervise
 from otel_llm_inference.settings import PREFIX
@@ -100,7 +100,7 @@ def _fate(outcome: Outcome) -> str:
 def _failure(stretch: Stretch, outcome: Outcome) -> str:
     progress, failure, recorded_step = outcome.progress, stretch.failure, stretch.fatal_step
     in_flight = range(progress.step + 1 - max(1, progress.in_flight), progress.step + 1)
-    step = fatal_step.among(in_flight, progress.workers_are_apart)
+    step = plan.fatal_step_among(in_flight, progress.workers_are_apart)
     if failure is not None:
         recorded = f"The dump has {failure.error[:100]} in step {recorded_step}."
         # Whether a separate worker's last output gets out before it dies is a race.

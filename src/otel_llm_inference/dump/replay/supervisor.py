@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from otel_llm_inference.dump.replay.progress import Progress
+from otel_llm_inference.dump.replay.player import Progress
 
 START_SECONDS = 1800
 _SHUTDOWN_SECONDS = 10

@@ -46,8 +46,8 @@ class Engine:
         sequences = self._manager.num_return_sequences
         if request.output_on_arrival:  # it has been forked already
             self._manager.num_return_sequences = 1
-        most, eos = sampling.get("max_tokens"), sampling.get("eos_token_id", -1)
-        self._manager.add_request(prompt, request_id=request.id, max_new_tokens=most, eos_token_id=eos, **own)
+        max_tokens, eos = sampling.get("max_tokens"), sampling.get("eos_token_id", -1)
+        self._manager.add_request(prompt, request_id=request.id, max_new_tokens=max_tokens, eos_token_id=eos, **own)
         self._manager.num_return_sequences = sequences
 
     def abort(self, request: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import vllm
 from vllm.sampling_params import StructuredOutputsParams
 
-from otel_llm_inference.dump.replay import allowed, fatal_step
+from otel_llm_inference.dump.replay import allowed, plan
 from otel_llm_inference.dump.replay.player import Player
 from otel_llm_inference.dump.state import Request
 
@@ -24,7 +24,7 @@ class Engine:
         self._front = vllm.LLM(model, **settings).llm_engine
         self._client = self._front.engine_core
         self._core = self._client.engine_core
-        player.progress.workers_are_apart = fatal_step.workers_are_apart(vars(self._core.vllm_config.parallel_config))
+        player.progress.workers_are_apart = plan.workers_are_apart(vars(self._core.vllm_config.parallel_config))
         scheduler = self._scheduler = self._core.scheduler
         self._schedule, self._update = scheduler.schedule, scheduler.update_from_output
         scheduler.schedule, scheduler.update_from_output = self._watch_schedule, self._watch_update

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from otel_llm_inference.capture import compiles
-from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture.worker import compiles
+from otel_llm_inference.capture.worker.compiles import Compile
 from otel_llm_inference.patching.hook import Call
 from otel_llm_inference.schema import attr
 

@@ -4,7 +4,7 @@ from collections import deque
 from types import CodeType
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, misses, shapes
+from otel_llm_inference.capture.worker import compiles, shapes
 from otel_llm_inference.engines.kernels import kernel, triton_autotune
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -44,13 +44,13 @@ def _reason(code: CodeType, variant: dict[str, str]) -> dict[str, AttributeValue
     return {attr.COMPILE_REASON: "; ".join(changes), attr.COMPILE_CHANGES: changes} if changes else {}
 
 
-def _specialisation(call: Call) -> misses.Shape:
+def _specialisation(call: Call) -> shapes.Shape:
     names = call.instance.arg_names
     constants = {names[path[0]]: value for path, value in call["constexprs"].items() if isinstance(value, int)}
     constants = {name: value for name, value in constants.items() if not kernel.may_be_token(name)}
     types = [str(kind)[:40] for kind in call["signature"].values() if kind != "constexpr"]
     text = shapes.fold([*types, *(f"{name}={value}" for name, value in constants.items())])
-    return misses.Shape({name: int(value) for name, value in constants.items() if value >= 0}, text)
+    return shapes.Shape({name: int(value) for name, value in constants.items() if value >= 0}, text)
 
 
 def _compile(call: Call) -> Around:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, misses
-from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture.worker import compiles, shapes
+from otel_llm_inference.capture.worker.compiles import Compile
 from otel_llm_inference.engines.kernels import kernel
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -52,7 +52,7 @@ def _begin(call: Call) -> tuple[ExitStack, Compile]:
     arguments, code = {**(tuner.nargs or {}), **call.kwargs}, tuner.base_fn.__code__
     keys = [name for name in tuner.keys if not kernel.may_be_token(name)]
     sizes = {name: value for name in keys if type(value := arguments.get(name)) is int and value >= 0}
-    shape = misses.Shape(sizes, [f"{name}={value}" for name, value in sizes.items()])
+    shape = shapes.Shape(sizes, [f"{name}={value}" for name, value in sizes.items()])
     known: dict[str, AttributeValue] = {**compiles.source_of(code), attr.COMPILE_INPUTS: shape.text}
     with ExitStack() as stack:
         compile = stack.enter_context(compiles.compiling("triton_autotune", known))

@@ -4,8 +4,8 @@ from bisect import bisect_left
 from functools import partial
 from typing import Any
 
-from otel_llm_inference.capture import buckets
-from otel_llm_inference.capture.buckets import Buckets
+from otel_llm_inference.capture.worker import buckets
+from otel_llm_inference.capture.worker.buckets import Buckets
 from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _decode, _prefill = Buckets("decode", ["batch"]), Buckets("prefill", ["tokens"])

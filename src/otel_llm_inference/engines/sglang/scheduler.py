@@ -4,8 +4,9 @@ import time
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import execution, paging
 from otel_llm_inference.capture.place import Task
+from otel_llm_inference.capture.scheduler import paging
+from otel_llm_inference.capture.worker import execution
 from otel_llm_inference.engines.sglang import config, graphs
 from otel_llm_inference.engines.sglang.watch import Watch, arrival
 from otel_llm_inference.journal.events import EngineStopping, PrefixCacheReset

@@ -4,9 +4,10 @@ import os
 import sys
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import compiles, input_dump, own_tracing, place, shapes, startup, warmup
+from otel_llm_inference.capture import input_dump, own_tracing, place, startup
 from otel_llm_inference.capture.children import attach_watchdog, check_children
 from otel_llm_inference.capture.stages import timed
+from otel_llm_inference.capture.worker import compiles, shapes, warmup
 from otel_llm_inference.engines.sglang import config, scheduler
 from otel_llm_inference.journal.events import BlockSized
 from otel_llm_inference.patching.hook import Around, Call, Hook

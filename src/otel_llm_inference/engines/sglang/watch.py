@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import digests, paging
+from otel_llm_inference.capture.scheduler import digests, paging
 from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
 from otel_llm_inference.journal.events import LimitsDescribed

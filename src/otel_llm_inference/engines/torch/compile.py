@@ -1,21 +1,60 @@
 """torch.compile, whatever the backend. The backend object is never touched: torch guards on its identity."""
 
+import inspect
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from otel_llm_inference.capture import compiles
-from otel_llm_inference.capture.compiles import Compile
-from otel_llm_inference.engines.torch import decorators, graphs, guards, variants
+from otel_llm_inference.capture.worker import compiles
+from otel_llm_inference.capture.worker.compiles import Compile
+from otel_llm_inference.engines.torch import graphs, guards, variants
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr, span
 
 REASON_CHARACTERS = 1500
 _CACHE_COUNTERS = {"inductor": "fxgraph_cache", "aot_autograd": "autograd_cache"}
+MAX_LAYERS = 16
+_PASSES_ALL_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_USUAL_NAMES = frozenset({"f", "fn", "func", "function", "wrapped"})
+
+
+def code_under(code: CodeType, closure: Sequence[CellType] | None) -> CodeType:
+    """The code that a user would name, when the frame that torch compiles is a decorator's wrapper.
+
+    torch hands over a frame's code and cells, but not its function, and so no `__wrapped__`.
+    """
+    inner = _held(code, closure)
+    for _ in range(MAX_LAYERS):
+        if isinstance(inner, MethodType):
+            inner = inner.__func__
+        elif isinstance(inner, FunctionType):
+            code = inner.__code__
+            inner = vars(inner).get("__wrapped__", _held(code, inner.__closure__))
+        elif isinstance(inner, partial):
+            inner = inner.func
+        elif isinstance(inner, sys.modules["torch"].nn.Module):
+            inner = type(inner).forward
+        else:
+            break
+    return code
+
+
+def _held(code: CodeType, closure: Sequence[CellType] | None) -> Any:
+    """What a function of `*args, **kwargs` passes them on to, if there is no doubt."""
+    if code.co_flags & _PASSES_ALL_ON != _PASSES_ALL_ON:
+        return None
+    kinds, held = (FunctionType, MethodType, partial, sys.modules["torch"].nn.Module), {}
+    for name, cell in zip(code.co_freevars, closure or (), strict=False):
+        with suppress(ValueError):  # an empty cell
+            if isinstance(cell.cell_contents, kinds):
+                held[name] = cell.cell_contents
+    names = held.keys() & _USUAL_NAMES or held.keys()
+    return held[next(iter(names))] if len(names) == 1 else None
 
 
 def _backend_name(backend: Any) -> str:
@@ -56,7 +95,7 @@ def _compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]
 
 def _frame(call: Call) -> Around:
     code = call["code"]
-    function = decorators.code_under(code, call.get("closure"))
+    function = code_under(code, call.get("closure"))
     arguments = variants.arguments_of(code, call["locals"])
     names = variants.names_in((code, function), arguments)
     variant = variants.Variant(str(call["compile_id"]), id(function), arguments, names)

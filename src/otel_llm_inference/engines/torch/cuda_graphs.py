@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, place
-from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture import place
+from otel_llm_inference.capture.worker import compiles
+from otel_llm_inference.capture.worker.compiles import Compile
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from otel_llm_inference.capture import compiles, misses, shapes
-from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture.worker import compiles, shapes
+from otel_llm_inference.capture.worker.compiles import Compile
 from otel_llm_inference.engines.torch import guards, variants
 from otel_llm_inference.patching import call_stack
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -21,7 +21,7 @@ def _name(node: Any) -> str:
     return _SOURCE_MARKS.sub("", str(node.target))[-80:]
 
 
-def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
+def describe_inputs(graph: Any, examples: Iterable[Any]) -> shapes.Shape:
     torch = sys.modules["torch"]
     nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
     tensors = {
@@ -44,7 +44,7 @@ def describe_inputs(graph: Any, examples: Iterable[Any]) -> misses.Shape:
         if isinstance(size, torch.SymInt) and not size.node.expr.is_number
     )
     text = shapes.fold(shapes.describe(each.shape, each.dtype) for each in tensors.values())
-    return misses.Shape(sizes, text, dynamic)
+    return shapes.Shape(sizes, text, dynamic)
 
 
 def _renamed_inputs(graph: Any, names: Collection[str]) -> Iterator[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from otel_llm_inference.capture import compiles
+from otel_llm_inference.capture.worker import compiles
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 

@@ -7,8 +7,9 @@ import time
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import compiles, input_dump, place
+from otel_llm_inference.capture import input_dump, place
 from otel_llm_inference.capture.place import Place
+from otel_llm_inference.capture.worker import compiles
 from otel_llm_inference.journal.events import EngineSeen, StepExecuted, StepScheduled
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook

@@ -13,8 +13,8 @@ from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, misses
-from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture.worker import compiles, shapes
+from otel_llm_inference.capture.worker.compiles import Compile
 from otel_llm_inference.engines.torch import guards
 from otel_llm_inference.schema import attr
 
@@ -36,7 +36,7 @@ class Variant:
     function: int  # one decorator's wrapper is the frame of many functions
     arguments: dict[str, _Argument]  # by their source, as torch's guards name it
     names: frozenset[str]  # the keys and attributes that a guard may quote
-    shape: misses.Shape | None = None
+    shape: shapes.Shape | None = None
     shown_tensors: dict[str, str] = field(default_factory=dict)  # for those whose own name has a key that may be data
     guarded: set[str] = field(default_factory=set)
     failed_guards: dict[str, str] = field(default_factory=dict)  # by the earlier variant's id
@@ -115,7 +115,7 @@ def _distance(new: Variant, old: Variant) -> tuple[float, ...]:
     pairs = [(new.arguments[each], old.arguments[each]) for each in new.arguments.keys() & old.guarded]
     values = sum(now.value != before.value for now, before in pairs)
     if new.shape and old.shape:
-        tensors, sizes, gap = misses.distance(new.shape, old.shape)
+        tensors, sizes, gap = shapes.distance(new.shape, old.shape)
     else:  # nothing is traced at the recompile limit
         tensors, sizes, gap = 0, sum(now.shape != before.shape for now, before in pairs), 0
     # Of two that are as far off in size, one whose guard is about something else differs in that as well.
@@ -139,7 +139,7 @@ def explain(compile: Compile, new: Variant, frame: CodeType) -> None:
         if changes:  # the sizes in an object of another type are not the same dimensions
             compile.attributes[attr.NEAREST] = list(nearest.shape.text)
         else:
-            compile.attributes |= misses.explain(new.shape, _shapes(warmed), nearest.shape)
+            compile.attributes |= shapes.explain_miss(new.shape, _shapes(warmed), nearest.shape)
             tensor, dot, dimension = str(compile.attributes.get(attr.MISS_DIMENSION)).rpartition(".")
             if tensor in new.shown_tensors:
                 compile.attributes[attr.MISS_DIMENSION] = new.shown_tensors[tensor] + dot + dimension
@@ -152,5 +152,5 @@ def _any_guard(variant: Variant) -> str | None:
     return next(iter(variant.failed_guards.values()), None)
 
 
-def _shapes(variants: Sequence[Variant]) -> list[misses.Shape]:
+def _shapes(variants: Sequence[Variant]) -> list[shapes.Shape]:
     return [each.shape for each in variants if each.shape]

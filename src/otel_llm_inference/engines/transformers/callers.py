@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from otel_llm_inference.capture import front_end, tenant
+from otel_llm_inference.capture import front_end
+from otel_llm_inference.capture.front_end import tenant_of
 from otel_llm_inference.capture.server.http import Exchange
 from otel_llm_inference.journal.events import RequestReceived
 
@@ -20,7 +21,7 @@ class Caller(NamedTuple):
 
     def asks_for(self, engine: str, request: str) -> RequestReceived:
         event = RequestReceived(engine, request, self.client_id, self.arrival, self.trace_headers, self.operation)
-        event.tenant = tenant.of(self.exchange)
+        event.tenant = tenant_of(self.exchange)
         if self.exchange is not None:
             self.exchange.first_request = request
             event.preparation, event.lag_before = self.exchange.preparation, self.exchange.lag_before

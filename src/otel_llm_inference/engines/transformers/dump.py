@@ -134,7 +134,7 @@ def _prepare(call: Call) -> Around:
         return
     watch = loop.watch = loop.watch or _Watch(own, loop.manager, call.instance)
     with watch.dump:
-        watch.dump.mend(lambda: map(watch.describe, watch.live.values()))
+        watch.dump.restate_after_loss(lambda: map(watch.describe, watch.live.values()))
     yield
     with watch.dump:
         watch.review()

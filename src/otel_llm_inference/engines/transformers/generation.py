@@ -72,11 +72,11 @@ class Generation:
         self._rows, self._start = input_ids.shape[:2]
         self._beams = config.num_beams if has_beams else None
         self._width, self._mask = _prompt(self.model, input_ids, config, call.kwargs)
-        self._most = config.max_length - self._start
+        self._max_tokens = config.max_length - self._start
         self._cache, self.criteria = cache_bytes.find(call.kwargs), call["stopping_criteria"]
         if not self._requests:
             count = self._rows // self._beams * config.num_return_sequences if self._beams else self._rows
-            self._announce(count, self._most)
+            self._announce(count, self._max_tokens)
 
     def _announce(self, count: int, max_tokens: int | None) -> None:
         caller, lane, recorder = self._caller, self._lane, self._lane.recorder
@@ -210,7 +210,7 @@ class Generation:
         tokens, stops, prompts, end_ids, padding = values
         prompts, end_ids = prompts or [self._width] * self._rows, set(end_ids or ())
         if self._beams is None:
-            return sequences.of_rows(tokens, stops or [[]] * count, end_ids, self._most), prompts
+            return sequences.of_rows(tokens, stops or [[]] * count, end_ids, self._max_tokens), prompts
         prompts = [each for each in prompts[:: self._beams] for _ in range(self._config.num_return_sequences)]
         padding = padding[0] if isinstance(padding, list) else padding
-        return sequences.of_beams(tokens, end_ids, padding, self._most), prompts
+        return sequences.of_beams(tokens, end_ids, padding, self._max_tokens), prompts

@@ -12,9 +12,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture.buckets import Buckets
-from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.worker.buckets import Buckets
+from otel_llm_inference.capture.worker.execution import WorkerSteps
 from otel_llm_inference.journal.events import EngineSeen
 from otel_llm_inference.schema import attr
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any
 
-from otel_llm_inference.capture import digests
 from otel_llm_inference.capture.place import Place
+from otel_llm_inference.capture.scheduler import digests
 from otel_llm_inference.engines.transformers.batch import Batch, host_side, output_tokens, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables

@@ -1,7 +1,8 @@
 """The parts of a start-up: the model, the cache, the host pool and each warm-up batch."""
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import place, shapes, startup, warmup
+from otel_llm_inference.capture import place, startup
+from otel_llm_inference.capture.worker import shapes, warmup
 from otel_llm_inference.engines.transformers import batch, session, tables
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.journal.events import BlockSized

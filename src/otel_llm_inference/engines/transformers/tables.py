@@ -12,8 +12,7 @@ from itertools import repeat, takewhile
 from operator import attrgetter, mul, sub
 from typing import Any
 
-from otel_llm_inference.capture.table_changes import Gains, TableChanges
-from otel_llm_inference.capture.table_listing import Table, TableLister
+from otel_llm_inference.capture.scheduler.table_listing import Gains, Table, TableChanges, TableLister
 from otel_llm_inference.engines.transformers.lanes import Lane
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged
 

@@ -11,7 +11,8 @@ from otel_llm_inference.capture import input_dump
 from otel_llm_inference.capture.input_dump import InputDump
 from otel_llm_inference.dump.format import Record
 from otel_llm_inference.dump.queue import Sender
-from otel_llm_inference.engines.vllm import dump_values, front_end, identity
+from otel_llm_inference.engines.vllm import dump_values, identity
+from otel_llm_inference.engines.vllm.serving import front_end
 from otel_llm_inference.native import choose
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -66,10 +67,10 @@ def dump_request(scheduler: Any, request: Any) -> None:
             watch.dump.write("request", **dump_values.request(watch.instance, request))
 
 
-def mend_dump(scheduler: Any, _: Any) -> _Watch | None:
+def restate_dump(scheduler: Any, _: Any) -> _Watch | None:
     if (watch := _watches.get(id(scheduler))) is not None and watch.dump.is_broken:
         with watch.dump:
-            watch.dump.mend(partial(watch.live, scheduler))
+            watch.dump.restate_after_loss(partial(watch.live, scheduler))
     return watch
 
 
@@ -138,12 +139,12 @@ if native.extension is not None:
     native.extension.bind_dump(
         (_Watch, InputDump, Sender),
         (_watches, _admission, dump_values.SAMPLING, dump_values.sampling_values, dump_values.extra_values),
-        (dump_request, mend_dump, dump_step, dump_output, dump_end, dump_failure),
+        (dump_request, restate_dump, dump_step, dump_output, dump_end, dump_failure),
     )
 
 SCHEDULER_HOOKS = [
     Hook("vllm.dump.add", "add_request", Hot(choose(dump_request))),
-    Hook("vllm.dump.schedule", "schedule", Hot(choose(mend_dump), choose(dump_step))),
+    Hook("vllm.dump.schedule", "schedule", Hot(choose(restate_dump), choose(dump_step))),
     Hook("vllm.dump.update", "update_from_output", Hot(choose(await_output), choose(dump_output))),
     Hook("vllm.dump.free", "_free_request", Hot(choose(dump_end))),
 ]

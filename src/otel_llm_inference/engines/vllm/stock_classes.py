@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from otel_llm_inference.engines.vllm import cache, device_timing, dump, pool, runner, scheduler, worker
-from otel_llm_inference.engines.vllm_v0 import front_end as v0_front_end
-from otel_llm_inference.engines.vllm_v0 import runner as v0_runner
-from otel_llm_inference.engines.vllm_v0 import scheduler as v0_scheduler
-from otel_llm_inference.engines.vllm_v0 import worker as v0_worker
+from otel_llm_inference.engines.vllm import dump
+from otel_llm_inference.engines.vllm.core import scheduler
+from otel_llm_inference.engines.vllm.kv_cache import cache, pool
+from otel_llm_inference.engines.vllm.v0 import front_end as v0_front_end
+from otel_llm_inference.engines.vllm.v0 import scheduler as v0_scheduler
+from otel_llm_inference.engines.vllm.v0 import worker as v0_worker
+from otel_llm_inference.engines.vllm.workers import device_timing, runner, worker
 from otel_llm_inference.patching.hook import Hook
 
 
@@ -41,7 +43,7 @@ _APPLIED_BY = {
     "vllm.dump.start": {"vllm.v1.core.sched.scheduler:Scheduler": dump.SCHEDULER_HOOKS},
     "vllm.v0.worker.init": {
         "vllm.worker.worker:Worker": v0_worker.WORKER_HOOKS,
-        "vllm.worker.model_runner:ModelRunner": v0_runner.RUNNER_HOOKS,
+        "vllm.worker.model_runner:ModelRunner": v0_worker.RUNNER_HOOKS,
     },
     "vllm.v0.engine": {
         "vllm.engine.llm_engine:LLMEngine": [*v0_scheduler.ENGINE_HOOKS, *v0_front_end.ENGINE_HOOKS],

@@ -5,7 +5,8 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from otel_llm_inference.engines.vllm import start, worker
+from otel_llm_inference.engines.vllm import start
+from otel_llm_inference.engines.vllm.workers import worker
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Hook
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import warmup
+from otel_llm_inference.capture.worker import warmup
 from otel_llm_inference.engines.vllm_plugins import hpu_shapes
 from otel_llm_inference.engines.vllm_plugins.hpu_shapes import Padding, Tables
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -29,7 +29,7 @@ def _warm_up(call: Call) -> Around:
     runner = call.instance
     if call.error is None and runner.enable_bucketing:
         manager = runner.bucketing_manager
-        blocks = hpu_shapes.most_blocks(runner, manager.num_hpu_blocks)
+        blocks = hpu_shapes.max_blocks(runner, manager.num_hpu_blocks)
         hpu_shapes.of(runner).warmed_up(runner, manager.prompt_buckets, manager.decode_buckets, blocks)
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture.buckets import Bucket
+from otel_llm_inference.capture.worker.buckets import Bucket
 from otel_llm_inference.engines.vllm_plugins import hpu_shapes
 from otel_llm_inference.engines.vllm_plugins.hpu_shapes import Padding, Tables
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -42,7 +42,7 @@ def _warm_up(call: Call) -> Around:
         prompts = map(partial(_bucket, True), getattr(holder, "prompt_buckets", ()))
         decodes = map(partial(_bucket, False), getattr(holder, "decode_buckets", ()))
         pool = runner.cache_config.num_gpu_blocks // runner.parallel_config.pipeline_parallel_size
-        hpu_shapes.of(runner).warmed_up(runner, prompts, decodes, hpu_shapes.most_blocks(runner, pool))
+        hpu_shapes.of(runner).warmed_up(runner, prompts, decodes, hpu_shapes.max_blocks(runner, pool))
 
 
 def _scenario(call: Call) -> Around:

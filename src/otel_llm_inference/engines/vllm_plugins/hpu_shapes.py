@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, warmup
-from otel_llm_inference.capture.buckets import Bucket, Buckets
-from otel_llm_inference.capture.compiles import Compile
+from otel_llm_inference.capture.worker import compiles, warmup
+from otel_llm_inference.capture.worker.buckets import Bucket, Buckets
+from otel_llm_inference.capture.worker.compiles import Compile
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.schema import attr, span
@@ -101,7 +101,7 @@ def forward(call: Call) -> Around:
     return of(call.instance).forward(call)
 
 
-def most_blocks(runner: Any, pool: int) -> int:
+def max_blocks(runner: Any, pool: int) -> int:
     """How far a decode's block dimension can go, without prefix sharing."""
     if getattr(runner, "use_contiguous_pa", False):  # it reaches up to the highest block id
         return pool

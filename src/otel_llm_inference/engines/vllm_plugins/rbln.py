@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import compiles, place, startup, warmup
-from otel_llm_inference.capture.buckets import Buckets
-from otel_llm_inference.engines.vllm import layout
+from otel_llm_inference.capture import place, startup
+from otel_llm_inference.capture.worker import compiles, warmup
+from otel_llm_inference.capture.worker.buckets import Buckets
+from otel_llm_inference.engines.vllm.workers import layout
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import attr, span
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from otel_llm_inference.blackbox import location, record
 from otel_llm_inference.journal import doorbell, layout
+from otel_llm_inference.journal.doorbell import stacks_path
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.reader import JournalReader
-from otel_llm_inference.journal.stacks import path_beside
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.reporter.probes import stacks
 from otel_llm_inference.settings import Settings
@@ -38,7 +38,7 @@ class Forensics:
                 note = "which is stopped" if stacks.is_stopped(pid) else "which did not answer"
                 parts.append(f"Process {pid} ({titles[pid]}), {note}\n{stacks.from_outside(pid)}")
             else:
-                parts.append(f"Process {pid} ({titles[pid]})\n{stacks.from_dump(path_beside(reader.path))}")
+                parts.append(f"Process {pid} ({titles[pid]})\n{stacks.from_dump(stacks_path(reader.path))}")
         return "\n".join(parts)
 
     def sample_stacks(self, pids: Container[int], nanoseconds: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from otel_llm_inference import library_paths
+from otel_llm_inference import text
 
 MAX_FRAMES = 14
 MAX_BYTES = 1 << 18
@@ -92,7 +92,7 @@ def _in_words(threads: Iterable[_Thread]) -> str:
         if theirs and not _OUR_THREADS.search(frames[-1].filename):
             lines.append(f" Thread {number}{', which holds the GIL' if thread.owns_gil else ''}")
             lines += [
-                f'  File "{library_paths.shorten(each.filename)}", line {each.line} in {each.name}'
+                f'  File "{text.shorten_paths(each.filename)}", line {each.line} in {each.name}'
                 for each in reversed(theirs)
             ]
             number += 1

@@ -1,0 +1,1 @@
+"""Records what a scheduler does: its requests, its steps and their KV cache blocks."""

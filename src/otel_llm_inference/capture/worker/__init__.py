@@ -1,0 +1,1 @@
+"""Records what a worker does: its warm-up, its compiles and its side of each step."""

@@ -1,0 +1,1 @@
+"""The engine core of vLLM V1, in which the scheduler runs."""
