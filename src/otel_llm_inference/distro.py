@@ -13,7 +13,7 @@ from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 
 class LLMInferenceDistro(BaseDistro):
     def _configure(self, **kwargs: Any) -> None:
-        standard_variables.mend()
+        standard_variables.correct()
         for variable in sdk_setup.DEFAULTS:
             os.environ[variable] = sdk_setup.setting(variable)
         if not sdk_setup.service_is_named():

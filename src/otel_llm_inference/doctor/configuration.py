@@ -12,7 +12,7 @@ from opentelemetry.sdk import environment_variables as sdk_variables
 
 from otel_llm_inference import native, settings
 from otel_llm_inference.blackbox import location
-from otel_llm_inference.doctor import Check
+from otel_llm_inference.doctor import Check, variables
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 from otel_llm_inference.redaction import HIDDEN, holds_secret, redacted, redacted_url
@@ -38,7 +38,7 @@ def overheard(source: logging.Logger) -> Iterator[list[str]]:
 def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str, str]) -> Iterator[Check]:
     """`given` is the environment before any distro added its defaults."""
     with overheard(logger) as of_distros_defaults:
-        standard_variables.mend()
+        standard_variables.correct()
     for complaint in complaints + of_distros_defaults:
         yield Check("problem", complaint, "Correct the variable, or unset it.")
     yield from _misspelt(given)
@@ -68,9 +68,9 @@ def _shown(variable: str, value: str) -> str:
 
 def _misspelt(given: Mapping[str, str]) -> Iterator[Check]:
     """Only a note: the variable may be another package's."""
-    known = {*standard_variables.NAMES, *vars(api_variables), *vars(sdk_variables)}
+    known = {*variables.NAMES, *vars(api_variables), *vars(sdk_variables)}
     for name in sorted(name for name in given if name.startswith("OTEL_") and name not in known):
-        for meant in get_close_matches(name, standard_variables.NAMES, 1, 0.93):
+        for meant in get_close_matches(name, variables.NAMES, 1, 0.93):
             yield Check("note", f"{name} is not a standard variable, and the SDK ignores it.", f"Did you mean {meant}?")
 
 
@@ -86,8 +86,8 @@ def _journal_folder(chosen: settings.Settings) -> Check:
 
 def exporter_checks(given: Mapping[str, str], offline: bool) -> Iterator[Check]:
     """`given` is the environment as the user set it: an exporter that a bad variable turned off is reported there."""
-    variables = "OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER"
-    if silent := [name for name in variables if _is_none(given.get(name, ""))]:
+    names = "OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER"
+    if silent := [name for name in names if _is_none(given.get(name, ""))]:
         text, fix = f"{' and '.join(silent)}: none, so that is not sent.", "Unset it, or set it to otlp."
         yield Check("problem" if len(silent) == 2 else "note", text, fix)
     if "otlp" not in sdk_setup.exporter_names("traces") or sdk_setup.is_disabled():

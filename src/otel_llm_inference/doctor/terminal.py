@@ -5,9 +5,8 @@ import platform
 import sys
 
 from otel_llm_inference import settings
-from otel_llm_inference.doctor import configuration, engines, launcher
+from otel_llm_inference.doctor import configuration, engines, launcher, variables
 from otel_llm_inference.log import logger
-from otel_llm_inference.otel_setup import standard_variables
 from otel_llm_inference.report.output.terminal import open_console, plain, show_row
 from otel_llm_inference.report.wording import counted
 from otel_llm_inference.version import __version__
@@ -20,11 +19,10 @@ def examine(every_hook: bool, offline: bool) -> int:
     console, problems = open_console(), 0
     title = f"otel-llm-inference {__version__}, Python {platform.python_version()} at {sys.executable}"
     console.print(plain(title), soft_wrap=True)
-    os.environ.pop(standard_variables.REPORTED, None)
     given = dict(os.environ)
     with configuration.overheard(logger) as complaints:
         chosen = settings.read()
-        standard_variables.mend()
+        variables.correct_all()
     still_given = {name: value for name, value in given.items() if name in os.environ}
     # These are generators, which run in this order: the launcher's distro sets defaults for the two after it.
     sections = {

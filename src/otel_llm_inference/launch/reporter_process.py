@@ -96,7 +96,7 @@ class ReporterProcess:
             raise OSError("there is no Python interpreter to run it")
         heartbeat.note(pid=0)
         self._seen = heartbeat.read()
-        path = injected_sdk.moved_last([*filter(None, sys.path), str(Path(__file__).parents[2])])
+        path = injected_sdk.reporter_path()
         # -S keeps sitecustomize, and so the launcher's instrumentation, out of the reporter.
         code = subprocess.call(
             [sys.executable, "-S", "-c", _PROGRAM, str(self._folder), str(heartbeat.fd), *path],

@@ -1,6 +1,7 @@
 """Finds an OpenTelemetry SDK that PYTHONPATH puts ahead of the one installed with us, as the Operator's is."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +22,11 @@ def folders(path: Sequence[str]) -> list[str]:
             if folder in named:
                 ahead.append(folder)
     return []
+
+
+def reporter_path() -> list[str]:
+    """`sys.path` for a process that is started with `-S`, and must import us and the SDK that came with us."""
+    return moved_last([*filter(None, sys.path), str(Path(__file__).parents[2])])
 
 
 def moved_last(path: Sequence[str]) -> list[str]:

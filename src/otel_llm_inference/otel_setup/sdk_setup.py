@@ -89,7 +89,7 @@ def quieten_limits() -> None:
 
 def quieten_exporters() -> None:
     """Call this before an SDK is set up, or a bad variable or a dead collector would fill the engine's log."""
-    standard_variables.mend()
+    standard_variables.correct()
     quieten_limits()
     exporters = logging.getLogger("opentelemetry.exporter")
     if not exporters.handlers:

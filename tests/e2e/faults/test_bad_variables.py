@@ -12,15 +12,19 @@ SECRET = "hunter2"
 BAD = {
     "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "9999",
     "OTEL_SPAN_EVENT_COUNT_LIMIT": "many",
-    "OTEL_TRACES_SAMPLER_ARG": "2",
     "OTEL_METRIC_EXPORT_TIMEOUT": "0",
     "OTEL_METRICS_EXEMPLAR_FILTER": "some",
     "OTEL_LOGS_EXPORTER": "absent",
     "OTEL_RESOURCE_ATTRIBUTES": f"team=a,{SECRET}",
     "OTEL_EXPORTER_OTLP_TIMEOUT": "nan",
-    "OTEL_EXPORTER_OTLP_COMPRESSION": "zip",
     "OTEL_EXPORTER_OTLP_HEADERS": f"Authorization: Bearer {SECRET}",
     "OTEL_EXPORTER_OTLP_METRICS_HEADERS": f"key={SECRET}%0A1",
+}
+LEFT_TO_THE_SDK = {
+    "OTEL_TRACES_SAMPLER": "traceidratio",
+    "OTEL_TRACES_SAMPLER_ARG": "2",
+    "OTEL_EXPORTER_OTLP_COMPRESSION": "zip",
+    "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "some",
 }
 TRAFFIC = """
 import subprocess
@@ -60,14 +64,21 @@ def remarks(run):
 @pytest.mark.parametrize("launcher", [True, False])
 @pytest.mark.parametrize("reporter", ["process", "thread"])
 def test_each_gets_one_line_and_all_is_still_sent(tmp_path, reporter, launcher):
-    good = {"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_LLM_INFERENCE_REPORTER": reporter}
-    run = serve(tmp_path, BAD | good, launcher)
+    run = serve(tmp_path, BAD | {"OTEL_LLM_INFERENCE_REPORTER": reporter}, launcher)
     named = [line.partition("] ")[2].replace("=", " ").partition(" ")[0] for line in remarks(run)]
     assert sorted(named) == sorted(BAD), run.output
     assert SECRET not in run.output
     assert (len(run.telemetry.spans("request")), len(run.telemetry.spans("mine"))) == (20, 20 * launcher)
     assert run.telemetry.spans("request")[0].resource["team"] == "a"
     assert run.telemetry.exports
+
+
+@pytest.mark.parametrize("reporter", ["process", "thread"])
+def test_all_is_still_sent_with_values_that_are_left_to_the_sdk(tmp_path, reporter):
+    run = serve(tmp_path, LEFT_TO_THE_SDK | {"OTEL_LLM_INFERENCE_REPORTER": reporter})
+    assert (len(run.telemetry.spans("request")), len(run.telemetry.spans("mine"))) == (20, 20)
+    assert run.telemetry.exports
+    assert "not getting through" not in run.output
 
 
 def test_a_limit_that_cuts_the_programs_spans_gets_one_line(tmp_path):

@@ -55,7 +55,7 @@ def test_a_reporter_thread_becomes_a_process(tmp_path, injected):
 
 
 def doctor(tmp_path, variables):
-    collector = Collector()
+    collector = Collector(variables.get("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf"))
     (tmp_path / "triton").mkdir()  # an engine, since to have none is a problem
     (tmp_path / "triton/__init__.py").touch()
     path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(tmp_path)]))
@@ -69,8 +69,9 @@ def doctor(tmp_path, variables):
     return " ".join(done.stdout.split())
 
 
-def test_doctor_names_their_sdk(tmp_path, injected):
-    said = doctor(tmp_path, injected)
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_doctor_names_their_sdk_and_sends_with_ours(tmp_path, injected, protocol):
+    said = doctor(tmp_path, injected | {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol})
     assert f"SDK 1.44.0, in {injected['PYTHONPATH'].split(':')[1]}, ahead of ours" in said
     assert "accepted a test span" in said
 
