@@ -12,6 +12,8 @@ from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 
 
 class LLMInferenceDistro(BaseDistro):
+    """The distro, which sets our defaults for the standard variables."""
+
     def _configure(self, **kwargs: Any) -> None:
         standard_variables.correct()
         for variable in sdk_setup.DEFAULTS:
@@ -21,6 +23,8 @@ class LLMInferenceDistro(BaseDistro):
 
 
 class LLMInferenceConfigurator:
+    """The configurator, which sets up the SDK for the program's own telemetry."""
+
     def configure(self, **kwargs: Any) -> None:
         sdk_setup.quieten_exporters()
         try:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class SpanIds(NamedTuple):
+    """The ids of a span and of its trace."""
+
     trace_id: int
     span_id: int
 

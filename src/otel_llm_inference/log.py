@@ -28,6 +28,8 @@ def _escape_arguments(record: logging.LogRecord) -> bool:
 
 
 class _StderrUnlessConfigured(logging.Handler):
+    """A handler that writes to stderr unless the program has handlers of its own."""
+
     def emit(self, record: logging.LogRecord) -> None:
         program_listens = len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers)
         if program_listens:

@@ -67,6 +67,8 @@ def _cpus(text: str) -> str:
 
 @dataclass(frozen=True)
 class Settings:
+    """The value of each `OTEL_LLM_INFERENCE_*` variable."""
+
     step_spans: str = _choice(
         "sampled",
         "all",

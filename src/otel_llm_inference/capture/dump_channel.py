@@ -30,6 +30,8 @@ main(*sys.argv[2:])
 
 
 class Channel:
+    """This process's queue to its dump writer, with the thread that reports on it."""
+
     def __init__(self) -> None:
         chosen = launch.settings
         self.sender = Sender(QUEUE_BYTES)

@@ -13,6 +13,8 @@ from otel_llm_inference.journal.events import AttributeValue, BucketUse
 
 
 class Place:
+    """The engine, rank, step and task in which some code runs."""
+
     __slots__ = ("buckets", "engine", "is_plain", "rank", "step", "task")
 
     def __init__(

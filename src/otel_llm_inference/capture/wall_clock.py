@@ -17,6 +17,8 @@ _ATTEMPTS = 5
 
 
 class Reading(NamedTuple):
+    """One reading of the wall clock, relative to the monotonic clock."""
+
     epoch: int  # add it to a monotonic time for the wall clock
     step: int  # how much of that is steps since the first reading, in whole milliseconds so that it survives as a float
 
@@ -31,6 +33,8 @@ def read_epoch() -> int:
 
 
 class WallClock:
+    """The wall clock, with the steps that it has taken since the first reading."""
+
     def __init__(self) -> None:
         text, folder = os.environ.get(RUN_EPOCH_VARIABLE, ""), under_run.folder()
         # The variable can travel to another host, whose monotonic clock is not the run's. The folder cannot.

@@ -24,6 +24,8 @@ def overheard(source: logging.Logger) -> Iterator[list[str]]:
     messages: list[str] = []
 
     class Listener(logging.Handler):
+        """A log handler that collects the messages."""
+
         def emit(self, record: logging.LogRecord) -> None:
             messages.append(record.getMessage())
 

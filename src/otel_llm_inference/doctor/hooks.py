@@ -14,6 +14,8 @@ from otel_llm_inference.settings import Settings
 
 
 class HookResult(NamedTuple):
+    """What the source says of one hook's target."""
+
     hook: Hook
     # `skipped`: an optional hook's target is not there. `unknown`: the source alone cannot tell.
     state: Literal["found", "missing", "skipped", "unknown"]
@@ -21,6 +23,8 @@ class HookResult(NamedTuple):
 
 
 class EngineResult(NamedTuple):
+    """One installed engine, with the result for each of its hooks."""
+
     package: str  # the import that the adapter waits for
     distribution: str | None
     version: str | None

@@ -22,12 +22,16 @@ class _Standard(Opaque):
 
 
 class Module(NamedTuple):
+    """A module or package that was found on disk."""
+
     name: str
     file: Path | None  # None for a namespace package
     folders: tuple[Path, ...]  # a package's `__path__`
 
 
 class _Definition(NamedTuple):
+    """A class or a function, with the module that defines it."""
+
     module: Module
     node: ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -37,6 +41,8 @@ _MAX_DEPTH = 40
 
 
 class Source:
+    """The Python source in some folders, parsed as it is needed."""
+
     def __init__(self, folders: Sequence[Path]) -> None:
         self.folders = tuple(folders)
         self._bodies: dict[Path, list[ast.stmt]] = {}

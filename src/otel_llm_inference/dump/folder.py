@@ -12,6 +12,8 @@ _OUR_NAME = re.compile(r"inputs-[0-9a-f]{12}-rank\d+-\d{6,}\.jsonl")
 
 
 class Limits(NamedTuple):
+    """The caps on a dump's files and on their folder."""
+
     file_bytes: int
     backups: int
     total_bytes: int

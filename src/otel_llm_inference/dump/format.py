@@ -13,7 +13,7 @@ _Check = Callable[[Any], bool]
 
 
 class BadRecord(ValueError):
-    pass
+    """The error for a record that does not follow the format."""
 
 
 def _is(*types: type) -> _Check:

@@ -47,6 +47,8 @@ def put_message(words: memoryview, ring: memoryview, message: bytes) -> bool:
 
 
 class Sender:
+    """The engine's end of the queue."""
+
     __slots__ = ("_pipe", "is_open", "receiver_fds", "ring", "words")
 
     def __init__(self, size: int) -> None:
@@ -72,6 +74,8 @@ class Sender:
 
 
 class Receiver:
+    """The writer's end of the queue."""
+
     def __init__(self, memory: int, lifeline: int) -> None:
         self._words, self._ring = _open(memory)
         self._lifeline = select.poll()

@@ -17,10 +17,12 @@ _MAX_EVENTS_HELD = 10_000
 
 
 class DumpError(Exception):
-    pass
+    """The error for a dump that cannot be read."""
 
 
 class Row(NamedTuple):
+    """One request's part of a step's batch."""
+
     request: Request
     prefix_length: int
     input_length: int
@@ -43,6 +45,8 @@ class Row(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One scheduled step, with its whole batch."""
+
     number: int
     time: float
     role: str
@@ -60,22 +64,30 @@ class Forward(NamedTuple):
 
 
 class Output(NamedTuple):
+    """The tokens that one step gave each request."""
+
     number: int
     tokens: dict[str, list[int]]
 
 
 class End(NamedTuple):
+    """The end of a request."""
+
     request: str
     reason: str
 
 
 class Failure(NamedTuple):
+    """The error with which the engine failed."""
+
     step: int
     error: str
     message: str
 
 
 class Gap(NamedTuple):
+    """A place where records are missing."""
+
     description: str
 
 
@@ -84,6 +96,8 @@ Event = Request | Step | Forward | Output | End | Failure | Gap
 
 @dataclass
 class Dump:
+    """The files of one engine's dump."""
+
     header: Record  # of the first file
     files: dict[int, Path]
     remarks: list[str] = field(default_factory=list)
@@ -156,6 +170,8 @@ def _header(path: Path) -> Record:
 
 
 class _Walk:
+    """One pass through a dump's files, which turns records into events."""
+
     def __init__(self) -> None:
         self._state = State()
         self._last_requests: dict[str, list[str]] = {}

@@ -15,6 +15,8 @@ RETRY_SECONDS = 1.0
 
 
 class Series:
+    """The rotating files of one engine's dump."""
+
     def __init__(self, directory: Path, header: Record, limits: Limits) -> None:
         self._directory = directory
         self._header = header

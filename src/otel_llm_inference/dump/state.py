@@ -10,6 +10,8 @@ from otel_llm_inference.dump.format import BadRecord, Record
 
 @dataclass(eq=False)
 class Request:
+    """A live request, as the records so far describe it."""
+
     id: str
     trace_id: str | None
     prompt: list[int] | None  # none if the prompt came as embeddings
@@ -31,6 +33,8 @@ class Request:
 
 
 class State:
+    """The live requests of one engine."""
+
     def __init__(self) -> None:
         self.live: dict[str, Request] = {}
 

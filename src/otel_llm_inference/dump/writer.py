@@ -20,6 +20,8 @@ _PAUSE_MILLISECONDS = 10
 
 
 class Writer:
+    """The open dumps of one engine process, to which it writes each message."""
+
     def __init__(self, directory: Path, limits: Limits) -> None:
         self._directory = directory
         self._limits = limits

@@ -22,12 +22,16 @@ _brief.maxstring = _brief.maxother = 200
 
 
 class Mistake(Exception):
+    """The error for a bad argument of the public API."""
+
     def __init__(self, argument: str, message: str) -> None:
         super().__init__(message)
         self.argument = argument
 
 
 class Pools(NamedTuple):
+    """The KV cache sizes that an engine declares."""
+
     blocks: int
     block_size: int
     block_bytes: int

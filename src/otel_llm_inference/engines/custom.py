@@ -67,6 +67,8 @@ def _discarded(key: str, pid: int) -> None:
 
 
 class CustomEngine:
+    """The adapter behind one `Engine` of the public API."""
+
     def __init__(self, name: str, model: str, version: str) -> None:
         self.key = os.urandom(8).hex()
         name, model, version = (

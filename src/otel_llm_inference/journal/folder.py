@@ -15,6 +15,8 @@ MAX_BACKLOG_BYTES = 48 << 20  # past this, the rings are left to be overrun
 
 
 class Journals:
+    """The readers of all the journals in a launch's folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.readers: tuple[JournalReader, ...] = ()

@@ -13,6 +13,8 @@ _FORMAT = struct.Struct("<6Q")
 
 
 class Progress(NamedTuple):
+    """What the reporter has noted in its heartbeat file."""
+
     pid: int = 0
     launcher: int = 0
     beats: int = 0
@@ -22,6 +24,8 @@ class Progress(NamedTuple):
 
 
 class Heartbeat:
+    """An open heartbeat file."""
+
     def __init__(self, fd: int) -> None:
         """The lock goes with the open file, so it can be handed to a new reporter with no moment unheld."""
         self.fd = fd

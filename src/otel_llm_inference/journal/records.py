@@ -24,6 +24,8 @@ class Unreadable(Event):
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
+    """The events that a process wrote at one time."""
+
     time: int
     sequence: int  # of its first event. Lasting events are not numbered
     events: Sequence[_AnyEvent]

@@ -16,6 +16,8 @@ _HEADER = struct.Struct(f"<{layout.HEADER_WORDS}Q")
 
 
 class Tail(NamedTuple):
+    """The last records of one process's journal."""
+
     pid: int
     epoch: int  # add it to a record's time for the wall clock
     records: list[Record]

@@ -10,6 +10,8 @@ Providers = tuple[Any, Any]  # of tracers and of meters
 
 
 class Reporter(Protocol):
+    """A running reporter, in a process or on a thread."""
+
     def finish(self, seconds: float) -> None: ...
 
 

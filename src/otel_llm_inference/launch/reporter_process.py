@@ -28,6 +28,8 @@ _open_heartbeats: set[Heartbeat] = set()
 
 
 class ReporterProcess:
+    """A launch's reporter process, which is replaced if it dies or falls silent."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen = Progress()

@@ -54,6 +54,8 @@ class Repair:
 
 
 class Watchdog:
+    """The thread that looks after this process's journal and its reporter."""
+
     def __init__(self, writer: JournalWriter, check_reporter: Callable[[], None], flush: Callable[[], None]) -> None:
         self._writer, self._header = writer, writer.header
         self._check_reporter, self._flush = check_reporter, flush

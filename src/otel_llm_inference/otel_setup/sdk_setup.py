@@ -57,6 +57,8 @@ def is_disabled() -> bool:
 
 
 class _OnceAMinute(logging.Handler):
+    """A handler that passes on one of the exporters' warnings a minute, without credentials."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._next = 0.0
@@ -69,6 +71,8 @@ class _OnceAMinute(logging.Handler):
 
 
 class _EachOnce(logging.Filter):
+    """A filter that lets each distinct message through once."""
+
     def __init__(self) -> None:
         super().__init__()
         self._said: set[str] = set()

@@ -14,6 +14,8 @@ _MACHINERY = frozenset(
 
 
 class Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: int
     function: str

@@ -44,6 +44,8 @@ Around = Iterator[None]
 
 @dataclass(frozen=True)
 class Hook:
+    """A reader, with the function whose calls it watches."""
+
     name: str
     target: str  # "module:Class.method", or just a method's name where the class is only known at run time
     reader: Reader

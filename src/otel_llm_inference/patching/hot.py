@@ -43,6 +43,8 @@ class Hot:
 
 
 class HotMethod(Slot):
+    """A method that has been replaced by a cheap wrapper, which calls a `Hot` reader."""
+
     @staticmethod
     def suits(owner: object, name: str, original: Any, reader: Hot) -> bool:
         """dill and cloudpickle send a class of the program's own by value, and would take our closure with it."""

@@ -15,6 +15,8 @@ MAX_CHECKED = 200
 
 
 class Imports(NamedTuple):
+    """The time that a process spent on imports."""
+
     start: int
     end: int
     on_cpu: int | None  # nanoseconds of the thread that began them

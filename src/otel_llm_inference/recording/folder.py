@@ -27,6 +27,8 @@ _MARKS_BYTES = 4096  # both fit in one disk block, so a disk that fills has room
 
 @dataclass
 class Amount:
+    """A count of exports and of their bytes."""
+
     exports: int = 0
     bytes: int = 0
 
@@ -37,12 +39,16 @@ class Amount:
 
 @dataclass
 class _Segment:
+    """One file of a recording."""
+
     path: Path
     number: int
     size: Amount
 
 
 class Recording:
+    """A recording that is being written, with counts of what it kept and lost."""
+
     def __init__(self, folder: Path | None, cap: int) -> None:
         self.cap = cap
         self.kept = Amount()

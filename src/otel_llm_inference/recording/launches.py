@@ -20,6 +20,8 @@ _BEHIND_SECONDS = 2.0
 
 
 class Launches:
+    """The folders through which `run` finds its command's launches."""
+
     def __init__(self) -> None:
         # Where a launch would put them, so that those of a run that is killed outright are found again.
         self.journals = _new_folder(lambda: folders.chosen_parent(settings.read()))

@@ -17,6 +17,8 @@ def _texts(values: Mapping[str, str]) -> list[dict[str, Any]]:
 
 
 class Marks:
+    """The source of the metrics that say whether a recording is complete."""
+
     def __init__(self) -> None:
         self._resource = _texts({"service.name": "otel-llm-inference run", "service.instance.id": str(uuid.uuid4())})
         self._clock = WallClock()

@@ -24,6 +24,8 @@ _GZIP_OR_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 
 
 class _Refusal(Exception):
+    """The error for an export that the receiver does not take."""
+
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         self.status = status
         self.reason = reason
@@ -73,6 +75,8 @@ class Receiver(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """The handler of one OTLP/HTTP connection."""
+
     protocol_version = "HTTP/1.1"
     server: Receiver
 

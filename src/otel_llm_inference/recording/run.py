@@ -19,6 +19,8 @@ PROGRESS_SECONDS = 3.0
 
 
 class Outcome(NamedTuple):
+    """How a run ended, and what it recorded."""
+
     exit_code: int
     recording: Recording
     refused: Mapping[str, int]  # exports, by the reason
@@ -41,6 +43,8 @@ def record(words: Sequence[str], out: Path | None, cap: int) -> Outcome:
 
 
 class _Progress:
+    """The progress that `run` shows while it waits for the reporters."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._due = time.monotonic() + 1

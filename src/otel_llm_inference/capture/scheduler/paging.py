@@ -16,6 +16,8 @@ MAX_IN_FLIGHT = 64  # reached only if the hook that sees results is off. paging.
 
 
 class RequestReaders(NamedTuple):
+    """The functions that read an engine's request objects."""
+
     id: Callable[[Any], str]
     tokens: Callable[[Any], int]  # that it has room for
     lengths: Callable[[Any], tuple[int, int]]  # of its prompt and its output
@@ -23,6 +25,8 @@ class RequestReaders(NamedTuple):
 
 
 class PagingRecorder(SchedulerRecorder):
+    """A recorder for a scheduler whose requests hold a number of tokens, and no block ids."""
+
     __slots__ = (
         "chunk",
         "grows_by_one",

@@ -8,6 +8,8 @@ from otel_llm_inference.state.kv_cache.block_tables import BlockTables
 
 
 class RequestLog:
+    """The block counts of one engine's requests, kept for the line that is logged when each ends."""
+
     def __init__(self, engine: str) -> None:
         self._tables = BlockTables(events.BlockTablesDescribed(engine, [], []))
         self._tiers: set[str] = set()

@@ -15,6 +15,8 @@ _counts_from: float = 0
 
 
 class LagTimer:
+    """A repeating timer on an event loop, which records how late it fires."""
+
     def __init__(self, engine: str | None) -> None:
         self.engine = engine
         self._lags: list[int] = []

@@ -27,6 +27,8 @@ _missed: dict[str, dict[str, AttributeValue]] = {}  # by the kind of compile tha
 
 
 class Compile(Task):
+    """The open span of one compilation."""
+
     def __init__(self, ids: SpanIds, kind: str, stage: str) -> None:
         super().__init__(span.COMPILE, ids, {}, warming=stage == "warmup")
         self.kind = kind

@@ -22,6 +22,8 @@ def is_on_cuda() -> bool:
 
 
 class DeviceTimer:
+    """The CUDA events that time a sample of one rank's steps."""
+
     def __init__(self, steps: WorkerSteps) -> None:
         self._steps = steps
         self._cuda = sys.modules["torch"].cuda

@@ -33,6 +33,8 @@ def fold(shapes: Iterable[str]) -> list[str]:
 
 
 class Shape(NamedTuple):
+    """The input sizes for which something was compiled."""
+
     sizes: Mapping[str, int]  # by the dimension's name
     text: Sequence[str]
     dynamic: frozenset[str] = frozenset()  # compiled for any size, so never the cause of a later miss

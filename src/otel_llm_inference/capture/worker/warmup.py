@@ -18,6 +18,8 @@ _LOGGED = {"batch size": attr.BATCH_SIZE, "tokens": attr.BATCH_TOKENS, "bucket":
 
 
 class Layout(NamedTuple):
+    """The size and shape of a KV cache."""
+
     blocks: int
     block_size: int | None
     groups: int

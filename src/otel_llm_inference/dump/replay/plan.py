@@ -20,7 +20,7 @@ _NOT_REPLAYED = {
 
 
 class CannotReplay(Exception):
-    pass
+    """The error for a dump that cannot be replayed."""
 
 
 @dataclass
@@ -72,6 +72,8 @@ class Stretch:
 
 @dataclass
 class Plan:
+    """The part of a dump that will be replayed, with remarks for the user."""
+
     dump: Dump
     stretch: Stretch
     remarks: list[str]

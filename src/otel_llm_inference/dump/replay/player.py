@@ -60,6 +60,8 @@ def _parts(events: Iterable[Event], first_step: int) -> Iterator[_Part]:
 
 
 class Player:
+    """One replay of a dump's events against an engine."""
+
     def __init__(self, events: Iterable[Event], first_step: int, steps: int, tell: Callable[[Progress], None]) -> None:
         """`steps` may be one more than the events have, for a failure that lay in scheduling the next."""
         self.progress = Progress()

@@ -18,6 +18,8 @@ _SHUTDOWN_SECONDS = 10
 
 
 class Outcome(NamedTuple):
+    """How far the child came, and how it ended."""
+
     progress: Progress
     ending: str | None  # how the child ended, if it did not get to say
 

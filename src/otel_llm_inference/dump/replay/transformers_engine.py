@@ -15,6 +15,8 @@ _LOADING = "dtype", "attn_implementation", "trust_remote_code", "revision", "dev
 
 
 class Engine:
+    """A continuous-batching manager that the player can step."""
+
     def __init__(self, player: Player, model: str, settings: dict[str, Any], is_trusted: bool) -> None:
         self._player = player
         loading = {"trust_remote_code": False} | {name: settings.pop(name) for name in _LOADING if name in settings}

@@ -15,6 +15,8 @@ _MAX_IDLE_TURNS = 100
 
 
 class Engine:
+    """A vLLM engine core that the player can step."""
+
     def __init__(self, player: Player, model: str, settings: dict[str, Any], is_trusted: bool) -> None:
         if not is_trusted and settings.get("load_format", "auto") == "auto":
             settings["load_format"] = "safetensors"  # the others that `auto` tries are pickles

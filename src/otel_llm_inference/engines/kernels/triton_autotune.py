@@ -18,11 +18,15 @@ _MODULE = "triton.runtime.autotuner"
 
 @dataclass
 class _Tuning:
+    """One autotuning that is under way."""
+
     benchmarks_left: int
     opened: tuple[ExitStack, Compile] | None = None
 
 
 class _ThisThread(threading.local):
+    """The autotunings that are under way on this thread."""
+
     def __init__(self) -> None:
         self.tunings: WeakKeyDictionary[Any, _Tuning] = WeakKeyDictionary()
 

@@ -1,19 +1,51 @@
 """An engine's start-up and end, and SGLang's own tracing."""
 
 import os
+import signal
 import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture import input_dump, own_tracing, place, startup
-from otel_llm_inference.capture.children import attach_watchdog, check_children
-from otel_llm_inference.capture.stages import timed
+from otel_llm_inference.capture.place import Task
 from otel_llm_inference.capture.worker import compiles, shapes, warmup
 from otel_llm_inference.engines.sglang import config, scheduler
-from otel_llm_inference.journal.events import BlockSized
+from otel_llm_inference.journal.events import BlockSized, ChildKilled, EngineLost
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import ById
 from otel_llm_inference.schema import attr, span
 
 _ROLE = "_OTEL_LLM_INFERENCE_SGLANG_FRONT_END"
+_watched: ById[tuple[str, Sequence[BaseProcess], Sequence[str]]] = ById()
+
+
+def _attach_watchdog(watchdog: object, engine: str, children: Sequence[BaseProcess], names: Sequence[str]) -> None:
+    _watched.attach(watchdog, (engine, children, names))
+
+
+def _check_children(call: Call) -> None:
+    """Record a child that was killed. This comes before the watchdog's check, which this process may not outlive."""
+    engine, children, names = _watched.get(id(call.instance), ("", (), ()))
+    for child, name in zip(children, names, strict=False):
+        if child.pid is not None and (code := child.exitcode or 0) < 0:
+            launch.record(ChildKilled(engine, child.pid, name))
+            if -code not in (signal.SIGTERM, signal.SIGINT):  # which may have gone to the whole group, to stop it
+                launch.record(EngineLost(engine))
+            return
+
+
+def _timed(name: str, describe: Callable[[Task, Call], None] | None = None) -> Callable[[Call], Around]:
+    """A reader that makes a call a span of start-up. `describe` adds to the span once the call has succeeded."""
+
+    def reader(call: Call) -> Around:
+        with startup.task(name, compiles.home.engine, compiles.home.rank) as task:
+            yield
+            task.error = call.error
+            if describe is not None and call.error is None:
+                describe(task, call)
+
+    return reader
 
 
 def _launch(call: Call) -> Around:
@@ -24,14 +56,14 @@ def _launch(call: Call) -> Around:
     yield
     startup.end(engine := None if call.error else config.introduce(call.result[2]), call.error)
     if engine and (watchdog := call.result[4]):
-        attach_watchdog(watchdog, engine, watchdog._processes, watchdog._names)
+        _attach_watchdog(watchdog, engine, watchdog._processes, watchdog._names)
 
 
 def _build(call: Call) -> Around:
     startup.act_as("engine_core")
     root, (replica, rank, _) = startup.begin(), config.ranks()
     compiles.home = place.Place(engine := config.introduce(call["port_args"], replica), rank)
-    yield from timed(span.WORKER_INIT)(call)
+    yield from _timed(span.WORKER_INIT)(call)
     startup.serving()
     if call.error is None:
         config.report_settings(engine)
@@ -74,13 +106,15 @@ _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 HOOKS = [
     Hook("sglang.engine", "sglang.srt.entrypoints.engine:Engine._launch_subprocesses", _launch),
-    Hook("sglang.watchdog", "sglang.srt.utils.watchdog:SubprocessWatchdog._check_processes", check_children),
+    Hook("sglang.watchdog", "sglang.srt.utils.watchdog:SubprocessWatchdog._check_processes", _check_children),
     Hook("sglang.worker", f"{_SCHEDULER}.__init__", _build, ("port_args",)),
-    Hook("sglang.device", "sglang.srt.distributed.bootstrap:init_parallel_runtime", timed(span.DEVICE_INIT)),
-    Hook("sglang.load_model", f"{_RUNNER}.load_model", timed(span.MODEL_LOAD)),
-    Hook("sglang.kv_cache", f"{_RUNNER}.alloc_memory_pool", timed(span.KV_CACHE_INIT, _layout)),
-    Hook("sglang.kv_resize", f"{_RUNNER}.post_capture_resize_kv_pool", timed(span.KV_CACHE_INIT, _layout)),
-    Hook("sglang.warmup", f"{_SCHEDULER}.init_all_cuda_graphs", timed(span.WARMUP)),
-    Hook("sglang.tree", "sglang.srt.mem_cache.kv_cache_builder:build_kv_cache", timed(span.SCHEDULER_INIT, _host_tier)),
+    Hook("sglang.device", "sglang.srt.distributed.bootstrap:init_parallel_runtime", _timed(span.DEVICE_INIT)),
+    Hook("sglang.load_model", f"{_RUNNER}.load_model", _timed(span.MODEL_LOAD)),
+    Hook("sglang.kv_cache", f"{_RUNNER}.alloc_memory_pool", _timed(span.KV_CACHE_INIT, _layout)),
+    Hook("sglang.kv_resize", f"{_RUNNER}.post_capture_resize_kv_pool", _timed(span.KV_CACHE_INIT, _layout)),
+    Hook("sglang.warmup", f"{_SCHEDULER}.init_all_cuda_graphs", _timed(span.WARMUP)),
+    Hook(
+        "sglang.tree", "sglang.srt.mem_cache.kv_cache_builder:build_kv_cache", _timed(span.SCHEDULER_INIT, _host_tier)
+    ),
     Hook("sglang.tracing", "sglang.srt.observability.trace:process_tracing_init", _trace, ("otlp_endpoint",)),
 ]

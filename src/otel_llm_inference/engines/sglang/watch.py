@@ -25,6 +25,8 @@ _pool_guard, _prefix_guard = guard("sglang.kv_cache.pools"), guard("sglang.kv_ca
 
 
 class Watch(paging.PagingRecorder):
+    """The recorder of one SGLang scheduler."""
+
     def __init__(self, scheduler: Any, engine: str, expects_warmup: bool) -> None:
         self.drafts = 0 if scheduler.spec_algorithm.is_none() else config.of("spec").speculative_num_draft_tokens
         super().__init__(engine, scheduler.page_size, _READ, not self.drafts)

@@ -23,6 +23,8 @@ MAX_CHANGES = 8
 
 
 class _Argument(NamedTuple):
+    """What is kept of one argument of a compiled frame."""
+
     name: str
     type: str
     value: int | None = None  # a constant's hash, or that of a tensor's dtype
@@ -32,6 +34,8 @@ class _Argument(NamedTuple):
 
 @dataclass
 class Variant:
+    """One compiled version of a frame, with the arguments that it was compiled for."""
+
     id: str
     function: int  # one decorator's wrapper is the frame of many functions
     arguments: dict[str, _Argument]  # by their source, as torch's guards name it

@@ -12,6 +12,8 @@ from otel_llm_inference.journal.events import RequestReceived
 
 
 class Caller(NamedTuple):
+    """Who sent a request, and when."""
+
     client_id: str | None
     arrival: int
     trace_headers: Mapping[str, str] | None

@@ -26,6 +26,8 @@ _key, _length, _offset, _generated = map(
 
 
 class _Watch:
+    """The input dump of one continuous-batching manager."""
+
     def __init__(self, own: Session, manager: Any, processor: Any) -> None:
         self.session = own
         self.processor = processor
@@ -102,6 +104,8 @@ class _Watch:
 
 
 class _Loop:
+    """A running generation loop, with its dump once that has begun."""
+
     def __init__(self, manager: Any) -> None:
         self.manager = manager
         self.watch: _Watch | None = None

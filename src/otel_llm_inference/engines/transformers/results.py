@@ -18,6 +18,8 @@ _NAME = "transformers.serve.deliver"
 
 
 class Results:
+    """The server's queue of results, and the streams that it feeds."""
+
     def __init__(self, queue: Any) -> None:
         self.streams = Streams("")
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -30,6 +30,8 @@ def _finish_reason(state: Any) -> str:
 
 
 class _Watch:
+    """What is recorded of one continuous-batching loop."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self.lane = session.lane

@@ -13,6 +13,8 @@ _guard = guard("transformers.generate.sequences")
 
 
 class Ending(NamedTuple):
+    """How many tokens a sequence got, and why it ended."""
+
     tokens: int
     reason: str
 

@@ -120,6 +120,8 @@ def _shut_down(call: Call) -> None:
 
 @dataclass
 class _Sending:
+    """A request that the server is handing to its engine."""
+
     client: Any
     is_streamed: bool
     announced: tuple[str, str] | None = None  # its engine and its id

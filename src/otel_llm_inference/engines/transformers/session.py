@@ -14,6 +14,8 @@ from otel_llm_inference.journal.events import RequestAnswered
 
 
 class Session:
+    """What we keep for one continuous-batching manager."""
+
     def __init__(self, model: Any, config: Any) -> None:
         self.rank = 0
         self.ranks = 1

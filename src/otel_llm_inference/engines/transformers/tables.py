@@ -24,6 +24,8 @@ def block_bytes(cache: Any) -> int:
 
 
 class _Group:
+    """The block tables of one group of layers."""
+
     def __init__(self, allocator: Any, unit: int) -> None:
         self.allocator = allocator
         self.weight: int = allocator.bytes_per_block // unit
@@ -54,6 +56,8 @@ def _table(groups: Mapping[str, _Group], keys: Mapping[str, Any], request: str) 
 
 
 class Tables:
+    """The pools and block tables of one paged cache."""
+
     def __init__(self, processor: Any, lane: Lane) -> None:
         self._lane = lane
         self._cache, self._offloader = processor.cache, processor.offloading_manager

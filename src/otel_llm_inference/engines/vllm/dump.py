@@ -23,6 +23,8 @@ _admission = attrgetter("req_id", "num_computed_tokens", "block_ids")
 
 
 class _Watch:
+    """The input dump of one scheduler."""
+
     __slots__ = ("completed", "dump", "ended", "has_had_sessions", "instance", "is_updating", "scheduled")
 
     def __init__(self, scheduler: Any) -> None:

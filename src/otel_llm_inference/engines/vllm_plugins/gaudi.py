@@ -12,6 +12,8 @@ from otel_llm_inference.patching.hook import Around, Call, Hook
 
 @dataclass
 class _Prepared:
+    """The batches that the running step has prepared."""
+
     # By the id of a batch's attention metadata: each real request's tokens, and a decode's block tables.
     batches: dict[int, tuple[list[int], Tables | None]] = field(default_factory=dict)
     tables: Tables | None = None

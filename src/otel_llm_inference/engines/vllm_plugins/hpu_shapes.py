@@ -18,6 +18,8 @@ Tables = Sequence[Sequence[int]]
 
 
 class Padding(NamedTuple):
+    """The padding of one forward call."""
+
     size: int | None  # of the padded batch
     tokens: int
     # The block tables of the real rows and of the padding rows, from the host. Asked for on a miss alone.

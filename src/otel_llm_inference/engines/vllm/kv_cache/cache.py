@@ -37,6 +37,8 @@ _host_guard = guard("vllm.kv_cache.host")
 
 
 class CacheWatch:
+    """What is recorded of one scheduler's KV cache."""
+
     __slots__ = (
         "_appends",
         "_block_sizes",

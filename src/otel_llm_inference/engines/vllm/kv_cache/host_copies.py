@@ -14,6 +14,8 @@ _hashes = attrgetter("block_hashes")
 
 
 class HostCopies:
+    """The count of each request's blocks that have a copy on the host."""
+
     def __init__(self, tier: HostTier) -> None:
         self.tier = tier
         self.counts: dict[str, int] = {}

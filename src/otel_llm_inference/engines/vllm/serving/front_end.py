@@ -54,6 +54,8 @@ class _Session:
 
 @dataclass(eq=False)
 class _FrontEnd:
+    """What we keep for one front end's output processor."""
+
     engine: str
     streams: Streams | None  # none for an offline engine, whose caller takes the outputs when it likes
     sessions: dict[str, _Session] = field(default_factory=dict)

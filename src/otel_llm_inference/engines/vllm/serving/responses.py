@@ -18,6 +18,8 @@ _V0_NUMBERED = re.compile(r"((?:cmpl|embd|pooling|classify|score|rerank)-.+)-\d+
 
 
 class Response(Struct, frozen=True):
+    """One response of the server, which may be made of several requests."""
+
     id: str
     operation: str | None = None  # if the scheduler cannot tell
 

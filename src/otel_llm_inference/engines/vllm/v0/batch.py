@@ -16,6 +16,8 @@ def computed_tokens(group: Any) -> int:
 
 
 class Batch:
+    """The requests that one step runs."""
+
     def __init__(self, metadata: list[Any], outputs: Any, block_size: int) -> None:
         self.metadata = metadata
         self._block_size = block_size

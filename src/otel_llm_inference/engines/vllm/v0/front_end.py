@@ -23,12 +23,16 @@ MAX_CALLERS = 10_000
 
 
 class _Caller(NamedTuple):
+    """The trace and the HTTP request from which a request came."""
+
     trace_context: dict[str, str] | None
     exchange: http.Exchange | None
 
 
 @dataclass
 class _Engine:
+    """What we keep for one V0 engine's front end."""
+
     key: str
     has_remote_client: bool = False
     is_adding: bool = False

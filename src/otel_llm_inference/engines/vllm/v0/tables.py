@@ -15,6 +15,8 @@ TableKey = int | str  # a sequence's id, or the request's for an encoder's table
 
 
 class Tables:
+    """The block tables and pools of one block manager."""
+
     def __init__(self, manager: Any) -> None:
         self._manager = manager
         allocators = {device.name: each for device, each in manager.block_allocator._allocators.items()}

@@ -55,6 +55,8 @@ _CAPTURE_HOOKS = [
 
 @dataclass
 class _Worker:
+    """What we keep for one V0 worker."""
+
     steps: WorkerSteps
     block_size: int
     parallel_config: Any
