@@ -35,3 +35,12 @@ def duration(seconds: float) -> str:
 def shorten_paths(text: str) -> str:
     """Leave out where a library is installed. The text is a path, or a line that has one in double quotes."""
     return _LIBRARY_FOLDER.sub("", text)
+
+
+def share(part: float, whole: float) -> str:
+    fraction = part / whole if whole else 0
+    return "under 1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
+
+
+def shortened(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."

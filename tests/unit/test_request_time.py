@@ -51,7 +51,7 @@ def test_a_request_that_outlasts_the_timelines_detail_keeps_its_totals(monkeypat
     span = engine.result().span("request", {"request.id": "long"})
     assert span["request.time.interference"] == pytest.approx(100 * 0.1 + 0.1, rel=0.01)
     assert span["request.delayed_by.ids"][0] == "short-3"
-    assert "held up by other requests' prefills; short-3 was in prefill" in span["request.explanation"]
+    assert "held up by other requests' prefills. short-3 was in prefill" in span["request.explanation"]
 
 
 def test_a_prompt_that_is_aborted_in_its_step_is_still_to_blame():

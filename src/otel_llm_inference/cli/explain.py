@@ -39,7 +39,7 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.load import reading
     from otel_llm_inference.report.load.jaeger import Jaeger
-    from otel_llm_inference.report.output import explanation as terminal
+    from otel_llm_inference.report.output import explanation as output
     from otel_llm_inference.report.output.terminal import open_console, plain
 
     try:
@@ -60,15 +60,16 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
         raise Failure(f"{problem} in {where}.{hint}" + (" A request is there once it has ended." if jaeger else ""))
     if slowest and untraced:
         click.echo(f"Warning: {untraced:,} requests were not traced, and may have been slower.", err=True)
+    explainer = explanation.Explainer(recorded)
     if as_json:
-        json.dump(explanation.as_json(found), sys.stdout, indent=2)
+        json.dump(output.as_json(explainer, found), sys.stdout, indent=2)
         sys.stdout.write("\n")
         return
     console, shown = open_console(), found[: slowest or MAX_SHOWN]
     for at, request in enumerate(shown):
         if at:
             console.print("\n")
-        terminal.show(console, recorded, request)
+        output.show(console, explainer, request)
     if len(shown) < len(found):
         console.print()
         console.print(plain(f"The {len(shown)} slowest of {len(found):,} requests. --json gives all.", "dim"))

@@ -5,6 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.text import duration as duration
+from otel_llm_inference.text import share as share
+from otel_llm_inference.text import shortened as shortened
 
 
 def counted(count: int, noun: str) -> str:
@@ -21,11 +23,6 @@ def rate(value: float) -> str:
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 
-def share(part: float, whole: float) -> str:
-    fraction = part / whole if whole else 0
-    return "under 1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
-
-
 def figure(value: float | None, unit: str) -> str:
     """A cell of the request table."""
     if value is None:
@@ -40,10 +37,6 @@ def size(bytes: int) -> str:
         if bytes >= 1 << shift:
             return f"{bytes / (1 << shift):,.1f} {unit}"
     return f"{bytes} B"
-
-
-def shortened(text: str, most: int = 60) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def shortened_id(id: str, most: int) -> str:

@@ -1,9 +1,9 @@
-"""The parts of a request's time, and how each reads in a sentence."""
+"""The parts of a request's time, and the sentences about them that its span, the terminal and the page all give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from otel_llm_inference.text import duration
+from otel_llm_inference.text import duration, share
 
 PARTS = {
     "server": "in the API server",
@@ -24,6 +24,7 @@ PARTS = {
 ON_ITS_TOKENS = "prefill", "decode"
 OWN_WORK = "server", *ON_ITS_TOKENS
 NOTABLE_SHARE = 0.1
+MIN_BLAMED_SHARE = 0.01
 DEEDS = {
     "queue.kv_blocks": "held the blocks",
     "queue.batch_slots": "held a slot",
@@ -35,6 +36,8 @@ DEEDS = {
 
 
 class Delay(NamedTuple):
+    """The time that another request cost this one, in one part."""
+
     id: str
     tenant: str | None
     part: str
@@ -49,14 +52,43 @@ class Delay(NamedTuple):
         return DEEDS.get(self.part, "was there")
 
 
+class Sentence(NamedTuple):
+    """One sentence of an explanation. If it begins with another request's id, that is kept apart for a link."""
+
+    words: str
+    culprit: str = ""
+
+    def __str__(self) -> str:
+        return self.culprit + self.words
+
+
 def largest_first(parts: Mapping[str, float]) -> list[tuple[str, float]]:
     return sorted(parts.items(), key=lambda each: -each[1])
 
 
+def largest_loss(parts: Mapping[str, float]) -> tuple[str, float]:
+    """The largest part that was not spent on the request's own tokens, or ("", 0)."""
+    lost = [part for part in parts if part not in ON_ITS_TOKENS]
+    return (part := max(lost, key=parts.__getitem__), parts[part]) if lost else ("", 0)
+
+
+def sentences(
+    seconds: float, parts: Mapping[str, float], delayed_by: Sequence[Delay], places: Mapping[str, str] = PARTS
+) -> Iterator[Sentence]:
+    """Where a request's time went, and which other requests took it. It must have at least one part."""
+    part, lost = largest_loss(parts)
+    if part and lost >= seconds * NOTABLE_SHARE:
+        yield Sentence(f"It spent {duration(lost)}, {share(lost, seconds)} of its time, {places[part]}.")
+    else:
+        part = max(parts, key=parts.__getitem__)
+        yield Sentence(f"It spent {share(parts[part], seconds)} of its time {places[part]}.")
+    main_culprit = next((each for each in delayed_by if each.part == part), None)
+    for delay in delayed_by:
+        if delay is main_culprit or delay.seconds >= seconds * MIN_BLAMED_SHARE:
+            tenant = delay.who.removeprefix(delay.id)
+            yield Sentence(f"{tenant} {delay.deed}, which cost it {duration(delay.seconds)}.", delay.id)
+
+
 def sentence(seconds: float, parts: Mapping[str, float], delayed_by: Sequence[Delay]) -> str:
-    ranked = largest_first(parts)
-    named = [each for each in ranked[:3] if each[1] >= seconds * NOTABLE_SHARE] or ranked[:1]
-    spent = "; ".join(f"{duration(amount)} {PARTS[part]}" for part, amount in named)
-    first = next((each for each in delayed_by if each.part in dict(named)), None)
-    blame = f"; {first.who} {first.deed}, which cost it {duration(first.seconds)}" if first else ""
-    return f"Of {duration(seconds)}, it spent {spent}{blame}."
+    """Those sentences as one text, for the span."""
+    return " ".join(map(str, sentences(seconds, parts, delayed_by)))

@@ -1,13 +1,32 @@
 """The page, in headless Chromium."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
 
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
 
-from unit.report.reporting import RECORDING, data, figures, missing, point, report, request, span, write
+from otel_llm_inference.cli import main
+from otel_llm_inference.recording import otlp_json
+from otel_llm_inference.schema import attr
+from support import recorded_launches
+from support.in_memory import decoded
+from unit.report.reporting import (
+    RECORDING,
+    SAMPLES,
+    data,
+    figures,
+    missing,
+    point,
+    report,
+    request,
+    section,
+    span,
+    write,
+)
 
 pytestmark = pytest.mark.engine
 MARKUP = "</script><img src=x onerror=alert(1)>\"'<!--"
@@ -143,7 +162,7 @@ def test_a_row_a_point_and_an_id_in_a_finding_each_open_the_explanation(opened, 
         page.click("#requests tbody tr")
         assert not missing(page.inner_text("#explanation"), "frozen", "75%", "whale")
         page.click("#explanation a")
-        assert title.inner_text().startswith("whale took 6 s")
+        assert title.inner_text().startswith("whale took 6.0 s")
         page.keyboard.press("Escape")
         page.locator(".finding a", has_text="frozen").click()
         assert title.inner_text().startswith("frozen took")
@@ -163,3 +182,66 @@ def test_a_stalled_threads_innermost_frame_is_in_view(opened, tmp_path):
     stack = "Process 5 (rank 0)\n Thread 0" + '\n  File "worker.py", line 1 in step' * 14
     with opened(write(tmp_path, span("stall", 0, 30, {"code.stacktrace": stack}))) as page:
         assert page.locator(".finding .stack").evaluate("(box) => box.scrollHeight <= box.clientHeight")
+
+
+EVERY_PANEL = """() => rows.id.map((id, row) => {
+  explain(row);
+  const texts = (selector) => [...panel.querySelectorAll(selector)].map((each) => each.textContent).join(" ");
+  return { id, heading: texts("h2"), why: texts(".why li"), fix: texts(".advice") };
+})"""
+
+
+def explain(*arguments):
+    return CliRunner().invoke(main, ["explain", "--slowest", "1000", *map(str, arguments)]).stdout
+
+
+def in_terminal(source):
+    """Each request's heading, explanation and advice, by its id."""
+    found = {}
+    for block in explain(source).split("\n\n\n"):
+        heading, fix = block.partition("\n")[0], section(block, "Fix") if "\nFix " in block else None
+        found[heading.rpartition(" took ")[0]] = heading, section(block, "Why"), fix
+    return found
+
+
+@pytest.mark.parametrize(
+    ("launch", "share", "expected"),
+    [
+        ("vllm-preemptions-and-compiles", 1, ["It was preempted", "which cost it"]),
+        ("vllm-preemptions-and-compiles", 0.5, ["It had not finished"]),  # its processes end under load
+        ("vllm-paced", 1, ["It spent"]),
+        ("scripted-leases", 1, ["node kept"]),
+    ],
+)
+def test_the_span_the_terminal_and_the_page_agree_on_every_request(opened, tmp_path, launch, share, expected):
+    records = recorded_launches.load(SAMPLES / f"launches/{launch}.json.gz")
+    spans, _ = recorded_launches.report(records[: round(len(records) * share)])
+    source = tmp_path / "traces.jsonl"
+    source.write_text(json.dumps(otlp_json.from_protobuf("traces", decoded(spans, 10**18).SerializeToString())))
+    requests = [dict(each.attributes) for each in spans if each.name == "llm_inference.request"]
+    in_spans = {each[attr.REQUEST_ID]: each.get(attr.EXPLANATION, "") for each in requests}
+    # Each half of a joined request has a span of its own, which knows nothing of the other.
+    in_spans |= {each[attr.REQUEST_ID]: "" for each in requests if each.get(attr.PREFILL_ID) in in_spans}
+    terminal = in_terminal(source)
+    in_json = {each["id"]: each for each in json.loads(explain("--json", source))["requests"]}
+    with opened(source) as page:
+        panels = page.evaluate(EVERY_PANEL)
+    assert {each["id"] for each in panels} == terminal.keys() == in_json.keys()
+    for panel in panels:
+        id = panel["id"]
+        heading, why, fix = terminal[id]
+        assert panel["heading"].startswith(heading)
+        assert panel["why"] == why == " ".join(in_json[id]["explanation"])
+        assert (panel["fix"].removeprefix("Fix: ") or None) == fix == in_json[id]["advice"]
+        assert in_spans[id] in why
+    assert any(in_spans.values())
+    assert [each for each in expected if not any(each in panel["why"] for panel in panels)] == []
+
+
+def test_the_advice_is_for_that_request_and_not_for_the_whole_run(opened, tmp_path):
+    for_a_slot = span("request", 0, 9, {"request.id": "slot", "request.time.queue.batch_slots": 9.0})
+    for_blocks = span("request", 0, 5, {"request.id": "blocks", "request.time.queue.kv_blocks": 5.0})
+    with opened(source := write(tmp_path, for_a_slot, for_blocks)) as page:
+        page.click("#requests tbody tr")
+        assert page.inner_text("#explanation .advice") == "Fix: Allow a larger batch, or add a replica."
+    assert in_terminal(source)["slot"][2] == "Allow a larger batch, or add a replica."

@@ -1,15 +1,23 @@
-"""Why one request took as long as it did."""
+"""Why one request took as long as it did, and what would help. The terminal, its JSON and the page render this."""
 
 import heapq
-from collections.abc import Iterator, Sequence
-from typing import Any
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
+from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis.findings import slowdowns
+from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
-from otel_llm_inference.report.wording import counted, duration, share, shortened, size, timestamp
-from otel_llm_inference.schema import parts
+from otel_llm_inference.report.model.telemetry import EngineKey, Span
+from otel_llm_inference.report.wording import counted, duration, shortened, size
+from otel_llm_inference.schema import attr, parts, span
+from otel_llm_inference.schema.parts import Sentence
 
-FORMAT, VERSION = "otel-llm-inference.explanation", 1
+MIN_ADVISED_SHARE = 0.25  # of a request's time, lost in one part
+_PLACES_OF_JOINED = parts.PARTS | {"server": "outside the two engines"}
 
 
 def matching(recorded: Recorded, id: str) -> list[Request]:
@@ -28,25 +36,6 @@ def _names(request: Request) -> tuple[str | None, ...]:
 
 def slowest(requests: Sequence[Request], count: int) -> list[Request]:
     return heapq.nlargest(count, requests, key=lambda each: each.seconds)
-
-
-def as_json(requests: Sequence[Request]) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "requests": [_as_json(each) for each in requests]}
-
-
-def _as_json(request: Request) -> dict[str, Any]:
-    return {
-        "id": request.id,
-        "response_id": request.response_id,
-        "trace_id": request.trace_id,
-        "tenant": request.tenant,
-        "start": timestamp(request.start),
-        "seconds": request.seconds,
-        "parts": dict(parts.largest_first(request.parts)),
-        "delayed_by": [each._asdict() for each in request.delayed_by],
-        "timeline": [{"phase": name, "start": start, "seconds": seconds} for name, start, seconds in timeline(request)],
-        "explanation": list(sentences(request)),
-    }
 
 
 def timeline(request: Request) -> Iterator[tuple[str, float, float]]:
@@ -86,38 +75,119 @@ def _halves(request: Request) -> Iterator[str]:
         yield "The decode node read them after that, when they could have been overwritten. Its output may be wrong."
 
 
-def sentences(request: Request) -> Iterator[str]:
+def took(request: Request) -> str:
+    """The heading, after the request's id."""
+    return f"took {duration(request.seconds)}"
+
+
+def facts(request: Request) -> Iterator[str]:
+    if request.tenant:
+        yield f"tenant {request.tenant}"
+    if request.input_tokens is not None:
+        cached = f" ({request.cached_tokens:,} cached)" if request.cached_tokens else ""
+        yield counted(request.input_tokens, "prompt token") + cached
+    if request.output_tokens is not None:
+        yield counted(request.output_tokens, "output token")
+    if request.time_to_first_token is not None:
+        yield f"TTFT {duration(request.time_to_first_token)}"
+
+
+def _ending(request: Request) -> str:
     if request.error_type == "unfinished":
-        yield "It had not finished when the engine's process ended."
-    elif request.error_type:
-        yield f"It failed with {'HTTP ' * request.error_type.isdecimal()}{shortened(request.error_type)}."
-    elif request.finish_reason == "abort":
-        yield "It was aborted before it finished, as when a client disconnects."
-    if not request.parts:
-        if request.incomplete:
-            yield "Some of its events were lost, so its time cannot be split."
-        elif request.phases:
-            yield "It was recorded by a release that did not split a request's time."
-        else:
-            yield "No scheduler in this recording had it, so its time cannot be split."
-        return
-    lost = [each for each in parts.largest_first(request.parts) if each[0] not in parts.ON_ITS_TOKENS]
-    if lost and lost[0][1] >= request.seconds * parts.NOTABLE_SHARE:
-        part, seconds = lost[0]
-        where = "outside the two engines" if part == "server" and request.prefill_half else parts.PARTS[part]
-        yield f"It spent {duration(seconds)}, {share(seconds, request.seconds)} of its time, {where}."
-    else:
-        part, seconds = parts.largest_first(request.parts)[0]
-        yield f"It spent {share(seconds, request.seconds)} of its time {parts.PARTS[part]}."
-    for delay in request.delayed_by:
-        if delay.seconds >= request.seconds / 100:
-            yield f"{delay.who} {delay.deed}, which cost it {duration(delay.seconds)}."
-    if request.lag_before >= request.seconds * parts.NOTABLE_SHARE and request.lag_before > request.parts.get(
-        "server", 0
-    ):
-        lag = duration(request.lag_before)
-        yield f"The server was held up for {lag} before it read this request. Its client may have waited that too."
-    yield from _halves(request)
+        return "It had not finished when the engine's process ended."
+    if request.error_type:
+        return f"It failed with {'HTTP ' * request.error_type.isdecimal()}{shortened(request.error_type)}."
+    return "It was aborted before it finished, as when a client disconnects."
+
+
+def _why_unsplit(request: Request) -> str:
+    if request.incomplete:
+        return "Some of its events were lost, so its time cannot be split."
+    if request.phases:
+        return "It was recorded by a release that did not split a request's time."
+    return "No scheduler in this recording had it, so its time cannot be split."
+
+
+def _setbacks(request: Request) -> Iterator[str]:
+    lag = request.lag_before
+    if lag >= request.seconds * parts.NOTABLE_SHARE and lag > request.parts.get("server", 0):
+        yield (
+            f"The server was held up for {duration(lag)} before it read this request. "
+            "Its client may have waited that too."
+        )
+    if request.half or request.lease or request.transferred_tokens:
+        yield from _halves(request)
     if request.preemptions:
         again = counted(request.recomputed_tokens or 0, "token")
         yield f"It was preempted {counted(request.preemptions, 'time')}, and computed {again} again."
+
+
+def _overlap(found: Span, request: Request) -> float:
+    return (min(found.end, request.end) - max(found.start, request.start)) / 1e9
+
+
+class _Timeline:
+    """Spans of one kind, indexed by engine and time, since the page looks them up for every request."""
+
+    def __init__(self, in_order_of_start: Iterable[Span]) -> None:
+        by_engine: defaultdict[EngineKey, list[Span]] = defaultdict(list)
+        for each in in_order_of_start:
+            by_engine[each.engine].append(each)
+        self._engines = {
+            engine: (spans, [each.start for each in spans], [*accumulate((each.end for each in spans), max)])
+            for engine, spans in by_engine.items()
+        }
+
+    def longest_during(self, request: Request, seconds: float) -> Span | None:
+        """The span that overlaps the request most, if that is at least a tenth of these seconds."""
+        if request.engine not in self._engines:
+            return None
+        spans, starts, latest_ends = self._engines[request.engine]
+        during = spans[bisect_right(latest_ends, request.start) : bisect_left(starts, request.end)]
+        found = max(during, key=lambda each: _overlap(each, request), default=None)
+        return found if found and _overlap(found, request) >= seconds / 10 > 0 else None
+
+
+class Explainer:
+    """The author of the explanation and the advice for each request of one recording."""
+
+    def __init__(self, recorded: Recorded) -> None:
+        self._recorded = recorded
+        own = [*filter(slowdowns.has_own_cause, recorded.spans(span.SLOWDOWN))]
+        self._engine_slowdowns = _Timeline(each for each in own if each.attributes.integer(attr.SLOWDOWN_STEPS))
+        self._server_slowdowns = _Timeline(each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
+        self._compiles = _Timeline(recorded.compiles)
+        self._has_priorities = recorded.settings.get("policy") == "priority"
+
+    def why(self, request: Request) -> list[Sentence]:
+        """How it ended, what its span says of its time, and then what the rest of the recording adds."""
+        said = [Sentence(_ending(request))] if request.error_type or request.finish_reason == "abort" else []
+        if request.parts:
+            places = _PLACES_OF_JOINED if request.prefill_half else parts.PARTS
+            said += parts.sentences(request.seconds, request.parts, request.delayed_by, places)
+            said += map(Sentence, _setbacks(request))
+        else:
+            said.append(Sentence(_why_unsplit(request)))
+        said += map(Sentence, self._incidents(request))
+        return said
+
+    def advice(self, request: Request) -> str | None:
+        part, seconds = parts.largest_loss(request.parts)
+        if seconds >= request.seconds * MIN_ADVISED_SHARE and remedies.has_remedy(part):
+            return remedies.remedy(self._recorded, part, request)
+        return None
+
+    def _incidents(self, request: Request) -> Iterator[str]:
+        least = request.seconds * parts.NOTABLE_SHARE
+        lost = request.parts.get("slowdown", 0)
+        if lost >= least and (found := self._engine_slowdowns.longest_during(request, lost)):
+            yield slowdowns.describe(found)
+        if found := self._server_slowdowns.longest_during(request, request.seconds):
+            if request.parts.get("server", 0) < (frozen := _overlap(found, request)) / 2:
+                yield f"Its stream froze for {duration(frozen)} in the API server, while the engine went on."
+            yield slowdowns.describe(found)
+        lost = request.parts.get("compile", 0)
+        if lost >= least and (found := self._compiles.longest_during(request, lost)):
+            yield f"The compile was of {shortened(compiles.subject(found), 80)}, and took {duration(found.seconds)}."
+        if self._has_priorities and (request.queued_seconds or 0) >= least:
+            yield "The engine schedules by priority, so later requests can have gone first."

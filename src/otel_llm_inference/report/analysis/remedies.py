@@ -1,16 +1,16 @@
 """The fix for time lost in each part. They are chosen together, since what helps one part can worsen another."""
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import shortened
-from otel_llm_inference.schema import attr, outcomes, span
+from otel_llm_inference.schema import outcomes
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
+_FOR_PREFILLS = ("queue.token_budget", "interference")
 _FLAGS = {
     "vllm": {
         "memory": "--gpu-memory-utilization",
@@ -67,20 +67,12 @@ def _is_due_to_leases(recorded: Recorded, victims: Sequence[Request]) -> bool:
     return balance > 0
 
 
-def setting(recorded: Recorded, name: str) -> str | None:
-    """Its value, if all the engines agree."""
-    values = {
-        it.partition("=")[2] for each in recorded.engines.values() for it in each.settings if it.startswith(f"{name}=")
-    }
-    return values.pop() if len(values) == 1 else None
-
-
 def _name(recorded: Recorded, purpose: str) -> str:
     return next(filter(None, (_FLAGS.get(each.name, {}).get(purpose) for each in recorded.engines.values())), "")
 
 
 def _value(recorded: Recorded, purpose: str) -> str | None:
-    value = setting(recorded, _name(recorded, purpose).lstrip("-").replace("-", "_"))
+    value = recorded.settings.get(_name(recorded, purpose).lstrip("-").replace("-", "_"))
     return None if value == "0" else value
 
 
@@ -97,14 +89,8 @@ def _is_capped(recorded: Recorded) -> bool:
     return cap.isdecimal() and max(sizes) > int(cap)
 
 
-def preemption_cause(event: Span) -> str:
-    return event.attributes.text(attr.PREEMPTION_CAUSE) or "memory"
-
-
 def _commonest_cause(recorded: Recorded, request: Request | None) -> str:
-    events = recorded.spans(span.PREEMPTION)
-    own = [each for each in events if request and each.attributes.text(attr.REQUEST_ID) == request.id]
-    causes = Counter(map(preemption_cause, own or events))
+    causes = (request and recorded.preemption_causes_by_id.get(request.id)) or recorded.preemption_causes
     return max(causes, key=causes.__getitem__, default="memory")
 
 
@@ -116,42 +102,51 @@ def has_remedy(part: str) -> bool:
 def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_long_prompts: bool = False) -> str:
     """For that request, or else for all. The metrics may know that long prompts did it where no span shows it."""
     spent, victims = (request.parts, [request]) if request else (recorded.traffic.seconds_by_part, [])
-    for_blocks, for_slots = sum(spent.get(each, 0) for each in FOR_BLOCKS), spent.get("queue.batch_slots", 0)
-    memory, slots, budget, chunk, adapters = (
-        flag(recorded, each) for each in ("memory", "slots", "budget", "chunk", "adapters")
-    )
     if part == "preempted" and (cause := _commonest_cause(recorded, request)) != "memory":
         if cause == "pause":
             return "A pause asked for this. Pause in place, if the cache can be kept."
-        return f"Requests of higher priority took their slots. Allow a larger batch{slots}, or add a replica."
-    if part in FOR_BLOCKS and _is_due_to_leases(recorded, victims):
-        return f"Finished prefills held the blocks under their leases. {FOR_LEASES}"
+        return f"Requests of higher priority took their slots. {_larger_batch(recorded)}"
     if part in FOR_BLOCKS:
-        # Fewer at once turns preemptions into waiting for slots, which only helps where little of that is seen.
-        other = (
-            f"run fewer requests at once{slots}" if part == "preempted" and for_slots <= for_blocks else "add a replica"
-        )
-        memory = flag(recorded, "cap") if _is_capped(recorded) else memory
-        return f"Give the KV cache more memory{memory}, or {other}."
+        return _for_blocks(recorded, part, spent, victims)
     if part == "queue.batch_slots":
-        if for_blocks > for_slots / 10:
+        if _waited_for_blocks(spent) > spent.get(part, 0) / 10:
             return f"{_REPLICAS}: KV blocks ran short too, so a larger batch may not fit."
-        return f"Allow a larger batch{slots}, or add a replica."
-    if part in ("queue.token_budget", "interference"):
-        is_capped = part == "interference" and _value(recorded, "chunk")  # then that, not the budget, bounds a prefill
-        if (
-            is_capped
-            or is_by_long_prompts
-            or is_due_to_few(recorded, "queue.token_budget", "interference", victims=victims)
-        ):
-            return f"Give one prompt fewer tokens in a step{chunk}, or serve long prompts apart."
-        if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
-            if recorded.metered.has_roles:
-                return "Add a prefill node."
-            return f"Lower the tokens in a step{budget}, or run prefill on other nodes."
-        return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."
+        return _larger_batch(recorded)
+    if part in _FOR_PREFILLS:
+        return _for_prefills(recorded, part, spent, victims, is_by_long_prompts)
+    if part == "queue.lora":
+        return f"Allow more adapters in a batch{flag(recorded, 'adapters')}, or route requests by adapter."
     return {
         "queue.grammar": "Use simpler schemas, or the same ones again: compiled grammars are cached.",
-        "queue.lora": f"Allow more adapters in a batch{adapters}, or route requests by adapter.",
         "queue.kv_transfer": "Check the KV connector, and the link to the node or store that it loads from.",
     }.get(part, "Unless something above held the engine up, it is at its limit: add a replica.")
+
+
+def _larger_batch(recorded: Recorded) -> str:
+    return f"Allow a larger batch{flag(recorded, 'slots')}, or add a replica."
+
+
+def _waited_for_blocks(spent: Mapping[str, float]) -> float:
+    return sum(spent.get(each, 0) for each in FOR_BLOCKS)
+
+
+def _for_blocks(recorded: Recorded, part: str, spent: Mapping[str, float], victims: Sequence[Request]) -> str:
+    if _is_due_to_leases(recorded, victims):
+        return f"Finished prefills held the blocks under their leases. {FOR_LEASES}"
+    # Fewer at once turns preemptions into waiting for slots, which only helps where little of that is seen.
+    would_fewer_help = part == "preempted" and spent.get("queue.batch_slots", 0) <= _waited_for_blocks(spent)
+    other = f"run fewer requests at once{flag(recorded, 'slots')}" if would_fewer_help else "add a replica"
+    return f"Give the KV cache more memory{flag(recorded, 'cap' if _is_capped(recorded) else 'memory')}, or {other}."
+
+
+def _for_prefills(
+    recorded: Recorded, part: str, spent: Mapping[str, float], victims: Sequence[Request], is_by_long_prompts: bool
+) -> str:
+    is_capped = part == "interference" and _value(recorded, "chunk")  # then that, not the budget, bounds a prefill
+    if is_capped or is_by_long_prompts or is_due_to_few(recorded, *_FOR_PREFILLS, victims=victims):
+        return f"Give one prompt fewer tokens in a step{flag(recorded, 'chunk')}, or serve long prompts apart."
+    if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
+        if recorded.metered.has_roles:
+            return "Add a prefill node."
+        return f"Lower the tokens in a step{flag(recorded, 'budget')}, or run prefill on other nodes."
+    return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."

@@ -1,6 +1,7 @@
 """What the files say about their engines, gathered from exports that come in any order."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cached_property
@@ -160,6 +161,25 @@ class Recorded:
     def requests_by_id(self) -> dict[str, Request]:
         return {it.id: each for each in self.requests for it in (each, each.prefill_half) if it}
 
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """The engines' settings, without those on which they differ."""
+        values: dict[str, set[str]] = {}
+        for name, _, value in (it.partition("=") for each in self.engines.values() for it in each.settings):
+            values.setdefault(name, set()).add(value)
+        return {name: found.pop() for name, found in values.items() if len(found) == 1}
+
+    @cached_property
+    def preemption_causes(self) -> Counter[str]:
+        return Counter(map(_preemption_cause, self.spans(span.PREEMPTION)))
+
+    @cached_property
+    def preemption_causes_by_id(self) -> dict[str | None, Counter[str]]:
+        causes: dict[str | None, Counter[str]] = {}
+        for each in self.spans(span.PREEMPTION):
+            causes.setdefault(each.attributes.text(attr.REQUEST_ID), Counter())[_preemption_cause(each)] += 1
+        return causes
+
     @property
     def has_spans(self) -> bool:
         return bool(self._seen)
@@ -250,3 +270,7 @@ class Recorded:
         self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical, found.engine))
         if (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
             self._gauges.active_blocks.append((found.end, found.engine, blocks))
+
+
+def _preemption_cause(event: Span) -> str:
+    return event.attributes.text(attr.PREEMPTION_CAUSE) or "memory"

@@ -3,7 +3,6 @@
 import heapq
 import statistics
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.report.analysis import remedies
@@ -56,7 +55,7 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
             line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
         yield f"{line}."
     modes = recorded.incidents.preemptions_by_mode
-    causes = Counter(map(remedies.preemption_cause, events))
+    causes = recorded.preemption_causes
     if others := [f"{causes[cause]:,} {words}" for cause, words in _NOT_FOR_MEMORY.items() if causes[cause]]:
         yield f"Not for lack of memory: {listed(others)}."
     if swaps := modes.get("swap"):
@@ -70,7 +69,7 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
 def large_holders(recorded: Recorded) -> Finding | None:
     """Outsized requests that were there when blocks ran out, or one that alone came close to making them."""
     holders = [each for each in recorded.requests if each.device_blocks_peak]
-    others = sum(remedies.preemption_cause(each) != "memory" for each in recorded.spans(span.PREEMPTION))
+    others = recorded.preemption_causes.total() - recorded.preemption_causes["memory"]
     if is_short := bool(
         recorded.incidents.preemptions > others or recorded.traffic.seconds_by_part.get("queue.kv_blocks")
     ):

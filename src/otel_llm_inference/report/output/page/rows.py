@@ -7,21 +7,22 @@ from typing import Any
 import msgspec
 
 from otel_llm_inference.log import printable
-from otel_llm_inference.report.analysis import explanation, remedies
+from otel_llm_inference.report.analysis import explanation
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import COLUMNS, Request
 from otel_llm_inference.schema import parts
 
 MAX_REQUESTS = 200_000
 _TEXTS = ("id", "response_id", "trace_id", "tenant", "outcome")
-_NUMBERS = (
-    *(column.field for column in COLUMNS),
-    "input_tokens",
-    "output_tokens",
-    "cached_tokens",
-    "recomputed_tokens",
-)
+_NUMBERS = tuple(column.field for column in COLUMNS)
 _PLACE = {part: at for at, part in enumerate(parts.PARTS)}
+
+
+class _Phrases(dict[str, int]):
+    """A number for each distinct text. Most are shared by many requests, so the page holds each only once."""
+
+    def __missing__(self, text: str) -> int:
+        return self.setdefault(text, len(self))
 
 
 def chosen(recorded: Recorded) -> list[Request]:
@@ -41,23 +42,36 @@ def as_json(recorded: Recorded, requests: Sequence[Request]) -> str:
     columns["parts"] = [
         [it for part, seconds in each.parts.items() for it in (_PLACE[part], _short(seconds))] for each in requests
     ]
-    columns["delayed_by"] = [
-        [[_text(it.id), _text(it.tenant), it.part, _short(it.seconds)] for it in each.delayed_by] for each in requests
-    ]
     columns["timeline"] = [
         [[name, _short(start), _short(seconds)] for name, start, seconds in explanation.timeline(each)]
         for each in requests
     ]
-    fixed = [part for part in recorded.traffic.seconds_by_part if remedies.has_remedy(part)]
+    phrases = _Phrases()
+    columns |= _explanations(recorded, requests, phrases)
     data = {
         "origin": recorded.first_time / 1e9,
         "columns": columns,
         "parts": list(parts.PARTS.items()),
-        "ownWork": parts.ON_ITS_TOKENS,
-        "deeds": parts.DEEDS,
-        "remedies": {part: remedies.remedy(recorded, part) for part in fixed},
+        "phrases": [*map(printable, phrases)],
     }
     return msgspec.json.encode(data).decode().replace("<", "\\u003c")
+
+
+def _explanations(recorded: Recorded, requests: Sequence[Request], phrases: _Phrases) -> dict[str, list[Any]]:
+    """A sentence that begins with another request is a pair: that one's row, or else its id, and the rest."""
+    explainer, rows = explanation.Explainer(recorded), {each.id: at for at, each in enumerate(requests)}
+    return {
+        "took": [phrases[explanation.took(each)] for each in requests],
+        "facts": [[phrases[fact] for fact in explanation.facts(each)] for each in requests],
+        "why": [
+            [
+                (rows[culprit] if culprit in rows else _text(culprit), phrases[words]) if culprit else phrases[words]
+                for words, culprit in explainer.why(each)
+            ]
+            for each in requests
+        ],
+        "advice": [(advice := explainer.advice(each)) and phrases[advice] for each in requests],
+    }
 
 
 def _text(value: str | None) -> str | None:

@@ -22,36 +22,25 @@ function bar(label, left, width, kind, seconds, title = "") {
   return line;
 }
 
-function facts(row) {
-  const known = [
-    `arrived ${clock(book.origin + rows.start[row], 3)} UTC`,
-    rows.tenant[row] && `tenant ${rows.tenant[row]}`,
-    rows.input_tokens[row] !== null && `${count(rows.input_tokens[row])} prompt tokens`,
-    rows.cached_tokens[row] && `${count(rows.cached_tokens[row])} cached`,
-    rows.output_tokens[row] !== null && `${count(rows.output_tokens[row])} output tokens`,
-    rows.time_to_first_token[row] !== null && `TTFT ${duration(rows.time_to_first_token[row])}`,
-    `trace ${rows.trace_id[row]}`,
-  ];
-  return known.filter(Boolean).join(" \u00b7 ");
+// Every sentence comes whole from book.phrases, so that the page says what `explain` says.
+const phrase = (number) => book.phrases[number];
+
+function sentence(entry) {
+  if (!Array.isArray(entry)) return element("li", "", phrase(entry));
+  const [who, rest] = entry;
+  return element("li", "", typeof who === "number" ? linkTo(rows.id[who], rows.id[who], who) : linkTo(who), phrase(rest));
 }
 
 function explain(row) {
-  const whole = rows.seconds[row] || 1e-9, flat = rows.parts[row], parts = [];
+  const whole = rows.seconds[row] || 1e-9, flat = rows.parts[row], parts = [], advice = rows.advice[row];
   for (let at = 0; at < flat.length; at += 2) parts.push([...book.parts[flat[at]], flat[at + 1]]);
   parts.sort((a, b) => b[2] - a[2]);
-  const lost = parts.find(([name, , seconds]) => !book.ownWork.includes(name) && seconds >= whole / 10), main = lost ?? parts[0];
-  const why = main
-    ? `It spent ${duration(main[2])}, ${Math.round((100 * main[2]) / whole)}% of its time, ${main[1]}.`
-    : "This recording does not split its time.";
-  const culprits = rows.delayed_by[row].filter((delay) => delay[3] >= whole / 100).map(([id, tenant, part, seconds]) =>
-    element("li", "", linkTo(id), `${tenant ? ` (tenant ${tenant})` : ""} ${book.deeds[part] ?? "was there"}, which cost it ${duration(seconds)}.`));
-  const fix = lost && lost[2] >= whole / 4 && book.remedies[lost[0]];
+  const facts = [`arrived ${clock(book.origin + rows.start[row], 3)} UTC`, ...rows.facts[row].map(phrase), `trace ${rows.trace_id[row]}`];
   panel.querySelector("div").replaceChildren(
-    element("h2", "", element("code", "", rows.id[row]), ` took ${duration(rows.seconds[row])} `, ...badges(row)),
-    element("p", "muted", facts(row)),
-    element("p", "why", why),
-    element("ul", "", ...culprits),
-    fix ? element("p", "advice", element("b", "", "Fix: "), fix) : "",
+    element("h2", "", element("code", "", rows.id[row]), " ", phrase(rows.took[row]), " ", ...badges(row)),
+    element("p", "muted", facts.join(" \u00b7 ")),
+    element("ul", "why", ...rows.why[row].map(sentence)),
+    advice === null ? "" : element("p", "advice", element("b", "", "Fix: "), phrase(advice)),
     rows.timeline[row].length ? element("h4", "", "Timeline") : "",
     ...rows.timeline[row].slice(0, 24).map(([name, start, seconds]) => bar(name, start / whole, seconds / whole, name, seconds)),
     parts.length ? element("h4", "", "Where its time went") : "",
@@ -81,8 +70,9 @@ function showRows() {
     line.addEventListener("click", () => explain(row));
     return line;
   }));
-  const of = `${count(found.length)} ${wanted ? "matching " : ""}request${found.length === 1 ? "" : "s"}`;
-  document.getElementById("found").textContent = found.length > SHOWN_ROWS ? `The first ${SHOWN_ROWS} of ${of}.` : `${of}.`;
+  const tally = document.getElementById("found"), [matching, shown] = tally.children;
+  [matching.textContent, shown.textContent] = [count(found.length), count(Math.min(found.length, SHOWN_ROWS))];
+  tally.hidden = false;
 }
 
 function sortBy(heading) {
