@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 NAME_CHARACTERS = 200
 # A guard of torch's that tests a tensor's shape, and not a value that happens to be called `batch_size`.
@@ -44,3 +45,10 @@ def share(part: float, whole: float) -> str:
 
 def shortened(text: str, most: int = 60) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def listed(things: Iterable[object], most: int = 6, last: str = " and ") -> str:
+    words = [shortened(str(each)) for each in things]
+    if len(words) > most:
+        return f"{', '.join(words[:most])} and {len(words) - most:,} more"
+    return last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -8,13 +8,13 @@ from otel_llm_inference.capture.worker.buckets import Buckets
 from otel_llm_inference.engines.kernels.kernel import may_be_token
 from otel_llm_inference.engines.torch.guards import cause_of_break, without_values
 from otel_llm_inference.engines.vllm.workers.compile_cache import _why_absent
-from otel_llm_inference.reporter.signals import compile_story
+from otel_llm_inference.schema import compile_cause
 
 
 def test_a_new_combination_of_warmed_sizes_is_not_called_a_new_size():
     decode = Buckets("decode", ("batch", "blocks"))
     decode.warmed = {(4, 128), (16, 256)}
-    said = compile_story.summary(decode.explain((4, 256)))
+    said = compile_cause.summary(decode.explain((4, 256)))
     assert said == "blocks is 256, which was warmed, but not with the rest of this shape"
 
 

@@ -1,10 +1,10 @@
 """How figures read, in the terminal and on the page."""
 
-from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.text import duration as duration
+from otel_llm_inference.text import listed as listed
 from otel_llm_inference.text import share as share
 from otel_llm_inference.text import shortened as shortened
 
@@ -42,13 +42,6 @@ def size(bytes: int) -> str:
 def shortened_id(id: str, most: int) -> str:
     """Ids often differ only at their end."""
     return id if len(id) <= most else f"{id[: (most - 3) // 2]}...{id[-((most - 2) // 2) :]}"
-
-
-def listed(things: Iterable[object], most: int = 6, last: str = " and ") -> str:
-    words = [shortened(str(each)) for each in things]
-    if len(words) > most:
-        return f"{', '.join(words[:most])} and {len(words) - most:,} more"
-    return last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def printable_lines(text: str) -> str:

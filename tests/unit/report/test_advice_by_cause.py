@@ -1,7 +1,8 @@
-"""Advice that depends on why a request was preempted, what bounds the pool, and how the command ended."""
+"""Words and advice that depend on the cause of a preemption, a full pool, a command's end, a compile or a loss."""
 
 import pytest
 
+from otel_llm_inference.schema import compile_cause
 from unit.report.reporting import data, missing, point, request, span, write
 
 
@@ -39,3 +40,28 @@ def test_a_kill_with_work_and_no_crash_came_while_the_engine_was_stopping(tmp_pa
     cut_off = request("req-a", 0, 1, 3, {"error.type": "unfinished"})
     found = findings(tmp_path, cut_off, point("command.exit_code", 137))["failed-command"]
     assert (found["severity"], "memory" in found["advice"]) == ("note", False)
+
+
+MISSED = {"compile.miss.dimension": "x[0]", "compile.miss.size": 5, "compile.miss.warmed_sizes": [4]}
+
+
+@pytest.mark.parametrize(
+    ("evidence", "cause"),
+    [
+        ({"compile.changes": ["cache is StaticCache, and was None"]}, "cache is StaticCache, and was None"),
+        ({"compile.guard": "mode == ..."}, "a guard failed (mode == ...)"),
+        ({"compile.reason": "0/1: mode == ...  # f.py:3 in f\n0/0: other"}, "a guard failed (mode == ...)"),
+        (
+            MISSED | {"compile.miss.beyond_largest": True, "compile.changes": ["x[0] is 5, and was 4", "mask is None"]},
+            "mask is None",
+        ),
+    ],
+)
+def test_a_compiles_span_and_its_findings_give_the_same_cause(tmp_path, evidence, cause):
+    assert cause in compile_cause.summary({f"llm_inference.{key}": value for key, value in evidence.items()}).split(
+        "; "
+    )
+    late = findings(tmp_path, span("compile", 0, 1, evidence | {"stage": "serving"}))["late-compile"]
+    assert f"because {cause}" in late["summary"]
+    at_limit = findings(tmp_path, span("compile", 0, 1, evidence | {"compile.outcome": "limit"}))["eager-fallback"]
+    assert at_limit["evidence"][0].endswith(f"; {cause}")

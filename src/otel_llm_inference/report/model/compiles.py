@@ -1,11 +1,8 @@
 """What is asked of compile spans in more than one place."""
 
-import re
 from collections.abc import Iterable, Sequence
 
-from otel_llm_inference import text
 from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr, span
 
 _KERNELS = {
@@ -49,28 +46,6 @@ def subject(compile: Span) -> str:
 
 def function_name(qualified: str) -> str:
     return qualified.replace(".<locals>", "")
-
-
-def failed_guard(compile: Span) -> str | None:
-    """The nearest variant's. An older recording has only torch's list, with compile ids and lines of source."""
-    first = (compile.attributes.text(attr.COMPILE_REASON) or "").partition("\n")[0]
-    guard = compile.attributes.text(attr.COMPILE_GUARD) or re.sub(r"^\d+/\d+: ", "", first).partition("  # ")[0]
-    return shortened(guard.strip(), 140) or None
-
-
-def change(compile: Span) -> str | None:
-    """The most telling way in which it differs from the nearest variant, apart from a missed size."""
-    missed = f"{compile.attributes.text(attr.MISS_DIMENSION)} is "
-    changes = (each for each in compile.attributes.texts(attr.COMPILE_CHANGES) if not each.startswith(missed))
-    return shortened(next(changes, ""), 140) or None
-
-
-def is_for_a_size(compile: Span) -> bool:
-    """Whether other shapes are all that is known to set it apart, so that padding could spare it."""
-    if attr.COMPILE_CHANGES in compile.attributes:
-        return change(compile) is None
-    guard = failed_guard(compile)
-    return guard is None or text.SIZE_GUARD.search(guard) is not None
 
 
 def without_notices_of_finished(compiles: Sequence[Span]) -> list[Span]:

@@ -16,7 +16,7 @@ from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.signals import compile_story, descriptions
 from otel_llm_inference.reporter.signals.startups import Startups
 from otel_llm_inference.reporter.signals.steps import StepExport
-from otel_llm_inference.schema import attr, metric, registry, span
+from otel_llm_inference.schema import attr, compile_cause, metric, registry, span
 from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.steps.compile_wait import CompileWait
@@ -58,7 +58,7 @@ class _Compile:
             story, links = compile_story.circumstances(self.steps, self.step)
             attributes |= story
         attributes |= {**began.attributes, **learnt}
-        if began.stage == "serving" and (summary := compile_story.summary(attributes)):
+        if began.stage == "serving" and (summary := compile_cause.summary(attributes)):
             attributes[attr.COMPILE_SUMMARY] = summary
         return attributes, links
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.wording import listed, shortened
-from otel_llm_inference.schema import attr
+from otel_llm_inference.report.wording import shortened
+from otel_llm_inference.schema import attr, compile_cause
 
 _SEND_ONE = "Send a request like this one before taking traffic."
 _KERNEL_ADVICE = {
@@ -77,13 +77,10 @@ def _noun(dimension: str, group: list[Span]) -> str:
 
 
 def _missed(noun: str, sizes: list[int], warmed: list[int], example: Span) -> Cause:
-    named = f"{noun}{listed(sizes)}" if noun.endswith("=") else f"{noun}{'s' * (len(sizes) > 1)} {listed(sizes)}"
-    known = ", ".join(map(str, warmed)) if len(warmed) <= 8 else f"{len(warmed)} sizes up to {warmed[-1]}"
-    words = f"{named} {'were' if len(sizes) > 1 else 'was'} not warmed (warmed: {known or 'none'})"
+    named, words = compile_cause.named_sizes(noun, sizes), compile_cause.missed_sizes(noun, sizes, warmed)
     kind = example.attributes.text(attr.COMPILE_KIND) or ""
-    if for_kernel := _kernel_advice(
-        example
-    ):  # the engine chooses a kernel's constants, and its operator cannot pad them
+    # The engine chooses a kernel's constants, and its operator cannot pad them.
+    if for_kernel := _kernel_advice(example):
         return Cause(f"{words} for {shortened(compiles.subject(example))}", for_kernel, [])
     advice = f"Add {named} to warm-up"
     if warmed and sizes[-1] > warmed[-1]:
@@ -97,13 +94,11 @@ def _missed(noun: str, sizes: list[int], warmed: list[int], example: Span) -> Ca
 def _others(late: list[Span]) -> Iterator[Cause]:
     groups: dict[str, Cause] = {}
     for each in sorted(late, key=lambda each: -each.seconds):
-        # Without `compile.guard`, the guard is of any variant, and is no evidence of a second cause.
-        is_compared = attr.COMPILE_GUARD in each.attributes or attr.COMPILE_CHANGES in each.attributes
-        if _missed_dimension(each) is None or (is_compared and not compiles.is_for_a_size(each)):
+        if _missed_dimension(each) is None or compile_cause.has_cause_besides_size(each.attributes):
             words, advice = _explain(each)
             advice = _kernel_advice(each) or advice
             # After graph breaks, each part is compiled again for the same change.
-            key = re.sub(r"\b\d+\b", "", compiles.change(each) or words)
+            key = re.sub(r"\b\d+\b", "", next(iter(compile_cause.changes(each.attributes)), words))
             groups.setdefault(key, Cause(words, advice, [])).compiles.append(each)
     yield from groups.values()
 
@@ -111,13 +106,12 @@ def _others(late: list[Span]) -> Iterator[Cause]:
 def _explain(compile: Span) -> tuple[str, str]:
     subject = shortened(compiles.subject(compile))
     same_call = "Make the same call in warm-up. The page has each compile's inputs and stack."
-    if change := compiles.change(compile):
-        advice = "Warm up with the same arguments and options as the traffic has."
-        return f"{subject} was compiled again because {change}", advice
-    if guard := compiles.failed_guard(compile):
+    if differences := compile_cause.differences(compile.attributes):
+        words = f"{subject} was compiled again because {differences[0]}"
+        if compile_cause.changes(compile.attributes):
+            return words, "Warm up with the same arguments and options as the traffic has."
         advice = "Keep what the guard tests the same from call to call, or run each of its values in warm-up."
-        words = f"{subject} was compiled again because a guard failed ({guard})"
-        return words, same_call if compiles.is_for_a_size(compile) else advice
+        return words, same_call if compile_cause.is_for_a_size(compile.attributes) else advice
     if attr.NEAREST in compile.attributes:
         return f"warm-up never ran {subject} with this combination of sizes", same_call
     return f"warm-up did not cover {subject} as it was called", same_call

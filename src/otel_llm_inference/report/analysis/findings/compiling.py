@@ -1,11 +1,11 @@
-"""What else goes wrong in compiling: code left to run eagerly, recompiles, and a cold compile cache."""
+"""What else goes wrong in compiling: code left to run eagerly, and recompiles."""
 
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
-from otel_llm_inference.schema import attr
+from otel_llm_inference.schema import attr, compile_cause
 
 
 def eager_fallbacks(recorded: Recorded) -> Finding | None:
@@ -30,11 +30,11 @@ def eager_fallbacks(recorded: Recorded) -> Finding | None:
 
 def _how_to_spare(spans: list[Span]) -> str:
     """By the cause that took the longest."""
-    sizes = [each for each in spans if compiles.is_for_a_size(each)]
-    others = [each for each in spans if not compiles.is_for_a_size(each)]
+    sizes = [each for each in spans if compile_cause.is_for_a_size(each.attributes)]
+    others = [each for each in spans if not compile_cause.is_for_a_size(each.attributes)]
     if not others or compiles.elapsed(sizes) > compiles.elapsed(others):
         return "Pad inputs to fewer shapes or mark the changing dimension dynamic"
-    if compiles.change(max(others, key=lambda each: each.seconds)):
+    if compile_cause.changes(max(others, key=lambda each: each.seconds).attributes):
         return "It is compiled again for each change in its arguments. Keep their types and constants the same"
     return "It is compiled again for each value that the guard tests. Move that value out of the compiled code"
 
@@ -80,10 +80,8 @@ def _where_and_why(compile: Span) -> str:
         line += f" ({shortened(file, 120)}:{known.integer(attr.LINE) or '?'})"
     if (step := known.integer(attr.STEP_NUMBER)) is not None:
         line += f", in step {step:,}"
-    if change := compiles.change(compile):
-        return f"{line}; {change}"
-    if guard := compiles.failed_guard(compile):
-        return f"{line}; the guard that failed: {guard}"
+    if differences := compile_cause.differences(known):
+        return f"{line}; {differences[0]}"
     breaks = known.texts(attr.GRAPH_BREAKS)
     return f"{line}; a graph break at {shortened(breaks[0], 160)}" if breaks else line
 
