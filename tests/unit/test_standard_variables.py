@@ -128,9 +128,6 @@ def test_a_bad_ratio_samples_everything_and_doctor_names_it(correct, caplog, rat
         "OTEL_TRACES_SAMPLER",
         "OTEL_EXPERIMENTAL_RESOURCE_DETECTORS",
         "OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED",
-        f"{OTLP}COMPRESSION",
-        f"{OTLP}METRICS_TEMPORALITY_PREFERENCE",
-        f"{OTLP}METRICS_DEFAULT_HISTOGRAM_AGGREGATION",
     ],
 )
 def test_a_value_that_the_sdk_copes_with_is_left_to_it(correct, collectors, variable):

@@ -5,7 +5,6 @@ import ssl
 
 from otel_llm_inference.otel_setup import standard_variables
 from otel_llm_inference.otel_setup.standard_variables import (
-    OTLP,
     BadValue,
     Rule,
     for_each_signal,
@@ -46,11 +45,6 @@ _RULES: dict[str, Rule] = {
         f"OTEL_PYTHON_{kind}_CONFIGURATOR": installed(f"_opentelemetry_{kind.lower()}_configurator")
         for kind in ("TRACER", "METER", "LOGGER")
     },
-    f"{OTLP}METRICS_TEMPORALITY_PREFERENCE": one_of("cumulative", "delta", "lowmemory"),
-    f"{OTLP}METRICS_DEFAULT_HISTOGRAM_AGGREGATION": one_of(
-        "explicit_bucket_histogram", "base2_exponential_bucket_histogram"
-    ),
-    **for_each_signal("COMPRESSION", one_of("none", "gzip", "deflate")),
     **for_each_signal("CERTIFICATE", _tls_file),
     **for_each_signal("CLIENT_CERTIFICATE", _tls_file),
     **for_each_signal("CLIENT_KEY", _tls_file),

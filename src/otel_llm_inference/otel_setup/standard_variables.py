@@ -225,10 +225,10 @@ def _headers(variable: str, text: str) -> str:
         parsers_log.disabled = was_disabled
 
 
-def _grpc_compression(variable: str, text: str) -> str | None:
+def _compression(variable: str, text: str) -> str | None:
     """The gRPC exporter raises on anything but gzip, even on `none`."""
     if not _is_read_over(_GRPC, variable):
-        return text
+        return one_of("none", "gzip", "deflate")(variable, text)
     return None if one_of("none", "gzip")(variable, text) == "none" else "gzip"
 
 
@@ -275,7 +275,7 @@ RULES: dict[str, Rule] = {
         for signal in _SIGNALS
     },
     **for_each_signal("PROTOCOL", one_of(_HTTP, _GRPC)),  # The rules below need good exporters and protocols.
-    **for_each_signal("COMPRESSION", _grpc_compression),
+    **for_each_signal("COMPRESSION", _compression),
     # The export thread spins or dies, or every export fails or fills the log.
     **{
         f"OTEL_{name}": _MILLISECONDS
@@ -284,6 +284,11 @@ RULES: dict[str, Rule] = {
     **for_each_signal("TIMEOUT", _SECONDS),
     **for_each_signal("INSECURE", one_of("false", "true")),
     "OTEL_SERVICE_NAME": _service_name,
+    # The exporters warn of these in their log, where it would be reported as a failed export.
+    f"{OTLP}METRICS_TEMPORALITY_PREFERENCE": one_of("cumulative", "delta", "lowmemory"),
+    f"{OTLP}METRICS_DEFAULT_HISTOGRAM_AGGREGATION": one_of(
+        "explicit_bucket_histogram", "base2_exponential_bucket_histogram"
+    ),
     # The SDK prints a bad value of these, which may hold a credential.
     "OTEL_RESOURCE_ATTRIBUTES": _resource_attributes,
     **for_each_signal("ENDPOINT", _endpoint),
