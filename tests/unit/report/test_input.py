@@ -19,6 +19,8 @@ FORMS = {
     "gzip in parts": b"".join(gzip.compress(line + b"\n") for line in LINES),
     "byte-order marks": b"\n".join(codecs.BOM_UTF8 + line for line in LINES),
     "utf-16": WHOLE.decode().encode("utf-16"),
+    "utf-16, big end first": codecs.BOM_UTF16_BE + WHOLE.decode().encode("utf-16-be"),
+    "utf-16 with no mark": WHOLE.decode().encode("utf-16-le"),
     "crlf and blank lines": b"\r\n" + b"\r\n \r\n".join(LINES),
     "pretty": "\n".join(json.dumps(json.loads(line), indent=2) for line in LINES).encode(),
     "array": b"[" + b",\n".join(LINES) + b"]",

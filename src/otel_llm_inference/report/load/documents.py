@@ -16,7 +16,7 @@ _CHUNK = 1 << 20
 _LONGEST_READ = 8 << 20
 # Joining files with `cat` leaves byte-order marks between documents.
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
-_NOT_UTF8 = re.compile(r"[\udc80-\udcff]")
+_UNDECODED_BYTE = re.compile(r"\\x([89a-f][0-9a-f])")
 _BEGUN_WORD = re.compile(r"[-+.\w\\]{0,8}")
 _NEXT_DOCUMENT = re.compile(r'\n\ufeff?(?=[{\[])|(?=\{"resource(?:Spans|Metrics|Logs)")')
 _LONGEST_OPENING = 24
@@ -94,9 +94,6 @@ class Documents:
             raise _Fault(line, "the JSON that starts here is never closed") from None
         except (RecursionError, ValueError):
             raise _Fault(line, "the JSON is too deep, or a number too long") from None
-        if not text.isascii() and (found := _NOT_UTF8.search(text, start, end)):
-            cause = f"byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8"
-            raise _Fault(line + text.count("\n", start, found.start()), cause)
         return document, end
 
     def _decode(self, text: str, start: int) -> tuple[object, int]:
@@ -130,6 +127,8 @@ def _not_json(line: int, text: str, start: int, error: json.JSONDecodeError) -> 
     if len(first_line) > 2 and error.pos >= start + len(first_line) and first_line[-1] not in "{[":
         return _Fault(line, "the JSON on this line is cut short, and it is not the last line")
     line += text.count("\n", start, error.pos)
+    if found := _UNDECODED_BYTE.match(text, error.pos):
+        return _Fault(line, f"byte 0x{found[1]} is not UTF-8. Save the file as UTF-8")
     return _Fault(line, f"invalid JSON in column {error.colno}: {error.msg.removesuffix(' at')}")
 
 

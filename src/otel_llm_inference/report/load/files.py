@@ -1,8 +1,8 @@
 """Finds the files of a recording, and opens them as text whatever their compression and encoding."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from otel_llm_inference.report.model.recorded import AS_AFTER_CAP
 _OF_TELEMETRY = re.compile(r"[^.].*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE)
 _SEGMENT = re.compile(r"(traces|metrics)-(\d{6})\.jsonl(\.gz)?")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_PROTOBUF_EXPORT = re.compile(rb"\0...\n", re.DOTALL)  # a length, and the tag of the first field
 
 
 def find(paths: Sequence[Path]) -> list[Path]:
@@ -75,19 +76,17 @@ class Unzipped(io.RawIOBase):
 
 @contextmanager
 def open_text(path: Path) -> Iterator[tuple[TextIO, Unzipped | None]]:
-    """Bytes that are not UTF-8 come out as lone surrogates, so that the reader can name their line."""
+    """A byte that cannot be decoded comes out as an escape that JSON forbids, so the reader can name its line."""
     with open(path, "rb") as file:
         unzipped = Unzipped(file) if file.peek(2).startswith(_GZIP) else None
         data = io.BufferedReader(unzipped, 1 << 20) if unzipped else file
         head = data.peek(8)[:8]
-        # The Collector puts a length of four bytes before each compressed export.
+        # The Collector puts a length of four bytes before each export that is compressed or in protobuf.
         if _ZSTD in (head[:4], head[4:]):
             raise CannotReport(f"{path}: this is compressed with zstd. Only plain and gzip files can be read.")
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            yield io.TextIOWrapper(data, "utf-16", "replace"), unzipped
-        elif b"\0" in head and any(head):
+        if _PROTOBUF_EXPORT.match(head):
             raise CannotReport(
                 f"{path}: this is not text. The Collector's file exporter needs `format: json` and no compression."
             )
-        else:
-            yield io.TextIOWrapper(data, "utf-8-sig", "surrogateescape"), unzipped
+        # NUL bytes in place of lost data say nothing of the encoding.
+        yield io.TextIOWrapper(data, json.detect_encoding(head.lstrip(b"\0")), "backslashreplace"), unzipped
