@@ -388,7 +388,8 @@ HOOK_STATE = attribute(
 DROP_REASON = attribute(
     "dropped.reason",
     "string",
-    "`overrun`: events overwritten in a journal; `error`: events that the reporter failed on; `rate_cap`, "
+    "`overrun`: events overwritten in a journal, or lost when it was emptied or its disk was full; "
+    "`error`: events that the reporter failed on; `rate_cap`, "
     "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; "
     "`metrics_refused`: metric points that the collector did not take; "
     "`reporter_replaced`: reporters that died, each with what it had not yet exported; "

@@ -65,3 +65,11 @@ def test_a_compiles_span_and_its_findings_give_the_same_cause(tmp_path, evidence
     assert f"because {cause}" in late["summary"]
     at_limit = findings(tmp_path, span("compile", 0, 1, evidence | {"compile.outcome": "limit"}))["eager-fallback"]
     assert at_limit["evidence"][0].endswith(f"; {cause}")
+
+
+def test_lost_events_are_not_all_blamed_on_a_small_journal(tmp_path):
+    lost = point("dropped", 7, {"dropped.reason": "overrun"})
+    advice = findings(tmp_path, request("req-a", 0, 1, 3), lost)["incomplete-data"]["advice"]
+    assert not missing(
+        advice, "log", "emptied", "OTEL_LLM_INFERENCE_JOURNAL_DIR", "OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES"
+    )

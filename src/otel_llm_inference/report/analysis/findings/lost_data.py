@@ -10,7 +10,13 @@ from otel_llm_inference.report.wording import counted, listed, shortened
 from otel_llm_inference.schema import attr
 
 _DROPPED = {
-    "overrun": ("event", "overwritten in a journal", "Raise OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES."),
+    "overrun": (
+        "event",
+        "that a journal did not keep",
+        "If the engine's log says that a journal was emptied or could not be written, set "
+        "OTEL_LLM_INFERENCE_JOURNAL_DIR to a folder that has room and that nothing cleans. "
+        "If it does not, the journal was too small: raise OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES.",
+    ),
     "error": ("event", "that the reporter failed on", "Set OTEL_LLM_INFERENCE_LOG_LEVEL=debug for the traceback."),
     "queue_full": ("span", "that found the queue full", "Raise OTEL_BSP_MAX_QUEUE_SIZE."),
     "export_failed": (
