@@ -2,8 +2,8 @@
 
 import codecs
 import sys
-from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,6 +11,11 @@ from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis.finding import ANY, NAMES
 from otel_llm_inference.report.gc_pause import without_collections
+
+if TYPE_CHECKING:
+    from otel_llm_inference.report.analysis.finding import Finding
+    from otel_llm_inference.report.analysis.objectives import Judgement
+    from otel_llm_inference.report.model.recorded import Recorded
 
 
 def _finding_names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> set[str]:
@@ -76,10 +81,10 @@ def report(
     """
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
-    from otel_llm_inference.report.analysis import findings, gate, objectives
+    from otel_llm_inference.report.analysis import findings, gate, objectives, overview
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.load import reading
-    from otel_llm_inference.report.output import data, page, terminal
+    from otel_llm_inference.report.output import data, page
     from otel_llm_inference.report.output.perfetto import write as write_perfetto
 
     try:
@@ -90,13 +95,7 @@ def report(
         raise click.UsageError("--fail-on slo needs an objective, such as --slo ttft.p95=500ms.")
     try:
         found = reading.read(paths)
-        halves = Counter(each.half for each in found.requests if not each.outcome)
-        if halves["both"] and (lone := halves["prefill"] + halves["decode"]):
-            found.warnings.append(f"Requests with only one half here, each counted as if it were whole: {lone:,}.")
-        if found.run_count > 1 and not halves["both"]:
-            found.warnings.append(
-                f"{found.run_count} runs are merged in this report. `otel-llm-inference compare` sets two side by side."
-            )
+        found.warnings += overview.merging_warnings(found)
         judgement = objectives.judge(found, wanted)
         diagnosis = findings.diagnose(found, objectives.finding(found, judgement))
         if html:
@@ -112,21 +111,36 @@ def report(
     elif as_csv:
         data.write_csv(codecs.getwriter("utf-8")(sys.stdout.buffer), found)
     else:
-        # The page comes first, so that it is written even if a reader such as `head` hangs up.
-        if not html and (html := page.default_path(paths)):
-            try:
-                page.write(html, found, diagnosis, judgement)
-            except CannotReport as error:  # a folder that is read-only must not cost the diagnosis
-                _warn(str(error))
-                html = None
-        console = terminal.open_console()
-        terminal.show(console, found, diagnosis, judgement)
-        if html:
-            console.print()
-            terminal.show_sections(console, [("Page", [str(html)])])
+        _show(found, diagnosis, judgement, html or _write_default_page(paths, found, diagnosis, judgement))
     if failed := gate.failures(found, diagnosis, fail_on, allow_incomplete):
         click.echo(f"Failed on: {', '.join(failed)}", err=True)
         sys.exit(1)
+
+
+def _write_default_page(
+    paths: tuple[Path, ...], found: "Recorded", diagnosis: "list[Finding]", judgement: "Judgement"
+) -> Path | None:
+    """The page comes before the terminal's text, so that it is written even if a reader such as `head` hangs up."""
+    from otel_llm_inference.report.errors import CannotReport
+    from otel_llm_inference.report.output import page
+
+    try:
+        if path := page.default_path(paths):
+            page.write(path, found, diagnosis, judgement)
+    except CannotReport as error:  # a folder that is read-only must not cost the diagnosis
+        _warn(str(error))
+        return None
+    return path
+
+
+def _show(found: "Recorded", diagnosis: "list[Finding]", judgement: "Judgement", html: Path | None) -> None:
+    from otel_llm_inference.report.output import terminal
+
+    console = terminal.open_console()
+    terminal.show(console, found, diagnosis, judgement)
+    if html:
+        console.print()
+        terminal.show_sections(console, [("Page", [str(html)])])
 
 
 def _warn(message: str) -> None:

@@ -2,12 +2,12 @@
 
 
 class CannotReport(Exception):
-    """The message is for the user: it names the file, and the line where there is one."""
+    """An error for the user. Its message names the file, and the line where there is one."""
 
 
 class Fatal(CannotReport):
-    """Skipping the file would not help: it is a later release's, or the input is too large."""
+    """An error that skipping the file would not mend: it is a later release's, or the input is too large."""
 
 
 class NoEngineData(CannotReport):
-    """The input is sound, but none of it is ours."""
+    """The error for input that is sound, but has none of our telemetry."""

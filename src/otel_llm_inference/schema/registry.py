@@ -15,6 +15,8 @@ _STANDARD_PREFIXES = ("gen_ai.", "code.", "error.", "process.")
 
 @dataclass(frozen=True)
 class Attribute:
+    """The declaration of an attribute."""
+
     type: str
     description: str
     values: tuple[str, ...]
@@ -22,12 +24,16 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Span:
+    """The declaration of a span."""
+
     description: str
     attributes: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Metric:
+    """The declaration of a metric."""
+
     name: str
     kind: Literal["counter", "up-down counter", "gauge", "histogram"]
     unit: str

@@ -21,6 +21,8 @@ MIN_STEPS = 3  # of one workload, in each run
 
 
 class Row(NamedTuple):
+    """One figure of both runs, and whether it changed by more than noise."""
+
     name: str
     label: str
     unit: str  # s, share, rate or count
@@ -31,6 +33,8 @@ class Row(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """All that differs from run A to run B."""
+
     rows: list[Row]
     parts: dict[str, tuple[float, float]]  # seconds of the mean request, the largest change first
     settings: dict[str, tuple[str | None, str | None]]  # those that differ

@@ -45,6 +45,8 @@ ANY = "any"
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that a recording shows, with its evidence and what to do about it."""
+
     name: str
     severity: Severity
     summary: str

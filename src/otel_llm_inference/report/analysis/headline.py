@@ -12,6 +12,8 @@ _CLOSE = 1.05  # the buckets of `run` are nearer than this
 
 
 class Headline(NamedTuple):
+    """The table of latencies, and the lines under it."""
+
     columns: list[str]
     rows: list[tuple[str, list[str]]]
     lines: list[tuple[str, list[str]]]

@@ -19,6 +19,8 @@ _KINDS = latency.KINDS | {each.name: each for each in latency.KINDS.values()} | 
 
 
 class Objective(NamedTuple):
+    """A limit on one percentile of one latency."""
+
     text: str
     kind: latency.Kind
     percent: float
@@ -29,6 +31,8 @@ class Objective(NamedTuple):
 
 
 class Result(NamedTuple):
+    """What a run measured for one objective."""
+
     objective: Objective
     measured: float | None
     bounds: Range  # of the true figure. They differ where it is read from buckets, and are infinite where unknown
@@ -44,12 +48,16 @@ class Result(NamedTuple):
 
 
 class Goodput(NamedTuple):
+    """The requests that met every objective, as a share and as a rate."""
+
     share: float  # of requests: those that are known to have succeeded, each within every objective's limit
     requests_per_second: float
     max_share: float  # larger where requests were not traced, and the metrics leave some in doubt
 
 
 class Judgement(NamedTuple):
+    """The results of all the objectives that were given."""
+
     results: Sequence[Result] = ()
     goodput: Goodput | None = None
 

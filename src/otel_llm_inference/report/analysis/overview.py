@@ -1,5 +1,6 @@
 """The run at a glance, in words. What is not known is not mentioned."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.report.analysis.findings import prefixes
@@ -42,6 +43,15 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
         if lines:
             found.append((heading, lines))
     return found
+
+
+def merging_warnings(recorded: Recorded) -> Iterator[str]:
+    """The ways in which the input is not one whole run."""
+    halves = Counter(each.half for each in recorded.requests if not each.outcome)
+    if halves["both"] and (lone := halves["prefill"] + halves["decode"]):
+        yield f"Requests with only one half here, each counted as if it were whole: {lone:,}."
+    if (runs := recorded.run_count) > 1 and not halves["both"]:
+        yield f"{runs} runs are merged in this report. `otel-llm-inference compare` sets two side by side."
 
 
 def engines(recorded: Recorded) -> Iterator[str]:

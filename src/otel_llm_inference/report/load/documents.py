@@ -24,18 +24,22 @@ _DECODER = json.JSONDecoder()
 
 
 class Skipped(NamedTuple):
-    """In place of a document that cannot be read."""
+    """A stand-in for a document that cannot be read."""
 
     cause: str
     opening: str = ""
 
 
 class _Fault(Exception):
+    """An error in one document, after which reading goes on."""
+
     def __init__(self, line: int, cause: str) -> None:
         self.line, self.cause = line, cause
 
 
 class Documents:
+    """A reader of files' JSON documents, which keeps to one limit on size for all the files."""
+
     def __init__(self, from_line: Callable[[str], object]) -> None:
         """`from_line` is a quicker reader of a document that fills one line. It returns None to decline."""
         self._from_line = from_line

@@ -57,7 +57,7 @@ def gaps(files: Sequence[Path]) -> Iterator[str]:
 
 
 class Unzipped(io.RawIOBase):
-    """Gives what there is of a gzip file that is still being written, and remembers that it had no end."""
+    """A gzip stream that gives what there is of a file still being written, and remembers that it had no end."""
 
     def __init__(self, zipped: io.BufferedReader) -> None:
         self._file = gzip.GzipFile(fileobj=zipped)

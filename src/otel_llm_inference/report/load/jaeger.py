@@ -24,6 +24,8 @@ _TRACE_ID = re.compile(r"[0-9a-fA-F]{32}")
 
 
 class Jaeger:
+    """A client of one Jaeger's query API."""
+
     def __init__(self, url: str) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.name = redacted_url(self._url)

@@ -10,18 +10,20 @@ _Unsigned = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Malformed(Exception):
-    """The message continues "file, line N: "."""
+    """An error in an export. Its message continues "file, line N: "."""
 
 
 class TooNew(Malformed):
-    pass
+    """The error for an export with a later schema version than this release reads."""
 
 
 class _Message(msgspec.Struct, rename="camel", frozen=True, gc=False):
-    pass
+    """The base of OTLP's messages, whose JSON names are in camel case."""
 
 
 class Value(_Message, frozen=True):
+    """OTLP's `AnyValue`."""
+
     string_value: str | None = None
     int_value: _Signed | None = None
     double_value: float | None = None
@@ -30,10 +32,14 @@ class Value(_Message, frozen=True):
 
 
 class Array(_Message, frozen=True):
+    """OTLP's `ArrayValue`."""
+
     values: tuple[Value, ...] = ()
 
 
 class Pair(_Message, frozen=True):
+    """OTLP's `KeyValue`: one attribute."""
+
     key: str = ""
     value: Value = Value()
 
@@ -46,10 +52,14 @@ class Described(_Message, frozen=True):
 
 
 class Status(_Message, frozen=True):
+    """A span's status."""
+
     message: str = ""
 
 
 class Span(_Message, frozen=True):
+    """A span, as it was exported."""
+
     name: str = ""
     trace_id: str = ""
     span_id: str = ""
@@ -62,6 +72,8 @@ class Span(_Message, frozen=True):
 
 
 class Point(_Message, frozen=True):
+    """A data point of any kind of metric."""
+
     start_time_unix_nano: _Unsigned = 0
     time_unix_nano: _Unsigned = 0
     attributes: tuple[Pair, ...] = ()
@@ -76,11 +88,15 @@ class Point(_Message, frozen=True):
 
 
 class Points(_Message, frozen=True):
+    """The points of a sum, a gauge or a histogram."""
+
     aggregation_temporality: int | str = 0
     data_points: tuple[Point, ...] = ()
 
 
 class Metric(_Message, frozen=True):
+    """A metric, whose points are in the field for its kind."""
+
     name: str = ""
     sum: Points | None = None
     gauge: Points | None = None
@@ -89,18 +105,24 @@ class Metric(_Message, frozen=True):
 
 
 class OfScope(_Message, frozen=True):
+    """The spans or metrics of one instrumentation scope."""
+
     scope: Described = Described()
     spans: tuple[Span, ...] = ()
     metrics: tuple[Metric, ...] = ()
 
 
 class OfResource(_Message, frozen=True):
+    """The spans or metrics of one resource."""
+
     resource: Described = Described()
     scope_spans: tuple[OfScope, ...] = ()
     scope_metrics: tuple[OfScope, ...] = ()
 
 
 class Export(_Message, frozen=True):
+    """One request to export traces or metrics."""
+
     resource_spans: tuple[OfResource, ...] = ()
     resource_metrics: tuple[OfResource, ...] = ()
 

@@ -18,7 +18,7 @@ OUR_FORMATS = "otel-llm-inference."
 
 
 class _Faults(NamedTuple):
-    """Of one file."""
+    """What could not be read in one file."""
 
     messages: list[str]  # the first few
     number: int

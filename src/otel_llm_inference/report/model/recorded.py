@@ -28,6 +28,8 @@ _OF_RUN_TOO = (metric.END_MARK.name, metric.DROPPED.name, metric.EXIT_CODE.name)
 
 @dataclass
 class Engine:
+    """One engine of a recording: its model, its pools and its settings."""
+
     name: str
     model: str
     version: str | None = None
@@ -125,6 +127,9 @@ class Recorded:
             timed.sort(key=itemgetter(0))
         for spans in self._spans.values():
             spans.sort(key=lambda each: (each.start, each.end))
+        self._describe_engines()
+
+    def _describe_engines(self) -> None:
         for each in self.spans(span.STARTUP):
             if engine := self.engines.get(each.engine):
                 engine.version = each.attributes.text(attr.ENGINE_VERSION)

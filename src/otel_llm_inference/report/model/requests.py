@@ -21,12 +21,16 @@ _PART_OF = {key: part for part, key in attr.TIME_IN.items()}
 
 
 class Phase(NamedTuple):
+    """A stretch of a request's life, such as its time in the queue."""
+
     start: int
     end: int
     name: str
 
 
 class Lease(NamedTuple):
+    """The blocks that a node kept for a KV transfer after the request had ended there."""
+
     blocks: int
     seconds: float
     has_expired: bool
@@ -34,7 +38,7 @@ class Lease(NamedTuple):
 
 @dataclass(slots=True)
 class Request:
-    """A figure that the engine did not give is None."""
+    """One traced request. A figure that the engine did not give is None."""
 
     id: str
     model: str | None
@@ -129,6 +133,8 @@ class Request:
 
 
 class Column(NamedTuple):
+    """A figure in the table of requests."""
+
     field: str
     heading: str
     unit: str  # "s", or "" for a plain number
@@ -150,7 +156,7 @@ COLUMNS = (
 
 
 class Requests:
-    """Joins each request with its children, which may come before it or in another file."""
+    """A builder that joins each request with its child spans, which may come before it or in another file."""
 
     def __init__(self) -> None:
         self._requests: list[tuple[int, Request]] = []

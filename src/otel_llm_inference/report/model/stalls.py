@@ -16,6 +16,8 @@ _WAITING = re.compile(r"(threading|queue|selectors)\.py|(asyncio|concurrent|mult
 
 
 class Frame(NamedTuple):
+    """One frame of a thread's stack."""
+
     file: str
     line: str
     function: str

@@ -30,6 +30,8 @@ ON_CPU, WAITING_FOR_CPU, BLOCKED, OFF_CPU = "on a CPU", "waiting for a CPU", "bl
 
 
 class _Stretch(NamedTuple):
+    """A time in which one kind of start-up work was under way."""
+
     precedence: int
     label: str
     start: int
@@ -37,6 +39,8 @@ class _Stretch(NamedTuple):
 
 
 class Startup(NamedTuple):
+    """One engine's start-up, and the work that its time went to."""
+
     root: Span
     parts: list[Span]  # by start, the longer first
     seconds_by_work: dict[str, float]  # largest first; they sum to the root's duration
@@ -86,7 +90,7 @@ def _share_out(root: Span, stretches: list[_Stretch]) -> dict[str, float]:
 
 
 class Processes:
-    """Only some of a process's spans have its role, and only some its rank."""
+    """The names of a start-up's processes. Only some of a process's spans have its role, and only some its rank."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
         self._roles: dict[tuple[int, int | None], str] = {}

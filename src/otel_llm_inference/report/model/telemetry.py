@@ -9,7 +9,7 @@ from otel_llm_inference.schema import attr
 
 
 class Attributes(dict[str, Any]):
-    """A value of the wrong type reads as absent."""
+    """The attributes of a span or a point. A value of the wrong type reads as absent."""
 
     def text(self, key: str) -> str | None:
         value = self.get(key)
@@ -38,11 +38,15 @@ class Attributes(dict[str, Any]):
 
 
 class EngineKey(NamedTuple):
+    """The identity of an engine within a recording."""
+
     launch: int  # stands for the resource
     number: int | None
 
 
 class Span(Struct, gc=False):
+    """One of our spans. Its times are in nanoseconds since the epoch."""
+
     name: str
     launch: int
     trace_id: str
@@ -70,6 +74,8 @@ class Span(Struct, gc=False):
 
 @dataclass(frozen=True, slots=True)
 class Point:
+    """One data point of one of our metrics."""
+
     metric: str
     launch: int
     attributes: Attributes

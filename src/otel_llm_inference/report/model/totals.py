@@ -20,6 +20,8 @@ def _progress(point: Point, accumulates: bool) -> tuple[float, ...]:
 
 
 class Totals:
+    """The last value of each series of the given metrics, whether it was exported as deltas or cumulatively."""
+
     def __init__(self, *metrics: Metric) -> None:
         self._series: dict[str, dict[Hashable, Point]] = {metric.name: {} for metric in metrics}
         self._deltas: dict[str, dict[Hashable, Deltas]] = {metric.name: {} for metric in metrics}
@@ -87,6 +89,8 @@ class Totals:
 
 
 class Deltas:
+    """The delta points of one series, which add up to what one cumulative point would have said."""
+
     def __init__(self) -> None:
         self._ends: dict[int, int] = {}  # by start
         self._points: dict[int, Point] = {}  # only the first, and those that say something

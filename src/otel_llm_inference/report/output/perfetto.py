@@ -19,6 +19,8 @@ _LANES_APART = 1_000_000
 
 
 class _Slice(NamedTuple):
+    """A bar on one of Perfetto's tracks, with the bars nested in it."""
+
     start: int
     end: int
     name: str

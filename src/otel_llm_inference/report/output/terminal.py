@@ -36,6 +36,8 @@ _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
 class _Console(Console):
+    """A console that leaves a closed pipe to its caller."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit 1, which means that a finding was found
 

@@ -15,6 +15,8 @@ KEY_CHARACTERS = 16
 
 
 class _Reason(NamedTuple):
+    """Why a compile missed its cache, and what to do about it."""
+
     words: str
     advice: str
 

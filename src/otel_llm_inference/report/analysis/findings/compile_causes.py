@@ -22,6 +22,8 @@ _KERNEL_ADVICE = {
 
 
 class Cause(NamedTuple):
+    """The late compiles that share a cause, and its remedy."""
+
     words: str
     advice: str
     compiles: list[Span]

@@ -36,6 +36,8 @@ _UNFINISHED = "the recording is unfinished"
 
 
 class _Loss(NamedTuple):
+    """One kind of telemetry that is missing, and how to keep it next time."""
+
     words: str
     amount: int
     advice: str = ""

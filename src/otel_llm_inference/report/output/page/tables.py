@@ -19,12 +19,16 @@ _LONGEST_TEXT = 16_000
 
 
 class RequestTable(NamedTuple):
+    """The first rows of the page's table of requests."""
+
     columns: list[Column]
     rows: list[Request]
     note: str | None
 
 
 class CompileEntry(NamedTuple):
+    """One compile, as the page lists it."""
+
     subject: str
     stage: str
     when: str
@@ -35,6 +39,8 @@ class CompileEntry(NamedTuple):
 
 
 class CompileList(NamedTuple):
+    """The compiles that the page lists, with a note if some are left out."""
+
     entries: list[CompileEntry]
     note: str | None
 

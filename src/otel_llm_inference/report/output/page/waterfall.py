@@ -20,6 +20,8 @@ _COLOURS = {span.COMPILE: "compile", span.WARMUP: "warmup", span.WARMUP_PHASE: "
 
 
 class Row(NamedTuple):
+    """One line of a waterfall: a part of start-up, or many alike."""
+
     label: str
     detail: str
     depth: int
@@ -29,6 +31,8 @@ class Row(NamedTuple):
 
 
 class Waterfall(NamedTuple):
+    """The chart of one start-up."""
+
     model: str | None
     seconds: float
     error_type: str | None
