@@ -20,6 +20,7 @@ from otel_llm_inference.journal.events import Event, LastingEvent
 from otel_llm_inference.journal.storage import File, Header, Storage, read_ring, write_ring
 
 LONGEST_ID = 1024
+_DIGEST_BYTES = len(f"{1 << events.DIGEST_BITS},")
 _WITH_LONG_TEXT = (events.CompileBegan, events.CompileEnded, events.TaskEnded, events.EngineDescribed)
 
 
@@ -97,7 +98,7 @@ class JournalWriter:
         """Several events cost little more than one."""
         if self.ring.append(recorded):
             return
-        plain = [_plain(event) for event in recorded]
+        plain = [_plain(event) for event in _limit_digests(recorded, self._ring_bytes // 4)]
         if not self.ring.write(ring.encode(plain), len(plain)):
             for event in plain:
                 if not self.ring.write(ring.encode([event]), 1):
@@ -149,6 +150,15 @@ def _publish(storage: Storage, draft: str, path: Path) -> None:
     if storage.has_failed:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     os.rename(draft, path)
+
+
+def _limit_digests(recorded: Sequence[Event], room: int) -> Iterator[Event]:
+    """Leave out the prefix digests that do not fit in `room` bytes, which would otherwise overwrite unread steps."""
+    for event in recorded:
+        size = _DIGEST_BYTES * len(event.digests) if isinstance(event, events.BlocksHashed) else 0
+        if size <= room:
+            room -= size
+            yield event
 
 
 def _plain(value: Any, shortens: bool = True) -> Any:

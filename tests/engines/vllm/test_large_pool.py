@@ -145,3 +145,17 @@ def test_counts_are_exact_while_tables_are_given_by_size(connector, monkeypatch)
 
     check()
     assert min(reached["unknown"], reached["shared"]) > 10
+
+
+def test_long_prompts_admitted_in_one_step_lose_no_step():
+    """Each prompt's digests fit in the ring, and those of all of them do not."""
+    arrivals = [Arrival(own_tokens=32_000, max_tokens=3) for _ in range(16)]
+    with reporting(ring_bytes=1 << 20) as reporter:
+        traffic = Traffic(Case(arrivals, blocks=130_000, longest=32_100, token_budget=520_000))
+        for _ in traffic.play():
+            reporter.read()
+        assert reporter.journal.gaps == 0
+        check_counters(traffic, reporter)
+        misses = reporter.series("kv_cache.misses", "miss.cause")
+        assert misses["new"] + misses["other"] == 16 * 32_000
+        assert misses["new"] >= 32_000 <= misses["other"]
