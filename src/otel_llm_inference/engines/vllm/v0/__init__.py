@@ -1,6 +1,6 @@
 """vLLM's V0 engine, 0.6 to 0.9, on which accelerator forks still run. It swaps whole requests to the CPU."""
 
-from functools import cache
+import functools  # To import `cache` from it would hide the submodule of that name.
 
 from otel_llm_inference.engines.vllm.identity import version
 from otel_llm_inference.engines.vllm.v0 import front_end, scheduler, start, worker
@@ -10,7 +10,7 @@ from otel_llm_inference.patching.hook import Call, Hook
 HOOKS = [*start.HOOKS, *front_end.HOOKS, *scheduler.HOOKS, *worker.HOOKS]
 
 
-@cache
+@functools.cache
 def _warn_of_early_v1() -> None:
     logger.warning(
         "The V1 engine of vLLM %s is not supported, so only torch's compiles are reported. "
