@@ -68,17 +68,24 @@ def _is_due_to_leases(recorded: Recorded, victims: Sequence[Request]) -> bool:
 
 
 def _name(recorded: Recorded, purpose: str) -> str:
-    return next(filter(None, (_FLAGS.get(each.name, {}).get(purpose) for each in recorded.engines.values())), "")
+    for engine in recorded.engines.values():
+        if name := _FLAGS.get(engine.name, {}).get(purpose):
+            return name
+    return ""
+
+
+def _value_of(recorded: Recorded, name: str) -> str | None:
+    value = recorded.settings.get(name.lstrip("-").replace("-", "_"))
+    return None if value == "0" else value
 
 
 def _value(recorded: Recorded, purpose: str) -> str | None:
-    value = recorded.settings.get(_name(recorded, purpose).lstrip("-").replace("-", "_"))
-    return None if value == "0" else value
+    return _value_of(recorded, _name(recorded, purpose))
 
 
 def flag(recorded: Recorded, purpose: str) -> str:
     """The engine's own, in brackets, if it has one."""
-    name, value = _name(recorded, purpose), _value(recorded, purpose)
+    value = _value_of(recorded, name := _name(recorded, purpose))
     return name and (f" ({name}, now {shortened(value, 20)})" if value else f" ({name})")
 
 

@@ -45,12 +45,18 @@ class Latency:
 
     def __init__(self, requests: list[Request], census: Census, totals: Totals) -> None:
         self._requests, self._census, self._totals = requests, census, totals
+        self._distributions: dict[Kind, Distribution | None] = {}
 
     def distributions(self) -> dict[Kind, Distribution]:
         return {kind: found for kind in KINDS.values() if (found := self.distribution(kind))}
 
     def distribution(self, kind: Kind) -> Distribution | None:
         """Of the requests that succeeded."""
+        if kind not in self._distributions:
+            self._distributions[kind] = self._choose(kind)
+        return self._distributions[kind]
+
+    def _choose(self, kind: Kind) -> Distribution | None:
         values = (kind.of_request(each) for each in self._requests if kind.of_request and not each.outcome)
         census, samples = self._census, [each for each in values if each is not None]
         if kind.of_request and census.is_all_traced:

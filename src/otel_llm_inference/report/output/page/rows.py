@@ -1,7 +1,8 @@
 """Every request, as the page's script needs it to search, plot and explain."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -36,14 +37,18 @@ def chosen(recorded: Recorded) -> list[Request]:
 def as_json(recorded: Recorded, requests: Sequence[Request]) -> str:
     """A list for each field. Times are seconds from the recording's first. It is safe inside a script element."""
     columns: dict[str, list[Any]] = {name: [_text(getattr(each, name)) for each in requests] for name in _TEXTS}
-    columns |= {name: [_short(getattr(each, name)) for each in requests] for name in _NUMBERS}
+    columns |= {name: _shortened(map(attrgetter(name), requests)) for name in _NUMBERS}
     columns["start"] = [round((each.start - recorded.first_time) / 1e9, 4) for each in requests]
     columns["incomplete"] = [int(each.incomplete) for each in requests]
     columns["parts"] = [
-        [it for part, seconds in each.parts.items() for it in (_PLACE[part], _short(seconds))] for each in requests
+        [it for part, seconds in each.parts.items() for it in (_PLACE[part], seconds * 1e5 // 1 / 1e5)]
+        for each in requests
     ]
     columns["timeline"] = [
-        [[name, _short(start), _short(seconds)] for name, start, seconds in explanation.timeline(each)]
+        [
+            [name, start * 1e5 // 1 / 1e5, seconds * 1e5 // 1 / 1e5]
+            for name, start, seconds in explanation.timeline(each)
+        ]
         for each in requests
     ]
     phrases = _Phrases()
@@ -78,5 +83,6 @@ def _text(value: str | None) -> str | None:
     return value and printable(value[:256])
 
 
-def _short(value: float | None) -> float | None:
-    return value * 1e5 // 1 / 1e5 if type(value) is float else value  # `round` is several times slower
+def _shortened(values: Iterable[float | None]) -> list[float | None]:
+    """Cut to five decimals. Here and above, `round` or a call for each value would be several times slower."""
+    return [each * 1e5 // 1 / 1e5 if type(each) is float else each for each in values]
