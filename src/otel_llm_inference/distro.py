@@ -12,8 +12,10 @@ from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 
 
 class LLMInferenceDistro(BaseDistro):
+    """The distro, which sets our defaults for the standard variables."""
+
     def _configure(self, **kwargs: Any) -> None:
-        standard_variables.mend()
+        standard_variables.correct()
         for variable in sdk_setup.DEFAULTS:
             os.environ[variable] = sdk_setup.setting(variable)
         if not sdk_setup.service_is_named():
@@ -21,6 +23,8 @@ class LLMInferenceDistro(BaseDistro):
 
 
 class LLMInferenceConfigurator:
+    """The configurator, which sets up the SDK for the program's own telemetry."""
+
     def configure(self, **kwargs: Any) -> None:
         sdk_setup.quieten_exporters()
         try:

@@ -23,9 +23,11 @@ def compare(as_json: bool, fail_on_regression: bool, allow_incomplete: bool, a: 
     Example:
       otel-llm-inference compare --fail-on-regression recordings/before recordings/after
     """
-    from otel_llm_inference.report import comparison, reading, terminal
-    from otel_llm_inference.report.comparison import output
+    from otel_llm_inference.report.analysis import comparison
     from otel_llm_inference.report.errors import CannotReport
+    from otel_llm_inference.report.load import reading
+    from otel_llm_inference.report.output import comparison as output
+    from otel_llm_inference.report.output import terminal
 
     try:
         first, second = reading.read([a]), reading.read([b])
@@ -40,7 +42,7 @@ def compare(as_json: bool, fail_on_regression: bool, allow_incomplete: bool, a: 
         output.show(terminal.open_console(), found, (str(a), str(b)))
     if fail_on_regression and bool(first.request_count) != bool(second.request_count):
         raise Failure(f"{b if first.request_count else a} has no requests, so the two cannot be compared.")
-    if fail_on_regression and not all(each.request_count or each.step_count or each.steps for each in (first, second)):
+    if fail_on_regression and not all(each.has_work for each in (first, second)):
         raise Failure("A recording has no request and no step, so the two cannot be compared.")
     failed = [each.name for each in found.regressions]
     failed += ["incomplete-data"] if found.is_incomplete and not allow_incomplete else []

@@ -35,11 +35,12 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     if bool(paths) == bool(jaeger):
         what = "--slowest N" if slowest else "an ID"
         raise click.UsageError(f"Give {what} and then either a recording or --jaeger URL.")
-    from otel_llm_inference.report import explanation, reading
+    from otel_llm_inference.report.analysis import explanation
     from otel_llm_inference.report.errors import CannotReport
-    from otel_llm_inference.report.explanation import terminal
-    from otel_llm_inference.report.explanation.jaeger import Jaeger
-    from otel_llm_inference.report.terminal import open_console, plain
+    from otel_llm_inference.report.load import reading
+    from otel_llm_inference.report.load.jaeger import Jaeger
+    from otel_llm_inference.report.output import explanation as output
+    from otel_llm_inference.report.output.terminal import open_console, plain
 
     try:
         if jaeger:
@@ -52,22 +53,23 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     for warning in recorded.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     found = explanation.slowest(recorded.requests, slowest) if slowest else explanation.matching(recorded, id)
-    untraced = recorded.request_count - len(recorded.requests)
+    untraced = recorded.census.untraced
     if not found:
         problem = "There is no request" + (f" with the id {id[:200]!r}" if not slowest else "")
         hint = f" {untraced:,} of its requests were not traced." if untraced else ""
         raise Failure(f"{problem} in {where}.{hint}" + (" A request is there once it has ended." if jaeger else ""))
     if slowest and untraced:
         click.echo(f"Warning: {untraced:,} requests were not traced, and may have been slower.", err=True)
+    explainer = explanation.Explainer(recorded)
     if as_json:
-        json.dump(explanation.as_json(found), sys.stdout, indent=2)
+        json.dump(output.as_json(explainer, found), sys.stdout, indent=2)
         sys.stdout.write("\n")
         return
     console, shown = open_console(), found[: slowest or MAX_SHOWN]
     for at, request in enumerate(shown):
         if at:
             console.print("\n")
-        terminal.show(console, recorded, request)
+        output.show(console, explainer, request)
     if len(shown) < len(found):
         console.print()
         console.print(plain(f"The {len(shown)} slowest of {len(found):,} requests. --json gives all.", "dim"))

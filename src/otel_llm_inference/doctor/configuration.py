@@ -1,4 +1,4 @@
-"""The settings in force, and those that would lose data."""
+"""The settings and exporters in force, and those that would lose data."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from opentelemetry.sdk import environment_variables as sdk_variables
 
 from otel_llm_inference import native, settings
 from otel_llm_inference.blackbox import location
-from otel_llm_inference.doctor.check import Check
+from otel_llm_inference.doctor import Check, variables
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 from otel_llm_inference.redaction import HIDDEN, holds_secret, redacted, redacted_url
@@ -24,6 +24,8 @@ def overheard(source: logging.Logger) -> Iterator[list[str]]:
     messages: list[str] = []
 
     class Listener(logging.Handler):
+        """A log handler that collects the messages."""
+
         def emit(self, record: logging.LogRecord) -> None:
             messages.append(record.getMessage())
 
@@ -38,7 +40,7 @@ def overheard(source: logging.Logger) -> Iterator[list[str]]:
 def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str, str]) -> Iterator[Check]:
     """`given` is the environment before any distro added its defaults."""
     with overheard(logger) as of_distros_defaults:
-        standard_variables.mend()
+        standard_variables.correct()
     for complaint in complaints + of_distros_defaults:
         yield Check("problem", complaint, "Correct the variable, or unset it.")
     yield from _misspelt(given)
@@ -68,9 +70,9 @@ def _shown(variable: str, value: str) -> str:
 
 def _misspelt(given: Mapping[str, str]) -> Iterator[Check]:
     """Only a note: the variable may be another package's."""
-    known = {*standard_variables.NAMES, *vars(api_variables), *vars(sdk_variables)}
+    known = {*variables.NAMES, *vars(api_variables), *vars(sdk_variables)}
     for name in sorted(name for name in given if name.startswith("OTEL_") and name not in known):
-        for meant in get_close_matches(name, standard_variables.NAMES, 1, 0.93):
+        for meant in get_close_matches(name, variables.NAMES, 1, 0.93):
             yield Check("note", f"{name} is not a standard variable, and the SDK ignores it.", f"Did you mean {meant}?")
 
 
@@ -82,3 +84,23 @@ def _journal_folder(chosen: settings.Settings) -> Check:
         return Check("ok", f"journals go to {folder}")
     fix = f"Set {settings.PREFIX}{'JOURNAL' if chosen.journal_dir else 'BLACKBOX'}_DIR to a folder that can."
     return Check("problem", f"The folder for journals, {folder}, cannot be written.", fix)
+
+
+def exporter_checks(given: Mapping[str, str], offline: bool) -> Iterator[Check]:
+    """`given` is the environment as the user set it: an exporter that a bad variable turned off is reported there."""
+    names = "OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER"
+    if silent := [name for name in names if _is_none(given.get(name, ""))]:
+        text, fix = f"{' and '.join(silent)}: none, so that is not sent.", "Unset it, or set it to otlp."
+        yield Check("problem" if len(silent) == 2 else "note", text, fix)
+    if "otlp" not in sdk_setup.exporter_names("traces") or sdk_setup.is_disabled():
+        yield Check("note", "Traces are not sent by OTLP, so no test span was sent.")
+    elif offline:
+        yield Check("note", "With --offline no test span was sent, so the collector is not checked.")
+    else:
+        from otel_llm_inference.doctor import endpoint  # even to import its HTTP client opens a socket
+
+        yield endpoint.check()
+
+
+def _is_none(names: str) -> bool:
+    return {name.strip().lower() for name in names.split(",")} == {"none"}

@@ -5,10 +5,9 @@ import platform
 import sys
 
 from otel_llm_inference import settings
-from otel_llm_inference.doctor import configuration, engines, exporters, launcher
+from otel_llm_inference.doctor import configuration, engines, launcher, variables
 from otel_llm_inference.log import logger
-from otel_llm_inference.otel_setup import standard_variables
-from otel_llm_inference.report.terminal import open_console, plain, show_row
+from otel_llm_inference.report.output.terminal import open_console, plain, show_row
 from otel_llm_inference.report.wording import counted
 from otel_llm_inference.version import __version__
 
@@ -20,18 +19,17 @@ def examine(every_hook: bool, offline: bool) -> int:
     console, problems = open_console(), 0
     title = f"otel-llm-inference {__version__}, Python {platform.python_version()} at {sys.executable}"
     console.print(plain(title), soft_wrap=True)
-    os.environ.pop(standard_variables.REPORTED, None)
     given = dict(os.environ)
     with configuration.overheard(logger) as complaints:
         chosen = settings.read()
-        standard_variables.mend()
+        variables.correct_all()
     still_given = {name: value for name, value in given.items() if name in os.environ}
     # These are generators, which run in this order: the launcher's distro sets defaults for the two after it.
     sections = {
         "Engines": engines.checks(chosen, every_hook),
         "Launcher": launcher.checks(),
         "Settings": configuration.checks(chosen, complaints, still_given),
-        "Endpoint": exporters.checks(given, offline),
+        "Endpoint": configuration.exporter_checks(given, offline),
     }
     for heading, checks in sections.items():
         console.print(f"\n{heading}", style="bold")

@@ -28,6 +28,8 @@ _open_heartbeats: set[Heartbeat] = set()
 
 
 class ReporterProcess:
+    """A launch's reporter process, which is replaced if it dies or falls silent."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen = Progress()
@@ -96,7 +98,7 @@ class ReporterProcess:
             raise OSError("there is no Python interpreter to run it")
         heartbeat.note(pid=0)
         self._seen = heartbeat.read()
-        path = injected_sdk.moved_last([*filter(None, sys.path), str(Path(__file__).parents[3])])
+        path = injected_sdk.reporter_path()
         # -S keeps sitecustomize, and so the launcher's instrumentation, out of the reporter.
         code = subprocess.call(
             [sys.executable, "-S", "-c", _PROGRAM, str(self._folder), str(heartbeat.fd), *path],

@@ -1,9 +1,12 @@
 """How figures read, in the terminal and on the page."""
 
-from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.text import duration as duration
+from otel_llm_inference.text import listed as listed
+from otel_llm_inference.text import share as share
+from otel_llm_inference.text import shortened as shortened
 
 
 def counted(count: int, noun: str) -> str:
@@ -18,11 +21,6 @@ def precise(seconds: float) -> str:
 
 def rate(value: float) -> str:
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
-
-
-def share(part: float, whole: float) -> str:
-    fraction = part / whole if whole else 0
-    return "under 1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
 
 
 def figure(value: float | None, unit: str) -> str:
@@ -41,21 +39,18 @@ def size(bytes: int) -> str:
     return f"{bytes} B"
 
 
-def shortened(text: str, most: int = 60) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
-
-
 def shortened_id(id: str, most: int) -> str:
     """Ids often differ only at their end."""
     return id if len(id) <= most else f"{id[: (most - 3) // 2]}...{id[-((most - 2) // 2) :]}"
 
 
-def listed(things: Iterable[object], most: int = 6, last: str = " and ") -> str:
-    words = [shortened(str(each)) for each in things]
-    if len(words) > most:
-        return f"{', '.join(words[:most])} and {len(words) - most:,} more"
-    return last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.strip("\n").split("\n")))
+
+
+def moment(nanoseconds: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=nanoseconds // 1000)
+
+
+def timestamp(nanoseconds: int) -> str:
+    return moment(nanoseconds).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

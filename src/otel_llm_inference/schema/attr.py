@@ -255,7 +255,7 @@ DELAYED_BY_IDS = attribute(
 DELAYED_BY_PARTS = attribute("request.delayed_by.parts", "string[]", "The part in which each did.", *PARTS)
 DELAYED_BY_SECONDS = attribute("request.delayed_by.seconds", "double[]", "Each one's share of that part.")
 DELAYED_BY_TENANTS = attribute("request.delayed_by.tenants", "string[]", "Each one's tenant, or an empty string.")
-EXPLANATION = attribute("request.explanation", "string", "Where its time went, in one sentence.")
+EXPLANATION = attribute("request.explanation", "string", "Where its time went and who took it, as `explain` says.")
 TENANT = attribute("tenant", "string", "Who sent a request. In metrics, all but the largest are `other`.")
 LORA = attribute("request.lora_adapter", "string", "The name of its LoRA adapter.")
 TIME_TO_FIRST_TOKEN = attribute("request.time_to_first_token", "double", "Its TTFT in seconds, as in the histogram.")
@@ -388,7 +388,8 @@ HOOK_STATE = attribute(
 DROP_REASON = attribute(
     "dropped.reason",
     "string",
-    "`overrun`: events overwritten in a journal; `error`: events that the reporter failed on; `rate_cap`, "
+    "`overrun`: events overwritten in a journal, or lost when it was emptied or its disk was full; "
+    "`error`: events that the reporter failed on; `rate_cap`, "
     "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; "
     "`metrics_refused`: metric points that the collector did not take; "
     "`reporter_replaced`: reporters that died, each with what it had not yet exported; "

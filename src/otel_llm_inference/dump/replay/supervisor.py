@@ -11,13 +11,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from otel_llm_inference.dump.replay.progress import Progress
+from otel_llm_inference.dump.replay.player import Progress
 
 START_SECONDS = 1800
 _SHUTDOWN_SECONDS = 10
 
 
 class Outcome(NamedTuple):
+    """How far the child came, and how it ended."""
+
     progress: Progress
     ending: str | None  # how the child ended, if it did not get to say
 

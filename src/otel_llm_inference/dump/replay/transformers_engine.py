@@ -15,6 +15,8 @@ _LOADING = "dtype", "attn_implementation", "trust_remote_code", "revision", "dev
 
 
 class Engine:
+    """A continuous-batching manager that the player can step."""
+
     def __init__(self, player: Player, model: str, settings: dict[str, Any], is_trusted: bool) -> None:
         self._player = player
         loading = {"trust_remote_code": False} | {name: settings.pop(name) for name in _LOADING if name in settings}
@@ -46,8 +48,8 @@ class Engine:
         sequences = self._manager.num_return_sequences
         if request.output_on_arrival:  # it has been forked already
             self._manager.num_return_sequences = 1
-        most, eos = sampling.get("max_tokens"), sampling.get("eos_token_id", -1)
-        self._manager.add_request(prompt, request_id=request.id, max_new_tokens=most, eos_token_id=eos, **own)
+        max_tokens, eos = sampling.get("max_tokens"), sampling.get("eos_token_id", -1)
+        self._manager.add_request(prompt, request_id=request.id, max_new_tokens=max_tokens, eos_token_id=eos, **own)
         self._manager.num_return_sequences = sequences
 
     def abort(self, request: str) -> None:

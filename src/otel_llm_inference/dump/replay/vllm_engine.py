@@ -6,7 +6,7 @@ from typing import Any
 import vllm
 from vllm.sampling_params import StructuredOutputsParams
 
-from otel_llm_inference.dump.replay import allowed, fatal_step
+from otel_llm_inference.dump.replay import allowed, plan
 from otel_llm_inference.dump.replay.player import Player
 from otel_llm_inference.dump.state import Request
 
@@ -15,6 +15,8 @@ _MAX_IDLE_TURNS = 100
 
 
 class Engine:
+    """A vLLM engine core that the player can step."""
+
     def __init__(self, player: Player, model: str, settings: dict[str, Any], is_trusted: bool) -> None:
         if not is_trusted and settings.get("load_format", "auto") == "auto":
             settings["load_format"] = "safetensors"  # the others that `auto` tries are pickles
@@ -24,7 +26,7 @@ class Engine:
         self._front = vllm.LLM(model, **settings).llm_engine
         self._client = self._front.engine_core
         self._core = self._client.engine_core
-        player.progress.workers_are_apart = fatal_step.workers_are_apart(vars(self._core.vllm_config.parallel_config))
+        player.progress.workers_are_apart = plan.workers_are_apart(vars(self._core.vllm_config.parallel_config))
         scheduler = self._scheduler = self._core.scheduler
         self._schedule, self._update = scheduler.schedule, scheduler.update_from_output
         scheduler.schedule, scheduler.update_from_output = self._watch_schedule, self._watch_update

@@ -26,6 +26,8 @@ _key, _length, _offset, _generated = map(
 
 
 class _Watch:
+    """The input dump of one continuous-batching manager."""
+
     def __init__(self, own: Session, manager: Any, processor: Any) -> None:
         self.session = own
         self.processor = processor
@@ -102,6 +104,8 @@ class _Watch:
 
 
 class _Loop:
+    """A running generation loop, with its dump once that has begun."""
+
     def __init__(self, manager: Any) -> None:
         self.manager = manager
         self.watch: _Watch | None = None
@@ -134,7 +138,7 @@ def _prepare(call: Call) -> Around:
         return
     watch = loop.watch = loop.watch or _Watch(own, loop.manager, call.instance)
     with watch.dump:
-        watch.dump.mend(lambda: map(watch.describe, watch.live.values()))
+        watch.dump.restate_after_loss(lambda: map(watch.describe, watch.live.values()))
     yield
     with watch.dump:
         watch.review()

@@ -12,9 +12,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture.buckets import Buckets
-from otel_llm_inference.capture.execution import WorkerSteps
-from otel_llm_inference.capture.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
+from otel_llm_inference.capture.worker.buckets import Buckets
+from otel_llm_inference.capture.worker.execution import WorkerSteps
 from otel_llm_inference.journal.events import EngineSeen
 from otel_llm_inference.schema import attr
 
@@ -69,6 +69,12 @@ def borrow(model: Any, kind: Hashable, as_one_engine: bool) -> Lane:
         lane.is_lent = True
     launch.describe(lane.seen)
     return lane
+
+
+def key_of(model: str) -> str | None:
+    """The engine of this process that runs the model."""
+    with _lock:
+        return next((lanes[0].key for (name, _), lanes in _lanes.items() if name == model and lanes), None)
 
 
 def forget() -> None:

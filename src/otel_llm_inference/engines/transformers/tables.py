@@ -12,8 +12,7 @@ from itertools import repeat, takewhile
 from operator import attrgetter, mul, sub
 from typing import Any
 
-from otel_llm_inference.capture.table_changes import Gains, TableChanges
-from otel_llm_inference.capture.table_listing import Table, TableLister
+from otel_llm_inference.capture.scheduler.table_listing import Gains, Table, TableChanges, TableLister
 from otel_llm_inference.engines.transformers.lanes import Lane
 from otel_llm_inference.journal.events import BlockPool, BlocksChanged
 
@@ -25,6 +24,8 @@ def block_bytes(cache: Any) -> int:
 
 
 class _Group:
+    """The block tables of one group of layers."""
+
     def __init__(self, allocator: Any, unit: int) -> None:
         self.allocator = allocator
         self.weight: int = allocator.bytes_per_block // unit
@@ -55,6 +56,8 @@ def _table(groups: Mapping[str, _Group], keys: Mapping[str, Any], request: str) 
 
 
 class Tables:
+    """The pools and block tables of one paged cache."""
+
     def __init__(self, processor: Any, lane: Lane) -> None:
         self._lane = lane
         self._cache, self._offloader = processor.cache, processor.offloading_manager

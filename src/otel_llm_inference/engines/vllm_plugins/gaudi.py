@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from otel_llm_inference.capture import warmup
+from otel_llm_inference.capture.worker import warmup
 from otel_llm_inference.engines.vllm_plugins import hpu_shapes
 from otel_llm_inference.engines.vllm_plugins.hpu_shapes import Padding, Tables
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -12,6 +12,8 @@ from otel_llm_inference.patching.hook import Around, Call, Hook
 
 @dataclass
 class _Prepared:
+    """The batches that the running step has prepared."""
+
     # By the id of a batch's attention metadata: each real request's tokens, and a decode's block tables.
     batches: dict[int, tuple[list[int], Tables | None]] = field(default_factory=dict)
     tables: Tables | None = None
@@ -29,7 +31,7 @@ def _warm_up(call: Call) -> Around:
     runner = call.instance
     if call.error is None and runner.enable_bucketing:
         manager = runner.bucketing_manager
-        blocks = hpu_shapes.most_blocks(runner, manager.num_hpu_blocks)
+        blocks = hpu_shapes.max_blocks(runner, manager.num_hpu_blocks)
         hpu_shapes.of(runner).warmed_up(runner, manager.prompt_buckets, manager.decode_buckets, blocks)
 
 

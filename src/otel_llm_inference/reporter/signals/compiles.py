@@ -12,7 +12,7 @@ from otel_llm_inference.reporter.otel.metrics import Metrics, Reading
 from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.signals import compile_story, descriptions
 from otel_llm_inference.reporter.signals.steps import StepSignals
-from otel_llm_inference.schema import attr, metric, registry, span
+from otel_llm_inference.schema import attr, compile_cause, metric, registry, span
 from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.preparation import Compile
@@ -82,7 +82,7 @@ class CompileSignals:
             story, links = compile_story.circumstances(steps, compile.step)
             attributes |= story
         attributes |= {**began.attributes, **learnt}
-        if began.stage == "serving" and (summary := compile_story.summary(attributes)):
+        if began.stage == "serving" and (summary := compile_cause.summary(attributes)):
             attributes[attr.COMPILE_SUMMARY] = summary
         return attributes, links
 

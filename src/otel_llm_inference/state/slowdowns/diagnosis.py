@@ -46,8 +46,9 @@ class Diagnosis:
         self._lags: defaultdict[int, list[int]] = defaultdict(list)  # the short ones since the last verdict, by server
 
     def threads_of_interest(self) -> set[Thread]:
-        """Those of servers, and of slowdowns that wait for their cause."""
-        return {*((pid, pid) for pid in self._lags), *(thread for each in self._pending for thread in each.threads())}
+        """Those of servers, and those with evidence on a slowdown that waits for its cause."""
+        awaited = {thread for each in self._pending for thread in each.threads()}
+        return {(pid, pid) for pid in self._lags} | (awaited & self.threads.evidence.keys())
 
     def engine_slowed(self, scheduler: Scheduler, slowdown: Slowdown) -> None:
         self._recent.append((scheduler.instance, slowdown))

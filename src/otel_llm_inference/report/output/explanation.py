@@ -1,0 +1,67 @@
+"""A request's explanation in a terminal, and as JSON."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+
+from otel_llm_inference.report.analysis.explanation import Explainer, facts, timeline, took
+from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.output.terminal import plain, show_row, show_sections
+from otel_llm_inference.report.wording import duration, moment, share, timestamp
+from otel_llm_inference.schema import parts
+
+FORMAT, VERSION = "otel-llm-inference.explanation", 1
+BAR_CELLS = 40
+MAX_PHASES = 16
+
+
+def show(console: Console, explainer: Explainer, request: Request) -> None:
+    console.print(plain(f"{request.id} {took(request)}", "bold"), soft_wrap=True)
+    arrival = f"arrived {moment(request.start):%Y-%m-%d %H:%M:%S} UTC"
+    show_row(console, plain(""), ", ".join([arrival, *facts(request), f"trace {request.trace_id}"]), "dim")
+    for heading, lines in ("Timeline", _timeline(request)), ("Time", _parts(request)):
+        for at, line in enumerate(lines):
+            if not at:
+                console.print()
+            console.print(plain(f"{'' if at else heading:<11}", "dim") + plain(line), soft_wrap=True)
+    console.print()
+    show_sections(console, [("Why", [*map(str, explainer.why(request))])])
+    if advice := explainer.advice(request):
+        show_row(console, plain("Fix", "green"), advice)
+
+
+def _timeline(request: Request) -> Iterator[str]:
+    phases, scale = list(timeline(request)), BAR_CELLS / (request.seconds or 1)
+    for name, start, seconds in phases[:MAX_PHASES]:
+        left = min(BAR_CELLS - 1, max(0, round(start * scale)))
+        bar = " " * left + "#" * min(BAR_CELLS - left, max(1, round(seconds * scale)))
+        yield f"{name:<9} |{bar:<{BAR_CELLS}}| {duration(seconds):>7}"
+    if len(phases) > MAX_PHASES:
+        yield f"and {len(phases) - MAX_PHASES:,} more"
+
+
+def _parts(request: Request) -> Iterator[str]:
+    for part, seconds in parts.largest_first(request.parts):
+        if seconds >= request.seconds / 200:
+            yield f"{part:<18} {duration(seconds):>7} {share(seconds, request.seconds):>4}  {parts.PARTS[part]}"
+
+
+def as_json(explainer: Explainer, requests: Sequence[Request]) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "requests": [_as_json(explainer, each) for each in requests]}
+
+
+def _as_json(explainer: Explainer, request: Request) -> dict[str, Any]:
+    return {
+        "id": request.id,
+        "response_id": request.response_id,
+        "trace_id": request.trace_id,
+        "tenant": request.tenant,
+        "start": timestamp(request.start),
+        "seconds": request.seconds,
+        "parts": dict(parts.largest_first(request.parts)),
+        "delayed_by": [each._asdict() for each in request.delayed_by],
+        "timeline": [{"phase": name, "start": start, "seconds": seconds} for name, start, seconds in timeline(request)],
+        "explanation": [*map(str, explainer.why(request))],
+        "advice": explainer.advice(request),
+    }
