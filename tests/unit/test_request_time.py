@@ -19,7 +19,7 @@ from support.paced import Paced
 
 @pytest.mark.parametrize("seed", range(5))
 def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monkeypatch):
-    monkeypatch.setattr(blame, "MAX_ENDED", 8)
+    monkeypatch.setattr(blame, "MAX_RETIRED", 8)
     draw, ledger, live, victims = Random(seed), blame.Blame(), [], []
     for time in range(1, 600):
         live.append(blame.Culprit(str(time), None, time))
@@ -31,8 +31,8 @@ def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monke
             direct.update({each: amount * weight / sum(weights.values()) for each, weight in weights.items()})
         while len(live) > draw.randint(0, 6):
             (ended := live.pop(draw.randrange(len(live)))).until = time + 0.5
-            ledger.forget(ended)
-    assert len(ledger._ended) < 100
+            ledger.retire(ended)
+    assert len(ledger._retired) < 100
     for mark, start, direct in victims:
         expected = [(each, pytest.approx(amount / direct.total())) for each, amount in direct.most_common(3)]
         assert ledger.since(mark, start, None) == expected

@@ -64,7 +64,7 @@ def test_a_slowdown_that_creeps_in_is_not_learnt(engine):
 
 
 def test_a_stop_in_a_prefill_of_unknown_pace_is_not_blamed_on_its_prompt(engine):
-    engine.exporter.time_halted = lambda *_: 3 * SECOND
+    engine.exporter.launch.diagnosis.threads.time_halted = lambda *_: 3 * SECOND
     engine.join("innocent", 60_000)
     engine.run(seconds=3.34, prefills={"innocent": 60_000})
     victim = engine.result().span("request", {"request.id": "a"})

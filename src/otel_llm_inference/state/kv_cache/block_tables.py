@@ -52,29 +52,39 @@ class BlockTables:
 
     def apply(self, event: BlocksChanged) -> Mapping[str, Holding]:
         """Return the holdings that may have changed."""
-        changed, null = self._changed, self.described.null_block
+        self._change_tables(event)
+        if event.on_host:
+            self._changed.update(event.on_host)
+            self._on_host = {request: count for request, count in {**self._on_host, **event.on_host}.items() if count}
+        holdings = dict(event.counts) if event.counts else {}
+        self._count_changed(holdings)
+        for request, tokens in event.tokens.items():
+            holdings[request] = -(-tokens // self.described.page_tokens), 0, self._on_host.get(request, 0)
+            self._tokens[request] = tokens
+            if not tokens:
+                del self._tokens[request]
+        return holdings
+
+    def _change_tables(self, event: BlocksChanged) -> None:
+        null = self.described.null_block
         for request, blocks in event.freed:
             ledger = self._pools[0][1]
             if request in self.unlisted:
                 self._reduce_unlisted(request, 0, len({*blocks} - ledger.held.get(request, set()) - {null}))
             ledger.remove(request, blocks)
-        if event.grown:
-            for request, table in event.grown.items():
-                for group, pool in self._counted_groups:
-                    self._pools[pool][1].add(request, table[group], null)
-        if event.tables:
-            for request, table in event.tables.items():
-                self._replace(request, table)
+        for request, table in event.grown.items():
+            for group, pool in self._counted_groups:
+                self._pools[pool][1].add(request, table[group], null)
+        for request, table in event.tables.items():
+            self._replace(request, table)
         for request, sizes in event.sizes.items():
             self._resize(request, sizes)
         for request, table in event.listed.items():
             self._list(request, table)
-        if event.on_host:
-            changed.update(event.on_host)
-            self._on_host = {request: count for request, count in {**self._on_host, **event.on_host}.items() if count}
-        holdings = dict(event.counts) if event.counts else {}
-        while changed:
-            request = changed.pop()
+
+    def _count_changed(self, holdings: dict[str, Holding]) -> None:
+        while self._changed:
+            request = self._changed.pop()
             device, shared, host = 0, 0, self._on_host.get(request, 0)
             for is_device, weight, held, shared_by in self._counts:
                 if request not in held:
@@ -87,12 +97,6 @@ class BlockTables:
                 is_device, weight, *_ = self._counts[pool]
                 device, host = (device + count * weight, host) if is_device else (device, host + count * weight)
             holdings[request] = device, shared, host
-        for request, tokens in event.tokens.items():
-            holdings[request] = -(-tokens // self.described.page_tokens), 0, self._on_host.get(request, 0)
-            self._tokens[request] = tokens
-            if not tokens:
-                del self._tokens[request]
-        return holdings
 
     def _replace(self, request: str, table: BlockTable) -> None:
         is_on_device, unlisted = False, self.unlisted.pop(request, None)
