@@ -15,8 +15,8 @@ from engines.vllm.comparison import check_cache, check_counters
 from engines.vllm.reporting import reporting
 from engines.vllm.traffic import Traffic
 from otel_llm_inference.blackbox import history
-from otel_llm_inference.capture import table_listing
-from otel_llm_inference.engines.vllm import per_step
+from otel_llm_inference.capture.scheduler import table_listing
+from otel_llm_inference.engines.vllm.core import per_step
 from otel_llm_inference.journal import layout, tail
 from otel_llm_inference.patching import guard
 
