@@ -8,7 +8,9 @@ import pytest
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.reporter.follower import Follower
+from otel_llm_inference.schema import attr
 from support.folding import ENGINE, Fold
+from support.paced import Paced
 
 
 def freeze(run, seconds):
@@ -44,6 +46,21 @@ def test_time_in_which_only_the_reporter_was_stopped_still_counts(at_work):
         at_work.feed(events.LoopLagged(ENGINE, [1]), pid=2)
     at_work.wait(0)
     assert at_work.read().total("stalls") == 1
+
+
+@pytest.mark.parametrize("prefills", [{}, {"b": 5000}])
+def test_a_step_that_a_freeze_held_up_is_a_slowdown_of_a_stopped_process(prefills):
+    run = Paced()
+    run.join("a")
+    run.join("b", 5000)
+    run.run(20)
+    number = run.launch(prefills=prefills)
+    freeze(run, 9)
+    run.wait(0.02)
+    run.pick_up(number)
+    slowdown = run.result().span("slowdown")
+    assert (slowdown["slowdown.cause"], slowdown[attr.WAS_STOPPED]) == ("cpu_contention", True)
+    assert slowdown["slowdown.lost_seconds"] == pytest.approx(9)
 
 
 def finished_with_blocks(lease_seconds):

@@ -25,7 +25,7 @@ class Repair:
         self._writer, self._folder = writer, LaunchFolder(writer.path.parent)
         self._lock = threading.Lock()
         self._next_try = 0.0
-        self._next_warnings = {True: 0.0, False: 0.0}  # by whether the repair worked
+        self._next_warnings: dict[tuple[str, bool], float] = {}  # by fault, and whether its repair worked
 
     def run(self, is_last_chance: bool = False) -> bool:
         """Return whether the journal has got a new file."""
@@ -37,19 +37,20 @@ class Repair:
                 self._writer.renew()
             except OSError as error:
                 self._next_try = time.monotonic() + RETRY_SECONDS
-                self._warn(False, f"{fault}, and a new one cannot be made yet: {error}")
+                self._warn(fault, error)
                 return False
-            self._warn(True, f"{fault}, so a new one has taken its place")
+            self._warn(fault, None)
             return True
 
-    def _warn(self, has_worked: bool, what: str) -> None:
-        if time.monotonic() >= self._next_warnings[has_worked]:
-            self._next_warnings[has_worked] = time.monotonic() + WARNING_SECONDS
+    def _warn(self, fault: str, error: OSError | None) -> None:
+        if time.monotonic() >= self._next_warnings.get((fault, error is None), 0):
+            self._next_warnings[fault, error is None] = time.monotonic() + WARNING_SECONDS
+            outcome = f"and a new one cannot be made yet: {error}" if error else "so a new one has taken its place"
             logger.warning(
                 "The journal %s %s. The engine is not affected, and llm_inference.dropped counts any loss. Set "
                 "OTEL_LLM_INFERENCE_JOURNAL_DIR to a folder that has room and that nothing cleans.",
                 self._writer.path,
-                what,
+                f"{fault}, {outcome}",
             )
 
 

@@ -32,7 +32,7 @@ class Launch:
         self.freezes = Freezes()
         self.turnover = Turnover()
         self.preparation = Preparation(observer)
-        self.diagnosis = Diagnosis(observer)
+        self.diagnosis = Diagnosis(self.freezes, observer)
         self.stalls = Stalls(stall_seconds, self.freezes, observer)
         self._crashes = Crashes(observer)
         self._instances: dict[str, Instance] = {}

@@ -102,6 +102,11 @@ def _compile(case: _Case) -> Cause | None:
     return Cause("compile") if case.slowdown.compiling >= case.half else None
 
 
+def _frozen(case: _Case) -> Cause | None:
+    """The reporter did not run either, and no process recorded anything."""
+    return Cause("cpu_contention", was_stopped=True) if case.slowdown.frozen >= case.half else None
+
+
 def _stopped(case: _Case) -> Cause | None:
     """The kernel showed a process as stopped."""
     stopped = (pid for pid, each in case.seen if each.stopped >= case.half)
@@ -198,7 +203,7 @@ def _host_time_grew(case: _Case) -> Cause | None:
 
 Rule = Callable[[_Case], Cause | None]
 # Each of these also shows as those after it, so their order matters.
-_RULES_FOR_ANY_PROCESS: Sequence[Rule] = _stopped, _garbage_collection, _throttled, _waited_for_a_core
+_RULES_FOR_ANY_PROCESS: Sequence[Rule] = _frozen, _stopped, _garbage_collection, _throttled, _waited_for_a_core
 ENGINE_RULES: Sequence[Rule] = (
     _compile,
     *_RULES_FOR_ANY_PROCESS,

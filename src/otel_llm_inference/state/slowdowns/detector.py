@@ -153,7 +153,7 @@ class Detector:
             usual, longest = expected.usual, expected.longest
         # Where the pace is only a bound, a process that was seen not to run tells more.
         if took >= PAUSE_NS and self.pace.known(step.workload) is None:
-            halted = self._diagnosis.threads.time_halted(self._scheduler.threads(), since, end)
+            halted = self._diagnosis.time_halted(self._scheduler, since, end)
             if halted >= max(PAUSE_NS, took / 2) and took - halted < usual:
                 usual = longest = max(0, took - halted)
         is_expected, is_exact = expected is not None, picked_up - end <= 2 * took

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.journal import events
+from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler, Thread
 from otel_llm_inference.state.slowdowns import causes
@@ -38,9 +39,9 @@ class _Pending(NamedTuple):
 class Diagnosis:
     """The slowdowns of a launch's engines and servers, and the evidence on its threads."""
 
-    def __init__(self, observer: SlowdownObserver) -> None:
+    def __init__(self, freezes: Freezes, observer: SlowdownObserver) -> None:
         self.threads = Threads()
-        self._observer = observer
+        self._freezes, self._observer = freezes, observer
         self._pending: deque[_Pending] = deque()
         self._recent: deque[tuple[str, Slowdown]] = deque(maxlen=KEPT_SLOWDOWNS)  # of engines, with their instances
         self._lags: defaultdict[int, list[int]] = defaultdict(list)  # the short ones since the last verdict, by server
@@ -49,6 +50,10 @@ class Diagnosis:
         """Those of servers, and those with evidence on a slowdown that waits for its cause."""
         awaited = {thread for each in self._pending for thread in each.threads()}
         return {(pid, pid) for pid in self._lags} | (awaited & self.threads.evidence.keys())
+
+    def time_halted(self, scheduler: Scheduler, start: int, end: int) -> int:
+        """For how long one of an engine's processes was seen not to run."""
+        return max(self._freezes.within(start, end), self.threads.time_halted(scheduler.threads(), start, end))
 
     def engine_slowed(self, scheduler: Scheduler, slowdown: Slowdown) -> None:
         self._recent.append((scheduler.instance, slowdown))
@@ -104,6 +109,7 @@ class Diagnosis:
 
     def _diagnose(self, pending: _Pending) -> None:
         (scheduler, slowdown, server_pid), threads = pending, self.threads.find(pending.threads())
+        slowdown.frozen = self._freezes.within(slowdown.start, slowdown.end)
         if server_pid is None:
             cause = causes.of_engine(slowdown, threads, scheduler.ranks)
         else:

@@ -26,6 +26,7 @@ class Slowdown:
     expected: int = 0
     compiling: int = 0
     longest: int = 0  # the most that one step lost
+    frozen: int = 0  # the whole launch stood still for so much of it
     has_pause: bool = False
     is_new_normal: bool = False  # it has lasted so long that its pace is now the expected one
     requests: dict[str, None] = field(default_factory=dict)  # that it held up
