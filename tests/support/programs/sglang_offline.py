@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import random
-import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -77,6 +77,7 @@ if __name__ == "__main__":
     for scene in sys.argv[2:]:
         engine.loop.run_until_complete(globals()[scene]())
     for journal in Path(os.environ["_OTEL_LLM_INFERENCE_LAUNCH"]).glob("*.journal"):
-        shutil.copy(journal, ".")
+        # If this process closed a copy of its own journal's descriptor, it would lose its lock and be taken for dead.
+        subprocess.run(["cp", journal, "."], check=True)
     print("RESULT", json.dumps(answers), flush=True)
     engine.shutdown()
