@@ -26,7 +26,9 @@ def test_the_hang_is_reported_before_it_ends_and_the_pause_and_the_compile_are_n
     assert run.telemetry.spans("compile", {"stage": "serving"})[0].seconds > 2
     assert (stall["step.number"], stall["step.ranks_not_returned"]) == (5, [0])
     assert set(stall["request.ids"]) == set(run.truth()["batches"][4])
-    assert re.match(r"Process \d+ \(rank 0\), whose GIL was not released", stall["code.stacktrace"])
+    assert re.match(
+        r"Process \d+ \(rank 0\), which did not answer\n Thread 0, which holds the GIL", stall["code.stacktrace"]
+    )
     assert "in run_batch" in stall["code.stacktrace"]
     assert run.telemetry.span("stall", {"stall.recovered": True})["step.number"] == 5
 

@@ -1,6 +1,5 @@
 """What an operator finds after repeated stalls, a restart, or many engines that hang together."""
 
-import os
 import shlex
 from contextlib import closing
 
@@ -33,7 +32,7 @@ def abandoned(box, recorded):
     """A launch's folder as a container leaves it: no lock is held, and the next process has the same id."""
     writer = folders.open_first_journal(Settings(blackbox_dir=str(box), journal_megabytes=1))
     writer.append(recorded)
-    os.close(writer._fd)
+    writer._file.close()
     return writer.path.parent
 
 
