@@ -189,7 +189,8 @@ class Engine:
         """A new request has this id, so whatever had it before is gone."""
         if id in self.cache.retained:
             self.cache.release(id, time)
-        self.forget(id, 0, time)
+        if id in self.scheduler.requests or self._has_had_gap:
+            self.forget(id, 0, time)
 
     def queued(self, request: Request, was_idle: bool, time: int, pid: int) -> None:
         self.scheduler.requests[request.id] = request
@@ -242,7 +243,7 @@ class Engine:
     def finished(self, event: events.RequestFinished, time: int) -> Request | None:
         """Return the request, if it is one that is reported."""
         id, request = event.request, self.scheduler.reported(event.request)
-        self._observer.request_finished(event, self.scheduler.requests.get(id))
+        self._observer.request_finished(event, request or self.scheduler.requests.get(id))
         if id in self.cache.retained:  # its end is recorded again after a gap
             return None
         if request is not None:

@@ -56,14 +56,14 @@ class Launch:
     def apply(self, event: Any, time: int, pid: int) -> None:
         if time < self.freezes.last_end:
             self.freezes.heard(time)
-        kind = type(event)
-        if kind in ENGINE_HANDLERS:
-            ENGINE_HANDLERS[kind](self.engines[event.engine], event, time, pid)
-        elif kind in INSTANCE_HANDLERS:
+        of_engine, of_instance, of_launch = _ROUTES.get(type(event), _NO_ROUTE)
+        if of_engine:
+            of_engine(self.engines[event.engine], event, time, pid)
+        elif of_instance:
             engine = self.engines[event.engine]
-            INSTANCE_HANDLERS[kind](self._instances[engine.instance], engine, event, time, pid)
-        if kind in _HANDLERS:
-            _HANDLERS[kind](self, event, time, pid)
+            of_instance(self._instances[engine.instance], engine, event, time, pid)
+        if of_launch:
+            of_launch(self, event, time, pid)
 
     def served_by(self, key: str | None) -> Engine | None:
         """A server that cannot name its engine is taken to mean the newest."""
@@ -238,3 +238,8 @@ _HANDLERS: dict[type[events.Event], Callable[[Launch, Any, int, int], None]] = {
     events.StackSampled: lambda launch, event, time, pid: launch.diagnosis.threads.stack_sampled(event, time, pid),
     Unreadable: Launch._unreadable,
 }
+_ROUTES = {
+    kind: (ENGINE_HANDLERS.get(kind), INSTANCE_HANDLERS.get(kind), _HANDLERS.get(kind))
+    for kind in (*ENGINE_HANDLERS, *INSTANCE_HANDLERS, *_HANDLERS)
+}
+_NO_ROUTE = None, None, None

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
@@ -72,11 +73,13 @@ def index_in(labels: Labels) -> int | None:
 
 
 class Metrics:
+    """The current value of every series."""
+
     def __init__(self, is_fine: bool = False) -> None:
         """`is_fine`: latencies get buckets 4% apart, which cost a recording little and a time series database much."""
         self._bounds = {each: tuple(sorted({*each.buckets, *_FINE_BOUNDS})) for each in _LATENCIES if is_fine}
         self.clock = WallClock()
-        self.start_time = self.clock.steady()
+        self.start_time, self._epoch = self.clock.steady(), self.clock.steady(0)
         # The exporter holds this while it works, so that a snapshot shows one moment.
         self.lock = threading.RLock()
         self.on_record: list[Callable[[Metric, Labels, float, SpanIds | None], None]] = []
@@ -123,7 +126,7 @@ class Metrics:
             found.highest = value
         if trace is not None:
             coarse = bucket if found.bounds is histogram.buckets else bisect_left(histogram.buckets, value)
-            found.exemplars[coarse] = value, self.clock.steady(), trace
+            found.exemplars[coarse] = value, self._epoch + time.monotonic_ns(), trace
         for listener in self.on_record:
             listener(histogram, labels, value, trace)
 

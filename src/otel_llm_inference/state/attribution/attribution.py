@@ -33,6 +33,7 @@ class Attribution:
         self._timeline = Timeline()
         self._in_batch = Blame()  # for what prefills add to the steps of running requests
         self._in_queue = {each: Blame() for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)}
+        self._blames = self._in_batch, *self._in_queue.values()
         self._admitted: dict[int, list[Account]] = {}  # by the step that admits them, until it completes
         self._prefilling: dict[int, dict[Account, int]] = {}  # prefill tokens, by step in flight
         self._leaving: list[Account] = []  # ended, with a prefill of theirs still in flight, or blocks still held
@@ -79,7 +80,8 @@ class Attribution:
         self.room_changed(time)
 
     def finished(self, request: Request, time: int) -> None:
-        self._book_starved_time(time)
+        if self._is_starved:
+            self._book_starved_time(time)
         if (account := request.account) is not None and account.culprit.until is None:
             self._take_shares(account)
             account.culprit.until = time
@@ -89,7 +91,8 @@ class Attribution:
     def close(self, request: Request, end: int) -> None:
         """Give the request its parts."""
         if (account := request.account) is not None and account.stretches:
-            self.finished(request, end)
+            if self._is_starved or account.culprit.until is None:
+                self.finished(request, end)
             left = max(request.arrival, min(request.finished_at or end, end))
             stuck = self._stuck_since(left) if request.finished_at is None else left
             parts.settle_all(request, account, self._timeline, left, stuck, end)
@@ -120,12 +123,16 @@ class Attribution:
         leaving, self._leaving = self._leaving, []
         for account in leaving:
             culprit = account.culprit
-            if self._cache.has_blocks(culprit.id) or any(account in each for each in self._prefilling.values()):
+            if self._cache.has_blocks(culprit.id) or (self._prefilling and self._is_prefilling(account)):
                 self._leaving.append(account)
                 continue
             culprit.until = max(culprit.until or 0, time)
-            for blame in self._in_batch, *self._in_queue.values():
-                blame.retire(culprit)
+            for blame in self._blames:
+                if culprit in blame.charged:
+                    blame.retire(culprit)
+
+    def _is_prefilling(self, account: Account) -> bool:
+        return any(account in each for each in self._prefilling.values())
 
     def _stuck_since(self, end: int) -> int:
         """For a request that ends in a step which never does, when that step was due. Otherwise `end`."""
@@ -159,7 +166,8 @@ class Attribution:
         """Split the step's time into compile, slowdown, what prefills added, and the rest."""
         timeline, end = self._timeline, verdict.end
         start = min(max(verdict.since, timeline.end), end)
-        timeline.add_between_steps(start)
+        if start > timeline.end:
+            timeline.add_between_steps(start)
         if self._admitted:
             self._start_admitted(step, start)
         compiling = lost = 0
@@ -199,7 +207,7 @@ class Attribution:
             self._admitted.clear()
             self._prefilling.clear()
             self._retire_culprits(time)
-            for blame in self._in_batch, *self._in_queue.values():
+            for blame in self._blames:
                 blame.forget_retired()
 
     def gap(self) -> None:
@@ -224,9 +232,11 @@ class Attribution:
         weights: dict[Culprit, float] = {}
         for account, tokens in self._prefilling.pop(step.number, {}).items():
             weights[account.culprit] = tokens
-            if stretch := next((each for each in reversed(account.stretches) if each.kind == RUNNING), None):
-                stretch.prefill_end, stretch.prefill_tokens = end, stretch.prefill_tokens + tokens
-                stretch.own_prefill += added * tokens / (step.workload.prefill_tokens or 1)
+            for stretch in reversed(account.stretches):
+                if stretch.kind == RUNNING:
+                    stretch.prefill_end, stretch.prefill_tokens = end, stretch.prefill_tokens + tokens
+                    stretch.own_prefill += added * tokens / (step.workload.prefill_tokens or 1)
+                    break
         return weights
 
     def _book_starved_time(self, time: int) -> None:

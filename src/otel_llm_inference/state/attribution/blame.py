@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Mapping
-from operator import itemgetter
 
 from otel_llm_inference.state.requests.account import MAX_CULPRITS, Culprit, Mark
 
@@ -16,7 +15,7 @@ class Blame:
 
     def __init__(self) -> None:
         self.total = 0.0
-        self._charged: dict[Culprit, float] = {}
+        self.charged: dict[Culprit, float] = {}
         self._retired: list[tuple[Culprit, float]] = []
         self._thin_at = MAX_RETIRED
         self._mark, self._uses = Mark(0, {}), 0
@@ -24,7 +23,7 @@ class Blame:
     def charge(self, weights: Mapping[Culprit, float], nanoseconds: float, victims: int) -> None:
         """Share one step's delay among its culprits, by their weights."""
         if nanoseconds > 0 and (whole := sum(weights.values())):
-            charged, each = self._charged, nanoseconds / whole
+            charged, each = self.charged, nanoseconds / whole
             for culprit, weight in weights.items():
                 charged[culprit] = charged.get(culprit, 0) + weight * each
                 culprit.caused += weight * each * victims
@@ -34,24 +33,27 @@ class Blame:
         """At the end of a long queue, a mark that is a moment old is as good as a new one."""
         self._uses += 1
         if self._mark.total != self.total and (self._mark.total < 0 or self._uses > waiting // SHARED_MARKS):
-            self._mark, self._uses = Mark(self.total, self._charged.copy()), 0
+            self._mark, self._uses = Mark(self.total, self.charged.copy()), 0
         return self._mark
 
     def since(self, mark: Mark, start: int, victim: Culprit) -> list[tuple[Culprit, float]]:
         """The largest shares of what others have been charged since then, among those that were there."""
         before = mark.charged.get
-        amounts = {culprit: amount - before(culprit, 0) for culprit, amount in self._charged.items()}
+        amounts = {culprit: amount - before(culprit, 0) for culprit, amount in self.charged.items()}
         for culprit, amount in reversed(self._retired):
             if (culprit.until or 0) <= start:
                 break
             amounts[culprit] = amount - before(culprit, 0)
         whole = self.total - mark.total - amounts.pop(victim, 0)
-        largest = heapq.nlargest(MAX_CULPRITS, amounts.items(), key=itemgetter(1))
-        return [(culprit, min(1, amount / whole)) for culprit, amount in largest if amount >= 1 and whole >= 1]
+        if whole < 1:
+            return []
+        # A sort runs in C, where `heapq.nlargest` does not.
+        largest = sorted(amounts, key=amounts.__getitem__, reverse=True)[:MAX_CULPRITS]
+        return [(culprit, min(1, amounts[culprit] / whole)) for culprit in largest if amounts[culprit] >= 1]
 
     def retire(self, culprit: Culprit) -> None:
         """It will be charged no more, and is kept only for victims that are still open."""
-        if amount := self._charged.pop(culprit, 0):
+        if amount := self.charged.pop(culprit, 0):
             self._retired.append((culprit, amount))
             if len(self._retired) > self._thin_at:
                 self._thin()

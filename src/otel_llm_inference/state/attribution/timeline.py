@@ -31,6 +31,9 @@ class Spent(NamedTuple):
     prefills_with_room: float = 0  # what prefills added to steps that did have room
 
 
+_NOTHING = Spent()
+
+
 class Interval(Struct, gc=False):
     """A step with the gap before it, or a time between steps."""
 
@@ -71,7 +74,7 @@ class Timeline:
         self.end = 0
         self.is_full = False
         self._times = [0]
-        self._rows: list[_Row] = [Spent()]
+        self._rows: list[_Row] = [_NOTHING]
         self._capacity = 2 * RECENT_MOMENTS
         self._suspected: list[Interval] = []  # since steps turned slow, while too few have been to be sure
 
@@ -92,7 +95,8 @@ class Timeline:
             self._add(interval, is_slowdown, is_suspected)
 
     def between(self, start: int, end: int) -> Spent:
-        return Spent._make(map(sub, self._at(end), self._at(start)))
+        first, last = self._at(start), self._at(end)
+        return _NOTHING if first is last else tuple.__new__(Spent, map(sub, last, first))
 
     def thin(self, wanted: Iterable[int]) -> None:
         """Of old moments, keep only those that will be asked for."""

@@ -53,6 +53,8 @@ class BlockTables:
     def apply(self, event: BlocksChanged) -> Mapping[str, Holding]:
         """Return the holdings that may have changed."""
         self._change_tables(event)
+        if event.sizes or event.listed:
+            self._change_long_tables(event)
         if event.on_host:
             self._changed.update(event.on_host)
             self._on_host = {request: count for request, count in {**self._on_host, **event.on_host}.items() if count}
@@ -77,6 +79,8 @@ class BlockTables:
                 self._pools[pool][1].add(request, table[group], null)
         for request, table in event.tables.items():
             self._replace(request, table)
+
+    def _change_long_tables(self, event: BlocksChanged) -> None:
         for request, sizes in event.sizes.items():
             self._resize(request, sizes)
         for request, table in event.listed.items():
@@ -93,9 +97,10 @@ class BlockTables:
                     device, shared = device + len(held[request]) * weight, shared + shared_by.get(request, 0) * weight
                 else:
                     host += len(held[request]) * weight
-            for pool, count in self.unlisted[request].items() if request in self.unlisted else ():
-                is_device, weight, *_ = self._counts[pool]
-                device, host = (device + count * weight, host) if is_device else (device, host + count * weight)
+            if request in self.unlisted:
+                for pool, count in self.unlisted[request].items():
+                    is_device, weight, *_ = self._counts[pool]
+                    device, host = (device + count * weight, host) if is_device else (device, host + count * weight)
             holdings[request] = device, shared, host
 
     def _replace(self, request: str, table: BlockTable) -> None:
