@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import time
 from collections import deque
 from unittest.mock import patch
@@ -109,4 +110,5 @@ def _series(snapshot):
 def _line(*values):
     """Python releases add floats up differently, in the last digits."""
     rounded = json.loads(json.dumps(values), parse_float=lambda text: float(f"{float(text):.9g}"))
-    return json.dumps(rounded, sort_keys=True, separators=(",", ":")).replace("llm_inference.", "")
+    line = json.dumps(rounded, sort_keys=True, separators=(",", ":")).replace("llm_inference.", "")
+    return re.sub(r"rejected-\w{16}", "rejected", line)  # the rest of that id is random
