@@ -5,16 +5,14 @@ import resource
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 
 import environments
 from running import cpu_seconds, launched, megabytes
 
-from support.launching import CHECKOUT, PROGRAMS, programs_of
+from support.launching import PROGRAMS, programs_of
 
-FIRST_RELEASE = "ea90c29"
 HEAP = "RssAnon", "VmSwap"  # pages of files come and go with the machine's other work
 
 
@@ -36,17 +34,11 @@ def _under_load(rate, seconds, variables=None):
 
 
 def reporter():
-    """Beside the first release, which this checkout's history must have. They take turns."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=CHECKOUT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        turns = [(_under_load(200, 20), _under_load(200, 20, {"PYTHONPATH": f"{folder}/src"})) for _ in range(2)]
-    cores, before = (statistics.mean(turn[side][0] for turn in turns) for side in (0, 1))
-    _, peak, run, _ = turns[-1][0]
+    turns = [_under_load(200, 20) for _ in range(2)]
+    cores, (_, peak, run, _) = statistics.mean(turn[0] for turn in turns), turns[-1]
     label = "Reporter at 200 requests, 500 steps and 25,000 tokens a second"
     yield label, f"{cores:.3f} core, {peak:.0f} MB, dropped: {_losses(run)}"
-    figure = f"{cores / 200 * 1e3:.2f} ms, {cores / before:.0%} of {FIRST_RELEASE}'s {before / 200 * 1e3:.2f} ms"
-    yield "Reporter's CPU time for each traced request", figure
+    yield "Reporter's CPU time for each traced request", f"{cores / 200 * 1e3:.2f} ms"
 
 
 def _counted(run, requests):

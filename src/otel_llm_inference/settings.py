@@ -139,7 +139,7 @@ class Settings:
         "Where each launch makes its private folder of journals. The default is the black box's folder.",
     )
     journal_megabytes: int = _whole_number(
-        8, 1, 1024, "Size of each process's journal. Raise it if `llm_inference.dropped` counts overruns."
+        8, 1, 1024, "Size of each process's journal. Raise it if `llm_inference.dropped` counts overruns under load."
     )
     dump_dir: str = _setting(
         "",

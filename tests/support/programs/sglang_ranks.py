@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import random
-import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -48,4 +48,4 @@ if __name__ == "__main__":
     is_under_way = asyncio.Event()
     print("RESULT", json.dumps(engine.loop.run_until_complete(play())), flush=True)
     for journal in Path(os.environ["_OTEL_LLM_INFERENCE_LAUNCH"]).glob("*.journal"):
-        shutil.copy(journal, ".")
+        subprocess.run(["cp", journal, "."], check=True)  # to close a copy here would drop our lock on it
