@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricsData, ResourceMetrics
 
 from otel_llm_inference.ids import SpanIds
-from otel_llm_inference.reporter.otel import number_range
+from otel_llm_inference.reporter.otel import metrics
 from otel_llm_inference.reporter.otel.instruments import mirror_on_instruments
 from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.producer import StoreProducer
@@ -32,7 +32,7 @@ def through_instruments(store):
 @pytest.mark.parametrize("route", [through_the_producer, through_instruments])
 @pytest.mark.parametrize("number", [2**63, -(2**70), 10**400, math.inf, math.nan], ids=lambda it: str(it)[:20])
 def test_the_other_points_are_exported(route, number, caplog, monkeypatch):
-    monkeypatch.setattr(number_range, "_warned", set())
+    monkeypatch.setattr(metrics, "_warned", set())
     collect = route(store := Metrics())
     for labels, value in (BAD, number), (GOOD, 7):
         store.add(metric.TOKENS, labels, value)

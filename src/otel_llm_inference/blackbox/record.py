@@ -27,6 +27,8 @@ MAX_INCIDENT_BYTES = 1 << 24
 
 
 class Record(NamedTuple):
+    """A black-box record, as read from disk."""
+
     folder: Path
     incident: dict[str, Any]  # empty for a launch's own folder, which no reporter has closed
     journals: list[Tail]

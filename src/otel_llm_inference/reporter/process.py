@@ -12,7 +12,7 @@ from pathlib import Path
 from otel_llm_inference import log, settings
 from otel_llm_inference.journal.folder import Journals
 from otel_llm_inference.journal.heartbeat import Heartbeat
-from otel_llm_inference.reporter import affinity
+from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.upkeep import Upkeep
 
 # A supervisor signals all processes at once, and the engine needs a moment to write its last events.
@@ -33,7 +33,7 @@ def main(folder: str, heartbeat_fd: str) -> None:
     heartbeat.note(pid=os.getpid())
     chosen = settings.read()
     log.set_level(chosen.log_level)
-    affinity.choose_cpus(chosen.reporter_cpus)
+    _choose_cpus(chosen.reporter_cpus)
     journals.start_draining()
     _report(journals, heartbeat, Upkeep(journals.folder, heartbeat, on_replaced=lambda: os._exit(0)), chosen)
     sys.stdout.flush()
@@ -79,3 +79,19 @@ def _report(journals: Journals, heartbeat: Heartbeat, upkeep: Upkeep, chosen: se
         upkeep.stop()
         under_run.withdraw(journals.folder)
         journals.remove_folder()
+
+
+def _choose_cpus(choice: str) -> None:
+    """Move off the cores that the engine is pinned to. Each thread has its own affinity, so this comes before any."""
+    if choice == "inherit" or not hasattr(os, "sched_setaffinity"):
+        return
+    try:
+        if choice == "auto":
+            engines = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, range(settings.MAX_CPUS))  # the kernel cuts this down to the container's cpuset
+            os.sched_setaffinity(0, os.sched_getaffinity(0) - engines or engines)
+        else:
+            os.sched_setaffinity(0, settings.cpu_list(choice))
+    except OSError as error:
+        if choice != "auto":
+            logger.warning("The reporter cannot run on the CPUs %s, and shares the engine's: %s", choice, error)

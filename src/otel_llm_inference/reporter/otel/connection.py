@@ -54,6 +54,8 @@ def name_of(destination: object) -> str:
 
 
 class Connection(ABC):
+    """A way to send encoded OTLP to a collector, and to get its answer."""
+
     _exporter: Any
 
     def __init__(self, signal: Signal, protocol: str, default_port: int) -> None:
@@ -95,6 +97,8 @@ class _CallRecorder(requests.Session):
 
 
 class _Http(Connection):
+    """A connection over HTTP."""
+
     def __init__(self, signal: Signal, timeout: float | None) -> None:
         super().__init__(signal, "http/protobuf", 4318)
         recorder = _CallRecorder()
@@ -141,6 +145,8 @@ def _session(signal: Signal) -> requests.Session:
 
 
 class _Grpc(Connection):
+    """A connection over gRPC."""
+
     def __init__(self, signal: Signal, timeout: float | None) -> None:
         super().__init__(signal, "grpc", 4317)
         self._exporter = self._make_exporter(timeout=timeout, channel_options=_GRPC_OPTIONS)

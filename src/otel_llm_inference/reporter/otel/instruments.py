@@ -8,8 +8,7 @@ from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 
 from otel_llm_inference.ids import SpanIds
-from otel_llm_inference.reporter.otel.metrics import Distribution, Metrics
-from otel_llm_inference.reporter.otel.number_range import is_exportable
+from otel_llm_inference.reporter.otel.metrics import Distribution, Metrics, is_exportable
 from otel_llm_inference.schema import registry
 from otel_llm_inference.schema.registry import Metric
 from otel_llm_inference.state.engine import Labels
@@ -17,6 +16,8 @@ from otel_llm_inference.version import __version__
 
 
 class _Mirror:
+    """The SDK instruments that stand for our metrics on one provider."""
+
     def __init__(self, meter: metrics.Meter, store: Metrics) -> None:
         self.store = store
         self._histograms: dict[Metric, metrics.Histogram] = {}

@@ -12,16 +12,21 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture.wall_clock import WallClock
 from otel_llm_inference.ids import SpanIds
+from otel_llm_inference.log import logger
 from otel_llm_inference.schema import attr, metric, registry
 from otel_llm_inference.schema.registry import Metric
 from otel_llm_inference.state.engine import Labels
 
 Reading = tuple[Metric, Labels, float]
 _MAX_WINDOWS = 16
+_LIMIT = 2**63
+_warned: set[str] = set()
 
 
 @dataclass(slots=True)
 class Distribution:
+    """One series of a histogram."""
+
     bounds: tuple[float, ...]
     counts: list[int]
     total: float = 0
@@ -174,3 +179,13 @@ class Metrics:
                     rest = series.get(labels) if observed.kind != "gauge" else None
                     series[labels] = value + rest if isinstance(rest, int | float) else value
         return values
+
+
+def is_exportable(metric: Metric, value: float) -> bool:
+    """One number that OTLP cannot carry would fail the whole export, and every later one while it lasts."""
+    if -_LIMIT <= value < _LIMIT:  # which no NaN is
+        return True
+    if metric.name not in _warned:
+        _warned.add(metric.name)
+        logger.warning("%s has a value that does not fit in 64 bits. Such values are left out.", metric.name)
+    return False

@@ -19,6 +19,8 @@ from otel_llm_inference.reporter.otel.span import Span
 
 
 class OtlpSink:
+    """A sink that encodes spans as OTLP itself."""
+
     def __init__(self, connection: Connection, resource: Resource) -> None:
         self._connection = connection
         [of_resource] = encode_spans([readable(Span("", 1, 1, None, 0, 0, {}), 0, resource)]).resource_spans

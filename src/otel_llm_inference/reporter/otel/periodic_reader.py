@@ -100,6 +100,8 @@ class _Sender(MetricExporter):
 
 
 class _Reader(PeriodicExportingMetricReader):
+    """A metric reader that exports at an interval."""
+
     def __init__(self, store: Metrics, destination: Connection | MetricExporter, interval_millis: float) -> None:
         producer = StoreProducer(lambda: store)
         self._sender = _Sender(store, producer, destination)

@@ -37,6 +37,8 @@ _LAST_METRICS_SECONDS = 0.3
 
 
 class Pipeline:
+    """The reporter's sampler, span queues and metric readers."""
+
     def __init__(self, launcher_pid: int) -> None:
         resource = _resource(launcher_pid)
         self.metrics = Metrics(is_fine=under_run.is_on())

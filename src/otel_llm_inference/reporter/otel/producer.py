@@ -8,8 +8,7 @@ from operator import sub
 from opentelemetry.sdk.metrics import Exemplar, export
 from opentelemetry.sdk.metrics.export import AggregationTemporality
 
-from otel_llm_inference.reporter.otel.metrics import Distribution, Metrics, Snapshot
-from otel_llm_inference.reporter.otel.number_range import is_exportable
+from otel_llm_inference.reporter.otel.metrics import Distribution, Metrics, Snapshot, is_exportable
 from otel_llm_inference.reporter.otel.sdk_spans import SCOPE
 from otel_llm_inference.schema.metric import CLOCK_STEP
 from otel_llm_inference.schema.registry import Metric
@@ -17,6 +16,8 @@ from otel_llm_inference.state.engine import Labels
 
 
 class StoreProducer(export.MetricProducer):
+    """The points for one reader, cumulative or as deltas since its last export."""
+
     def __init__(self, find_store: Callable[[], Metrics | None]) -> None:
         self._find_store = find_store
         preference = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "")

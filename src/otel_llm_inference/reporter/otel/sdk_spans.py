@@ -62,6 +62,8 @@ def readable(span: Span, epoch: int, resource: Resource) -> ReadableSpan:
 
 
 class ExporterSink:
+    """A sink that gives the SDK's own kind of span to any exporter."""
+
     def __init__(self, exporter: SpanExporter, resource: Resource) -> None:
         self._exporter = exporter
         self._resource = resource

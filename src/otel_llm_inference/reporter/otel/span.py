@@ -10,6 +10,8 @@ from otel_llm_inference.journal.events import Attributes
 
 
 class Span(Struct, gc=False):
+    """A finished span."""
+
     name: str
     trace_id: int
     span_id: int

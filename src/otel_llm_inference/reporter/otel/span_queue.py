@@ -32,12 +32,16 @@ class Priority(IntEnum):
 
 
 class Batching(NamedTuple):
+    """The limits of a span queue, as the `OTEL_BSP_*` variables set them."""
+
     queued_spans: int = 16384
     batch_spans: int = 512
     delay_seconds: float = 0.5
 
 
 class SpanQueue:
+    """The spans that wait for one exporter, by priority."""
+
     def __init__(self, sink: Sink, metrics: Metrics, batching: Batching, destination: str = "the tracer") -> None:
         self._sink = sink
         self._metrics = metrics

@@ -1,6 +1,7 @@
 """Samples request traces, and queues finished spans whose ids and times were fixed elsewhere."""
 
 import random
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -15,11 +16,14 @@ from otel_llm_inference.journal.events import Attributes
 from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.span_queue import Build, Priority, SpanQueue
-from otel_llm_inference.reporter.otel.trace_sizes import TraceSizes
 from otel_llm_inference.schema import attr, metric, span
 
 _NOTABLE = frozenset((span.STEP, span.STEP_RANK, span.PREEMPTION, span.KV_CACHE_RETAINED))
 _NO_CALLER = Context()
+USUAL_SPANS = 4  # a request, and its queue, prefill and decode
+FULL_SPANS = 5_000  # then no request joins
+MAX_SPANS = 10_000  # those that had joined may have many more than is usual
+_RECENT_TRACES = 8_192
 
 
 class Sampled(Struct, frozen=True, gc=False):
@@ -32,6 +36,8 @@ class Sampled(Struct, frozen=True, gc=False):
 
 
 class Spans:
+    """Where signals hand in their spans: it samples request traces, and fills each exporter's queue."""
+
     def __init__(self, queues: Sequence[SpanQueue], sampler: sampling.Sampler, metrics: Metrics) -> None:
         self.queues = queues
         self._sampler = sampler
@@ -86,3 +92,24 @@ class Spans:
             self._metrics.add(metric.SPANS, (), count)
             for queue in self.queues:
                 queue.put(count, build, priority)
+
+
+class TraceSizes:
+    """How many spans we have added to each caller's trace. Jaeger will not open one of tens of thousands."""
+
+    def __init__(self) -> None:
+        self._spans: OrderedDict[int, int] = OrderedDict()
+
+    def admits_request(self, trace_id: int) -> bool:
+        return self._add(trace_id, USUAL_SPANS, FULL_SPANS)
+
+    def has_room_for(self, trace_id: int, spans: int) -> bool:
+        """For a request that was admitted, now that its spans are counted."""
+        return spans <= USUAL_SPANS or self._add(trace_id, spans - USUAL_SPANS, MAX_SPANS)
+
+    def _add(self, trace_id: int, spans: int, limit: int) -> bool:
+        before = self._spans.pop(trace_id, 0)
+        self._spans[trace_id] = before + spans if (fits := before + spans <= limit) else before
+        if len(self._spans) > _RECENT_TRACES:
+            self._spans.popitem(last=False)
+        return fits

@@ -30,6 +30,8 @@ class _Frame(msgspec.Struct):
 
 
 class _Thread(msgspec.Struct):
+    """One thread's stack."""
+
     frames: list[_Frame]  # the innermost first
     owns_gil: bool = False
 

@@ -10,15 +10,17 @@ from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.log import logger, printable
 from otel_llm_inference.reporter.otel.metrics import Metrics, Reading
 from otel_llm_inference.reporter.otel.spans import Spans
-from otel_llm_inference.reporter.signals import compile_story, descriptions
+from otel_llm_inference.reporter.signals import descriptions
 from otel_llm_inference.reporter.signals.steps import StepSignals
 from otel_llm_inference.schema import attr, compile_cause, metric, registry, span
 from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.preparation import Compile
+from otel_llm_inference.state.steps.step import Step
 
 MAX_FALLBACKS = 64
 _NO_ENGINE: Labels = ((attr.ENGINE_NAME, "torch"),)
+MAX_PREEMPTION_LINKS = 8
 
 
 class CompileSignals:
@@ -79,7 +81,7 @@ class CompileSignals:
         if began.step is not None:
             attributes[attr.STEP_NUMBER] = began.step
         if compile.step and (steps := self._steps.get(compile.engine or "")):
-            story, links = compile_story.circumstances(steps, compile.step)
+            story, links = _circumstances(steps, compile.step)
             attributes |= story
         attributes |= {**began.attributes, **learnt}
         if began.stage == "serving" and (summary := compile_cause.summary(attributes)):
@@ -100,3 +102,26 @@ class CompileSignals:
             ages[labels] = max(ages.get(labels, 0), launch.freezes.elapsed(compile.began.start, launch.time) / 1e9)
         for labels, seconds in ages.items():
             yield metric.COMPILE_AGE, labels, seconds
+
+
+def _circumstances(steps: StepSignals, step: Step) -> tuple[dict[str, AttributeValue], list[SpanIds]]:
+    """Who waited for a compile in this step, and the preemptions that may have led to it."""
+    if step.is_plain:
+        return descriptions.of_batch(step), []
+    scheduled, in_step = step.scheduled, set(step.requests)
+    behind = sum(
+        request.engine == steps.engine.key and request.end is None and id not in in_step
+        for id, request in steps.engine.open_requests.by_id.items()
+    )
+    attributes = descriptions.of_batch(step) | {attr.REQUESTS_BEHIND: behind}
+    preemptions = steps.preemptions.shortly_before(scheduled.number)
+    if preemptions:
+        attributes |= {
+            attr.RECENT_PREEMPTIONS: len(preemptions),
+            attr.STEPS_SINCE_PREEMPTION: scheduled.number - preemptions[-1].event.step,
+            attr.SIZE_BEFORE_PREEMPTION: preemptions[0].batch_size_before,
+        }
+    linked = [each for each in preemptions if not each.was_dropped][-MAX_PREEMPTION_LINKS:]
+    for each in linked:
+        each.is_linked = True
+    return attributes, [each.ids for each in linked]
