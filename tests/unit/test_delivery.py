@@ -129,17 +129,15 @@ def test_what_is_not_taken_is_counted_and_its_cause_named_once(start, caplog, pr
         run.send(1, 1, 1)
         run.count(5)
         run.export()
-    for items in "3 spans", "metric points":
-        [warning] = warnings(caplog, f"{items} were dropped")
+    for words in "3 spans were dropped", "metric points are not getting through":
+        [warning] = warnings(caplog, words)
         assert cause in warning
     assert SECRET not in caplog.text
     run.collector.recover()
     run.export()
     seen = run.collector.telemetry
     assert (run.tokens(), seen.total("dropped", {"dropped.reason": "export_failed"})) == ([10], 6)
-    refused = [ExportMetricsServiceRequest.FromString(body) for body in run.bodies("metrics")[:2]]
-    points = sum(str(request).count("data_points {") for request in refused)
-    assert seen.total("dropped", {"dropped.reason": "metrics_refused"}) == points
+    assert seen.total("dropped", {"dropped.reason": "metrics_refused"}) == 0  # the deltas have caught up
 
 
 @pytest.mark.parametrize(

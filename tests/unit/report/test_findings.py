@@ -343,6 +343,10 @@ CASES = {
         [request("req-a", 0, 1, 1, {"error.type": "engine_error"}), request("req-b", 0, 1, 1)],
         Expected("error", 1, None, ["1", "2", "1", "engine_error"], ["req-a"], absent=["req-b"]),
     ),
+    "failed-request among rejections": (
+        [request("rejected-1", 0, 1, 1, {"error.type": "503"}), request("req-a", 1, 2, 1, {"error.type": "KeyError"})],
+        Expected("warning", 2, None, ["2", "2", "1", "503", "1", "KeyError"], ["req-a"], absent=["rejected-1"]),
+    ),
     "incomplete-data of a silent rank": (
         [span("startup", 0, 1, {"ranks.silent": ["3"]})],
         Expected("warning", 1, None, ["1"], ["3"]),

@@ -86,15 +86,19 @@ class _Sender(MetricExporter):
         self._destination.shutdown()
 
     def _note(self, attempt: Attempt) -> None:
-        self._warnings.about(attempt)
         self._unsent -= attempt.accepted + attempt.lost
-        self._store.dropped("metrics_refused", attempt.lost)
         if (failure := attempt.failure) and attempt.must_retry:
             self.outage, self.not_before = failure, time.monotonic() + failure.retry_seconds
             if not self._has_deltas and self._unsent == self._points:  # newer totals say all that these do
                 self._attempts = iter(())
                 self._producer.take_back()
         self._may_have_arrived |= bool(attempt.accepted or attempt.must_retry or (failure and failure.may_have_arrived))
+        # An export that was refused whole loses nothing, as the next says all that it did. Only deltas that may have
+        # arrived cannot be said again.
+        if attempt.lost == self._points and not (self._has_deltas and self._may_have_arrived):
+            attempt = attempt._replace(lost=0)
+        self._warnings.about(attempt)
+        self._store.dropped("metrics_refused", attempt.lost)
         if not self._unsent and not self._may_have_arrived:
             self._producer.take_back()
 

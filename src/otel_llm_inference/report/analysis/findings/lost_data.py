@@ -9,6 +9,7 @@ from otel_llm_inference.report.model.recorded import AS_AFTER_CAP, Recorded
 from otel_llm_inference.report.wording import counted, listed, shortened
 from otel_llm_inference.schema import attr
 
+_READ_EXPORT_WARNING = "A warning from otel-llm-inference in the engine's log says why each export failed."
 _DROPPED = {
     "overrun": (
         "event",
@@ -19,12 +20,8 @@ _DROPPED = {
     ),
     "error": ("event", "that the reporter failed on", "Set OTEL_LLM_INFERENCE_LOG_LEVEL=debug for the traceback."),
     "queue_full": ("span", "that found the queue full", "Raise OTEL_BSP_MAX_QUEUE_SIZE."),
-    "export_failed": (
-        "span",
-        "whose export failed",
-        "Check that the collector keeps up. A reporter thread has 3 s at exit.",
-    ),
-    "metrics_refused": ("metric point", "that the collector refused", "The engine's log has a warning that says why."),
+    "export_failed": ("span", "whose export failed", _READ_EXPORT_WARNING),
+    "metrics_refused": ("metric point", "that the collector refused", _READ_EXPORT_WARNING),
     "request_lost": ("request", "whose start or end was never seen", ""),
     "reporter_replaced": ("reporter", "with what it had not yet exported", ""),
     "process_lost": ("process", "that had no journal", "Give OTEL_LLM_INFERENCE_JOURNAL_DIR room."),
@@ -52,7 +49,7 @@ def lost_data(recorded: Recorded) -> Finding | None:
     if touched := sum(each.incomplete for each in recorded.requests):
         evidence.append(f"The figures of {counted(touched, 'request')} may be low.")
     summary = f"This report may miss things: {'; '.join(loss.words for loss in losses)}."
-    advice = " ".join(loss.advice for loss in losses if loss.advice)
+    advice = " ".join(dict.fromkeys(loss.advice for loss in losses if loss.advice))
     advice = advice or "Read the warnings from otel-llm-inference in the engine's log."
     return Finding("incomplete-data", "warning", summary, evidence, advice, sum(loss.amount for loss in losses))
 
