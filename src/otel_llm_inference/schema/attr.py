@@ -391,7 +391,7 @@ DROP_REASON = attribute(
     "`overrun`: events overwritten in a journal, or lost when it was emptied or its disk was full; "
     "`error`: events that the reporter failed on; `rate_cap`, "
     "`queue_full`, `export_failed`: spans; `request_lost`: requests whose start or end was never seen; "
-    "`metrics_refused`: metric points that the collector did not take; "
+    "`metrics_refused`: metric points that the collector did not take, unless the next export makes up for them; "
     "`reporter_replaced`: reporters that died, each with what it had not yet exported; "
     "`process_lost`: processes with no journal that could be written and read; "
     "`dump_queue_full`, `dump_write_failed`: records of the input dump; "
@@ -417,7 +417,8 @@ END_OF = attribute(
 OUTCOME = attribute(
     "request.outcome",
     "string",
-    "How a request ended without an error. `abandoned`: aborted unstreamed, or after mostly waiting.",
+    "How a request ended without an error. `abandoned`: aborted unstreamed, after mostly waiting, or before the "
+    "engine had it.",
     "succeeded",
     "aborted",
     "abandoned",

@@ -16,8 +16,16 @@ WAITS = {
 }
 
 
-def was_abandoned(seconds: float, parts: Mapping[str, float], output_tokens: int | None, is_unstreamed: bool) -> bool:
-    """Whether an aborted request had waited for most of its time, or had nothing to read."""
+def was_abandoned(
+    seconds: float, parts: Mapping[str, float], output_tokens: int | None, is_unstreamed: bool, lag_before: float = 0
+) -> bool:
+    """Whether an aborted request never left the server, had waited for most of its time, or had nothing to read.
+
+    Its client may also have waited through `lag_before`, for which the server was held up before it read the request.
+    """
+    if [part for part, spent in parts.items() if spent] == ["server"]:
+        return True
+    seconds += lag_before
     if seconds < MIN_PATIENCE_SECONDS:
         return False
     own = sum(parts.get(each, 0) for each in ON_ITS_TOKENS)

@@ -91,6 +91,7 @@ class Instance:
     def _close(self, request: Request, time: int) -> None:
         engine, end = self._engine_of(request), request.end or time
         self.requests.remove(request)
+        self._announce_first_token(request)
         engine.attribution.close(request, end)
         if request.incomplete and request.reason is None:
             self._observer.request_lost()
@@ -100,6 +101,11 @@ class Instance:
         request.is_closed = True
         if request.queued is None and request.answered is not None and not request.was_refused:
             self.requests.remember_unqueued(request)
+
+    def _announce_first_token(self, request: Request) -> None:
+        if request.is_first_token_due and request.first_output is not None:
+            request.is_first_token_due = False
+            self._observer.first_token(request, request.first_output)
 
     def _received(self, engine: Engine, event: events.RequestReceived, time: int, pid: int) -> None:
         engine.front_end_pids.add(pid)
@@ -142,11 +148,21 @@ class Instance:
             request.handed_on = request.end = time
             self._end(request, time)
 
-    def _replied(self, engine: Engine, event: events.ServerReplied, time: int, pid: int) -> None:
+    def _reply_began(self, engine: Engine, event: events.ReplyBegan, time: int, pid: int) -> None:
         for request in filter(None, map(self.requests.by_id.get, event.requests)):
-            request.reply = event
+            request.begin_reply(time)
+            self._announce_first_token(request)
+
+    def _replied(self, engine: Engine, event: events.ServerReplied, time: int, pid: int) -> None:
+        requests = [*filter(None, map(self.requests.by_id.get, event.requests))]
+        # A reply waits for the last of its samples, and that wait is not the server's.
+        ready = max((each.handed_on or time for each in requests), default=time)
+        for request in requests:
+            request.end_reply(event, max(0, event.ended - ready))
             if request.is_whole:
                 self._close(request, time)
+            elif request.end is not None:
+                self.requests.await_other_side(request)
 
     def _queues_changed(self, engine: Engine, event: events.QueuesChanged, time: int, pid: int) -> None:
         engine.queues_changed(event, time, pid)
@@ -171,6 +187,7 @@ INSTANCE_HANDLERS: dict[type[events.Event], Callable[[Instance, Engine, Any, int
     events.RequestFinished: Instance._finished,
     events.RequestAnswered: Instance._answered,
     events.RequestHandedOn: Instance._handed_on,
+    events.ReplyBegan: Instance._reply_began,
     events.ServerReplied: Instance._replied,
     events.QueuesChanged: Instance._queues_changed,
     events.Snapshot: Instance._snapshot,

@@ -281,7 +281,8 @@ def test_a_retraction_has_its_cause(server):
 def test_a_pause_is_a_wait_and_not_work(server, mode):
     assert server.request(mode)["request.time.queue.other"] > 0.9 * PAUSE_SECONDS
     during = server.request(f"during-{mode}")
-    assert during["request.tokenize_seconds"] < during["request.time.server"] / 2
+    assert during["request.time.queue.other"] > 0.5 * PAUSE_SECONDS
+    assert during["request.tokenize_seconds"] <= during["request.time.server"] < during["request.time.queue.other"]
 
 
 def test_its_own_tracing_goes_on_beside_ours(server):

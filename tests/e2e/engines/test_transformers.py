@@ -205,8 +205,9 @@ def test_a_rejection_counts_under_the_model_that_it_names(run, environment, tmp_
             ask(port, f"answered-{model}", model=model)
         for model in models:
             ask(port, f"refused-{model}", status=422, model=model, no_such_field=1)
-        server.wait_for(lambda: len(server.telemetry.spans("request")) == 4, "the requests' spans")
+        ask(port, "refused-absent", status=422, model="absent", no_such_field=1)
+        server.wait_for(lambda: len(server.telemetry.spans("request")) == 5, "the requests' spans")
         server.process.send_signal(signal.SIGTERM)
         server.finish(server.process.wait(60))
     refused = server.telemetry.spans("request", {"error.type": "422"})
-    assert tuple(each["gen_ai.request.model"] for each in refused) == models
+    assert tuple(each.get("gen_ai.request.model") for each in refused) == (*models, None)

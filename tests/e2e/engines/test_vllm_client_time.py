@@ -32,6 +32,8 @@ FAILING = {
 CHAT = {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 30, "stream": True, "logprobs": True}
 FAILING_CHATS = {"chat-logprobs": CHAT | {"top_logprobs": 1}, "chat-parameter": CHAT | {"top_logprobs": 500}}
 WAITS = 0.1, 0.23, 0.27
+HELD_SECONDS = 4
+GONE = "impatient", "left-stopped", "left-before", "left-after", "left-after-stream"
 KEYED = {
     "right-key": ("secret", {}, {}),
     "right-key-bad-body": ("secret", {"temperature": -1}, {}),
@@ -80,12 +82,44 @@ def send_keys(run):
             reply.read()
 
 
-def time_out(run):
-    body = json.dumps({"prompt": "w7", "max_tokens": 1000, "ignore_eos": True}).encode()
-    headers = {"Content-Type": "application/json", "X-Request-Id": "impatient"}
+def give_up(run, name, tokens=3, is_streamed=False, **headers):
+    body = json.dumps({"prompt": "w7", "max_tokens": tokens, "ignore_eos": True, "stream": is_streamed}).encode()
+    headers |= {"Content-Type": "application/json", "X-Request-Id": name}
     with pytest.raises(TimeoutError):
         urllib.request.urlopen(urllib.request.Request(f"{run.url}/v1/completions", body, headers), timeout=0.5)
-    run.wait_for(lambda: run.telemetry.spans("request", {"gen_ai.response.id": "cmpl-impatient"}), "the abort")
+
+
+def spans_of(run, name):
+    spans = run.telemetry.spans("request")
+    return [each for each in spans if name == each["request.id"] or each.get("gen_ai.response.id") == f"cmpl-{name}"]
+
+
+def time_out(run):
+    give_up(run, "impatient", 1000)
+    run.process.send_signal(signal.SIGSTOP)
+    give_up(run, "left-stopped")
+    run.process.send_signal(signal.SIGCONT)
+    give_up(run, "left-before", **{"X-Wait-Before": "2"})
+    give_up(run, "left-after", **{"X-Wait-Status": "2"})
+    give_up(run, "left-after-stream", is_streamed=True, **{"X-Wait-Status": "2"})
+    assert run.post("cached", {}, **{"X-Cached": "1"}).read() == b"cached"
+    run.wait_for(lambda: all(spans_of(run, name) for name in GONE), "the aborts")
+
+
+def whole(run, name, **headers):
+    """The client's seconds for an unstreamed reply."""
+    began = time.monotonic()
+    run.post(name, {"prompt": "w7", "max_tokens": 20, "ignore_eos": True}, **headers).read()
+    return time.monotonic() - began
+
+
+def hold_replies(run):
+    """The wait is longer than that for which a request that has ended on one side waits for the other."""
+    held = {"X-Wait-Status": str(HELD_SECONDS)}
+    with ThreadPoolExecutor(3) as pool:
+        lingering = pool.submit(whole, run, "lingering", **{"X-Wait-After": str(HELD_SECONDS)})
+        stream, unstreamed = pool.submit(run.stream, "held-stream", **held), pool.submit(whole, run, "held", **held)
+    run.held_stream, run.held, run.lingering = stream.result(), unstreamed.result(), lingering.result()
 
 
 def paused(run):
@@ -101,7 +135,7 @@ def paused(run):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     flags = "--no-enable-prefix-caching", "--middleware", "rig_middleware.Authenticating"
-    flags += "--middleware", "rig_middleware.Blocking"
+    flags += "--middleware", "rig_middleware.Blocking", "--middleware", "rig_middleware.Waiting"
     flags += "--middleware", "rig_middleware.Breaking", "--middleware", "rig_middleware.Meddling"
     pace, variables = {"step_ms": 20, "token_us": 200, "is_async": True}, {"OTEL_LLM_INFERENCE_TENANT": "api_key"}
     with Server(tmp_path_factory.mktemp("client"), pace, *flags, variables=variables) as run:
@@ -122,6 +156,7 @@ def run(tmp_path_factory):
         run.raised_after = [broken_at(run, f"raised-after-{each}", "no such text", each) for each in (False, True)]
         meddle(run)
         send_keys(run)
+        hold_replies(run)
         time_out(run)
         assert run.post("other", {}, "load_lora_adapter").status >= 400
         run.process.send_signal(signal.SIGTERM)
@@ -197,8 +232,8 @@ def test_each_error_that_a_client_got_is_counted_once(run):
 
 
 def test_an_error_after_the_client_had_its_whole_reply_fails_no_request(run):
-    whole, stream = run.raised_after
-    assert json.loads(whole)["usage"]["completion_tokens"] == 20
+    unstreamed, stream = run.raised_after
+    assert json.loads(unstreamed)["usage"]["completion_tokens"] == 20
     assert stream.strip().endswith(b"[DONE]")
     assert not any(run.request(f"raised-after-{each}").error for each in (False, True))
 
@@ -207,6 +242,44 @@ def test_a_client_that_timed_out_is_known_to_have_had_nothing(run):
     span = run.request("impatient")
     assert (span["gen_ai.response.finish_reasons"], span["gen_ai.request.stream"]) == (["abort"], False)
     assert run.request("blocked").get("gen_ai.request.stream") is None
+
+
+def test_a_client_that_left_is_abandoned_wherever_its_request_was(run):
+    for name in GONE:
+        [span] = spans_of(run, name)
+        assert (span["gen_ai.response.finish_reasons"], span.error) == (["abort"], None), name
+    assert spans_of(run, "left-before")[0]["request.time.server"] >= 2
+    assert spans_of(run, "left-after-stream")[0].get("request.time_to_first_token") is None
+    assert not spans_of(run, "cached")
+    assert run.telemetry.samples(
+        "request.latency", {"request.latency.kind": "duration", "request.outcome": "abandoned"}
+    ) == len(GONE)
+    assert run.telemetry.samples("gen_ai.server.request.duration") == len(run.telemetry.spans("request"))
+
+
+def test_a_stream_has_no_first_token_before_its_status(run):
+    span, chunks = run.request("held-stream"), run.held_stream
+    first_token = span["request.time_to_first_token"]
+    assert HELD_SECONDS <= first_token <= chunks[0]
+    assert first_token <= span.seconds == pytest.approx(chunks[-1], rel=0.1)
+    assert span["request.time.server"] >= HELD_SECONDS - span["request.engine.time_to_first_token"] - 0.1
+
+
+def test_an_unstreamed_request_ends_with_its_reply_and_keeps_its_tpot(run):
+    span = run.request("held")
+    assert HELD_SECONDS + span["request.engine.duration"] <= span.seconds == pytest.approx(run.held, rel=0.1)
+    assert span["request.time.server"] >= HELD_SECONDS
+    assert span["request.time_to_first_token"] >= HELD_SECONDS
+
+
+def test_middleware_that_goes_on_after_the_reply_is_not_counted(run):
+    assert run.request("lingering").seconds < run.lingering + HELD_SECONDS / 2
+
+
+def test_the_histogram_has_the_same_first_tokens_as_the_spans(run):
+    spans = run.telemetry.spans("request")
+    seconds = sum(span.get("request.time_to_first_token") or 0 for span in spans)
+    assert run.telemetry.total("gen_ai.server.time_to_first_token") == pytest.approx(seconds, abs=1)
 
 
 def test_the_samples_of_one_request_share_a_trace(run):

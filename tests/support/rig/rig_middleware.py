@@ -1,5 +1,6 @@
 """Middleware for faults that a request's headers ask for."""
 
+import asyncio
 import time
 
 
@@ -16,6 +17,31 @@ class Blocking:
     async def __call__(self, scope, receive, send):
         time.sleep(float(header(scope, b"x-block") or 0))
         await self.app(scope, receive, send)
+
+
+class Waiting:
+    """It waits before the handler, the status or its own return, and may answer by itself as a cache does."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        async def wait(name):
+            if seconds := header(scope, name):
+                await asyncio.sleep(float(seconds))
+
+        async def later(message):
+            if "status" in message:
+                await wait(b"x-wait-status")
+            await send(message)
+
+        await wait(b"x-wait-before")
+        if header(scope, b"x-cached"):
+            await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body", "body": b"cached"})
+        else:
+            await self.app(scope, receive, later if header(scope, b"x-wait-status") else send)
+        await wait(b"x-wait-after")
 
 
 class Authenticating:

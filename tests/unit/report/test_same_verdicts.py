@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
+from otel_llm_inference.journal import events
 from otel_llm_inference.schema import metric, span
 from unit.report.replaying import EPOCH, SAMPLERS, Run, Setup
 from unit.report.reporting import data, report, words
@@ -107,6 +108,20 @@ def test_the_verdicts_do_not_depend_on_how_a_run_was_exported(tmp_path, setup):
     assert json.loads(compare(good, failing).stdout)["regressions"] == ["requests_per_second", "failed_requests"]
     worse = {"time_per_output_token.p95", "inter_token_latency.p95", "duration.p95", "abandoned_requests"}
     assert worse <= set(json.loads(compare(good, bad).stdout)["regressions"])
+
+
+def left_at_the_server(run):
+    """Some waited in middleware, and the others for a server that was stopped and then found them gone at once."""
+    run.serve("served", 40, QUICK)
+    for waited in [2_000_000_000, 1_000_000] * 20:
+        run.feed(events.RequestRejected(None, None, run.now - waited, None, "chat", None))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_clients_that_left_before_the_engine_was_asked_fail_an_objective(tmp_path, sampler):
+    found = data("--slo", "ttft.p99=2s", recorded(tmp_path, left_at_the_server, Setup(sampler=sampler)))
+    assert (found["totals"]["requests"], found["goodput"]["share"]) == (80, 0.5)
+    assert {each["name"]: each["count"] for each in found["findings"]} == {"abandoned-request": 40, "slo": 1}
 
 
 def test_deltas_give_every_figure_that_cumulative_points_give(tmp_path):

@@ -7,14 +7,14 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture.front_end import caller_context, tenant_of_rejected
 from otel_llm_inference.capture.server import event_loop
 from otel_llm_inference.capture.server.hand_on import Streams
-from otel_llm_inference.journal.events import RequestReceived, RequestRejected, ServerReplied, ServerWorked
+from otel_llm_inference.journal.events import ReplyBegan, RequestReceived, RequestRejected, ServerReplied, ServerWorked
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -78,7 +78,29 @@ class Exchange:
         self.error_status: int | None = None
         self.first_request: str | None = None  # of those recorded for it
         self.first_asked = 0  # when the engine got that one
+        self.is_queued = False  # for a thread that will record it, whether or not its client stays
         self._unreplied: list[RequestReceived] = []
+        self._last_sent = 0  # when its status went, and then its last byte
+        self._is_over = False
+        if self.cycle is not None and hasattr(self.cycle, "on_response"):
+            self.cycle.on_response = partial(self._complete, self.cycle.on_response)
+
+    def _complete(self, on_response: Callable[[], None]) -> None:
+        """uvicorn calls this once, after the last byte. The task may go on for long after that, in middleware."""
+        self._last_sent = time.monotonic_ns()
+        on_response()
+
+    @property
+    def _has_hung_up(self) -> bool:
+        """Whether the client left before any status was sent."""
+        return self.cycle is not None and self.cycle.disconnected and not self.cycle.response_started
+
+    @property
+    def _was_left_waiting(self) -> bool:
+        """A handler sends a stream's status before it asks the engine. Middleware that sends one has an answer."""
+        if self.cycle is None or self.is_queued:
+            return False
+        return self._has_hung_up or (self.has_reached_handler and self.cycle.disconnected)
 
     @property
     def is_sent(self) -> bool:
@@ -86,25 +108,32 @@ class Exchange:
 
     def include(self, event: RequestReceived, is_unstreamed: bool) -> None:
         event.awaits_reply, event.is_unstreamed = True, is_unstreamed
+        event.is_reply_timed = self.cycle is not None and not self._is_over
+        event.awaits_status = event.is_reply_timed and not is_unstreamed and not self._last_sent
         self._unreplied.append(event)
+
+    def begin_reply(self) -> None:
+        self._last_sent = time.monotonic_ns()
+        if held := [each for each in self._unreplied if each.awaits_status]:
+            launch.record(ReplyBegan(held[0].engine, [each.request for each in held]))
 
     def reply(self, status: int, has_failed: bool = False) -> None:
         if asked := self._unreplied:
             self._unreplied = []
-            launch.record(ServerReplied(asked[0].engine, [each.request for each in asked], status, has_failed))
+            requests, has_hung_up = [each.request for each in asked], self._has_hung_up
+            ended = time.monotonic_ns() if has_hung_up else self._last_sent
+            launch.record(ServerReplied(asked[0].engine, requests, status, has_failed, ended, has_hung_up))
 
     def end(self) -> None:
-        status = self.error_status
+        status, self._is_over = self.error_status, True
         # Servers other than uvicorn also send an error to a client that has hung up.
         self.reply(status or 200, has_failed=status is not None and self.cycle is not None)
-        if status is not None and self.first_request is None:
+        if self.first_request is None and (status is not None or self._was_left_waiting):
             self.first_request, headers = "", self.headers()
-            id, context, sender = (
-                headers.get("x-request-id"),
-                caller_context(headers),
-                tenant_of_rejected(self, status),
-            )
-            launch.record(RequestRejected(self.engine, id, self.receipt, context, self.operation, status, sender))
+            id, context = headers.get("x-request-id"), caller_context(headers)
+            event = RequestRejected(self.engine, id, self.receipt, context, self.operation, status)
+            event.tenant, event.lag_before = tenant_of_rejected(self, status or 0), self.lag_before
+            launch.record(event)
 
     def leave_http_layer(self) -> None:
         """For a server that does not stamp a request's arrival. The time until now went to middleware and parsing."""
@@ -121,6 +150,7 @@ class Exchange:
             self.first_request = event.request
             self.worked("tokenize", max(event.arrival, _resumed))
         event.preparation = {**self.preparation, "http": max(0, event.arrival - self.receipt)}
+        event.paused = max(0, _resumed - event.arrival)
         event.arrival, event.operation, event.lag_before = self.receipt, self.operation, self.lag_before
         event.is_served = True
         self.include(event, is_unstreamed=not event.is_streamed)
@@ -206,7 +236,11 @@ def _respond(call: Call) -> None:
 
 def _sent(status: int) -> None:
     """A success can still break off. A stream asks its engine only after its status has gone."""
-    if status >= 400 and (it := exchange.get()) is not None:
+    if (it := exchange.get()) is None:
+        return
+    if it.cycle is not None:
+        it.begin_reply()
+    if status >= 400:
         it.error_status = status
         if it.cycle is None or it.first_request is not None:
             it.end()

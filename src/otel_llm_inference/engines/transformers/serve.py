@@ -37,7 +37,7 @@ def _build_server(call: Call) -> Around:
     """The router is inside all middleware, so the request has its id and any server span is active."""
     yield
     if call.error is None:
-        http.adopt(call.result, lambda _: os.environ.get(KEY_VARIABLE))
+        http.adopt(call.result, lambda _: os.environ.get(KEY_VARIABLE) if len(_keys) <= 1 else None)
         patcher.apply_to_object(call.result.router, [Hook("transformers.serve.request", "middleware_stack", _route)])
 
 
@@ -82,6 +82,8 @@ def _engine_of(manager: Any, model: object) -> str | None:
 
 def _submit(call: Call) -> None:
     _waiting.setdefault(call.instance, deque()).append(callers.from_server.get())
+    if (exchange := http.exchange.get()) is not None:
+        exchange.is_queued = True
 
 
 def _run_thread(call: Call) -> None:

@@ -23,6 +23,9 @@ class RequestReceived(Event, tag=30):
     tenant: str | None = None
     awaits_reply: bool = False  # its HTTP reply may yet be an error, or end in one
     is_unstreamed: bool = False  # its client gets nothing until that reply
+    is_reply_timed: bool = False  # its server will say when that reply ended
+    awaits_status: bool = False  # and when its status was sent, which is yet to happen
+    paused: int = 0  # nanoseconds for which its server held it back, because the engine was paused
 
 
 class RequestAnswered(Event, tag=31):

@@ -36,15 +36,23 @@ class LoopLagged(Event, tag=53):
 
 
 class RequestRejected(Event, tag=54):
-    """The HTTP layer answered with an error before any engine was asked."""
+    """Before any engine was asked, the HTTP layer answered with an error, or the client hung up."""
 
     engine: str | None
     client_id: str | None
     arrival: int
     trace_headers: Mapping[str, str] | None
     operation: str
-    status: int
+    status: int | None  # none if the client hung up
     tenant: str | None = None
+    lag_before: int = 0  # the event loop was held up for so long just before it read the request
+
+
+class ReplyBegan(Event, tag=71):
+    """The server has sent the status of a stream whose requests the engine already had."""
+
+    engine: str
+    requests: Sequence[str]
 
 
 class ServerReplied(Event, tag=58):
@@ -54,3 +62,5 @@ class ServerReplied(Event, tag=58):
     requests: Sequence[str]
     status: int
     has_failed: bool = False  # the server raised an error, maybe after its stream had begun
+    ended: int = 0  # when its last byte was sent, or its status if that is all that is known
+    has_hung_up: bool = False  # its client left before even the status was sent

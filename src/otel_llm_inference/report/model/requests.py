@@ -120,7 +120,7 @@ class Request:
     @property
     def was_abandoned(self) -> bool:
         return self.outcome == "aborted" and outcomes.was_abandoned(
-            self.seconds, self.parts, self.output_tokens, self.is_unstreamed
+            self.seconds, self.parts, self.output_tokens, self.is_unstreamed, self.lag_before
         )
 
     @property

@@ -51,7 +51,7 @@ class Exporter(Observer):
         self._unheard, self._dump_costs = UnheardProcesses(metrics), DumpCosts(metrics)
         self._ended_series = EndedSeries(launch.turnover.indexes, metrics, self._requests.tenants)
         self._has_warned = False
-        server = Server(launch, spans, metrics, bool(settings.keep_slow_seconds))
+        server = Server(launch, spans, metrics, self._requests.outcomes, bool(settings.keep_slow_seconds))
         self.after_events = {
             events.EngineDescribed: lambda event, *_: self._startups.silent_ranks.take(event, spans.is_muted),
             events.StepExecuted: lambda event, _, pid: self._steps[event.engine].executed(event, pid),

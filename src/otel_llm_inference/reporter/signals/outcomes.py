@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from otel_llm_inference.reporter.otel.metrics import Metrics, Reading
 from otel_llm_inference.schema import attr, metric, outcomes
-from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.engine import Engine, Labels
 from otel_llm_inference.state.requests.request import Request
 
 _SHORTEST_WAIT = min(seconds for _, seconds in outcomes.WAITS.values())
@@ -20,9 +20,7 @@ class Outcomes:
 
     def closed(self, engine: Engine, request: Request, end: int, is_handed_on: bool) -> None:
         """A request that is handed on to a decode node has its latencies counted there."""
-        first, last = self._period or (request.arrival, end)
-        self._period = min(first, request.arrival), max(last, end)
-        seconds = max(0, end - request.arrival) / 1e9
+        seconds = self._extend_period(request.arrival, end)
         if seconds >= _SHORTEST_WAIT:
             self._count_waits(engine, request, seconds)
         if request.half == "decode" and outcomes.has_failed_transfer(
@@ -32,11 +30,28 @@ class Outcomes:
         if not is_handed_on and not request.error_type:
             self._count_latencies(engine, request, seconds)
 
+    def left_at_server(self, labels: Labels, arrival: int, end: int) -> None:
+        """Count a request whose client hung up before any engine was asked."""
+        seconds = self._extend_period(arrival, end)
+        outcome = (attr.LATENCY_KIND, "duration"), (attr.OUTCOME, "abandoned")
+        self._metrics.record(metric.REQUEST_LATENCY, (*labels, *outcome), seconds)
+        if outcomes.is_long_wait("server", seconds, seconds):
+            self._metrics.add(
+                metric.REQUEST_SETBACKS, (*labels, (attr.SETBACK, "server"), (attr.BY_LONG_PROMPTS, False))
+            )
+
+    def _extend_period(self, arrival: int, end: int) -> float:
+        """Return the request's seconds."""
+        first, last = self._period or (arrival, end)
+        self._period = min(first, arrival), max(last, end)
+        return max(0, end - arrival) / 1e9
+
     def _count_latencies(self, engine: Engine, request: Request, seconds: float) -> None:
         outcome, tokens = "succeeded", request.output_tokens
         if request.reason == "abort" and not (request.is_session and request.answered is None):
-            is_unstreamed = request.received is not None and request.received.is_unstreamed and not request.was_refused
-            was_abandoned = outcomes.was_abandoned(seconds, _parts(request), tokens, is_unstreamed)
+            is_unstreamed = request.is_unstreamed and not request.was_refused
+            lag = request.received.lag_before / 1e9 if request.received else 0
+            was_abandoned = outcomes.was_abandoned(seconds, _parts(request), tokens, is_unstreamed, lag)
             outcome = "abandoned" if was_abandoned else "aborted"
         first_output = request.first_token and request.first_output
         ttft = (first_output - request.arrival) / 1e9 if first_output else None

@@ -34,7 +34,7 @@ class RequestSignals:
         self._metrics = metrics
         self._is_dumped = bool(settings.dump_dir)
         self._slow_ns = settings.keep_slow_seconds * 1e9
-        self._outcomes = Outcomes(metrics)
+        self.outcomes = Outcomes(metrics)
         self.tenants = Tenants(metrics)
 
     def ids_of(self, engine: Engine, request: Request | None) -> SpanIds | None:
@@ -94,7 +94,7 @@ class RequestSignals:
 
     def _count_duration(self, engine: Engine, request: Request, end: int, trace: SpanIds | None) -> None:
         seconds, is_handed_on = (end - request.arrival) / 1e9, request.half == "prefill" and _has_succeeded(request)
-        self._outcomes.closed(engine, request, end, is_handed_on)
+        self.outcomes.closed(engine, request, end, is_handed_on)
         if is_handed_on:  # it counts where it ends
             self._metrics.record(metric.PREFILL_HALF_DURATION, engine.labels, seconds, trace)
         else:
@@ -106,7 +106,7 @@ class RequestSignals:
         tokens = 0 if request.is_session else request.output_tokens or 0
         if request.first_output is not None and tokens > 1 and _has_succeeded(request):
             in_engine = (request.measured and request.measured.last_token) or min(request.finished_at or end, end)
-            last_token = end if request.is_streamed else in_engine
+            last_token = end if request.is_streamed else in_engine + request.reply_delay
             seconds = max(0, last_token - request.first_output) / 1e9 / (tokens - 1)
             self._metrics.record(metric.TIME_PER_OUTPUT_TOKEN, _gen_ai_labels(engine, request), seconds, trace)
             self._metrics.record(metric.FINE_TIME_PER_OUTPUT_TOKEN, engine.labels, seconds, trace)

@@ -1,4 +1,4 @@
-"""What an API server does with no engine: its event loop's lag, and the requests that it rejects."""
+"""What an API server does with no engine: its event loop's lag, and the requests that end before an engine has them."""
 
 from otel_llm_inference import text
 from otel_llm_inference.journal import events
@@ -7,6 +7,7 @@ from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.span_queue import Priority
 from otel_llm_inference.reporter.otel.spans import Spans
+from otel_llm_inference.reporter.signals.outcomes import Outcomes
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.state.engine import Labels
 from otel_llm_inference.state.launch import Launch
@@ -15,7 +16,10 @@ from otel_llm_inference.state.launch import Launch
 class Server:
     """The signals of an API server's own work."""
 
-    def __init__(self, launch: Launch, spans: Spans, metrics: Metrics, keeps_failures: bool) -> None:
+    def __init__(
+        self, launch: Launch, spans: Spans, metrics: Metrics, outcomes: Outcomes, keeps_failures: bool
+    ) -> None:
+        self._outcomes = outcomes
         self._keeps_failures = keeps_failures
         self._launch = launch
         self._spans = spans
@@ -27,18 +31,35 @@ class Server:
                 self._metrics.record(metric.LOOP_LAG, engine.labels, lag / 1e9)
 
     def rejected(self, event: events.RequestRejected, time: int, pid: int) -> None:
-        engine, status = self._launch.served_by(event.engine), str(event.status)
-        labels: Labels = (*engine.labels, (attr.PROVIDER, engine.seen.name)) if engine else ()
-        labels += (attr.OPERATION, event.operation), (attr.ERROR_TYPE, status)
+        engine, seconds = self._launch.served_by(event.engine), (time - event.arrival) / 1e9
+        own: Labels = engine.labels if engine and self._is_for_one_model(event) else ()
+        labels: Labels = (*own, (attr.PROVIDER, engine.seen.name)) if engine else ()
+        labels += ((attr.OPERATION, event.operation),)
+        if event.status is None:
+            self._outcomes.left_at_server(own, event.arrival, time)
+        else:
+            labels += ((attr.ERROR_TYPE, str(event.status)),)
         trace = self._spans.sample(span.REQUEST, event.trace_headers, is_wanted=self._keeps_failures)
-        self._metrics.record(
-            metric.REQUEST_DURATION, labels, (time - event.arrival) / 1e9, trace.ids if trace else None
-        )
+        self._metrics.record(metric.REQUEST_DURATION, labels, seconds, trace.ids if trace else None)
         if trace is not None:
-            known: dict[str, AttributeValue] = dict(labels)
-            known[attr.REQUEST_ID] = text.name(event.client_id or f"rejected-{trace.ids.span_id:016x}")
-            known |= {attr.TENANT: text.name(event.tenant)} if event.tenant else {}
-            ends, message = (event.arrival, time), f"rejected with HTTP {status}"
+            known = dict(labels) | _describe(event, trace.ids.span_id, seconds)
+            ends, message = (event.arrival, time), f"rejected with HTTP {event.status}" if event.status else None
             made = [Span(span.REQUEST, *trace.ids, trace.parent_id, *ends, known, message, trace.links, trace.state)]
             # A flood of bad requests must not push steps and the engine's own failures out of the queue.
             self._spans.send_later(1, lambda: made, Priority.ORDINARY)
+
+    def _is_for_one_model(self, event: events.RequestRejected) -> bool:
+        """Whether it names its engine, or there is only one model that it can have meant."""
+        engines = self._launch.engines
+        return event.engine in engines or len({dict(each.labels).get(attr.MODEL) for each in engines.values()}) == 1
+
+
+def _describe(event: events.RequestRejected, span_id: int, seconds: float) -> dict[str, AttributeValue]:
+    name = event.client_id or f"{'rejected' if event.status else 'abandoned'}-{span_id:016x}"
+    known: dict[str, AttributeValue] = {attr.REQUEST_ID: text.name(name)}
+    if event.tenant:
+        known[attr.TENANT] = text.name(event.tenant)
+    if event.status is None:
+        known |= {attr.FINISH_REASONS: ("abort",), attr.TIME_IN["server"]: seconds}
+        known |= {attr.LAG_BEFORE_SECONDS: event.lag_before / 1e9} if event.lag_before else {}
+    return known

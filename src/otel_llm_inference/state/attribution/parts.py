@@ -25,6 +25,10 @@ def settle_all(request: Request, account: Account, timeline: Timeline, left: int
     if (stuck := max(stuck, stretches[0].start)) < left:
         _add_time_stuck(request, account, stuck, left)
     _add_time_outside(request, account, end - request.arrival - sum(account.parts.values()))
+    # Tokens that were made while the reply's status was held back kept nobody waiting. The server did.
+    if held_back := min(request.held_back, account.parts.get("decode", 0)):
+        account.parts["decode"] -= held_back
+        account.add("server", held_back)
 
 
 def settle(account: Account, stretch: Stretch, end: int, timeline: Timeline, holds: Holds) -> None:
@@ -121,7 +125,9 @@ def _add_time_outside(request: Request, account: Account, outside: float) -> Non
     """What is left was spent outside the engine. With no server, most of that is in a queue that we do not see."""
     received = request.received
     if received and received.is_served:
-        account.add("server", outside)
+        paused = max(0, min(outside, received.paused))
+        account.add("queue.other", paused)
+        account.add("server", outside - paused)
     else:
         prepared = min(outside, sum(received.preparation.values())) if received else 0
         account.add("server", prepared)

@@ -21,7 +21,7 @@ class OpenRequests:
         self.by_id: OrderedDict[str, Request] = OrderedDict()
         self._freezes = freezes
         self._ending: OrderedDict[str, Request] = OrderedDict()  # one side has done with these
-        self._with_server: OrderedDict[str, Request] = OrderedDict()  # the server has yet to hand their ends on
+        self._with_server: OrderedDict[str, Request] = OrderedDict()  # the server has yet to hand on or send their ends
         # Closed before any scheduler here had them. One may yet get them, and that is no new request.
         self._unqueued: OrderedDict[str, Request] = OrderedDict()
         self._last_held_up = 0
@@ -36,7 +36,8 @@ class OpenRequests:
         self._with_server.pop(request.id, None)
 
     def await_other_side(self, request: Request) -> None:
-        (self._with_server if request.awaits_server else self._ending).setdefault(request.id, request)
+        is_with_server = request.awaits_server or request.awaits_timed_reply
+        (self._with_server if is_with_server else self._ending).setdefault(request.id, request)
 
     def are_awaiting(self, server_pid: int) -> bool:
         return any(each.server_pid == server_pid and each.awaits_server for each in self.by_id.values())

@@ -46,6 +46,10 @@ class Request(Struct, eq=False, gc=False):
     first_output: int | None = None  # when its client could have the first token
     handed_on: int | None = None
     reply: events.ServerReplied | None = None
+    awaits_status: bool = False  # of its stream, without which no token can reach its client
+    is_first_token_due: bool = False  # it has had one, but its reply has yet to show when its client could have it
+    held_back: int = 0  # nanoseconds for which its first token waited for that status
+    reply_delay: int = 0  # nanoseconds from when the server had all of its reply's outputs until it had sent them
     is_undelivered: bool = False  # its server ended first
     queued: events.RequestQueued | None = None
     split: events.RequestSplit | None = None
@@ -93,8 +97,26 @@ class Request(Struct, eq=False, gc=False):
     def receive(self, event: events.RequestReceived, time: int, pid: int) -> None:
         self.client_id, self.operation = event.client_id, event.operation
         self.trace_headers, self.received, self.sent = event.trace_headers, event, time
+        self.awaits_status = event.awaits_status
         if event.is_served:  # until now it was the server's work, and no wait in a queue
             self.server_pid, self.is_streamed, self.phase.start = pid, event.is_streamed, time
+
+    def begin_reply(self, time: int) -> None:
+        self.awaits_status = False
+        if self.first_output is not None:
+            self.held_back, self.first_output = time - self.first_output, time
+
+    def end_reply(self, event: events.ServerReplied, delay: int) -> None:
+        """An unstreamed reply's delay moves its first token as well as its end, so that its TPOT stays the same."""
+        self.reply = event
+        if self.end is not None and self.is_reply_timed and not self.was_given_up:
+            self.reply_delay, self.end = delay, self.end + delay
+            if self.first_output is not None:
+                self.first_output += delay if self.is_unstreamed else 0
+                self.end = max(self.end, self.first_output)
+        if event.has_hung_up and self.awaits_status and self.first_output is not None:
+            self.held_back = max(0, (self.end or event.ended) - self.first_output)
+            self.first_output, self.is_first_token_due = None, False
 
     def queue(self, event: events.RequestQueued, time: int) -> None:
         self.engine, self.queued, self.prompt_tokens = event.engine, event, event.prompt_tokens
@@ -175,13 +197,28 @@ class Request(Struct, eq=False, gc=False):
         return self.server_pid is not None and self.handed_on is None
 
     @property
+    def is_reply_timed(self) -> bool:
+        return self.received is not None and self.received.is_reply_timed
+
+    @property
+    def awaits_timed_reply(self) -> bool:
+        return self.server_pid is not None and self.reply is None and self.is_reply_timed
+
+    @property
+    def is_unstreamed(self) -> bool:
+        return self.received is not None and self.received.is_unstreamed
+
+    @property
     def is_waiting(self) -> bool:
         return self.phase.name in (QUEUE, PREEMPTED)
 
     @property
     def reason(self) -> str | None:
         ending = self.answered or self.finished
-        return ending.reason if ending else None
+        if ending is None:
+            return None
+        # An answer that its client did not stay for is no success, even if the engine finished it.
+        return "abort" if self.reply and self.reply.has_hung_up and ending.reason != "error" else ending.reason
 
     @property
     def error_type(self) -> str | None:

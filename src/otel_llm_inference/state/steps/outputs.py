@@ -62,7 +62,7 @@ class Outputs:
         for request in filter(None, map(requests.get, event.firsts)):
             request.first_output = time
             if request.first_token is not None and not request.incomplete:
-                self._observer.first_token(request, time)
+                self._first_token(request, time)
         if (example := requests.get(event.example or "")) is not None and example.queued is not None:
             for gap, count in event.gaps:
                 self._observer.next_tokens(example.engine, gap, count, example)
@@ -98,7 +98,7 @@ class Outputs:
         request = self._scheduler.requests.get(id)
         if request is not None and request.is_streamed:
             if request.first_token is None and request.first_output and not request.incomplete:
-                self._observer.first_token(request, request.first_output)  # sent on before the step had ended
+                self._first_token(request, request.first_output)  # sent on before the step had ended
             request.first_token = request.first_token or time
             return
         self._timed_here[id] = None
@@ -107,9 +107,16 @@ class Outputs:
         if request.first_token is None:
             request.first_token = request.first_output = time
             if not request.incomplete and not request.was_given_up:
-                self._observer.first_token(request, time)
+                self._first_token(request, time)
         elif request.last_token is not None and not request.incomplete and not request.is_session:
             self._observer.next_tokens(self._scheduler.engine, time - request.last_token, 1, request)
+
+    def _first_token(self, request: Request, time: int) -> None:
+        """The notice waits if the request's reply may yet show that its client could not have the token so soon."""
+        if request.awaits_timed_reply and (request.awaits_status or request.is_unstreamed):
+            request.is_first_token_due = True
+        else:
+            self._observer.first_token(request, time)
 
     def _cease(self, id: str) -> None:
         since = self._receiving_since.pop(id)
