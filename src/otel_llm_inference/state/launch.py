@@ -112,7 +112,10 @@ class Launch:
 
     def _end_work(self, pid: int | None, time: int) -> None:
         """Close what a process has left open; with no pid, what any process has."""
-        self._contain(self.preparation.process_ended, pid, time)
+        preparation = self.preparation
+        for work in [each for each in reversed(preparation.open.values()) if pid in (None, each.pid)]:
+            self._contain(preparation.abandon, work, time)
+        self._contain(preparation.abandon_startups, pid, time)
         for engine in self.engines.values():
             if pid in (None, engine.scheduler.pid):
                 self._contain(self._end_scheduler, engine, time)
@@ -124,7 +127,7 @@ class Launch:
     def _look_for_stalls(self, time: int) -> None:
         excused = set(self._engines_that_may_be_silent())
         for engine in self.engines.values():
-            self.stalls.check(engine, time, is_excused=engine.key in excused)
+            self._contain(self.stalls.check, engine, time, engine.key in excused)
 
     def _engines_that_may_be_silent(self) -> Iterator[str | None]:
         yield from (task.engine for task in self.preparation.tasks())
@@ -141,15 +144,15 @@ class Launch:
         for key in self.turnover.to_forget(self._instances, busy, time):
             instance = self._instances[key]
             for engine in instance.engines:
-                self._end_scheduler(engine, time)
-            instance.close_requests(time)
-            self.diagnosis.conclude(key)
+                self._contain(self._end_scheduler, engine, time)
+            self._contain(instance.close_requests, time)
+            self._contain(self.diagnosis.conclude, key)
             self._crashes.forget(key)
             self.turnover.forget(key, self._instances.pop(key))
             for engine in instance.engines:
                 del self.engines[engine.key], self._steps[engine.key]
                 self.stalls.forget(engine)
-                self._observer.engine_forgotten(engine)
+                self._contain(self._observer.engine_forgotten, engine)
 
     def _engine_seen(self, seen: events.EngineSeen, time: int, pid: int) -> None:
         if seen.engine in self.engines:

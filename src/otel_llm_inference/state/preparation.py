@@ -96,15 +96,16 @@ class Preparation:
                 compile.is_announced = True
                 self._observer.compile_is_long(compile, time)
 
-    def process_ended(self, pid: int | None, time: int) -> None:
-        """End what the process has left open; with no pid, what any process has."""
-        for compile in reversed(self.compiles()):
-            if pid in (None, compile.pid):
-                failed = {attr.COMPILE_OUTCOME: "failed"}
-                self.compile_ended(events.CompileEnded(compile.began.span_id, True, failed, UNFINISHED), time)
-        for task in reversed(self.tasks()):
-            if pid in (None, task.pid):
-                self.task_ended(events.TaskEnded(task.began.span_id, time, {}, UNFINISHED))
+    def abandon(self, work: Task | Compile, time: int) -> None:
+        """Its process has ended."""
+        if isinstance(work, Task):
+            self.task_ended(events.TaskEnded(work.began.span_id, time, {}, UNFINISHED))
+        else:
+            failed = {attr.COMPILE_OUTCOME: "failed"}
+            self.compile_ended(events.CompileEnded(work.began.span_id, True, failed, UNFINISHED), time)
+
+    def abandon_startups(self, pid: int | None, time: int) -> None:
+        """End those of a process that has ended; with no pid, all."""
         for startup in list(self._startups.values()):
             if pid in (None, startup.pid):
                 self._end_startup(

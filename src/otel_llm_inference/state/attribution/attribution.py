@@ -176,12 +176,12 @@ class Attribution:
             lost = max(0, min(verdict.lost, end - start) - compiling)
         rest = end - start - compiling - lost
         share = self._prefill_share(step, rest) if step.workload.prefill_tokens and rest > 0 else 0
-        prefills: Mapping[Culprit, float] = {}
+        prefill_tokens: Mapping[Culprit, float] = {}
         if self._prefilling:
             # Lost time that is not part of a slowdown stays in the step, and so in its own prefills.
-            prefills = self._book_own_prefills(step, (rest + lost * (not verdict.is_confirmed)) * share, end)
-            self._charge_for_batch(step, prefills, rest * share)
-        self._charge_for_queue(step.blocked_by, rest, prefills, share, step.requests)
+            prefill_tokens = self._book_own_prefills(step, (rest + lost * (not verdict.is_confirmed)) * share, end)
+            self._charge_for_batch(step, prefill_tokens, rest * share)
+        self._charge_for_queue(step.blocked_by, rest, prefill_tokens, share, step.requests)
         interval = Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests))
         timeline.add_step(interval, verdict.is_confirmed, verdict.is_suspected)
         if timeline.is_full:
@@ -254,13 +254,18 @@ class Attribution:
 
     # Who is to blame for a step
 
-    def _charge_for_batch(self, step: Step, prefills: Mapping[Culprit, float], added: float) -> None:
+    def _charge_for_batch(self, step: Step, prefill_tokens: Mapping[Culprit, float], added: float) -> None:
         queues = self._scheduler.queues
         sitting_out = queues.running if queues and step.scheduled.is_aside else 0
-        self._in_batch.charge(prefills, added, max(sitting_out, len(step.requests)) - 1)
+        self._in_batch.charge(prefill_tokens, added, max(sitting_out, len(step.requests)) - 1)
 
     def _charge_for_queue(
-        self, reason: str, nanoseconds: int, prefills: Mapping[Culprit, float], share: float, batch: tuple[str, ...]
+        self,
+        reason: str,
+        nanoseconds: int,
+        prefill_tokens: Mapping[Culprit, float],
+        share: float,
+        batch: tuple[str, ...],
     ) -> None:
         admission = self._admission
         if len(self._open) <= len(batch):  # nobody waits
@@ -270,11 +275,13 @@ class Attribution:
             adapted = (id for id in batch if (it := find(id)) and it.received and it.received.lora)
             self._in_queue[LORA].charge(self._culprits(dict.fromkeys(adapted, 1)), nanoseconds, len(admission.held))
         if reason == OTHER:  # there was room, so a new request waited only for this step to end
-            self._in_queue[INTERFERENCE].charge(prefills, nanoseconds * share, admission.waiting)
+            self._in_queue[INTERFERENCE].charge(prefill_tokens, nanoseconds * share, admission.waiting)
         else:
-            self._in_queue[reason].charge(self._users_of(reason, batch, prefills), nanoseconds, admission.waiting)
+            self._in_queue[reason].charge(self._users_of(reason, batch, prefill_tokens), nanoseconds, admission.waiting)
 
-    def _users_of(self, limit: str, batch: tuple[str, ...], prefills: Mapping[Culprit, float]) -> dict[Culprit, float]:
+    def _users_of(
+        self, limit: str, batch: tuple[str, ...], prefill_tokens: Mapping[Culprit, float]
+    ) -> dict[Culprit, float]:
         """How much of what ran out each request had: blocks, one slot, or its tokens in the step."""
         if limit == KV_BLOCKS:
             held = self._cache.own_blocks()
@@ -282,7 +289,7 @@ class Attribution:
                 held.pop(id, None)
             return self._culprits(held)
         members = self._culprits(dict.fromkeys(batch, 1))
-        return {**members, **prefills} if limit == TOKEN_BUDGET else members
+        return {**members, **prefill_tokens} if limit == TOKEN_BUDGET else members
 
     def _culprits(self, weights: Mapping[str, float]) -> dict[Culprit, float]:
         find, retained = self._scheduler.requests.get, self._cache.retained

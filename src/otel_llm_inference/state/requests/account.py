@@ -61,7 +61,7 @@ class Account:
             self._delays[culprit, part] = self._delays.get((culprit, part), 0) + share * nanoseconds
 
     def delayed_by(self) -> list[tuple[Culprit, str, float]]:
-        """The requests that cost it most, each with the part in which it did, and how much."""
+        """The largest delays in any one part, with no request named twice: its culprit, the part, and how much."""
         found: dict[Culprit, tuple[Culprit, str, float]] = {}
         for (culprit, part), amount in sorted(self._delays.items(), key=lambda each: -each[1]):
             if amount >= MIN_DELAY_NS and len(found) < MAX_CULPRITS:
