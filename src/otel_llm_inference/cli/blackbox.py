@@ -16,7 +16,7 @@ def blackbox(folder: Path | None, steps: int) -> None:
 
     DIR is a record, or a folder of records, of which the newest is printed. A running engine's journals
     are printed only if there is no record. The default is OTEL_LLM_INFERENCE_BLACKBOX_DIR, or this user's
-    black box.
+    black box, with OTEL_LLM_INFERENCE_JOURNAL_DIR if that is set.
 
     \b
     Example:
@@ -25,9 +25,12 @@ def blackbox(folder: Path | None, steps: int) -> None:
     from otel_llm_inference import settings
     from otel_llm_inference.blackbox import location, record, text
 
-    folder = folder or location.path(settings.read())
+    chosen = settings.read()
+    roots = {folder} if folder else {location.path(chosen), location.of_journals(chosen)}
+    folder = folder or location.path(chosen)
     try:
-        found = sorted(record.find(folder), key=lambda each: (not record.is_running(each), record.recency(each)))
+        records = {each for root in roots for each in record.find(root)}
+        found = sorted(records, key=lambda each: (not record.is_running(each), record.recency(each), each))
         if not found:
             raise Failure(f"{folder} has no black box record" if folder.exists() else f"{folder} does not exist")
         newest = record.load(found.pop())

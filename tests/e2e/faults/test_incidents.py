@@ -154,6 +154,18 @@ def test_after_a_restart_the_crash_is_printed_and_not_the_running_engine(tmp_pat
     assert text.startswith("Crash at 1970-01-01T00:00:00Z: the cause")
 
 
+@pytest.mark.engine
+def test_a_running_engine_is_found_in_a_journal_folder_of_its_own(tmp_path, monkeypatch):
+    with Toy(tmp_path, "serve(); pause('idle')") as run:
+        run.reach("idle")
+        monkeypatch.setenv("OTEL_LLM_INFERENCE_BLACKBOX_DIR", str(run.blackbox))
+        monkeypatch.setenv("OTEL_LLM_INFERENCE_JOURNAL_DIR", str(run.journals))
+        text = blackbox().stdout
+        run.release("idle")
+        run.finish()
+    assert text.startswith("The engine is running")
+
+
 STUCK_IN_THE_SDK = """
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 class Slow(SpanProcessor):
