@@ -124,6 +124,17 @@ def test_clients_that_left_before_the_engine_was_asked_fail_an_objective(tmp_pat
     assert {each["name"]: each["count"] for each in found["findings"]} == {"abandoned-request": 40, "slo": 1}
 
 
+def test_clients_that_left_at_the_server_are_not_blamed_on_the_engine(tmp_path):
+    def left_late(run):
+        run.serve("served", 10, QUICK)
+        for _ in range(10):
+            run.feed(events.RequestRejected(None, None, run.now - 6_000_000_000, None, "chat", None))
+
+    found = {each["name"]: json.dumps(each) for each in data(recorded(tmp_path, left_late, Setup()))["findings"]}
+    assert "middleware" in found["abandoned-request"]
+    assert "before it was queued" in found["slow-server"]
+
+
 def test_deltas_give_every_figure_that_cumulative_points_give(tmp_path):
     first, second = (data(recorded(tmp_path, troubled, Setup(each, "always_off"))) for each in ("cumulative", "delta"))
     for name, figures in first["latency"].items():

@@ -124,6 +124,7 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
     if part == "queue.lora":
         return f"Allow more adapters in a batch{flag(recorded, 'adapters')}, or route requests by adapter."
     return {
+        "server": "Look at the API server's middleware, and at what blocks its event loop.",
         "queue.grammar": "Use simpler schemas, or the same ones again: compiled grammars are cached.",
         "queue.kv_transfer": "Check the KV connector, and the link to the node or store that it loads from.",
     }.get(part, "Unless something above held the engine up, it is at its limit: add a replica.")

@@ -112,14 +112,16 @@ def outside_engine(recorded: Recorded) -> Finding | None:
     summary = (
         f"{counted(len(long), 'request')} spent {'up to ' * (len(long) > 1)}{duration(lost(worst))} outside the engine."
     )
-    before = (worst.phases[0].start - worst.start) / 1e9 if worst.phases else 0
+    before = lost(worst) if worst.parts.keys() == {"server"} else 0  # its client left before the engine was asked
+    if worst.phases:
+        before = (worst.phases[0].start - worst.start) / 1e9
     seconds, where, advice = max(
         (before, "before it was queued", "Unless the server was paused, look at middleware, tokenizing and media."),
         (worst.proxy_seconds, "between the prefill and the decode node", "Look at the proxy."),
         (
             lost(worst) - before - worst.proxy_seconds,
             "after the engine had done with it",
-            "Look at the detokenizer, the server's event loop, and whether clients read their answers.",
+            "Look at middleware, the detokenizer, the server's event loop, and whether clients read their answers.",
         ),
     )
     evidence = [f"{shortened(worst.id)} lost most: {duration(seconds)} {where}."]
