@@ -8,7 +8,7 @@
 enum { GAPS_WORD = 4, RING_HEAD_WORD = 6, RING_OFFSET = 128 * 1024, FRONT_BYTES = 6, FRAME_BYTES = 26 };
 #define MARK "\xfa\xc7"
 enum { POPULATE_WRITE = 23 };  /* Linux's, which older headers lack */
-enum { MAX_KINDS = 64, MAX_FIELDS = 16, DEEPEST = 8, KEPT_BUFFER_BYTES = 1 << 20 };
+enum { MAX_KINDS = 64, MAX_FIELDS = 24, DEEPEST = 8, KEPT_BUFFER_BYTES = 1 << 20 };
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The journal's integers are little-endian."
