@@ -125,7 +125,8 @@ def test_the_core_passes(python, resolution, protobuf, wheel, tmp_path):
     environment.install(sdist, "hypothesis", "playwright", "pytest", "pyyaml")
     call(environment.python, "-c", "import otel_llm_inference.native._speedups", folder="/")
     if resolution != "highest":
-        floors = dict(each.split(">=") for each in tomllib.loads(PROJECT.read_text())["project"]["dependencies"])
+        wanted = tomllib.loads(PROJECT.read_text())["project"]["dependencies"]
+        floors = dict(each.partition(";")[0].split(">=") for each in wanted)
         versions = environment.versions()
         assert [name for name, floor in floors.items() if Version(versions[name]) != Version(floor)] == [], versions
     options = ["-q", "-m", "not engine", "--tb=short", "--continue-on-collection-errors"]

@@ -10,7 +10,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from otel_llm_inference import launch, text
 from otel_llm_inference.capture.wall_clock import Stamps
-from otel_llm_inference.schema.statuses import UNAUTHORISED
+from otel_llm_inference.schema.outcomes import UNAUTHORISED
 
 _stamps = Stamps()
 _propagator = TraceContextTextMapPropagator()

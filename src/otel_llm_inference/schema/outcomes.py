@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from otel_llm_inference.schema.parts import ON_ITS_TOKENS, PARTS
 
+UNAUTHORISED = frozenset({401, 403, 407})
+_OVERLOADED = "408", "429"
 MIN_PATIENCE_SECONDS = 0.2
 MAX_PARTIAL_BLOCK = 128  # tokens; some connectors send only whole blocks
 MIN_SHARE = 0.25  # of a request's own time
@@ -14,6 +16,11 @@ WAITS = {
     "interference": (("interference",), 1),
     "server": (("server",), 5),
 }
+
+
+def is_clients_fault(error_type: str) -> bool:
+    """Whether an `error.type` is the HTTP status of a bad request."""
+    return error_type.isdecimal() and error_type.startswith("4") and error_type not in _OVERLOADED
 
 
 def was_abandoned(

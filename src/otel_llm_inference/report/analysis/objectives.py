@@ -12,7 +12,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import counted, duration, listed, precise, share, shortened
 from otel_llm_inference.schema import parts
-from otel_llm_inference.schema.statuses import is_clients_fault
+from otel_llm_inference.schema.outcomes import is_clients_fault
 
 _FORM = re.compile(r"([a-z_0-9]+)\.p(\d{1,3}(?:\.\d{1,6})?)\s*=\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(ms|s)", re.ASCII)
 _KINDS = latency.KINDS | {each.name: each for each in latency.KINDS.values()} | {"e2el": latency.KINDS["duration"]}

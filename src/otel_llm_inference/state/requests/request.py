@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from otel_llm_inference.journal import events
-from otel_llm_inference.schema.statuses import UNAUTHORISED, is_clients_fault
+from otel_llm_inference.schema.outcomes import UNAUTHORISED, is_clients_fault
 from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.requests.occupancy import Occupancy

@@ -11,7 +11,7 @@ from otel_llm_inference.report.model.stalls import has_recovered, places
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
 from otel_llm_inference.schema import attr, span
-from otel_llm_inference.schema.statuses import is_clients_fault
+from otel_llm_inference.schema.outcomes import is_clients_fault
 
 _NO_SPAN = "Only the metrics show it. Include the traces in the report to see where."
 _NO_FAULT = ("unfinished", "SystemExit", "KeyboardInterrupt", "CancelledError", "GeneratorExit")

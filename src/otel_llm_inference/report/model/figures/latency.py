@@ -9,8 +9,8 @@ from otel_llm_inference.report.model.figures.census import Census
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.schema.outcomes import is_clients_fault
 from otel_llm_inference.schema.registry import Metric
-from otel_llm_inference.schema.statuses import is_clients_fault
 
 PERCENTILES = 50, 95, 99
 
