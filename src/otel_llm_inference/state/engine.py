@@ -78,7 +78,7 @@ class Engine:
         self.front_end_pids: set[int] = set()
         self.has_ended = self.is_replaced = False
         self.killed_child: tuple[int, str] | None = None  # for whose death its front end kills the other processes
-        self.may_have_missed_ends = self._has_had_gap = self._awaits_snapshot = False
+        self.may_have_missed_ends = self.has_had_gap = self._awaits_snapshot = False
         self._observer = observer
 
         self.open_requests = open_requests  # of its whole instance
@@ -189,7 +189,7 @@ class Engine:
         """A new request has this id, so whatever had it before is gone."""
         if id in self.cache.retained:
             self.cache.release(id, time)
-        if id in self.scheduler.requests or self._has_had_gap:
+        if id in self.scheduler.requests or self.has_had_gap:
             self.forget(id, 0, time)
 
     def queued(self, request: Request, was_idle: bool, time: int, pid: int) -> None:
@@ -253,7 +253,7 @@ class Engine:
         self.cache.request_finished(id, request, time)
         if request is not None:
             request.finish(event, self.totals, time)
-        elif self._has_had_gap:
+        elif self.has_had_gap:
             self._observer.request_lost()
         return request
 
@@ -302,7 +302,7 @@ class Engine:
         self.attribution.gap()
         self.cache.gap()
         self.outputs.interrupt()
-        self._has_had_gap = self._awaits_snapshot = self.may_have_missed_ends = True
+        self.has_had_gap = self._awaits_snapshot = self.may_have_missed_ends = True
 
     def forget_all_but(self, live: Container[str], time: int) -> Iterator[Request]:
         """The scheduler's other requests have ended unseen. Each is given as it is forgotten."""

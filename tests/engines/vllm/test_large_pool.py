@@ -97,7 +97,7 @@ def test_no_step_is_lost_and_the_end_of_the_journal_has_the_counts(windows):
         live = check_cache(traffic, reporter)
         with reporter.journal.path.open("rb") as file:
             engine = history.of_engines([tail.read(file)], steps=1)[0].engine
-        assert engine.recovery.has_had_gap
+        assert engine.has_had_gap
         assert {id: engine.row(id).device_blocks for id in live} == {id: each[0] for id, each in live.items()}
 
 

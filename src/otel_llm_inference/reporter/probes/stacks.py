@@ -28,6 +28,9 @@ class _Frame(msgspec.Struct):
     line: int
     name: str
 
+    def __post_init__(self) -> None:
+        self.name = self.name.rpartition(".")[2]  # py-spy may put the class first, and faulthandler never does
+
 
 class _Thread(msgspec.Struct):
     """One thread's stack."""
