@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from otel_llm_inference import text
 from otel_llm_inference.reporter.otel.span import Span
 
 # Each is a field's number and wire type, from opentelemetry/proto/trace/v1/trace.proto and common.proto.
@@ -35,7 +34,8 @@ def _field(tag: bytes, payload: bytes) -> bytes:
 
 
 def _text(tag: bytes, value: str) -> bytes:
-    return _field(tag, text.encodable(value).encode())
+    encoded = value.encode("utf-8", "backslashreplace")  # a lone surrogate is not UTF-8
+    return b"".join((tag, _varint(len(encoded)), encoded))
 
 
 def _any_value(value: Any) -> bytes:
@@ -49,14 +49,21 @@ def _any_value(value: Any) -> bytes:
         return _INT + _varint(value % (1 << 64)) if -(1 << 63) <= value < 1 << 63 else _text(_STRING, str(value))
     if value and isinstance(value[0], float):
         return _field(_ARRAY, b"".join([_double_element(_DOUBLE_ELEMENT, each) for each in value]))
-    return _field(_ARRAY, b"".join([_field(_ELEMENT, _any_value(each)) for each in value]))
+    return _field(_ARRAY, b"".join(map(_element, value)))
+
+
+@lru_cache(4096, typed=True)
+def _element(value: Any) -> bytes:
+    """Counts of blocks and the ids of a batch recur from span to span."""
+    return _field(_ELEMENT, _any_value(value))
 
 
 _named = lru_cache(1024)(_text)
 
 
 def _attribute(key: str, value: Any) -> bytes:
-    return _field(_ATTRIBUTES, _named(_KEY, key) + _field(_VALUE, _any_value(value)))
+    encoded = _any_value(value)
+    return _field(_ATTRIBUTES, b"".join((_named(_KEY, key), _VALUE, _varint(len(encoded)), encoded)))
 
 
 _recurring_attribute = lru_cache(4096, typed=True)(_attribute)
