@@ -8,6 +8,7 @@ import pytest
 
 from e2e.faults.toy import Toy, blackbox, on_a_disk
 from otel_llm_inference import native
+from otel_llm_inference.journal import layout
 from support.launching import wait_until
 
 pytestmark = pytest.mark.engine
@@ -72,10 +73,16 @@ def test_a_bus_error_of_the_engines_own_still_ends_it(tmp_path, cause):
 
 @BOTH_WRITERS
 def test_a_disk_with_no_room_for_a_new_journal_raises_no_stall_and_no_crash(tmp_path, variables):
-    code = f"""{EMPTY}
+    code = f"""
+import ctypes, os
+serve(['first'])
+[journal] = Path('disk').glob('*/*.journal')
+fd = os.open(journal, os.O_RDONLY)  # it stays open, since closing it would drop the journal's lock
+while not any(os.pread(fd, 8, {8 * layout.READ_SEQUENCE_WORD})): time.sleep(0.1)
 def fill():
-    time.sleep(1)
-    empty(); os.system('head -c 20M /dev/zero > disk/filler 2>/dev/null')
+    time.sleep(0.5)
+    # This call keeps the GIL, so the journal cannot be renewed between the two commands.
+    ctypes.PyDLL(None).system(b': > %b; head -c 20M /dev/zero > disk/filler 2>/dev/null' % bytes(journal))
 serve(in_step=at(7, fill)); time.sleep(5)
 """
     variables = variables | {"OTEL_LLM_INFERENCE_STALL_SECONDS": 3}
