@@ -85,7 +85,7 @@ class JournalReader:
                 self._lasting += batch
         if head > self._ring_cursor:
             position, self._ring_cursor = max(self._ring_cursor, head - self._ring_bytes), head
-            self._backlog.append((position, read_ring(self._file, self._ring_bytes, position, head)))
+            self._backlog.append((position, read_ring(self._file.read, self._ring_bytes, position, head)))
             self.backlog_bytes += head - position
 
     def _ask_for_snapshot(self) -> None:

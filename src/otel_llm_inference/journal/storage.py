@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -77,11 +78,11 @@ class Header:
         return self[layout.MAGIC_WORD] != layout.MAGIC
 
 
-def read_ring(storage: Storage, ring_bytes: int, start: int, end: int) -> bytes:
-    """The bytes between two positions in the endless stream."""
+def read_ring(read: Callable[[int, int], bytes], ring_bytes: int, start: int, end: int) -> bytes:
+    """The bytes between two positions in the endless stream. `read` takes an offset and a length."""
     at = start % ring_bytes
-    data = storage.read(layout.RING_OFFSET + at, min(end - start, ring_bytes - at))
-    return data + storage.read(layout.RING_OFFSET, end - start - len(data))
+    data = read(layout.RING_OFFSET + at, min(end - start, ring_bytes - at))
+    return data + read(layout.RING_OFFSET, end - start - len(data))
 
 
 def write_ring(storage: Storage, ring_bytes: int, position: int, data: bytes) -> None:

@@ -42,12 +42,12 @@ def _extent(words: tuple[int, ...], wanted: int | None = None) -> tuple[int, int
 def ring_bytes(file: BinaryIO, words: tuple[int, ...], wanted: int | None = None) -> tuple[int, bytes]:
     """The position and bytes of the stream's end. A file that was cut short gives what it still has."""
     size, position, head = _extent(words, wanted)
-    before_wrap = min(head - position, size - position % size)
-    data = b""
-    for offset, length in (position % size, before_wrap), (0, head - position - before_wrap):
-        file.seek(layout.RING_OFFSET + offset)
-        data += file.read(length).ljust(length, b"\0")
-    return position, data
+
+    def read_at(offset: int, length: int) -> bytes:
+        file.seek(offset)
+        return file.read(length).ljust(length, b"\0")
+
+    return position, read_ring(read_at, size, position, head)
 
 
 def _without_digests(data: bytes, position: int) -> bytes:
@@ -68,7 +68,7 @@ def _without_digests(data: bytes, position: int) -> bytes:
 def cut(file: File) -> bytes:
     front = bytearray(file.read(0, layout.RING_OFFSET))
     size, position, head = _extent(header(bytes(front)))
-    data = read_ring(file, size, position, head)
+    data = read_ring(file.read, size, position, head)
     data, size = _without_digests(data, position), max(1, len(data))
     struct.pack_into("<Q", front, layout.RING_BYTES_WORD * 8, size)
     room = size - position % size

@@ -87,7 +87,7 @@ class JournalWriter:
             self.header.storage = storage
         head = self.ring.move_to(storage)
         start = max(0, head - self._ring_bytes * 3 // 4)  # other threads go on appending, over the oldest records
-        write_ring(storage, self._ring_bytes, start, read_ring(before, self._ring_bytes, start, head))
+        write_ring(storage, self._ring_bytes, start, read_ring(before.read, self._ring_bytes, start, head))
 
     @property
     def gaps(self) -> int:
