@@ -49,6 +49,17 @@ class RequestQueued(Event, tag=32):
     is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
 
 
+class SamplingDescribed(Event, tag=73):
+    """The request has sampling options that can lengthen its steps. This follows its being queued."""
+
+    engine: str
+    request: str
+    logprobs: int | None = None  # how many alternatives it asks for with each output token
+    prompt_logprobs: int | None = None  # and with each token of its prompt
+    has_penalties: bool = False  # or another logits processor that is run for its row alone
+    is_structured: bool = False
+
+
 class RequestSplit(Event, tag=56):
     """It is one half of a request whose prefill and decode run on different engines. This follows its being queued."""
 

@@ -24,6 +24,14 @@ class StepScheduled(Event, tag=40):
     is_aside: bool = False  # only those run, and the rest of the batch sits it out
 
 
+class InputsEncoded(Event, tag=72):
+    """The images, video or audio that a step runs through an encoder. This follows the step's being scheduled."""
+
+    engine: str
+    number: int
+    tokens: Mapping[str, Sequence[int]]  # by request, how many tokens each of its inputs becomes
+
+
 class StepExecuted(Event, tag=41):
     """One worker's host time for a step."""
 
