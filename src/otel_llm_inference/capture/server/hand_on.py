@@ -39,14 +39,20 @@ class Streams:
         launch.record(RequestAnswered(self.engine, request, reason, tokens, error_type, is_refusal=is_refusal))
 
     def take_up(self, requests: Iterable[str]) -> None:
-        """Recorded first, since the work on the batch records the ends of its requests."""
+        """Recorded first, since the work on the batch records the ends of its requests.
+
+        A request is named once for each of its outputs, and those after the first come with no wait.
+        """
         last, now = self.last, time.monotonic_ns()
-        live = [*filter(last.__contains__, requests)]
+        outputs = [*filter(last.__contains__, requests)]
+        live = [*dict.fromkeys(outputs)]
         earlier = [*map(last.__getitem__, live)]
         last.update(zip(live, repeat(now)))
         counts = Counter(earlier)
         firsts = [*compress(live, map(_NO_OUTPUT_YET.__eq__, earlier))] if _NO_OUTPUT_YET in counts else []
         gaps = [(now - then, count) for then, count in counts.items() if then > _PAUSED]
+        if repeats := len(outputs) - len(live):
+            gaps.append((0, repeats))
         launch.record(OutputsHandedOn(self.engine, self.worked, live[0] if live else None, firsts, gaps))
         self.began, self.worked = now, 0
 

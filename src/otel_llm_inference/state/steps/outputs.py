@@ -60,9 +60,10 @@ class Outputs:
     def handed_on(self, event: events.OutputsHandedOn, requests: Mapping[str, Request], time: int) -> None:
         """A server has taken up a batch of outputs. Requests whose scheduler is on another host are counted there."""
         for request in filter(None, map(requests.get, event.firsts)):
-            request.first_output = time
-            if request.first_token is not None and not request.incomplete:
-                self._first_token(request, time)
+            if request.first_output is None:
+                request.first_output = time
+                if request.first_token is not None and not request.incomplete:
+                    self._first_token(request, time)
         if (example := requests.get(event.example or "")) is not None and example.queued is not None:
             for gap, count in event.gaps:
                 self._observer.next_tokens(example.engine, gap, count, example)
