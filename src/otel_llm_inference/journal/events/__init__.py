@@ -9,6 +9,7 @@ tag again, and add a new field last, with a default.
 from otel_llm_inference.journal.events.base import *
 from otel_llm_inference.journal.events.cache import *
 from otel_llm_inference.journal.events.lifetime import *
+from otel_llm_inference.journal.events.lockstep import *
 from otel_llm_inference.journal.events.preparation import *
 from otel_llm_inference.journal.events.requests import *
 from otel_llm_inference.journal.events.server import *

@@ -12,7 +12,15 @@ from otel_llm_inference.capture.worker.execution import WorkerSteps
 from otel_llm_inference.engines.vllm import identity
 from otel_llm_inference.engines.vllm.core import per_step
 from otel_llm_inference.engines.vllm.core.per_step import workers
-from otel_llm_inference.engines.vllm.workers import compile_cache, cuda_graphs, device_timing, executor, layout, runner
+from otel_llm_inference.engines.vllm.workers import (
+    compile_cache,
+    cuda_graphs,
+    device_timing,
+    executor,
+    layout,
+    lockstep,
+    runner,
+)
 from otel_llm_inference.native import choose
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
@@ -143,6 +151,7 @@ WORKER_HOOKS = [
         Hot(choose(per_step.resume_step), choose(per_step.sampled)),
         optional=True,
     ),
+    *lockstep.WORKER_HOOKS,
 ]
 
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
@@ -157,4 +166,5 @@ HOOKS = [
     *compile_cache.HOOKS,
     *cuda_graphs.HOOKS,
     *executor.HOOKS,
+    *lockstep.HOOKS,
 ]
