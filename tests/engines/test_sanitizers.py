@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -26,6 +25,7 @@ TESTS = [
         for scenario in ("full attention", "windows")
     ),
 ]
+BUILD = "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'), sysconfig.get_path('include'), sep='\\n')"
 OVERRUN = "import ctypes; short = bytes(1000); ctypes.memmove(id(short), bytes(2000), 2000)"
 
 
@@ -42,10 +42,10 @@ def sanitized(tmp_path_factory):
     native = (
         shutil.copytree(CHECKOUT / "src" / package, root / package, ignore=shutil.ignore_patterns("*.so")) / "native"
     )
-    built = native / f"_speedups{sysconfig.get_config_var('EXT_SUFFIX')}"
-    subprocess.run(
-        ["gcc", *FLAGS.split(), "-I", sysconfig.get_path("include"), *native.glob("*.c"), "-o", built], check=True
-    )
+    # The engine's Python need not be this one.
+    suffix, headers = subprocess.check_output([programs_of("vllm") / "python", "-c", BUILD], text=True).splitlines()
+    built = native / f"_speedups{suffix}"
+    subprocess.run(["gcc", *FLAGS.split(), "-I", headers, *native.glob("*.c"), "-o", built], check=True)
     variables = {key: value for key, value in os.environ.items() if not key.startswith(("PYTEST_", "OTEL_", "_OTEL_"))}
     return (
         variables

@@ -3,13 +3,11 @@
 import os
 import re
 import runpy
-import shutil
 import subprocess
-from pathlib import Path
 
 from support.launching import CHECKOUT, PATIENCE_SECONDS, QUIET
 
-_uv_program = runpy.run_path(str(CHECKOUT / "scripts/environments.py"))["uv_program"]
+_environments = runpy.run_path(str(CHECKOUT / "scripts/environments.py"))
 
 
 def call(*command, folder=None, variables=None, check=True):
@@ -21,11 +19,7 @@ def call(*command, folder=None, variables=None, check=True):
 
 
 def uv(*arguments, **options):
-    path = [os.environ["PATH"]]
-    if shutil.which("pyenv"):  # its shims hide the versions that are not active
-        path += map(str, Path(call("pyenv", "root").stdout.strip()).glob("versions/3.1*/bin"))
-    variables = {"UV_SYSTEM_CERTS": os.environ.get("UV_SYSTEM_CERTS", "1"), "PATH": os.pathsep.join(path)}
-    return call(_uv_program(), *arguments, variables=variables, **options)
+    return call(_environments["uv_program"](), *arguments, variables=_environments["uv_variables"](), **options)
 
 
 def pins(text):
