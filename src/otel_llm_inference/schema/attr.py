@@ -255,6 +255,11 @@ DELAYED_BY_IDS = attribute(
 DELAYED_BY_PARTS = attribute("request.delayed_by.parts", "string[]", "The part in which each did.", *PARTS)
 DELAYED_BY_SECONDS = attribute("request.delayed_by.seconds", "double[]", "Each one's share of that part.")
 DELAYED_BY_TENANTS = attribute("request.delayed_by.tenants", "string[]", "Each one's tenant, or an empty string.")
+DELAYED_BY_RANKS = attribute(
+    "request.delayed_by.ranks",
+    "int[]",
+    "Each one's data-parallel rank, or -1 for this request's own. One on another host has an empty id.",
+)
 EXPLANATION = attribute("request.explanation", "string", "Where its time went and who took it, as `explain` says.")
 TENANT = attribute("tenant", "string", "Who sent a request. In metrics, all but the largest are `other`.")
 LORA = attribute("request.lora_adapter", "string", "The name of its LoRA adapter.")

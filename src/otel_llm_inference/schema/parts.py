@@ -38,14 +38,16 @@ DEEDS = {
 class Delay(NamedTuple):
     """The time that another request cost this one, in one part."""
 
-    id: str
+    id: str  # empty for a request of a data-parallel rank on another host
     tenant: str | None
     part: str
     seconds: float
+    rank: int | None = None  # its data-parallel rank, if that is not this request's
 
     @property
     def who(self) -> str:
-        return f"{self.id} (tenant {self.tenant})" if self.tenant else self.id
+        name = f"{self.id} (tenant {self.tenant})" if self.tenant else self.id
+        return name if self.rank is None else f"{name or 'A request'} on data-parallel rank {self.rank}"
 
     @property
     def deed(self) -> str:
@@ -85,8 +87,8 @@ def sentences(
     main_culprit = next((each for each in delayed_by if each.part == part), None)
     for delay in delayed_by:
         if delay is main_culprit or delay.seconds >= seconds * MIN_BLAMED_SHARE:
-            tenant = delay.who.removeprefix(delay.id)
-            yield Sentence(f"{tenant} {delay.deed}, which cost it {duration(delay.seconds)}.", delay.id)
+            after_id = delay.who.removeprefix(delay.id)
+            yield Sentence(f"{after_id} {delay.deed}, which cost it {duration(delay.seconds)}.", delay.id)
 
 
 def sentence(seconds: float, parts: Mapping[str, float], delayed_by: Sequence[Delay]) -> str:

@@ -35,13 +35,16 @@ FOR_LEASES = "Check that the proxy passes kv_transfer_params on, and that the de
 _REPLICAS = "Add a replica, or send fewer requests"
 
 
-def culprits(recorded: Recorded, parts: Container[str]) -> Counter[tuple[str, str | None]]:
-    """Milliseconds of delay by request and tenant."""
-    found: Counter[tuple[str, str | None]] = Counter()
+def culprits(recorded: Recorded, parts: Container[str]) -> Counter[tuple[str, str | None, int | None]]:
+    """Milliseconds of delay by request, with its tenant, and its data-parallel rank if it delayed other ranks."""
+    found: Counter[tuple[str, str | None, int | None]] = Counter()
+    ranks = {it.id: it.rank for each in recorded.requests for it in each.delayed_by if it.rank is not None}
     for request in recorded.requests:
         for delay in request.delayed_by:
             if delay.part in parts:
-                found[delay.id, delay.tenant] += round(delay.seconds * 1000)
+                found[delay.id, delay.tenant, ranks.get(delay.id) if delay.id else delay.rank] += round(
+                    delay.seconds * 1000
+                )
     return found
 
 

@@ -235,7 +235,9 @@ def _delays(known: Attributes) -> tuple[Delay, ...]:
     if not (ids := known.texts(attr.DELAYED_BY_IDS)):
         return ()
     tenants = [each or None for each in known.texts(attr.DELAYED_BY_TENANTS)] or [None] * len(ids)
-    return tuple(map(Delay, ids, tenants, known.texts(attr.DELAYED_BY_PARTS), known.numbers(attr.DELAYED_BY_SECONDS)))
+    ranks = [int(each) if each >= 0 else None for each in known.numbers(attr.DELAYED_BY_RANKS)] or [None] * len(ids)
+    parts, seconds = known.texts(attr.DELAYED_BY_PARTS), known.numbers(attr.DELAYED_BY_SECONDS)
+    return tuple(map(Delay, ids, tenants, parts, seconds, ranks))
 
 
 def _as_float(number: float | None) -> float | None:

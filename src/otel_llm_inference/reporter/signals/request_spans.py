@@ -118,16 +118,18 @@ def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | Non
         return {}
     spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
     delays = [
-        parts.Delay(text.name(culprit.id), culprit.tenant and text.name(culprit.tenant), part, amount // 1000 / 1e6)
-        for culprit, part, amount in account.delayed_by()
+        parts.Delay(text.name(who.id), who.tenant and text.name(who.tenant), part, amount // 1000 / 1e6, who.rank)
+        for who, part, amount in account.delayed_by()
     ]
     known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}
     known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, delays) if spent else None
     if delays:
-        known[attr.DELAYED_BY_IDS], tenants, known[attr.DELAYED_BY_PARTS], known[attr.DELAYED_BY_SECONDS] = zip(
+        known[attr.DELAYED_BY_IDS], tenants, known[attr.DELAYED_BY_PARTS], known[attr.DELAYED_BY_SECONDS], ranks = zip(
             *delays, strict=True
         )
         known[attr.DELAYED_BY_TENANTS] = [each or "" for each in tenants] if any(tenants) else None
+        if any(each is not None for each in ranks):
+            known[attr.DELAYED_BY_RANKS] = [-1 if each is None else each for each in ranks]
     return known
 
 

@@ -12,11 +12,12 @@ MIN_DELAY_NS = 1_000_000
 class Culprit:
     """A request as one that may delay others. It outlives the request, which may end long before its victims do."""
 
-    __slots__ = ("caused", "id", "prompt_tokens", "since", "tenant", "until")
+    __slots__ = ("caused", "id", "prompt_tokens", "rank", "since", "tenant", "until")
 
     def __init__(self, id: str, tenant: str | None, since: int, prompt_tokens: int | None = None) -> None:
         self.id, self.tenant, self.since, self.prompt_tokens = id, tenant, since, prompt_tokens
         self.until: int | None = None  # when it could last delay anyone
+        self.rank: int | None = None  # its data-parallel rank, where it is a culprit in another rank's books
         self.caused = 0.0  # nanoseconds, summed over its victims
 
 
@@ -62,8 +63,8 @@ class Account:
 
     def delayed_by(self) -> list[tuple[Culprit, str, float]]:
         """The largest delays in any one part, with no request named twice: its culprit, the part, and how much."""
-        found: dict[Culprit, tuple[Culprit, str, float]] = {}
+        found: dict[tuple[str, int | None], tuple[Culprit, str, float]] = {}
         for (culprit, part), amount in sorted(self._delays.items(), key=lambda each: -each[1]):
             if amount >= MIN_DELAY_NS and len(found) < MAX_CULPRITS:
-                found.setdefault(culprit, (culprit, part, amount))
+                found.setdefault((culprit.id, culprit.rank), (culprit, part, amount))
         return list(found.values())

@@ -99,7 +99,7 @@ def _unshared(request: Request) -> int:
 
 
 def _there_when_short(recorded: Recorded, requests: list[Request]) -> list[Request]:
-    blamed = {id for id, _ in remedies.culprits(recorded, remedies.FOR_BLOCKS)}
+    blamed = {id for id, _, _ in remedies.culprits(recorded, remedies.FOR_BLOCKS)}
     moments = [each.start for each in recorded.spans(span.PREEMPTION)]
     moments += [phase.start for each in recorded.requests for phase in each.phases if phase.name == "preempted"]
     moments.sort()

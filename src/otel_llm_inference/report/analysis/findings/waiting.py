@@ -49,13 +49,13 @@ def _from_sample(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
 
 def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
     lost = sum(each.parts.get(part, 0) for each in recorded.requests for part in parts)
-    for (id, tenant), milliseconds in remedies.culprits(recorded, parts).most_common(2):
+    for (id, tenant, rank), milliseconds in remedies.culprits(recorded, parts).most_common(2):
         if (seconds := milliseconds / 1000) >= lost / 10:
             found = recorded.requests_by_id.get(id)
             prompt = (
                 f", with a prompt of {counted(found.input_tokens, 'token')}," if found and found.input_tokens else ""
             )
-            who = Delay(shortened(id), tenant and shortened(tenant), parts[0], seconds)
+            who = Delay(shortened(id), tenant and shortened(tenant), parts[0], seconds, rank)
             yield f"{who.who}{prompt} {who.deed}: {duration(seconds)} of their {duration(lost)}."
 
 
