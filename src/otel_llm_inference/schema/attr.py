@@ -331,7 +331,13 @@ TOKEN_TYPE = attribute(
 
 PREEMPTION_MODE = attribute("preemption.mode", "string", "What became of its blocks.", "recompute", "swap")
 PREEMPTION_CAUSE = attribute(
-    "preemption.cause", "string", "`memory` where the engine does not say.", "memory", "priority", "pause"
+    "preemption.cause",
+    "string",
+    "`memory` where the engine does not say.",
+    "memory",
+    "priority",
+    "pause",
+    "failed_load",
 )
 BLOCKS_RELEASED = attribute("preemption.blocks_released", "int", "Device blocks that it let go of.")
 TOKENS_LOST = attribute("preemption.tokens_lost", "int", "Computed tokens that it gave up; 0 for a swap.")

@@ -23,6 +23,7 @@ class Arrival:
     priority: int = 0
     abort_after: int | None = None
     prompt_logprobs: int | None = None
+    drops_copies: bool = False  # it asks that those which it stores on the host go when it ends
 
 
 @dataclass(frozen=True)

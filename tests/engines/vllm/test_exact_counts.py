@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 from hypothesis import given
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import RequestStatus
 
 from engines.vllm.cases import FULL, MAMBA, MIXED, SLIDING, Arrival, Case, cases, seeded
@@ -85,6 +86,33 @@ def test_a_load_that_fails_and_begins_again_within_one_step():
     arrivals = [Arrival(common_tokens=12, own_tokens=7, n=3), Arrival(common_tokens=12, own_tokens=2, max_tokens=8)]
     reached = sum((play_and_check(Case(arrivals, connector="foreign", seed=seed)) for seed in range(4)), Counter())
     assert reached["failed load"] > 0
+
+
+@pytest.mark.parametrize("copy_delay", [0, 6])
+def test_host_copies_that_one_request_has_dropped_are_gone_for_those_that_share_them(copy_delay):
+    arrivals = [
+        Arrival(common_tokens=16, max_tokens=12, drops_copies=True),
+        Arrival(2, common_tokens=16, max_tokens=26),
+    ]
+    assert play_and_check(Case(arrivals, connector="native", copy_delay=copy_delay))["host copies"]
+
+
+def test_a_preemption_for_a_failed_load_is_not_put_down_to_memory():
+    """A connector that loads during the step tells of a failure when its request is already running."""
+    with reporting() as reporter:
+        traffic = Traffic(Case([Arrival()], connector="foreign", prefix_caching=False, spare_blocks=0))
+        for id in "ahead", "spoiled":
+            traffic.add(id, [5] * 12, Arrival(max_tokens=40))
+        for step in range(40):
+            traffic.schedule()
+            if step == 1:
+                [blocks] = traffic.scheduler.kv_cache_manager.get_block_ids("spoiled")
+                traffic.results[-1].kv_connector_output = KVConnectorOutput(invalid_block_ids={blocks[0]})
+            traffic.update()
+        reporter.read()
+        found = [attributes(span) for span in reporter.spans("preemption")]
+        assert len(found) == len(traffic.lives["spoiled"].preemptions)
+        assert [each["preemption.cause"] for each in found] == ["failed_load", "memory"]
 
 
 def test_an_id_that_is_used_again_does_not_inherit_steps():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from vllm import PoolingParams, SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import Request, RequestStatus
 
 from engines.vllm import direct_count, schedulers
@@ -15,6 +16,7 @@ from otel_llm_inference.engines.vllm.core.scheduler import adopt
 
 MAX_TURNS = 3000
 PATIENCE = 100  # turns with no batch
+DROP_COPIES = KvHintsEnvelope("0.1", "hint", [KvHintAction("drop", "cpu.invalidate", "1.0", {"scope": "request"})])
 
 
 @dataclass
@@ -79,7 +81,8 @@ class Traffic:
         parameters = (None, PoolingParams(task="embed")) if self.case.pooling else (sampling, None)
         hasher = get_request_block_hasher(self.case.block_size, sha256)
         order = {"priority": arrival.priority, "arrival_time": len(self.lives)}
-        request = Request(id, prompt, *parameters, **order, block_hasher=hasher)
+        hints = DROP_COPIES if arrival.drops_copies else None
+        request = Request(id, prompt, *parameters, **order, block_hasher=hasher, kv_hints=hints)
         self.lives[id] = Life(request, None if arrival.abort_after is None else arrival.turn + arrival.abort_after)
         self.scheduler.add_request(request)
 
@@ -130,6 +133,11 @@ class Traffic:
         self.reached["drafts"] += bool(output.scheduled_spec_decode_tokens)
         self.reached["two in flight"] += bool(starts and self._in_flight)
         self._in_flight.append((output, self.worker.execute(output, self.scheduler.requests)))
+
+    @property
+    def results(self):
+        """What the worker has answered to the steps in flight."""
+        return [result for _, result in self._in_flight]
 
     def update(self):
         answered = []

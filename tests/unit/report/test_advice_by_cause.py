@@ -21,7 +21,9 @@ def preempted(folder, cause, cap):
     )
 
 
-@pytest.mark.parametrize(("cause", "advice"), [("priority", "--max-running-requests"), ("pause", "pause")])
+@pytest.mark.parametrize(
+    ("cause", "advice"), [("priority", "--max-running-requests"), ("pause", "pause"), ("failed_load", "connector")]
+)
 def test_memory_is_not_blamed_for_other_preemptions(tmp_path, cause, advice):
     found = preempted(tmp_path, cause, 1024)
     assert not missing(found["preemption"]["advice"], advice)

@@ -113,6 +113,8 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
     """For that request, or else for all. The metrics may know that long prompts did it where no span shows it."""
     spent, victims = (request.parts, [request]) if request else (recorded.traffic.seconds_by_part, [])
     if part == "preempted" and (cause := _commonest_cause(recorded, request)) != "memory":
+        if cause == "failed_load":
+            return "The KV connector could not load their blocks. Look for its errors in the engine's log."
         if cause == "pause":
             return "A pause asked for this. Pause in place, if the cache can be kept."
         return f"Requests of higher priority took their slots. {_larger_batch(recorded)}"

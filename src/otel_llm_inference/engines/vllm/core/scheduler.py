@@ -1,5 +1,6 @@
 """The hooks on the V1 scheduler."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from otel_llm_inference.capture import startup
@@ -14,6 +15,8 @@ from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import Hot
 from otel_llm_inference.schema import span
+
+_cause: ContextVar[str] = ContextVar("otel_llm_inference.vllm.preemption_cause", default="memory")
 
 
 def adopt(scheduler: Any) -> Watch:
@@ -38,7 +41,14 @@ def _preempt(scheduler: Any, request: Any) -> None:
         watch.cache.stale.add(id)
     watch.needs_review = True
     watch.prefilling.discard(id)
-    watch.preempted(id, "recompute", request.num_computed_tokens, held)
+    watch.preempted(id, "recompute", request.num_computed_tokens, held, _cause.get())
+
+
+def _load_failed(call: Call) -> Around:
+    """From vLLM 0.36 a running request whose blocks could not be loaded is preempted, to compute them itself."""
+    token = _cause.set("failed_load")
+    yield
+    _cause.reset(token)
 
 
 def _review(_: object, scheduler: Any, first: Any, result: Any, error: BaseException | None) -> None:
@@ -57,6 +67,7 @@ SCHEDULER_HOOKS = [
     Hook("vllm.scheduler.schedule", "schedule", Hot(None, choose(per_step.scheduled))),
     Hook("vllm.scheduler.update", "update_from_output", Hot(None, choose(per_step.updated))),
     Hook("vllm.scheduler.preempt", "_preempt_request", Hot(_preempt)),
+    Hook("vllm.scheduler.failed_load", "_handle_invalid_blocks", _load_failed, optional=True),
     Hook("vllm.scheduler.free", "_free_request", Hot(choose(per_step.freeing), _review)),
     Hook("vllm.scheduler.abort", "finish_requests", Hot(None, _review)),
     Hook("vllm.scheduler.pause", "set_pause_state", Hot(None, _review), optional=True),

@@ -24,6 +24,7 @@ class NativeTier:
         hooks = [
             Hook("vllm.offload.evict", "prepare_store", self._made_room),
             Hook("vllm.offload.store", "complete_store", self._stored),
+            Hook("vllm.offload.remove", "_remove_chunk", self._removed, optional=True),
             Hook("vllm.offload.reset", "reset_cache", self._reset, optional=True),
         ]
         patcher.apply_to_object(self._manager, hooks)
@@ -35,6 +36,10 @@ class NativeTier:
 
     def _stored(self, call: Call) -> None:
         self.changed_keys.update(call.first)
+
+    def _removed(self, call: Call) -> None:
+        """From vLLM 0.36 a request's hints can drop copies that nothing has evicted."""
+        self.changed_keys.add(call.first)
 
     def _reset(self, call: Call) -> None:
         self.was_reset = True

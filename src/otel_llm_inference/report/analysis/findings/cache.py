@@ -15,7 +15,11 @@ from otel_llm_inference.schema import attr, span
 
 LEAK_SECONDS = 5  # as for the span that announces one
 _OUTSIZED = 2  # times the median peak
-_NOT_FOR_MEMORY = {"priority": "for a request of higher priority", "pause": "for a pause"}
+_NOT_FOR_MEMORY = {
+    "priority": "for a request of higher priority",
+    "pause": "for a pause",
+    "failed_load": "after a KV load failed",
+}
 
 
 def preemptions(recorded: Recorded) -> Finding | None:
