@@ -14,7 +14,7 @@ spec:
       enableServiceLinks: false  # a Service named vllm would set VLLM_PORT
       containers:
         - name: engine
-          image: registry.example.com/vllm-otel:v0.35.0
+          image: registry.example.com/vllm-otel:v0.36.0
           # `command` replaces the image's ENTRYPOINT, so the launcher is named here.
           command: [opentelemetry-instrument, vllm, serve]
           args: [Qwen/Qwen3-0.6B, --port=8000]
