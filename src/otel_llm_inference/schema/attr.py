@@ -63,6 +63,10 @@ BUCKET_STATE = attribute(
     "missed",
 )
 WARMUP_GAPS = attribute("warmup.gaps", "string[]", "What the scheduler may send and no warmed bucket covers.")
+GAP = attribute("warmup.gap", "string", "One of `warmup.gaps`.")
+GAP_REACH = attribute(
+    "warmup.gap.reach", "string", "A step used 90% of the largest bucket or more, or did not fit it.", "near", "beyond"
+)
 
 KV_BLOCKS = attribute("kv_cache.blocks", "int", "Blocks, counting any that the engine reserves.")
 KV_BLOCK_SIZE = attribute("kv_cache.block_size", "int", "Tokens in a block; the smallest, if groups differ.")
@@ -234,6 +238,13 @@ LOADED_TOKENS = attribute(
 ENGINE_ROLE = attribute(
     "engine.role", "string", "Of an engine or a request's half, where prefill is disaggregated.", "prefill", "decode"
 )
+FRONT_END = attribute(
+    "engine.front_end",
+    "string",
+    "An API server that is not seen: the engine's Rust one, or any that a headless engine serves.",
+    "rust",
+    "remote",
+)
 PREFILL_ID = attribute("request.remote_request_id", "string", "On a decode node: the `request.id` of its prefill half.")
 TRANSFERRED_TOKENS = attribute("request.transferred_tokens", "int", "Prompt tokens whose KV came from that half.")
 TRANSFERRED_BYTES = attribute("request.transferred_bytes", "int", "The size of their blocks, over all ranks.")
@@ -345,6 +356,15 @@ LARGEST_HOLDER = attribute("preemption.largest_holder.id", "string", "Who held t
 LARGEST_HOLDER_BLOCKS = attribute("preemption.largest_holder.blocks", "int", "How many it held.")
 
 STALL_RECOVERED = attribute("stall.recovered", "boolean", "True on a second span, sent when the stall is over.")
+DEVICE_FAULT = attribute(
+    "crash.device_fault", "string", "What the device reported, if the error may belong to a step that came before."
+)
+SUSPECT_STEPS = attribute(
+    "crash.suspect_steps", "int[]", "The steps that may have caused it, the likeliest first, if there are several."
+)
+SUSPECT_BATCHES = attribute(
+    "crash.suspect_batches", "string[]", "For each of those, its requests, beginning with those in their prefill."
+)
 RANKS_NOT_RETURNED = attribute("step.ranks_not_returned", "int[]", "This host's ranks that have not finished the step.")
 PROMPT_LENGTHS = attribute("request.prompt_tokens", "int[]", "For each of `request.ids`; -1 if not known.")
 OUTPUT_LENGTHS = attribute(

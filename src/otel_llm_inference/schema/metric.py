@@ -102,6 +102,15 @@ BUCKET_UNUSED_TIME = metric(
     attr.BUCKET_FAMILY,
     attr.BUCKET_SHAPE,
 )
+GAP_STEPS = metric(
+    "warmup.gap.steps",
+    "counter",
+    "{step}",
+    "Steps whose decoding came near a gap in warm-up, or fell in it.",
+    attr.BUCKET_FAMILY,
+    attr.GAP,
+    attr.GAP_REACH,
+)
 WARMUP_DURATION = metric(
     "warmup.duration",
     "histogram",
@@ -209,6 +218,9 @@ LOOP_LAG = metric(
     buckets=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60),
 )
 
+UNSEEN_FRONT_END = metric(
+    "engine.unseen_front_end", "gauge", "{server}", "1 if it serves clients through such a server.", attr.FRONT_END
+)
 ENGINE_ROLE = metric(
     "engine.role", "gauge", "{role}", "1 for each role that it is set up for, or has played.", attr.ENGINE_ROLE
 )

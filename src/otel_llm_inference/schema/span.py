@@ -266,7 +266,15 @@ SLOWDOWN = span(
     attr.STACKTRACE,
     *_IDS,
 )
-CRASH = span("crash", "A process of the engine ended in the middle of its work.", attr.PID, *_INCIDENT)
+CRASH = span(
+    "crash",
+    "A process of the engine ended in the middle of its work. `step.number` is the likeliest cause.",
+    attr.PID,
+    *_INCIDENT,
+    attr.DEVICE_FAULT,
+    attr.SUSPECT_STEPS,
+    attr.SUSPECT_BATCHES,
+)
 KV_CACHE_RETAINED = span(
     "kv_cache.retained",
     "Device blocks outlived their request by over 5 s. Sent then, and again when they are released.",
