@@ -119,6 +119,8 @@ def install():
         Scheduler.run_batch = device.paced(Scheduler.run_batch)
     if "no_model" in PARTS:
         device.skip_the_model()
+    if "lockstep" in PARTS:
+        device.step_together(write)
     if "host" in PARTS:
         device.skip_host_copies(write)
     if "graphs" in PARTS:

@@ -43,6 +43,27 @@ def skip_the_model():
     LlamaForCausalLM.forward = forward
 
 
+def step_together(note):
+    """For data-parallel attention, in place of the model: a time for each token, and then a wait for all ranks."""
+    import torch
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.models.llama import LlamaForCausalLM
+    from sglang.srt.runtime_context import get_parallel
+
+    skip_the_model()
+    skipped = LlamaForCausalLM.forward
+
+    def forward(model, input_ids, *args, **kwargs):
+        start = time.monotonic()
+        time.sleep(4 * STEP_SECONDS + len(input_ids) / 2000)
+        torch.distributed.barrier(get_parallel().tp_group.cpu_group)
+        note(rank=get_parallel().dp_rank, tokens=len(input_ids), seconds=time.monotonic() - start)
+        return skipped(model, input_ids, *args, **kwargs)
+
+    LlamaForCausalLM.forward = forward
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # SGLang pads with it, and it is missing
+
+
 def skip_host_copies(note):
     """HiCache's tree, controller and host pool are real. The memory is not pinned, and nothing is copied."""
     import torch
