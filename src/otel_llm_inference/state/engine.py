@@ -145,6 +145,8 @@ class Engine:
             self.prefixes.settle(time)
         if timed := self.steps.result_arrived(event, time):
             step, start, end, picked_up = timed
+            if wait_ended := self.steps.clock.wait_ended:
+                self.loop.waited_in_launch(wait_ended)
             self.loop.completed(step.end, event.awaited, event.arrived, time)
             self.attribution.completed(step, self.slowdowns.judge(step, start, end, picked_up))
             if self.steps.clock.has_rested_in(step):  # the next step follows the rest, and not this one

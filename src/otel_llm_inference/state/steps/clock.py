@@ -1,10 +1,12 @@
 """How long each step took for its requests: from when it could start until its result arrived."""
 
 from collections import deque
+from statistics import median_low
 
+from otel_llm_inference.state.steps.launches import NO_WAIT_NS, Launches, is_steady, launch_time, was_ready
 from otel_llm_inference.state.steps.step import Step
 
-NO_WAIT_NS = 500_000  # to pick up a result that is there already
+KEPT_DECODE_TIMES = 5
 LEFT_UNREAD_NS = 100_000_000
 
 
@@ -14,6 +16,11 @@ class StepClock:
     def __init__(self) -> None:
         self._ends: deque[int] = deque([0], maxlen=1)  # of the last steps, one for each stage of the pipeline
         self._rest: tuple[int, int | None] = (0, 0)  # the last stretch with no work
+        self.launches = Launches()
+        self.wait_ended = 0  # when the last result arrived, if the following step's launch was waiting for it
+        self._decode_times: deque[int] = deque(maxlen=KEPT_DECODE_TIMES)
+        self._last_picked_up = 0
+        self._unobserved: Step | None = None  # the last step, if the launch that follows it has not been seen
 
     def set_stages(self, stages: int) -> None:
         self._ends = deque([0] * stages, maxlen=stages)
@@ -40,14 +47,59 @@ class StepClock:
         return start, end
 
     def arrival(self, step: Step, picked_up: int, following: Step | None) -> int:
-        """The engine can pick a result up well after it has arrived."""
+        """For steps in order. The engine can pick a result up well after it has arrived."""
+        self._observe(step, picked_up, following)
+        self.wait_ended = 0
         rest_began, rest_ended = self._rest
         if self.has_rested_in(step) and (rest_ended or picked_up) - rest_began > LEFT_UNREAD_NS:
             return max(step.end, rest_began)  # it lay through a pause, or until the next request
-        if following is not None and following.start is not None and step.end <= following.start:
-            waited, launch = picked_up - following.end, following.end - following.start
-            if 0 <= waited < max(NO_WAIT_NS, launch // 10):
-                # It lay there while the host launched the next step, whose time that is.
-                was_queued_on_device = step.end < self._ends[0]
-                return following.start if was_queued_on_device else step.end
-        return picked_up
+        start, arrival = max(step.time, self._ends[0]), picked_up
+        is_behind_launch = following and following.start is not None and step.end <= following.start
+        if following and is_behind_launch and following.end <= picked_up and was_ready(following, picked_up):
+            if (estimate := self._during_launch(step, start, following)) is None:
+                return self._left_lying(step, start, following)
+            arrival = self.wait_ended = estimate
+            if following.workload.prefill_tokens:
+                return arrival
+        if not step.workload.prefill_tokens:
+            self._decode_times.append(arrival - start)
+        return arrival
+
+    def _observe(self, step: Step, picked_up: int, following: Step | None) -> None:
+        if self.is_pipelined or step.start is None:
+            return
+        before, self._unobserved = self._unobserved, None
+        if step.start >= self._last_picked_up:
+            self.launches.found_device_idle(step)
+        elif before is not None:
+            self.launches.observe(before, self._last_picked_up, step)
+        self._last_picked_up = picked_up
+        if following is not None and following.start is not None:
+            self.launches.observe(step, picked_up, following)
+        else:  # a worker in another process may still be in that launch
+            self._unobserved = step
+
+    def _during_launch(self, step: Step, start: int, following: Step) -> int | None:
+        """When the result arrived, if the following step's launch waited for it."""
+        launches, earliest = self.launches, following.start or 0
+        if following.compiles or self.is_pipelined:
+            return None
+        implied = max(earliest, following.end - launches.after_wait(following))
+        if not launches.waits(step, following):
+            # Some launches wait only now and then. A time that the step's work explains is no fault of the host's.
+            is_long = implied - earliest > launch_time(following) // 2 + NO_WAIT_NS
+            return implied if launches.are_asynchronous and is_long and implied - start <= 0 else None
+        if step.workload.prefill_tokens or is_steady(step, following) or not self._decode_times:
+            return implied
+        due = start + median_low(self._decode_times)
+        launches.went_on(following, following.end - due)
+        # A decode step's time is known better than that of a prefill's launch.
+        return max(earliest, min(due, following.end)) if following.workload.prefill_tokens else implied
+
+    def _left_lying(self, step: Step, start: int, following: Step) -> int:
+        """The result lay there while the host launched the following step, whose time that is."""
+        was_queued_on_device = step.end < self._ends[0]
+        earliest = (following.start or 0) if was_queued_on_device else step.end
+        if self.launches.are_asynchronous and self._decode_times and not step.workload.prefill_tokens:
+            return max(earliest, min(start + median_low(self._decode_times), following.end))
+        return earliest

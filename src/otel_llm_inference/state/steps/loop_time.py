@@ -37,6 +37,10 @@ class LoopTime:
     def launched_in_loop(self, end: int) -> None:
         self._launched_until = end
 
+    def waited_in_launch(self, until: int) -> None:
+        """The launch of the following step was waiting for the device, which ran the step that completes next."""
+        self._count(DEVICE_WAIT, until)
+
     def completed(self, launched: int, awaited: int, arrived: int, time: int) -> None:
         """`launched`: when the step's own workers returned. While one has not, it is the host that is waited for."""
         is_awaited_in_call = awaited > (self._counted_until or 0)
