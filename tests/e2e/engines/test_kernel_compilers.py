@@ -39,6 +39,18 @@ def test_one_that_outlasts_the_stall_limit_is_no_stall(run):
     assert not run.telemetry.spans("stall")
 
 
+def test_compiles_in_vllms_pool_of_threads_last_as_long_as_triton_says(run):
+    spans = run.telemetry.spans("compile", {"code.function.name": "fill"})
+    assert sorted(span["compile.inputs"][-1] for span in spans) == sorted(run.result["pooled"])
+    for span in spans:
+        truth = run.result["pooled"][span["compile.inputs"][-1]]
+        assert span.seconds >= truth["seconds"] > 0
+        assert (span["compile.cache"], span["stage"]) == ("hit" if truth["is_hit"] else "miss", "warmup")
+        assert span.parent_id == run.telemetry.span("warmup").id
+        assert "in warm_in_pool.<locals>.submit" in span["code.stacktrace"]
+    assert max(span.start for span in spans) < min(span.end for span in spans)
+
+
 def test_cutedsl_compiles_once_however_it_is_called(run):
     assert [span["code.function.name"] for span in compiles(run, "cutedsl")] == ["launch_empty", "on_the_host"]
 

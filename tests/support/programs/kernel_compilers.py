@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -15,10 +16,12 @@ import triton
 import triton.language as tl
 from flashinfer.jit import core as flashinfer_jit
 from triton.backends.compiler import GPUTarget
+from vllm.model_executor.warmup import jit_warmup_triton_helper as vllm_warmup
 
 from otel_llm_inference import Engine
 
 benchmarks = []
+vllm_warmup.triton = triton  # with no GPU, vLLM has a placeholder there
 triton.runtime.driver.set_active(MagicMock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
 
 
@@ -38,6 +41,30 @@ def clear(pointer, count, BLOCK: tl.constexpr):
 
 def tuned(count):
     clear.run(torch.zeros(64), count, grid=(1,), warmup=True)
+
+
+@triton.jit
+def fill(pointer, BLOCK: tl.constexpr):
+    tl.store(pointer + tl.arange(0, BLOCK), 1.0)
+
+
+def warm_in_pool(blocks):
+    """As vLLM warms its kernels. Triton's listener has the true times, and holds each compile until all are running."""
+    heard, together = {}, threading.Barrier(len(set(blocks)))
+
+    def listen(*, src, times, cache_hit, **_):
+        heard[f"BLOCK={src.constants[(1,)]}"] = {"seconds": times.total / 1e6, "is_hit": cache_hit}
+        together.wait(60)
+
+    def submit():
+        for block in blocks:
+            fill.warmup(torch.float32, BLOCK=block, grid=(1,))
+            fill.device_caches.clear()  # so that a repeated one reaches the pool, which drops it
+
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = listen
+        vllm_warmup.compile_triton_warmup(submit, len(blocks))
+    return heard
 
 
 @cute.kernel
@@ -79,6 +106,7 @@ def flashinfer_module():
 engine, engine_is_ready = Engine("toy", model="kernels"), False
 with engine.warmup():
     tuned(16)
+    pooled = warm_in_pool([16, 32, 32, 64])
 engine_is_ready = True
 engine.add_request("only", prompt_tokens=1, max_tokens=20)
 values = torch.ones(4)
@@ -94,4 +122,5 @@ for work in (
     with engine.step(decode=["only"]):
         work()
 engine.finish_request("only", reason="length")
-print("RESULT", json.dumps({"tunings": len(clear.cache), "benchmarks": len(benchmarks), "values": values.tolist()}))
+result = {"tunings": len(clear.cache), "benchmarks": len(benchmarks), "values": values.tolist(), "pooled": pooled}
+print("RESULT", json.dumps(result))

@@ -80,11 +80,16 @@ def _stage(here: Place) -> str:
 
 
 @contextmanager
-def compiling(kind: str, known: dict[str, AttributeValue]) -> Iterator[Compile]:
-    """`known` is what can be said before the compile starts. The caller adds the rest as it learns it."""
+def compiling(
+    kind: str, known: dict[str, AttributeValue], asked_from: list[call_stack.Frame] | None = None
+) -> Iterator[Compile]:
+    """`known` is what can be said before the compile starts. The caller adds the rest as it learns it.
+
+    `asked_from` is the stack that asked for the compile, if that was in another thread.
+    """
     here, above = place.here(), startup.parent()
     engine, rank = (here.engine, here.rank) if here.engine is not None else (home.engine, home.rank)
-    stage, stack = _stage(here), call_stack.capture()
+    stage, stack = _stage(here), asked_from or call_stack.capture()
     compile = Compile(ids.child_of(above), kind, stage)
     compile.attributes |= _missed.pop(kind, {})
     known = {**known, **compile.attributes, attr.STACKTRACE: call_stack.as_traceback(stack)}
