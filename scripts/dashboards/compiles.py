@@ -121,7 +121,7 @@ PANELS = [
     ),
     ranking(
         "Compile time since start",
-        "By stage and kind, added over ranks and instances. Click for the compiles.",
+        "By stage and kind, added over threads, ranks and instances, which overlap. Click for the compiles.",
         "s",
         Query(
             "sort_desc({})".format(
@@ -189,8 +189,14 @@ PANELS = [
     ).span(12),
     events(
         "Steps without a CUDA graph",
-        "Steps that fitted no captured graph.",
-        Query(total(count_in("$__interval", select(metric.STEPS_WITHOUT_GRAPH))), "steps", fixed(WASTE)),
+        "Steps that fitted no captured graph. Long prefills run without one by design.",
+        Query(total(count_in("$__interval", select(metric.STEPS_WITHOUT_GRAPH))), "steps"),
         empty="None",
     ).span(12),
+    events(
+        "Steps at a gap in warm-up",
+        "Steps whose decode batch was near the largest bucket, or beyond it, where the scheduler may send more.",
+        Query(total(count_in("$__interval", select(metric.GAP_STEPS)), attr.GAP_REACH), legend(attr.GAP_REACH)),
+        empty="None",
+    ).span(24),
 ]

@@ -105,14 +105,16 @@ def test_the_summary_that_the_example_quotes_tells_it_all(compile):
     assert compile["compile.summary"] in readme
 
 
-def test_warm_up_has_a_phase_for_each_bucket_and_warns_of_the_gap(run, telemetry, truth, warmed):
+def test_warm_up_has_a_phase_for_each_bucket_and_warns_of_the_gap(run, telemetry, truth, warmed, served):
     warmup = telemetry.span("warmup")
     phases = [(span["phase"], span.get("bucket.shape")) for span in telemetry.children(warmup, "warmup.phase")]
     assert phases == [("sampler", None), *((call["family"], label(call["shape"])) for call in warmed)]
     largest, usable = max(call["shape"][2] for call in warmed), truth["blocks"] - 1
     gap = f"decode buckets reach blocks={largest}, but the scheduler may send blocks={usable}"
     assert warmup["warmup.gaps"] == [gap]
-    assert sum("WARNING" in line and gap in line for line in run.log) == 1
+    assert sum("WARNING" in line and f"fell in a gap in warm-up: {gap}" in line for line in run.log) == 1
+    beyond = sum(call["family"] == "decode" and call["shape"][2] > largest for call in served)
+    assert telemetry.total("warmup.gap.steps", {"warmup.gap.reach": "beyond"}) == beyond > 0
 
 
 @pytest.mark.parametrize("family", ["prefill", "decode"])

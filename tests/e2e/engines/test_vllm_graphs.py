@@ -43,13 +43,16 @@ def test_unused_sizes_show_with_their_cost(run):
 def test_warm_up_warns_of_batches_that_no_graph_covers(run):
     gap = "full buckets reach batch=4, but the scheduler may send batch=256"
     assert run.telemetry.spans("warmup")[0]["warmup.gaps"] == [gap]
-    assert sum(gap in line for line in run.log) == 1
+    assert [line.split()[0] for line in run.log if gap in line] == ["INFO", "WARNING"]
+    # The first step is the prefill. In the others a request has one token.
+    beyond = [real for mode, _, real in run.truth()["dispatches"][1:] if mode == "NONE"]
+    assert run.telemetry.total("warmup.gap.steps", {"warmup.gap.reach": "beyond"}) == len(beyond) > 0
 
 
-def test_the_warning_counts_speculative_tokens(run):
+def test_a_gap_counts_speculative_tokens(run):
     assert run.truth()["speculative_mode"] == "NONE"
     gap = "piecewise buckets reach tokens=4, but the scheduler may send tokens=6"
-    assert sum(line.endswith(gap) for line in run.log) == 1
+    assert [line.split()[0] for line in run.log if line.endswith(gap)] == ["INFO"]  # no step came after it
 
 
 def test_triton_compiles_equal_those_that_vllms_own_hook_still_sees(run):

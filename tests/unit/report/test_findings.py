@@ -254,8 +254,8 @@ CASES = {
     ),
     "failed-startup that hangs": ([span("worker.init", 0, 1)], Expected("error", 1, None, [], ["worker set-up"])),
     "warmup-gap": (
-        [span("warmup", 0, 1, {"warmup.gaps": ["decode stops at 4"]})],
-        Expected("warning", 1, None, ["4"], ["decode stops at 4"]),
+        [point("warmup.gap.steps", 7, {"warmup.gap": "decode stops at 4", "warmup.gap.reach": "beyond"})],
+        Expected("warning", 1, None, ["7", "4"], ["decode stops at 4"]),
     ),
     "unused-bucket leaves out one that was used later": (
         [

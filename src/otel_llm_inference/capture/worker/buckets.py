@@ -8,7 +8,7 @@ from otel_llm_inference import launch
 from otel_llm_inference.capture import place
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.capture.worker import compiles, shapes, warmup
-from otel_llm_inference.journal.events import AttributeValue, BucketsDeclared, BucketWarmed
+from otel_llm_inference.journal.events import AttributeValue, BucketsDeclared, BucketWarmed, WarmupLeftGap
 from otel_llm_inference.log import logger
 from otel_llm_inference.patching.hook import Around, Call
 from otel_llm_inference.schema import attr
@@ -80,15 +80,20 @@ class Buckets:
         return {attr.COMPILE_INPUTS: new.text, **shapes.explain_miss(new, warmed)}
 
     def check_coverage(self, limits: Mapping[str, int]) -> None:
-        """At the end of warm-up: `limits` gives the most that the scheduler may send, by dimension."""
+        """At the end of warm-up: `limits` gives the most that the scheduler may send, by dimension.
+
+        Stock engines leave a gap on purpose, so it is the reporter that warns, once traffic comes near one.
+        """
         for name, limit in limits.items() if self.warmed else ():
             largest = max(self._sizes(bucket)[name] for bucket in self.warmed)
             if largest < limit:
-                gap = f"{self.family} buckets reach {name}={largest}, but the scheduler may send {name}={limit}"
-                logger.warning("warm-up leaves a gap: %s", gap)
+                gap = WarmupLeftGap(place.here().engine or "", self.family, name, largest, int(limit))
+                logger.info("warm-up leaves a gap: %s", gap.in_words)
+                if gap.engine:
+                    launch.record_lasting(gap)
                 if task := warmup.open_task():
                     known = task.attributes.get(attr.WARMUP_GAPS)
-                    task.attributes[attr.WARMUP_GAPS] = [*(known if isinstance(known, list) else ()), gap]
+                    task.attributes[attr.WARMUP_GAPS] = [*(known if isinstance(known, list) else ()), gap.in_words]
 
 
 def no_graph() -> None:

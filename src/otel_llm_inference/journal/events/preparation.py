@@ -70,3 +70,18 @@ class BucketWarmed(Event, tag=17):
     family: str
     shape: str
     nanoseconds: int
+
+
+class WarmupLeftGap(LastingEvent, tag=80):
+    """The scheduler may send more in one dimension than the largest warmed bucket holds."""
+
+    engine: str
+    family: str
+    dimension: str
+    largest: int
+    limit: int
+
+    @property
+    def in_words(self) -> str:
+        name = self.dimension
+        return f"{self.family} buckets reach {name}={self.largest}, but the scheduler may send {name}={self.limit}"

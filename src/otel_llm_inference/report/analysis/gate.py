@@ -6,8 +6,8 @@ from otel_llm_inference.report.analysis.finding import ANY, NAMES, Finding
 from otel_llm_inference.report.model.recorded import Recorded
 
 INCOMPLETE = "incomplete-data"
-_OF_STARTUP = {"failed-startup", "slow-startup", "compile-cache-miss", "warmup-gap", "failed-command", INCOMPLETE}
-_ONLY_IN_SPANS = {"failed-startup", "slow-startup", "compile-cache-miss", "warmup-gap", "recompile", "recompile-limit"}
+_OF_STARTUP = {"failed-startup", "slow-startup", "compile-cache-miss", "failed-command", INCOMPLETE}
+_ONLY_IN_SPANS = {"failed-startup", "slow-startup", "compile-cache-miss", "recompile", "recompile-limit"}
 
 
 def failures(recorded: Recorded, diagnosis: list[Finding], names: set[str], allows_incomplete: bool) -> list[str]:
@@ -32,5 +32,7 @@ def _blind_spots(recorded: Recorded, diagnosis: list[Finding], names: set[str]) 
         yield names & {*_ONLY_IN_SPANS, ANY}, "it takes spans to tell, and there are none"
     if not recorded.census.is_all_traced:
         yield names & {"large-holder"}, "it takes every request's span to tell"
+    if recorded.metered.unseen_front_ends:
+        yield names & {"slow-server"}, "the API server was not seen"
     if any(each.name == "recompile" for each in diagnosis):
         yield names & {"late-compile"}, "a function was compiled again, and no warm-up is marked"

@@ -58,6 +58,7 @@ class Exporter(Observer):
             events.StepTimedOnDevice: lambda event, *_: self._steps[event.engine].timed_on_device(event),
             events.BucketsDeclared: lambda event, *_: self._steps[event.engine].coverage.declared(event),
             events.BucketWarmed: lambda event, *_: self._steps[event.engine].coverage.warmed(event),
+            events.WarmupLeftGap: lambda event, *_: self._steps[event.engine].gaps.add(event),
             events.LoopLagged: lambda event, *_: server.lagged(event),
             events.RequestRejected: server.rejected,
             events.DumpWorked: self._dump_costs.worked,

@@ -10,6 +10,7 @@ from otel_llm_inference.reporter.signals import descriptions, step_sampler
 from otel_llm_inference.reporter.signals.buckets import Coverage
 from otel_llm_inference.reporter.signals.preemptions import Preemptions
 from otel_llm_inference.reporter.signals.step_sampler import Outliers, RateCap, StepSampler
+from otel_llm_inference.reporter.signals.warmup_gaps import WarmupGaps
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.steps.step import Step
@@ -25,6 +26,7 @@ class StepSignals:
         self.sends_spans = mode != "none"
         self.preemptions = Preemptions(engine, spans, metrics)
         self.coverage = Coverage(engine, metrics)
+        self.gaps = WarmupGaps(engine, metrics)
         self._remote_ranks = RemoteRanks(engine, mode, spans, metrics)
         self._spans = spans
         self._metrics = metrics
@@ -41,6 +43,7 @@ class StepSignals:
             self._metrics.add(metric.STEP_FAILURES, self.engine.labelled((attr.ERROR_TYPE, step.error[0])))
         if step.buckets:
             self.coverage.used(step.buckets)
+        self.gaps.step_ended(step)
         if kept:
             self._send(step, start, end, kept)
         else:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding
+from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model import startup_time
+from otel_llm_inference.report.model.figures.metered import ReachedGap
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes
 from otel_llm_inference.report.model.telemetry import Span
@@ -112,21 +114,24 @@ def _imports_advice(imports: list[Span]) -> str:
 
 
 def warmup_gaps(recorded: Recorded) -> Finding | None:
-    warmups = recorded.spans(span.WARMUP, span.WARMUP_PHASE)
-    gaps = list(
-        dict.fromkeys(shortened(gap, 200) for each in warmups for gap in each.attributes.texts(attr.WARMUP_GAPS))
-    )
-    if not gaps:
+    """Stock engines leave a gap above batches that few servers ever see, so only one that was reached counts."""
+    if not (gaps := recorded.metered.reached_gaps):
         return None
+    worst, flags = gaps[0], Flags(recorded)
     return Finding(
         "warmup-gap",
         "warning",
-        f"Warm-up does not cover all that the scheduler may send: {gaps[0]}.",
-        [f"Also: {gap}." for gap in gaps[1:6]],
-        "Raise the largest bucket to the scheduler's limit, or lower that limit. "
-        "A step beyond the buckets compiles while requests wait, or runs without its graph.",
+        f"{_reached(worst)}.",
+        [f"Also, {_reached(each)}." for each in gaps[1:6]],
+        f"Raise the largest bucket{flags.graphs(worst.family, worst.dimension)}, or run fewer requests at "
+        f"once{flags.slots()}. A step beyond the buckets compiles while requests wait, or runs without its graph.",
         len(gaps),
     )
+
+
+def _reached(gap: ReachedGap) -> str:
+    steps = f"{counted(gap.beyond, 'step')} fell in" if gap.beyond else f"{counted(gap.near, 'step')} came near"
+    return f"{steps} a gap in warm-up: {shortened(gap.words, 200)}"
 
 
 def unused_buckets(recorded: Recorded) -> Finding | None:

@@ -1,6 +1,6 @@
 """The figures that only metrics have."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,6 +20,19 @@ class UnusedBucket(NamedTuple):
     seconds: float
 
 
+class ReachedGap(NamedTuple):
+    """A gap in warm-up, and how many steps fell in it or came near it."""
+
+    beyond: int
+    near: int
+    words: str
+    family: str
+
+    @property
+    def dimension(self) -> str:
+        return self.words.rpartition(" ")[2].partition("=")[0]
+
+
 class Metered:
     """The metrics that have no counterpart in spans, each under the name of what it measures."""
 
@@ -27,7 +40,10 @@ class Metered:
         self._totals = totals
         self.has_requests = bool(totals.series(metric.REQUEST_DURATION))
         self.has_compiles = bool(totals.series(metric.COMPILES))
-        self.has_server = bool(totals.series(metric.LOOP_LAG))
+        self.unseen_front_ends = sorted(
+            {each.attributes.text(attr.FRONT_END) or "" for each in totals.series(metric.UNSEEN_FRONT_END)}
+        )
+        self.has_server = bool(totals.series(metric.LOOP_LAG) or self.unseen_front_ends)
         self.has_roles = bool(totals.series(metric.ENGINE_ROLE))
         self.exit_codes = [round(each.value) for each in totals.series(metric.EXIT_CODE)]
         self.tokens_by_type = totals.by(metric.TOKENS, attr.TOKEN_TYPE)
@@ -68,6 +84,16 @@ class Metered:
             UnusedBucket(each.attributes.text(attr.BUCKET_FAMILY), each.attributes.text(attr.BUCKET_SHAPE), each.value)
             for each in sorted(self._totals.at_the_end(metric.BUCKET_UNUSED_TIME), key=lambda each: -each.value)
         ]
+
+    @property
+    def reached_gaps(self) -> list[ReachedGap]:
+        """The one that most steps fell in first."""
+        steps: defaultdict[tuple[str, str], Counter[str | None]] = defaultdict(Counter)
+        for point in self._totals.series(metric.GAP_STEPS):
+            text = point.attributes.text
+            steps[text(attr.GAP) or "", text(attr.BUCKET_FAMILY) or ""][text(attr.GAP_REACH)] += round(point.value)
+        found = (ReachedGap(counts["beyond"], counts["near"], *gap) for gap, counts in steps.items() if counts.total())
+        return sorted(found, reverse=True)
 
     @property
     def end_marks(self) -> list[tuple[str | None, bool]]:
