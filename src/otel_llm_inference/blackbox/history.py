@@ -15,6 +15,7 @@ from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.preparation import Task
 from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.steps import suspects
 from otel_llm_inference.state.steps.step import Step
 
 MAX_AHEAD = 16
@@ -40,6 +41,8 @@ class History:
     steps: dict[int, PastStep] = field(default_factory=dict)
     running: Step | None = None  # the step that it was in at the end
     has_crashed: bool = False
+    device_fault: str = ""
+    suspects: list[int] = field(default_factory=list)  # the steps that may have caused that fault, the likeliest first
     open_work: list[str] = field(default_factory=list)  # the innermost last
     was_stopped: bool = False
     preempted: list[str] = field(default_factory=list)  # since the last step
@@ -62,6 +65,7 @@ class _Histories(Observer):
         self.after_events = {
             events.EngineSeen: self._engine_seen,
             events.EngineStopping: self._engine_stopping,
+            events.ProcessEnding: self._process_ending,
             events.BlocksChanged: lambda event, *_: _update_rows(self.by_engine[event.engine]),
         }
 
@@ -90,12 +94,18 @@ class _Histories(Observer):
         """The state goes on to end the steps in flight as errors, and a record shows how far each had got."""
         history = self.by_engine[engine.key]
         history.running, history.has_crashed = engine.steps.running(), True
+        history.device_fault, history.suspects = crash.device_fault, [each.number for each in crash.suspects]
         for number in history.steps.keys() & engine.steps.in_flight.keys():
             history.steps[number].step = copy(history.steps[number].step)
 
     def _engine_seen(self, event: events.EngineSeen, time: int, pid: int) -> None:
         history = self.by_engine[event.engine]
         history.epoch = history.epoch or self._epochs[pid]
+
+    def _process_ending(self, event: events.ProcessEnding, time: int, pid: int) -> None:
+        for history in self.by_engine.values():
+            if pid in history.engine.pids and not history.has_crashed:
+                history.device_fault = history.device_fault or event.device_fault
 
     def _engine_stopping(self, event: events.EngineStopping, time: int, pid: int) -> None:
         self.by_engine[event.engine].was_stopped = event.error_type is None
@@ -108,6 +118,13 @@ def _update_rows(history: History) -> None:
         for id, row in newest.rows.items():
             if (now := engine.row(id)).device_blocks:
                 newest.rows[id] = row._replace(device_blocks=now.device_blocks, host_blocks=now.host_blocks)
+
+
+def _note_last_steps(history: History) -> None:
+    steps = history.engine.steps
+    history.running = steps.running()
+    history.device_fault = history.device_fault or suspects.device_fault(steps)
+    history.suspects = [each.number for each in suspects.of_crash(steps, bool(history.device_fault), False)]
 
 
 def _first_wanted(recorded: Iterable[events.Event], steps: int) -> dict[str, int]:
@@ -131,7 +148,8 @@ def of_engines(journals: Collection[Tail], steps: int) -> list[History]:
     for records, _ in merging.slices([merging.Backlog(each.records) for each in journals], sys.maxsize):
         launch.feed(records)
     for key, history in histories.by_engine.items():
-        history.running = history.running if history.has_crashed else history.engine.steps.running()
+        if not history.has_crashed:  # the reporter may have known it from a process's end, which no journal has
+            _note_last_steps(history)
         history.open_work = [
             work.began.name if isinstance(work, Task) else f"a {work.began.kind} compile"
             for work in launch.preparation.open.values()

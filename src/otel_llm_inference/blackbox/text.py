@@ -68,6 +68,10 @@ def _leaks(past: History) -> Iterator[str]:
 
 
 def _outcome(step: Step, past: History, is_running: bool) -> str:
+    if past.device_fault and step.number in past.suspects:
+        cause = "THE LIKELIEST CAUSE" if step.number == past.suspects[0] else "A POSSIBLE CAUSE"
+        what = f"FAILED with {step.error[0]}" if step.error else "was on the device"
+        return f"{what}; {cause} of the device fault ({past.device_fault})"
     if step.error:
         return f"FAILED with {step.error[0]}"
     if step.is_complete:

@@ -200,9 +200,10 @@ def _note_exit() -> None:
 
 
 def _note_ending(writer: JournalWriter, error: BaseException | None) -> None:
+    from otel_llm_inference import device_faults
     from otel_llm_inference.journal.events import ProcessEnding
 
-    writer.append([ProcessEnding(None if error is None else type(error).__name__)])
+    writer.append([ProcessEnding(None if error is None else type(error).__name__, device_faults.behind(error))])
 
 
 def _at_exit() -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from otel_llm_inference.journal.events import EngineStopping, ProcessEnding
 from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.steps import suspects
 from otel_llm_inference.state.steps.step import Step
 
 KILLED = "killed"
@@ -15,8 +17,13 @@ class Crash(NamedTuple):
 
     pid: int
     error_type: str  # or KILLED, if the process said nothing
-    step: Step | None
+    device_fault: str  # empty for an ordinary error
+    suspects: list[Step]  # the likeliest first
     in_words: str
+
+    @property
+    def step(self) -> Step | None:
+        return self.suspects[0] if self.suspects else None
 
 
 class CrashObserver:
@@ -34,6 +41,7 @@ class Crashes:
         self._endings: dict[int, str | None] = {}  # the exception with which each process has said that it leaves
         # By instance. From outside such a death is like a SIGTERM, so it is a crash only if the rest then fails.
         self._killed_while_idle: dict[str, tuple[Engine, int]] = {}
+        self._device_faults: dict[int, str] = {}  # of the processes that have said that they leave with one
         self._lost: set[str] = set()
         self._crashed: set[str] = set()
 
@@ -43,17 +51,21 @@ class Crashes:
         if instance in self._killed_while_idle and instance not in self._crashed:
             self._crash(*self._killed_while_idle[instance], KILLED, time)
 
-    def engine_stopping(self, engine: Engine, error_type: str | None, pid: int, time: int) -> None:
+    def engine_stopping(self, engine: Engine, event: EngineStopping, pid: int, time: int) -> None:
         """After an orderly stop, whatever happens to the engine's processes is no crash."""
-        if (failure := engine.steps.last_failure or error_type) not in _ASKED_TO_STOP:
+        if event.device_fault:
+            self._device_faults[pid] = event.device_fault
+        if (failure := engine.steps.last_failure or event.error_type) not in _ASKED_TO_STOP:
             if engine.instance in self._killed_while_idle:
                 self.engine_lost(engine.instance, time)
             if not engine.has_ended:
                 self._crash(engine, pid, str(failure), time)
         engine.has_ended = True
 
-    def process_ending(self, pid: int, error_type: str | None) -> None:
-        self._endings[pid] = self._endings.get(pid) or error_type
+    def process_ending(self, event: ProcessEnding, pid: int) -> None:
+        self._endings[pid] = self._endings.get(pid) or event.error_type
+        if event.device_fault:
+            self._device_faults[pid] = event.device_fault
 
     def process_ended(
         self, engines: Iterable[Engine], pid: int, preparing: Container[str | None], was_unheard: bool, time: int
@@ -63,6 +75,7 @@ class Crashes:
         for engine in engines:
             if not engine.has_ended:  # nothing is known of how an unheard process ended
                 self._judge_end(engine, pid, None if was_unheard else ending, engine.key in preparing, time)
+        self._device_faults.pop(pid, None)
 
     def forget(self, instance: str) -> None:
         self._killed_while_idle.pop(instance, None)
@@ -90,14 +103,25 @@ class Crashes:
     def _crash(self, engine: Engine, pid: int, error_type: str, time: int) -> None:
         engine.has_ended = True
         self._crashed.add(engine.instance)
-        step, who = engine.steps.failed or engine.steps.running(), str(pid)
+        fault = self._device_faults.pop(pid, "") or suspects.device_fault(engine.steps)
+        steps, who = suspects.of_crash(engine.steps, bool(fault), error_type == KILLED), str(pid)
         if error_type == KILLED and engine.killed_child is not None:
             pid, name = engine.killed_child
             who = f"{pid} ({name})"
         how = "was killed, aborted or hit a segmentation fault" if error_type == KILLED else f"failed with {error_type}"
-        where = f" in step {step.number}, with {step.batch_in_words}" if step else ""
+        how += f" (device fault: {fault})" if fault else ""
         leaks = "".join(f"; {each.in_words}" for each in engine.cache.miscounts.values())
-        crash = Crash(pid, error_type, step, f"process {who} {how}{where}{leaks}")
+        crash = Crash(pid, error_type, fault, steps, f"process {who} {how}{_where(steps, bool(fault))}{leaks}")
         engine.steps.stop_waiting_for_ranks()
         self._observer.crashed(engine, crash, time)
-        engine.steps.crashed(step, (error_type, crash.in_words), time)
+        engine.steps.crashed(crash.step, (error_type, crash.in_words), time)
+
+
+def _where(steps: list[Step], is_device_fault: bool) -> str:
+    if not steps:
+        return ""
+    first, *others = steps
+    words = f"{', probably' * (is_device_fault and bool(others))} in step {first.number}, with {first.batch_in_words}"
+    return words + "".join(
+        f"; step {each.number}, with {each.batch_in_words}, was on the device too" for each in others
+    )

@@ -180,6 +180,10 @@ class Launch:
         known = self.hooks.get(event.hook, event.state)
         self.hooks[event.hook] = max(known, event.state, key=_HOOK_STATES_BEST_FIRST.index)
 
+    def _engine_described(self, event: events.EngineDescribed, time: int, pid: int) -> None:
+        if event.topic == "server":  # the process that starts and stops the engines stands in for their front end
+            self.engines[event.engine].front_end_pids.add(pid)
+
     def _startup_ended(self, event: events.StartupEnded, time: int, pid: int) -> None:
         if event.error is None and (engine := self.engines.get(event.engine or "")):
             engine.has_ended = False  # a program may start an engine again after it has died
@@ -202,7 +206,7 @@ class Launch:
         engine = self.engines[event.engine]
         is_front_end = pid in engine.front_end_pids and pid != engine.scheduler.pid  # it speaks for all its ranks
         for each in self._instances[engine.instance].engines if is_front_end else [engine]:
-            self._crashes.engine_stopping(each, event.error_type, pid, time)
+            self._crashes.engine_stopping(each, event, pid, time)
 
     def _engine_lost(self, event: events.EngineLost, time: int, pid: int) -> None:
         self._crashes.engine_lost(self.engines[event.engine].instance, time)
@@ -224,6 +228,7 @@ class Launch:
 # For events that concern several engines, or none. Each is called with the launch, the event, its time and process.
 _HANDLERS: dict[type[events.Event], Callable[[Launch, Any, int, int], None]] = {
     events.EngineSeen: Launch._engine_seen,
+    events.EngineDescribed: Launch._engine_described,
     events.HookChanged: Launch._hook_changed,
     events.StartupBegan: lambda launch, event, time, pid: launch.preparation.startup_began(event, time, pid),
     events.StartupEnded: Launch._startup_ended,
@@ -234,7 +239,7 @@ _HANDLERS: dict[type[events.Event], Callable[[Launch, Any, int, int], None]] = {
     events.StepExecuted: Launch._step_executed,
     events.EngineStopping: Launch._engine_stopping,
     events.EngineLost: Launch._engine_lost,
-    events.ProcessEnding: lambda launch, event, _, pid: launch._crashes.process_ending(pid, event.error_type),
+    events.ProcessEnding: lambda launch, event, _, pid: launch._crashes.process_ending(event, pid),
     events.ServerWorked: Launch._server_worked,
     events.LoopLagged: Launch._loop_lagged,
     events.RequestReceived: lambda launch, event, _, pid: launch.diagnosis.request_received(event, pid),

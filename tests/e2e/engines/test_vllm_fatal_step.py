@@ -10,6 +10,7 @@ from e2e.faults.toy import blackbox
 from otel_llm_inference.dump.replay import plan
 from support import dumps
 from support.launching import PROGRAMS, Launch
+from unit.report.reporting import data
 
 pytestmark = pytest.mark.engine
 
@@ -41,6 +42,32 @@ def test_both_commands_name_the_step_that_the_worker_failed_in(tmp_path, executo
     assert str(step) in in_flight.groups() if scheduling == "async" else in_flight is None
     # Whether a separate worker's last output gets out before it dies is a race, which the scheduler cannot see.
     assert named <= ({step - 1, step} if (executor, fault) == ("mp", KILL) else {step})
+
+
+def test_a_device_fault_that_the_next_launch_raises_is_laid_to_both_steps_and_first_to_its_own(tmp_path):
+    options = json.dumps({"truth": str(tmp_path), "step_ms": 20, "is_async": True, "device_fault_at": 10})
+    command = ["otel-llm-inference", "run", "--out", "recording", "--"]
+    command += ["python", PROGRAMS / "vllm_fatal_step.py", "uni", "async", options]
+    variables = {dumps.ON: tmp_path / "dump", "VLLM_ENABLE_V1_MULTIPROCESSING": 0}
+    run = Launch(tmp_path, command, "vllm", variables, launcher=False).finish(1, healthy=False)
+    *_, faulty, raising = batches = run.truth()["batches"]
+    assert (len(batches), len(faulty), len(raising)) == (11, 3, 2)
+
+    def requests_after(pattern, text):
+        return set(re.findall(r"\d-\w{8}", re.search(pattern, text)[1]))
+
+    [crash] = [each for each in data(tmp_path / "recording")["findings"] if each["name"] == "crash"]
+    assert "probably in step 10" in crash["summary"]
+    box, again = (
+        blackbox(run.blackbox).stdout,
+        dumps.replay("vllm", tmp_path / "dump", "--set", f"additional_config={options}").stdout,
+    )
+    assert "Failure: came back. In step 10 " in again
+    for text in "\n".join(crash["evidence"]), again:
+        assert requests_after(r"Step 10 is the likeliest cause(.*)", text) == set(faulty)
+        assert requests_after(r"Step 11 .*may (.*)", text) == set(raising)
+    assert requests_after(r"Step 10 .*THE LIKELIEST CAUSE.*\n((?:  .*\n)+)", box) == set(faulty)
+    assert requests_after(r"Step 11 .*A POSSIBLE CAUSE.*\n((?:  .*\n)+)", box) == set(raising)
 
 
 def test_a_worker_killed_under_a_core_in_the_programs_own_process_is_a_crash(tmp_path):

@@ -14,6 +14,7 @@ Its options come from the engine's `additional_config`:
     slow_id    the first step of a request whose id starts with this takes SLOW_SECONDS
     slow_rank  this rank takes 20 ms more in each step, and 300 ms more in the 30th
     fatal_size a batch of this many requests raises an error
+    device_fault_at  this step's kernels fault, which the next launch and the wait for this step then raise
     hang_at    in this step the first rank keeps the GIL until the file `go` is in the truth folder
     kill_at    in this step the first rank kills itself
     truth      a folder in which it writes what the scheduler told it
@@ -46,6 +47,16 @@ def slow_grammars(seconds):
 
     compile_grammar = XgrammarBackend.compile_grammar
     XgrammarBackend.compile_grammar = lambda *args, **more: time.sleep(seconds) or compile_grammar(*args, **more)
+
+
+def device_fault():
+    return torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+
+class Faulted(Pending):
+    def get_output(self):
+        super().get_output()
+        raise device_fault()
 
 
 class RigWorker(WorkerBase):
@@ -91,6 +102,8 @@ class RigWorker(WorkerBase):
 
     def sample_tokens(self, _grammar):
         is_pending = self.options.get("is_async") and self.result is not None
+        if is_pending and len(self.truth.batches) == self.options.get("device_fault_at"):
+            return Faulted(self.result, self.timeline.ready_at)
         return Pending(self.result, self.timeline.ready_at) if is_pending else self.result
 
     def run_batch(self, output):
@@ -101,6 +114,9 @@ class RigWorker(WorkerBase):
         if step == self.options.get("kill_at") and self.rank == 0:
             self.truth.save()
             os.kill(os.getpid(), signal.SIGKILL)
+        if step > self.options.get("device_fault_at", step):
+            self.truth.save()
+            raise device_fault()
         if size == self.options.get("fatal_size"):
             self.truth.save()
             raise FloatingPointError(f"no kernel for a batch of {size}")

@@ -121,7 +121,7 @@ def test_a_child_that_dies_or_hangs_in_the_dumps_last_step(tmp_path, ending, sec
 
 @pytest.mark.parametrize(("last_step", "verdict"), [(11, "came back"), (12, "came back"), (10, "a new one")])
 def test_a_separate_worker_may_die_before_or_after_its_last_output_gets_out(last_step, verdict):
-    stretch = plan.Stretch(0, True, failure=Mock(error="RuntimeError"), in_flight_at_failure=[11, 12])
+    stretch = plan.Stretch(0, True, failure=Mock(error="RuntimeError", message=""), in_flight_at_failure=[11, 12])
     progress = Progress("replaying", step=last_step, steps=9, in_flight=2, workers_are_apart=True, error="RuntimeError")
     lines = []
     run.verdict(stretch, Outcome(progress, None), lines.append)

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from otel_llm_inference import device_faults
 from otel_llm_inference.dump import reader
 from otel_llm_inference.dump.reader import Dump, End, Event, Failure, Gap, Output, Step
 from otel_llm_inference.dump.state import Request
@@ -39,6 +40,7 @@ class Stretch:
     features: set[str] = field(default_factory=set)
     is_cut: bool = False
     in_flight_at_failure: list[int] = field(default_factory=list)
+    batches: dict[int, list[str]] = field(default_factory=dict)  # of the steps that had no output at the end
 
     def add(self, event: Event) -> None:
         self.events += 1
@@ -47,8 +49,11 @@ class Stretch:
                 self.first_step = self.first_step if self.steps else event.number
                 self.steps, self.last_step = self.steps + 1, event.number
                 self.unfinished[event.number] = {row.request.id for row in event.rows}
+                self.batches[event.number] = [row.request.id for row in event.rows]
             case Output():
                 self.unfinished = {number: ids for number, ids in self.unfinished.items() if number > event.number}
+                if self.failure is None:
+                    self.batches = {number: self.batches[number] for number in self.unfinished}
             case End():
                 for ids in self.unfinished.values():
                     ids.discard(event.request)
@@ -66,8 +71,14 @@ class Stretch:
         return [] if self.is_cut else [number for number, ids in self.unfinished.items() if ids]
 
     @property
+    def device_fault(self) -> str:
+        return device_faults.named_in(self.failure.message) if self.failure else ""
+
+    @property
     def fatal_step(self) -> int | None:
-        return fatal_step_among(self.suspects, self.workers_are_apart) if self.suspects else None
+        if not self.suspects:
+            return None
+        return fatal_step_among(self.suspects, self.workers_are_apart, bool(self.device_fault))
 
 
 @dataclass
@@ -127,9 +138,10 @@ def workers_are_apart(settings: Mapping[str, Any]) -> bool:
     return settings.get("distributed_executor_backend") not in (None, "uni", "external_launcher")
 
 
-def fatal_step_among(in_flight: Sequence[int], are_workers_apart: bool) -> int:
+def fatal_step_among(in_flight: Sequence[int], are_workers_apart: bool, is_device_fault: bool) -> int:
     """Which step an engine failed in, judged from its scheduler's side alone.
 
-    A worker in the scheduler's process is given each step as it is scheduled. Others take theirs from a queue.
+    A worker in the scheduler's process is given each step as it is scheduled. Others take theirs from a queue,
+    and so does the device.
     """
-    return min(in_flight) if are_workers_apart else max(in_flight)
+    return min(in_flight) if are_workers_apart or is_device_fault else max(in_flight)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from otel_llm_inference import device_faults
 from otel_llm_inference.dump.replay import allowed, plan
 from otel_llm_inference.dump.replay.plan import CannotReplay, Plan, Stretch
 from otel_llm_inference.dump.replay.supervisor import Outcome, supervise
@@ -81,7 +82,12 @@ def verdict(stretch: Stretch, outcome: Outcome, say: Callable[[str], None]) -> i
         say(f"Greedy outputs: all {progress.tokens_compared} tokens matched.")
     else:
         say("Greedy outputs: none to compare.")
-    if len(suspects := stretch.suspects) > 1:
+    if stretch.device_fault:
+        for at, number in enumerate(stretch.suspects):
+            role = "may also have caused" if at else "is the likeliest cause of"
+            requests = ", ".join(id[:200] for id in stretch.batches.get(number, ()))
+            say(f"Step {number} {role} the dump's device fault ({stretch.device_fault}). Its requests: {requests}.")
+    elif len(suspects := stretch.suspects) > 1:
         say(
             f"Steps {min(suspects)} {'and' if len(suspects) == 2 else 'to'} {max(suspects)} were in flight at the "
             "dump's end, since the engine schedules ahead. If `blackbox` names another of them, go by it: only it "
@@ -100,11 +106,12 @@ def _fate(outcome: Outcome) -> str:
 def _failure(stretch: Stretch, outcome: Outcome) -> str:
     progress, failure, recorded_step = outcome.progress, stretch.failure, stretch.fatal_step
     in_flight = range(progress.step + 1 - max(1, progress.in_flight), progress.step + 1)
-    step = plan.fatal_step_among(in_flight, progress.workers_are_apart)
+    is_device_fault = bool(device_faults.named_in(progress.message))
+    step = plan.fatal_step_among(in_flight, progress.workers_are_apart, is_device_fault)
     if failure is not None:
         recorded = f"The dump has {failure.error[:100]} in step {recorded_step}."
         # Whether a separate worker's last output gets out before it dies is a race.
-        candidates = in_flight if progress.workers_are_apart else [step]
+        candidates = in_flight if progress.workers_are_apart or is_device_fault else [step]
         is_alike = progress.error == failure.error and any(each in stretch.suspects for each in candidates)
     elif recorded_step is not None:
         recorded = f"The dump stops inside step {recorded_step}: its engine was killed, hung or was still at work."

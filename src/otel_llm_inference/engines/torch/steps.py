@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any
 
-from otel_llm_inference import launch
+from otel_llm_inference import device_faults, launch
 from otel_llm_inference.capture import input_dump, place
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.capture.worker import compiles
@@ -45,7 +45,7 @@ def _step(call: Call, module: Any) -> Around:
     yield
     end = time.monotonic_ns()
     place.current.reset(token)
-    failure = None if call.error is None else (type(call.error).__name__, "")
+    failure = None if call.error is None else (type(call.error).__name__, device_faults.behind(call.error))
     launch.record(StepExecuted(engine, number, 0, start, end, failure))
 
 

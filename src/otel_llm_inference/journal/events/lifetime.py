@@ -1,5 +1,6 @@
 """A process and its engines, from the hooks' states to the end."""
 
+from otel_llm_inference import device_faults
 from otel_llm_inference.journal.events.base import Attributes, Event, LastingEvent
 from otel_llm_inference.redaction import redacted_name
 
@@ -24,7 +25,9 @@ class EngineSeen(LastingEvent, tag=2):
 
 class EngineDescribed(LastingEvent, tag=3):
     engine: str
-    topic: str  # layout, settings, or where its `ranks` or data-parallel `engines` are
+    topic: (
+        str  # layout, settings, its `server` if that is not seen, or where its `ranks` or data-parallel `engines` are
+    )
     values: Attributes
 
     def __post_init__(self) -> None:
@@ -36,6 +39,11 @@ class EngineDescribed(LastingEvent, tag=3):
 class EngineStopping(Event, tag=4):
     engine: str
     error_type: str | None
+    device_fault: str = ""
+
+    @classmethod
+    def after(cls, engine: str, error: BaseException | None) -> "EngineStopping":
+        return cls(engine, None if error is None else type(error).__name__, device_faults.behind(error))
 
 
 class EngineLost(Event, tag=7):
@@ -62,6 +70,7 @@ class ProcessEnding(Event, tag=5):
     """A process that ends without this was killed."""
 
     error_type: str | None
+    device_fault: str = ""
 
 
 class DumpWorked(Event, tag=6):

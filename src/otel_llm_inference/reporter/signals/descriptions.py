@@ -1,6 +1,7 @@
 """How spans describe steps, their requests and the process that they come from."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from otel_llm_inference import text
 from otel_llm_inference.journal.events import AttributeValue
@@ -58,6 +59,13 @@ def of_requests(engine: Engine, requests: Sequence[str]) -> dict[str, AttributeV
     if "device" in engine.cache.tiers:
         known[attr.HELD_BLOCKS] = [row.device_blocks for row in rows]
     return known
+
+
+def batch_as_text(step: Step) -> str:
+    """A step's requests. Those in their prefill are new to the device, so they are the last to be left out."""
+    known = id_list(sorted(step.requests, key=lambda id: id not in step.scheduled.prefills))
+    listed, omitted = cast(list[str], known[attr.REQUEST_IDS]), known.get(attr.REQUEST_IDS_OMITTED)
+    return ", ".join(listed) + (f" and {omitted} more" if omitted else "")
 
 
 def id_list(requests: Sequence[str]) -> dict[str, AttributeValue]:

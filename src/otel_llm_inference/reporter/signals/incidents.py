@@ -50,9 +50,14 @@ class Incidents:
     def crashed(self, engine: Engine, crash: Crash, time: int) -> None:
         attributes = engine.attributes | (descriptions.of_incident(engine, crash.step) if crash.step else {})
         attributes[attr.PID] = crash.pid
+        if crash.device_fault:
+            attributes[attr.DEVICE_FAULT] = crash.device_fault
+        if len(crash.suspects) > 1:
+            attributes[attr.SUSPECT_STEPS] = [each.number for each in crash.suspects]
+            attributes[attr.SUSPECT_BATCHES] = list(map(descriptions.batch_as_text, crash.suspects))
         if kept := self._forensics.keep("crash", crash.in_words) if self._forensics else None:
             attributes[attr.BLACKBOX_PATH] = str(kept)
-        error, links = (crash.error_type, crash.in_words), _links(engine, crash.step)
+        error, links = (crash.error_type, crash.in_words), _links(engine, *crash.suspects)
         self._spans.send(span.CRASH, ids.new_trace(), None, time, time, attributes, error, links)
         self._metrics.add(metric.CRASHES, engine.labels)
         logger.error("%s", _log_line("crash", crash.in_words, kept))
@@ -93,8 +98,8 @@ class Incidents:
             yield metric.STALL_AGE, self._launch.engines[key].labels, self._seconds(stall, self._launch.time)
 
 
-def _links(engine: Engine, step: Step | None) -> list[SpanIds]:
-    return [ids.of_step(engine.key, step.number)] if step else []
+def _links(engine: Engine, *steps: Step | None) -> list[SpanIds]:
+    return [ids.of_step(engine.key, step.number) for step in steps if step]
 
 
 def _log_line(kind: str, cause: str, kept: Path | None) -> str:

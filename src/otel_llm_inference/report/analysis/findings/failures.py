@@ -14,6 +14,10 @@ from otel_llm_inference.schema import attr, span
 from otel_llm_inference.schema.outcomes import is_clients_fault
 
 _NO_SPAN = "Only the metrics show it. Include the traces in the report to see where."
+_FOR_DEVICE_FAULT = (
+    "The traceback shows where the fault was noticed, and not the kernel that caused it. To find that, send those "
+    "requests again with CUDA_LAUNCH_BLOCKING=1 and no CUDA graphs. Check the kernel's log for an Xid error too."
+)
 _NO_FAULT = ("unfinished", "SystemExit", "KeyboardInterrupt", "CancelledError", "GeneratorExit")
 _ASKED_TO_STOP = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
@@ -27,9 +31,20 @@ def _batch(found: Span) -> int:
     return found.requests_named or found.attributes.integer(attr.BATCH_SIZE) or 0
 
 
-def _circumstances(found: Span) -> Iterator[str]:
+def _ranks_out(found: Span) -> Iterator[str]:
     if ranks := found.attributes.integers(attr.RANKS_NOT_RETURNED):
         yield f"{'Ranks' if len(ranks) > 1 else 'Rank'} {listed(ranks)} had not returned from the step."
+
+
+def _suspects(crash: Span) -> Iterator[str]:
+    steps, batches = crash.attributes.integers(attr.SUSPECT_STEPS), crash.attributes.texts(attr.SUSPECT_BATCHES)
+    for at, (step, batch) in enumerate(zip(steps, batches, strict=False)):
+        role = "was on the device too, and may have caused it" if at else "is the likeliest cause"
+        yield f"Step {step:,} {role}." + (f" Its requests: {shortened(batch, 200)}." if batch else "")
+
+
+def _circumstances(found: Span) -> Iterator[str]:
+    yield from _ranks_out(found)
     if ids := found.attributes.texts(attr.REQUEST_IDS):
         yield f"Requests: {listed(ids[:4], last=', ')}{', ...' if _batch(found) > 4 else '.'}"
 
@@ -48,7 +63,8 @@ def crashes(recorded: Recorded) -> Finding | None:
         return Finding("crash", "error", f"The engine crashed {counted(count, 'time')}.", [], _NO_SPAN, count)
     first = crashed[0]
     pid, error = first.attributes.integer(attr.PID), first.attributes.text(attr.ERROR_TYPE)
-    summary = f"The engine crashed{_in_step(first)}"
+    fault, suspects = first.attributes.text(attr.DEVICE_FAULT), [*_suspects(first)]
+    summary = f"The engine crashed{', probably' * bool(fault and suspects)}{_in_step(first)}"
     summary += f", with {counted(_batch(first), 'request')} in the batch" if _batch(first) else ""
     if error == "killed":
         how = "was killed, aborted or hit a segmentation fault"
@@ -56,13 +72,17 @@ def crashes(recorded: Recorded) -> Finding | None:
     else:
         how = f"failed with {shortened(error or 'an error')}"
         advice = "The traceback is at the end of the engine's log."
+    if fault:
+        how += f" (device fault: {shortened(fault)})"
+        advice = _FOR_DEVICE_FAULT
     stuck = (each for each in recorded.stalls if each.engine == first.engine and not has_recovered(each))
     if stall := next(stuck, None):
         summary += f", after a stall of at least {duration(stall.seconds)}"
         advice = "Start with the stall: whoever stops a stuck engine, such as you or a health check, causes this."
         advice = advice if error == "killed" else "Start with the stall. The traceback is in the engine's log."
     summary += f": {f'process {pid}' if pid else 'a process'} {how}."
-    evidence = [*_circumstances(first), *[f"That is the first of {count:,} crashes."] * (count > 1)]
+    evidence = [*_ranks_out(first), *suspects] if suspects else [*_circumstances(first)]
+    evidence += [*[f"That is the first of {count:,} crashes."] * (count > 1)]
     return Finding("crash", "error", summary, evidence, " ".join(filter(None, [advice, _black_box(first)])), count)
 
 
