@@ -1,11 +1,12 @@
 """The real SGLang's offline engine, in its normal loop and with pages of one token. Only `sgl_kernel` is a stub."""
 
+import json
 from collections import Counter
 
 import pytest
 
 from otel_llm_inference import native
-from support import sglang_runs
+from support import advised_flags, sglang_runs
 from support.launching import PROGRAMS, Launch
 
 pytestmark = pytest.mark.engine
@@ -80,6 +81,16 @@ def test_misses_have_their_causes(run):
 
 def test_a_request_is_in_its_callers_trace(run):
     assert request(run, "traced").parent_id == run.telemetry.span("caller").id
+
+
+def test_every_flag_that_advice_names_is_in_its_parser(run):
+    assert advised_flags.of("sglang") - set(json.loads((run.folder / "flags.json").read_text())) == set()
+
+
+def test_settings_that_it_chose_itself_are_recorded(run):
+    settings = dict(each.split("=") for each in run.telemetry.span("startup")["engine.settings"])
+    assert 0 < float(settings["mem_fraction_static"]) <= 1
+    assert int(settings["max_running_requests"]) >= max(len(step["batch"]) for step in sglang_runs.truth(run.folder))
 
 
 def test_start_up_is_one_trace_of_both_processes(run):

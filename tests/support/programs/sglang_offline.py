@@ -1,5 +1,6 @@
 """SGLang's offline engine in its normal loop, with pages of one token. The arguments are its pool and its scenes."""
 
+import argparse
 import asyncio
 import contextlib
 import json
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import sglang
 from opentelemetry import trace
+from sglang.srt.server_args import ServerArgs
 
 MODEL = Path(__file__).parents[1] / "rig/model"
 answers = {}
@@ -79,5 +81,7 @@ if __name__ == "__main__":
     for journal in Path(os.environ["_OTEL_LLM_INFERENCE_LAUNCH"]).glob("*.journal"):
         # If this process closed a copy of its own journal's descriptor, it would lose its lock and be taken for dead.
         subprocess.run(["cp", journal, "."], check=True)
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    Path("flags.json").write_text(json.dumps(list(parser._option_string_actions)))
     print("RESULT", json.dumps(answers), flush=True)
     engine.shutdown()

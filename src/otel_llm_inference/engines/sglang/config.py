@@ -7,11 +7,12 @@ from otel_llm_inference import launch
 from otel_llm_inference.journal.events import EngineDescribed, EngineSeen
 
 _POOL = "mem_fraction_static", "max_total_tokens"
-# For the black box. Only these: others can hold keys and addresses.
+# For the black box, `compare` and the report's advice. Only these: others can hold keys and addresses.
 _SETTINGS = {
     "model": ("dtype", "quantization", "kv_cache_dtype", "context_length"),
-    "schedule": ("schedule_policy", "chunked_prefill_size", "disable_overlap_schedule", *_POOL),
-    "memory": ("disable_radix_cache", "radix_eviction_policy", "enable_hierarchical_cache"),
+    "schedule": ("schedule_policy", "chunked_prefill_size", "enable_mixed_chunk", "disable_overlap_schedule", *_POOL),
+    "memory": ("disable_radix_cache", "radix_eviction_policy", "enable_hierarchical_cache", "hicache_size"),
+    "lora": ("max_device_loras",),
     "parallel": ("tp_size", "dp_size"),
     "spec": ("speculative_algorithm", "speculative_num_draft_tokens"),
 }
@@ -36,7 +37,13 @@ def ranks() -> tuple[int, int, int]:
     return at.dp_rank or 0, at.pp_rank * width + at.tp_rank % width, at.pp_size * width
 
 
-def report_settings(engine: str) -> None:
+def report_settings(engine: str, scheduler: Any) -> None:
     found = {name: getattr(of(topic), name, None) for topic, names in _SETTINGS.items() for name in names}
+    found["max_running_requests"] = scheduler.max_running_requests  # the flag is only a wish, and is usually unset
+    if found["enable_hierarchical_cache"]:
+        found["hicache_ratio"] = getattr(of("memory"), "hicache_ratio", None)
     values = {name: each if isinstance(each, int | float) else str(each) for name, each in found.items() if each}
     launch.describe(EngineDescribed(engine, "settings", values | {"pipeline_parallel_size": of("parallel").pp_size}))
+    flag = getattr(sys.modules["sglang.srt.environ"].envs, "SGLANG_RUST_SERVER", None)
+    if flag is not None and flag.get():
+        launch.describe(EngineDescribed(engine, "server", {"front_end": "rust"}))

@@ -66,7 +66,7 @@ def _build(call: Call) -> Around:
     yield from _timed(span.WORKER_INIT)(call)
     startup.serving()
     if call.error is None:
-        config.report_settings(engine)
+        config.report_settings(engine, call.instance)
         # A server sends itself a request before it takes any, and what that one compiles is not late.
         is_warming = os.environ.get(_ROLE) == "api_server" and not config.of("serving").skip_server_warmup
         scheduler.adopt(call.instance, engine, rank, place.Task(span.STARTUP, root, {}, True) if is_warming else None)

@@ -12,10 +12,11 @@ from otel_llm_inference.capture import place, startup
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.transformers import scheduler, session
 from otel_llm_inference.engines.transformers.session import Session
-from otel_llm_inference.journal.events import EngineStopping
+from otel_llm_inference.journal.events import EngineDescribed, EngineStopping
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 
+_SETTINGS = "num_blocks", "max_memory_percent", "max_batch_tokens", "max_requests_per_batch"
 _sessions: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
 
 
@@ -31,6 +32,8 @@ def _build(call: Call) -> Around:
     group = manager.distributed_helper
     own.rank, own.ranks, own.is_driver = group.global_rank, group.tp_size, manager.is_tp_driver
     _sessions[manager] = own
+    found = {name: getattr(manager.continuous_batching_config, name, None) for name in _SETTINGS}
+    launch.describe(EngineDescribed(own.lane.key, "settings", {name: each for name, each in found.items() if each}))
     # Only here is it known both that the request was accepted and what its id is, before the loop can take it.
     patcher.apply_to_object(manager.input_queue, [Hook("transformers.batching.submit", "put", partial(_submit, own))])
 
@@ -74,7 +77,7 @@ def _loop(call: Call) -> Around:
 
 def _die(call: Call) -> None:
     if (own := session.running.get()) and not own.is_starting:
-        launch.record(EngineStopping(own.lane.key, type(call["error"]).__name__))
+        launch.record(EngineStopping.after(own.lane.key, call["error"]))
 
 
 _MANAGER = "transformers.generation.continuous_batching.continuous_api:ContinuousBatchingManager"

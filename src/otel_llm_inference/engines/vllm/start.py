@@ -6,43 +6,16 @@ from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture import place, startup
-from otel_llm_inference.engines.vllm import identity
+from otel_llm_inference.engines.vllm import configuration, identity
 from otel_llm_inference.engines.vllm.core import per_step, scheduler
-from otel_llm_inference.engines.vllm.serving import front_end
-from otel_llm_inference.journal.events import AttributeValue, EngineDescribed, EngineStopping
+from otel_llm_inference.engines.vllm.serving import front_end, unseen
+from otel_llm_inference.journal.events import EngineDescribed, EngineStopping
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 
 _SERVERS = "vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.launcher"
 _is_core_unseen = False
 _last_instance: str | None = None
-# Only these settings are reported, for the black box and `compare`, since others can hold keys and addresses.
-_SETTINGS = {
-    "model_config": ("dtype", "quantization", "max_model_len", "enforce_eager", "seed"),
-    "scheduler_config": (
-        "max_num_seqs",
-        "max_num_batched_tokens",
-        "long_prefill_token_threshold",
-        "enable_chunked_prefill",
-        "async_scheduling",
-        "policy",
-    ),
-    "cache_config": ("cache_dtype", "enable_prefix_caching", "gpu_memory_utilization", "kv_offloading_size"),
-    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    "speculative_config": ("method", "num_speculative_tokens"),
-    "compilation_config": ("cudagraph_mode",),
-    "kv_transfer_config": ("kv_connector", "kv_role"),
-    "lora_config": ("max_loras",),
-}
-
-
-def _report_settings(engine: str, configs: Any) -> None:
-    values: dict[str, AttributeValue] = {}
-    for config, names in _SETTINGS.items():
-        for name in names:
-            if (value := getattr(getattr(configs, config, None), name, None)) is not None:
-                values[name] = value if isinstance(value, int | float) else str(value)
-    launch.describe(EngineDescribed(engine, "settings", values))
 
 
 def act_as_front_end(is_async: bool) -> None:
@@ -60,6 +33,8 @@ def _configure(call: Call) -> Around:
     global _last_instance
     yield from configure(call)
     _last_instance = getattr(call.result, "instance_id", None)
+    if call.error is None:
+        unseen.configured(call.result)
 
 
 def _start_servers(call: Call) -> Around:
@@ -99,7 +74,8 @@ def _core(call: Call) -> Around:
 
 
 def _adopt(made: Any) -> None:
-    _report_settings(scheduler.adopt(made).engine, made.vllm_config)
+    engine = scheduler.adopt(made).engine
+    launch.describe(EngineDescribed(engine, "settings", configuration.settings_of(made.vllm_config)))
 
 
 def join_building() -> None:
@@ -127,7 +103,7 @@ def _shut_down(call: Call) -> None:
         return  # a worker has died, which the reporter sees for itself. This is no orderly stop
     if hasattr(call.instance, "scheduler"):  # by now the configuration may have a new instance id
         engine = per_step.watch_of(call.instance.scheduler).engine
-        launch.record(EngineStopping(engine, None if error is None else type(error).__name__))
+        launch.record(EngineStopping.after(engine, error))
 
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"

@@ -152,6 +152,12 @@ def _loop(recorded: Recorded) -> Iterator[str]:
 
 
 def _server(recorded: Recorded) -> Iterator[str]:
+    for front_end in recorded.metered.unseen_front_ends:
+        which = "the Rust front end" if front_end == "rust" else "this headless engine's API server"
+        yield (
+            f"{which} is not seen: times run from the engine's queue to its outputs, and leave out HTTP, tokenizing "
+            "and streaming; requests that the server refused, HTTP statuses, tenants and callers' traces are absent"
+        )
     spent = recorded.metered.server_seconds
     parts = [f"{words} {duration(spent[name])}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
     if lag := recorded.metered.max_loop_lag:

@@ -3,34 +3,14 @@
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
+from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import outcomes
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
 _FOR_PREFILLS = ("queue.token_budget", "interference")
-_FLAGS = {
-    "vllm": {
-        "memory": "--gpu-memory-utilization",
-        "slots": "--max-num-seqs",
-        "budget": "--max-num-batched-tokens",
-        "chunk": "--long-prefill-token-threshold",
-        "adapters": "--max-loras",
-        "offload": "--kv-offloading-size",
-    },
-    "sglang": {
-        "memory": "--mem-fraction-static, or --kv-cache-dtype fp8_e4m3",
-        "cap": "--max-total-tokens",
-        "slots": "--max-running-requests",
-        "budget": "--chunked-prefill-size",
-        "chunk": "--chunked-prefill-size, with --enable-mixed-chunk",
-        "adapters": "--max-device-loras",
-        "offload": "--enable-hierarchical-cache",
-    },
-    "transformers": {"memory": "num_blocks", "budget": "max_batch_tokens", "chunk": "max_batch_tokens"},
-}
 FOR_LEASES = "Check that the proxy passes kv_transfer_params on, and that the decode nodes are up and keep pace."
 _REPLICAS = "Add a replica, or send fewer requests"
 
@@ -70,35 +50,6 @@ def _is_due_to_leases(recorded: Recorded, victims: Sequence[Request]) -> bool:
     return balance > 0
 
 
-def _name(recorded: Recorded, purpose: str) -> str:
-    for engine in recorded.engines.values():
-        if name := _FLAGS.get(engine.name, {}).get(purpose):
-            return name
-    return ""
-
-
-def _value_of(recorded: Recorded, name: str) -> str | None:
-    value = recorded.settings.get(name.lstrip("-").replace("-", "_"))
-    return None if value == "0" else value
-
-
-def _value(recorded: Recorded, purpose: str) -> str | None:
-    return _value_of(recorded, _name(recorded, purpose))
-
-
-def flag(recorded: Recorded, purpose: str) -> str:
-    """The engine's own, in brackets, if it has one."""
-    value = _value_of(recorded, name := _name(recorded, purpose))
-    return name and (f" ({name}, now {shortened(value, 20)})" if value else f" ({name})")
-
-
-def _is_capped(recorded: Recorded) -> bool:
-    """The pool is as large as a setting lets it be, whatever memory it has."""
-    cap = _value(recorded, "cap") or ""
-    sizes = [((each.device_blocks or 0) + 1) * (each.block_size or 0) for each in recorded.engines.values()]
-    return cap.isdecimal() and max(sizes) > int(cap)
-
-
 def _commonest_cause(recorded: Recorded, request: Request | None) -> str:
     causes = (request and recorded.preemption_causes_by_id.get(request.id)) or recorded.preemption_causes
     return max(causes, key=causes.__getitem__, default="memory")
@@ -127,7 +78,7 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
     if part in _FOR_PREFILLS:
         return _for_prefills(recorded, part, spent, victims, is_by_long_prompts)
     if part == "queue.lora":
-        return f"Allow more adapters in a batch{flag(recorded, 'adapters')}, or route requests by adapter."
+        return f"Allow more adapters in a batch{Flags(recorded).phrase('adapters')}, or route requests by adapter."
     return {
         "server": "Look at the API server's middleware, and at what blocks its event loop.",
         "queue.grammar": "Use simpler schemas, or the same ones again: compiled grammars are cached.",
@@ -136,7 +87,7 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
 
 
 def _larger_batch(recorded: Recorded) -> str:
-    return f"Allow a larger batch{flag(recorded, 'slots')}, or add a replica."
+    return f"Allow a larger batch{Flags(recorded).slots()}, or add a replica."
 
 
 def _waited_for_blocks(spent: Mapping[str, float]) -> float:
@@ -148,18 +99,18 @@ def _for_blocks(recorded: Recorded, part: str, spent: Mapping[str, float], victi
         return f"Finished prefills held the blocks under their leases. {FOR_LEASES}"
     # Fewer at once turns preemptions into waiting for slots, which only helps where little of that is seen.
     would_fewer_help = part == "preempted" and spent.get("queue.batch_slots", 0) <= _waited_for_blocks(spent)
-    other = f"run fewer requests at once{flag(recorded, 'slots')}" if would_fewer_help else "add a replica"
-    return f"Give the KV cache more memory{flag(recorded, 'cap' if _is_capped(recorded) else 'memory')}, or {other}."
+    other = f"run fewer requests at once{Flags(recorded).slots()}" if would_fewer_help else "add a replica"
+    return f"{Flags(recorded).more_cache()}, or {other}."
 
 
 def _for_prefills(
     recorded: Recorded, part: str, spent: Mapping[str, float], victims: Sequence[Request], is_by_long_prompts: bool
 ) -> str:
-    is_capped = part == "interference" and _value(recorded, "chunk")  # then that, not the budget, bounds a prefill
+    is_capped = part == "interference" and Flags(recorded).value("chunk")  # then that, not the budget, bounds a prefill
     if is_capped or is_by_long_prompts or is_due_to_few(recorded, *_FOR_PREFILLS, victims=victims):
-        return f"Give one prompt fewer tokens in a step{flag(recorded, 'chunk')}, or serve long prompts apart."
+        return f"Give one prompt fewer tokens in a step{Flags(recorded).chunk()}, or serve long prompts apart."
     if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
         if recorded.metered.has_roles:
             return "Add a prefill node."
-        return f"Lower the tokens in a step{flag(recorded, 'budget')}, or run prefill on other nodes."
+        return f"Lower the tokens in a step{Flags(recorded).budget()}, or run prefill on other nodes."
     return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."

@@ -22,6 +22,8 @@ def of_launch(launch: Launch, top_requests: int) -> Iterator[Reading]:
             yield from (
                 (metric.ENGINE_ROLE, engine.labelled((attr.ENGINE_ROLE, role)), 1) for role in engine.scheduler.roles
             )
+            if server := engine.scheduler.descriptions.get("server"):
+                yield metric.UNSEEN_FRONT_END, engine.labelled((attr.FRONT_END, str(server["front_end"]))), 1
             yield from _queues(engine)
             yield from _cache(engine, top_requests, launch.time)
 

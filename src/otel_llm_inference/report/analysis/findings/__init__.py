@@ -73,4 +73,5 @@ def verdict(recorded: Recorded, findings: list[Finding]) -> str:
     was_ready = recorded.startups or recorded.metered.has_compiles
     absent = ["late compile"] if was_ready and not recorded.compiles_in("unknown") else ["recompile"]
     absent += ["preemption", "leak"] if recorded.request_count else []
-    return f"Healthy: no {listed([*absent, 'stall'], last=' or ')} in {work or 'the recorded steps'}."
+    healthy = f"Healthy: no {listed([*absent, 'stall'], last=' or ')} in {work or 'the recorded steps'}."
+    return healthy + " The API server was not seen." * bool(recorded.metered.unseen_front_ends)

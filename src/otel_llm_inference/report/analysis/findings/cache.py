@@ -164,7 +164,7 @@ def expired_leases(recorded: Recorded) -> Finding | None:
     summary = f"The lease on the KV of {counted(count, 'prefill')} ran out before a decode node read it."
     if late := [each for each in recorded.requests if each.was_read_late]:
         evidence = [f"{counted(len(late), 'request')} read it later, so the output may be wrong.", *examples(late)]
-        advice = "Raise kv_lease_duration, or find what holds requests up between the nodes."
+        advice = "Raise kv_lease_duration in kv_connector_extra_config, or find what delays requests between nodes."
         return Finding("expired-lease", "error", summary, evidence, advice, count)
     return Finding("expired-lease", "warning", summary, examples(expired), remedies.FOR_LEASES, count)
 

@@ -1,10 +1,12 @@
 """Prompt tokens that were computed again although an earlier request had them."""
 
-from otel_llm_inference.report.analysis import remedies
+import math
+
 from otel_llm_inference.report.analysis.finding import Finding, Severity
+from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.wording import counted, duration, share, size
+from otel_llm_inference.report.wording import counted, duration, share
 from otel_llm_inference.schema import attr, span
 
 MIN_TOKENS = 2000
@@ -56,24 +58,29 @@ def curve(found: PrefixCache) -> str:
 
 def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
     if not found.projected_hits:
-        return f"Give the KV cache more memory{remedies.flag(recorded, 'memory')}."
+        return f"{Flags(recorded).more_cache()}."
     gains = {each: found.projected(each) - found.hit_rate for each in ("2", "4", "8", "unlimited")}
-    pool, offload = _pool_bytes(recorded), remedies.flag(recorded, "offload")
+    pool, offload = _pool_bytes(recorded), Flags(recorded).offload()
     most = f"{found.projected('unlimited'):.0%}"
     if gains["unlimited"] < MIN_GAIN:
         return "More memory would not help: even an unlimited pool would have missed these."
     if gains["8"] < MIN_GAIN:
-        store = f"CPU offload of well over {size(8 * pool)}{offload}, or " if pool and offload else ""
+        store = f"CPU offload of well over {in_gib(8 * pool)}{offload}, or " if pool and offload else ""
         return (
             f"It would take over 8 times the pool to gain anything, up to {most}. "
             f"Use {store}an external KV store, or route requests to replicas by prefix."
         )
     factor = next(each for each, gain in gains.items() if gain >= ENOUGH * gains["8"])
     # A CPU tier has a copy of what is on the GPU, so it must be as large as the whole.
-    instead = f", or {size(pool * int(factor))} of CPU offload in all{offload}," if pool and offload else ""
+    instead = f", or {in_gib(pool * int(factor))} of CPU offload in all{offload}," if pool and offload else ""
     then, saved = found.projected(factor), share(gains[factor], 1 - found.hit_rate)
     advice = f"{factor} times the pool{instead} would give {then:.0%} and save about {saved} of prefill time."
     return advice + f" Far more would give up to {most}." * (gains[factor] < gains["unlimited"] / 2)
+
+
+def in_gib(bytes: int) -> str:
+    """In the unit of vLLM's flag, and rounded up, so that the number can be given to it as it is."""
+    return f"{math.ceil(bytes * 10 / 2**30) / 10:.1f} GiB"
 
 
 def _pool_bytes(recorded: Recorded) -> int | None:

@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity
+from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
@@ -13,10 +14,7 @@ NOTE_SECONDS, WARNING_SECONDS = 0.2, 1
 WARNING_SHARE = 0.05  # of the time in steps, for slowdowns that are each too short to be a warning
 SLOW_STEP_SECONDS, SLOW_STEP_FACTOR = 2, 10
 _CAUSES = {
-    "gc": (
-        "Python's garbage collection",
-        "Call gc.freeze() in that process after warm-up, and look for what keeps millions of objects alive.",
-    ),
+    "gc": ("Python's garbage collection", ""),  # the advice depends on the engine
     "cpu_throttled": ("its cgroup's CPU quota", "Raise or remove the container's CPU limit."),
     "cpu_contention": (
         "waiting for a CPU",
@@ -52,6 +50,7 @@ def _from_slowdowns(recorded: Recorded) -> Finding | None:
     if (seconds := by_cause.total() / 1e9) < NOTE_SECONDS:
         return None
     [((cause, advice), most)] = by_cause.most_common(1)
+    advice = advice or Flags(recorded).fewer_collections()
     summary = f"{counted(len(found), 'slowdown') if found else 'Slowdowns'} lost {duration(seconds)}"
     summary += f" to {cause}." if len(by_cause) == 1 else f", {duration(most / 1e9)} of it to {cause}."
     found.sort(key=_lost, reverse=True)
