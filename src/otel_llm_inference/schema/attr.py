@@ -397,9 +397,11 @@ SLOWDOWN_CAUSE = attribute(
     "cpu_contention",
     "host",
     "device",
+    "other_rank",
     "server",
     "unknown",
 )
+AWAITED_RANK = attribute("slowdown.awaited_rank", "int", "The data-parallel rank that it waited for, if that is known.")
 SLOWDOWN_STEPS = attribute("slowdown.steps", "int", "The slow steps. A pause of the API server has none.")
 LOST_SECONDS = attribute(
     "slowdown.lost_seconds", "double", "Their time, and the gaps before them, beyond the expected."

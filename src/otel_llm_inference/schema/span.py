@@ -255,6 +255,7 @@ SLOWDOWN = span(
     attr.LOST_SECONDS,
     attr.EXPECTED_SECONDS,
     attr.SLOWDOWN_CAUSE,
+    attr.AWAITED_RANK,
     attr.IS_NEW_NORMAL,
     attr.WAS_STOPPED,
     attr.GC_GENERATION,

@@ -41,6 +41,7 @@ def _describe(cause: Cause) -> dict[str, AttributeValue | None]:
         attr.SLOWDOWN_CAUSE: cause.name,
         attr.PID: cause.pid,
         attr.RANK: cause.rank,
+        attr.AWAITED_RANK: cause.awaited_rank,
         attr.WAS_STOPPED: cause.was_stopped or None,
         attr.GC_GENERATION: cause.generation,
     }

@@ -30,6 +30,7 @@ class Cause(NamedTuple):
     was_stopped: bool = False
     generation: int | None = None  # of the garbage collections
     frames: Frames = ()  # the stack that was seen most, the innermost last
+    awaited_rank: int | None = None  # the data-parallel rank that was waited for
 
 
 UNKNOWN = Cause("unknown")
@@ -134,6 +135,14 @@ def _waited_for_a_core(case: _Case) -> Cause | None:
     return Cause("cpu_contention", max(queued)[1]) if queued else None
 
 
+def _waited_for_another_rank(case: _Case) -> Cause | None:
+    """Its worker waited for other data-parallel ranks to reach the collective that comes before each pass."""
+    if (waits := case.slowdown.rank_waits).total() < case.half:
+        return None
+    [(rank, waited)] = waits.most_common(1)
+    return Cause("other_rank", awaited_rank=rank if waited >= case.half else None)
+
+
 def _not_watched(case: _Case) -> Cause | None:
     """The reporter was held up too, so the rules above may have missed their evidence."""
     return UNKNOWN if case.seen and case.seen[0][1].unseen >= case.half else None
@@ -207,6 +216,7 @@ _RULES_FOR_ANY_PROCESS: Sequence[Rule] = _frozen, _stopped, _garbage_collection,
 ENGINE_RULES: Sequence[Rule] = (
     _compile,
     *_RULES_FOR_ANY_PROCESS,
+    _waited_for_another_rank,
     _not_watched,
     _waited_for_results,
     _mostly_waits_for_a_core,

@@ -31,6 +31,7 @@ class Slowdown:
     is_new_normal: bool = False  # it has lasted so long that its pace is now the expected one
     requests: dict[str, None] = field(default_factory=dict)  # that it held up
     rank_times: Counter[int] = field(default_factory=Counter)  # each rank's time in its calls
+    rank_waits: Counter[int | None] = field(default_factory=Counter)  # for each data-parallel rank, if that is known
     calls: list[tuple[int, int]] = field(default_factory=list)  # when the workers were in its first steps
     # How much more than usual the loop spent outside the workers' calls, and in them.
     more_outside: int = 0

@@ -25,6 +25,10 @@ _CAUSES = {
         "the device",
         "Check the device's clocks, temperature and power limit, and whether another program shares it.",
     ),
+    "other_rank": (
+        "waiting for another data-parallel rank",
+        "The ranks step together. Look for a slowdown or a compile of the late rank at that time, on its own host.",
+    ),
     "server": (
         "a blocked API server",
         "Look for blocking work on the server's event loop, such as a middleware or a very long prompt.",
@@ -49,7 +53,7 @@ def _from_slowdowns(recorded: Recorded) -> Finding | None:
             by_cause[_STOPPED if was_stopped else _CAUSES[name]] += round(lost * 1e9)
     if (seconds := by_cause.total() / 1e9) < NOTE_SECONDS:
         return None
-    [((cause, advice), most)] = by_cause.most_common(1)
+    (cause, advice), most = _main_cause(by_cause, len(recorded.engines))
     advice = advice or Flags(recorded).fewer_collections()
     summary = f"{counted(len(found), 'slowdown') if found else 'Slowdowns'} lost {duration(seconds)}"
     summary += f" to {cause}." if len(by_cause) == 1 else f", {duration(most / 1e9)} of it to {cause}."
@@ -62,6 +66,13 @@ def _from_slowdowns(recorded: Recorded) -> Finding | None:
     stack = next((each.attributes.text(attr.STACKTRACE) for each in found if _words(each)[0] == cause), None)
     waiting = sum(_lost(each) * max(1, each.requests_named) for each in found)
     return Finding("slow-step", severity, summary, evidence, advice, len(found) or 1, seconds, stack, waiting)
+
+
+def _main_cause(by_cause: Counter[tuple[str, str]], engines: int) -> tuple[tuple[str, str], int]:
+    """Every other rank loses what the late one does, so the late rank's own cause comes first if it was recorded."""
+    ranked = by_cause.most_common(2)
+    is_echo = ranked[0][0] == _CAUSES["other_rank"] and ranked[-1][1] * engines * 2 >= ranked[0][1]
+    return ranked[-1 if is_echo else 0]
 
 
 def has_own_cause(slowdown: Span) -> bool:
@@ -97,6 +108,8 @@ def describe(slowdown: Span) -> str:
         line += f", process {pid}"
     if (rank := known.integer(attr.RANK)) is not None:
         line += f", rank {rank}"
+    if (awaited := known.integer(attr.AWAITED_RANK)) is not None:
+        line += f" (rank {awaited})"
     if reasons := known.texts(attr.THROTTLE_REASONS):
         line += f" ({listed(reasons, MAX_LISTED)})"
     if ids := known.texts(attr.REQUEST_IDS):
