@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from support.vllm_server import Server
 from unit.report.reporting import data, report, section
 
-CLIENTS, TOKENS = 5, 75  # with one slot, the last waits for 6 s or more
+CLIENTS, TOKENS = 5, 100  # with one slot the last waits for 8 s, well past the 5 s of a finding
 
 
 def start(folder, *flags, **more):
