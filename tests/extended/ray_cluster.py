@@ -16,17 +16,6 @@ from types import SimpleNamespace
 from support.launching import QUIET, RIG, free_port, programs_of, wait_until
 
 
-def _python_path(environment, home):
-    """An environment with no Ray borrows it."""
-    if environment == "vllm-ray":
-        return str(RIG)
-    [packages] = programs_of("vllm-ray").parent.glob("lib/*/site-packages")
-    (borrowed := home / "borrowed").mkdir()
-    for path in [*packages.glob("ray"), *packages.glob("ray-*"), *packages.glob("msgpack*")]:
-        (borrowed / path.name).symlink_to(path)
-    return f"{RIG}{os.pathsep}{borrowed}"
-
-
 @contextlib.contextmanager
 def cluster(environment, devices, own_variables=None, prefix=()):
     """Yields the variables that a program needs in order to use it, and a way to read its logs."""
@@ -40,7 +29,7 @@ def cluster(environment, devices, own_variables=None, prefix=()):
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TMPDIR": str(home),
-        "PYTHONPATH": _python_path(environment, home),
+        "PYTHONPATH": str(RIG),
     }
     command = [*prefix, python, "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"]
     command += ["--node-ip-address=127.0.0.1", "--disable-usage-stats", "--include-dashboard=false", "--no-monitor"]

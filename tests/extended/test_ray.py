@@ -89,7 +89,7 @@ class TestWorkersThatCannotSeeTheLaunch:
 
 def test_the_compiled_graph_executor_of_an_earlier_release(tmp_path):
     variables = {"VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "0", "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm"}
-    run = launch(tmp_path, {}, 2, "vllm-cpu", variables)
+    run = launch(tmp_path, {}, 2, "vllm-cpu-ray", variables)
     assert "RayWorkerWrapper" in run.output
     ranks.check_tokens_count_once(run, engines=1)
     ranks.check_ranks_report_in_one_startup(run, [(0, 0), (0, 1)])
