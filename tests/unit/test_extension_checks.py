@@ -103,7 +103,7 @@ class World:
         self.running = Holder(req_ids=["q"], new_block_ids=[([4],)], num_computed_tokens=[1])
         self.output = Holder(num_scheduled_tokens={"q": 1, "r": 8}, total_num_scheduled_tokens=9)
         vars(self.output).update(scheduled_new_reqs=[self.new], scheduled_cached_reqs=self.running)
-        self.output.scheduled_spec_decode_tokens = {}
+        self.output.scheduled_spec_decode_tokens, self.output.scheduled_encoder_inputs = {}, {}
         self.answer = Holder(request_id="r", new_token_ids=[5])
 
     def _make_ours(self):
@@ -115,6 +115,7 @@ class World:
         self.watch = made(Watch, cache=self.cache, ended=[], prefilling=set(), needs_review=False, passed_over=())
         SchedulerRecorder.__init__(self.watch, "engine")
         self.watch.hashing, self.watch.next_fill, self.watch.live = (4, 1), 2**62, 1
+        self.watch.plain_options = {"top_k": 1}
         self.steps, self.streams = WorkerSteps("engine", 0), Streams("engine")
         self.steps.is_warming, self.streams.last = False, {"r": 1}
         self.paged = paging.PagingRecorder("engine", 4, paging.RequestReaders(str, len, len, bool), True)

@@ -10,7 +10,8 @@
     X(watch, live, &PyLong_Type) X(watch, scheduled_steps, &PyLong_Type) X(watch, completed_steps, &PyLong_Type) \
     X(watch, next_fill, &PyLong_Type) X(watch, epoch, &PyLong_Type) X(watch, cache, NULL) X(watch, ended, &PyList_Type) \
     X(watch, prefilling, &PySet_Type) X(watch, needs_review, NULL) X(watch, passed_over, NULL) X(watch, held, NULL) \
-    X(watch, hashing, NULL) X(cache, pool, NULL) X(cache, freed, &PyList_Type) X(cache, holders, &PySet_Type) \
+    X(watch, hashing, NULL) X(watch, plain_options, NULL) \
+    X(cache, pool, NULL) X(cache, freed, &PyList_Type) X(cache, holders, &PySet_Type) \
     X(cache, first_table, &PyDict_Type) X(pool, is_cached, &PyByteArray_Type) X(pool, cached, &PyLong_Type) \
     X(pool, suspects, &PyList_Type) X(pool, queue, NULL) X(pool, usable, &PyLong_Type) X(pool, reserved, NULL)
 #define NAMES(X) \
@@ -18,7 +19,8 @@
     X(req_ids) X(block_ids) X(new_block_ids) X(running) X(requests) X(num_free_blocks) X(outputs) X(new_token_ids) \
     X(request_id) X(num_computed_tokens) X(num_tokens) X(num_prompt_tokens) X(num_output_tokens) X(max_tokens) \
     X(pooling_params) X(resumable) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
-    X(queues) X(text_completion) X(note_held) X(block_hashes) X(skip_reading_prefix_cache) X(prefix_cache_hit_limit)
+    X(queues) X(text_completion) X(note_held) X(block_hashes) X(skip_reading_prefix_cache) X(prefix_cache_hit_limit) \
+    X(sampling_params) X(scheduled_encoder_inputs) X(note_encoded)
 #include "bound.h"
 enum { MAX_KEY_BYTES = 64, MAX_KEYED_BYTES = 128 };
 
@@ -180,8 +182,9 @@ static int record_hashes(View *view, PyObject *request, PyObject *id, int is_out
     return RECORD(hashed, id, position, digests, limit);
 }
 
-/* `Watch.admit`, for those that have `tables`. */
-static long long admit(View *view, PyObject *scheduler, PyObject *tokens, PyObject *tables, PyObject *prefills) {
+/* `Watch.admit`, for those that have `tables`. It sets `stands` if a prefill that is half done sits the step out. */
+static long long admit(View *view, PyObject *scheduler, PyObject *tokens, PyObject *tables, PyObject *prefills,
+                       int *stands) {
     PyObject *id;
     for (Py_ssize_t position = 0; PyDict_Next(tables, &position, &id, NULL);)
         if (PySet_Add(GET(watch, prefilling), id) < 0 || PySet_Add(GET(cache, holders), id) < 0) return -1;
@@ -190,7 +193,10 @@ static long long admit(View *view, PyObject *scheduler, PyObject *tokens, PyObje
     OWNED requests = ATTRIBUTE(scheduler, requests);
     long long prefill = 0;
     for (Py_ssize_t at = 0; requests != NULL && at < PyList_GET_SIZE(prefilling); at++) {
-        if (PyDict_Contains(tokens, id = PyList_GET_ITEM(prefilling, at)) != 1) continue;
+        if (PyDict_Contains(tokens, id = PyList_GET_ITEM(prefilling, at)) != 1) {
+            *stands = 1;
+            continue;
+        }
         long long count = integer(PyObject_GetItem(tokens, id));
         OWNED request = PyObject_GetItem(requests, id);
         long long computed = integer(ATTRIBUTE(request, num_computed_tokens));
@@ -231,9 +237,16 @@ static int step_scheduled(View *view, PyObject *tokens, long long prefill_tokens
     return RECORD(scheduled, GET(watch, scheduled_steps), size, joined, left, prefill, decode, began, prefills);
 }
 
-static int note_held(View *view, PyObject *scheduler) {
-    if (!PyObject_Size(GET(watch, passed_over)) && !PyErr_Occurred() && !PyObject_Size(GET(watch, held))) return 0;
-    OWNED noted = PyErr_Occurred() ? NULL : CALL_METHOD(names.note_held, OBJECT(watch), scheduler);
+static int note_encoded(View *view, PyObject *scheduler, PyObject *output) {
+    Py_ssize_t count = length(ATTRIBUTE(output, scheduled_encoder_inputs));
+    if (count <= 0) return (int)count;
+    OWNED noted = CALL_METHOD(names.note_encoded, OBJECT(watch), scheduler, output);
+    return noted == NULL ? -1 : 0;
+}
+
+static int note_held(View *view, PyObject *scheduler, PyObject *output, int stands) {
+    if (!stands && !PyObject_Size(GET(watch, passed_over)) && !PyErr_Occurred() && !PyObject_Size(GET(watch, held))) return 0;
+    OWNED noted = PyErr_Occurred() ? NULL : CALL_METHOD(names.note_held, OBJECT(watch), scheduler, output);
     return noted == NULL ? -1 : 0;
 }
 
@@ -252,10 +265,12 @@ static PyObject *scheduled(PyObject *module, PyObject *const *args, Py_ssize_t c
         || !LOAD(watch, watch) || !is_ordinary(view, PyList_GET_SIZE(admitted)) || PyList_GET_SIZE(GET(watch, ended))
         || read_tables(view, output, admitted, grown, tables) < 0)
         return hand_over(twins.scheduled, args, count);
-    long long prefill = admit(view, scheduler, tokens, tables, prefills);
+    int stands = 0;
+    long long prefill = admit(view, scheduler, tokens, tables, prefills, &stands);
     if (PyErr_Occurred() || step_scheduled(view, tokens, prefill, total, args[0], prefills) < 0
+        || (PyDict_GET_SIZE(prefills) && note_encoded(view, scheduler, output) < 0)
         || blocks_changed(view, grown, tables) < 0 || (PyDict_GET_SIZE(tables) && count_queues(view, scheduler) < 0)
-        || note_held(view, scheduler) < 0) {
+        || note_held(view, scheduler, output, stands) < 0) {
         Py_XSETREF(SLOT(watch, slots[SLOT_watch_needs_review].offset), Py_NewRef(Py_True));
         return NULL;
     }
@@ -357,6 +372,20 @@ static PyObject *updated(PyObject *module, PyObject *const *args, Py_ssize_t cou
     return CALL_METHOD(names.review, watch, scheduler);
 }
 
+/* Whether it has none of the sampling options that can lengthen a step. On an error it is false, with an exception. */
+static int samples_plainly(View *view, PyObject *request) {
+    PyObject *options = GET(watch, plain_options), *key, *value;
+    OWNED sampling = ATTRIBUTE(request, sampling_params);
+    if (sampling == NULL || !PyDict_Check(options)) return 0;
+    for (Py_ssize_t position = 0; PyDict_Next(options, &position, &key, &value);) {
+        OWNED name = Py_NewRef(key);
+        OWNED plain = Py_NewRef(value);
+        OWNED given = PyObject_GetAttr(sampling, name);
+        if (given == NULL || PyObject_RichCompareBool(given, plain, Py_EQ) != 1) return 0;
+    }
+    return 1;
+}
+
 static PyObject *added(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (!can_read(bound, count, 5)) return NULL;
     VIEW;
@@ -370,7 +399,8 @@ static PyObject *added(PyObject *module, PyObject *const *args, Py_ssize_t count
     OWNED most = ATTRIBUTE(request, max_tokens);
     OWNED pooling = ATTRIBUTE(request, pooling_params);
     OWNED is_session = ATTRIBUTE(request, resumable);
-    if (pooling != Py_None || is_session != Py_False) return hand_over(twins.added, args, count);
+    if (pooling != Py_None || is_session != Py_False || !samples_plainly(view, request))
+        return hand_over(twins.added, args, count);
     if (RECORD(queued, id, names.text_completion, prompt, most) < 0 || ADD(watch, live, 1) < 0) return NULL;
     return count_queues(view, scheduler) < 0 ? NULL : flush(view);
 }

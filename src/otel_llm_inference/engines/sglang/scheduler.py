@@ -57,6 +57,14 @@ def _ran(entered: Any, scheduler: Any, batch: Any, result: Any, error: BaseExcep
         _leave(_steps, entered, error)
     if _watch:
         _watch.free_since = time.monotonic_ns()
+        if _watch.encoded:
+            _watch.note_encoded(batch)
+
+
+def _encode(call: Call) -> None:
+    """Each path to an encoder first moves the items that it has not found in a cache."""
+    if _watch and _steps.is_open:
+        _watch.encoded += call["items"]
 
 
 def _process(scheduler: Any, batch: Any) -> tuple[Watch, int, int] | None:
@@ -171,6 +179,7 @@ HOOKS = [
     Hook("sglang.scheduler.flush", f"{_SCHEDULER}.flush_cache", _flush_cache),
     Hook("sglang.scheduler.loop", f"{_SCHEDULER}.run_event_loop", _loop),
     Hook("sglang.scheduler.check", f"{_CHECKER}._check_pool_invariant", _check_pool, ("pool_name", "total")),
+    Hook("sglang.encode", "sglang.srt.managers.mm_schedule:_move_items_to_device", _encode, ("items",)),
     Hook("sglang.evict", "sglang.srt.mem_cache.base_prefix_cache:BasePrefixCache.update_eviction_metrics", Hot(_evict)),
     Hook("sglang.hicache.write", f"{_COPIER}.write", _copy(0)),
     Hook("sglang.hicache.load", f"{_COPIER}.load", _copy(1)),

@@ -6,9 +6,9 @@ from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture.scheduler import digests, paging
-from otel_llm_inference.engines.sglang import config
+from otel_llm_inference.engines.sglang import added_work, config
 from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
-from otel_llm_inference.journal.events import LimitsDescribed
+from otel_llm_inference.journal.events import InputsEncoded, LimitsDescribed
 from otel_llm_inference.native import choose
 from otel_llm_inference.patching.guard import guard
 
@@ -22,6 +22,7 @@ _READ = paging.RequestReaders(
 )
 _report = choose(paging.report)
 _pool_guard, _prefix_guard = guard("sglang.kv_cache.pools"), guard("sglang.kv_cache.prefixes")
+_sampling_guard = guard("sglang.scheduler.sampling")
 
 
 class Watch(paging.PagingRecorder):
@@ -32,6 +33,7 @@ class Watch(paging.PagingRecorder):
         super().__init__(engine, scheduler.page_size, _READ, not self.drafts)
         self.scheduler, self.free_since = scheduler, 0
         self.ended: list[tuple[Any, int, int]] | None = None  # while a step's result is processed
+        self.encoded: list[Any] = []  # the items that the step under way has given to an encoder
         self.warmups = WarmupRequests(scheduler.tokenizer, replicas=int(expects_warmup))
         self.own: set[str] = set()  # live health checks and warm-up requests, whose tokens no client gets
         self.host = getattr(scheduler.tree_cache, "full_kv_pool_host", None)
@@ -53,6 +55,8 @@ class Watch(paging.PagingRecorder):
             self.live += 1
         elif self.scheduler.is_generation:
             self.queued(id, "text_completion", prompt_tokens, request.sampling_params.max_new_tokens)
+            if described := _sampling_guard.run(added_work.describe_sampling, self.engine, request):
+                self.unwritten.append(described)
         else:
             self.queued(id, "embeddings", prompt_tokens, None)
 
@@ -69,6 +73,13 @@ class Watch(paging.PagingRecorder):
         self.step(requests, prefills, (len(requests) - len(prefills)) * (self.drafts or 1), self.free_since, silent)
         goes_on = batch.chunked_req and not self.scheduler.prefill_decode_interval  # else it takes turns with decodes
         self.chunk = (batch.chunked_req.rid, self.scheduled_steps) if goes_on else None
+
+    def note_encoded(self, batch: Any) -> None:
+        """SGLang finds out which inputs are not cached only as it runs the step."""
+        encoded, self.encoded = self.encoded, []
+        if tokens := dict(added_work.tokens_by_request(batch.reqs, encoded)):
+            self.unwritten.append(InputsEncoded(self.engine, self.scheduled_steps, tokens))
+            self.flush()
 
     def own_among(self, requests: list[Any]) -> list[str]:
         return [each.rid for each in requests if each.rid in self.own]

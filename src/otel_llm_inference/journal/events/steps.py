@@ -7,6 +7,8 @@ from otel_llm_inference.journal.events.cache import BlocksChanged
 
 # A forward call's bucket family and shape (none, if it ran without a graph), padded batch size and padding tokens.
 BucketUse = tuple[str, str | None, int | None, int]
+# A KV cache group's tokens in a block, the most blocks that a request's tokens take, and how many it takes besides.
+GroupNeeds = tuple[int, int | None, int]
 
 
 class StepScheduled(Event, tag=40):
@@ -92,6 +94,9 @@ class LimitsDescribed(LastingEvent, tag=49):
     spare_blocks: int = 0  # that it keeps free
     splits_prompts: bool = True
     is_in_order: bool = True  # of arrival
+    chunk_tokens: int = 0  # a chunk that does not end its prompt is cut to a multiple of this
+    groups: Sequence[GroupNeeds] = ()
+    hit_blocks: int = 0  # that a cache hit can add to those, since a cached Mamba state is copied and not continued
 
 
 class QueuesChanged(Event, tag=43):

@@ -1,7 +1,7 @@
 """What holds an engine's waiting requests back. Schedulers do not say, so it is worked out from their limits."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from otel_llm_inference.journal import events
@@ -24,12 +24,14 @@ class Admission:
         self._new: dict[str, Request] = {}  # oldest first
         self._preempted: dict[str, Request] = {}  # the last goes first
         self._preempted_in = 0
-        self.parked: set[str] = set()  # their prefills stand half done until there are blocks for more
+        self._over_budget: set[str] = set()  # of the held, those that lack room in a step or in its encoder's budget
+        self.parked: set[str] = set()  # their prefills stand half done until there are blocks or tokens for more
 
     @property
     def waiting(self) -> int:
         """Those that are not held for a reason of their own."""
-        held = len(self.held) - len(self.parked)  # those are short of room like any other
+        # Those that are parked or over the budget are short of room like any other.
+        held = len(self.held) - len(self.parked | self._over_budget) if self.held else 0
         return max(0, len(self._new) + len(self._preempted) + len(self.parked) - held)
 
     def queued(self, request: Request) -> None:
@@ -49,12 +51,13 @@ class Admission:
     def hold(self, reasons: Mapping[str, str], time: int) -> Iterator[tuple[Request, bool]]:
         """Gives each request that has been parked or unparked, and whether it is parked now."""
         before, self.held = self.held, reasons
-        for id, _ in before.items() ^ reasons.items():
+        self._over_budget = {id for id, reason in reasons.items() if reason == TOKEN_BUDGET}
+        for id in dict(before.items() ^ reasons.items()):
             if (request := self._scheduler.requests.get(id)) is None:
                 continue
             if KV_BLOCKS not in (before.get(id), reasons.get(id)):
                 request.hold(reasons.get(id), time)
-            elif id in reasons and not request.is_waiting:
+            if reasons.get(id) in (KV_BLOCKS, TOKEN_BUDGET) and not request.is_waiting and id not in self.parked:
                 self.parked.add(id)
                 yield request, True
             elif id not in reasons and id in self.parked:
@@ -69,7 +72,7 @@ class Admission:
     def reason(self, step: int, tokens: int) -> str:
         """Why this step had no room for one more, in the order in which a scheduler looks."""
         limits, queues = self.limits, self._scheduler.queues
-        if self._preempted_in == step or self.parked:
+        if self._preempted_in == step or not self.parked <= self._over_budget:
             return KV_BLOCKS
         if limits is None or queues is None:
             return KV_BLOCKS if self._preempted else OTHER
@@ -79,18 +82,37 @@ class Admission:
             return TOKEN_BUDGET
         if queues.lacks_blocks is not None:
             return KV_BLOCKS if queues.lacks_blocks else OTHER
+        margin = limits.spare_blocks * bool(tokens) + limits.hit_blocks
         for request in self.heads():
-            if not limits.splits_prompts and tokens + (request.prompt_tokens or 0) > limits.token_budget:
+            if limits.token_budget - tokens < self._least_chunk(request, limits):
                 return TOKEN_BUDGET
-            if (blocks := self.blocks_for(request)) and blocks[0] + limits.spare_blocks * bool(tokens) > blocks[1]:
+            if (blocks := self.blocks_for(request)) and blocks[0] + margin > blocks[1]:
                 return KV_BLOCKS
-        return OTHER
+        return TOKEN_BUDGET if self._over_budget else OTHER
+
+    def _least_chunk(self, request: Request, limits: events.LimitsDescribed) -> int:
+        """The fewest tokens with which its prefill can begin."""
+        if not limits.splits_prompts:
+            return request.prompt_tokens or 0
+        return min(self._tokens_of(request), limits.chunk_tokens)
+
+    def _tokens_of(self, request: Request) -> int:
+        return (request.prompt_tokens or 0) + self._outputs.of(request)
 
     def blocks_for(self, request: Request) -> tuple[int, int] | None:
         """The most that it can still need to hold its tokens, and how many are to be had."""
-        layout, pool = self._scheduler.descriptions.get("layout", {}), self._cache.pools.get("device")
-        block_size, groups = layout.get("block_size"), layout.get("groups")
-        if not (pool and isinstance(block_size, int) and isinstance(groups, int) and block_size):
+        if not ((pool := self._cache.pools.get("device")) and (groups := self._groups())):
             return None
-        whole = math.ceil(((request.prompt_tokens or 0) + self._outputs.of(request)) / block_size) * groups
+        tokens, whole = self._tokens_of(request), 0
+        for block_tokens, most, besides in groups:
+            blocks = math.ceil(tokens / block_tokens)
+            whole += min(blocks, most or blocks) + besides
         return max(0, whole - self._cache.holders.get(request.id, NOTHING)[0]), pool.free + pool.cached
+
+    def _groups(self) -> Sequence[events.GroupNeeds]:
+        """Where the scheduler does not describe them, each group is taken to keep every token."""
+        if self.limits and self.limits.groups:
+            return self.limits.groups
+        layout = self._scheduler.descriptions.get("layout", {})
+        size, count = layout.get("block_size"), layout.get("groups")
+        return [(size, None, 0)] * count if isinstance(size, int) and isinstance(count, int) and size else ()

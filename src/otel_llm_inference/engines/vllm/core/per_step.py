@@ -53,6 +53,8 @@ def added(_: object, scheduler: Any, request: Any, result: Any, error: BaseExcep
             if is_session := bool(getattr(request, "resumable", False)):
                 watch.has_had_sessions = watch.needs_review = True
             watch.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session)
+            if not is_pooling:
+                watch.note_sampling(scheduler, request)
             if half := disaggregation.split(watch.engine, scheduler, request):
                 watch.unwritten.append(half)
         watch.count_queues(scheduler)
@@ -76,10 +78,12 @@ def scheduled(began: int, scheduler: Any, first: Any, output: Any, error: BaseEx
     if tokens:
         prefill = sum(prefills.values())
         watch.step_scheduled(tokens, prefill, output.total_num_scheduled_tokens - prefill, began, prefills)
+        if prefills and output.scheduled_encoder_inputs:
+            watch.note_encoded(scheduler, output)
     else:
         watch.nothing_scheduled()
-    if watch.passed_over or watch.held:
-        watch.note_held(scheduler)
+    if watch.passed_over or watch.held or (watch.prefilling and not watch.prefilling <= tokens.keys()):
+        watch.note_held(scheduler, output)
     if is_steady and not any(output.scheduled_cached_reqs.new_block_ids):
         watch.flush()
     else:

@@ -1,62 +1,25 @@
 """What is recorded of a V1 scheduler when more has happened than a steady step."""
 
-from collections.abc import Collection
-from concurrent.futures import Future
 from typing import Any
 
-from otel_llm_inference import launch
 from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
 from otel_llm_inference.engines.vllm import identity
-from otel_llm_inference.engines.vllm.core import disaggregation
+from otel_llm_inference.engines.vllm.core import added_work, disaggregation, limits
 from otel_llm_inference.engines.vllm.kv_cache import prefixes
 from otel_llm_inference.engines.vllm.kv_cache.cache import CacheWatch
-from otel_llm_inference.journal.events import LimitsDescribed
 from otel_llm_inference.patching.guard import guard
 
 # Block tables change more often between releases than the rest, so they may fail alone.
 cache_guard, _prefix_guard = guard("vllm.kv_cache"), guard("vllm.kv_cache.prefixes")
 _schedule_guard, _admission_guard = guard("vllm.scheduler.schedule"), guard("vllm.scheduler.admission")
-
-
-def _describe_limits(engine: str, scheduler: Any) -> None:
-    config = scheduler.scheduler_config
-    slots = getattr(scheduler, "max_num_active_reqs", None) or config.max_num_seqs
-    budget = min(scheduler.max_num_scheduled_tokens, config.max_num_batched_tokens)
-    spare = getattr(scheduler.kv_cache_manager, "watermark_blocks", 0)
-    splits = bool(config.enable_chunked_prefill)
-    launch.describe(LimitsDescribed(engine, slots, budget, spare, splits, config.policy == "fcfs"))
-
-
-def passed_over(scheduler: Any) -> Collection[Any]:
-    """The waiting requests that it has skipped. It changes this collection in place."""
-    found: Collection[Any] = getattr(scheduler, "deferred_waiting", getattr(scheduler, "skipped_waiting", ()))
-    return found
-
-
-def _waiting_reasons(scheduler: Any, requests: Collection[Any]) -> dict[str, str]:
-    """A status outlasts its reason until the scheduler next has room to look at the request."""
-    found: dict[str, str] = {}
-    adapters: set[int] | None = None
-    for request in requests:
-        status, id = request.status.name, request.request_id
-        if status == "WAITING_FOR_REMOTE_KVS":
-            if id not in scheduler.finished_recving_kv_req_ids:
-                found[id] = "kv_transfer"
-        elif status == "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR":
-            if isinstance(grammar := request.structured_output_request._grammar, Future) and not grammar.done():
-                found[id] = "grammar"
-        elif request.lora_request and scheduler.lora_config:
-            if adapters is None:
-                adapters = {each.lora_request.lora_int_id for each in scheduler.running if each.lora_request}
-            if len(adapters) >= scheduler.lora_config.max_loras and request.lora_request.lora_int_id not in adapters:
-                found[id] = "lora"
-    return found
+_sampling_guard, _encoder_guard = guard("vllm.scheduler.sampling"), guard("vllm.scheduler.encoder")
 
 
 class Watch(SchedulerRecorder):
     """Holds no reference to its scheduler, which would keep that alive."""
 
     __slots__ = (
+        "_limits",
         "_sees_pauses",
         "cache",
         "ended",
@@ -64,6 +27,7 @@ class Watch(SchedulerRecorder):
         "hashing",
         "needs_review",
         "passed_over",
+        "plain_options",
         "prefilling",
     )
 
@@ -74,8 +38,9 @@ class Watch(SchedulerRecorder):
         self.hashing = _prefix_guard.run(prefixes.describe, scheduler, self) if self.cache else None
         self.ended: list[Any] = []
         self.prefilling: set[str] = set()
-        self.passed_over = passed_over(scheduler)
-        _admission_guard.run(_describe_limits, self.engine, scheduler)
+        self.passed_over = limits.passed_over(scheduler)
+        self._limits = _admission_guard.run(limits.describe, self.engine, scheduler)
+        self.plain_options: dict[str, object] | None = None  # until a request shows which options this release has
         self.has_had_sessions = False
         self.needs_review = True  # after the next call into the scheduler, whatever that does
         # A pause that cannot be seen must not pass for a stall.
@@ -102,8 +67,21 @@ class Watch(SchedulerRecorder):
                     self.prefilling.remove(id)
         return prefills
 
-    def note_held(self, scheduler: Any) -> None:
-        self.hold(_admission_guard.run(_waiting_reasons, scheduler, self.passed_over) or {})
+    def note_sampling(self, scheduler: Any, request: Any) -> None:
+        if (plain := self.plain_options) is None:
+            plain = self.plain_options = added_work.plain_options(request.sampling_params)
+        if described := _sampling_guard.run(added_work.describe_sampling, self.engine, scheduler, request, plain):
+            self.unwritten.append(described)
+
+    def note_encoded(self, scheduler: Any, output: Any) -> None:
+        if inputs := _encoder_guard.run(
+            added_work.describe_inputs, self.engine, self.scheduled_steps, scheduler, output
+        ):
+            self.unwritten.append(inputs)
+
+    def note_held(self, scheduler: Any, output: Any) -> None:
+        known = self._limits, self.passed_over, self.prefilling
+        self.hold(_admission_guard.run(limits.reasons_held, scheduler, output, *known) or {})
 
     def review(self, scheduler: Any, output: Any = None) -> None:
         """Record the blocks, ends and gauges as they are now, and flush."""
