@@ -158,7 +158,7 @@ def _check_pool(call: Call) -> None:
 def _loop(call: Call) -> Around:
     yield  # its caller catches the error, and has the front end kill every process
     if _steps.engine:
-        launch.record(EngineStopping(_steps.engine, type(call.error).__name__ if call.error else None))
+        launch.record(EngineStopping.after(_steps.engine, call.error))
 
 
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
