@@ -7,7 +7,7 @@ from otel_llm_inference import launch
 from otel_llm_inference.capture.place import Task
 from otel_llm_inference.capture.scheduler import paging
 from otel_llm_inference.capture.worker import execution
-from otel_llm_inference.engines.sglang import config, graphs
+from otel_llm_inference.engines.sglang import config, graphs, lockstep
 from otel_llm_inference.engines.sglang.watch import Watch, arrival
 from otel_llm_inference.journal.events import EngineStopping, PrefixCacheReset
 from otel_llm_inference.log import logger
@@ -35,6 +35,8 @@ def adopt(scheduler: Any, engine: str, rank: int, warming: Task | None) -> None:
 
 def _run(scheduler: Any, batch: Any) -> object:
     if not ((requests := batch.reqs) and _steps.engine):  # data-parallel attention runs empty batches
+        if _watch:
+            lockstep.record(_watch.engine, 0, _watch.drafts or 1)
         return None
     is_extend = batch.forward_mode.is_extend()
     if _watch:
@@ -46,6 +48,8 @@ def _run(scheduler: Any, batch: Any) -> object:
         else:
             _decode(_watch, requests, len(requests) * (_watch.drafts or 1), _watch.free_since)
         _watch.review()
+        if lockstep.gathered:
+            lockstep.record(_watch.engine, _steps.step + 1, _watch.drafts or 1)
     return _enter(_steps, batch.extend_num_tokens if is_extend else len(requests))
 
 
