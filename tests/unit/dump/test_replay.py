@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
+from otel_llm_inference.dump import reader
 from otel_llm_inference.dump.replay import allowed, plan, run
 from otel_llm_inference.dump.replay.player import Progress
 from otel_llm_inference.dump.replay.supervisor import Outcome, supervise
@@ -126,3 +127,14 @@ def test_a_separate_worker_may_die_before_or_after_its_last_output_gets_out(last
     lines = []
     run.verdict(stretch, Outcome(progress, None), lines.append)
     assert lines[-1].startswith(f"Failure: {verdict}.")
+
+
+@pytest.mark.parametrize(("has_drafts", "named"), [(False, [2, 3]), (True, [2, 3, 1])])
+def test_a_device_fault_may_be_that_of_a_draft_model_whose_step_has_its_output(has_drafts, named):
+    stretch = plan.Stretch(0, False, has_drafts)
+    for number in 1, 2, 3:
+        stretch.add(Mock(reader.Step, number=number, rows=[Mock(request=Mock(id="a"))]))
+        if number == 2:
+            stretch.add(Mock(reader.Output, number=1))
+    stretch.add(reader.Failure(3, "RuntimeError", "CUDA error: device-side assert triggered"))
+    assert (stretch.on_device, stretch.fatal_step) == (named, 2)

@@ -30,6 +30,7 @@ class Stretch:
 
     start: int
     workers_are_apart: bool
+    has_drafts: bool = False
     events: int = 0
     steps: int = 0
     first_step: int = 0
@@ -40,7 +41,7 @@ class Stretch:
     features: set[str] = field(default_factory=set)
     is_cut: bool = False
     in_flight_at_failure: list[int] = field(default_factory=list)
-    batches: dict[int, list[str]] = field(default_factory=dict)  # of the steps that had no output at the end
+    batches: dict[int, list[str]] = field(default_factory=dict)  # of the last step with an output, and those after it
 
     def add(self, event: Event) -> None:
         self.events += 1
@@ -53,7 +54,7 @@ class Stretch:
             case Output():
                 self.unfinished = {number: ids for number, ids in self.unfinished.items() if number > event.number}
                 if self.failure is None:
-                    self.batches = {number: self.batches[number] for number in self.unfinished}
+                    self.batches = {number: ids for number, ids in self.batches.items() if number >= event.number}
             case End():
                 for ids in self.unfinished.values():
                     ids.discard(event.request)
@@ -73,6 +74,12 @@ class Stretch:
     @property
     def device_fault(self) -> str:
         return device_faults.named_in(self.failure.message) if self.failure else ""
+
+    @property
+    def on_device(self) -> list[int]:
+        """The suspects of a device fault, the likeliest first. A step's draft model runs after its output is sent."""
+        before = min(self.suspects) - 1
+        return [*self.suspects, *[before] * (self.has_drafts and before in self.batches)]
 
     @property
     def fatal_step(self) -> int | None:
@@ -103,11 +110,12 @@ def make(path: Path) -> Plan:
             "--print-steps shows it"
         )
     are_apart = workers_are_apart(dump.header["settings"])
-    chosen, current, gaps, steps = None, Stretch(0, are_apart), [], 0
+    has_drafts = "speculative_config" in dump.header["settings"]
+    chosen, current, gaps, steps = None, Stretch(0, are_apart, has_drafts), [], 0
     for index, event in enumerate(dump.events()):
         if isinstance(event, Gap):
             gaps.append(event.description)
-            current.is_cut, current = True, Stretch(index + 1, are_apart)
+            current.is_cut, current = True, Stretch(index + 1, are_apart, has_drafts)
         else:
             current.add(event)
             steps += isinstance(event, Step)

@@ -83,7 +83,7 @@ def verdict(stretch: Stretch, outcome: Outcome, say: Callable[[str], None]) -> i
     else:
         say("Greedy outputs: none to compare.")
     if stretch.device_fault:
-        for at, number in enumerate(stretch.suspects):
+        for at, number in enumerate(stretch.on_device):
             role = "may also have caused" if at else "is the likeliest cause of"
             requests = ", ".join(id[:200] for id in stretch.batches.get(number, ()))
             say(f"Step {number} {role} the dump's device fault ({stretch.device_fault}). Its requests: {requests}.")
