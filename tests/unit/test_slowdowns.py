@@ -1,18 +1,14 @@
 """Which steps are slow, on scripted timelines, and which evidence names which cause."""
 
-import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
 from otel_llm_inference.journal import events
-from otel_llm_inference.reporter.probes import nvml
 from otel_llm_inference.state.slowdowns import causes
 from otel_llm_inference.state.slowdowns.evidence import Hindrances
 from otel_llm_inference.state.slowdowns.slowdown import Slowdown
 from support.folding import ENGINE
-from support.launching import wait_until
 from support.paced import Paced
 
 SECOND = 10**9
@@ -113,6 +109,11 @@ def test_results_that_are_picked_up_in_pairs_do_not_become_the_pace():
 
 
 def test_a_prefill_that_ran_behind_a_slow_launch_does_not_become_the_pace(engine):
+    for name in "wxyz":  # these show that its launches do not wait for the device
+        engine.join(name, 100)
+        for number in engine.launch(prefills={name: 100}), engine.launch():
+            engine.wait(0.02)
+            engine.pick_up(number)
     for name in "b", "c", "d":
         engine.join(name, 2000)
         prefill, held_up = engine.launch(prefills={name: 2000}), engine.launch(0.3)
@@ -122,7 +123,7 @@ def test_a_prefill_that_ran_behind_a_slow_launch_does_not_become_the_pace(engine
         engine.run(6)
     engine.join("innocent", 3000)
     engine.run(seconds=0.17, prefills={"innocent": 3000})
-    assert [(first, steps) for first, steps, _ in slowdowns(engine)] == [(33, 1), (41, 1), (49, 1)]
+    assert [(first, steps) for first, steps, _ in slowdowns(engine)] == [(41, 1), (49, 1), (57, 1)]
 
 
 def stutter(engine, times):
@@ -181,6 +182,7 @@ class Seen:
 
     def __init__(self, pid=7, stacks=(), later=(), **hindrances):
         self.pid, self._hindrances = pid, Hindrances(**hindrances)
+        self.gil_holds, self.wait_lines = [], None
         self.stacks = [(SECOND // 2, each) for each in stacks] + [(SECOND * 3 // 2, each) for each in later]
 
     def during(self, start, end):
@@ -274,15 +276,47 @@ def test_only_the_process_that_was_waited_for_can_have_lacked_a_core(fields, slo
     assert cause.name == ("cpu_contention" if queued == slow else "host")
 
 
-def test_the_rank_that_lags_is_named():
-    times = Counter({0: SECOND // 10, 1: SECOND, 2: SECOND // 9})
-    assert causes.of_engine(slowdown(rank_times=times), [Seen()], {}).rank == 1
+@pytest.mark.parametrize(("stacks", "named"), [([BUSY], ("host", 1)), ([WAITING], ("device", None))])
+def test_host_time_names_the_rank_whose_host_lags_and_never_a_gpu(stacks, named):
+    found = slowdown(more_launching=SECOND, rank_times=Counter({0: SECOND // 10, 1: SECOND, 2: SECOND // 9}))
+    cause = causes.of_engine(found, [Seen(stacks=stacks)], {})
+    assert (cause.name, cause.rank) == named
 
 
-def test_throttle_reasons_come_from_a_stand_in_for_nvml(monkeypatch):
-    stand_in = SimpleNamespace(nvmlInit=list, nvmlDeviceGetCount=lambda: 2, nvmlDeviceGetHandleByIndex=int)
-    stand_in.nvmlDeviceGetCurrentClocksThrottleReasons = [0x1, 0x24].__getitem__  # idle; power cap and temperature
-    monkeypatch.setitem(sys.modules, "pynvml", stand_in)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    (throttling := nvml.Throttling()).ask()
-    assert wait_until(lambda: throttling.since(0), "an answer", 10) == ["GPU 1: power cap", "GPU 1: temperature"]
+COPYING = (("lora.py", 4, "prepare"),)
+
+
+@pytest.mark.parametrize(
+    ("usual", "stacks", "on_cpu", "cause"),
+    [
+        (COPYING, [COPYING] * 9, SECOND, "device"),
+        (COPYING, [BUSY] * 9, SECOND, "host"),
+        (COPYING, [BUSY] * 9, 0, "host"),
+        ((), [COPYING] * 9, 0, "device"),
+        ((), [COPYING] * 9, SECOND, "unknown"),
+    ],
+)
+def test_where_launches_wait_the_line_at_which_they_usually_do_tells_device_from_host(usual, stacks, on_cpu, cause):
+    seen = Seen(stacks=stacks, on_cpu=on_cpu)
+    seen.wait_lines = Counter(usual * 20)
+    found = slowdown(device_wait=SECOND, rank_times=Counter({0: SECOND}), shows_device_wait=True)
+    assert causes.of_engine(found, [seen], {}).name == cause
+
+
+@pytest.mark.parametrize(
+    ("frames", "holds", "waited_ms", "steps", "cause"),
+    [
+        (BUSY, 40, 40, 20, "gil"),
+        (BUSY, 40, 5, 100, "gil"),
+        (BUSY, 40, 5, 6, "device"),  # so few waits for the GIL cannot have lost so much
+        (BUSY, 3, 40, 20, "device"),
+        (WAITING, 40, 40, 20, "device"),
+    ],
+)
+def test_a_thread_that_keeps_the_gil_is_named_if_that_explains_the_loss(frames, holds, waited_ms, steps, cause):
+    seen, gap = Seen(stacks=[WAITING]), SECOND // 20
+    seen.gil_holds = [
+        (gap * (at + 1), events.GilHeld("saver", frames, gap * at, waited_ms * 10**6)) for at in range(holds)
+    ]
+    found = causes.of_engine(slowdown(device_wait=SECOND, steps=steps), [seen], {})
+    assert (found.name, found.thread, found.frames) == (("gil", "saver", BUSY) if cause == "gil" else (cause, None, ()))

@@ -20,16 +20,25 @@ loop_threads: WeakSet[threading.Thread] = WeakSet()
 _shorten = lru_cache(maxsize=1024)(short_path)  # it holds the GIL of a loop that is slow already
 
 
-def sample() -> Iterator[StackSampled]:
+def working_threads() -> list[threading.Thread]:
     """A worker's process has no scheduler, and works on its main thread."""
-    for thread in list(loop_threads) or [threading.main_thread()]:
-        frames = [
-            (_shorten(code.co_filename), line or 0, code.co_qualname[-80:])
-            for code, line in _innermost_lines(thread)
-            if "/otel_llm_inference/" not in code.co_filename
-        ]
-        if frames:
-            yield StackSampled(thread.native_id or 0, frames[:MAX_FRAMES][::-1])
+    return list(loop_threads) or [threading.main_thread()]
+
+
+def sample() -> Iterator[StackSampled]:
+    for thread in working_threads():
+        if frames := frames_of(thread):
+            yield StackSampled(thread.native_id or 0, frames)
+
+
+def frames_of(thread: threading.Thread) -> list[tuple[str, int, str]]:
+    """Each one's file, line and function, the innermost last."""
+    frames = [
+        (_shorten(code.co_filename), line or 0, code.co_qualname[-80:])
+        for code, line in _innermost_lines(thread)
+        if "/otel_llm_inference/" not in code.co_filename
+    ]
+    return frames[:MAX_FRAMES][::-1]
 
 
 def _innermost_lines(thread: threading.Thread) -> list[tuple[CodeType, int | None]]:

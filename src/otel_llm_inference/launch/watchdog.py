@@ -10,6 +10,7 @@ from otel_llm_inference.journal import doorbell, layout
 from otel_llm_inference.journal.doorbell import Doorbell
 from otel_llm_inference.journal.writer import JournalWriter
 from otel_llm_inference.launch import gc_time, stack_sampler
+from otel_llm_inference.launch.gil import GilWatch
 from otel_llm_inference.log import logger
 
 WAKE_SECONDS = 0.5
@@ -68,12 +69,12 @@ class Watchdog:
             self._thread.start()
 
     def _run(self) -> None:
-        due = time.monotonic() + WAKE_SECONDS
+        due, gil = time.monotonic() + WAKE_SECONDS, GilWatch()
         while not self._is_stopped:
-            if is_sampling := time.monotonic_ns() < self._header[layout.SAMPLE_UNTIL_WORD]:
-                with suppress(RuntimeError):  # a thread began or ended meanwhile
-                    for event in stack_sampler.sample():
-                        self._writer.append([event])
+            is_sampling = time.monotonic_ns() < self._header[layout.SAMPLE_UNTIL_WORD]
+            with suppress(RuntimeError):  # a thread began or ended meanwhile
+                for event in filter(None, [gil.look(is_sampling), *(stack_sampler.sample() if is_sampling else ())]):
+                    self._writer.append([event])
             if time.monotonic() >= due:
                 self._do_chores()
                 due = time.monotonic() + WAKE_SECONDS

@@ -376,6 +376,7 @@ ENGINE_HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None
     events.EngineDescribed: Engine._described,
     events.EngineDiscarded: Engine._discarded,
     events.LoopThreadSeen: Engine._loop_thread_seen,
+    events.GpuSeen: lambda engine, event, *_: engine.scheduler.gpus.update({event.rank: event.uuid}),
     events.LimitsDescribed: Engine._limits_described,
     events.PrefixCacheDescribed: Engine._prefixes_described,
     events.BlocksHashed: lambda engine, event, *_: engine.prefixes.hashed(event) if engine.prefixes else None,

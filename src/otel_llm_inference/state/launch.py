@@ -244,6 +244,7 @@ _HANDLERS: dict[type[events.Event], Callable[[Launch, Any, int, int], None]] = {
     events.LoopLagged: Launch._loop_lagged,
     events.RequestReceived: lambda launch, event, _, pid: launch.diagnosis.request_received(event, pid),
     events.StackSampled: lambda launch, event, time, pid: launch.diagnosis.threads.stack_sampled(event, time, pid),
+    events.GilHeld: lambda launch, event, time, pid: launch.diagnosis.threads.gil_held(event, time, pid),
     Unreadable: Launch._unreadable,
 }
 _ROUTES = {

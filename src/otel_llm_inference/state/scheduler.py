@@ -19,6 +19,7 @@ class Scheduler:
     pid: int | None = None  # none until it is heard from, and always if it is on another host
     loop_thread: int | None = None
     ranks: dict[int, int] = field(default_factory=dict)  # the process of each of its workers on this host
+    gpus: dict[int, str] = field(default_factory=dict)  # the UUID of each of those workers' GPU
     descriptions: dict[str, Attributes] = field(default_factory=dict)  # by topic
     roles: set[str] = field(default_factory=set)  # prefill and decode, where those are on different engines
     requests: dict[str, Request] = field(default_factory=dict)  # running or waiting, oldest first

@@ -7,6 +7,7 @@ from contextvars import Token
 from otel_llm_inference import device_faults, launch, native
 from otel_llm_inference.capture import place, startup
 from otel_llm_inference.capture.place import Place
+from otel_llm_inference.capture.worker import gpu
 from otel_llm_inference.journal.events import BucketUse, StepExecuted
 from otel_llm_inference.patching.hook import Call
 
@@ -43,6 +44,7 @@ class WorkerSteps(Place):
         if self.is_warming:
             self.is_warming = False
             startup.serving()
+            gpu.describe(self.engine, self.rank)
         self.step += 1
         self.is_open, self.buckets, self.tokens = True, [], tokens
         self.started = self.ended = time.monotonic_ns()

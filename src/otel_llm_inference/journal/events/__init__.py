@@ -8,6 +8,7 @@ tag again, and add a new field last, with a default.
 # ruff: noqa: F403
 from otel_llm_inference.journal.events.base import *
 from otel_llm_inference.journal.events.cache import *
+from otel_llm_inference.journal.events.evidence import *
 from otel_llm_inference.journal.events.lifetime import *
 from otel_llm_inference.journal.events.lockstep import *
 from otel_llm_inference.journal.events.preparation import *

@@ -18,6 +18,7 @@ _ACTIVITIES = {
     "outputs": "outputs",
     "other": "other",
 }
+_LIMITS = "queue.batch_slots", "queue.kv_blocks", "queue.lora"
 _SERVER_ACTIVITIES = {"chat_template": "chat templates", "tokenize": "tokenizing", "detokenize": "detokenizing"}
 WHEN = {"warmup": "in warm-up", "serving": "after warm-up", "unknown": "with no warm-up marked"}
 
@@ -144,11 +145,20 @@ def _loop(recorded: Recorded) -> Iterator[str]:
         f"{words} {share(spent[name], busy)}" for name, words in _ACTIVITIES.items() if spent.get(name, 0) >= busy / 200
     ]
     yield f"busy for {duration(busy)}, idle for {duration(spent.get('idle', 0))}: {', '.join(parts)}"
-    # A worker may wait for its device inside its own call, so time there tells neither way.
-    if spent["device_wait"] > busy / 2:
-        yield "the device is the bottleneck"
-    elif busy - spent["device_wait"] - spent.get("launching", 0) > busy / 2:
-        yield "the host is the bottleneck"
+    # A worker may compute inside its own call, so time there tells neither way.
+    on_host = busy - spent["device_wait"] - spent.get("launching", 0)
+    if max(spent["device_wait"], on_host) > busy / 2:
+        pace = f"the {'host' if on_host > busy / 2 else 'device'} set the pace of its steps"
+        yield pace + _other_limit(recorded, is_mostly_idle=spent.get("idle", 0) > busy)
+
+
+def _other_limit(recorded: Recorded, is_mostly_idle: bool) -> str:
+    """What sets the pace of steps need not be what limits the engine."""
+    seconds = recorded.traffic.seconds_by_part
+    limit = max(_LIMITS, key=lambda part: seconds.get(part, 0))
+    if seconds.get(limit, 0) > parts.NOTABLE_SHARE * (whole := sum(seconds.values())):
+        return f", but requests spent {share(seconds[limit], whole)} of their time {parts.PARTS[limit]}"
+    return ", but the engine was idle for most of the time" if is_mostly_idle else ""
 
 
 def _server(recorded: Recorded) -> Iterator[str]:

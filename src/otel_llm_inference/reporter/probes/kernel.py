@@ -9,6 +9,7 @@ from otel_llm_inference.state.slowdowns.evidence import Times
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_STOPPED = b"T", b"t"  # by a signal, and by a tracer
 _THROTTLED = re.compile(r"^throttled_(usec|time) (\d+)", re.MULTILINE)
 
 
@@ -31,7 +32,12 @@ class Thread:
         run_queue = 0
         with suppress(OSError, IndexError):  # a kernel can be built without it
             run_queue = int((self._folder / "schedstat").read_bytes().split()[1])
-        return Times(run_queue, self._throttled, on_cpu, state in (b"T", b"t"), process_on_cpu)
+        return Times(run_queue, self._throttled, on_cpu, state in _STOPPED, process_on_cpu)
+
+    def is_stopped(self) -> bool:
+        with suppress(OSError, IndexError, ValueError):
+            return _stat(self._folder)[0] in _STOPPED
+        return False
 
     def _add_throttled(self) -> None:
         with suppress(OSError):

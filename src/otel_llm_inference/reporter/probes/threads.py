@@ -5,12 +5,14 @@ import time as clock
 from otel_llm_inference.reporter.probes import kernel
 from otel_llm_inference.reporter.probes.forensics import Forensics
 from otel_llm_inference.reporter.probes.nvml import Throttling
+from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.scheduler import Thread
 
 READ_EVERY_NS = 100_000_000
 SAMPLE_NS = 300_000_000  # until a little after the next look
 LONGEST_SAMPLING_NS = 5_000_000_000  # of one slowdown
+GLANCES, GLANCE_SECONDS = 12, 0.0013
 
 
 class ThreadProbe:
@@ -48,9 +50,32 @@ class ThreadProbe:
             key for key, it in engines.items() if is_current and not it.has_ended and it.slowdowns.is_under_way(time)
         ]
         self._slow_since = {key: self._slow_since.get(key, now) for key in slow}
-        for key, since in self._slow_since.items():
-            if now - since < LONGEST_SAMPLING_NS:
-                threads = self._launch.diagnosis.threads.find(engines[key].scheduler.threads())
-                # A stack says nothing of a process that is kept off its core, and costs it what little time it has.
-                self._forensics.sample_stacks({each.pid for each in threads if not each.is_held_back(now)}, SAMPLE_NS)
-                self.throttling.ask()
+        lately = [engines[key] for key, since in self._slow_since.items() if now - since < LONGEST_SAMPLING_NS]
+        for engine in lately:
+            threads = self._launch.diagnosis.threads.find(engine.scheduler.threads())
+            # A stack says nothing of a process that is kept off its core, and costs it what little time it has.
+            self._forensics.sample_stacks({each.pid for each in threads if not each.is_held_back(now)}, SAMPLE_NS)
+        self._glance({thread for engine in lately for thread in engine.scheduler.threads()}, now)
+        self.throttling.ask({uuid for engine in lately for uuid in engine.scheduler.gpus.values()}, is_slow=True)
+        if is_current:
+            self._learn_the_usual([it for key, it in engines.items() if key not in slow and not it.has_ended])
+
+    def _glance(self, threads: set[Thread], now: int) -> None:
+        """A profiler stops a process for moments, which the ordinary readings are too far apart to catch."""
+        stops = dict.fromkeys(threads & self._readers.keys(), 0)
+        for _ in range(GLANCES if stops else 0):
+            clock.sleep(GLANCE_SECONDS)
+            for thread in stops:
+                stops[thread] += self._readers[thread].is_stopped()
+        for thread, count in stops.items():
+            self._launch.diagnosis.threads.evidence[thread].glances.append((now, count / GLANCES))
+
+    def _learn_the_usual(self, engines: list[Engine]) -> None:
+        """Of healthy engines at work: their GPUs' clocks, and the lines at which their launches wait for the device."""
+        busy = [each for each in engines if each.scheduler.has_queued_work and each.slowdowns.open is None]
+        self.throttling.ask({uuid for engine in busy for uuid in engine.scheduler.gpus.values()}, is_slow=False)
+        for engine in (each for each in busy if each.steps.clock.launches.do_wait):
+            workers = set(engine.scheduler.ranks.values())
+            for thread in self._launch.diagnosis.threads.find(engine.scheduler.threads()):
+                if thread.pid in workers and thread.learn_waits(engine.steps.clock.waits):
+                    self._forensics.sample_stacks({thread.pid}, SAMPLE_NS)

@@ -180,7 +180,8 @@ class Exporter(Observer):
         self._steps[engine].ended(step, start, end)
 
     def slowdown_diagnosed(self, engine: str, slowdown: Slowdown, cause: Cause) -> None:
-        throttling = self._probe.throttling.since(slowdown.start) if self._probe else []
+        gpus = self._engines[engine].scheduler.gpus
+        throttling = self._probe.throttling.since(slowdown.start, gpus) if self._probe else {}
         slowdowns.send(self._engines[engine], slowdown, cause, throttling, self._spans, self._metrics)
 
     def stall_began(self, engine: Engine, stall: Stall, time: int) -> None:

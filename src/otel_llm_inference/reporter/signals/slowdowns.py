@@ -17,9 +17,13 @@ def start_at_zero(engine: Engine, metrics: Metrics) -> None:
 
 
 def send(
-    engine: Engine, slowdown: Slowdown, cause: Cause, throttling: list[str], spans: Spans, metrics: Metrics
+    engine: Engine, slowdown: Slowdown, cause: Cause, throttling: dict[int, list[str]], spans: Spans, metrics: Metrics
 ) -> None:
-    """`throttling` has the reasons for which NVML said that GPUs were throttled meanwhile."""
+    """`throttling` has the reasons for which NVML said that each rank's GPU was throttled meanwhile."""
+    if cause.name != "device":
+        throttling = {}
+    elif len(throttling) == 1 and len(engine.scheduler.ranks) > 1:
+        cause = cause._replace(rank=next(iter(throttling)))
     known: dict[str, AttributeValue | None] = {
         **engine.attributes,
         **_describe(cause),
@@ -29,7 +33,7 @@ def send(
         attr.LOST_SECONDS: slowdown.lost / 1e9,
         attr.EXPECTED_SECONDS: slowdown.expected / 1e9 if slowdown.steps else None,
         attr.IS_NEW_NORMAL: slowdown.is_new_normal or None,
-        attr.THROTTLE_REASONS: throttling if throttling and cause.name == "device" else None,
+        attr.THROTTLE_REASONS: [*dict.fromkeys(each for reasons in throttling.values() for each in reasons)] or None,
     }
     attributes = {key: value for key, value in known.items() if value is not None}
     metrics.add(metric.SLOWDOWN_TIME, engine.labelled((attr.SLOWDOWN_CAUSE, cause.name)), slowdown.lost / 1e9)

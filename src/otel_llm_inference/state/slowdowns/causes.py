@@ -10,11 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from otel_llm_inference.state.slowdowns.evidence import Evidence, Frames
+from otel_llm_inference.state.slowdowns.evidence import Evidence, Frame, Frames
 from otel_llm_inference.state.slowdowns.slowdown import Slowdown
 
 MIN_SAMPLES = 3  # a sample that a native call held up is taken wherever the GIL is next let go
 TIME_SLICES_NS = 10_000_000  # what a few turns of other processes on its core add to a step
+GIL_WAITS_A_STEP = 3  # while the loop waits for a result
+GIL_WAIT_SHARE = 0.2  # of the watchdog's time, beside a thread that never lets go unasked
 _WAITS_FOR_DEVICE = re.compile(r"(^|\.)(synchronize|_?get_output|_wait_for_output|_to_list)$")
 _WAITS_FOR_RANKS = re.compile(r"shm_broadcast\.py")
 _WAITS_FOR_OTHERS = re.compile(r"shm_broadcast\.py|/zmq/|^zmq/")
@@ -26,11 +28,12 @@ class Cause(NamedTuple):
 
     name: str
     pid: int | None = None
-    rank: int | None = None  # that lagged behind the others
+    rank: int | None = None  # whose host lagged behind the others, or whose GPU alone was throttled
     was_stopped: bool = False
     generation: int | None = None  # of the garbage collections
     frames: Frames = ()  # the stack that was seen most, the innermost last
     awaited_rank: int | None = None  # the data-parallel rank that was waited for
+    thread: str | None = None  # that kept the GIL
 
 
 UNKNOWN = Cause("unknown")
@@ -51,6 +54,7 @@ class _Case:
 
     @cached_property
     def lagging_rank(self) -> int | None:
+        """By host time, which cannot show a slow GPU: ranks launch alike, and then all wait in a collective."""
         if len(self.slowdown.rank_times) < 2:
             return None
         (rank, longest), *others = self.slowdown.rank_times.most_common()
@@ -95,7 +99,24 @@ class _Case:
     def host_samples(self) -> Samples:
         """Of those, the ones that are not waiting for the device either."""
         own = self.own_samples.items()
-        return Counter({key: n for key, n in own if not any(_WAITS_FOR_DEVICE.search(it[2]) for it in key[1][-3:])})
+        return Counter(
+            {key: n for key, n in own if not _waits_for_device(key[1]) and key[1][-1] not in self.wait_lines}
+        )
+
+    @cached_property
+    def wait_lines(self) -> set[Frame]:
+        """The lines at which its healthy launches were seen to wait for the device."""
+        counts = (each.wait_lines for each in self.threads if each.wait_lines)
+        return {line for lines in counts for line, n in lines.items() if n >= max(MIN_SAMPLES, lines.total() / 8)}
+
+    @cached_property
+    def may_be_wait_in_launch(self) -> bool:
+        """The time went to launches of a kind that waits for the device, where a slow host looks just the same."""
+        return self.is_in_wait and any(each.wait_lines is not None for each in self.threads)
+
+
+def _waits_for_device(frames: Sequence[Frame]) -> bool:
+    return any(_WAITS_FOR_DEVICE.search(function) for _, _, function in frames[-3:])
 
 
 def _compile(case: _Case) -> Cause | None:
@@ -143,6 +164,27 @@ def _waited_for_another_rank(case: _Case) -> Cause | None:
     return Cause("other_rank", awaited_rank=rank if waited >= case.half else None)
 
 
+def _kept_from_the_gil(case: _Case) -> Cause | None:
+    """Another thread kept the GIL for half of the time lost, or of the time for which stacks were sampled."""
+    slowdown = case.slowdown
+    for each in (each for each in case.threads if each.pid in case.waited_for):
+        held: Counter[tuple[str, Frames]] = Counter()
+        waits = []
+        for time, hold in each.gil_holds:
+            overlap = min(time, slowdown.end) - max(hold.since, slowdown.start)
+            if overlap > 0 and not _waits_for_device(hold.frames):  # CUDA spins there, without the GIL
+                held[hold.thread, tuple(hold.frames)] += min(overlap, round(hold.waited / GIL_WAIT_SHARE))
+                waits.append(hold.waited)
+        sampled = [time for time, _ in each.stacks if slowdown.start <= time <= slowdown.end]
+        needed = min(case.half, (sampled[-1] - sampled[0]) / 2) if len(sampled) >= MIN_SAMPLES else case.half
+        if not held or held.total() < needed:
+            continue
+        if not case.is_in_wait or slowdown.steps * GIL_WAITS_A_STEP * statistics.mean(waits) >= case.half:
+            [((thread, frames), _)] = held.most_common(1)
+            return Cause("gil", each.pid, frames=frames, thread=thread)
+    return None
+
+
 def _not_watched(case: _Case) -> Cause | None:
     """The reporter was held up too, so the rules above may have missed their evidence."""
     return UNKNOWN if case.seen and case.seen[0][1].unseen >= case.half else None
@@ -155,7 +197,7 @@ def _waited_for_results(case: _Case) -> Cause | None:
     """
     if not case.is_in_wait or case.were_calls_long:
         return None
-    return UNKNOWN if case.may_be_time_slices else Cause("device", rank=case.lagging_rank)
+    return UNKNOWN if case.may_be_time_slices else Cause("device")
 
 
 def _mostly_waits_for_a_core(case: _Case) -> Cause | None:
@@ -171,20 +213,31 @@ def _time_slices(case: _Case) -> Cause | None:
 
 def _workers_slept(case: _Case) -> Cause | None:
     """The workers always wait for their device inside their calls, and used no CPU for the time lost."""
+    is_blocking = not (case.is_outside_calls or case.slowdown.shows_device_wait)
+    return Cause("device") if is_blocking and _have_slept(case) else None
+
+
+def _have_slept(case: _Case) -> bool:
     asleep = [
         # A model on the CPU can work on other threads than the one that called it.
         each.on_cpu is not None and each.on_cpu < case.half and each.queued_share + each.process_share < 0.5
         for pid, each in case.seen
         if pid in case.workers
     ]
-    have_slept = bool(asleep) and all(asleep) and not (case.is_outside_calls or case.slowdown.shows_device_wait)
-    return Cause("device", rank=case.lagging_rank) if have_slept else None
+    return bool(asleep) and all(asleep)
 
 
 def _workers_synchronised(case: _Case) -> Cause | None:
     """Over two thirds of the workers' stacks wait for the device."""
     have_waited = not case.is_outside_calls and case.host_samples.total() < case.own_samples.total() / 3
-    return Cause("device", rank=case.lagging_rank) if have_waited else None
+    return Cause("device") if have_waited else None
+
+
+def _waits_not_told_apart(case: _Case) -> Cause | None:
+    """Launches wait for the device at a line that is not known, and CUDA spins as it waits, so no line shows work."""
+    if not case.may_be_wait_in_launch or (case.wait_lines and case.own_samples):
+        return None
+    return Cause("device") if _have_slept(case) else UNKNOWN
 
 
 def _busy_on_the_host(case: _Case) -> Cause | None:
@@ -217,12 +270,14 @@ ENGINE_RULES: Sequence[Rule] = (
     _compile,
     *_RULES_FOR_ANY_PROCESS,
     _waited_for_another_rank,
+    _kept_from_the_gil,
     _not_watched,
     _waited_for_results,
     _mostly_waits_for_a_core,
     _time_slices,
     _workers_slept,
     _workers_synchronised,
+    _waits_not_told_apart,
     _busy_on_the_host,
     _host_time_grew,
 )
@@ -231,7 +286,7 @@ ENGINE_RULES: Sequence[Rule] = (
 def of_engine(slowdown: Slowdown, threads: Sequence[Evidence], ranks: Mapping[int, int]) -> Cause:
     """The scheduler's thread is the first. `ranks` has the workers' processes, which may include the scheduler's."""
     case = _Case(slowdown, threads, ranks)
-    return _first(ENGINE_RULES, case) or Cause("unknown", rank=case.lagging_rank)
+    return _first(ENGINE_RULES, case) or UNKNOWN
 
 
 def of_server(pause: Slowdown, threads: Sequence[Evidence], pid: int) -> Cause:

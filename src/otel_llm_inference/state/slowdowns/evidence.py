@@ -1,6 +1,6 @@
 """The recent history of an engine's threads, from which a slowdown's share of each hindrance is read."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from operator import itemgetter
@@ -13,7 +13,9 @@ KEPT_READINGS = 512  # over a minute
 BASELINE_READINGS = 15
 LONGEST_UNSEEN_NS = 1_000_000_000
 LATELY_NS = 1_000_000_000
-Frames = tuple[tuple[str, int, str], ...]
+WANTED_WAIT_SAMPLES, MAX_WAIT_LESSONS = 24, 150  # the reporter gives five lessons a second
+Frame = tuple[str, int, str]
+Frames = tuple[Frame, ...]
 
 
 class Times(NamedTuple):
@@ -56,10 +58,27 @@ class Evidence:
         self._readings: deque[_Reading] = deque(maxlen=KEPT_READINGS)
         self.stacks: deque[tuple[int, Frames]] = deque(maxlen=KEPT_READINGS)
         self.slow_times: deque[tuple[int, int]] = deque(maxlen=KEPT_READINGS)  # these show nothing of what is usual
+        self.glances: deque[tuple[int, float]] = deque(maxlen=KEPT_READINGS)  # the share of each that found it stopped
+        self.gil_holds: deque[tuple[int, events.GilHeld]] = deque(maxlen=KEPT_READINGS)  # by others in its process
+        self.wait_lines: Counter[Frame] | None = None  # where it waits for the device, if it does so inside launches
+        self._lessons = self._learnt_until = 0
 
     def add(self, time: int, times: Times, collections: Sequence[int]) -> None:
         """`collections` is its process's time in garbage collection so far, by generation."""
         self._readings.append(_Reading(time, times, collections))
+
+    def learn_waits(self, waits: Sequence[tuple[int, int]]) -> bool:
+        """Note its lines during these waits inside healthy launches, and return whether more stacks are wanted."""
+        lines = self.wait_lines = self.wait_lines or Counter()
+        if lines.total() >= WANTED_WAIT_SAMPLES or self._lessons >= MAX_WAIT_LESSONS or not waits:
+            return False
+        self._lessons += 1
+        for time, frames in self.stacks:
+            is_new_wait = time > self._learnt_until and any(start < time < end for start, end in waits)
+            if is_new_wait and not any(start <= time <= end for start, end in self.slow_times):
+                lines[frames[-1]] += 1
+        self._learnt_until = waits[-1][1]
+        return True
 
     def during(self, start: int, end: int) -> Hindrances:
         before = [each for each in self._readings if each.time <= start]
@@ -77,6 +96,9 @@ class Evidence:
         times = [each.time for each in inside]
         edges = [start, *((a + b) // 2 for a, b in pairwise(times)), end]
         stopped = sum(edges[at + 1] - edges[at] for at, each in enumerate(inside) if each.times.is_stopped)
+        # Stops that come and go within a glance are a profiler's, and go on between glances too.
+        if brief := [share for time, share in self.glances if start < time < end and share < 1]:
+            stopped = max(stopped, round((end - start) * sum(brief) / len(brief)))
         unseen = sum(b - a for a, b in pairwise([start, *times, end]) if b - a > LONGEST_UNSEEN_NS)
         on_cpu = readings[-1].times.on_cpu - readings[0].times.on_cpu + max(0, run_queue)
         totals = now[0], readings[-1].times.process_on_cpu - readings[0].times.process_on_cpu
@@ -113,6 +135,11 @@ class Threads:
     def stack_sampled(self, event: events.StackSampled, time: int, pid: int) -> None:
         if evidence := self.evidence.get((pid, event.native_id)):
             evidence.stacks.append((time, tuple(event.frames)))
+
+    def gil_held(self, event: events.GilHeld, time: int, pid: int) -> None:
+        for evidence in self.evidence.values():
+            if evidence.pid == pid:
+                evidence.gil_holds.append((time, event))
 
     def time_halted(self, threads: Iterable[Thread], start: int, end: int) -> int:
         """The longest that one of these was seen stopped, or collecting garbage."""

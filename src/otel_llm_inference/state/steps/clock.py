@@ -3,10 +3,12 @@
 from collections import deque
 from statistics import median_low
 
-from otel_llm_inference.state.steps.launches import NO_WAIT_NS, Launches, is_steady, launch_time, was_ready
+from otel_llm_inference.state.steps.launches import NO_WAIT_NS, Launches, Samples, is_steady, was_ready
 from otel_llm_inference.state.steps.step import Step
 
 KEPT_DECODE_TIMES = 5
+KEPT_WAITS = 256
+PREFILL_LEEWAY, DECODE_LEEWAY = 1.5, 1.2
 LEFT_UNREAD_NS = 100_000_000
 
 
@@ -19,6 +21,8 @@ class StepClock:
         self.launches = Launches()
         self.wait_ended = 0  # when the last result arrived, if the following step's launch was waiting for it
         self._decode_times: deque[int] = deque(maxlen=KEPT_DECODE_TIMES)
+        self._token_times = Samples()  # of prefill steps whose end was seen, for each token
+        self.waits: deque[tuple[int, int]] = deque(maxlen=KEPT_WAITS)  # the latest inside launches
         self._last_picked_up = 0
         self._unobserved: Step | None = None  # the last step, if the launch that follows it has not been seen
 
@@ -59,9 +63,11 @@ class StepClock:
             if (estimate := self._during_launch(step, start, following)) is None:
                 return self._left_lying(step, start, following)
             arrival = self.wait_ended = estimate
-            if following.workload.prefill_tokens:
+            if following.workload.prefill_tokens or not self.launches.waits(step, following):
                 return arrival
-        if not step.workload.prefill_tokens:
+        if step.workload.prefill_tokens:
+            self._token_times.add(step, (arrival - start) // step.tokens)
+        else:
             self._decode_times.append(arrival - start)
         return arrival
 
@@ -73,6 +79,8 @@ class StepClock:
             self.launches.found_device_idle(step)
         elif before is not None:
             self.launches.observe(before, self._last_picked_up, step)
+        if self.launches.do_wait and step.start < self._ends[0] - NO_WAIT_NS < step.end:
+            self.waits.append((step.start, self._ends[0]))
         self._last_picked_up = picked_up
         if following is not None and following.start is not None:
             self.launches.observe(step, picked_up, following)
@@ -87,14 +95,21 @@ class StepClock:
         implied = max(earliest, following.end - launches.after_wait(following))
         if not launches.waits(step, following):
             # Some launches wait only now and then. A time that the step's work explains is no fault of the host's.
-            is_long = implied - earliest > launch_time(following) // 2 + NO_WAIT_NS
-            return implied if launches.are_asynchronous and is_long and implied - start <= 0 else None
+            is_long = implied - earliest > NO_WAIT_NS and not is_steady(step, following)
+            return implied if launches.are_asynchronous and is_long and implied - start <= self._longest(step) else None
         if step.workload.prefill_tokens or is_steady(step, following) or not self._decode_times:
             return implied
         due = start + median_low(self._decode_times)
         launches.went_on(following, following.end - due)
         # A decode step's time is known better than that of a prefill's launch.
         return max(earliest, min(due, following.end)) if following.workload.prefill_tokens else implied
+
+    def _longest(self, step: Step) -> float:
+        """A rough bound on its time. The cost model learns from this clock, so it would only confirm itself."""
+        decode = median_low(self._decode_times) if self._decode_times else 0
+        if not step.workload.prefill_tokens:
+            return DECODE_LEEWAY * decode
+        return PREFILL_LEEWAY * max(decode, step.tokens * (self._token_times.nearest(Samples.size_of(step)) or 0))
 
     def _left_lying(self, step: Step, start: int, following: Step) -> int:
         """The result lay there while the host launched the following step, whose time that is."""

@@ -30,7 +30,7 @@ def is_steady(step: Step, following: Step) -> bool:
     return step.tokens == following.tokens and not (step.workload.prefill_tokens or following.workload.prefill_tokens)
 
 
-class _Samples:
+class Samples:
     """Recent times by the size of a launch: decoding alone, or each power of two of a prefill step's tokens."""
 
     def __init__(self) -> None:
@@ -63,8 +63,8 @@ class Launches:
         self._overlaps = 0  # of steady launches with the step before
         self._has_overlapped = False
         self._steady: deque[int] = deque(maxlen=KEPT_SAMPLES)  # the times of steady launches, with any wait
-        self._unhindered = _Samples()  # launches that cannot have waited
-        self._beyond_steady = _Samples()  # how much longer than a steady launch others go on after their wait
+        self._unhindered = Samples()  # launches that cannot have waited
+        self._beyond_steady = Samples()  # how much longer than a steady launch others go on after their wait
         self._steady_after_wait = 0
 
     @property
@@ -82,7 +82,7 @@ class Launches:
 
     def after_wait(self, step: Step) -> int:
         """For how long its launch goes on once the device is free."""
-        size = _Samples.size_of(step)
+        size = Samples.size_of(step)
         if (more := self._beyond_steady.nearest(size)) is not None:
             return max(0, self._steady_after_wait + more)
         return self._unhindered.nearest(size) or self._steady_after_wait

@@ -20,7 +20,11 @@ _CAUSES = {
         "waiting for a CPU",
         "Give the engine's processes cores of their own, or move other work off this host.",
     ),
-    "host": ("work on the host", "Look at what the engine's loop was doing there: the device had nothing to do."),
+    "gil": (
+        "another thread that kept the GIL",
+        "Move that thread's work to another process: the engine's loop cannot run while it holds the GIL.",
+    ),
+    "host": ("work on the host", "Look at what the engine's loop or its worker was doing there."),
     "device": (
         "the device",
         "Check the device's clocks, temperature and power limit, and whether another program shares it.",
