@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from otel_llm_inference import native
+from otel_llm_inference.journal import events
 from support import advised_flags, sglang_runs
 from support.launching import PROGRAMS, Launch
 
@@ -16,8 +17,8 @@ POOL = 1024
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sglang")
-    command = ["python", PROGRAMS / "sglang_offline.py", POOL, "chats", "crowd", "singles"]
-    variables = sglang_runs.variables("truth") | {"OTEL_LLM_INFERENCE_DUMP_DIR": "dump"}
+    command = ["python", PROGRAMS / "sglang_offline.py", POOL, "chats", "crowd", "costly", "singles"]
+    variables = sglang_runs.variables("truth", "images") | {"OTEL_LLM_INFERENCE_DUMP_DIR": "dump"}
     variables[native.OFF_VARIABLE] = 1  # the server's test has the extension
     return Launch(folder, command, "sglang", variables).finish()
 
@@ -44,6 +45,26 @@ def test_every_request_is_as_its_caller_was_told(run):
         assert (ours["request.first_step"], ours["request.last_step"]) == (numbers[0], numbers[-1])
     assert run.result["aborted"]["finish_reason"]["type"] == "abort"
     assert request(run, "too-long")["error.type"] == "ValueError"
+
+
+def recorded(run, kind):
+    records = [record for journal in sglang_runs.journals_in(run.folder) for record in journal.records]
+    return [event for record in records for event in record.events if isinstance(event, kind)]
+
+
+def test_only_images_that_miss_the_embedding_cache_are_recorded(run):
+    encoded = {each.number: each.tokens for each in recorded(run, events.InputsEncoded)}
+    first, second = (request(run, name)["request.first_step"] for name in ("album", "album-again"))
+    assert encoded == {first: {"album": [6, 9]}, second: {"album-again": [4]}}
+
+
+def test_only_costly_sampling_options_are_recorded(run):
+    described = recorded(run, events.SamplingDescribed)
+    assert {each.request: (each.logprobs, each.prompt_logprobs, each.has_penalties) for each in described} == {
+        "ranked": (5, None, False),
+        "penalised": (None, None, True),
+        "scored": (0, 0, False),
+    }
 
 
 def test_totals(run):

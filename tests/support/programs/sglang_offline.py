@@ -46,6 +46,13 @@ async def crowd():
     await asyncio.gather(*(ask(f"crowd-{at}", tokens(f"crowd {at}", 70 + at), 150) for at in range(12)))
 
 
+async def costly():
+    for name in "album", "album-again":
+        await ask(name, tokens(name, 20), 2)
+    await ask("ranked", tokens("ranked", 20), 2, {"return_logprob": True, "top_logprobs_num": 5})
+    await ask("penalised", tokens("penalised", 20), 2, frequency_penalty=0.5)
+
+
 async def singles():
     with trace.get_tracer("caller").start_as_current_span("caller"):
         await ask("traced", tokens("traced", 300), 3)

@@ -6,6 +6,7 @@ import os
 import time
 
 import rig_sglang_device as device
+import rig_sglang_encoder as encoder
 
 PARTS = os.environ.get("RIG_SGLANG", "").split()
 COMPILING_TOKENS = 29  # a step of so many compiles, as does the first
@@ -123,6 +124,8 @@ def install():
         device.step_together(write)
     if "host" in PARTS:
         device.skip_host_copies(write)
+    if "images" in PARTS:
+        encoder.install()
     if "graphs" in PARTS:
         device.pretend_graphs()
     if "truth" in PARTS:
