@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import threading
 import time
 from pathlib import Path
 
@@ -28,6 +29,12 @@ def spin(seconds):
         pass
 
 
+def keep_the_gil(seconds):
+    rows, end = [{"at": at} for at in range(300_000)], time.monotonic() + seconds
+    while time.monotonic() < end:
+        json.dumps(rows)
+
+
 def collect_for(seconds):
     gc.unfreeze()
     end = time.monotonic() + seconds
@@ -50,7 +57,7 @@ class Device:
         self.options, self.truth, self.ready_at = options, truth, 0
         self.faults = [*options.get("faults", ())]
         self.order = options.get("orders") and Path(options["orders"], "order.json")
-        self.steps, self.ordered_until = 0, None
+        self.steps, self.ordered_until, self.layout = 0, None, None
         if options.get("events"):
             self.stand_in_for_cuda_events()
 
@@ -63,6 +70,11 @@ class Device:
         elif step == self.ordered_until:
             self.ordered_until = None
             self.order.unlink()
+
+    def wait_in_launch(self, layout):
+        syncs, has_changed, self.layout = self.options.get("syncs"), layout != self.layout, layout
+        if syncs == "always" or (syncs == "change" and has_changed):
+            time.sleep(max(0, self.ready_at - time.monotonic()))
 
     def run(self, tokens):
         step = self.steps = self.steps + 1
@@ -78,6 +90,8 @@ class Device:
                 spin(ms / 1000)
             elif kind == "holding the GIL":
                 ctypes.PyDLL(None).usleep(ms * 1000)
+            elif kind == "another thread":
+                threading.Thread(target=keep_the_gil, args=(ms / 1000,), name="saver").start()
             elif kind == "double on device":
                 seconds *= 2
             elif kind == "double on host":  # an asynchronous device hides the first half

@@ -6,6 +6,7 @@ Its options come from the engine's `additional_config`:
     step_ms    device time of a step; compile_seconds, that of a compile
     token_us   more device time for each token of a step
     is_async   it returns at once, and the result is waited for later, as on a GPU
+    syncs      the launch waits for the device: `always`, or on a `change` of the batch, as with LoRA
     faults     [kind, first step, last step, ms]: more time on the `device` or the `host`, or in a `gc`
     orders     a folder in which it is given faults while it runs
     events     CUDA events are there, as stand-ins that read the device's clock
@@ -124,6 +125,7 @@ class RigWorker(WorkerBase):
             self.forward(torch.zeros(next((bucket for bucket in self.buckets if bucket >= size), size), 8))
         if any(new.req_id.startswith(self.options.get("slow_id", ())) for new in output.scheduled_new_reqs):
             time.sleep(SLOW_SECONDS)
+        self.timeline.wait_in_launch([*output.num_scheduled_tokens.values()])
         self.timeline.run(output.total_num_scheduled_tokens)
         if self.rank == self.options.get("slow_rank"):
             time.sleep(0.3 if step == 30 else 0.02)
