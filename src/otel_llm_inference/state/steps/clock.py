@@ -93,16 +93,18 @@ class StepClock:
         if following.compiles or self.is_pipelined:
             return None
         implied = max(earliest, following.end - launches.after_wait(following))
-        if not launches.waits(step, following):
+        due, waits = start + median_low(self._decode_times or [0]), launches.waits(step, following)
+        is_time_known = self._decode_times and not (step.workload.prefill_tokens or is_steady(step, following))
+        if is_time_known and (waits or following.workload.prefill_tokens):
+            launches.went_on(following, following.end - due)
+        if not waits:
             # Some launches wait only now and then. A time that the step's work explains is no fault of the host's.
             is_long = implied - earliest > NO_WAIT_NS and not is_steady(step, following)
             return implied if launches.are_asynchronous and is_long and implied - start <= self._longest(step) else None
-        if step.workload.prefill_tokens or is_steady(step, following) or not self._decode_times:
-            return implied
-        due = start + median_low(self._decode_times)
-        launches.went_on(following, following.end - due)
         # A decode step's time is known better than that of a prefill's launch.
-        return max(earliest, min(due, following.end)) if following.workload.prefill_tokens else implied
+        if is_time_known and following.workload.prefill_tokens:
+            return max(earliest, min(due, following.end))
+        return implied
 
     def _longest(self, step: Step) -> float:
         """A rough bound on its time. The cost model learns from this clock, so it would only confirm itself."""

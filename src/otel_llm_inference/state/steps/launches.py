@@ -83,6 +83,8 @@ class Launches:
     def after_wait(self, step: Step) -> int:
         """For how long its launch goes on once the device is free."""
         size = Samples.size_of(step)
+        if not self.do_wait and size in self._unhindered.medians:
+            return self._unhindered.medians[size]
         if (more := self._beyond_steady.nearest(size)) is not None:
             return max(0, self._steady_after_wait + more)
         return self._unhindered.nearest(size) or self._steady_after_wait
