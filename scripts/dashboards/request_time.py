@@ -61,7 +61,7 @@ PANELS = [
     ),
     ranking(
         "Time lost",
-        "What this tenant's requests lost in queues, preemptions, compiles, slowdowns and others' prefills.",
+        "What this tenant's requests lost in queues, preemptions, compiles, slowdowns and others' work.",
         "s",
         _in_range(metric.TENANT_TIME_LOST),
         WASTE,

@@ -1,6 +1,6 @@
 """Attributes."""
 
-from otel_llm_inference.schema.parts import PARTS
+from otel_llm_inference.schema.parts import PARTS, WORK
 from otel_llm_inference.schema.registry import attribute
 
 ENGINE_NAME = attribute("engine.name", "string", "The engine, such as `vllm`.")
@@ -266,6 +266,9 @@ DELAYED_BY_IDS = attribute(
 DELAYED_BY_PARTS = attribute("request.delayed_by.parts", "string[]", "The part in which each did.", *PARTS)
 DELAYED_BY_SECONDS = attribute("request.delayed_by.seconds", "double[]", "Each one's share of that part.")
 DELAYED_BY_TENANTS = attribute("request.delayed_by.tenants", "string[]", "Each one's tenant, or an empty string.")
+DELAYED_BY_WORK = attribute(
+    "request.delayed_by.work", "string[]", "The most of what each added to steps. Left out if all is prefill.", *WORK
+)
 DELAYED_BY_RANKS = attribute(
     "request.delayed_by.ranks",
     "int[]",
@@ -462,7 +465,7 @@ LATENCY_KIND = attribute(
 SETBACK = attribute(
     "request.setback",
     "string",
-    "A long wait in the queue, for others' prefills or in the API server, or KV that did not reach a decode node.",
+    "A long wait in the queue, for others' work or in the API server, or KV that did not reach a decode node.",
     "queueing",
     "interference",
     "server",

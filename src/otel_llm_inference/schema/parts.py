@@ -1,6 +1,6 @@
 """The parts of a request's time, and the sentences about them that its span, the terminal and the page all give."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.text import duration, share
@@ -16,7 +16,7 @@ PARTS = {
     "queue.other": "waiting to be scheduled",
     "prefill": "in its own prefill",
     "decode": "in its own decode",
-    "interference": "held up by other requests' prefills",
+    "interference": "held up by other requests",
     "preempted": "preempted, and computing its tokens again",
     "compile": "waiting for a compile",
     "slowdown": "in a slowdown of the engine",
@@ -30,8 +30,23 @@ DEEDS = {
     "queue.batch_slots": "held a slot",
     "queue.token_budget": "took the token budget",
     "queue.lora": "held a LoRA slot",
-    "interference": "was in prefill",
     "preempted": "held the blocks that displaced it",
+}
+
+
+class Work(NamedTuple):
+    """The words for one kind of work that a request adds to the steps which it shares."""
+
+    noun: str
+    deed: str
+
+
+WORK = {
+    "prefill": Work("prefills", "was in prefill"),
+    "encoder": Work("images or other media", "had images or other media encoded"),
+    "logprobs": Work("logprobs", "asked for logprobs"),
+    "structured_output": Work("structured output", "asked for structured output"),
+    "penalties": Work("sampling penalties", "asked for penalties or a logit bias"),
 }
 
 
@@ -43,6 +58,7 @@ class Delay(NamedTuple):
     part: str
     seconds: float
     rank: int | None = None  # its data-parallel rank, if that is not this request's
+    work: str = "prefill"  # the most of what it added to steps
 
     @property
     def who(self) -> str:
@@ -51,6 +67,8 @@ class Delay(NamedTuple):
 
     @property
     def deed(self) -> str:
+        if self.part == "interference" and self.work in WORK:
+            return WORK[self.work].deed
         return DEEDS.get(self.part, "was there")
 
 
@@ -74,16 +92,32 @@ def largest_loss(parts: Mapping[str, float]) -> tuple[str, float]:
     return (part := max(lost, key=parts.__getitem__), parts[part]) if lost else ("", 0)
 
 
+def main_work(delays: Iterable[Delay]) -> str | None:
+    """The kind of work behind most of the interference that has a named culprit."""
+    seconds: dict[str, float] = {}
+    for delay in delays:
+        if delay.part == "interference" and delay.work in WORK:
+            seconds[delay.work] = seconds.get(delay.work, 0) + delay.seconds
+    return max(seconds, key=seconds.__getitem__, default=None)
+
+
+def place(part: str, delayed_by: Iterable[Delay], places: Mapping[str, str] = PARTS) -> str:
+    """The words for a part. Those for interference say what the others did, if that is known."""
+    work = part == "interference" and main_work(delayed_by)
+    return f"{places[part]}' {WORK[work].noun}" if work else places[part]
+
+
 def sentences(
     seconds: float, parts: Mapping[str, float], delayed_by: Sequence[Delay], places: Mapping[str, str] = PARTS
 ) -> Iterator[Sentence]:
     """Where a request's time went, and which other requests took it. It must have at least one part."""
     part, lost = largest_loss(parts)
     if part and lost >= seconds * NOTABLE_SHARE:
-        yield Sentence(f"It spent {duration(lost)}, {share(lost, seconds)} of its time, {places[part]}.")
+        where = place(part, delayed_by, places)
+        yield Sentence(f"It spent {duration(lost)}, {share(lost, seconds)} of its time, {where}.")
     else:
         part = max(parts, key=parts.__getitem__)
-        yield Sentence(f"It spent {share(parts[part], seconds)} of its time {places[part]}.")
+        yield Sentence(f"It spent {share(parts[part], seconds)} of its time {place(part, delayed_by, places)}.")
     main_culprit = next((each for each in delayed_by if each.part == part), None)
     for delay in delayed_by:
         if delay is main_culprit or delay.seconds >= seconds * MIN_BLAMED_SHARE:

@@ -181,6 +181,7 @@ REQUEST = span(
     attr.DELAYED_BY_PARTS,
     attr.DELAYED_BY_SECONDS,
     attr.DELAYED_BY_TENANTS,
+    attr.DELAYED_BY_WORK,
     attr.DELAYED_BY_RANKS,
     attr.EXPLANATION,
     attr.TENANT,

@@ -6,7 +6,7 @@ from otel_llm_inference.journal.events import AttributeValue
 
 # Only these are reported, since others can hold keys and addresses.
 _SETTINGS = {
-    "model_config": ("dtype", "quantization", "max_model_len", "enforce_eager", "seed"),
+    "model_config": ("dtype", "quantization", "max_model_len", "max_logprobs", "enforce_eager", "seed"),
     "scheduler_config": (
         "max_num_seqs",
         "max_num_active_seqs",

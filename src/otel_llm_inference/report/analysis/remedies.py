@@ -7,7 +7,7 @@ from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.schema import outcomes
-from otel_llm_inference.schema.parts import OWN_WORK, PARTS
+from otel_llm_inference.schema.parts import OWN_WORK, PARTS, main_work
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
 _FOR_PREFILLS = ("queue.token_budget", "interference")
@@ -37,6 +37,10 @@ def is_due_to_few(recorded: Recorded, *parts: str, victims: Sequence[Request] = 
             if each.part in parts and (culprit := recorded.requests_by_id.get(each.id)):
                 due += each.seconds * outcomes.is_long_prompt(culprit.input_tokens, request.input_tokens)
     return due > lost / 2
+
+
+def interfering_work(recorded: Recorded, victims: Sequence[Request] = ()) -> str | None:
+    return main_work(delay for request in victims or recorded.requests for delay in request.delayed_by)
 
 
 def _is_due_to_leases(recorded: Recorded, victims: Sequence[Request]) -> bool:
@@ -75,6 +79,8 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
         if _waited_for_blocks(spent) > spent.get(part, 0) / 10:
             return f"{_REPLICAS}: KV blocks ran short too, so a larger batch may not fit."
         return _larger_batch(recorded)
+    if part == "interference" and (work := interfering_work(recorded, victims)) and work != "prefill":
+        return _for_added_work(recorded, work)
     if part in _FOR_PREFILLS:
         return _for_prefills(recorded, part, spent, victims, is_by_long_prompts)
     if part == "queue.lora":
@@ -101,6 +107,20 @@ def _for_blocks(recorded: Recorded, part: str, spent: Mapping[str, float], victi
     would_fewer_help = part == "preempted" and spent.get("queue.batch_slots", 0) <= _waited_for_blocks(spent)
     other = f"run fewer requests at once{Flags(recorded).slots()}" if would_fewer_help else "add a replica"
     return f"{Flags(recorded).more_cache()}, or {other}."
+
+
+def _for_added_work(recorded: Recorded, work: str) -> str:
+    """A smaller chunk helps with none of these: an encoder takes an input whole, and sampling is done in each step."""
+    if work == "encoder":
+        fewer = f"Allow a prompt fewer images{Flags(recorded).phrase('media')}"
+        return f"{fewer}, have clients send smaller ones, or serve such requests apart."
+    if work == "logprobs":
+        return (
+            f"Allow fewer logprobs{Flags(recorded).phrase('logprobs')} and fewer samples, or serve such requests apart."
+        )
+    if work == "structured_output":
+        return "Use simpler schemas, or serve requests for structured output apart."
+    return "Leave out penalties and logit biases where they are not needed, or serve such requests apart."
 
 
 def _for_prefills(

@@ -150,7 +150,7 @@ COLUMNS = (
     Column("preemptions", "Preemptions", ""),
     Column("queued_seconds", "Queued", "s"),
     Column("preempted_seconds", "Preempted", "s"),
-    Column("interference_seconds", "Others' prefills", "s"),
+    Column("interference_seconds", "Lost to others", "s"),
     Column("compile_wait_seconds", "Lost to compiles", "s"),
 )
 
@@ -237,7 +237,8 @@ def _delays(known: Attributes) -> tuple[Delay, ...]:
     tenants = [each or None for each in known.texts(attr.DELAYED_BY_TENANTS)] or [None] * len(ids)
     ranks = [int(each) if each >= 0 else None for each in known.numbers(attr.DELAYED_BY_RANKS)] or [None] * len(ids)
     parts, seconds = known.texts(attr.DELAYED_BY_PARTS), known.numbers(attr.DELAYED_BY_SECONDS)
-    return tuple(map(Delay, ids, tenants, parts, seconds, ranks))
+    work = known.texts(attr.DELAYED_BY_WORK) or ["prefill"] * len(ids)
+    return tuple(map(Delay, ids, tenants, parts, seconds, ranks, work))
 
 
 def _as_float(number: float | None) -> float | None:

@@ -44,7 +44,8 @@ def _timeline(request: Request) -> Iterator[str]:
 def _parts(request: Request) -> Iterator[str]:
     for part, seconds in parts.largest_first(request.parts):
         if seconds >= request.seconds / 200:
-            yield f"{part:<18} {duration(seconds):>7} {share(seconds, request.seconds):>4}  {parts.PARTS[part]}"
+            where = parts.place(part, request.delayed_by)
+            yield f"{part:<18} {duration(seconds):>7} {share(seconds, request.seconds):>4}  {where}"
 
 
 def as_json(explainer: Explainer, requests: Sequence[Request]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _HEADINGS = {
     "time_to_first_token": "TTFT",
     "queued_seconds": "Queued",
     "preempted_seconds": "Pre-\nempted",
-    "interference_seconds": "Others'\nprefills",
+    "interference_seconds": "Lost to\nothers",
     "compile_wait_seconds": "Lost to\ncompiles",
     "device_blocks_peak": "GPU\nblocks",
     "host_blocks_peak": "CPU\nblocks",

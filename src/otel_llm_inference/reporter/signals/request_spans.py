@@ -124,9 +124,9 @@ def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | Non
     known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}
     known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, delays) if spent else None
     if delays:
-        known[attr.DELAYED_BY_IDS], tenants, known[attr.DELAYED_BY_PARTS], known[attr.DELAYED_BY_SECONDS], ranks = zip(
-            *delays, strict=True
-        )
+        ids, tenants, delayed_in, seconds, ranks, work = zip(*delays, strict=True)
+        known |= {attr.DELAYED_BY_IDS: ids, attr.DELAYED_BY_PARTS: delayed_in, attr.DELAYED_BY_SECONDS: seconds}
+        known[attr.DELAYED_BY_WORK] = work if {*work} != {"prefill"} else None
         known[attr.DELAYED_BY_TENANTS] = [each or "" for each in tenants] if any(tenants) else None
         if any(each is not None for each in ranks):
             known[attr.DELAYED_BY_RANKS] = [-1 if each is None else each for each in ranks]

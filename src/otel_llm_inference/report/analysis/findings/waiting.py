@@ -1,4 +1,4 @@
-"""Time that requests lost in the queue, to each other's prefills and outside the engine, and clients that gave up."""
+"""Time that requests lost in the queue, to each other's work and outside the engine, and clients that gave up."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +9,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import counted, duration, share, shortened
 from otel_llm_inference.schema import outcomes, parts
-from otel_llm_inference.schema.parts import PARTS, Delay
+from otel_llm_inference.schema.parts import PARTS, WORK, Delay
 
 _QUEUE = outcomes.WAITS["queueing"][0]
 _NAMES = {"queueing": "queueing", "interference": "interference", "server": "slow-server"}
@@ -21,11 +21,21 @@ def _queued(request: Request) -> float:
     return request.waited("queueing")
 
 
+def _is_by_another_kind(recorded: Recorded, victims: Sequence[Request]) -> bool:
+    """Images or sampling options did it, and most victims are not blamed for the same themselves."""
+    if not victims or (work := remedies.interfering_work(recorded, victims)) in (None, "prefill"):
+        return False
+    alike = {delay.id for each in recorded.requests for delay in each.delayed_by if delay.work == work}
+    return 2 * sum(each.id in alike for each in victims) < len(victims)
+
+
 def _severity(recorded: Recorded, kind: str, found: Setbacks) -> Severity:
     """A program that submits all its work at once waits by design, unless a few long prompts are the cause.
 
-    And under a steady load every request pays for the others' prefills, as they do for its own.
+    And under a steady load every request pays for the others' prefills or images, as they do for its own.
     """
+    if kind == "interference" and _is_by_another_kind(recorded, found.traced):
+        return "warning"
     is_served = kind != "interference" and recorded.metered.has_server
     return "warning" if is_served or 2 * found.by_long_prompts > found.requests else "note"
 
@@ -51,11 +61,13 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
     lost = sum(each.parts.get(part, 0) for each in recorded.requests for part in parts)
     for (id, tenant, rank), milliseconds in remedies.culprits(recorded, parts).most_common(2):
         if (seconds := milliseconds / 1000) >= lost / 10:
-            found = recorded.requests_by_id.get(id)
+            named = (delay for each in recorded.requests for delay in each.delayed_by if delay.id == id)
+            work = next((each.work for each in named if each.part == "interference" and each.part in parts), "prefill")
+            found = recorded.requests_by_id.get(id) if work == "prefill" else None
             prompt = (
                 f", with a prompt of {counted(found.input_tokens, 'token')}," if found and found.input_tokens else ""
             )
-            who = Delay(shortened(id), tenant and shortened(tenant), parts[0], seconds, rank)
+            who = Delay(shortened(id), tenant and shortened(tenant), parts[0], seconds, rank, work)
             yield f"{who.who}{prompt} {who.deed}: {duration(seconds)} of their {duration(lost)}."
 
 
@@ -88,7 +100,8 @@ def interference(recorded: Recorded) -> Finding | None:
         return _from_sample(recorded, "interference", found)
     hit = found.traced
     worst, waiting = max(hit, key=lost), recorded.traffic.waited("interference")
-    summary = f"Other requests' prefills held up {counted(len(hit), 'request')}"
+    work = remedies.interfering_work(recorded, hit)
+    summary = f"Other requests' {WORK[work].noun if work else 'work'} held up {counted(len(hit), 'request')}"
     summary += f" for {'up to ' * (len(hit) > 1)}{duration(lost(worst))}."
     evidence = [
         *_blame(recorded, ["interference"]),
