@@ -129,8 +129,8 @@ PANELS = [
     ),
     chart(
         "Device or host?",
-        "The engine loop's time. Mostly `device_wait`: the device is the bottleneck. A worker that waits for its "
-        "device inside its own call shows as `launching`.",
+        "The engine loop's time. If its busy time is mostly `device_wait`, the device sets the pace of steps. A worker "
+        "that waits for its own step inside its call shows as `launching`.",
         "percentunit",
         Query(f"{total(_LOOP, attr.ACTIVITY)} / on () group_left () ({total(_LOOP)} > 0)", legend(attr.ACTIVITY)),
         stacked=True,
