@@ -398,6 +398,7 @@ SLOWDOWN_CAUSE = attribute(
     "gc",
     "cpu_throttled",
     "cpu_contention",
+    "gil",
     "host",
     "device",
     "other_rank",
@@ -415,7 +416,10 @@ IS_NEW_NORMAL = attribute(
 )
 WAS_STOPPED = attribute("slowdown.stopped", "boolean", "The process was stopped, by a signal or a debugger.")
 GC_GENERATION = attribute("slowdown.gc_generation", "int", "The generation whose collections took longest.")
-THROTTLE_REASONS = attribute("slowdown.throttle_reasons", "string[]", "Why GPUs ran below their clocks, from NVML.")
+THROTTLE_REASONS = attribute(
+    "slowdown.throttle_reasons", "string[]", "Why the engine's GPUs ran below their clocks, by NVML's indices."
+)
+GIL_THREAD = attribute("slowdown.thread", "string", "The name of the thread that kept the GIL.")
 
 HOOK_NAME = attribute("hook.name", "string", "The hook.")
 HOOK_STATE = attribute(

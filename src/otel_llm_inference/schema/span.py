@@ -261,6 +261,7 @@ SLOWDOWN = span(
     attr.WAS_STOPPED,
     attr.GC_GENERATION,
     attr.THROTTLE_REASONS,
+    attr.GIL_THREAD,
     *_WHERE,
     attr.FUNCTION,
     attr.FILE,

@@ -48,6 +48,7 @@ def _describe(cause: Cause) -> dict[str, AttributeValue | None]:
         attr.AWAITED_RANK: cause.awaited_rank,
         attr.WAS_STOPPED: cause.was_stopped or None,
         attr.GC_GENERATION: cause.generation,
+        attr.GIL_THREAD: cause.thread,
     }
     if cause.frames:
         known[attr.FILE], known[attr.LINE], known[attr.FUNCTION] = cause.frames[-1]

@@ -106,6 +106,8 @@ def describe(slowdown: Span) -> str:
     line += f": {_words(slowdown)[0]}"
     if (generation := known.integer(attr.GC_GENERATION)) is not None:
         line += f" (generation {generation})"
+    if thread := known.text(attr.GIL_THREAD):
+        line += f", {shortened(thread)}"
     if function := known.text(attr.FUNCTION):
         line += f", in {shortened(function)} ({shortened(known.text(attr.FILE) or '', 80)}:{known.integer(attr.LINE)})"
     if pid := known.integer(attr.PID):
