@@ -34,3 +34,17 @@ def test_throttling_is_usual_only_where_it_slowed_nothing(was_slow, throttled):
     if was_slow:
         evidence.slow_times.append((2 * SECOND, 6 * SECOND))
     assert evidence.during(6 * SECOND, 8 * SECOND).throttled == throttled
+
+
+def test_a_profilers_short_stops_count_although_no_reading_fell_in_one():
+    evidence = evidence_of([CALM] * 50)
+    evidence.glances.extend((at * TENTH, share) for at, share in ((12, 0.25), (14, 0.75), (45, 0.9)))
+    assert evidence.during(SECOND, 3 * SECOND).stopped == SECOND
+
+
+def test_only_the_waits_of_healthy_launches_show_where_it_waits():
+    evidence, waiting, working = Evidence(1), ("lora.py", 4, "prepare"), ("app.py", 9, "sort_all")
+    evidence.stacks.extend([(15, (waiting,)), (25, (working,)), (35, (working,))])
+    evidence.slow_times.append((30, 40))
+    assert all(evidence.learn_waits([(10, 20), (30, 40)]) for _ in range(2))
+    assert evidence.wait_lines == {waiting: 1}

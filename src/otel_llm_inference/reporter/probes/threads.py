@@ -74,8 +74,10 @@ class ThreadProbe:
         """Of healthy engines at work: their GPUs' clocks, and the lines at which their launches wait for the device."""
         busy = [each for each in engines if each.scheduler.has_queued_work and each.slowdowns.open is None]
         self.throttling.ask({uuid for engine in busy for uuid in engine.scheduler.gpus.values()}, is_slow=False)
-        for engine in (each for each in busy if each.steps.clock.launches.do_wait):
+        for engine in busy:
             workers = set(engine.scheduler.ranks.values())
             for thread in self._launch.diagnosis.threads.find(engine.scheduler.threads()):
-                if thread.pid in workers and thread.learn_waits(engine.steps.clock.waits):
+                if not engine.steps.clock.launches.do_wait:  # its first steps can mislead
+                    thread.wait_lines = None
+                elif thread.pid in workers and thread.learn_waits(engine.steps.clock.waits):
                     self._forensics.sample_stacks({thread.pid}, SAMPLE_NS)
