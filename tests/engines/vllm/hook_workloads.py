@@ -17,6 +17,8 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 from vllm.v1.worker.gpu import cudagraph_utils
 
+from engines.vllm.traffic import DROP_COPIES
+
 _SIMPLE = {"kv_connector": "SimpleCPUOffloadConnector", "kv_role": "kv_both"}
 _ENGINES = {
     "native": OFFLOAD,
@@ -86,7 +88,8 @@ def _generate(engine, round, rest):
     """Three requests that outgrow the pool, one that is aborted, and a pause in the middle."""
     for number in range(4):
         prompt = {"prompt_token_ids": [3 + 4 * (round % 2) + number] * 60}
-        engine.add_request(f"{round}-{number}", prompt, SamplingParams(max_tokens=8, ignore_eos=True, detokenize=False))
+        sampling = SamplingParams(max_tokens=8, ignore_eos=True, detokenize=False)
+        engine.add_request(f"{round}-{number}", prompt, sampling, kv_hints=None if round or number else DROP_COPIES)
     tokens, steps = {}, 0
     while engine.has_unfinished_requests():
         tokens |= {output.request_id: list(output.outputs[0].token_ids) for output in engine.step()}
@@ -112,6 +115,7 @@ def _engine(kind, rest):
             rest("idle", engine.engine_core.engine_core.scheduler)
         engine.reset_prefix_cache(reset_connector=kind == "simple")
         engine.engine_core.engine_core.scheduler.kv_cache_manager.evict_blocks({1})
+        engine.engine_core.engine_core.scheduler._handle_invalid_blocks({1})
         for method, *arguments in ("extend_kv_cache", 8), ("sleep",), ("wake_up",):
             engine.collective_rpc(method, args=tuple(arguments))
         engine.output_processor.propagate_error(RuntimeError())

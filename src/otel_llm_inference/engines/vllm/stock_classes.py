@@ -22,7 +22,13 @@ def _bound(optional: bool, **methods: str) -> list[Hook]:
 
 _POOL = [*pool.POOL_HOOKS, *cache.WINDOW_HOOKS, *_bound(True, offload_allocate="get_new_blocks")]
 # Optional here, as few engines offload.
-_OFFLOAD = _bound(True, offload_evict="prepare_store", offload_store="complete_store", offload_reset="reset_cache")
+_OFFLOAD = _bound(
+    True,
+    offload_evict="prepare_store",
+    offload_store="complete_store",
+    offload_remove="_remove_chunk",
+    offload_reset="reset_cache",
+)
 _STREAMED = [replace(*_bound(True, request_chunk="make_request_output"), needs=("finish_reason",))]
 
 # The hook whose reader applies more -> each table that it applies, by the stock class.
