@@ -37,6 +37,7 @@ UNREACHED = (
     "vllm.compile_cache",
     "vllm.core_launch",
     "vllm.cuda_graph.older.",
+    "vllm.lockstep.",
     "vllm.nixl.",
     "vllm.ray.",
     "vllm.request.asked_async",
@@ -44,6 +45,7 @@ UNREACHED = (
     "vllm.response.",
     "vllm.server",
     "vllm.tracing",
+    "vllm.unseen_server.",
 )
 LONG_NS = 100 * 10**9
 # A figure, and the only hooks whose failure may change it.
