@@ -56,7 +56,7 @@ def test_a_slowdown_that_creeps_in_is_not_learnt(engine):
     for seconds in 0.027, 0.035, 0.046, 0.06, 0.08:
         engine.run(30, seconds)
     [(first, steps, _)] = slowdowns(engine)
-    assert (first, steps) == (92, 90)
+    assert (first, steps) == (32, 150)
 
 
 def test_a_stop_in_a_prefill_of_unknown_pace_is_not_blamed_on_its_prompt(engine):

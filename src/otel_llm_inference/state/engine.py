@@ -207,6 +207,10 @@ class Engine:
         if request := self.scheduler.requests.get(event.request):
             request.split = event
 
+    def _sampling_described(self, event: events.SamplingDescribed, time: int, pid: int) -> None:
+        if request := self.scheduler.requests.get(event.request):
+            request.sampling = event
+
     def _held(self, event: events.RequestsHeld, time: int, pid: int) -> None:
         for request, is_parked in self.admission.hold(event.reasons, time):
             if is_parked:
@@ -367,6 +371,8 @@ ENGINE_HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None
     events.StepExecuted: Engine._executed,
     events.StepCompleted: Engine._completed,
     events.NothingScheduled: Engine._nothing_scheduled,
+    events.InputsEncoded: lambda engine, event, *_: engine.steps.inputs_encoded(event),
+    events.SamplingDescribed: Engine._sampling_described,
     events.RequestSplit: Engine._split,
     events.RequestsHeld: Engine._held,
     events.RequestAdmitted: Engine._admitted,

@@ -118,7 +118,9 @@ def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | Non
         return {}
     spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
     delays = [
-        parts.Delay(text.name(who.id), who.tenant and text.name(who.tenant), part, amount // 1000 / 1e6, who.rank)
+        parts.Delay(
+            text.name(who.id), who.tenant and text.name(who.tenant), part, amount // 1000 / 1e6, who.rank, who.main_work
+        )
         for who, part, amount in account.delayed_by()
     ]
     known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}

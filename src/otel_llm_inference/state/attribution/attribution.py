@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from otel_llm_inference.journal.events import RequestPreempted
-from otel_llm_inference.state.attribution import parts
+from otel_llm_inference.state.attribution import added_work, parts
 from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET, Admission
 from otel_llm_inference.state.attribution.blame import INTERFERENCE, LORA, Blame
 from otel_llm_inference.state.attribution.timeline import Interval, Timeline
@@ -14,6 +14,7 @@ from otel_llm_inference.state.requests.request import PREFILL, QUEUE, Phase, Req
 from otel_llm_inference.state.slowdowns.detector import PAUSE_NS, Detector, Verdict
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import Steps
+from otel_llm_inference.state.steps.workload import SAMPLING_OPTIONS, options_in
 
 MAX_STRETCHES = 32  # before the oldest is settled
 
@@ -33,9 +34,10 @@ class Attribution:
         self._timeline = Timeline()
         self._in_batch = Blame()  # for what prefills add to the steps of running requests
         self._in_queue = {each: Blame() for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)}
-        self._blames = self._in_batch, *self._in_queue.values()
-        self._admitted: dict[int, list[Account]] = {}  # by the step that admits them, until it completes
-        self._prefilling: dict[int, dict[Account, int]] = {}  # prefill tokens, by step in flight
+        self._for_options = {each: Blame() for each in SAMPLING_OPTIONS}
+        self._blames = self._in_batch, *self._in_queue.values(), *self._for_options.values()
+        self._admitted: dict[int, list[Request]] = {}  # by the step that admits them, until it completes
+        self._prefilling: dict[int, dict[Account, str]] = {}  # with their requests' ids, by step in flight
         self._leaving: list[Account] = []  # ended, with a prefill of theirs still in flight, or blocks still held
         self._newest: Step | None = None
         self._is_starved = False  # requests wait, and the scheduler has found none that can run
@@ -51,7 +53,7 @@ class Attribution:
         if (account := request.account) is not None:
             account.culprit.prompt_tokens = request.prompt_tokens
             account.stretches.append(Stretch(RUNNING, time, tokens_again=tokens_again))
-            self._admitted.setdefault(step, []).append(account)
+            self._admitted.setdefault(step, []).append(request)
             if len(account.stretches) > MAX_STRETCHES:
                 oldest = account.stretches.pop(0)
                 parts.settle(account, oldest, account.stretches[0].start, self._timeline, request.holds)
@@ -102,20 +104,25 @@ class Attribution:
         marks = {reason: blame.mark(waiting) for reason, blame in self._in_queue.items()}
         account.stretches.append(Stretch(kind, start, marks))
 
-    def _begin_running(self, account: Account, start: int) -> None:
+    def _begin_running(self, request: Request, account: Account, start: int) -> None:
         """Its wait lasts until its first step can start, which is well after it was scheduled if another is running."""
         stretches = account.stretches
         if len(stretches) > 1 and (running := stretches[-1]).kind == RUNNING and account.culprit.until is None:
             self._take_shares(account)
             running.start, running.marks = max(running.start, start), {INTERFERENCE: self._in_batch.mark()}
+            own = options_in(request.sampling)  # what those add is its own time, whoever else asks for them
+            running.marks |= {option: blame.mark() for option, blame in self._for_options.items() if option not in own}
 
     def _take_shares(self, account: Account) -> None:
         """A stretch ends, so note who has been charged since it began."""
         for stretch in account.stretches[-2:]:
             for reason, mark in stretch.marks.items():
-                blame = self._in_batch if stretch.kind == RUNNING else self._in_queue[reason]
+                is_running = stretch.kind == RUNNING
+                blame = self._for_options.get(reason, self._in_batch) if is_running else self._in_queue[reason]
                 if blame.total != mark.total and (shares := blame.since(mark, stretch.start, account.culprit)):
                     stretch.shares[reason] = shares
+                    if reason in self._for_options:
+                        stretch.options[reason] = blame.total - mark.total
             stretch.marks = {}
 
     def _retire_culprits(self, time: int) -> None:
@@ -139,8 +146,8 @@ class Attribution:
         step = next(iter(self._steps.in_flight.values()), None) or self._steps.last
         if step is None or step.is_complete:
             return end
-        expected = self._slowdowns.pace.expect(step.workload)
-        due = max(step.time, self._timeline.end) + (expected.longest if expected else end)
+        expected = self._slowdowns.expect_of_ranks([step.workload, *step.peers])
+        due = max(step.time, self._timeline.end) + (expected[1] if expected else end)
         return due if end - due >= PAUSE_NS else end
 
     # The engine's steps
@@ -152,7 +159,7 @@ class Attribution:
         if prefills := step.scheduled.prefills:
             find = self._scheduler.requests.get
             self._prefilling[step.number] = {
-                request.account: tokens for id, tokens in prefills.items() if (request := find(id)) and request.account
+                request.account: id for id in prefills if (request := find(id)) and request.account
             }
             for number in self._prefilling.keys() - self._steps.in_flight.keys():  # those that failed
                 del self._prefilling[number]
@@ -176,13 +183,17 @@ class Attribution:
             lost = max(0, min(verdict.lost, end - start) - compiling)
         rest = end - start - compiling - lost
         share = self._prefill_share(step, rest) if step.workload.prefill_tokens and rest > 0 else 0
+        prefills: Mapping[Culprit, float] = {}
         prefill_tokens: Mapping[Culprit, float] = {}
-        if self._prefilling:
+        if self._prefilling and (prefilling := self._prefilling.pop(step.number, None)):
+            prefill_tokens = {account.culprit: step.scheduled.prefills[id] for account, id in prefilling.items()}
             # Lost time that is not part of a slowdown stays in the step, and so in its own prefills.
-            prefill_tokens = self._book_own_prefills(step, (rest + lost * (not verdict.is_confirmed)) * share, end)
-            self._charge_for_batch(step, prefill_tokens, rest * share)
-        self._charge_for_queue(step.blocked_by, rest, prefill_tokens, share, step.requests)
-        interval = Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests))
+            added = (rest + lost * (not verdict.is_confirmed)) * share
+            prefills = self._book_own_prefills(step, prefilling, added, end)
+            self._charge_for_batch(step, prefills, added)
+        options = self._charge_for_options(step, rest * (1 - share)) if step.option_users else 0
+        self._charge_for_queue(step.blocked_by, rest, prefill_tokens, prefills, share, step.requests)
+        interval = Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests), False, options)
         timeline.add_step(interval, verdict.is_confirmed, verdict.is_suspected)
         if timeline.is_full:
             timeline.thin(self._moments_needed())
@@ -216,8 +227,9 @@ class Attribution:
 
     def _start_admitted(self, step: Step, start: int) -> None:
         for number in [number for number in self._admitted if number <= step.number]:
-            for account in self._admitted.pop(number):
-                self._begin_running(account, start)
+            for request in self._admitted.pop(number):
+                if request.account is not None:
+                    self._begin_running(request, request.account, start)
 
     def _prefill_share(self, step: Step, nanoseconds: int) -> float:
         """The share of the step's time that its batch would not have taken without prefills. This is an estimate."""
@@ -227,22 +239,26 @@ class Attribution:
         without = self._slowdowns.without_prefills(step.workload)
         return prefill / (prefill + decode) if without is None else max(0, 1 - without / nanoseconds)
 
-    def _book_own_prefills(self, step: Step, added: float, end: int) -> dict[Culprit, float]:
-        """Share what prefills added to the step among them by their tokens, and return those tokens."""
-        weights: dict[Culprit, float] = {}
-        for account, tokens in self._prefilling.pop(step.number, {}).items():
-            weights[account.culprit] = tokens
+    def _book_own_prefills(
+        self, step: Step, prefilling: Mapping[Account, str], added: float, end: int
+    ) -> dict[Culprit, float]:
+        """Share what prefills added to the step among them, and return each one's share."""
+        shares: dict[Culprit, float] = {}
+        by_request = added_work.by_chunks(step, self._slowdowns.cost, added)
+        for account, id in prefilling.items():
+            account.culprit.add_work(by_request[id])
+            shares[account.culprit] = own = sum(by_request[id].values())
             for stretch in reversed(account.stretches):
                 if stretch.kind == RUNNING:
-                    stretch.prefill_end, stretch.prefill_tokens = end, stretch.prefill_tokens + tokens
-                    stretch.own_prefill += added * tokens / (step.workload.prefill_tokens or 1)
+                    stretch.prefill_end, stretch.own_prefill = end, stretch.own_prefill + own
+                    stretch.prefill_tokens += step.scheduled.prefills[id]
                     break
-        return weights
+        return shares
 
     def _book_starved_time(self, time: int) -> None:
         if self._is_starved and time > self._timeline.end:
             reason = self._admission.reason(-1, 0)
-            self._charge_for_queue(reason, time - self._timeline.end, {}, 0, ())
+            self._charge_for_queue(reason, time - self._timeline.end, {}, {}, 0, ())
             self._timeline.add_between_steps(time, reason)
             self._is_starved = self._scheduler.has_queued_work
 
@@ -254,16 +270,28 @@ class Attribution:
 
     # Who is to blame for a step
 
-    def _charge_for_batch(self, step: Step, prefill_tokens: Mapping[Culprit, float], added: float) -> None:
+    def _charge_for_options(self, step: Step, decoding: float) -> float:
+        """Return what sampling options added to the step."""
+        added = added_work.by_options(step, self._slowdowns.cost, decoding)
+        for option, nanoseconds in added.items():
+            users = self._culprits(dict.fromkeys(step.option_users[option], 1))
+            self._for_options[option].charge(users, nanoseconds, len(step.requests) - len(users))
+            for culprit in users:
+                culprit.add_work({option: nanoseconds / len(users)})
+                culprit.sampling_time += nanoseconds / len(users)
+        return sum(added.values())
+
+    def _charge_for_batch(self, step: Step, prefills: Mapping[Culprit, float], added: float) -> None:
         queues = self._scheduler.queues
         sitting_out = queues.running if queues and step.scheduled.is_aside else 0
-        self._in_batch.charge(prefill_tokens, added, max(sitting_out, len(step.requests)) - 1)
+        self._in_batch.charge(prefills, added, max(sitting_out, len(step.requests)) - 1)
 
     def _charge_for_queue(
         self,
         reason: str,
         nanoseconds: int,
         prefill_tokens: Mapping[Culprit, float],
+        prefills: Mapping[Culprit, float],
         share: float,
         batch: tuple[str, ...],
     ) -> None:
@@ -272,10 +300,10 @@ class Attribution:
             return
         if LORA in admission.held.values():
             find = self._scheduler.requests.get
-            adapted = (id for id in batch if (it := find(id)) and it.received and it.received.lora)
+            adapted = (id for id in batch if (it := find(id)) and it.lora)
             self._in_queue[LORA].charge(self._culprits(dict.fromkeys(adapted, 1)), nanoseconds, len(admission.held))
         if reason == OTHER:  # there was room, so a new request waited only for this step to end
-            self._in_queue[INTERFERENCE].charge(prefill_tokens, nanoseconds * share, admission.waiting)
+            self._in_queue[INTERFERENCE].charge(prefills, nanoseconds * share, admission.waiting)
         else:
             self._in_queue[reason].charge(self._users_of(reason, batch, prefill_tokens), nanoseconds, admission.waiting)
 

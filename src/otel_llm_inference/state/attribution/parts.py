@@ -22,6 +22,7 @@ def settle_all(request: Request, account: Account, timeline: Timeline, left: int
     for at, stretch in enumerate(stretches, 1):
         until = min(stretches[at].start, stuck) if at < len(stretches) else stuck
         settle(account, stretch, max(stretch.start, until), timeline, request.holds)
+    account.step_time += account.culprit.sampling_time
     if (stuck := max(stuck, stretches[0].start)) < left:
         _add_time_stuck(request, account, stuck, left)
     _add_time_outside(request, account, end - request.arrival - sum(account.parts.values()))
@@ -44,14 +45,29 @@ def _settle_running(account: Account, stretch: Stretch, end: int, timeline: Time
     in_prefill, in_decode = timeline.between(stretch.start, middle), timeline.between(middle, end)
     own = min(stretch.own_prefill, in_prefill.prefills)
     prefill = middle - stretch.start - _add_standstills(account, in_prefill) - (in_prefill.prefills - own)
+    decode = end - middle - _add_standstills(account, in_decode) - in_decode.prefills
+    if options := sum(stretch.options.values()):
+        prefill, decode = _less_options(account, stretch, options, prefill, decode)
     again = _time_computing_again(stretch, prefill)
     account.add(PREEMPTED, again)
     account.add("prefill", prefill - again)
-    account.add("decode", end - middle - _add_standstills(account, in_decode) - in_decode.prefills)
+    account.add("decode", decode)
     interference = in_prefill.prefills - own + in_decode.prefills
     account.add(INTERFERENCE, interference)
     account.blame(stretch.shares.get(INTERFERENCE, []), INTERFERENCE, interference)
     account.step_time += own + in_prefill.per_member + in_decode.per_member
+
+
+def _less_options(
+    account: Account, stretch: Stretch, options: float, prefill: float, decode: float
+) -> tuple[float, float]:
+    """Book what others' sampling options added to its steps, and return what is left of its prefill and decode."""
+    taken = max(0, min(options, prefill + decode))
+    account.add(INTERFERENCE, taken)
+    for option, nanoseconds in stretch.options.items():
+        account.blame(stretch.shares[option], INTERFERENCE, nanoseconds * taken / options)
+    from_decode = max(0, min(taken, decode))
+    return prefill - (taken - from_decode), decode - from_decode
 
 
 def _time_computing_again(stretch: Stretch, prefill: float) -> float:

@@ -1,6 +1,7 @@
 """Running totals of where an engine's time went, so that a request's share is a difference between two moments."""
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable
 from operator import add, sub
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from msgspec import Struct
 from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET
 
 RECENT_MOMENTS = 4096
-MAX_SUSPECTED = 256
+MAX_SUSPECTED = 2048
 _Row = tuple[float, ...]
 
 
@@ -45,6 +46,7 @@ class Interval(Struct, gc=False):
     prefill_share: float = 0
     members: int = 0
     is_rest: bool = False
+    options: float = 0  # what some members' sampling options added to it
 
     def spent(self, is_slowdown: bool) -> _Row:
         """The fields of a `Spent`, or nothing if all are zero. Outside a slowdown, lost time stays in its step."""
@@ -59,7 +61,7 @@ class Interval(Struct, gc=False):
             lost,
             rest if self.is_rest else 0,
             prefills,
-            (rest - prefills) / self.members if self.members else 0,
+            (rest - prefills - self.options) / self.members if self.members else 0,
             rest if reason == KV_BLOCKS else 0,
             rest if reason == BATCH_SLOTS else 0,
             rest if reason == TOKEN_BUDGET else 0,
@@ -76,7 +78,8 @@ class Timeline:
         self._times = [0]
         self._rows: list[_Row] = [_NOTHING]
         self._capacity = 2 * RECENT_MOMENTS
-        self._suspected: list[Interval] = []  # since steps turned slow, while too few have been to be sure
+        # The intervals since steps turned slow, while too few have been to be sure.
+        self._suspected: deque[Interval] = deque(maxlen=MAX_SUSPECTED)
 
     def add_between_steps(self, end: int, reason: str = OTHER, is_rest: bool = False) -> None:
         if end > self.end:
@@ -90,7 +93,7 @@ class Timeline:
             for each in self._suspected:
                 self._append(each.end, each.spent(is_slowdown=True))
         if not is_suspected:
-            self._suspected = []
+            self._suspected.clear()
         if interval.end > self.end:
             self._add(interval, is_slowdown, is_suspected)
 
@@ -108,7 +111,7 @@ class Timeline:
     def _add(self, interval: Interval, is_slowdown: bool, is_suspected: bool) -> None:
         self._append(interval.end, interval.spent(is_slowdown))
         if is_suspected or self._suspected:
-            self._suspected = [*self._suspected[-MAX_SUSPECTED:], interval]
+            self._suspected.append(interval)
 
     def _append(self, end: int, spent: _Row) -> None:
         self.end, last = end, self._rows[-1]

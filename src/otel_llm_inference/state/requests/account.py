@@ -12,13 +12,23 @@ MIN_DELAY_NS = 1_000_000
 class Culprit:
     """A request as one that may delay others. It outlives the request, which may end long before its victims do."""
 
-    __slots__ = ("caused", "id", "prompt_tokens", "rank", "since", "tenant", "until")
+    __slots__ = ("caused", "id", "prompt_tokens", "rank", "sampling_time", "since", "tenant", "until", "work")
 
     def __init__(self, id: str, tenant: str | None, since: int, prompt_tokens: int | None = None) -> None:
         self.id, self.tenant, self.since, self.prompt_tokens = id, tenant, since, prompt_tokens
         self.until: int | None = None  # when it could last delay anyone
         self.rank: int | None = None  # its data-parallel rank, where it is a culprit in another rank's books
         self.caused = 0.0  # nanoseconds, summed over its victims
+        self.work: dict[str, float] = {}  # the nanoseconds that it added to steps, by kind of work
+        self.sampling_time = 0.0  # the part of those that its sampling options added after its prefill
+
+    def add_work(self, added: Mapping[str, float]) -> None:
+        for kind, nanoseconds in added.items():
+            self.work[kind] = self.work.get(kind, 0) + nanoseconds
+
+    @property
+    def main_work(self) -> str:
+        return max(self.work, key=self.work.__getitem__, default="prefill")
 
 
 class Mark(Struct, gc=False):
@@ -35,6 +45,7 @@ class Stretch(Struct, gc=False):
     start: int
     marks: dict[str, Mark] = {}  # by kind of delay, while it lasts
     shares: dict[str, list[tuple[Culprit, float]]] = {}  # the largest culprits' shares of each, once it has ended
+    options: dict[str, float] = {}  # what each sampling option that it did not ask for added to its steps
     prefill_end: int = 0
     prefill_tokens: int = 0
     own_prefill: float = 0  # its own share of what prefills added to its steps

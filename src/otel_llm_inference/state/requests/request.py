@@ -52,6 +52,7 @@ class Request(Struct, eq=False, gc=False):
     reply_delay: int = 0  # nanoseconds from when the server had all of its reply's outputs until it had sent them
     is_undelivered: bool = False  # its server ended first
     queued: events.RequestQueued | None = None
+    sampling: events.SamplingDescribed | None = None
     split: events.RequestSplit | None = None
     answered: events.RequestAnswered | None = None
     measured: events.RequestMeasured | None = None
@@ -185,6 +186,10 @@ class Request(Struct, eq=False, gc=False):
     @property
     def half(self) -> str | None:
         return self.split.half if self.split else None
+
+    @property
+    def lora(self) -> str | None:
+        return self.received.lora if self.received else None
 
     @property
     def tenant(self) -> str | None:

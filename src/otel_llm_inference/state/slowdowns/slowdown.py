@@ -9,6 +9,8 @@ from otel_llm_inference.state.steps.step import Step
 
 RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
 BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
+LASTING_STEPS, LASTING_NS = 20, 3_000_000_000
+STUTTER_FORGOTTEN_NS = 30_000_000_000
 APART_NS, APART_FACTOR = 500_000_000, 8
 MAX_REQUESTS = MAX_CALLS = 4096
 
@@ -26,6 +28,10 @@ class Slowdown:
     expected: int = 0
     compiling: int = 0
     longest: int = 0  # the most that one step lost
+    slow_time: int = 0
+    known_steps: int = 0  # whose work had been seen before
+    sharp_steps: int = 0  # that were slow enough for a short run of them to count
+    sharp_loss: int = 0
     frozen: int = 0  # the whole launch stood still for so much of it
     has_pause: bool = False
     is_new_normal: bool = False  # it has lasted so long that its pace is now the expected one
@@ -42,8 +48,15 @@ class Slowdown:
     @property
     def is_real(self) -> bool:
         """Whether it has lost enough to be more than noise."""
-        min_loss = RUN_LOSS_NS if self.steps >= RUN_STEPS else BURST_LOSS_NS
-        return self.has_pause or (self.steps >= BURST_STEPS and self.lost >= min_loss)
+        min_loss = RUN_LOSS_NS if self.sharp_steps >= RUN_STEPS else BURST_LOSS_NS
+        if self.has_pause or (self.sharp_steps >= BURST_STEPS and self.sharp_loss >= min_loss):
+            return True
+        return self.known_steps >= LASTING_STEPS and self.slow_time >= max(LASTING_NS, (self.end - self.start) / 2)
+
+    def grade(self, sharp_loss: int, is_known: bool, took: int) -> None:
+        """Count its last step towards being real."""
+        self.sharp_steps, self.sharp_loss = self.sharp_steps + bool(sharp_loss), self.sharp_loss + sharp_loss
+        self.known_steps, self.slow_time = self.known_steps + is_known, self.slow_time + took
 
     def is_apart_from(self, excess: int) -> bool:
         """A step that loses far more, or far less, than this one's steps do has a cause of its own."""
@@ -68,3 +81,19 @@ class Slowdown:
     def is_in_call(self, time: int) -> bool:
         at = bisect_right(self.calls, time, key=itemgetter(0))
         return at > 0 and time <= self.calls[at - 1][1]
+
+
+class Stutter:
+    """Short pauses that keep coming between ordinary steps, as under a CPU quota, and have become expected.
+
+    No median of steps shows them.
+    """
+
+    def __init__(self, excess: int = 0, time: int = 0) -> None:
+        self._excess, self._last = excess, time
+
+    def explains(self, excess: int, time: int) -> bool:
+        if time - self._last > STUTTER_FORGOTTEN_NS or not self._excess / 2 <= excess <= self._excess * 1.5:
+            return False
+        self._last = time
+        return True

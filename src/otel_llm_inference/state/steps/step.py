@@ -1,41 +1,12 @@
-"""One forward step, and the work that it was given."""
+"""One forward step."""
 
-from collections.abc import Sequence
-from math import floor, log
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.requests.compile_wait import CompileWait
-
-# Below these, attention costs next to nothing.
-_FREE_CONTEXT, _FREE_PAIRS = 2048, 1 << 19
-_FINE, _COARSE = 1 / log(1.2), 1 / log(1.4)
-
-
-class Workload(Struct, gc=False):
-    """What a step was asked to compute. Steps of nearly the same workload have the same `cell`."""
-
-    prefill_tokens: int
-    decode_tokens: int
-    context: int  # tokens in the KV cache of the whole batch
-    pairs: int  # of a prefill token and one that it attends to
-    sizes: tuple[int, int, int, int] = (0, 0, 0, 0)
-    cell: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        tokens, decode, context, pairs = self.sizes = (
-            self.prefill_tokens + self.decode_tokens or 1,
-            self.decode_tokens + 8,
-            self.context + _FREE_CONTEXT,
-            self.pairs + _FREE_PAIRS,
-        )
-        self.cell = (
-            floor(log(tokens) * _FINE),
-            floor(log(decode) * _COARSE),
-            floor(log(context) * _COARSE),
-            floor(log(pairs) * _COARSE),
-        )
+from otel_llm_inference.state.steps.workload import Workload
 
 
 class Step(Struct, eq=False):
@@ -47,6 +18,10 @@ class Step(Struct, eq=False):
     time: int
     requests: tuple[str, ...]  # empty if they are not known
     workload: Workload
+    option_users: Mapping[str, Sequence[str]] = {}  # the requests that ask for each sampling option
+    chunks: Mapping[str, Workload] = {}  # each prefill's part of the workload
+    peers: Sequence[Workload] = ()  # what other data-parallel ranks ran in the same pass
+    pacer: int | None = None  # which of those should take longest, unless this rank's own work should
     usual: int = 0  # the time that such a step takes
     blocked_by: str = "other"  # why it had no room for more requests
     start: int | None = None  # of its workers' calls, as is the end

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.scheduler import Scheduler
+from otel_llm_inference.state.steps.batch import Batch
 from otel_llm_inference.state.steps.clock import StepClock
-from otel_llm_inference.state.steps.step import Step, Workload
+from otel_llm_inference.state.steps.step import Step
+from otel_llm_inference.state.steps.workload import of_encoder
 from otel_llm_inference.state.totals import Totals
 
 MAX_IN_FLIGHT = 64
@@ -28,14 +30,13 @@ class Steps:
         self.scheduler, self._totals, self._observer = scheduler, totals, observer
         self.clock = StepClock()
         self.number = self.size = 0  # of the last that was scheduled
-        self._last_whole = self._asides = 0  # the last step that took the whole batch, and how many did not
+        self._last_whole = 0  # the last step that took the whole batch
         self.in_flight: dict[int, Step] = {}
         self.last: Step | None = None
         self.last_progress = 0
         self.failed: Step | None = None  # unless a later step has gone well
         self.workers_are_heard = True  # of the last step that completed
-        self._batch: dict[str, int] = {}  # in the order of joining: each one's context, less the step's number
-        self._requests: tuple[str, ...] | None = ()  # shared by steps while the batch stays the same
+        self.batch = Batch(scheduler.requests)
         # Only one rank answers the scheduler, so a step can complete before the slowest has returned.
         self._completed: dict[int, tuple[Step, int]] = {}
 
@@ -72,56 +73,35 @@ class Steps:
         return step.compile_wait
 
     def leave(self, id: str) -> None:
-        if id in self._batch:
-            del self._batch[id]
-            self._requests = None
-            if (request := self.scheduler.requests.get(id)) and request.first_step is not None:
-                request.last_step = max(request.last_step or 0, self._last_whole)
+        if self.batch.leave(id) and (request := self.scheduler.requests.get(id)) and request.first_step is not None:
+            request.last_step = max(request.last_step or 0, self._last_whole)
 
     def scheduled(self, event: events.StepScheduled, time: int) -> Step:
         for id in event.left:
             self.leave(id)
-        self._asides += event.is_aside
-        if event.joined or self._requests is None:
-            self._join(event.joined, event.number - self._asides)
-            self._requests = tuple(self._batch)
         self.number, self.size = event.number, event.size or 0
-        # After a gap the members are not known until the next snapshot.
-        requests = self._requests if len(self._batch) == event.size else ()
+        step = self.batch.next_step(event, time)
         if event.is_aside:
-            requests = tuple(event.prefills)
-            for request in filter(None, map(self.scheduler.requests.get, requests)):
+            for request in filter(None, map(self.scheduler.requests.get, step.requests)):
                 request.last_step = event.number
         else:
             self._last_whole = event.number
-        step = Step(event, event.number, event.prefill_tokens is None, time, requests, self._workload(event))
         self.last = self.in_flight[event.number] = step
         if len(self.in_flight) > MAX_IN_FLIGHT:
             self._end(self.in_flight.pop(next(iter(self.in_flight))), None)
         return step
 
-    def _join(self, ids: Sequence[str], number: int) -> None:
-        for id in sorted(ids):
-            request = self.scheduler.requests.get(id)
-            self._batch[id] = ((request.prompt_tokens or 0) + request.outputs if request else 0) - number
-
-    def _workload(self, event: events.StepScheduled) -> Workload:
-        pairs, number = 0, event.number - self._asides
-        for id, tokens in event.prefills.items():
-            if (request := self.scheduler.requests.get(id)) is not None and id in self._batch:
-                pairs += tokens * (request.prefilled + tokens // 2)
-                request.prefilled += tokens
-                self._batch[id] = request.prefilled - number
-        members = [self._batch.get(id, 0) for id in event.prefills] if event.is_aside else self._batch.values()
-        context = sum(members) + len(members) * number
-        return Workload(event.prefill_tokens or 0, event.decode_tokens or 0, max(0, context), pairs)
+    def inputs_encoded(self, event: events.InputsEncoded) -> None:
+        if step := self.in_flight.get(event.number):
+            step.workload.extras += of_encoder(size for sizes in event.tokens.values() for size in sizes)
+            for id, sizes in event.tokens.items():
+                if chunk := step.chunks.get(id):
+                    chunk.extras += of_encoder(sizes)
 
     def restore_batch(self, batch: Sequence[str]) -> None:
-        self._batch = {}
-        self._join(batch, self.number - self._asides)
-        self._requests = tuple(self._batch)
+        members = self.batch.restore(batch)
         if (last := self.in_flight.get(self.number)) and last.scheduled.size == len(batch):
-            last.requests = self._requests
+            last.requests = members
 
     def find(self, number: int) -> Step | None:
         return self.in_flight.get(number) or self._completed.get(number, (None,))[0]
@@ -134,7 +114,9 @@ class Steps:
             if event.end > step.end:
                 step.end = event.end
             step.returned[event.rank] = event.end - event.start
-            step.buckets = step.buckets or event.buckets  # every rank pads alike
+            if event.buckets and not step.buckets:  # every rank pads alike
+                step.buckets = event.buckets
+                step.workload.ran_in(event.buckets)
             if event.error is not None or step.is_plain:
                 step.error, step.is_complete, self.last_progress = event.error, step.is_plain, event.end
                 self.failed = (self.failed or step) if event.error else None
@@ -152,6 +134,7 @@ class Steps:
         self.last_progress = time
         if (step := self.in_flight.pop(event.number, None)) is None:
             return None
+        self.batch.tokens_accepted(step, event)
         arrival = step.end or time
         if event.arrived:
             arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(event.number + 1))
