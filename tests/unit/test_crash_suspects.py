@@ -43,6 +43,13 @@ def test_a_step_whose_result_came_is_cleared():
     assert (crash["step.number"], crash.get("crash.suspect_steps")) == (3, None)
 
 
+def test_with_a_draft_model_the_last_step_whose_result_came_is_a_suspect_too():
+    fold = two_in_flight(("AcceleratorError", FAULT))
+    fold.feed(events.EngineDescribed(ENGINE, "settings", {"num_speculative_tokens": 3}))
+    fold.feed(events.StepCompleted(ENGINE, 2, 1), events.EngineStopping(ENGINE, "RuntimeError", FAULT))
+    assert fold.read().span("crash")["crash.suspect_steps"] == [3, 2]
+
+
 def test_an_ordinary_error_stays_with_its_own_step():
     fold = two_in_flight(("KeyError", ""))
     fold.feed(events.EngineStopping(ENGINE, "KeyError"))

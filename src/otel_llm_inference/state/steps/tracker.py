@@ -33,6 +33,7 @@ class Steps:
         self._last_whole = 0  # the last step that took the whole batch
         self.in_flight: dict[int, Step] = {}
         self.last: Step | None = None
+        self.last_completed: Step | None = None
         self.last_progress = 0
         self.failed: Step | None = None  # unless a later step has gone well
         self.workers_are_heard = True  # of the last step that completed
@@ -143,6 +144,7 @@ class Steps:
 
     def complete(self, step: Step, time: int) -> None:
         step.is_complete, self.workers_are_heard = True, bool(step.returned)
+        self.last_completed = step
         if self.failed and self.failed.number < step.number:  # workers run ahead of the scheduler
             self.failed = None
         if 0 < len(step.returned) < len(self.scheduler.ranks):
