@@ -19,6 +19,7 @@ from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler
 from otel_llm_inference.state.slowdowns.detector import Detector
 from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
+from otel_llm_inference.state.steps.lockstep import Lockstep
 from otel_llm_inference.state.steps.loop_time import LoopTime
 from otel_llm_inference.state.steps.outputs import OutputObserver, Outputs
 from otel_llm_inference.state.steps.step import Step
@@ -90,6 +91,7 @@ class Engine:
         self.steps = Steps(scheduler, totals, observer)
         self.loop = LoopTime(totals.activity_nanoseconds)
         self.slowdowns = Detector(self.steps, self.loop, all_steps, diagnosis)
+        self.lockstep = Lockstep(seen.data_parallel_rank, self.steps, self.slowdowns.expect_of_ranks)
         self.admission = Admission(scheduler, self.cache, self.outputs)
         self.attribution = Attribution(open_requests, self.steps, self.cache, self.admission, self.slowdowns)
 
@@ -111,6 +113,7 @@ class Engine:
         if not self.has_ended:
             self.loop.tick(time)
             self.attribution.tick(time)
+            self.lockstep.tick()
         self.steps.stop_waiting_for_ranks(time)
         self.slowdowns.tick()
 
@@ -148,7 +151,9 @@ class Engine:
             if wait_ended := self.steps.clock.wait_ended:
                 self.loop.waited_in_launch(wait_ended)
             self.loop.completed(step.end, event.awaited, event.arrived, time)
-            self.attribution.completed(step, self.slowdowns.judge(step, start, end, picked_up))
+            company = self.lockstep.completed(step, start, end) if self.lockstep.has_peers else None
+            verdict = self.slowdowns.judge(step, max(start, step.device_free), end, picked_up)
+            self.attribution.completed(step, verdict, company)
             if self.steps.clock.has_rested_in(step):  # the next step follows the rest, and not this one
                 self.slowdowns.interrupt()
             self.steps.complete(step, time)

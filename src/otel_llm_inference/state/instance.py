@@ -9,6 +9,7 @@ from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.indexes import Identity
 from otel_llm_inference.state.requests.open_requests import OpenRequests
 from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.steps.passes import Passes
 
 
 class InstanceObserver(EngineObserver):
@@ -25,6 +26,7 @@ class Instance:
         self.identity = identity
         self.requests = OpenRequests(freezes)
         self.engines: list[Engine] = []
+        self._passes = Passes()
         self._observer = observer
 
     @property
@@ -175,6 +177,9 @@ class Instance:
                 self._end(request, time)
         engine.restore(event, time)
 
+    def _ranks_synced(self, engine: Engine, event: events.RanksSynced, time: int, pid: int) -> None:
+        engine.lockstep.synced(event, self._passes, time)
+
     def _child_killed(self, engine: Engine, event: events.ChildKilled, time: int, pid: int) -> None:
         for each in self.engines:
             each.killed_child = each.killed_child or (event.pid, event.name)
@@ -191,5 +196,6 @@ INSTANCE_HANDLERS: dict[type[events.Event], Callable[[Instance, Engine, Any, int
     events.ServerReplied: Instance._replied,
     events.QueuesChanged: Instance._queues_changed,
     events.Snapshot: Instance._snapshot,
+    events.RanksSynced: Instance._ranks_synced,
     events.ChildKilled: Instance._child_killed,
 }

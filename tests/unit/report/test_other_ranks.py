@@ -11,7 +11,9 @@ from unit.report.reporting import data, report, said, span, words, write
 def test_the_rank_is_named(tmp_path, id, who):
     blame = {"ids": [id, "near"], "parts": ["interference"] * 2, "seconds": [5.0, 1.0], "ranks": [3, -1]}
     frozen = {"request.id": "frozen", "request.time.interference": 6.0, "request.time.decode": 2.0}
-    path = write(tmp_path, span("request", 0, 8, frozen | {f"request.delayed_by.{key}": it for key, it in blame.items()}))
+    path = write(
+        tmp_path, span("request", 0, 8, frozen | {f"request.delayed_by.{key}": it for key, it in blame.items()})
+    )
     after_id = " on data-parallel rank 3 was in prefill"
     explained = words(CliRunner().invoke(main, ["explain", "frozen", str(path)], catch_exceptions=False).output)
     assert f"{who}{after_id}, which cost it 5.0 s. near was in prefill" in explained

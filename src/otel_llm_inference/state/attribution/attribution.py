@@ -6,12 +6,14 @@ from otel_llm_inference.journal.events import RequestPreempted
 from otel_llm_inference.state.attribution import added_work, parts
 from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET, Admission
 from otel_llm_inference.state.attribution.blame import INTERFERENCE, LORA, Blame
+from otel_llm_inference.state.attribution.other_ranks import OtherRanks
 from otel_llm_inference.state.attribution.timeline import Interval, Timeline
 from otel_llm_inference.state.kv_cache.cache import Cache
 from otel_llm_inference.state.requests.account import PREEMPTED, QUEUED, RUNNING, Account, Culprit, Stretch
 from otel_llm_inference.state.requests.open_requests import OpenRequests
 from otel_llm_inference.state.requests.request import PREFILL, QUEUE, Phase, Request
 from otel_llm_inference.state.slowdowns.detector import PAUSE_NS, Detector, Verdict
+from otel_llm_inference.state.steps.lockstep import Company
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import Steps
 from otel_llm_inference.state.steps.workload import SAMPLING_OPTIONS, options_in
@@ -36,6 +38,7 @@ class Attribution:
         self._in_queue = {each: Blame() for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)}
         self._for_options = {each: Blame() for each in SAMPLING_OPTIONS}
         self._blames = self._in_batch, *self._in_queue.values(), *self._for_options.values()
+        self._other_ranks = OtherRanks(slowdowns, self._timeline, self._in_batch, self._in_queue[INTERFERENCE])
         self._admitted: dict[int, list[Request]] = {}  # by the step that admits them, until it completes
         self._prefilling: dict[int, dict[Account, str]] = {}  # with their requests' ids, by step in flight
         self._leaving: list[Account] = []  # ended, with a prefill of theirs still in flight, or blocks still held
@@ -169,9 +172,11 @@ class Attribution:
         if (step := self._newest) is not None and step.time == time:
             step.blocked_by = self._admission.reason(step.number, step.tokens)
 
-    def completed(self, step: Step, verdict: Verdict) -> None:
+    def completed(self, step: Step, verdict: Verdict, company: Company | None = None) -> None:
         """Split the step's time into compile, slowdown, what prefills added, and the rest."""
         timeline, end = self._timeline, verdict.end
+        if company is not None and company.sat_out:
+            self._other_ranks.book_dummy_batches(company.sat_out, self._scheduler.requests.values())
         start = min(max(verdict.since, timeline.end), end)
         if start > timeline.end:
             timeline.add_between_steps(start)
@@ -182,17 +187,21 @@ class Attribution:
             compiling = min(verdict.compiling, end - start)
             lost = max(0, min(verdict.lost, end - start) - compiling)
         rest = end - start - compiling - lost
-        share = self._prefill_share(step, rest) if step.workload.prefill_tokens and rest > 0 else 0
+        share = own_share = self._prefill_share(step, rest) if step.workload.prefill_tokens and rest > 0 else 0
+        if company is not None:
+            waiting = self._admission.waiting if step.blocked_by == OTHER else None
+            share, own_share = self._other_ranks.book(step, company.shares, rest, waiting) or (share, share)
+            self._other_ranks.retire(end)
         prefills: Mapping[Culprit, float] = {}
         prefill_tokens: Mapping[Culprit, float] = {}
         if self._prefilling and (prefilling := self._prefilling.pop(step.number, None)):
             prefill_tokens = {account.culprit: step.scheduled.prefills[id] for account, id in prefilling.items()}
             # Lost time that is not part of a slowdown stays in the step, and so in its own prefills.
-            added = (rest + lost * (not verdict.is_confirmed)) * share
+            added = (rest + lost * (not verdict.is_confirmed)) * own_share
             prefills = self._book_own_prefills(step, prefilling, added, end)
             self._charge_for_batch(step, prefills, added)
         options = self._charge_for_options(step, rest * (1 - share)) if step.option_users else 0
-        self._charge_for_queue(step.blocked_by, rest, prefill_tokens, prefills, share, step.requests)
+        self._charge_for_queue(step.blocked_by, rest, prefill_tokens, prefills, own_share, step.requests)
         interval = Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests), False, options)
         timeline.add_step(interval, verdict.is_confirmed, verdict.is_suspected)
         if timeline.is_full:
@@ -218,6 +227,7 @@ class Attribution:
             self._admitted.clear()
             self._prefilling.clear()
             self._retire_culprits(time)
+            self._other_ranks.retire(time)
             for blame in self._blames:
                 blame.forget_retired()
 

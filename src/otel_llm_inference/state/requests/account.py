@@ -76,6 +76,7 @@ class Account:
         """The largest delays in any one part, with no request named twice: its culprit, the part, and how much."""
         found: dict[tuple[str, int | None], tuple[Culprit, str, float]] = {}
         for (culprit, part), amount in sorted(self._delays.items(), key=lambda each: -each[1]):
-            if amount >= MIN_DELAY_NS and len(found) < MAX_CULPRITS:
+            is_known = culprit.id or culprit.rank is not None
+            if is_known and amount >= MIN_DELAY_NS and len(found) < MAX_CULPRITS:
                 found.setdefault((culprit.id, culprit.rank), (culprit, part, amount))
         return list(found.values())

@@ -171,6 +171,7 @@ class Detector:
 
     def _time(self, step: Step, start: int, end: int, picked_up: int) -> _Timing:
         since = min(start, self._last_end) if self._last_end else start - self._unread
+        since = max(since, step.device_free)
         self._unread, self._last_end = 0, end if self._scheduler.has_queued_work else 0
         took = end - since
         compiling = sum(stop - begin for begin, stop in step.compile_wait.until(end)) if step.compile_wait else 0
@@ -190,6 +191,9 @@ class Detector:
         if expected is not None and not expected.is_close and took > longest:
             usual = upper
         work, is_exact = workloads[pacer], picked_up - end <= 2 * took
+        if step.may_take:  # its work is a guess, so it teaches nothing
+            usual = upper = longest = max(usual, min(end - start - compiling, step.may_take))
+            is_exact = False
         return _Timing(
             since, end, start - since, compiling, work, expected, usual, upper, longest, took, took - usual, is_exact
         )

@@ -69,6 +69,8 @@ class Slowdown:
         self.expected += step.usual
         self.compiling += compiling
         self.has_pause |= is_pause
+        for rank, waited in step.rank_waits:
+            self.rank_waits[rank] += min(waited, excess)
         self.add_call(step)
         if len(self.requests) < MAX_REQUESTS:
             self.requests.update(dict.fromkeys(step.requests))

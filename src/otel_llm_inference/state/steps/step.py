@@ -34,6 +34,11 @@ class Step(Struct, eq=False):
     compiles: int = 0
     compile_wait: CompileWait | None = None
     incident: str | None = None  # stall or crash
+    # Where data-parallel ranks step together:
+    collective: tuple[int, int] | None = None  # from when until when it waited for the others, if that was long
+    rank_waits: tuple[tuple[int | None, int], ...] = ()  # each such wait in its time: for which rank, and how long
+    device_free: int = 0  # when the dummy batches before it ended
+    may_take: int = 0  # with a prefill on another host, whose cached tokens are not known
 
     @property
     def tokens(self) -> int:

@@ -110,8 +110,11 @@ class Steps:
     def executed(self, event: events.StepExecuted) -> None:
         self._totals.rank_nanoseconds[event.rank] += event.end - event.start
         if step := self.find(event.number):
-            if step.start is None or event.start < step.start:
-                step.start = event.start
+            start = event.start
+            if step.collective and start <= step.collective[0]:  # the wait for other ranks is no part of its launch
+                start = min(event.end, start + step.collective[1] - step.collective[0])
+            if step.start is None or start < step.start:
+                step.start = start
             if event.end > step.end:
                 step.end = event.end
             step.returned[event.rank] = event.end - event.start
@@ -138,7 +141,10 @@ class Steps:
         self.batch.tokens_accepted(step, event)
         arrival = step.end or time
         if event.arrived:
-            arrival = self.clock.arrival(step, event.arrived, self.in_flight.get(event.number + 1))
+            arrival = self.clock.arrival(step, event.arrived, following := self.in_flight.get(event.number + 1))
+            if following and following.collective and not self.clock.is_pipelined:
+                # The rank that was waited for may have been waiting for this very step, as one does after its last.
+                arrival = max(arrival, min(following.collective[1], event.arrived))
         start, end = step.times = self.clock.times(step, arrival)
         return step, start, end, event.arrived or arrival
 
