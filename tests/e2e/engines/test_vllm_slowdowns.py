@@ -22,6 +22,7 @@ def run(tmp_path_factory):
             "device": lambda: slowing.in_worker(server, "device", 12, 150),
             "host": lambda: slowing.in_worker(server, "host", 1, 1500),
             "gc": lambda: slowing.in_worker(server, "gc", 1, 1500),
+            "gil": lambda: (slowing.in_worker(server, "another thread", 1, 2500), time.sleep(2)),
             "compile": lambda: slowing.in_worker(server, "compile", 1, 1500),
             "stopped": lambda: slowing.stop(server.core, 1.5),
             "server": lambda: server.stream("blocker", tokens=1, **{"X-Block": "1.5"}),
@@ -69,6 +70,14 @@ def test_a_busy_host_is_named_with_its_line(run):
     if span["slowdown.cause"] != "cpu_contention":
         assert (span["slowdown.cause"], span["code.function.name"]) == ("host", "spin")
         assert span["code.file.path"].endswith("rig_device.py")
+    assert span["process.pid"] == run.core
+
+
+def test_a_thread_that_keeps_the_gil_is_named_with_its_line(run):
+    span = found(run, "gil")
+    if span["slowdown.cause"] != "cpu_contention":  # as it can really be, with more busy processes than cores
+        assert (span["slowdown.cause"], span["slowdown.thread"]) == ("gil", "saver")
+        assert "keep_the_gil" in span["code.stacktrace"]
     assert span["process.pid"] == run.core
 
 

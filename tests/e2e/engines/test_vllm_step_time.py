@@ -22,7 +22,8 @@ CASES = {
 @pytest.fixture(scope="module", params=CASES)
 def run(request, tmp_path_factory):
     folder, (is_async, arguments) = tmp_path_factory.mktemp("paced"), CASES[request.param]
-    options = {"additional_config": PACE | {"is_async": is_async, "truth": str(folder)}}
+    syncs = "change" if "enable_lora" in arguments else None
+    options = {"additional_config": PACE | {"is_async": is_async, "syncs": syncs, "truth": str(folder)}}
     variables = {"OTEL_LLM_INFERENCE_STEP_SPANS": "all", "OTEL_LLM_INFERENCE_DEVICE_TIMING": "true"}
     run = Launch(folder, ["python", PROGRAMS / "vllm_paced.py", json.dumps(arguments | options)], "vllm", variables)
     run.is_async, run.arguments = is_async, arguments
@@ -65,7 +66,11 @@ def test_the_loops_activities_add_up_to_its_life(run):
     assert spent["launching"] > 0.15
     waited = spent["device_wait" if run.is_async else "launching"]
     assert waited > 0.7 * sum(run.device)
-    assert (run.telemetry.total("step.rank_time") < sum(run.device) / 2) == run.is_async
+    in_calls = run.telemetry.total("step.rank_time")
+    if "enable_lora" in run.arguments:  # its calls wait for the device, which is not launching
+        assert in_calls - spent["launching"] > sum(run.device) / 5
+    else:
+        assert (in_calls < sum(run.device) / 2) == run.is_async
 
 
 def test_the_sampled_device_times_are_the_devices(run):

@@ -8,6 +8,7 @@ from otel_llm_inference.state.steps.step import Step
 
 KEPT_DECODE_TIMES = 5
 KEPT_WAITS = 256
+LAUNCH_LEEWAY_NS = 50_000_000  # more than a large model's launch without a graph
 PREFILL_LEEWAY, DECODE_LEEWAY = 1.5, 1.2
 LEFT_UNREAD_NS = 100_000_000
 
@@ -101,8 +102,8 @@ class StepClock:
             # Some launches wait only now and then. A time that the step's work explains is no fault of the host's.
             is_long = implied - earliest > NO_WAIT_NS and not is_steady(step, following)
             return implied if launches.are_asynchronous and is_long and implied - start <= self._longest(step) else None
-        # A decode step's time is known better than that of a prefill's launch.
-        if is_time_known and following.workload.prefill_tokens:
+        # A decode step's time is known better than that of a prefill's launch, unless it is far from the usual one.
+        if is_time_known and following.workload.prefill_tokens and implied - due < LAUNCH_LEEWAY_NS:
             return max(earliest, min(due, following.end))
         return implied
 
