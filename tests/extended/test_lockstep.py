@@ -54,7 +54,9 @@ def test_every_pass_is_recorded_with_each_ranks_own_tokens(run):
     for rank, key in enumerate(sorted({each.engine for each in recorded})):
         passes = run.truth(rank)["passes"]
         ours = [(bool(each.number), [*each.tokens]) for each in recorded if each.engine == key]
-        assert ours[: len(passes)] == [(bool(batch), tokens) for batch, tokens, _, _ in passes]
+        theirs = [(bool(batch), tokens) for batch, tokens, _, _ in passes]
+        assert ours == theirs[: len(ours)]
+        assert not any(is_step for is_step, _ in theirs[len(ours) :])  # dummy batches go on after the journal's copy
 
 
 def test_another_ranks_prefill_is_interference_and_is_named(run):

@@ -104,7 +104,7 @@ class Rank:
             self.record(queues)
 
 
-@dataclass
+@dataclass(eq=False)
 class SimulatedRanks:
     """The ranks and their devices, which all finish a pass when the slowest does."""
 

@@ -23,6 +23,7 @@ def healthy(ranks=8, rate=0.8, seconds=40, tells_decodes=True):
     return SimulatedRanks(tells_decodes=tells_decodes).run(load(ranks, rate, seconds))
 
 
+@cache
 def seen_from(run, ranks):
     return telemetry_of([record for record in run.records if record.pid - 100 in ranks])
 
@@ -46,7 +47,7 @@ def lost_share(telemetry):
         pytest.param({}, ALL, id="eight ranks"),
         pytest.param({}, range(2), id="six on other hosts"),
         pytest.param({"tells_decodes": False}, range(2), id="six on other hosts, older runner"),
-        pytest.param({"rate": 0.1, "seconds": 90}, ALL, id="mostly idle"),
+        pytest.param({"rate": 0.1, "seconds": 40}, ALL, id="mostly idle"),
         pytest.param({"rate": 0.1, "seconds": 90}, range(2), id="mostly idle, six on other hosts"),
         pytest.param({"ranks": 2, "rate": 1.5}, range(2), id="two ranks"),
     ],

@@ -32,7 +32,7 @@ class SatOut(NamedTuple):
 class Company(NamedTuple):
     """The other ranks' work in a step, and in the passes that the step had to wait for."""
 
-    shares: Sequence[Share]  # in the order of the step's `peers`
+    shares: Sequence[Share]
     sat_out: Sequence[SatOut]
 
 
@@ -91,7 +91,7 @@ class Lockstep:
         return Company(shares, sat_out)
 
     def _set_peers(self, step: Step, own: Pass) -> list[Share]:
-        shares = own.beside(self._rank, step.workload)
+        shares = _contenders(own.beside(self._rank, step.workload))
         step.peers = [share.workload for share in shares]
         return shares
 
@@ -99,7 +99,7 @@ class Lockstep:
         """When the device ran each. Nobody waits for a dummy batch, so the host can be far ahead of the device."""
         found, free = [], self._last_end
         for at, each in enumerate(passes):
-            start, shares = max(free, each.synced), each.beside(self._rank, None)
+            start, shares = max(free, each.synced), _contenders(each.beside(self._rank, None))
             free = each.end or start + self._longest(shares, latest - start)
             # A rank that has requests reads their result before it launches the next pass but one.
             if not each.end and at + 2 < len(passes) and any(share.workload.prefill_tokens for share in shares):
@@ -122,6 +122,17 @@ class Lockstep:
         limit = settings.get("max_model_len") or settings.get("context_length")
         longest = limit if isinstance(limit, int) else LONGEST_PROMPT
         return replace(work, context=work.context - tokens + longest, prefill_context=longest, pairs=tokens * longest)
+
+
+def _contenders(shares: list[Share]) -> list[Share]:
+    """Those that may take longest. Of plain decode batches, only the largest and the one with most context can."""
+    plain = [each for each in shares if not (each.workload.prefill_tokens or each.workload.extras)]
+    if len(plain) <= 2:
+        return shares
+    largest = max(plain, key=lambda each: (each.workload.decode_tokens, each.workload.context))
+    longest = max(plain, key=lambda each: (each.workload.context, each.workload.decode_tokens))
+    others = [each for each in shares if each.workload.prefill_tokens or each.workload.extras]
+    return [*others, largest] if largest is longest else [*others, largest, longest]
 
 
 def _cut(passes: Sequence[SatOut], until: int) -> list[SatOut]:
