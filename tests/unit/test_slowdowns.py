@@ -314,9 +314,16 @@ def test_where_launches_wait_the_line_at_which_they_usually_do_tells_device_from
     ],
 )
 def test_a_thread_that_keeps_the_gil_is_named_if_that_explains_the_loss(frames, holds, waited_ms, steps, cause):
-    seen, gap = Seen(stacks=[WAITING]), SECOND // 20
+    seen, gap = Seen(stacks=[WAITING] * 3, later=[WAITING] * 3), SECOND // 20
     seen.gil_holds = [
         (gap * (at + 1), events.GilHeld("saver", frames, gap * at, waited_ms * 10**6)) for at in range(holds)
     ]
     found = causes.of_engine(slowdown(device_wait=SECOND, steps=steps), [seen], {})
     assert (found.name, found.thread, found.frames) == (("gil", "saver", BUSY) if cause == "gil" else (cause, None, ()))
+
+
+@pytest.mark.parametrize(("seconds_before", "cause"), [(0.2, "unknown"), (5, "device")])
+def test_a_slowdown_too_short_to_sample_is_not_the_devices_just_after_a_thread_kept_the_gil(seconds_before, cause):
+    seen, time = Seen(), -round(seconds_before * SECOND)
+    seen.gil_holds = [(time, events.GilHeld("saver", BUSY, time - SECOND // 20, SECOND // 50))]
+    assert causes.of_engine(slowdown(device_wait=SECOND), [seen], {}).name == cause

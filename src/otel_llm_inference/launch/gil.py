@@ -11,7 +11,7 @@ from otel_llm_inference.launch import stack_sampler
 
 # Sleeping is one context switch, and so is a wait for a holder that lets go of its own accord.
 FREE_SWITCHES = 2
-LONG_WAIT_NS = 100_000_000
+LONG_WAIT_NS = 15_000_000
 
 
 class GilWatch:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from otel_llm_inference.state.slowdowns.evidence import Evidence, Frame, Frames
+from otel_llm_inference.state.slowdowns.evidence import LATELY_NS, Evidence, Frame, Frames
 from otel_llm_inference.state.slowdowns.slowdown import Slowdown
 
 MIN_SAMPLES = 3  # a sample that a native call held up is taken wherever the GIL is next let go
@@ -190,6 +190,17 @@ def _not_watched(case: _Case) -> Cause | None:
     return UNKNOWN if case.seen and case.seen[0][1].unseen >= case.half else None
 
 
+def _near_a_gil_holder(case: _Case) -> Cause | None:
+    """It was over before stacks could be sampled, and another thread kept the GIL about then."""
+    start, end = case.slowdown.start, case.slowdown.end
+    for each in case.threads:
+        near = (hold for time, hold in each.gil_holds if start - LATELY_NS < time and hold.since < end)
+        is_sampled = sum(start <= time <= end for time, _ in each.stacks) >= MIN_SAMPLES
+        if not is_sampled and any(not _waits_for_device(hold.frames) for hold in near):
+            return UNKNOWN
+    return None
+
+
 def _waited_for_results(case: _Case) -> Cause | None:
     """The loop only waited longer for results.
 
@@ -272,6 +283,7 @@ ENGINE_RULES: Sequence[Rule] = (
     _waited_for_another_rank,
     _kept_from_the_gil,
     _not_watched,
+    _near_a_gil_holder,
     _waited_for_results,
     _mostly_waits_for_a_core,
     _time_slices,
