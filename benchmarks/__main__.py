@@ -3,6 +3,7 @@
 import sys
 
 import accuracy
+import cost_model
 import own_costs
 import prefix_cache
 import report_scale
@@ -24,6 +25,7 @@ PARTS = [
     accuracy.server_share,
     accuracy.step_time,
     accuracy.client_time,
+    cost_model.cost_model,
     slowdowns.slowdowns,
     slowdowns.slowdowns_on_cpu_model,
     prefix_cache.capacity_curve,

@@ -1,4 +1,4 @@
-"""An engine with asynchronous scheduling on a simulated GPU, which feeds the fold in virtual time and knows the truth."""
+"""An asynchronous engine on a simulated GPU, which feeds the fold in virtual time and knows the truth."""
 
 import random
 from collections import Counter, deque
@@ -105,6 +105,13 @@ class SimulatedGpu:
         self.engine = self.launch.engines[ENGINE]
         return self
 
+    def errors(self):
+        """By what share each step differed from what was expected of it: those that only decode, and the others."""
+        found = [], []
+        for number, step in self.seen.steps.items():
+            found[step.workload.prefill_tokens > 0].append(abs(step.usual / self.true_times[number] - 1))
+        return found
+
     def _arrival(self, job):
         return self._began + round(job.arrival * SECOND)
 
@@ -171,7 +178,10 @@ class SimulatedGpu:
         self.now += 300_000 + round(self.slow_launch_ms(seconds) * MS)
         if self.sync == "always" or (self.sync == "change" and [*batch.values()] != [*self._batch.values()]):
             self.now = max(self.now, self._free)
-        healthy, on_device = self._seconds(batch) * SECOND * self._chance.gauss(1, self.noise), max(self.now, self._free)
+        healthy, on_device = (
+            self._seconds(batch) * SECOND * self._chance.gauss(1, self.noise),
+            max(self.now, self._free),
+        )
         self.now += round(MS * (self.eager_launch_ms if tokens > LARGEST_GRAPH else 3 if prefills else 0.4))
         self._free = max(on_device + round(healthy * self.slower(seconds)), self.now + 50_000)
         self.true_times[self._number] = took = self._free - on_device

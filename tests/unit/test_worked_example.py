@@ -35,9 +35,9 @@ def chat():
 
 
 def test_its_parts(chat):
-    stated = {part: int(ms) / 1000 for part, ms in re.findall(r"(?m)^\| `([\w.]+)` \| (\d+) ms \|", PAGE)}
-    assert {part: chat[f"request.time.{part}"] for part in stated} == pytest.approx(stated)
-    assert sum(stated.values()) == pytest.approx(chat.seconds)
+    stated = {part: int(ms) for part, ms in re.findall(r"(?m)^\| `([\w.]+)` \| (\d+) ms \|", PAGE)}
+    assert {part: round(chat[f"request.time.{part}"] * 1000) for part in stated} == stated
+    assert sum(stated.values()) == pytest.approx(chat.seconds * 1000)
 
 
 def test_its_culprits(chat):

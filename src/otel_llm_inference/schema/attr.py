@@ -414,6 +414,13 @@ EXPECTED_SECONDS = attribute("slowdown.expected_seconds", "double", "What those 
 IS_NEW_NORMAL = attribute(
     "slowdown.new_normal", "boolean", "It had not ended after 30 s, and its pace is now expected."
 )
+COST_TOKENS = attribute("cost_model.tokens", "double[]", "Rising counts of a step's tokens, with their padding.")
+COST_SECONDS = attribute("cost_model.seconds", "double[]", "The time of a step of so many tokens and no other work.")
+COST_TERMS = attribute("cost_model.terms", "string[]", "The other kinds of work that steps had.")
+COST_PRICES = attribute("cost_model.prices", "double[]", "The seconds that one unit of each adds to a step.")
+COST_MOST = attribute("cost_model.most", "double[]", "The most of each that steps had.")
+COST_ERROR = attribute("cost_model.error", "double", "The median share by which steps of like work differ from it.")
+COST_STEPS = attribute("cost_model.steps", "int", "The steps that it has been fitted to.")
 WAS_STOPPED = attribute("slowdown.stopped", "boolean", "The process was stopped, by a signal or a debugger.")
 GC_GENERATION = attribute("slowdown.gc_generation", "int", "The generation whose collections took longest.")
 THROTTLE_REASONS = attribute(

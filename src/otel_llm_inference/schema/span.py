@@ -269,6 +269,17 @@ SLOWDOWN = span(
     attr.STACKTRACE,
     *_IDS,
 )
+COST_MODEL = span(
+    "cost_model",
+    "A step's time as a function of its work. Sent every ten minutes while steps run, and at the engine's end.",
+    attr.COST_TOKENS,
+    attr.COST_SECONDS,
+    attr.COST_TERMS,
+    attr.COST_PRICES,
+    attr.COST_MOST,
+    attr.COST_ERROR,
+    attr.COST_STEPS,
+)
 CRASH = span(
     "crash",
     "A process of the engine ended in the middle of its work. `step.number` is the likeliest cause.",

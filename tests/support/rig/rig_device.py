@@ -3,11 +3,13 @@
 import ctypes
 import gc
 import json
+import random
 import threading
 import time
 from pathlib import Path
 
 import torch
+from measured_curve import curve_named
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 
@@ -58,6 +60,8 @@ class Device:
         self.faults = [*options.get("faults", ())]
         self.order = options.get("orders") and Path(options["orders"], "order.json")
         self.steps, self.ordered_until, self.layout = 0, None, None
+        self.curve = options.get("curve") and curve_named(options["curve"])
+        self.chance = random.Random(0)
         if options.get("events"):
             self.stand_in_for_cuda_events()
 
@@ -76,9 +80,12 @@ class Device:
         if syncs == "always" or (syncs == "change" and has_changed):
             time.sleep(max(0, self.ready_at - time.monotonic()))
 
-    def run(self, tokens):
+    def run(self, tokens, rows=()):
+        """Each row is a request's tokens in this step, and those that it had computed before."""
         step = self.steps = self.steps + 1
         seconds = self.options.get("step_ms", 0) / 1e3 + self.options.get("token_us", 0) * tokens / 1e6
+        if self.curve and rows:
+            seconds += self.curve.seconds(rows) * self.chance.gauss(1, self.options.get("noise", 0))
         if self.order:
             self.take_order(step)
         for kind, first, last, ms in self.faults:

@@ -5,6 +5,8 @@ Its options come from the engine's `additional_config`:
     buckets    batch sizes compiled in warm-up, through a torch.compile backend of its own
     step_ms    device time of a step; compile_seconds, that of a compile
     token_us   more device time for each token of a step
+    curve      more device time, from a curve in `gpu_curve` or a folder of a real GPU's measurements
+    noise      the share by which that varies from step to step
     is_async   it returns at once, and the result is waited for later, as on a GPU
     syncs      the launch waits for the device: `always`, or on a `change` of the batch, as with LoRA
     faults     [kind, first step, last step, ms]: more time on the `device` or the `host`, or in a `gc`
@@ -126,7 +128,7 @@ class RigWorker(WorkerBase):
         if any(new.req_id.startswith(self.options.get("slow_id", ())) for new in output.scheduled_new_reqs):
             time.sleep(SLOW_SECONDS)
         self.timeline.wait_in_launch([*output.num_scheduled_tokens.values()])
-        self.timeline.run(output.total_num_scheduled_tokens)
+        self.timeline.run(output.total_num_scheduled_tokens, self.rows)
         if self.rank == self.options.get("slow_rank"):
             time.sleep(0.3 if step == 30 else 0.02)
 
@@ -139,6 +141,7 @@ class RigWorker(WorkerBase):
         for new in output.scheduled_new_reqs:
             computed[new.req_id] = new.num_computed_tokens
             self.prefill_lengths[new.req_id] = len(new.prefill_token_ids or new.prompt_token_ids)
+        self.rows = [(count, computed[id]) for id, count in output.num_scheduled_tokens.items()]
         ends = {id: computed[id] + count for id, count in output.num_scheduled_tokens.items()}
         return {id: [3 + end % 900] if end >= self.prefill_lengths[id] else [] for id, end in ends.items()}
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from otel_llm_inference.report.model import compiles, halves, stalls, startup_time
+from otel_llm_inference.report.model import compiles, cost_curve, halves, stalls, startup_time
 from otel_llm_inference.report.model.figures import over_time, prefix_cache
 from otel_llm_inference.report.model.figures.census import Census
 from otel_llm_inference.report.model.figures.incidents import Incidents
@@ -20,6 +20,7 @@ from otel_llm_inference.report.model.requests import PHASES, Request, Requests
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Point, Span, Step
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.state.cost.curve import Curve
 
 REPORT_FORMAT = "otel-llm-inference.report"
 AS_AFTER_CAP = "as after --max-megabytes."  # ends the warning about files that `run` removed
@@ -37,6 +38,7 @@ class Engine:
     host_blocks: int | None = None
     layout: Span | None = None  # the last `kv_cache.init`
     settings: tuple[str, ...] = ()
+    cost: Curve | None = None  # the last that it sent
 
     @property
     def block_size(self) -> int | None:
@@ -78,7 +80,8 @@ class Recorded:
         self._stall_ages: list[Point] = []
         self._seen: set[int] = set()
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
-        self._spans: dict[str, list[Span]] = {name: [] for name in (*whole, span.STALL, span.CRASH, span.SLOWDOWN)}
+        whole += span.STALL, span.CRASH, span.SLOWDOWN, span.COST_MODEL
+        self._spans: dict[str, list[Span]] = {name: [] for name in whole}
         self._takers: dict[str, Callable[[Span], None]] = {
             **dict.fromkeys(self._spans, self._keep),
             span.STEP: self._add_step,
@@ -140,6 +143,9 @@ class Recorded:
         for each in self.spans(span.KV_CACHE_INIT, span.SCHEDULER_INIT):
             if engine := self.engines.get(each.engine):
                 engine.host_blocks = each.attributes.integer(attr.HOST_BLOCKS) or engine.host_blocks
+        for each in self.spans(span.COST_MODEL):
+            if engine := self.engines.get(each.engine):
+                engine.cost = cost_curve.of(each) or engine.cost
         for point in self.totals.series(metric.KV_LIMIT):
             tier = point.attributes.text(attr.TIER)
             if (engine := self.engines.get(point.engine)) and tier in ("device", "host"):

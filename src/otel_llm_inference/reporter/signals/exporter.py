@@ -152,6 +152,7 @@ class Exporter(Observer):
 
     def scheduler_ended(self, engine: Engine) -> None:
         self._steps[engine.key].preemptions.send_due(engine.steps.number + 1, None)
+        self._steps[engine.key].cost_model.send()
 
     def engine_forgotten(self, engine: Engine) -> None:
         del self._steps[engine.key]

@@ -8,6 +8,7 @@ from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.signals import descriptions, step_sampler
 from otel_llm_inference.reporter.signals.buckets import Coverage
+from otel_llm_inference.reporter.signals.cost_model import CostModelSpans
 from otel_llm_inference.reporter.signals.preemptions import Preemptions
 from otel_llm_inference.reporter.signals.step_sampler import Outliers, RateCap, StepSampler
 from otel_llm_inference.reporter.signals.warmup_gaps import WarmupGaps
@@ -27,6 +28,7 @@ class StepSignals:
         self.preemptions = Preemptions(engine, spans, metrics)
         self.coverage = Coverage(engine, metrics)
         self.gaps = WarmupGaps(engine, metrics)
+        self.cost_model = CostModelSpans(engine, spans)
         self._remote_ranks = RemoteRanks(engine, mode, spans, metrics)
         self._spans = spans
         self._metrics = metrics
@@ -39,6 +41,7 @@ class StepSignals:
         kept = self._sampler.reason_to_keep(step, start, end, has_preempted)
         step_ids = ids.of_step(self.engine.key, number) if kept else None
         self._metrics.record(metric.STEP_DURATION, self.engine.labels, (end - start) / 1e9, step_ids)
+        self.cost_model.step_ended(end)
         if step.error:
             self._metrics.add(metric.STEP_FAILURES, self.engine.labelled((attr.ERROR_TYPE, step.error[0])))
         if step.buckets:

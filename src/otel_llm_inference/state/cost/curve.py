@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from math import ceil
 
 from msgspec import Struct
 
 from otel_llm_inference.state.steps.workload import Workload
 
 Terms = Mapping[str, float]
+TILE = 128  # tokens. A matrix product costs as much for a part of a tile as for all of it
 # So much of each kind of work is taken to cost less than a step, until steps show otherwise.
 NEGLIGIBLE = {
     "rows": 1024,
@@ -66,8 +68,9 @@ class Curve(Struct, frozen=True):
         return times[at - 1] + (times[at] - times[at - 1]) * (tokens - knots[at - 1]) / (knots[at] - knots[at - 1])
 
     def most_time_of_tokens(self, tokens: float) -> float:
-        """Fewer tokens take no longer, and twice the tokens take at most twice as long."""
+        """Fewer tokens take no longer, and twice the tokens, or twice the tiles, take at most twice as long."""
         knots, times = self.tokens, self.times
-        at = bisect_left(knots, tokens)
-        scaled = times[at - 1] * tokens / knots[at - 1] if at else times[0]
+        if not (at := bisect_left(knots, tokens)):
+            return times[0]
+        scaled = times[at - 1] * max(tokens / knots[at - 1], ceil(tokens / TILE) / ceil(knots[at - 1] / TILE))
         return max(self.time_of_tokens(tokens), min(scaled, times[at]) if at < len(knots) else scaled)

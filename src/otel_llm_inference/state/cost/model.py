@@ -20,7 +20,7 @@ KEPT_STEPS, KNOWN_STEPS, MAX_POOLS = 15, 5, 512
 RENEWAL_NS = 30_000_000_000
 REFIT_NS_A_POOL = 10_000_000  # of step time between two fits, which keeps fitting under 1% of a core
 RECENT_STEPS = 31
-MAX_DRIFT, FASTER = 1.25, 0.85
+MIN_LEVEL, MAX_LEVEL = 0.9, 1.25
 SURPRISE, KNOWN_DOUBT, CLOSE = 0.05, 0.1, 1.25
 
 
@@ -81,6 +81,7 @@ class CostModel:
         self._pools: dict[Hashable, _Pool] = {}
         self._fit: Fit | None = None
         self._learnt = self._fitted_at = 0  # step time, which serves as the clock
+        self._largest_decode = 0
         self._news = 0.0  # since the last fit, where 1 calls for another
         self._recent: list[float] = []  # how steps of known work compared with their pools
         self._level = 1.0  # the median of those, which follows a host whose pace wanders
@@ -108,7 +109,8 @@ class CostModel:
         if not fit.knows_the_kind(terms):
             return None
         doubt = fit.doubt(tokens, terms) * self._level
-        is_known = bool(work.prefill_tokens) and doubt < KNOWN_DOUBT * fitted
+        # A decode batch larger than any before may be the first that fits no graph.
+        is_known = (bool(work.prefill_tokens) or tokens <= self._largest_decode) and doubt < KNOWN_DOUBT * fitted
         return Expected(_to_microsecond(fitted), _to_microsecond(fitted + doubt), is_known)
 
     def learn(self, work: Workload, nanoseconds: int, expected: Expected | None) -> None:
@@ -121,11 +123,14 @@ class CostModel:
                 self._evict()
         if expected is not None and expected.is_known:
             self._compare(nanoseconds * self._level / (expected.usual or 1))
-        if len(pool.steps) < KEPT_STEPS or self._learnt - pool.renewed > RENEWAL_NS or self._level < FASTER:
+        # An engine that has become faster is learnt anew at once.
+        if len(pool.steps) < KEPT_STEPS or self._learnt - pool.renewed > RENEWAL_NS or self._level == MIN_LEVEL:
             is_foreseen = expected and expected.is_close and abs(nanoseconds / expected.usual - 1) < SURPRISE
             is_news = expected is None or (len(pool.steps) <= KNOWN_STEPS and not is_foreseen)
             self._news += 1 if is_news else 1 / len(self._pools)
             pool.add(work, nanoseconds, self._learnt)
+            if not work.prefill_tokens and len(pool.steps) >= KNOWN_STEPS:
+                self._largest_decode = max(self._largest_decode, work.padded_tokens)
         if self._news >= 1 and self._learnt - self._fitted_at >= (len(self._pools) - 4) * REFIT_NS_A_POOL:
             self._refit()
 
@@ -136,7 +141,7 @@ class CostModel:
             median = ratios[RECENT_STEPS // 2]
             spread = (ratios[RECENT_STEPS * 5 // 6] - ratios[RECENT_STEPS // 6]) / 2 / median
             # A quiet device has no reason to wander, so there even a small rise is not followed.
-            level = min(median, MAX_DRIFT, 1 + 3 * self.noise)
+            level = max(MIN_LEVEL, min(median, MAX_LEVEL, 1 + 3 * self.noise))
             spread = max(spread, abs(level / self._level - 1))
             self.noise += (spread - self.noise) * (0.1 if self.noise else 1)
             self._level = level

@@ -22,7 +22,8 @@ def launch_time(step: Step) -> int:
 
 def was_ready(following: Step, picked_up: int) -> bool:
     """Whether a result was there by the time that the following step's launch returned."""
-    return picked_up - following.end < max(NO_WAIT_NS, launch_time(following) // 10)
+    launch = launch_time(following)  # beside a small model's quick launches, even a short wait is a real one
+    return picked_up - following.end < max(min(NO_WAIT_NS, launch // 4), launch // 10)
 
 
 def is_steady(step: Step, following: Step) -> bool:

@@ -49,7 +49,7 @@ class Lockstep:
 
     def synced(self, event: events.RanksSynced, passes: Passes, time: int) -> None:
         self.has_peers, step = True, self._steps.in_flight.get(event.number)
-        share = step and share_of(self._rank, step, self._steps.scheduler.requests)
+        share = share_of(self._rank, step, self._steps.scheduler.requests) if step else None
         joined = passes.join(self._rank, event, share, time)
         if step is None:
             self._sat_out.append(joined)

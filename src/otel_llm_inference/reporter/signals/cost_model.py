@@ -1,0 +1,45 @@
+"""An engine's cost model as a span, so that a recording keeps it."""
+
+from collections.abc import Iterable
+
+from otel_llm_inference import ids
+from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.reporter.otel.spans import Spans
+from otel_llm_inference.schema import attr, span
+from otel_llm_inference.state.engine import Engine
+
+INTERVAL_NS = 600_000_000_000
+MIN_STEPS = 100
+
+
+class CostModelSpans:
+    """Sends the curve now and then, since an engine that is killed with its reporter has no end at which to."""
+
+    def __init__(self, engine: Engine, spans: Spans) -> None:
+        self._engine, self._spans = engine, spans
+        self._sent_at = self._last_step_end = 0
+
+    def step_ended(self, end: int) -> None:
+        self._last_step_end, self._sent_at = end, self._sent_at or end
+        if end - self._sent_at >= INTERVAL_NS:
+            self.send()
+
+    def send(self) -> None:
+        cost, end = self._engine.slowdowns.cost, self._last_step_end
+        is_due, self._sent_at = end > self._sent_at and cost.steps >= MIN_STEPS, end
+        if not is_due or (curve := cost.final_curve()) is None:
+            return
+        known: dict[str, AttributeValue] = {
+            attr.COST_TOKENS: _rounded(curve.tokens),
+            attr.COST_SECONDS: _rounded(each / 1e9 for each in curve.times),
+            attr.COST_TERMS: list(curve.prices),
+            attr.COST_PRICES: _rounded(each / 1e9 for each in curve.prices.values()),
+            attr.COST_MOST: _rounded(curve.most[name] for name in curve.prices),
+            attr.COST_ERROR: round(curve.error, 4),
+            attr.COST_STEPS: cost.steps,
+        }
+        self._spans.send(span.COST_MODEL, ids.new_trace(), None, end, end, self._engine.attributes | known)
+
+
+def _rounded(numbers: Iterable[float]) -> list[float]:
+    return [float(f"{each:.6g}") for each in numbers]
