@@ -1,0 +1,66 @@
+"""What a replay is given, and what it gives back. Times are in seconds."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from otel_llm_inference.state.cost.curve import Curve
+
+
+class Job(Struct, frozen=True, gc=False):
+    """One recorded sequence."""
+
+    arrival: float  # at the server
+    prompt_tokens: int
+    output_tokens: int
+    priority: int = 0
+    shares_with: int = -1  # the index of an earlier job whose prompt and output begin as this one's prompt does
+    shared_tokens: int = 0  # for so many tokens. With no such job, these were cached before the first job arrived
+    accepted_drafts: float = 0  # the mean for each of its decode steps
+    to_engine: float = 0  # the server's own time: until the engine could have read it,
+    to_first_token: float = 0  # from its first token until its client could have that,
+    to_end: float = 0  # and the same for its last
+    is_measured: bool = True  # otherwise it only adds load, as one that was aborted does
+
+
+class Limits(Struct, frozen=True):
+    """The settings of one scheduler."""
+
+    engine: str  # vllm or sglang
+    slots: int
+    budget: int  # tokens in a step
+    blocks: int  # that requests can hold
+    block_size: int
+    chunk: int = 0  # the most tokens of one prompt in a step, if there is such a limit
+    splits_prompts: bool = True
+    caches_prefixes: bool = True
+    has_priorities: bool = False
+    is_async: bool = True  # the next step is scheduled while the last one runs
+    draft_tokens: int = 0
+    graphs: Sequence[int] = ()  # the token counts that steps are padded to, rising. A larger step runs eagerly
+
+
+class Scenario(Struct, frozen=True):
+    """All that a replay needs."""
+
+    jobs: Sequence[Job]  # in the order of arrival
+    limits: Limits
+    cost: Curve  # in nanoseconds
+
+
+class Replayed(Struct):
+    """What happened in a replay. The first two lists follow the jobs, and include the server's own time."""
+
+    first_token: list[float]
+    end: list[float]
+    gaps: list[tuple[float, int]]  # the time between two outputs of a measured job, and how many times it was that
+    steps: int
+    busy: float  # the steps' time
+    preemptions: int
+    cached_tokens: int
+    waited: Mapping[str, float]  # jobs' time in the queue, by batch_slots, token_budget or kv_blocks
+    # The steps' time, by how many times the most that the cost model has seen their work was, rounded up to a power of
+    # two. Tokens, rows, context and pairs count, and 1 is within what it has seen.
+    reach: Mapping[int, float]
+    most_running: int
+    most_blocks: int
