@@ -1,0 +1,74 @@
+"""Recorded requests as the jobs of a replay, and whether their clients waited for answers."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import median
+
+from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.tuning.inputs import Job, Limits
+
+CLIENT_NS = 50_000_000  # that a busy client may take to send its next request
+
+
+def is_load(request: Request) -> bool:
+    """Whether the engine computed anything for it."""
+    return bool(request.input_tokens) and any(each.name == "prefill" for each in request.phases)
+
+
+def is_measured(request: Request) -> bool:
+    return request.outcome is None and request.time_to_first_token is not None and not request.incomplete
+
+
+def of(requests: Sequence[Request], limits: Limits) -> list[Job]:
+    """The requests are loads, in the order of arrival."""
+    origin = requests[0].start
+    return [_job(each, origin, ready) for each, ready in zip(requests, _ready_times(requests), strict=True)]
+
+
+def _job(request: Request, origin: int, ready: int) -> Job:
+    prompt, left = request.input_tokens or 1, request.phases[-1].end
+    first_token = next((each.start for each in request.phases if each.name == "decode"), left)
+    return Job(
+        (request.start - origin) / 1e9,
+        prompt,
+        max(1, request.output_tokens or 0),
+        shared_tokens=max(0, min(prompt, request.cached_tokens or 0)),
+        to_engine=max(0, ready - request.start) / 1e9,
+        to_first_token=max(0, (request.time_to_first_token or 0) - (first_token - request.start) / 1e9),
+        to_end=max(0, request.end - left) / 1e9,
+        is_measured=is_measured(request),
+    )
+
+
+def _ready_times(requests: Sequence[Request]) -> list[int]:
+    """When the engine could have read each request.
+
+    That is when it was sent, unless the engine had no other work and still did not run it. So a program's first step
+    waits until it has added all of its prompts, and a paused engine until it is resumed.
+    """
+    ready = [each.phases[0].start for each in requests]
+    admitted = [next(it.start for it in each.phases if it.name == "prefill") for each in requests]
+    idle_since = woke_at = 0
+    for at in sorted(range(len(requests)), key=admitted.__getitem__):
+        if min(ready[at], admitted[at]) >= idle_since:
+            woke_at = admitted[at]
+        ready[at] = max(ready[at], woke_at)
+        idle_since = max(idle_since, requests[at].phases[-1].end)
+    return ready
+
+
+def is_closed_loop(requests: Sequence[Request]) -> bool:
+    """Whether a fixed number of clients each sent a request as soon as they had the answer to their last.
+
+    With N clients, request N + 1 is sent just after the first end, the next one after the second end, and so on.
+    An open load is at its peak for only a moment, so most of its requests come long after those ends.
+    """
+    starts, ends = sorted(each.start for each in requests), sorted(each.end for each in requests)
+    changes = sorted([*((time, 1) for time in starts), *((time, -1) for time in ends)])
+    clients = max(accumulate(change for _, change in changes), default=0)
+    lags = sorted(start - end for start, end in zip(starts[clients:], ends, strict=False))
+    if len(lags) < max(5, len(starts) / 10):
+        return False
+    usual_gap = (starts[-1] - starts[0]) / len(starts)
+    duration = median(each.seconds for each in requests) * 1e9
+    return lags[len(lags) * 2 // 3] < min(duration / 20, max(CLIENT_NS, usual_gap / 4))

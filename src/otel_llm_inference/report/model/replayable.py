@@ -1,0 +1,81 @@
+"""A recording as a scenario to replay, or the reason why it cannot be one."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from otel_llm_inference.report.model import jobs, scheduler_limits
+from otel_llm_inference.report.model.recorded import Engine, Recorded
+from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.model.telemetry import EngineKey
+from otel_llm_inference.tuning.inputs import Scenario
+
+MAX_MISSING_SHARE = 0.02  # of requests. So little load moves no latency by more than a replay's own error
+
+
+class NotReplayable(Exception):
+    """A replay of the recording would mislead. The message is a sentence for the user that says why."""
+
+
+@dataclass(frozen=True)
+class Replayable:
+    """The load of one engine, with its settings and its cost model."""
+
+    scenario: Scenario
+    requests: list[Request]  # one for each of the scenario's jobs
+    engine: Engine  # the busiest, if there are several
+    engines: int  # that had requests. All have the same settings
+    waits_for_answers: bool  # clients seemed to send a request only once an earlier one had ended
+    is_offline: bool  # a program used the engine as a library, with no API server
+    most_blocks: int | None = None  # that the device has memory for, counted as `Limits.blocks` is
+
+
+def of(recorded: Recorded) -> Replayable:
+    """Raise `NotReplayable` if the recording lacks what a replay needs, or has what it does not model."""
+    counts = Counter(each.engine for each in recorded.requests if each.engine in recorded.engines and each.phases)
+    if not counts:
+        raise NotReplayable("The recording has no traces of requests that reached an engine's scheduler.")
+    key = counts.most_common(1)[0][0]
+    engine = recorded.engines[key]
+    seen = [each for each in recorded.requests if each.engine == key and each.phases]
+    if why := _unlike(recorded, [*counts]) or scheduler_limits.unmodelled(recorded, key) or _missing(recorded, seen):
+        raise NotReplayable(why)
+    if engine.cost is None:
+        raise NotReplayable(
+            "The recording has no cost model, which an engine sends at its end, or every ten minutes, "
+            "once it has run 100 steps."
+        )
+    if not any(map(jobs.is_measured, requests := [*filter(jobs.is_load, seen)])):
+        raise NotReplayable("No request in the recording generated a token and succeeded.")
+    limits = scheduler_limits.of(recorded, key)
+    return Replayable(
+        Scenario(jobs.of(requests, limits), limits, engine.cost),
+        requests,
+        engine,
+        len(counts),
+        jobs.is_closed_loop([each for each in recorded.requests if each.phases]),
+        not recorded.metered.has_server,
+    )
+
+
+def _unlike(recorded: Recorded, keys: list[EngineKey]) -> str | None:
+    engines = [recorded.engines[key] for key in keys]
+    if len({(each.name, each.model) for each in engines}) > 1:
+        return "The recording has several different engines or models, and a replay takes one at a time."
+    settings = [{it for it in each.settings if not it.startswith("seed=")} for each in engines if each.settings]
+    if settings and (odd := set.union(*settings) - set.intersection(*settings)):
+        names = ", ".join(sorted({each.partition("=")[0] for each in odd}))
+        return f"The recording's engines differ in their settings ({names}), and a replay takes one at a time."
+    return None
+
+
+def _missing(recorded: Recorded, requests: list[Request]) -> str | None:
+    census = recorded.census
+    if census.untraced > MAX_MISSING_SHARE * census.total:
+        traced = census.total - census.untraced
+        return f"Only {traced:,} of {census.total:,} requests were traced, and a replay needs all of the load."
+    if recorded.may_be_sample:
+        return "The recording has no metrics to show that its traces are all of the requests."
+    lost = sum(each.incomplete for each in requests) + recorded.metered.dropped.get("request_lost", 0)
+    if lost > MAX_MISSING_SHARE * len(requests):
+        return f"Events of {lost:,} requests were lost, so their load is not known."
+    return None

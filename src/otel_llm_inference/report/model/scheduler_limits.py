@@ -1,0 +1,114 @@
+"""A recorded engine's settings as the limits of a replay's scheduler, and the features that a replay lacks."""
+
+import re
+
+from otel_llm_inference.report.model.recorded import Engine, Recorded
+from otel_llm_inference.report.model.telemetry import Attributes, EngineKey
+from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.tuning.inputs import Limits
+
+_SLOTS = {"vllm": "max_num_seqs", "sglang": "max_running_requests"}
+_SGLANG_PREFILL_TOKENS = 16384  # the default of `max_prefill_tokens`
+_GRAPH_SIZE = re.compile(r"(tokens|batch)=(\d{1,9})$")
+
+
+def unmodelled(recorded: Recorded, key: EngineKey) -> str | None:
+    """A sentence on the first thing about the engine that a replay cannot stand for."""
+    engine = recorded.engines[key]
+    settings = _settings(engine)
+    if engine.name not in _SLOTS:
+        return f"A replay models the schedulers of vLLM V1 and SGLang, and not that of {engine.name}."
+    if not (_count(settings, _SLOTS[engine.name]) and _budget(settings, engine.name)):
+        return "The recording lacks the engine's settings, which vLLM V1 and SGLang send when they have started."
+    if not (engine.layout and engine.block_size and _blocks(recorded, key) > 0):
+        return "The recording lacks the size of the engine's KV cache."
+    requests = [each for each in recorded.requests if each.engine == key]
+    is_split = any(each.half for each in requests) or settings.text("kv_role") in ("kv_producer", "kv_consumer")
+    features = {
+        "disaggregated prefill": is_split,
+        "KV offloading": engine.host_blocks or settings.get("kv_offloading_size"),
+        "a KV connector": settings.get("kv_connector"),
+        "a KV cache with sliding windows or Mamba states": (engine.layout.attributes.integer(attr.KV_GROUPS) or 1) > 1,
+        "pipeline parallelism": _count(settings, "pipeline_parallel_size") > 1,
+        "data-parallel ranks that step together": any(
+            it.rank is not None for each in requests for it in each.delayed_by
+        ),
+    }
+    found = next((name for name, is_used in features.items() if is_used), None)
+    return found and f"The engine ran with {found}, which a replay does not model."
+
+
+def of(recorded: Recorded, key: EngineKey) -> Limits:
+    """For an engine of which nothing is `unmodelled`."""
+    engine = recorded.engines[key]
+    settings, name = _settings(engine), engine.name
+    slots = _count(settings, "max_num_active_seqs") or _count(settings, _SLOTS[name])
+    sizes = name, slots, _budget(settings, name), _blocks(recorded, key), engine.block_size or 1
+    if name == "sglang":
+        # SGLang counts the token that every step gives among its draft tokens.
+        width = _count(settings, "speculative_num_draft_tokens") if "speculative_algorithm" in settings else 0
+        return Limits(
+            *sizes,
+            splits_prompts=_count(settings, "chunked_prefill_size") > 0,
+            caches_prefixes=not settings.get("disable_radix_cache"),
+            has_priorities=bool(settings.get("enable_priority_scheduling")),
+            is_async=not settings.get("disable_overlap_schedule"),
+            draft_tokens=max(0, width - 1),
+            graphs=_graphs(recorded, key, max(1, width)),
+        )
+    return Limits(
+        *sizes,
+        chunk=_count(settings, "long_prefill_token_threshold"),
+        splits_prompts=bool(settings.get("enable_chunked_prefill", True)),
+        caches_prefixes=bool(settings.get("enable_prefix_caching", True)),
+        has_priorities=settings.text("policy") == "priority",
+        is_async=bool(settings.get("async_scheduling")),
+        draft_tokens=_count(settings, "num_speculative_tokens"),
+        graphs=_graphs(recorded, key, 1),
+    )
+
+
+def _settings(engine: Engine) -> Attributes:
+    """Whole numbers and booleans get their types back."""
+    found = Attributes()
+    for name, _, value in (each.partition("=") for each in engine.settings):
+        is_number = re.fullmatch(r"-?\d{1,18}", value)
+        found[name] = int(value) if is_number else {"True": True, "False": False}.get(value, value)
+    return found
+
+
+def _count(settings: Attributes, name: str) -> int:
+    return max(0, settings.integer(name) or 0)
+
+
+def _budget(settings: Attributes, engine: str) -> int:
+    if engine == "sglang":
+        most = _count(settings, "max_prefill_tokens") or _SGLANG_PREFILL_TOKENS
+        return min(most, _count(settings, "chunked_prefill_size") or most)
+    most = _count(settings, "max_num_batched_tokens")
+    return min(most, _count(settings, "max_num_scheduled_tokens") or most)
+
+
+def _blocks(recorded: Recorded, key: EngineKey) -> int:
+    return (recorded.engines[key].device_blocks or 0) - _reserved(recorded, key)
+
+
+def _reserved(recorded: Recorded, key: EngineKey) -> int:
+    """The blocks that no request can hold, such as vLLM's null block."""
+    for point in recorded.totals.series(metric.KV_USAGE):
+        text = point.attributes.text
+        if (point.engine, text(attr.TIER), text(attr.KV_STATE)) == (key, "device", "reserved") and point.value > 0:
+            return round(point.value)
+    return int(recorded.engines[key].name == "vllm")
+
+
+def _graphs(recorded: Recorded, key: EngineKey, row_tokens: int) -> list[int]:
+    """The token counts of the CUDA graphs that the engine captured for its main model."""
+    sizes = set()
+    for each in recorded.spans(span.COMPILE):
+        known = each.attributes
+        is_graph = known.text(attr.COMPILE_KIND) == "cuda_graph" and attr.ERROR_TYPE not in known
+        if is_graph and each.engine == key and not (known.text(attr.COMPILE_BACKEND) or "").startswith("draft"):
+            for found in filter(None, map(_GRAPH_SIZE.search, known.texts(attr.COMPILE_INPUTS))):
+                sizes.add(int(found[2]) * (row_tokens if found[1] == "batch" else 1))
+    return sorted(sizes - {0})
