@@ -21,6 +21,7 @@ class Job(Struct, frozen=True, gc=False):
     to_first_token: float = 0  # from its first token until its client could have that,
     to_end: float = 0  # and the same for its last
     is_measured: bool = True  # otherwise it only adds load, as one that was aborted does
+    stops_itself: bool = False  # it ended before its most tokens, which a scheduler cannot foresee
 
 
 class Limits(Struct, frozen=True):
@@ -38,6 +39,9 @@ class Limits(Struct, frozen=True):
     is_async: bool = True  # the next step is scheduled while the last one runs
     draft_tokens: int = 0
     graphs: Sequence[int] = ()  # the token counts that steps are padded to, rising. A larger step runs eagerly
+    spare_blocks: int = 0  # that an admission must leave free, unless nothing runs
+    reserves_prompts: bool = True  # an admission needs blocks for the whole prompt, and not only for its first chunk
+    looks_ahead: bool = True  # the drafter needs blocks for its drafts, as a model does and n-grams do not
 
 
 class Scenario(Struct, frozen=True):

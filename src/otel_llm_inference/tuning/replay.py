@@ -1,0 +1,38 @@
+"""Runs jobs through a model of an engine's scheduler, in virtual time."""
+
+from collections.abc import Mapping
+
+from otel_llm_inference.tuning.device import Device
+from otel_llm_inference.tuning.inputs import Replayed, Scenario
+from otel_llm_inference.tuning.pool import too_long
+from otel_llm_inference.tuning.vllm_scheduler import VllmScheduler
+
+# For each engine, its own names of the settings that a replay follows, and the field of `Limits` that each sets.
+MODELLED: Mapping[str, Mapping[str, str]] = {
+    "vllm": {
+        "max_num_seqs": "slots",
+        "max_num_batched_tokens": "budget",
+        "long_prefill_token_threshold": "chunk",
+        "num_gpu_blocks_override": "blocks",
+        "enable_prefix_caching": "caches_prefixes",
+        "enable_chunked_prefill": "splits_prompts",
+        "async_scheduling": "is_async",
+        "scheduling_policy": "has_priorities",
+    },
+}
+_SCHEDULERS = {"vllm": VllmScheduler}
+
+
+def replay(scenario: Scenario) -> Replayed:
+    """Raises ValueError, with a sentence for the user, if a job could never end under these limits."""
+    limits = scenario.limits
+    if limits.engine not in _SCHEDULERS:
+        raise ValueError(f"There is no model of the scheduler of {limits.engine}.")
+    if min(limits.slots, limits.budget, limits.blocks, limits.block_size) < 1 or limits.chunk < 0:
+        raise ValueError("A scheduler needs at least one slot, one token in a step and one block.")
+    for job in scenario.jobs:
+        if job.prompt_tokens < 1:
+            raise ValueError("A request has no prompt.")
+        if job.prompt_tokens + max(0, job.output_tokens - 1) > limits.blocks * limits.block_size:
+            raise ValueError(too_long(job, limits))
+    return _SCHEDULERS[limits.engine](scenario, Device(scenario.cost, limits.graphs)).run()
