@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from support.launching import RIG
-from support.simulated_gpu import Job, SimulatedGpu, chat
+from support.simulated_gpu import SimulatedGpu, chat
 
 sys.path.append(str(RIG))
 from measured_curve import curve_named
@@ -34,7 +34,7 @@ def cost_model():
                 false += len(gpu.seen.slowdowns)
                 misses.append(abs(gpu.seen.part("interference") / gpu.true_interference.total() - 1))
                 gpu.slower = lambda seconds: 1.3 if 60 < seconds < 70 else 1
-                found += bool(gpu.run([Job("always", 0, 100, 4000), *chat(rate, 90, seed)]).seen.slowdowns)
+                found += bool(gpu.run(chat(rate, 90, seed)).seen.slowdowns)
         errors = f"{statistics.median(decode):.1%} for decode steps and {statistics.median(others):.1%} for the others"
         yield f"Median error of the cost model, {name}", errors
         runs = f"{false} false slowdowns in {len(misses)} runs; `interference` within {max(misses):.1%}"

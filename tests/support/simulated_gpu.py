@@ -93,7 +93,7 @@ class SimulatedGpu:
         coming = deque(sorted(jobs, key=lambda job: job.arrival))
         while coming or self._waiting or self._running:
             if not (self._waiting or self._running):
-                self.now = max(self.now, self._arrival(coming[0]))
+                self._rest_until(self._arrival(coming[0]))
             while coming and self._arrival(coming[0]) <= self.now:
                 self._queue(coming.popleft())
             if not self._step() or len(self._in_flight) == 2:
@@ -101,7 +101,7 @@ class SimulatedGpu:
             if self.now - self._ticked > 100 * MS:
                 self._ticked = self.now
                 self.launch.tick(self.now)
-        self.launch.tick(self.now + 10 * SECOND)
+        self.launch.tick(self.now + 20 * SECOND)
         self.engine = self.launch.engines[ENGINE]
         return self
 
@@ -111,6 +111,12 @@ class SimulatedGpu:
         for number, step in self.seen.steps.items():
             found[step.workload.prefill_tokens > 0].append(abs(step.usual / self.true_times[number] - 1))
         return found
+
+    def _rest_until(self, time):
+        while self._ticked + 100 * MS < time:
+            self._ticked = max(self.now, self._ticked + 100 * MS)
+            self.launch.tick(self._ticked)
+        self.now = max(self.now, time)
 
     def _arrival(self, job):
         return self._began + round(job.arrival * SECOND)

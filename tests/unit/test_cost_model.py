@@ -88,6 +88,25 @@ def test_a_slowdown_of_three_tenths_is_found_if_it_lasts(rate):
     assert gpu.seen.requests["always"].account.parts["slowdown"] == pytest.approx(found.lost, rel=0.01)
 
 
+def short_requests(every, outputs):
+    return [Job(f"r{at}", at * every, 50, outputs) for at in range(round(60 / every))]
+
+
+@pytest.mark.parametrize(("every", "outputs", "factor"), [(0.25, 5, 1.3), (2, 40, 1.3), (0.5, 4, 2)])
+def test_a_lasting_slowdown_is_found_though_the_engine_rests_between_requests(every, outputs, factor):
+    gpu = SimulatedGpu(slower=lambda seconds: factor if 19.9 < seconds < 45.9 else 1)
+    slowed = sum(gpu.run(short_requests(every, outputs)).true_times.values())
+    [(found, cause)] = gpu.seen.slowdowns
+    truth = slowed - sum(SimulatedGpu().run(short_requests(every, outputs)).true_times.values())
+    assert (found.start / SECOND - 1, found.end / SECOND - 1) == pytest.approx((20, 45), abs=1)
+    assert (found.lost, cause.name) == (pytest.approx(truth, rel=0.1), "device")
+
+
+def test_slow_steps_with_long_rests_between_them_do_not_add_up():
+    jobs = [Job("first", 0, 50, 300), *(Job(f"r{at}", 12 * at, 50, 40) for at in range(1, 12))]
+    assert SimulatedGpu(slower=lambda seconds: 1.3 if seconds > 11 else 1).run(jobs).seen.slowdowns == []
+
+
 def test_a_noisy_host_has_no_mild_slowdowns():
     chance = random.Random(1)
     paces = [chance.uniform(0.9, 1.15) for _ in range(100)]

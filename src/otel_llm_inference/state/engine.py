@@ -115,7 +115,7 @@ class Engine:
             self.attribution.tick(time)
             self.lockstep.tick()
         self.steps.stop_waiting_for_ranks(time)
-        self.slowdowns.tick()
+        self.slowdowns.tick(time)
 
     def scheduler_ended(self, time: int) -> None:
         self.steps.close(time)

@@ -18,7 +18,6 @@ MILD_FACTOR, MILD_NOISES = 1.2, 5
 PAUSE_NS = 200_000_000
 HICCUP_NS, HICCUP_FACTOR = 100_000_000, 3
 STEPS_TO_RECOVER = 4
-NEW_NORMAL_NS, NEW_NORMAL_STEPS = 30_000_000_000, 30
 OVERDUE_NS = 60_000_000
 
 
@@ -84,13 +83,15 @@ class Detector:
         self._all_steps, self._diagnosis = all_steps, diagnosis
         self.cost = CostModel()
         self._stutter = Stutter()
-        self._last_end = self._unread = 0
+        self._last_end = self._unread = self._judged_until = 0
         self.open: Slowdown | None = None
         self._unlearnt: list[_Timing] = []  # the open slowdown's steps
         self._normal_in_a_row = self._recovers_at = 0
         # A launch is counted a step before its result, so a slowdown is measured from the oldest of these.
         self._marks = deque([_Mark(0, 0, 0, 0, 0)] * 3, maxlen=3)
         self._mark_before_open = self._marks[0]
+        self._is_resting = False  # while a slowdown stays open
+        self._rested_in_open = 0
         self._usual_host = self._usual_launching = self._usual_step = 0.0
 
     def interrupt(self) -> None:
@@ -103,6 +104,9 @@ class Detector:
 
     def judge(self, step: Step, start: int, end: int, picked_up: int) -> Verdict:
         timing = self._time(step, start, end, picked_up)
+        if self.open is not None:
+            self._count_rest(self.open, timing)
+        self._is_resting, self._judged_until = False, end
         step.usual, last, loop = timing.usual, self._marks[-1], self._loop
         self._marks.append(
             _Mark(last.steps + 1, loop.host, loop.launching, loop.device_wait, last.expected + step.usual)
@@ -145,7 +149,7 @@ class Detector:
     def is_under_way(self, time: int) -> bool:
         """Whether the engine seems to be in a slowdown at this moment."""
         if self.open is not None and not self._normal_in_a_row and self.open.steps > 1:
-            return True
+            return self._steps.has_work()
         step = next(iter(self._steps.in_flight.values()), None)
         since = self._last_end or (step.time if step else 0)
         if not since or not self._scheduler.has_queued_work or time - since < OVERDUE_NS:
@@ -153,9 +157,19 @@ class Detector:
         expected = self.expect_of_ranks([step.workload, *step.peers]) if step else (0, 0)
         return expected is not None and time - since > expected[1] + OVERDUE_NS
 
-    def tick(self) -> None:
+    def tick(self, time: int) -> None:
         if self.open is not None and not self._steps.has_work():
+            self._is_resting = self._normal_in_a_row <= 1 and self.open.outlasts_rest(time)
+            if not self._is_resting:
+                self.close()
+
+    def _count_rest(self, found: Slowdown, timing: _Timing) -> None:
+        """Of the time since the step before."""
+        if self._is_resting and timing.is_pause():  # it has a cause of its own
             self.close()
+        elif self._is_resting:
+            found.resume()
+        self._rested_in_open += max(0, timing.since - self._judged_until)
 
     def close(self, mark: _Mark | None = None) -> None:
         found, self.open = self.open, None
@@ -228,14 +242,15 @@ class Detector:
             self.close(before)
         if (found := self.open) is None:
             found, self._mark_before_open = Slowdown(step.number, timing.since, timing.since), before
+            self._rested_in_open = 0
+        found.rested = self._rested_in_open
         self.open, self._normal_in_a_row, is_pause = found, 0, timing.is_pause()
         self._unlearnt.append(timing)
         # Until then, another step like this one would make the whole stretch slow.
         self._recovers_at = 0 if is_pause else timing.end + round(min(timing.excess, HICCUP_NS) / (SLOW_FACTOR - 1))
         found.add_step(step, timing.end, timing.excess, timing.compiling, is_pause)
         found.grade(timing.excess if is_sharp else 0, timing.is_known, timing.took)
-        has_lasted = timing.end - found.start > NEW_NORMAL_NS and found.steps >= NEW_NORMAL_STEPS
-        if has_lasted and found.lost > found.compiling * 2:
+        if found.has_lasted:
             self._accept_as_normal(found, step)
 
     def _accept_as_normal(self, found: Slowdown, step: Step) -> None:

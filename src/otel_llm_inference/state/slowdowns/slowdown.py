@@ -10,6 +10,8 @@ from otel_llm_inference.state.steps.step import Step
 RUN_STEPS, RUN_LOSS_NS = 6, 40_000_000
 BURST_STEPS, BURST_LOSS_NS = 3, 250_000_000
 LASTING_STEPS, LASTING_NS = 20, 3_000_000_000
+NEW_NORMAL_NS, NEW_NORMAL_STEPS = 30_000_000_000, 30
+LONGEST_REST_NS = 10_000_000_000
 STUTTER_FORGOTTEN_NS = 30_000_000_000
 APART_NS, APART_FACTOR = 500_000_000, 8
 MAX_REQUESTS = MAX_CALLS = 4096
@@ -32,6 +34,8 @@ class Slowdown:
     known_steps: int = 0  # whose work had been seen before
     sharp_steps: int = 0  # that were slow enough for a short run of them to count
     sharp_loss: int = 0
+    rested: int = 0  # the engine had no work for so much of it
+    steps_since_rest: int = 0
     frozen: int = 0  # the whole launch stood still for so much of it
     has_pause: bool = False
     is_new_normal: bool = False  # it has lasted so long that its pace is now the expected one
@@ -48,10 +52,41 @@ class Slowdown:
     @property
     def is_real(self) -> bool:
         """Whether it has lost enough to be more than noise."""
+        return self._is_sharp or self._is_lasting
+
+    @property
+    def has_lasted(self) -> bool:
+        """Whether it has gone on for so long that its pace is to be expected."""
+        time = self.end - self.start if self.is_real else self._busy_time
+        return time > NEW_NORMAL_NS and self.steps >= NEW_NORMAL_STEPS and self.lost > self.compiling * 2
+
+    @property
+    def _is_sharp(self) -> bool:
         min_loss = RUN_LOSS_NS if self.sharp_steps >= RUN_STEPS else BURST_LOSS_NS
-        if self.has_pause or (self.sharp_steps >= BURST_STEPS and self.sharp_loss >= min_loss):
-            return True
-        return self.known_steps >= LASTING_STEPS and self.slow_time >= max(LASTING_NS, (self.end - self.start) / 2)
+        return self.has_pause or (self.sharp_steps >= BURST_STEPS and self.sharp_loss >= min_loss)
+
+    @property
+    def _is_lasting(self) -> bool:
+        return self.known_steps >= LASTING_STEPS and self.slow_time >= max(LASTING_NS, self._busy_time / 2)
+
+    @property
+    def _busy_time(self) -> int:
+        return self.end - self.start - self.rested
+
+    def outlasts_rest(self, time: int) -> bool:
+        """Whether it may go on with the next request. A lightly loaded engine is never busy for 3 s on end.
+
+        The first steps after a rest overlap nothing and run on cold caches, so they alone do not keep it going.
+        """
+        is_fresh = self.steps_since_rest >= BURST_STEPS and time - self.end <= LONGEST_REST_NS
+        is_mostly_mild = self._is_lasting and self.sharp_steps < self.steps / 2
+        return is_fresh and (is_mostly_mild or not self._is_sharp)
+
+    def resume(self) -> None:
+        """The engine has work again. Sharp steps make a run only if no rest comes between them."""
+        self.steps_since_rest = 0
+        if not self._is_sharp:
+            self.sharp_steps = self.sharp_loss = 0
 
     def grade(self, sharp_loss: int, is_known: bool, took: int) -> None:
         """Count its last step towards being real."""
@@ -65,7 +100,7 @@ class Slowdown:
 
     def add_step(self, step: Step, end: int, excess: int, compiling: int, is_pause: bool) -> None:
         self.end, self.steps, self.lost = end, self.steps + 1, self.lost + excess
-        self.longest = max(self.longest, excess)
+        self.longest, self.steps_since_rest = max(self.longest, excess), self.steps_since_rest + 1
         self.expected += step.usual
         self.compiling += compiling
         self.has_pause |= is_pause
