@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from otel_llm_inference.cli.failure import Failure
+from otel_llm_inference.cli.slo import objectives_of
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis.finding import ANY, NAMES
 from otel_llm_inference.report.gc_pause import without_collections
@@ -87,10 +88,7 @@ def report(
     from otel_llm_inference.report.output import data, page
     from otel_llm_inference.report.output.perfetto import write as write_perfetto
 
-    try:
-        wanted = [objectives.parse(each) for value in slo for each in value.split(",")]
-    except ValueError as error:
-        raise click.BadParameter(printable(str(error)), param_hint="--slo") from None
+    wanted = objectives_of(slo)
     if "slo" in fail_on and not wanted:
         raise click.UsageError("--fail-on slo needs an objective, such as --slo ttft.p95=500ms.")
     try:

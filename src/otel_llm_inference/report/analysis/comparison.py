@@ -2,14 +2,16 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from otel_llm_inference.report.analysis import findings, noise
+from otel_llm_inference.report.analysis import findings, noise, objectives
 from otel_llm_inference.report.analysis.finding import GRAVEST
 from otel_llm_inference.report.analysis.findings import lost_data
 from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORSE
+from otel_llm_inference.report.analysis.objectives import Judgement, Objective
+from otel_llm_inference.report.model.distribution import Distribution
 from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import duration
@@ -18,6 +20,7 @@ from otel_llm_inference.schema.parts import PARTS
 MIN_HIT_POINTS = 0.05
 MIN_STARTUP_SHARE, MIN_STARTUP_SECONDS = 0.25, 5
 MIN_STEPS = 3  # of one workload, in each run
+MIN_REQUESTS = 20  # with fewer, another choice of prompts alone often moves a percentile by half
 
 
 class Row(NamedTuple):
@@ -39,42 +42,59 @@ class Comparison(NamedTuple):
     parts: dict[str, tuple[float, float]]  # seconds of the mean request, the largest change first
     settings: dict[str, tuple[str | None, str | None]]  # those that differ
     cautions: list[str]
-    is_incomplete: bool  # either run is
+    is_incomplete: tuple[bool, bool]
+    judgements: tuple[Judgement, Judgement]
 
     @property
     def regressions(self) -> list[Row]:
         return [each for each in self.rows if each.verdict == WORSE and each.gates]
 
+    @property
+    def missed(self) -> list[Objective]:
+        """The objectives that B is not shown to meet."""
+        return [each.objective for each in self.judgements[1].results if not each.is_met]
 
-def compare(a: Recorded, b: Recorded) -> Comparison:
+
+def compare(a: Recorded, b: Recorded, wanted: Sequence[Objective] = ()) -> Comparison:
     rows = [*_latencies(a, b), *_throughput(a, b), *_step_times(a, b), *_others(a, b)]
     rows = [each for each in rows if each.a is not None or each.b is not None]
-    return Comparison(
-        rows, _parts(a, b), _settings(a, b), list(_cautions(a, b)), _is_incomplete(a) or _is_incomplete(b)
-    )
+    cautions = list(_cautions(a, b, any(each.verdict == WORSE and each.unit == "s" and each.gates for each in rows)))
+    judgements = objectives.judge(a, wanted), objectives.judge(b, wanted)
+    return Comparison(rows, _parts(a, b), _settings(a, b), cautions, (_is_incomplete(a), _is_incomplete(b)), judgements)
 
 
 def _is_incomplete(recorded: Recorded) -> bool:
     return lost_data.lost_data(recorded) is not None
 
 
+def _has_same_prompts(a: Recorded, b: Recorded) -> bool | None:
+    """By their lengths. None if a recording lacks some of those."""
+    first, second = (Counter(each.input_tokens for each in it.requests) for it in (a, b))
+    return first == second if a.census.is_all_traced and b.census.is_all_traced and None not in first + second else None
+
+
 def _latencies(a: Recorded, b: Recorded) -> Iterator[Row]:
+    fewest = min(a.request_count, b.request_count)
+    trusts_size = fewest >= MIN_REQUESTS or bool(_has_same_prompts(a, b))
     for kind in latency.KINDS.values():
         found = [each.latency.distribution(kind) for each in (a, b)]
-        samples = [each.exact_samples if each else () for each in found]
         for percent in latency.PERCENTILES:
             first, second = (each and each.percentile(percent) for each in found)
-            if first is None or second is None:
-                verdict = UNCLEAR
-            elif all(samples):
-                verdict = noise.of_samples(samples[0], samples[1], percent)
-            else:  # a step's gap counts once for each request in it, so only requests are independent
-                verdict = noise.of_histograms(found[0], found[1], percent, min(a.request_count, b.request_count))
+            verdict = _verdict(found[0], found[1], percent, fewest, trusts_size) if found[0] and found[1] else UNCLEAR
             yield Row(f"{kind.name}.p{percent}", f"{kind.label} p{percent}", "s", first, second, verdict)
         # A change can hide inside a wide bucket, but not from the mean, which is exact.
         if found[0] and found[1] and "histogram" in (found[0].source, found[1].source):
-            verdict = noise.of_means(found[0], found[1], min(a.request_count, b.request_count))
+            verdict = noise.of_means(found[0], found[1], fewest)
             yield Row(f"{kind.name}.mean", f"{kind.label} mean", "s", found[0].mean, found[1].mean, verdict)
+
+
+def _verdict(a: Distribution, b: Distribution, percent: float, requests: int, trusts_size: bool) -> str:
+    if trusts_size and (verdict := noise.of_large_change(a, b, percent)):
+        return verdict
+    if a.exact_samples and b.exact_samples:
+        return noise.of_samples(a.exact_samples, b.exact_samples, percent)
+    # A step's gap counts once for each request in it, so only requests are independent.
+    return noise.of_histograms(a, b, percent, requests)
 
 
 def _throughput(a: Recorded, b: Recorded) -> Iterator[Row]:
@@ -187,7 +207,9 @@ def _has_settings(recorded: Recorded) -> bool:
     return any(each.settings for each in recorded.engines.values())
 
 
-def _cautions(a: Recorded, b: Recorded) -> Iterator[str]:
+def _cautions(a: Recorded, b: Recorded, is_slower: bool) -> Iterator[str]:
+    if is_slower and _has_same_prompts(a, b) is False:
+        yield "A and B had different requests, which alone can change a queue. Send one seeded load to both."
     for kind, words in ("input", "prompt"), ("output", "output"):
         first, second = (each.traffic.tokens(kind) / (each.request_count or 1) for each in (a, b))
         if abs(first - second) > 0.2 * max(first, second):

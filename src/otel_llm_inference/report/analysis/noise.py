@@ -13,6 +13,30 @@ CERTAINTY = 99
 STANDARD_ERRORS = 3
 MIN_BEYOND = 4  # samples above a percentile, for it to mean anything
 FEWEST, APART = 3, 1.5  # with fewer, two runs must lie this many times apart altogether
+PAIRED_RISE = 1.2
+MAX_STEADY_PERCENT = 95  # above it, one pause of the host can decide a percentile
+EDGE_POINTS = 0.5
+
+
+def of_large_change(a: Distribution, b: Distribution, percent: float) -> str | None:
+    """The verdict on a change of a half or more, which needs no other proof. None for any other.
+
+    A long queue is one event however many requests it holds, so no resampling of two runs could confirm it.
+    """
+    lower, higher = sorted((a, b), key=lambda each: each.percentile(percent))
+    low = lower.bounds(percent).high if lower.is_rough else lower.percentile(percent)
+    high = higher.bounds(percent).low if higher.is_rough else higher.percentile(percent)
+    if high < max(APART * low * (1 - 1e-6), low + MIN_SECONDS):
+        return None
+    verdict = WORSE if higher is b else BETTER
+    if percent > MAX_STEADY_PERCENT:
+        return verdict if verdict == of_large_change(a, b, MAX_STEADY_PERCENT) else None
+    # Where both runs have the same gap in their values, one sample can carry a percentile across it.
+    reach = max(EDGE_POINTS, 200 / min(a.samples, b.samples))  # a percentile lies between two samples
+    before, after = max(0, percent - reach), min(100, percent + reach)
+    if all(_by_size(a.percentile(each), b.percentile(each)) == SAME for each in (before, after)):
+        return UNCLEAR
+    return verdict
 
 
 def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
@@ -24,20 +48,30 @@ def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
         is_apart = min(a) > APART * max(b) or min(b) > APART * max(a)
         return verdict if is_apart and min(len(a), len(b)) >= FEWEST else UNCLEAR
     draw = random.Random(0)
-    changes = sorted(_redrawn(b, percent, draw) - _redrawn(a, percent, draw) for _ in range(DRAWS))
-    return verdict if percentile(changes, 100 - CERTAINTY) * percentile(changes, CERTAINTY) > 0 else UNCLEAR
+    places = [[draw.random() for _ in range(BLOCKS)] for _ in range(DRAWS)]
+    lower, higher = ([_redrawn(run, percent, each) for each in places] for run in (a, b))
+    if verdict == BETTER:
+        lower, higher = higher, lower
+    # A repeated load has its bursts in the same places. They are no noise if both runs give the same stretches, but
+    # a queue magnifies the least change of pace in every stretch, so that comparison asks for a larger rise.
+    is_sure = _is_above(higher, lower, PAIRED_RISE) or _is_above(higher, [*lower[1:], lower[0]], 1)
+    return verdict if is_sure else UNCLEAR
 
 
-def _redrawn(samples: Sequence[float], percent: float, draw: random.Random) -> float:
-    length, stride = max(1, len(samples) // BLOCKS), len(samples) // MAX_SAMPLES + 1
-    starts = [draw.randint(0, len(samples) - length) for _ in range(len(samples) // length)]
-    return percentile(sorted(each for start in starts for each in samples[start : start + length : stride]), percent)
+def _redrawn(samples: Sequence[float], percent: float, places: Sequence[float]) -> float:
+    """The percentile of the stretches that start at these shares of the run. They wrap, so its ends count in full."""
+    size = len(samples)
+    offsets = range(0, max(1, size // BLOCKS), size // MAX_SAMPLES + 1)
+    starts = [int(place * size) for place in places]
+    return percentile(sorted([samples[(start + offset) % size] for start in starts for offset in offsets]), percent)
 
 
-def of_histograms(a: Distribution | None, b: Distribution | None, percent: float, independent: int) -> str:
+def _is_above(higher: Sequence[float], lower: Sequence[float], factor: float) -> bool:
+    return sum(high > factor * low for high, low in zip(higher, lower, strict=True)) >= len(higher) * CERTAINTY / 100
+
+
+def of_histograms(a: Distribution, b: Distribution, percent: float, independent: int) -> str:
     """The percentiles that chance could have put in this one's place must not overlap."""
-    if a is None or b is None:
-        return UNCLEAR
     if (verdict := _by_size(a.percentile(percent), b.percentile(percent))) == SAME:
         is_hidden = _by_size(a.bounds(percent).low, b.bounds(percent).high) == WORSE
         return UNCLEAR if is_hidden and (a.is_rough or b.is_rough) else SAME

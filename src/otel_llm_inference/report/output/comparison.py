@@ -1,12 +1,14 @@
 """A comparison in a terminal, and as JSON."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
 
 from otel_llm_inference.report.analysis.comparison import Comparison, Row
 from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORSE
+from otel_llm_inference.report.analysis.objectives import Result
 from otel_llm_inference.report.output.terminal import plain, show_sections
 from otel_llm_inference.report.wording import listed, precise, rate, shortened
 
@@ -20,6 +22,7 @@ _WORDS = {
 
 
 def as_json(found: Comparison) -> dict[str, Any]:
+    goodputs = (each.goodput and each.goodput._asdict() for each in found.judgements)
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -28,10 +31,24 @@ def as_json(found: Comparison) -> dict[str, Any]:
         "parts": {part: {"a": a, "b": b} for part, (a, b) in found.parts.items()},
         "settings": {name: {"a": a, "b": b} for name, (a, b) in found.settings.items()},
         "cautions": found.cautions,
+        "objectives": [
+            {"objective": a.objective.text, "limit": a.objective.seconds}
+            | {name: {"measured": it.measured, "met": it.is_met} for name, it in (("a", a), ("b", b))}
+            for a, b in _results(found)
+        ],
+        "goodput": dict(zip("ab", goodputs, strict=True)),
     }
 
 
+def _results(found: Comparison) -> Iterator[tuple[Result, Result]]:
+    return zip(*(each.results for each in found.judgements), strict=True)
+
+
 def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
+    if found.missed:
+        console.print(plain(f"B misses {listed([each.text for each in found.missed], 4)}.", "bold red"))
+    elif found.judgements[1].results:
+        console.print(plain("B meets every objective.", "bold green"))
     if found.regressions:
         console.print(
             plain(f"B is worse than A in {listed([each.label for each in found.regressions], 4)}.", "bold red")
@@ -57,9 +74,28 @@ def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
         for name, (a, b) in found.settings.items()
     ]
     console.print()
+    show_sections(console, [("SLO", list(_objectives(found)))])
     if found.parts:
         show_sections(console, [("Mean time", moved[:4] or ["no part of a request's time moved"])])
     show_sections(console, [("Settings", settings or ["none of those recorded differ"])])
+
+
+def _objectives(found: Comparison) -> Iterator[str]:
+    for a, b in _results(found):
+        yield f"{a.objective.text}: {_outcome(a)} -> {_outcome(b)}"
+    first, second = (each.goodput for each in found.judgements)
+    if first and second:
+        before, after = (
+            f"{'at least ' * (it.share < it.max_share)}{rate(it.requests_per_second)}" for it in (first, second)
+        )
+        yield f"goodput: {before} -> {after} requests/s"
+
+
+def _outcome(result: Result) -> str:
+    if result.measured is None:
+        return "missed (too many requests failed)" if result.unserved else "not recorded"
+    word = "met" if result.is_met else "not shown to be met" if result.is_undecided else "missed"
+    return f"{word} ({precise(result.measured)})"
 
 
 def _figure(value: float | None, unit: str) -> str:
