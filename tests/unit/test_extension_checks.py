@@ -95,6 +95,7 @@ class World:
     def _make_engine(self):
         self.request = Holder(request_id="r", num_prompt_tokens=8, num_tokens=8, num_computed_tokens=8, max_tokens=1)
         vars(self.request).update(num_output_tokens=1, block_hashes=[b"a", b"b"], pooling_params=None, resumable=False)
+        self.request.priority = 0
         vars(self.request).update(prompt_token_ids=[1], sampling_params=Holder(top_k=1), get_finished_reason=str)
         self.block = Holder(block_id=3, ref_cnt=0, block_hash=b"a")
         self.scheduler = Holder(running=[1], requests={"q": 1})

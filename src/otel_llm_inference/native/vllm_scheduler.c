@@ -18,7 +18,7 @@
     X(num_scheduled_tokens) X(total_num_scheduled_tokens) X(scheduled_new_reqs) X(scheduled_cached_reqs) X(req_id) \
     X(req_ids) X(block_ids) X(new_block_ids) X(running) X(requests) X(num_free_blocks) X(outputs) X(new_token_ids) \
     X(request_id) X(num_computed_tokens) X(num_tokens) X(num_prompt_tokens) X(num_output_tokens) X(max_tokens) \
-    X(pooling_params) X(resumable) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
+    X(pooling_params) X(resumable) X(priority) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
     X(queues) X(text_completion) X(note_held) X(block_hashes) X(skip_reading_prefix_cache) X(prefix_cache_hit_limit) \
     X(sampling_params) X(scheduled_encoder_inputs) X(note_encoded)
 #include "bound.h"
@@ -399,7 +399,9 @@ static PyObject *added(PyObject *module, PyObject *const *args, Py_ssize_t count
     OWNED most = ATTRIBUTE(request, max_tokens);
     OWNED pooling = ATTRIBUTE(request, pooling_params);
     OWNED is_session = ATTRIBUTE(request, resumable);
-    if (pooling != Py_None || is_session != Py_False || !samples_plainly(view, request))
+    OWNED priority = ATTRIBUTE(request, priority);
+    int is_ranked = priority == NULL || PyObject_IsTrue(priority) != 0;
+    if (pooling != Py_None || is_session != Py_False || is_ranked || !samples_plainly(view, request))
         return hand_over(twins.added, args, count);
     if (RECORD(queued, id, names.text_completion, prompt, most) < 0 || ADD(watch, live, 1) < 0) return NULL;
     return count_queues(view, scheduler) < 0 ? NULL : flush(view);

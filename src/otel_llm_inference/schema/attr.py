@@ -73,6 +73,10 @@ KV_BLOCK_SIZE = attribute("kv_cache.block_size", "int", "Tokens in a block; the 
 KV_GROUPS = attribute("kv_cache.groups", "int", "Groups of layers that share a block table.")
 KV_TENSORS = attribute("kv_cache.tensors", "int", "Tensors that the layers see. They may share one allocation.")
 KV_BYTES = attribute("kv_cache.bytes", "int", "Bytes allocated on this rank.")
+KV_AVAILABLE_BYTES = attribute(
+    "kv_cache.available_bytes", "int", "Bytes that vLLM found room for on this rank, before any override."
+)
+KV_IS_HYBRID = attribute("kv_cache.hybrid", "boolean", "Some layers keep a sliding window or a state, not every token.")
 KV_LAYOUT = attribute("kv_cache.layout", "string[]", "Shapes and dtypes, with equal ones folded.")
 KV_LAYOUT_SOURCE = attribute(
     "kv_cache.layout.source",
@@ -222,6 +226,14 @@ OUTPUT_TOKENS = attribute("gen_ai.usage.output_tokens", "int", "Tokens generated
 CACHED_TOKENS = attribute(
     "gen_ai.usage.cache_read.input_tokens", "int", "Prompt tokens found in the prefix cache, on either tier."
 )
+PREFIX_TOKENS = attribute(
+    "request.shared_prefix.tokens",
+    "int",
+    "The longest beginning of its prompt, in whole blocks, that an earlier prompt and its output had, cached or not.",
+)
+PREFIX_ID = attribute("request.shared_prefix.id", "string", "The `request.id` of a request that had those tokens.")
+ACCEPTED_TOKENS = attribute("request.accepted_draft_tokens", "int", "Output tokens beyond one for each of its steps.")
+PRIORITY = attribute("request.priority", "int", "As its client gave it. vLLM's default of 0 is left out.")
 RESUMED_TOKENS = attribute(
     "request.resume_cached_tokens", "int", "Tokens found in the cache, or swapped back, after preemptions."
 )

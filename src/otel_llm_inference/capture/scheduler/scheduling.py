@@ -12,6 +12,7 @@ from otel_llm_inference.launch.stack_sampler import loop_threads
 
 FILL_NS = 2_000_000_000  # how full blocks are moves with every token, so it is measured on a clock
 MAX_LIVE_IDS = 8192  # in a snapshot, which must fit in the journal however long the queue is
+MAX_PRIORITY = (1 << 63) - 1  # that a journal and a span can hold
 
 
 class SchedulerRecorder:
@@ -72,11 +73,19 @@ class SchedulerRecorder:
             self.log.read([described])
 
     def queued(
-        self, request: str, operation: str, prompt_tokens: int | None, max_tokens: int | None, is_session: bool = False
+        self,
+        request: str,
+        operation: str,
+        prompt_tokens: int | None,
+        max_tokens: int | None,
+        is_session: bool = False,
+        priority: object = None,
     ) -> None:
+        """A priority comes from a client, and engines let any value through."""
         self.live += 1
+        rank = max(-MAX_PRIORITY, min(priority, MAX_PRIORITY)) if type(priority) is int else None
         self.unwritten.append(
-            events.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session)
+            events.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session, rank)
         )
 
     def admitted(

@@ -6,14 +6,23 @@ from typing import Any
 from otel_llm_inference import launch
 from otel_llm_inference.journal.events import EngineDescribed, EngineSeen
 
+_BATCHING = (
+    "chunked_prefill_size",
+    "enable_mixed_chunk",
+    "prefill_max_requests",
+    "prefill_decode_interval",
+    "enable_prefill_delayer",
+    "schedule_conservativeness",
+)
+_ORDER = "schedule_policy", "enable_priority_scheduling", "schedule_low_priority_values_first"
 _POOL = "mem_fraction_static", "max_total_tokens"
 # For the black box, `compare` and the report's advice. Only these: others can hold keys and addresses.
 _SETTINGS = {
     "model": ("dtype", "quantization", "kv_cache_dtype", "context_length"),
-    "schedule": ("schedule_policy", "chunked_prefill_size", "enable_mixed_chunk", "disable_overlap_schedule", *_POOL),
+    "schedule": (*_BATCHING, "disable_overlap_schedule", *_ORDER, *_POOL),
     "memory": ("disable_radix_cache", "radix_eviction_policy", "enable_hierarchical_cache", "hicache_size"),
     "lora": ("max_device_loras",),
-    "parallel": ("tp_size", "dp_size"),
+    "parallel": ("tp_size", "dp_size", "attn_dp_size"),
     "spec": ("speculative_algorithm", "speculative_num_draft_tokens"),
 }
 
@@ -40,6 +49,7 @@ def ranks() -> tuple[int, int, int]:
 def report_settings(engine: str, scheduler: Any) -> None:
     found = {name: getattr(of(topic), name, None) for topic, names in _SETTINGS.items() for name in names}
     found["max_running_requests"] = scheduler.max_running_requests  # the flag is only a wish, and is usually unset
+    found["max_prefill_tokens"] = scheduler.max_prefill_tokens
     if found["enable_hierarchical_cache"]:
         found["hicache_ratio"] = getattr(of("memory"), "hicache_ratio", None)
     values = {name: each if isinstance(each, int | float) else str(each) for name, each in found.items() if each}

@@ -86,8 +86,10 @@ def _layout(task: place.Task, call: Call) -> None:
         launch.describe(BlockSized(engine, size // (pool.size // page + 1) * config.ranks()[2]))
 
 
-def _host_tier(task: place.Task, call: Call) -> None:
+def _pools(task: place.Task, call: Call) -> None:
     tree = call.result.tree_cache
+    if call.result.is_hybrid_swa or call.result.is_hybrid_ssm:
+        task.attributes[attr.KV_IS_HYBRID] = True
     if (host := getattr(tree, "full_kv_pool_host", None)) is None:
         task.attributes[attr.HOST_TIER_ABSENT] = "--enable-hierarchical-cache is off"
     else:
@@ -113,8 +115,6 @@ HOOKS = [
     Hook("sglang.kv_cache", f"{_RUNNER}.alloc_memory_pool", _timed(span.KV_CACHE_INIT, _layout)),
     Hook("sglang.kv_resize", f"{_RUNNER}.post_capture_resize_kv_pool", _timed(span.KV_CACHE_INIT, _layout)),
     Hook("sglang.warmup", f"{_SCHEDULER}.init_all_cuda_graphs", _timed(span.WARMUP)),
-    Hook(
-        "sglang.tree", "sglang.srt.mem_cache.kv_cache_builder:build_kv_cache", _timed(span.SCHEDULER_INIT, _host_tier)
-    ),
+    Hook("sglang.tree", "sglang.srt.mem_cache.kv_cache_builder:build_kv_cache", _timed(span.SCHEDULER_INIT, _pools)),
     Hook("sglang.tracing", "sglang.srt.observability.trace:process_tracing_init", _trace, ("otlp_endpoint",)),
 ]

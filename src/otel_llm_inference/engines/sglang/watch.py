@@ -54,11 +54,12 @@ class Watch(paging.PagingRecorder):
             self.own.add(id)
             self.live += 1
         elif self.scheduler.is_generation:
-            self.queued(id, "text_completion", prompt_tokens, request.sampling_params.max_new_tokens)
+            most = request.sampling_params.max_new_tokens
+            self.queued(id, "text_completion", prompt_tokens, most, priority=request.priority)
             if described := _sampling_guard.run(added_work.describe_sampling, self.engine, request):
                 self.unwritten.append(described)
         else:
-            self.queued(id, "embeddings", prompt_tokens, None)
+            self.queued(id, "embeddings", prompt_tokens, None, priority=request.priority)
 
     def extend(self, batch: Any) -> None:
         requests, prefills, silent = batch.reqs, {}, []

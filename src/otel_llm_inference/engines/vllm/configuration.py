@@ -14,6 +14,7 @@ _SETTINGS = {
         "max_num_scheduled_tokens",
         "long_prefill_token_threshold",
         "enable_chunked_prefill",
+        "scheduler_reserve_full_isl",
         "async_scheduling",
         "policy",
     ),
@@ -31,14 +32,25 @@ _SETTINGS = {
     "kv_transfer_config": ("kv_connector", "kv_role"),
     "lora_config": ("max_loras",),
 }
+# These are reported only where they differ from the value here, which nearly every engine has.
+_UNUSUAL: dict[str, dict[str, object]] = {
+    "scheduler_config": {
+        "long_prefill_token_threshold_adaptive": False,
+        "watermark": 0,
+        "prefill_schedule_interval": 1,
+        "cache_aware_admission_window": 0,
+        "async_scheduling_depth": 2,
+        "stream_interval": 1,
+    },
+}
 _GRAPH_LIMIT = "max_decode_cudagraph_capture_requests"
 
 
 def settings_of(configs: Any) -> dict[str, AttributeValue]:
     values: dict[str, AttributeValue] = {}
     for config, names in _SETTINGS.items():
-        for name in names:
-            if (value := getattr(getattr(configs, config, None), name, None)) is not None:
+        for name, usual in (dict.fromkeys(names) | _UNUSUAL.get(config, {})).items():
+            if (value := getattr(getattr(configs, config, None), name, None)) not in (None, usual):
                 values[name] = value if isinstance(value, int | float) else str(value)
     # In recent releases the setting stays None by default, and the share depends on how the cache is sized.
     if share := getattr(configs.cache_config, "resolved_gpu_memory_utilization", None):

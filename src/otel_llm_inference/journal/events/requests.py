@@ -47,6 +47,7 @@ class RequestQueued(Event, tag=32):
     prompt_tokens: int | None  # none if it is only known at the end
     max_tokens: int | None
     is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
+    priority: int | None = None
 
 
 class SamplingDescribed(Event, tag=73):

@@ -4,39 +4,43 @@ from collections.abc import Sequence
 from itertools import accumulate
 from statistics import median
 
+from otel_llm_inference.report.model import shared_prefixes
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.tuning.inputs import Job, Limits
+from otel_llm_inference.tuning.inputs import Job
 
 CLIENT_NS = 50_000_000  # that a busy client may take to send its next request
 
 
 def is_load(request: Request) -> bool:
     """Whether the engine computed anything for it."""
-    return bool(request.input_tokens) and any(each.name == "prefill" for each in request.phases)
+    return bool(request.input_tokens) and request.admitted_at is not None
 
 
 def is_measured(request: Request) -> bool:
     return request.outcome is None and request.time_to_first_token is not None and not request.incomplete
 
 
-def of(requests: Sequence[Request], limits: Limits) -> list[Job]:
+def of(requests: Sequence[Request], priorities: Sequence[int]) -> list[Job]:
     """The requests are loads, in the order of arrival."""
-    origin = requests[0].start
-    return [_job(each, origin, ready) for each, ready in zip(requests, _ready_times(requests), strict=True)]
+    known = zip(requests, priorities, shared_prefixes.of(requests), _ready_times(requests), strict=True)
+    return [_job(requests[0].start, *each) for each in known]
 
 
-def _job(request: Request, origin: int, ready: int) -> Job:
-    prompt, left = request.input_tokens or 1, request.phases[-1].end
+def _job(origin: int, request: Request, priority: int, shared: tuple[int, int], ready: int) -> Job:
+    output, left = max(1, request.output_tokens or 0), request.phases[-1].end
     first_token = next((each.start for each in request.phases if each.name == "decode"), left)
     return Job(
         (request.start - origin) / 1e9,
-        prompt,
-        max(1, request.output_tokens or 0),
-        shared_tokens=max(0, min(prompt, request.cached_tokens or 0)),
+        request.input_tokens or 1,
+        output,
+        priority,
+        *shared,
+        accepted_drafts=max(0, request.accepted_tokens) / max(1, output - 1 - request.accepted_tokens),
         to_engine=max(0, ready - request.start) / 1e9,
         to_first_token=max(0, (request.time_to_first_token or 0) - (first_token - request.start) / 1e9),
         to_end=max(0, request.end - left) / 1e9,
         is_measured=is_measured(request),
+        stops_itself=request.finish_reason != "length",
     )
 
 
@@ -47,7 +51,7 @@ def _ready_times(requests: Sequence[Request]) -> list[int]:
     waits until it has added all of its prompts, and a paused engine until it is resumed.
     """
     ready = [each.phases[0].start for each in requests]
-    admitted = [next(it.start for it in each.phases if it.name == "prefill") for each in requests]
+    admitted = [each.admitted_at or 0 for each in requests]
     idle_since = woke_at = 0
     for at in sorted(range(len(requests)), key=admitted.__getitem__):
         if min(ready[at], admitted[at]) >= idle_since:

@@ -27,6 +27,8 @@ class Replayable:
     waits_for_answers: bool  # clients seemed to send a request only once an earlier one had ended
     is_offline: bool  # a program used the engine as a library, with no API server
     most_blocks: int | None = None  # that the device has memory for, counted as `Limits.blocks` is
+    # Otherwise jobs share only what they found in the cache, and a larger or newly enabled cache cannot be predicted.
+    knows_sharing: bool = False
 
 
 def of(recorded: Recorded) -> Replayable:
@@ -48,12 +50,14 @@ def of(recorded: Recorded) -> Replayable:
         raise NotReplayable("No request in the recording generated a token and succeeded.")
     limits = scheduler_limits.of(recorded, key)
     return Replayable(
-        Scenario(jobs.of(requests, limits), limits, engine.cost),
+        Scenario(jobs.of(requests, scheduler_limits.priorities(engine, requests)), limits, engine.cost),
         requests,
         engine,
         len(counts),
         jobs.is_closed_loop([each for each in recorded.requests if each.phases]),
         not recorded.metered.has_server,
+        scheduler_limits.most_blocks(recorded, key),
+        any(each.prefix_tokens is not None for each in requests),
     )
 
 

@@ -73,6 +73,10 @@ class Request:
     transferred_tokens: int | None
     transferred_bytes: int | None
     is_unstreamed: bool = False  # its client had nothing until its end
+    priority: int | None = None  # as its client gave it. None for the engine's default
+    accepted_tokens: int = 0  # of its drafts
+    prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
+    prefix_id: str | None = None  # that request's
     lease: Lease | None = None
     prefill_half: "Request | None" = None
     phases: Sequence[Phase] = ()
@@ -126,6 +130,11 @@ class Request:
     @property
     def time_per_output_token(self) -> float | None:
         return outcomes.time_per_output_token(self.seconds, self.time_to_first_token, self.output_tokens)
+
+    @property
+    def admitted_at(self) -> int | None:
+        """When it was first scheduled."""
+        return next((each.start for each in self.phases if each.name == "prefill"), None)
 
     @property
     def end(self) -> int:
@@ -209,6 +218,10 @@ class Requests:
             transferred_tokens=known.integer(attr.TRANSFERRED_TOKENS),
             transferred_bytes=known.integer(attr.TRANSFERRED_BYTES),
             is_unstreamed=known.get(attr.IS_STREAMED) is False,
+            priority=known.integer(attr.PRIORITY),
+            accepted_tokens=known.integer(attr.ACCEPTED_TOKENS) or 0,
+            prefix_tokens=known.integer(attr.PREFIX_TOKENS),
+            prefix_id=known.text(attr.PREFIX_ID),
         )
         self._requests.append((hash((found.trace_id, found.span_id)), request))
 

@@ -1,14 +1,28 @@
 """A recorded engine's settings as the limits of a replay's scheduler, and the features that a replay lacks."""
 
 import re
+from collections.abc import Sequence
 
 from otel_llm_inference.report.model.recorded import Engine, Recorded
+from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.tuning.inputs import Limits
 
 _SLOTS = {"vllm": "max_num_seqs", "sglang": "max_running_requests"}
 _SGLANG_PREFILL_TOKENS = 16384  # the default of `max_prefill_tokens`
+_DRAFTERS_WITHOUT_CACHE = "ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator"
+_LAST = 1 << 63  # beyond any recorded priority
+# Each changes the scheduler's rules, and is recorded only if it is in use.
+_OTHER_RULES = (
+    "long_prefill_token_threshold_adaptive",
+    "prefill_schedule_interval",
+    "cache_aware_admission_window",
+    "async_scheduling_depth",
+    "prefill_max_requests",
+    "prefill_decode_interval",
+    "enable_prefill_delayer",
+)
 _GRAPH_SIZE = re.compile(r"(tokens|batch)=(\d{1,9})$")
 
 
@@ -24,15 +38,19 @@ def unmodelled(recorded: Recorded, key: EngineKey) -> str | None:
         return "The recording lacks the size of the engine's KV cache."
     requests = [each for each in recorded.requests if each.engine == key]
     is_split = any(each.half for each in requests) or settings.text("kv_role") in ("kv_producer", "kv_consumer")
+    is_hybrid = (engine.layout.attributes.integer(attr.KV_GROUPS) or 1) > 1 or any(
+        each.engine == key and each.attributes.get(attr.KV_IS_HYBRID) for each in recorded.spans(span.SCHEDULER_INIT)
+    )
+    # vLLM's independent ranks each take themselves for the only one.
+    ranks = _count(settings, "data_parallel_size") or _count(settings, "attn_dp_size")
     features = {
         "disaggregated prefill": is_split,
         "KV offloading": engine.host_blocks or settings.get("kv_offloading_size"),
         "a KV connector": settings.get("kv_connector"),
-        "a KV cache with sliding windows or Mamba states": (engine.layout.attributes.integer(attr.KV_GROUPS) or 1) > 1,
+        "a KV cache with sliding windows or Mamba states": is_hybrid,
         "pipeline parallelism": _count(settings, "pipeline_parallel_size") > 1,
-        "data-parallel ranks that step together": any(
-            it.rank is not None for each in requests for it in each.delayed_by
-        ),
+        "data-parallel ranks that step together": ranks > 1,
+        **{f"{name}={settings[name]}": True for name in _OTHER_RULES if name in settings},
     }
     found = next((name for name, is_used in features.items() if is_used), None)
     return found and f"The engine ran with {found}, which a replay does not model."
@@ -65,16 +83,45 @@ def of(recorded: Recorded, key: EngineKey) -> Limits:
         is_async=bool(settings.get("async_scheduling")),
         draft_tokens=_count(settings, "num_speculative_tokens"),
         graphs=_graphs(recorded, key, 1),
+        spare_blocks=int((settings.number("watermark") or 0) * (engine.device_blocks or 0)),
+        reserves_prompts=bool(settings.get("scheduler_reserve_full_isl")),  # releases without the setting do not
+        looks_ahead=settings.text("method") not in _DRAFTERS_WITHOUT_CACHE,
     )
 
 
+def most_blocks(recorded: Recorded, key: EngineKey) -> int | None:
+    """The pool that the engine would have had if no setting gave its size in blocks or tokens, if that is known."""
+    engine = recorded.engines[key]
+    settings, blocks = _settings(engine), _blocks(recorded, key)
+    cap = _count(settings, "num_gpu_blocks_override") or _count(settings, "max_total_tokens") // (
+        engine.block_size or 1
+    )
+    if not cap or (engine.device_blocks or 0) < cap:
+        return blocks
+    fits = []
+    for each in recorded.spans(span.KV_CACHE_INIT):
+        room, size, count = map(each.attributes.integer, (attr.KV_AVAILABLE_BYTES, attr.KV_BYTES, attr.KV_BLOCKS))
+        if each.engine == key and room and size and count:
+            fits.append(room * count // size - _reserved(recorded, key))
+    return max(blocks, min(fits)) if fits else None
+
+
+def priorities(engine: Engine, requests: Sequence[Request]) -> list[int]:
+    """The lowest goes first, as in vLLM. SGLang takes the highest first by default, and those with none last."""
+    if engine.name == "vllm" or all(each.priority is None for each in requests):
+        return [each.priority or 0 for each in requests]
+    sign = 1 if _settings(engine).get("schedule_low_priority_values_first") else -1
+    return [_LAST if each.priority is None else sign * each.priority for each in requests]
+
+
 def _settings(engine: Engine) -> Attributes:
-    """Whole numbers and booleans get their types back."""
-    found = Attributes()
-    for name, _, value in (each.partition("=") for each in engine.settings):
-        is_number = re.fullmatch(r"-?\d{1,18}", value)
-        found[name] = int(value) if is_number else {"True": True, "False": False}.get(value, value)
-    return found
+    return Attributes({name: _typed(value) for name, _, value in (each.partition("=") for each in engine.settings)})
+
+
+def _typed(value: str) -> bool | float | str:
+    if number := re.fullmatch(r"-?\d{1,18}(\.\d+)?", value):
+        return float(value) if number[1] else int(value)
+    return {"True": True, "False": False}.get(value, value)
 
 
 def _count(settings: Attributes, name: str) -> int:

@@ -88,7 +88,11 @@ class RequestSpans:
             waited = sum([stop - start for _, times in self._waits for start, stop in times])
             known |= {
                 attr.MAX_TOKENS: None if request.is_session else request.queued.max_tokens,
+                attr.PRIORITY: request.queued.priority,
+                attr.ACCEPTED_TOKENS: None if engine.outputs.are_tokens else request.accepted_tokens or None,
                 attr.CACHED_TOKENS: request.cached_tokens,
+                attr.PREFIX_TOKENS: request.prefix_tokens,
+                attr.PREFIX_ID: request.prefix_id,
                 attr.LOADED_TOKENS: request.loaded_tokens or None,
                 **{attr.MISSED_TOKENS[cause]: tokens for cause, tokens in (request.misses or {}).items()},
                 attr.RESUMED_TOKENS: request.resumed_tokens,

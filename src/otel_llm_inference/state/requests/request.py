@@ -68,6 +68,8 @@ class Request(Struct, eq=False, gc=False):
     cached_tokens: int = 0
     loaded_tokens: int = 0
     misses: Mapping[str, int] | None = None  # prompt tokens, by cause
+    prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
+    prefix_id: str | None = None  # that request's
     resumed_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
@@ -250,6 +252,13 @@ class Request(Struct, eq=False, gc=False):
     def is_session(self) -> bool:
         """Its scheduler knows one chunk at a time, and takes its end for an abort."""
         return self.queued is not None and self.queued.is_session
+
+    @property
+    def accepted_tokens(self) -> int:
+        """The draft tokens that were accepted: a step gives a request one token without any."""
+        if self.finished is None or self.measured or self.incomplete or self.is_session or not self.outputs:
+            return 0
+        return max(0, self.finished.output_tokens - self.outputs)
 
     @property
     def input_tokens(self) -> int | None:

@@ -42,6 +42,12 @@ def _is_a(manager: Any, kind: str) -> bool:
     return any(each.__name__ == kind for each in type(manager).__mro__)
 
 
+def is_hybrid(scheduler: Any) -> bool:
+    """Whether some layers keep a sliding window or a state in place of every token."""
+    managers = getattr(getattr(scheduler.kv_cache_manager, "coordinator", None), "single_type_managers", ())
+    return not all(_is_a(each, "FullAttentionManager") for each in managers)
+
+
 def _caches_states(manager: Any) -> bool:
     is_aligned = getattr(manager, "mamba_cache_mode", None) == "align"  # as older releases have it
     return _is_a(manager, "MambaManager") and bool(getattr(manager, "prefix_caching", is_aligned))

@@ -52,7 +52,8 @@ def added(_: object, scheduler: Any, request: Any, result: Any, error: BaseExcep
             operation, most = ("embeddings", None) if is_pooling else ("text_completion", request.max_tokens)
             if is_session := bool(getattr(request, "resumable", False)):
                 watch.has_had_sessions = watch.needs_review = True
-            watch.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session)
+            priority = getattr(request, "priority", 0) or None
+            watch.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session, priority)
             if not is_pooling:
                 watch.note_sampling(scheduler, request)
             if half := disaggregation.split(watch.engine, scheduler, request):

@@ -5,7 +5,7 @@ from typing import Any
 
 from otel_llm_inference.capture import startup
 from otel_llm_inference.engines.vllm import identity
-from otel_llm_inference.engines.vllm.core import per_step
+from otel_llm_inference.engines.vllm.core import limits, per_step
 from otel_llm_inference.engines.vllm.core.per_step import watch_of
 from otel_llm_inference.engines.vllm.core.watch import Watch, cache_guard
 from otel_llm_inference.engines.vllm.kv_cache import offload
@@ -14,7 +14,7 @@ from otel_llm_inference.native import choose
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import Hot
-from otel_llm_inference.schema import span
+from otel_llm_inference.schema import attr, span
 
 _cause: ContextVar[str] = ContextVar("otel_llm_inference.vllm.preemption_cause", default="memory")
 
@@ -32,6 +32,8 @@ def _build(call: Call) -> Around:
         if call.error is None:
             patcher.apply_to_class_of(call.instance, SCHEDULER_HOOKS)
             task.attributes |= offload.describe(call.instance)
+            if limits.is_hybrid(call.instance):
+                task.attributes[attr.KV_IS_HYBRID] = True
 
 
 def _preempt(scheduler: Any, request: Any) -> None:

@@ -28,6 +28,7 @@ from otel_llm_inference.patching.hot import ById, Hot
 from otel_llm_inference.schema import attr, span
 
 _cache_configs: ById[Any] = ById()  # by worker
+_available_bytes: ById[int] = ById()  # for its KV cache, by worker
 _unseen_builds: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # wrapper -> when we joined
 
 
@@ -102,6 +103,8 @@ def _profile(call: Call) -> Around:
         with warmup.phase("profile", *steps.where) as task:
             yield
             task.error = call.error
+        if isinstance(call.result, int | float):
+            _available_bytes.attach(call.instance, int(call.result))
 
 
 def _allocate_cache(call: Call) -> Around:
@@ -124,6 +127,8 @@ def _cache_task(call: Call, steps: WorkerSteps, blocks: int) -> Around:
         task.error = call.error
         if isinstance(made := task.attributes.get(attr.KV_BLOCKS), int):  # said by a plugin's adapter
             allocated = layout.describe(config, made)
+        if available := _available_bytes.get(id(call.instance.worker)):
+            task.attributes[attr.KV_AVAILABLE_BYTES] = available
         warmup.note_layout(task, layout.with_tensors(allocated, call.instance.worker))
 
 

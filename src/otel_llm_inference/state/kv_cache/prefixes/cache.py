@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 
+from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.kv_cache.cache import Cache, CacheObserver
 from otel_llm_inference.state.kv_cache.prefixes.forgotten import Forgotten
@@ -94,6 +95,7 @@ class PrefixCache:
             seen, order = self._forgotten.take(chain.digests[known:])
             self._queue.take_forgotten(order, max(seen, held - known))
             if is_first and len(chain.digests) >= (prompt - 1) // self._size:
+                request.prefix_tokens, request.prefix_id = known * self._size, path[-1].user if path else None
                 misses, reach = self._look_up(path, known + seen, order, prompt, limit, event)
                 if misses[EVICTED] and self._eviction == "lru":
                     self._count_missed_evictions(path, held, limit // self._size, time)
@@ -110,7 +112,7 @@ class PrefixCache:
             return
         computed = computed_tokens // self._size
         if len(more := chain.digests[last.end : computed]):
-            last = self._lengthen(chain, last, more)
+            last = self._lengthen(chain, last, more, text.name(id))
         if self._page < self._size:
             whole, self._tails = divmod(self._tails + computed_tokens % self._size * (last.end == computed), self._size)
             chain.copies += whole
@@ -257,7 +259,7 @@ class PrefixCache:
             self._pin(node, id)
         last = path[-1] if path else self._tree.root
         if len(rest := chain.digests[last.end :]):
-            last = self._tree.grow(last, rest)
+            last = self._tree.grow(last, rest, text.name(id))
             last.refs, last.maker = 1, id
         chain.last = last
 
@@ -272,16 +274,16 @@ class PrefixCache:
             self._queue.take(node)
         node.refs += 1
 
-    def _lengthen(self, chain: _Chain, last: Node, more: array[int]) -> Node:
+    def _lengthen(self, chain: _Chain, last: Node, more: array[int], user: str) -> Node:
         """By the blocks of its output."""
         for node in self._tree.match(last, more):
             chain.copies += max(0, self._present_until(node) - node.start)
             self._pin(node, None)
             last, more = node, more[len(node.digests) :]
         if more and last.refs == 1 and not last.children and last.parent is not None:
-            self._tree.lengthen(last, more)
+            self._tree.lengthen(last, more, user)
         elif more:
-            last = self._tree.grow(last, more)
+            last = self._tree.grow(last, more, user)
             last.refs = 1
         return last
 

@@ -9,10 +9,11 @@ from bisect import bisect_left
 class Node:
     """Blocks that have always been used together."""
 
-    __slots__ = ("children", "digests", "freed_at", "maker", "order", "parent", "refs", "start", "was_in")
+    __slots__ = ("children", "digests", "freed_at", "maker", "order", "parent", "refs", "start", "user", "was_in")
 
-    def __init__(self, parent: Node | None, start: int, digests: array[int]) -> None:
+    def __init__(self, parent: Node | None, start: int, digests: array[int], user: str = "") -> None:
         self.parent, self.start, self.digests = parent, start, digests
+        self.user = user  # a request that had all of its blocks
         self.children: dict[int, Node] | None = None
         self.refs = 0
         # Blocks are numbered as they are freed, a request's last one first. This is the number of this node's last.
@@ -41,20 +42,21 @@ class Tree:
             path.append(below)
         return path
 
-    def grow(self, parent: Node, digests: array[int]) -> Node:
-        node = Node(parent, parent.end, digests)
+    def grow(self, parent: Node, digests: array[int], user: str) -> Node:
+        node = Node(parent, parent.end, digests, user)
         parent.children = parent.children or {}
         parent.children[digests[0]] = node
         self.nodes, self.blocks = self.nodes + 1, self.blocks + len(digests)
         return node
 
-    def lengthen(self, leaf: Node, digests: array[int]) -> None:
+    def lengthen(self, leaf: Node, digests: array[int], user: str) -> None:
         leaf.digests += digests
+        leaf.user = user
         self.blocks += len(digests)
 
     def split(self, node: Node, count: int) -> Node:
         """Return a new parent, which has its first blocks."""
-        upper = Node(node.parent, node.start, node.digests[:count])
+        upper = Node(node.parent, node.start, node.digests[:count], node.user)
         if node.parent is not None and node.parent.children is not None:
             node.parent.children[node.digests[0]] = upper
         node.parent, node.start, node.digests = upper, node.start + count, node.digests[count:]
