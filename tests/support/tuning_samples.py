@@ -1,0 +1,97 @@
+"""Records the loads in tests/samples/tuning on real vLLM: `cd tests && python -m support.tuning_samples [NAME...]`.
+
+The device is the rig's, with a made-up GPU's curve. A busy host adds slowdowns, so use a quiet one.
+"""
+
+import gzip
+import random
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from support.launching import CHECKOUT, programs_of
+from support.vllm_server import Server
+
+SAMPLES = CHECKOUT / "tests/samples/tuning"
+DEVICE = {"curve": "8b", "noise": 0.02, "is_async": True}
+ARGUMENTS = "--served-model-name", "rig", "--block-size", 16, "--async-scheduling", "--max-model-len", 16384
+ARGUMENTS += "--hf-overrides", '{"max_position_embeddings": 16384}', "--distributed-executor-backend", "uni"
+
+
+class Load(NamedTuple):
+    requests: int
+    rate: float  # a second
+    slots: int = 128
+    budget: int = 2048
+    blocks: int = 20000
+    prompt: tuple = 100, 700  # the least and the most tokens
+    output: tuple = 40, 200
+    long_share: float = 0  # of prompts, which have 8,000 to 14,000 tokens
+
+
+LOADS = {
+    "healthy": Load(160, 4),
+    "short-of-slots": Load(180, 5, slots=8),
+    "long-prompts": Load(180, 4, budget=16384, output=(20, 100), long_share=0.08),
+    "overloaded": Load(160, 28, prompt=(2000, 4000), output=(20, 100)),
+    "short-of-blocks": Load(160, 5, blocks=1100, prompt=(300, 900), output=(200, 500)),
+}
+
+
+def _send(server, load):
+    chance, at, plan = random.Random(0), 0, []
+    for _ in range(load.requests):
+        at += chance.expovariate(load.rate)
+        size = chance.randint(*((8000, 14000) if chance.random() < load.long_share else load.prompt))
+        plan.append((at, chance.choices(range(3, 1000), k=size), chance.randint(*load.output)))
+
+    def ask(number, prompt, tokens):
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        with server.post(f"r{number}", body) as reply:
+            assert reply.status == 200, reply.read()
+            reply.read()
+
+    with ThreadPoolExecutor(load.requests) as clients:
+        began, asked = time.monotonic(), []
+        for number, (at, *request) in enumerate(plan):
+            time.sleep(max(0, began + at - time.monotonic()))
+            asked.append(clients.submit(ask, number, *request))
+        for each in asked:
+            each.result()
+
+
+def _keep(recording, sample):
+    """Without this machine's paths and name."""
+    private = {recording.parent: "/tmp", programs_of("vllm").parent: "/venv", CHECKOUT: "/checkout"}
+    private |= {Path.home(): "/home", f'"{socket.gethostname()}"': '"host"'}
+    shutil.rmtree(sample, ignore_errors=True)
+    sample.mkdir(parents=True)
+    for file in recording.glob("*.jsonl"):
+        text = file.read_text()
+        for ours, plain in private.items():
+            text = text.replace(str(ours), plain)
+        (sample / f"{file.name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def record(name):
+    load = LOADS[name]
+    flags = "--max-num-seqs", load.slots, "--max-num-batched-tokens", load.budget
+    flags += "--num-gpu-blocks-override", load.blocks
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": None, "OTEL_METRIC_EXPORT_INTERVAL": 10000}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder), DEVICE, *ARGUMENTS, *flags, is_recorded=True, variables=variables) as server,
+    ):
+        _send(server, load)
+        server.stop()
+        _keep(server.recording, SAMPLES / name)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or LOADS:
+        record(name)
