@@ -142,6 +142,14 @@ def test_mistimed_steps_do_not_bend_the_curve():
         assert fitted == pytest.approx(CURVES["8b"].seconds(rows) * SECOND, rel=0.1)
 
 
+def test_one_mistimed_step_is_not_the_measure_of_the_smallest_batch():
+    cost = CostModel()
+    for size, factor in [(1, 0.4), *[(2 + at % 12, 1) for at in range(200)]]:
+        rows = [(1, 500)] * size
+        cost.learn(work := work_of(rows), round(CURVES["8b"].seconds(rows) * SECOND * factor), cost.expect(work))
+    assert cost.expect(work_of([(1, 500)])).upper > 0.95 * CURVES["8b"].seconds([(1, 500)]) * SECOND
+
+
 def test_its_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(model, "MAX_POOLS", 20)
     cost = CostModel()

@@ -33,7 +33,8 @@ class Fit:
         self._ramps = list(pairwise(self._knots))
         self._names = sorted({name for point in points for name, amount in point.terms.items() if amount})
         self._witnesses = {name: sum(it.steps for it in points if it.terms.get(name)) for name in self._names}
-        self._decode_witnesses = sum(it.steps for it in points if not it.terms.get("has_prefill"))
+        decodes = [it for it in points if not it.terms.get("has_prefill")]
+        self._decode_witnesses, self._fewest_witnessed = sum(it.steps for it in decodes), _fewest_witnessed(decodes)
         rows = [self._row(point.tokens, point.terms) for point in points]
         priors = self._priors(points)
         trust, errors = [1.0] * len(points), [0.0]
@@ -61,7 +62,7 @@ class Fit:
         curve, spread = self.curve, forward(self._lower, self._row(tokens, terms))
         usual = curve.time(tokens, terms)
         unseen = sum(usual * amount / NEGLIGIBLE.get(it, 1) for it, amount in terms.items() if it not in curve.prices)
-        between_knots = curve.most_time_of_tokens(tokens) - curve.time_of_tokens(tokens)
+        between_knots = curve.most_time_of_tokens(max(tokens, self._fewest_witnessed)) - curve.time_of_tokens(tokens)
         return 2 * sqrt(dot(spread, spread)) + max(unseen, between_knots, 2 * curve.error * usual)
 
     def _row(self, tokens: float, terms: Terms) -> list[float]:
@@ -89,6 +90,13 @@ def _knots(points: Sequence[Point]) -> list[float]:
         octaves[ceil(log2(point.tokens))].append(point.tokens)
     knots = {max(each) for each in octaves.values()} | {min(point.tokens for point in points)}
     return sorted(knots | {min(each) for octave, each in octaves.items() if len(each) >= WITNESSES and octave > 5})
+
+
+def _fewest_witnessed(points: Sequence[Point]) -> float:
+    """The smallest size that enough steps vouch for. Below it, one mistimed step can pull the curve down."""
+    by_tokens = sorted(points, key=lambda point: point.tokens)
+    totals = zip(by_tokens, accumulate(point.steps for point in by_tokens), strict=True)
+    return next((point.tokens for point, steps in totals if steps >= WITNESSES), 0)
 
 
 def _normal_equations(
