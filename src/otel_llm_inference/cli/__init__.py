@@ -12,12 +12,13 @@ from otel_llm_inference.cli.report import report
 from otel_llm_inference.cli.run import run
 from otel_llm_inference.cli.stack import stack
 from otel_llm_inference.cli.top import top
+from otel_llm_inference.cli.tune import tune
 from otel_llm_inference.version import __version__
 
 
 @click.group(
     cls=Commands,
-    commands=[run, report, explain, compare, top, doctor, blackbox, replay, stack],
+    commands=[run, report, explain, tune, compare, top, doctor, blackbox, replay, stack],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="otel-llm-inference")

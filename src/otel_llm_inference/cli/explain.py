@@ -36,6 +36,7 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
         what = "--slowest N" if slowest else "an ID"
         raise click.UsageError(f"Give {what} and then either a recording or --jaeger URL.")
     from otel_llm_inference.report.analysis import explanation
+    from otel_llm_inference.report.analysis.advisor import Advisor
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.load import reading
     from otel_llm_inference.report.load.jaeger import Jaeger
@@ -60,7 +61,7 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
         raise Failure(f"{problem} in {where}.{hint}" + (" A request is there once it has ended." if jaeger else ""))
     if slowest and untraced:
         click.echo(f"Warning: {untraced:,} requests were not traced, and may have been slower.", err=True)
-    explainer = explanation.Explainer(recorded)
+    explainer = explanation.Explainer(Advisor(recorded))
     if as_json:
         json.dump(output.as_json(explainer, found), sys.stdout, indent=2)
         sys.stdout.write("\n")

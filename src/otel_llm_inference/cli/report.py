@@ -14,6 +14,7 @@ from otel_llm_inference.report.analysis.finding import ANY, NAMES
 from otel_llm_inference.report.gc_pause import without_collections
 
 if TYPE_CHECKING:
+    from otel_llm_inference.report.analysis.advisor import Advisor
     from otel_llm_inference.report.analysis.finding import Finding
     from otel_llm_inference.report.analysis.objectives import Judgement
     from otel_llm_inference.report.model.recorded import Recorded
@@ -83,6 +84,7 @@ def report(
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
     from otel_llm_inference.report.analysis import findings, gate, objectives, overview
+    from otel_llm_inference.report.analysis.advisor import Advisor
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.load import reading
     from otel_llm_inference.report.output import data, page
@@ -95,9 +97,9 @@ def report(
         found = reading.read(paths)
         found.warnings += overview.merging_warnings(found)
         judgement = objectives.judge(found, wanted)
-        diagnosis = findings.diagnose(found, objectives.finding(found, judgement))
+        diagnosis = findings.diagnose(advisor := Advisor(found, judgement))
         if html:
-            page.write(html, found, diagnosis, judgement)
+            page.write(html, advisor, diagnosis)
         if perfetto:
             write_perfetto(perfetto, found)
     except CannotReport as error:
@@ -109,22 +111,20 @@ def report(
     elif as_csv:
         data.write_csv(codecs.getwriter("utf-8")(sys.stdout.buffer), found)
     else:
-        _show(found, diagnosis, judgement, html or _write_default_page(paths, found, diagnosis, judgement))
+        _show(found, diagnosis, judgement, html or _write_default_page(paths, advisor, diagnosis))
     if failed := gate.failures(found, diagnosis, fail_on, allow_incomplete):
         click.echo(f"Failed on: {', '.join(failed)}", err=True)
         sys.exit(1)
 
 
-def _write_default_page(
-    paths: tuple[Path, ...], found: "Recorded", diagnosis: "list[Finding]", judgement: "Judgement"
-) -> Path | None:
+def _write_default_page(paths: tuple[Path, ...], advisor: "Advisor", diagnosis: "list[Finding]") -> Path | None:
     """The page comes before the terminal's text, so that it is written even if a reader such as `head` hangs up."""
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.output import page
 
     try:
         if path := page.default_path(paths):
-            page.write(path, found, diagnosis, judgement)
+            page.write(path, advisor, diagnosis)
     except CannotReport as error:  # a folder that is read-only must not cost the diagnosis
         _warn(str(error))
         return None

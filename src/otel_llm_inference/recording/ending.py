@@ -9,6 +9,7 @@ from otel_llm_inference.recording.environment import JOURNAL_DIR_VARIABLE
 from otel_llm_inference.recording.folder import Recording
 from otel_llm_inference.recording.run import Outcome
 from otel_llm_inference.report.analysis import findings
+from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.errors import CannotReport, NoEngineData
 from otel_llm_inference.report.load import reading
 from otel_llm_inference.report.output import page, terminal
@@ -38,9 +39,9 @@ def _report(console: Console, outcome: Outcome) -> list[_Section]:
         return [("No data", ["telemetry arrived, but none from an engine", *_what_to_check(outcome)])]
     except CannotReport as error:
         return [("No report", [str(error)])]
-    diagnosis = findings.diagnose(found)
+    diagnosis = findings.diagnose(advisor := Advisor(found))
     try:
-        page.write(folder / page.NAME, found, diagnosis)
+        page.write(folder / page.NAME, advisor, diagnosis)
         last = "Page", [str(folder / page.NAME)]
     except CannotReport as error:
         last = "No page", [str(error)]

@@ -160,7 +160,7 @@ def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
         gates=False,
     )
     first, second = (
-        sum(each.count for each in findings.diagnose(it) if each.name in GRAVEST and each.severity == "error")
+        sum(each.count for each in findings.detect(it) if each.name in GRAVEST and each.severity == "error")
         for it in (a, b)
     )
     yield Row("incidents", "Crashes, stalls and leaks", "count", first, second, _by_margin(first, second, 1))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.analysis.findings import slowdowns
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
@@ -151,8 +152,8 @@ class _Timeline:
 class Explainer:
     """The author of the explanation and the advice for each request of one recording."""
 
-    def __init__(self, recorded: Recorded) -> None:
-        self._recorded = recorded
+    def __init__(self, advisor: Advisor) -> None:
+        self._advisor, recorded = advisor, advisor.recorded
         own = [*filter(slowdowns.has_own_cause, recorded.spans(span.SLOWDOWN))]
         self._engine_slowdowns = _Timeline(each for each in own if each.attributes.integer(attr.SLOWDOWN_STEPS))
         self._server_slowdowns = _Timeline(each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
@@ -174,7 +175,7 @@ class Explainer:
     def advice(self, request: Request) -> str | None:
         part, seconds = parts.largest_loss(request.parts)
         if seconds >= request.seconds * MIN_ADVISED_SHARE and remedies.has_remedy(part):
-            return remedies.remedy(self._recorded, part, request)
+            return self._advisor.advice(part, request)
         return None
 
     def _incidents(self, request: Request) -> Iterator[str]:

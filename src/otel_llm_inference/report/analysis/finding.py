@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from otel_llm_inference.report.wording import listed
 
 if TYPE_CHECKING:
+    from otel_llm_inference.report.analysis.tuning.tuner import Plan
     from otel_llm_inference.report.model.requests import Request
 
 Severity = Literal["error", "warning", "note"]
@@ -35,6 +36,7 @@ NAMES = (
     "slow-startup",
     "unused-bucket",
     "large-holder",
+    "overload",
     "queueing",
     "interference",
     "prefix-cache",
@@ -56,6 +58,8 @@ class Finding:
     seconds: float | None = None  # the time that it cost, where that is known
     stack: str | None = None
     waiting: float = 0  # those seconds summed over the requests that waited, by which findings are ranked
+    part: str | None = None  # of requests' time, if the advice is for time lost there
+    plan: "Plan | None" = None  # what the advice is predicted to do, if a replay tested it
 
 
 def examples(requests: Sequence["Request"]) -> list[str]:

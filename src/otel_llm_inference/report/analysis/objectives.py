@@ -5,13 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.model.distribution import Range
 from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.report.wording import counted, duration, listed, precise, share, shortened
-from otel_llm_inference.schema import parts
 from otel_llm_inference.schema.outcomes import is_clients_fault
 
 _FORM = re.compile(r"([a-z_0-9]+)\.p(\d{1,3}(?:\.\d{1,6})?)\s*=\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(ms|s)", re.ASCII)
@@ -94,52 +91,3 @@ def judge(recorded: Recorded, objectives: Sequence[Objective]) -> Judgement:
     strictest = {each.kind: each.seconds for each in sorted(objectives, key=lambda each: -each.seconds)}
     low, high = recorded.latency.within(strictest)
     return Judgement(results, Goodput(low / total, low / rate.seconds, high / total))
-
-
-def finding(recorded: Recorded, judgement: Judgement) -> Finding | None:
-    """One that cannot be measured is missed, so that a gate never passes on no data."""
-    if not (missed := [each for each in judgement.results if not each.is_met]):
-        return None
-    lines = [f"{each.objective.kind.label} p{each.objective.percent:g} {_why_missed(each)}" for each in missed]
-    over = [
-        it for it in recorded.requests if not it.outcome and any(each.objective.is_broken_by(it) for each in missed)
-    ]
-    evidence, advice = [], "See the findings beside this one."
-    if over:
-        noun = "request" if recorded.census.is_all_traced else "traced request"
-        spent = {part: sum(each.parts.get(part, 0) for each in over) for part in parts.PARTS}
-        if all(each.objective.kind.label == "TTFT" for each in missed):
-            del spent["decode"]
-        largest = [
-            f"{part} {share(seconds, sum(spent.values()))}"
-            for part, seconds in parts.largest_first(spent)[:3]
-            if seconds
-        ]
-        evidence = [
-            f"{counted(len(over), noun)} went over."
-            + (f" Their time: {listed(largest, last=', ')}." if largest else "")
-        ]
-        worst = max(over, key=lambda it: max((each.objective.kind.of_request or _none)(it) or 0 for each in missed))
-        evidence.append(f"The worst was {shortened(worst.id)}.")
-        advice = "`otel-llm-inference explain ID RECORDING` says what held it up."
-    if all(each.is_undecided for each in missed):
-        advice = "Put the limit on a bucket's bound, or record with `run` and trace every request."
-    summary = f"{counted(len(missed), 'objective')} missed: {'; '.join(lines)}."
-    return Finding("slo", "warning", summary, evidence, advice, len(missed), waiting=float("inf"))
-
-
-def _why_missed(result: Result) -> str:
-    limit, (low, high) = duration(result.objective.seconds), result.bounds
-    if result.measured is None and result.unserved:
-        return f"was never reached, as {result.unserved:.0%} of requests failed or were abandoned"
-    if result.measured is None:
-        return "is not in this recording"
-    if not result.is_undecided:
-        return f"was {duration(result.measured)}, against {limit}"
-    if high == math.inf:
-        return f"cannot be shown to be within {limit} without every request's span"
-    return f"cannot be shown to be within {limit}, as buckets only put it between {precise(low)} and {precise(high)}"
-
-
-def _none(request: Request) -> None:
-    return None

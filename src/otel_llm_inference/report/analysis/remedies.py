@@ -1,4 +1,4 @@
-"""The fix for time lost in each part. They are chosen together, since what helps one part can worsen another."""
+"""What to try for time lost in each part, where no replay can test it. What helps one part can worsen another."""
 
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
@@ -62,6 +62,15 @@ def _commonest_cause(recorded: Recorded, request: Request | None) -> str:
 def has_remedy(part: str) -> bool:
     """Compiles and slowdowns each have a cause of their own."""
     return part in PARTS and part not in (*OWN_WORK, "compile", "slowdown", "queue.other")
+
+
+def is_the_schedulers(recorded: Recorded, part: str, request: Request | None = None) -> bool:
+    """Whether time lost in this part follows from the limits that a replay models."""
+    if part == "preempted":
+        return _commonest_cause(recorded, request) == "memory"
+    if part == "interference":
+        return interfering_work(recorded, [request] if request else []) in (None, "prefill")
+    return part in ("queue.batch_slots", "queue.token_budget", "queue.kv_blocks")
 
 
 def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_long_prompts: bool = False) -> str:

@@ -17,6 +17,7 @@ from otel_llm_inference.report.model.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.startup_time import Startup, imports_of
 from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.report.output import tuning
 from otel_llm_inference.report.wording import timestamp
 from otel_llm_inference.schema import attr
 from otel_llm_inference.schema.parts import PARTS
@@ -38,7 +39,7 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding], judgeme
         "format": REPORT_FORMAT,
         "version": VERSION,
         "healthy": diagnosis.is_healthy(findings),
-        "findings": [{field: getattr(each, field) for field in _FINDING_FIELDS} for each in findings],
+        "findings": [*map(_finding, findings)],
         "warnings": recorded.warnings,
         "totals": {
             "requests": recorded.request_count,
@@ -75,6 +76,11 @@ def write_csv(out: StreamWriter, recorded: Recorded) -> None:
     for each in recorded.requests:
         parts = (each.parts.get(part, 0.0) if each.parts else None for part in PARTS)
         writer.writerow([*map(_cell, _request(each).values()), *parts])
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    prediction = finding.plan and tuning.prediction(finding.plan)
+    return {field: getattr(finding, field) for field in _FINDING_FIELDS} | {"prediction": prediction}
 
 
 def _distribution(found: Distribution) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def show(console: Console, recorded: Recorded, findings: list[Finding], judgemen
     _show_headline(console, headline.of(recorded, judgement))
     for finding in findings:
         console.print()
-        _show_finding(console, finding)
+        _show_finding(console, finding, next(each for each in findings if each.advice == finding.advice))
     console.print()
     show_sections(console, overview.sections(recorded))
     if recorded.requests:
@@ -91,12 +91,14 @@ def _show_headline(console: Console, found: headline.Headline) -> None:
     show_sections(console, found.lines)
 
 
-def _show_finding(console: Console, finding: Finding) -> None:
+def _show_finding(console: Console, finding: Finding, first_with_its_advice: Finding) -> None:
     label = plain(finding.severity.upper(), _COLOURS[finding.severity])
     show_row(console, label, f"{finding.summary} [{finding.name}]", "bold")
     for line in finding.evidence:
         show_row(console, plain("         -", "dim"), line)
-    show_row(console, plain("      Fix:", "green"), finding.advice)
+    is_said = finding.plan and first_with_its_advice is not finding
+    advice = f"The same as for [{first_with_its_advice.name}]." if is_said else finding.advice
+    show_row(console, plain("      Fix:", "green"), advice)
 
 
 def _show_requests(console: Console, recorded: Recorded) -> None:

@@ -1,8 +1,13 @@
 """Findings in plain words, worst first."""
 
-from otel_llm_inference.report.analysis.finding import GRAVEST, SEVERITIES, Finding
+from dataclasses import replace
+
+from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis.advisor import UNTESTED, Advisor
+from otel_llm_inference.report.analysis.finding import GRAVEST, NAMES, SEVERITIES, Finding
 from otel_llm_inference.report.analysis.findings import (
     cache,
+    capacity,
     compile_cache,
     compiling,
     failures,
@@ -13,6 +18,7 @@ from otel_llm_inference.report.analysis.findings import (
     startup,
     waiting,
 )
+from otel_llm_inference.report.analysis.findings.missed_objectives import missed
 from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed
@@ -45,11 +51,37 @@ _DETECTORS = (
     waiting.outside_engine,
     lost_data.lost_data,
 )
+# The advice of these says where to look, and promises no gain that a replay could test.
+_TO_LOOK_INTO = {*GRAVEST, "incomplete-data", "expired-lease", "slo"}
+_TO_LOOK_INTO |= {name for name in NAMES if name.startswith(("failed-", "slow-"))}
 
 
 @without_collections()
-def diagnose(recorded: Recorded, *more: Finding | None) -> list[Finding]:
-    return sorted(filter(None, [*(detect(recorded) for detect in _DETECTORS), *more]), key=_worst_first)
+def detect(recorded: Recorded) -> list[Finding]:
+    """Those that take no replay."""
+    return [found for detector in _DETECTORS if (found := detector(recorded))]
+
+
+@without_collections()
+def diagnose(advisor: Advisor) -> list[Finding]:
+    found = {each.name: each for each in detect(advisor.recorded)}
+    for each in filter(None, [capacity.overload(advisor), capacity.winnable(advisor), missed(advisor)]):
+        known = found.get(each.name, each)
+        found[each.name] = replace(known, severity=min(known.severity, each.severity, key=SEVERITIES.index))
+    ranked = [_advised(advisor, each) for each in sorted(found.values(), key=_worst_first)]
+    for at, each in enumerate(ranked):
+        if advisor.no_prediction and each.part and remedies.is_the_schedulers(advisor.recorded, each.part):
+            ranked[at] = replace(each, evidence=[*each.evidence, f"No fix could be tested. {advisor.no_prediction}"])
+            break
+    return ranked
+
+
+def _advised(advisor: Advisor, finding: Finding) -> Finding:
+    if finding.plan or (finding.name in _TO_LOOK_INTO and not finding.part):
+        return finding
+    if finding.part and (fix := advisor.fix(finding.part)):
+        return replace(finding, advice=fix.text, plan=fix.plan)
+    return replace(finding, advice=finding.advice + UNTESTED)
 
 
 def _worst_first(finding: Finding) -> tuple[int, int, float, float]:

@@ -45,7 +45,9 @@ def preemptions(recorded: Recorded) -> Finding | None:
         summary += f" ({share(recomputed, computed)} of all tokens computed)" if computed >= recomputed else ""
     evidence, advice = list(_preemption_evidence(recorded, events, victims)), remedies.remedy(recorded, "preempted")
     waiting = recorded.traffic.preempted_seconds
-    return Finding("preemption", "warning", f"{summary}.", evidence, advice, count, longest or None, None, waiting)
+    return Finding(
+        "preemption", "warning", f"{summary}.", evidence, advice, count, longest or None, None, waiting, "preempted"
+    )
 
 
 def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[Request]) -> Iterator[str]:

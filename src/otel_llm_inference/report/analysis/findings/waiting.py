@@ -54,7 +54,7 @@ def _from_sample(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
     else:
         advice = remedies.remedy(recorded, part, is_by_long_prompts=2 * found.by_long_prompts > found.requests)
     severity = _severity(recorded, kind, found)
-    return Finding(_NAMES[kind], severity, summary, evidence, advice, found.requests, waiting=waiting)
+    return Finding(_NAMES[kind], severity, summary, evidence, advice, found.requests, waiting=waiting, part=part)
 
 
 def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
@@ -87,7 +87,7 @@ def queueing(recorded: Recorded) -> Finding | None:
         f"{shortened(longest.id)} waited longest. In all, {share(queued, whole)} of requests' time was queued.",
     ]
     severity, advice = _severity(recorded, "queueing", found), remedies.remedy(recorded, part)
-    return Finding("queueing", severity, summary, evidence, advice, len(long), _queued(longest), waiting=queued)
+    return Finding("queueing", severity, summary, evidence, advice, len(long), _queued(longest), None, queued, part)
 
 
 def interference(recorded: Recorded) -> Finding | None:
@@ -109,7 +109,9 @@ def interference(recorded: Recorded) -> Finding | None:
     ]
     severity = _severity(recorded, "interference", found)
     advice = remedies.remedy(recorded, "interference")
-    return Finding("interference", severity, summary, evidence, advice, len(hit), lost(worst), waiting=waiting)
+    return Finding(
+        "interference", severity, summary, evidence, advice, len(hit), lost(worst), None, waiting, "interference"
+    )
 
 
 def outside_engine(recorded: Recorded) -> Finding | None:
@@ -150,25 +152,26 @@ def abandoned_requests(recorded: Recorded) -> Finding | None:
     whole = census.abandoned_seconds
     summary = f"Clients gave up on {'at least ' * bool(census.unknown)}{count:,} of {counted(census.total, 'request')}"
     summary += f" while they waited, after {duration(whole / count)} on average."
-    evidence, advice = _why_abandoned(recorded, gone)
+    evidence, advice, part = _why_abandoned(recorded, gone)
     if evidence and len(gone) < count:
         evidence = [f"Going by the {len(gone):,} that were traced: {evidence[0][0].lower()}{evidence[0][1:]}"]
     evidence.append(" ".join(["The latency figures leave them out.", *examples(gone)]))
-    return Finding("abandoned-request", "warning", summary, evidence, advice, count, waiting=whole)
+    return Finding("abandoned-request", "warning", summary, evidence, advice, count, waiting=whole, part=part)
 
 
-def _why_abandoned(recorded: Recorded, gone: list[Request]) -> tuple[list[str], str]:
+def _why_abandoned(recorded: Recorded, gone: list[Request]) -> tuple[list[str], str, str | None]:
     if not gone:
-        return [], "None of them was traced. Trace more requests to see what they waited for."
+        return [], "None of them was traced. Trace more requests to see what they waited for.", None
     whole = sum(each.seconds for each in gone)
     if sum(each.parts.get(own, 0) for each in gone for own in parts.ON_ITS_TOKENS) > whole / 2:
         unstreamed = sum(each.is_unstreamed for each in gone)
         whose = "Their answers" if unstreamed == len(gone) else f"{unstreamed:,} of their answers"
         advice = "Stream those answers, ask for fewer tokens, or give the clients a longer timeout."
-        return [f"{whose} were being generated, and were not streamed."], advice
+        return [f"{whose} were being generated, and were not streamed."], advice, None
     spent = {
         part: sum(each.parts.get(part, 0) for each in gone) for part in parts.PARTS if part not in parts.ON_ITS_TOKENS
     }
     part, seconds = parts.largest_first(spent)[0]
     evidence = [f"They spent {share(seconds, whole)} of their time {parts.PARTS[part]}."] if seconds else []
-    return evidence, remedies.remedy(recorded, part if seconds else "queue.other")
+    part = part if seconds else "queue.other"
+    return evidence, remedies.remedy(recorded, part), part

@@ -15,11 +15,10 @@ from otel_llm_inference.log import printable
 from otel_llm_inference.report import wording
 from otel_llm_inference.report.analysis import findings as diagnosis
 from otel_llm_inference.report.analysis import headline, overview
+from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.analysis.finding import Finding
-from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.gc_pause import without_collections
-from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.output.page import charts, rows, tables, waterfall
 from otel_llm_inference.report.wording import moment
 from otel_llm_inference.version import __version__
@@ -37,7 +36,7 @@ def default_path(inputs: Sequence[Path]) -> Path | None:
     return first.with_name(f"{Path(first.name.removesuffix('.gz')).stem}.report.html") if is_on_disk else None
 
 
-def write(path: Path, recorded: Recorded, findings: list[Finding], judgement: Judgement = NO_OBJECTIVES) -> None:
+def write(path: Path, advisor: Advisor, findings: list[Finding]) -> None:
     """The page is for its owner alone, as the recording is, and replaces only an earlier page."""
     try:
         if path.exists() and not _is_page(path):
@@ -45,7 +44,7 @@ def write(path: Path, recorded: Recorded, findings: list[Finding], judgement: Ju
         with tempfile.TemporaryDirectory(prefix=".report-", dir=path.parent) as folder:
             draft = Path(folder, "page")
             draft.touch(0o600)
-            draft.write_text(render(recorded, findings, judgement), "utf-8")
+            draft.write_text(render(advisor, findings), "utf-8")
             os.replace(draft, path)
     except OSError as error:
         raise CannotReport(f"{path} cannot be written: {error.strerror}. Give --html another file.") from error
@@ -60,7 +59,8 @@ def _is_page(path: Path) -> bool:
 
 
 @without_collections()
-def render(recorded: Recorded, findings: list[Finding], judgement: Judgement) -> str:
+def render(advisor: Advisor, findings: list[Finding]) -> str:
+    recorded, judgement = advisor.recorded, advisor.judgement
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
     )
@@ -81,7 +81,7 @@ def render(recorded: Recorded, findings: list[Finding], judgement: Judgement) ->
         headline=headline.of(recorded, judgement),
         prefixes=recorded.prefix_cache,
         charts=charts.build(recorded, listed),
-        rows=Markup(rows.as_json(recorded, listed)),
+        rows=Markup(rows.as_json(advisor, listed)),
         waterfalls=waterfall.build(recorded),
         startup_count=len(recorded.startups),
         requests=tables.requests(recorded, listed),

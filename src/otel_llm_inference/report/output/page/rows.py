@@ -9,6 +9,7 @@ import msgspec
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis import explanation
+from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import COLUMNS, Request
 from otel_llm_inference.schema import parts
@@ -34,8 +35,9 @@ def chosen(recorded: Recorded) -> list[Request]:
     return sorted(kept, key=lambda each: each.start)
 
 
-def as_json(recorded: Recorded, requests: Sequence[Request]) -> str:
+def as_json(advisor: Advisor, requests: Sequence[Request]) -> str:
     """A list for each field. Times are seconds from the recording's first. It is safe inside a script element."""
+    recorded = advisor.recorded
     columns: dict[str, list[Any]] = {name: [_text(getattr(each, name)) for each in requests] for name in _TEXTS}
     columns |= {name: _shortened(map(attrgetter(name), requests)) for name in _NUMBERS}
     columns["start"] = [round((each.start - recorded.first_time) / 1e9, 4) for each in requests]
@@ -52,7 +54,7 @@ def as_json(recorded: Recorded, requests: Sequence[Request]) -> str:
         for each in requests
     ]
     phrases = _Phrases()
-    columns |= _explanations(recorded, requests, phrases)
+    columns |= _explanations(advisor, requests, phrases)
     data = {
         "origin": recorded.first_time / 1e9,
         "columns": columns,
@@ -62,9 +64,9 @@ def as_json(recorded: Recorded, requests: Sequence[Request]) -> str:
     return msgspec.json.encode(data).decode().replace("<", "\\u003c")
 
 
-def _explanations(recorded: Recorded, requests: Sequence[Request], phrases: _Phrases) -> dict[str, list[Any]]:
+def _explanations(advisor: Advisor, requests: Sequence[Request], phrases: _Phrases) -> dict[str, list[Any]]:
     """A sentence that begins with another request is a pair: that one's row, or else its id, and the rest."""
-    explainer, rows = explanation.Explainer(recorded), {each.id: at for at, each in enumerate(requests)}
+    explainer, rows = explanation.Explainer(advisor), {each.id: at for at, each in enumerate(requests)}
     return {
         "took": [phrases[explanation.took(each)] for each in requests],
         "facts": [[phrases[fact] for fact in explanation.facts(each)] for each in requests],

@@ -1,0 +1,135 @@
+"""One plan for all that a recording's requests lost to the scheduler, so that no two fixes contradict each other."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis.flags import Flags
+from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
+from otel_llm_inference.report.analysis.tuning import effects, goals, tuner
+from otel_llm_inference.report.analysis.tuning.outcome import TPOT, Outcome
+from otel_llm_inference.report.analysis.tuning.predictor import SEARCHED_REQUESTS, Predictor
+from otel_llm_inference.report.analysis.tuning.search import MAX_REPLICAS, Search
+from otel_llm_inference.report.analysis.tuning.settings import Changes
+from otel_llm_inference.report.analysis.tuning.tuner import Plan
+from otel_llm_inference.report.model import replayable
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.replayable import NotReplayable
+from otel_llm_inference.report.model.requests import Request
+
+UNTESTED = " [untested]"
+MIN_OVERLOAD = 1.1  # times the capacity
+_MAX_UTILISATION = 0.8  # of a replica's capacity. Nearer to it, the queue's length swings widely
+_BURST_SECONDS = 5
+_RELIEF = 0.75  # what is left of a wait, if a change is to count as its fix
+_TPOT_RELIEF = 0.9
+
+
+class Fix(NamedTuple):
+    """Advice that was tested by replay. It has no plan if nothing that was tried helps."""
+
+    text: str
+    plan: Plan | None = None
+
+
+class Advisor:
+    """The author of the advice for one recording. It replays nothing until it is asked."""
+
+    def __init__(self, recorded: Recorded, judgement: Judgement = NO_OBJECTIVES) -> None:
+        self.recorded, self.judgement = recorded, judgement
+        self.no_prediction: str | None = None
+        self._fixes: dict[str, Fix] = {}
+
+    @cached_property
+    def unchanged(self) -> Plan | None:
+        """The run as it was, if a replay reproduces it."""
+        try:
+            predictor = Predictor(replayable.of(self.recorded), SEARCHED_REQUESTS)
+            targets = goals.Targets(predictor, [each.objective for each in self.judgement.results])
+            return Plan(predictor, {}, 1, 1, predictor.predict({}), targets)
+        except NotReplayable as error:
+            self.no_prediction = str(error)
+            return None
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """What meets the objectives that were missed, or else serves the load best without breaking any."""
+        if not (now := self.unchanged):
+            return None
+        predictor, targets = now.predictor, now.targets
+        if not all(each.is_met for each in self.judgement.results):
+            found = tuner.solve(predictor, tuner.Question(objectives=targets.objectives)).plan
+            if found and targets.are_met(found.outcome):
+                return found
+            targets = goals.Targets(predictor, ())
+        changes, outcome = Search(predictor, {}).balanced(targets)
+        found = replace(now, changes=changes, outcome=outcome)
+        if (load := utilisation(found)) and load > MIN_OVERLOAD:
+            replicas = min(MAX_REPLICAS, math.ceil(load / _MAX_UTILISATION))
+            return replace(now, replicas=replicas, **Search(predictor, {}, 1, replicas).balanced(targets)._asdict())
+        return found
+
+    def advice(self, part: str, request: Request | None = None) -> str:
+        """For the time that this request lost in that part."""
+        fix = self.fix(part, request)
+        return fix.text if fix else remedies.remedy(self.recorded, part, request) + UNTESTED
+
+    def fix(self, part: str, request: Request | None = None) -> Fix | None:
+        """None if a replay cannot say."""
+        if not (remedies.is_the_schedulers(self.recorded, part, request) and self.plan):
+            return None
+        if part not in self._fixes:
+            self._fixes[part] = self._fix(self.plan, part)
+        return self._fixes[part]
+
+    def _fix(self, plan: Plan, part: str) -> Fix:
+        predictor = plan.predictor
+        if _relieves(predictor.backtest, plan.outcome, part):
+            return said(plan)
+        pool = predictor.settings.larger_pool(2) if part in remedies.FOR_BLOCKS else {}
+        if pool and (larger := _varied(plan, pool, 1)) and _relieves(predictor.backtest, larger.outcome, part):
+            # Only the operator knows where that memory can come from, so this names no number of blocks to set.
+            return Fix(f"{Flags(self.recorded).more_cache()}, to hold twice the tokens. {_effects(larger)}", larger)
+        spread = _varied(plan, plan.changes, plan.replicas * 2)
+        if spread and _relieves(predictor.backtest, spread.outcome, part):
+            return Fix(f"No setting lessens this without a greater loss elsewhere. {said(spread).text}", spread)
+        return Fix("In a replay, neither the scheduler's settings nor twice the replicas lessen this.")
+
+
+def utilisation(plan: Plan) -> float | None:
+    """Arrivals as a share of the capacity. None where they are no steady stream that goes on regardless."""
+    source, rate = plan.predictor.source, plan.predictor.arrival_rate
+    if source.is_offline or source.waits_for_answers or is_burst(len(plan.predictor.requests), rate):
+        return None
+    return plan.capacity and rate / plan.capacity
+
+
+def is_burst(requests: int, rate: float) -> bool:
+    return requests < rate * _BURST_SECONDS
+
+
+def said(plan: Plan) -> Fix:
+    return Fix(f"{effects.action(plan.predictor.settings, plan.changes, plan.replicas)}. {_effects(plan)}", plan)
+
+
+def _effects(plan: Plan) -> str:
+    source = plan.predictor.source
+    text = effects.described(plan.predictor.backtest, plan.outcome, plan.targets.objectives, source.is_offline)
+    return text + " Clients seemed to wait for answers, so expect a smaller gain." * source.waits_for_answers
+
+
+def _varied(plan: Plan, changes: Changes, replicas: int) -> Plan | None:
+    try:
+        return replace(plan, changes=changes, replicas=replicas, outcome=plan.predictor.predict(changes, 1, replicas))
+    except NotReplayable:
+        return None
+
+
+def _relieves(before: Outcome, after: Outcome, part: str) -> bool:
+    if part == "interference":
+        return after.percentile(TPOT, 95) < _TPOT_RELIEF * before.percentile(TPOT, 95)
+    if part == "preempted" and before.preemptions:
+        return after.preemptions < _RELIEF * before.preemptions
+    return after.waited.total() < _RELIEF * before.waited.total()

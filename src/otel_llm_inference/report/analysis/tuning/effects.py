@@ -1,0 +1,60 @@
+"""What a change wins and what it costs, in words."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from otel_llm_inference.report.analysis.objectives import Objective
+from otel_llm_inference.report.analysis.tuning.outcome import DURATION, ITL, TPOT, TTFT, Outcome
+from otel_llm_inference.report.analysis.tuning.settings import Changes, Settings, as_flags
+from otel_llm_inference.report.model.figures.latency import Kind
+from otel_llm_inference.report.wording import precise, rate
+
+MIN_CHANGE = 0.05  # a smaller one is within a prediction's error
+_MAX_NAMED = 2  # gains, and as many prices, beside those of the objectives
+_USUAL: tuple[tuple[Kind, float], ...] = (TTFT, 95), (TPOT, 95), (DURATION, 95), (TTFT, 50), (TPOT, 50), (ITL, 99)
+
+
+class Effect(NamedTuple):
+    """One figure before and after a change."""
+
+    words: str
+    worsening: float  # the factor by which it got worse. Below 1 is a gain
+    is_objective: bool = False
+
+
+def _effects(before: Outcome, after: Outcome, objectives: Sequence[Objective], is_offline: bool) -> Iterator[Effect]:
+    old, new = before.throughput.requests_per_second, after.throughput.requests_per_second
+    throughput = Effect(f"throughput from {rate(old)} to {rate(new)} requests/s", old / new)
+    if is_offline:
+        yield throughput
+    wanted = [(each.kind, each.percent) for each in objectives]
+    for kind, percent in dict.fromkeys([*wanted, *_USUAL]):
+        if old := before.percentile(kind, percent):
+            new = after.percentile(kind, percent)
+            words = f"{kind.label} p{percent:g} from {precise(old)} to {precise(new)}"
+            yield Effect(words, new / old, (kind, percent) in wanted)
+    if not is_offline:
+        yield throughput
+
+
+def described(before: Outcome, after: Outcome, objectives: Sequence[Objective], is_offline: bool) -> str:
+    """Two sentences: the gain, and the price. Both outcomes are replays, so a replay's own error is no gain."""
+    found = [*_effects(before, after, objectives, is_offline)]
+
+    def named(effects: list[Effect]) -> str:
+        count = max(_MAX_NAMED, sum(each.is_objective for each in effects))
+        return ", and ".join(each.words for each in effects[:count])
+
+    gains = named([each for each in found if each.worsening < 1 - MIN_CHANGE])
+    prices = named([each for each in found if each.worsening > 1 + MIN_CHANGE])
+    return f"Predicted gain: {gains or 'under 5%'}. Price: {prices or 'no latency rises by 5%'}."
+
+
+def action(settings: Settings, changes: Changes, replicas: int = 1) -> str:
+    """What to do, without a full stop."""
+    flags = " and ".join(
+        f"{as_flags({name: value})} (now {settings.now(name) or 'off'})" for name, value in changes.items()
+    )
+    if replicas == 1:
+        return f"Set {flags}"
+    return f"Spread the load over {replicas} replicas" + (f", each with {flags}" if flags else "")

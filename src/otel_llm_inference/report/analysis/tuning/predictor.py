@@ -1,0 +1,137 @@
+"""Predictions for one recording, each made only where the replay can be trusted."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from otel_llm_inference.report.analysis.tuning import workload
+from otel_llm_inference.report.analysis.tuning.outcome import DURATION, TPOT, TTFT, Outcome
+from otel_llm_inference.report.analysis.tuning.settings import Changes, Settings
+from otel_llm_inference.report.model.figures.latency import Kind
+from otel_llm_inference.report.model.replayable import NotReplayable, Replayable
+from otel_llm_inference.report.wording import counted, precise, share
+from otel_llm_inference.tuning.inputs import Job, Limits, Replayed, Scenario
+from otel_llm_inference.tuning.replay import replay
+
+MIN_REQUESTS = 20  # fewer give no p95
+SEARCHED_REQUESTS = 1000  # a search replays them a hundred times
+PREDICTED_REQUESTS = 20_000
+MAX_REACH = 8  # times the most work that the cost model has seen in a step
+_MAX_SHARE_BEYOND = 0.1  # of step time
+# How far the unchanged replay may be from the recording: a share, or else so many seconds.
+_TOLERANCES = {TTFT: (0.25, 0.05), TPOT: (0.15, 0.0005), DURATION: (0.15, 0.05)}
+
+
+class Check(NamedTuple):
+    """One figure of the unchanged replay, beside what was recorded."""
+
+    kind: Kind
+    percent: int
+    recorded: float
+    replayed: float
+
+    @property
+    def error(self) -> float:
+        return self.replayed / self.recorded - 1
+
+    @property
+    def has_passed(self) -> bool:
+        most, seconds = _TOLERANCES[self.kind]
+        return abs(self.error) <= most or abs(self.replayed - self.recorded) <= seconds
+
+
+class Predictor:
+    """The replays of one recording's load, or of its busiest stretch. What gives no figure raises `NotReplayable`."""
+
+    def __init__(self, source: Replayable, size: int) -> None:
+        self.source, self.settings = source, Settings(source)
+        self._jobs, self.requests = workload.busiest(source, size)
+        if (count := len(self.requests)) < MIN_REQUESTS:
+            raise NotReplayable(f"Only {counted(count, 'request')} succeeded, and a prediction takes {MIN_REQUESTS}.")
+        self._outcomes: dict[tuple[Limits, float, int], Outcome] = {}
+        self.longest_prompt = max(each.prompt_tokens for each in self._jobs)
+        self.recorded = Outcome.recorded(self.requests)
+        self.backtest = self._outcome({}, 1, 1)
+        self.checks = [
+            Check(kind, percent, recorded, self.backtest.percentile(kind, percent))
+            for kind in _TOLERANCES
+            for percent in (50, 95)
+            if (recorded := self.recorded.percentile(kind, percent))
+        ]
+
+    def verify(self) -> None:
+        if failed := [each for each in self.checks if not each.has_passed]:
+            worst = max(failed, key=lambda each: abs(each.error))
+            raise NotReplayable(
+                f"A replay of the unchanged run gives a {worst.kind.label} p{worst.percent} of "
+                f"{precise(worst.replayed)}, but it was {precise(worst.recorded)}. {self._unmodelled()}"
+            )
+
+    def _unmodelled(self) -> str:
+        spent: Counter[str] = Counter()
+        for request in self.requests:
+            spent.update(request.parts)
+        for part, what in ("compile", "Compiles"), ("slowdown", "Slowdowns"):
+            if spent[part] > spent.total() / 50:
+                return f"{what} took {share(spent[part], spent.total())} of requests' time, and a replay has none."
+        if (unserved := sum(not each.is_measured for each in self.source.scenario.jobs)) > len(self.requests) / 10:
+            return f"{unserved:,} requests failed or were aborted, and a replay does not model when."
+        return "Something that a replay does not model set the pace."
+
+    def predict(self, changes: Changes, load: float = 1, replicas: int = 1) -> Outcome:
+        self.verify()
+        _check_reach((found := self._outcome(changes, load, replicas)).replays)
+        return found
+
+    def _outcome(self, changes: Changes, load: float, replicas: int) -> Outcome:
+        if (key := (limits := self.settings.limits(changes), load, replicas)) not in self._outcomes:
+            runs = [(jobs, self._replay(jobs, limits)) for jobs in workload.spread(self._jobs, load, replicas)]
+            self._outcomes[key] = Outcome.replayed(runs)
+        return self._outcomes[key]
+
+    def _replay(self, jobs: Sequence[Job], limits: Limits) -> Replayed:
+        try:
+            return replay(Scenario(jobs, limits, self.source.scenario.cost))
+        except ValueError as error:  # a request does not fit these limits
+            raise NotReplayable(str(error)) from error
+
+    @cached_property
+    def arrival_rate(self) -> float:
+        """Requests a second, from the first arrival to the last."""
+        return (len(self._jobs) - 1) / max(1e-6, self._jobs[-1].arrival)
+
+    def capacity(self, changes: Changes) -> float | None:
+        """The requests a second that one engine serves from an endless queue, if its steps stay within reach.
+
+        It is the time that a second helping of the load adds, since that leaves out filling and draining the batch.
+        """
+        limits = self.settings.limits(changes)
+        times = math.ceil(min(limits.slots, SEARCHED_REQUESTS) / len(self._jobs))
+        try:
+            runs = [self._replay(workload.all_at_once(self._jobs, times * each), limits) for each in (1, 2)]
+            _check_reach(runs)
+        except NotReplayable:
+            return None
+        added = max(runs[1].end) - max(runs[0].end)
+        return times * len(self._jobs) / added if added > 0 else None
+
+    def cautions(self, changes: Changes, replicas: int = 1) -> Iterator[str]:
+        if self.source.waits_for_answers:
+            yield (
+                "Clients seemed to wait for an answer before they sent the next request. A replay keeps their arrival "
+                "times, so it overstates what a faster engine wins them, and what a slower one loses."
+            )
+        yield from self.settings.side_effects(changes)
+        if replicas > 1 and self.backtest.replays[0].cached_tokens:
+            yield "Requests go to replicas in turn, and each has its own prefix cache. Sticky routing would hit more."
+
+
+def _check_reach(replays: Sequence[Replayed]) -> None:
+    beyond = sum(seconds for each in replays for reach, seconds in each.reach.items() if reach > MAX_REACH)
+    if beyond > _MAX_SHARE_BEYOND * (busy := sum(each.busy for each in replays)):
+        raise NotReplayable(
+            f"In {share(beyond, busy)} of the time, steps would have over {MAX_REACH} times the work of any that was "
+            "recorded. Record a heavier load, or try a smaller change."
+        )

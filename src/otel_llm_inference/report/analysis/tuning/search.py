@@ -1,0 +1,188 @@
+"""Finds the fewest and smallest changes that reach a goal, the load that they bear, and the replicas needed."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import combinations, product
+from typing import NamedTuple
+
+from otel_llm_inference.report.analysis.tuning import goals
+from otel_llm_inference.report.analysis.tuning.goals import Targets
+from otel_llm_inference.report.analysis.tuning.outcome import TPOT, TTFT, Outcome
+from otel_llm_inference.report.analysis.tuning.predictor import Predictor
+from otel_llm_inference.report.analysis.tuning.settings import BadSetting, Changes
+from otel_llm_inference.report.model.replayable import NotReplayable
+
+MAX_REPLICAS = 64
+MIN_LOAD, MAX_LOAD = 1 / 64, 64
+_ROUNDS = 3
+_PATIENCE = 3  # values in a row that do no better, after which a setting is moved no further that way
+_MAX_PAIRS = 48
+_LOAD_PRECISION = 1.02
+_ALIKE = 1.05
+
+Cost = Callable[[Outcome], float]
+
+
+class Trial(NamedTuple):
+    """Settings that were replayed, with what they gave."""
+
+    changes: Changes
+    outcome: Outcome
+
+
+class Headroom(NamedTuple):
+    """The load, as a multiple of the recorded one, up to which objectives are met."""
+
+    load: float
+    is_at_least: bool = False  # a heavier load could not be predicted
+
+
+class Search:
+    """A search of the settings that are not pinned, at one load and number of replicas."""
+
+    def __init__(self, predictor: Predictor, pinned: Changes, load: float = 1, replicas: int = 1) -> None:
+        self._predictor, self._pinned, self._load, self._replicas = predictor, pinned, load, replicas
+        self._ladders = {name: it for name, it in predictor.settings.ladders().items() if name not in pinned}
+        self.start = Trial(pinned, predictor.predict(pinned, load, replicas))
+        self._trials = [self.start]
+
+    def _try(self, changes: Changes) -> Trial | None:
+        kept = {name: it for name, it in changes.items() if name in self._pinned or it != self._ladders[name][0]}
+        try:
+            found = Trial(kept, self._predictor.predict(kept, self._load, self._replicas))
+        except (BadSetting, NotReplayable):
+            return None
+        self._trials.append(found)
+        return found
+
+    def _place(self, changes: Changes, name: str) -> int:
+        now, values = self._ladders[name]
+        return values.index(int(changes.get(name, now)))
+
+    def _size(self, trial: Trial) -> tuple[int, int]:
+        moves = [abs(self._place(trial.changes, name) - self._place({}, name)) for name in self._ladders]
+        return sum(map(bool, moves)), sum(moves)
+
+    def _along(self, trial: Trial, name: str, cost: Cost) -> Iterator[Trial]:
+        """Moves one setting each way for as long as that may help."""
+        at, values = self._place(trial.changes, name), self._ladders[name][1]
+        for way in values[at + 1 :], values[:at][::-1]:
+            best, last, misses = cost(trial.outcome), trial, 0
+            for changes in ({**trial.changes, name: value} for value in way):
+                if self._can_matter(last, changes) and (found := self._try(changes)):
+                    yield (last := found)
+                    best, misses = (now, 0) if (now := cost(last.outcome)) < best else (best, misses + 1)
+                    if misses == _PATIENCE or now > best + 1 or not best:
+                        break
+
+    def _can_matter(self, trial: Trial, changes: Changes) -> bool:
+        """A limit that is not reached, before or after, changes nothing."""
+        try:
+            old, new = map(self._predictor.settings.limits, (trial.changes, changes))
+        except BadSetting:
+            return False
+        if old.slots != new.slots:
+            return min(old.slots - 1, new.slots) < max(each.most_running for each in trial.outcome.replays)
+        if old.chunk != new.chunk:
+            return min(filter(None, (old.chunk, new.chunk))) < min(new.budget, self._predictor.longest_prompt)
+        return True
+
+    def _descend(self, trial: Trial, cost: Cost) -> Trial:
+        for _ in range(_ROUNDS):
+            if not cost(trial.outcome):
+                break
+            moved = [found for name in self._ladders for found in self._along(trial, name, cost)]
+            best = min(moved, key=lambda each: (cost(each.outcome), self._size(each)), default=trial)
+            if cost(best.outcome) > cost(trial.outcome) - 0.01 and cost(best.outcome):
+                break
+            trial = best
+        return trial
+
+    def _shrunk(self, is_enough: Callable[[Outcome], bool]) -> Trial:
+        """The smallest of the trials that are enough, with each setting moved as far back as it can be."""
+        trial = min((each for each in self._trials if is_enough(each.outcome)), key=self._size)
+        for name, (_, values) in self._ladders.items():
+            home, at = self._place({}, name), self._place(trial.changes, name)
+            nearer = (self._try({**trial.changes, name: values[it]}) for it in range(home, at, 1 if at > home else -1))
+            trial = next((each for each in nearer if each and is_enough(each.outcome)), trial)
+        return trial
+
+    def meeting(self, targets: Targets, is_thorough: bool = True) -> Trial:
+        """The least change that meets the targets with their margins, or else what comes nearest."""
+        best = self._descend(self.start, targets.shortfall)
+        if is_thorough and targets.shortfall(best.outcome):
+            best = self._descend(self._best_of_pairs(best, targets.shortfall), targets.shortfall)
+        if not (least := targets.shortfall(best.outcome)):
+            return self._shrunk(lambda outcome: not targets.shortfall(outcome))
+        if any(targets.are_met(each.outcome) for each in self._trials):
+            least = min(targets.shortfall(each.outcome) for each in self._trials if targets.are_met(each.outcome))
+            return self._shrunk(lambda it: targets.are_met(it) and targets.shortfall(it) <= least + 0.05)
+        return self._shrunk(lambda outcome: targets.shortfall(outcome) <= least + 0.05)
+
+    def _best_of_pairs(self, best: Trial, cost: Cost) -> Trial:
+        """Two settings may help only together, as when more slots cost TPOT and a smaller step wins it back."""
+        moves = (
+            {first: self._place(best.changes, first) + one, second: self._place(best.changes, second) + other}
+            for one, other in product((2, -2, -4, 4), repeat=2)
+            for first, second in combinations(self._ladders, 2)
+        )
+        within = [each for each in moves if all(0 <= at < len(self._ladders[name][1]) for name, at in each.items())]
+        for move in within[:_MAX_PAIRS]:
+            found = self._try({**best.changes, **{name: self._ladders[name][1][at] for name, at in move.items()}})
+            if found and not cost(found.outcome):
+                return found
+        return min(self._trials, key=lambda each: cost(each.outcome))
+
+    def balanced(self, targets: Targets) -> Trial:
+        """The least change that wins nearly all there is to win within the targets, or none if that is little."""
+
+        def cost(outcome: Outcome) -> float:
+            return goals.balance(outcome, self._predictor.source.is_offline) + 1000 * targets.shortfall(outcome)
+
+        least = cost(self._descend(self.start, cost).outcome)
+        if least > (before := cost(self.start.outcome)) - goals.WORTHWHILE:
+            return self.start
+        return self._shrunk(lambda outcome: cost(outcome) <= min(least + goals.NEGLIGIBLE, before - goals.WORTHWHILE))
+
+    def trade(self) -> list[Trial]:
+        """The trials that no other beats in both TTFT and TPOT, from the lowest TTFT up. Near ties go to the least."""
+
+        def figures(trial: Trial) -> tuple[float, float]:
+            return trial.outcome.percentile(TTFT, 95), trial.outcome.percentile(TPOT, 95)
+
+        def is_covered(trial: Trial, others: list[Trial], slack: float) -> bool:
+            ttft, tpot = figures(trial)
+            return any(a <= ttft * slack and b <= tpot * slack for a, b in map(figures, others))
+
+        front: list[Trial] = []
+        for trial in sorted(self._trials, key=self._size):
+            if not is_covered(trial, front, _ALIKE):
+                front = [*(each for each in front if not is_covered(each, [trial], _ALIKE)), trial]
+        return sorted(front, key=figures)
+
+
+def headroom(predictor: Predictor, changes: Changes, replicas: int, targets: Targets, load: float) -> Headroom | None:
+    """Starts from a load near the answer. None if the objectives are missed even on an idle engine."""
+    low, high, is_at_least = 0.0, math.inf, True
+    while high > low * _LOAD_PRECISION and MIN_LOAD <= load <= MAX_LOAD:
+        try:
+            if targets.are_met(predictor.predict(changes, load, replicas)):
+                low = load
+            else:
+                high, is_at_least = load, False
+        except NotReplayable:
+            high, is_at_least = load, True
+        load = low * 2 if high == math.inf else math.sqrt(low * high) or high / 2
+    return Headroom(low, is_at_least) if low else None
+
+
+def fewest_replicas(is_enough: Callable[[int], bool], more_than: int) -> int | None:
+    """Doubles and then halves, since more replicas never serve worse."""
+    low, high = more_than, min(MAX_REPLICAS, more_than * 2)
+    while low < high and not is_enough(high):
+        low, high = high, min(MAX_REPLICAS, high * 2)
+    if low >= high:
+        return None
+    while high - low > 1:
+        low, high = (low, middle) if is_enough(middle := (low + high) // 2) else (middle, high)
+    return high

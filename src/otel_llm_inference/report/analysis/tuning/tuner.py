@@ -1,0 +1,131 @@
+"""The answer to one question about a recording: what a change would do, or which change would meet objectives."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple
+
+from otel_llm_inference.report.analysis.objectives import Objective
+from otel_llm_inference.report.analysis.tuning import search
+from otel_llm_inference.report.analysis.tuning.goals import Targets
+from otel_llm_inference.report.analysis.tuning.outcome import Outcome
+from otel_llm_inference.report.analysis.tuning.predictor import PREDICTED_REQUESTS, SEARCHED_REQUESTS, Predictor
+from otel_llm_inference.report.analysis.tuning.search import Headroom, Search, Trial
+from otel_llm_inference.report.analysis.tuning.settings import Changes
+from otel_llm_inference.report.model import replayable
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.replayable import NotReplayable
+from otel_llm_inference.report.wording import rate
+
+
+class Question(NamedTuple):
+    """What is asked. With nothing set, it asks for the best balance of TTFT and TPOT."""
+
+    changes: Changes = MappingProxyType({})
+    load: float = 1
+    replicas: int = 1
+    objectives: Sequence[Objective] = ()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.changes or self.objectives) and self.load == self.replicas == 1
+
+
+@dataclass
+class Plan:
+    """Settings and replicas, with their predicted outcome. What takes further replays is computed when it is read."""
+
+    predictor: Predictor
+    changes: Changes
+    load: float
+    replicas: int
+    outcome: Outcome
+    targets: Targets
+
+    @cached_property
+    def headroom(self) -> Headroom | None:
+        if not self.targets.objectives:
+            return None
+        return search.headroom(self.predictor, self.changes, self.replicas, self.targets, self.load)
+
+    @cached_property
+    def capacity(self) -> float | None:
+        """Requests a second, of all replicas."""
+        return (each := self.predictor.capacity(self.changes)) and each * self.replicas
+
+    def cautions(self) -> Iterator[str]:
+        predictor = self.predictor
+        yield from predictor.cautions(self.changes, self.replicas)
+        if self.targets.are_met(self.outcome) and self.targets.shortfall(self.outcome):
+            yield "The objectives are met by less than the prediction's margin of error."
+        if predictor.source.is_offline or predictor.source.waits_for_answers or not self.capacity:
+            return
+        if (most := self.capacity / predictor.arrival_rate) < self.load:
+            yield (
+                f"Requests arrive faster than the {rate(self.capacity)} a second that can be served, so the queue "
+                "would keep growing in a longer run."
+            )
+        elif self.headroom and self.headroom.load > most:
+            yield f"Above {most:.2f} times the load, the queue would keep growing in a longer run."
+
+
+@dataclass
+class Answer:
+    """A plan, or the reason why there is none."""
+
+    question: Question
+    predictor: Predictor | None = None  # if the recording can be replayed at all
+    plan: Plan | None = None
+    no_prediction: str | None = None
+    closest: Trial | None = None  # on the replicas that were asked for, if no setting meets the objectives there
+    trade: list[Trial] = field(default_factory=list)
+
+    @property
+    def meets_objectives(self) -> bool | None:
+        """Whether any settings do so on the replicas that were asked for."""
+        return self.closest is None if self.plan and self.question.objectives else None
+
+
+def answer(recorded: Recorded, question: Question) -> Answer:
+    """Raises `BadSetting` for a value that the engine would refuse."""
+    size = SEARCHED_REQUESTS if question.is_open or question.objectives else PREDICTED_REQUESTS
+    try:
+        predictor = Predictor(replayable.of(recorded), size)
+    except NotReplayable as error:
+        return Answer(question, no_prediction=str(error))
+    return solve(predictor, question)
+
+
+def solve(predictor: Predictor, question: Question) -> Answer:
+    changes, load, replicas, objectives = question
+    found, targets = Answer(question, predictor), Targets(predictor, objectives)
+    try:
+        predictor.settings.limits(changes)  # a bad value is the first thing to say
+        looking = Search(predictor, changes, load, replicas)
+    except NotReplayable as error:
+        found.no_prediction = str(error)
+        return found
+    if question.is_open:
+        trial, found.trade = looking.balanced(targets), looking.trade()
+    elif not targets.are_met((trial := looking.meeting(targets)).outcome):
+        found.closest = trial
+        replicas, trial = _with_more_replicas(predictor, question, targets) or (replicas, trial)
+    found.plan = Plan(predictor, trial.changes, load, replicas, trial.outcome, targets)
+    return found
+
+
+def _with_more_replicas(predictor: Predictor, question: Question, targets: Targets) -> tuple[int, Trial] | None:
+    """The fewest that meet the objectives with their margins, or else without."""
+    trials: dict[int, Trial] = {}
+
+    def is_enough(replicas: int) -> bool:
+        try:
+            trials[replicas] = Search(predictor, question.changes, question.load, replicas).meeting(targets, False)
+        except NotReplayable:
+            return False
+        return not targets.shortfall(trials[replicas].outcome)
+
+    count = search.fewest_replicas(is_enough, question.replicas)
+    count = count or min((at for at, each in trials.items() if targets.are_met(each.outcome)), default=None)
+    return (count, trials[count]) if count else None
