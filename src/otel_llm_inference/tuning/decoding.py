@@ -16,9 +16,6 @@ ONE = 1 << 16  # a token, in the unit of rates. Whole numbers keep sums exact
 class Seq(Table):
     """A job's state in the scheduler."""
 
-    __slots__ = ("base", "blocks", "computed", "growth", "index", "is_decoding", "job", "last_output", "order")
-    __slots__ += ("outputs", "rate", "since", "was_admitted")
-
     def __init__(self, index: int, job: Job, content: Content, drafts: int) -> None:
         super().__init__(content)
         self.index, self.job = index, job
@@ -126,7 +123,8 @@ class Decoding:
         if self.width == 1:
             return range(since + room + 1, since + steps + 1, size)
         # Until a step's result is known, all its drafts are taken to be accepted.
-        first, unknown, growth = self.width + padding * lag, self.width * (1 + lag), []
+        first, unknown = self.width + padding * lag, self.width * (1 + lag)
+        growth: list[int] = []
         while True:
             step = 1 if room < first else 1 + lag + seq.steps_for(max(0, room + 1 - unknown))
             if step > steps:

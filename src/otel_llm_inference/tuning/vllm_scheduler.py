@@ -2,6 +2,7 @@
 
 from heapq import heappop, heappush
 from math import inf
+from sys import maxsize
 
 from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, TOKEN_BUDGET
 from otel_llm_inference.state.steps.workload import Workload
@@ -49,7 +50,8 @@ class VllmScheduler:
             before, steps, preemptions = now, device.steps, results.preemptions
             reason = self._schedule()
             if self._chunks or self._decoding.rows:
-                now = self._execute(now, arrivals[arrived][0], results.preemptions == preemptions)
+                most = 1 if results.preemptions > preemptions else self._steps_without_news(reason)
+                now = self._execute(now, arrivals[arrived][0], most)
             elif self._completed < steps:
                 now = self._complete_all(now)
             elif results.preemptions == preemptions:
@@ -98,6 +100,7 @@ class VllmScheduler:
                 continue
             tokens = min(seq.base - seq.computed, self._longest_chunk, self._left)
             if tokens > 0 and self._make_room(seq, self._blocks_for(seq, tokens), step):
+                self._cache_authors(seq)
                 self._add_chunk(seq, tokens)
 
     def _blocks_for(self, seq: Seq, tokens: int, padding: int = 0) -> int:
@@ -158,14 +161,19 @@ class VllmScheduler:
             tokens = min(seq.base + seq.gained(self._completed), seq.job.prompt_tokens + seq.job.output_tokens)
             self._pool.cache(seq, (tokens - 1 + is_scheduled) // self._limits.block_size)
 
+    def _cache_authors(self, seq: Seq) -> None:
+        """Outputs are cached late, when another sequence could first tell: its prompt may go on as they do."""
+        for index, _ in seq.content:
+            if (author := self._seqs[index]).order:
+                self._cache_outputs(author, author.is_decoding and not 0 < seq.order < author.order)
+
     def _admit(self, seq: Seq) -> str | None:
         """Return why it has to wait, if it does."""
         limits, pool, size = self._limits, self._pool, self._limits.block_size
         found: list[Run] = []
         held = revived = hit = 0
         if limits.caches_prefixes:
-            if len(seq.content) > 1 and (author := self._seqs[seq.content[-2][0]]).order:
-                self._cache_outputs(author, author.is_decoding)
+            self._cache_authors(seq)
             found, held, revived = pool.find(seq, most := (seq.base - 1) // size)
             is_warm = seq.job.shares_with < 0 and not seq.was_admitted
             hit = max(held, min(most, seq.job.shared_tokens // size)) if is_warm else held
@@ -195,17 +203,27 @@ class VllmScheduler:
         """Whether a prompt with one token left is given the width of a decode, so that the step fits a graph."""
         return not self._continues_prefill and (self._decoding.rows > 0 or seq.computed > 0)
 
-    def _execute(self, now: float, next_arrival: float, may_repeat: bool) -> float:
-        """Run the step, and any after it that would be scheduled alike. Return when the next is scheduled."""
+    def _steps_without_news(self, reason: str | None) -> int:
+        """The next in the queue needs less once a running sequence fills a block that its prompt has too."""
+        most, size = maxsize, self._limits.block_size
+        if reason not in (None, BATCH_SLOTS) and self._waiting and self._limits.caches_prefixes:
+            for index, end in self._waiting[0][2].content:
+                if (author := self._seqs[index]).is_decoding and author.cached < end:
+                    lacks = size - (author.base + author.gained(self._completed)) % size
+                    most = min(most, max(1, lacks // self._decoding.width))
+        return most
+
+    def _execute(self, now: float, next_arrival: float, most: int) -> float:
+        """Run the step, and repeat it while it would be scheduled alike. Return when the next is scheduled."""
         device, decoding, results, is_async = self._device, self._decoding, self._results, self._limits.is_async
         step, since = device.steps + 1, device.end
         work = decoding.work(step)
-        if self._chunks or self._ending or not may_repeat:
+        # An asynchronous scheduler makes the next step as this one begins, which is when the last one ends.
+        if self._chunks or self._ending or most == 1 or (is_async and since >= next_arrival):
             self._add_prefills(work)
             steps = device.run(now, work)
         else:
-            # An asynchronous scheduler makes the next step as this one begins.
-            most = decoding.steps_within(step, self._pool.free) if not is_async or since < next_arrival else 1
+            most = min(most, decoding.steps_within(step, self._pool.free))
             steps = device.run(now, work, most, decoding.growth, next_arrival)
             self._pool.take(sum(decoding.new_blocks[step + 1 : step + steps]))
         results.decoded(since, steps)

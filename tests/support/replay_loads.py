@@ -1,0 +1,64 @@
+"""Seeded loads for a replay, and a record of steps that a real scheduler and its model can both fill."""
+
+from math import ceil
+from random import Random
+
+from otel_llm_inference.state.cost.curve import Curve, terms_of
+from otel_llm_inference.state.steps.workload import Workload
+from otel_llm_inference.tuning.device import Device
+from otel_llm_inference.tuning.inputs import Job
+
+PRICES = {"rows": 31e3, "has_prefill": 7e5, "pairs": 130, "prefill_context": 410, "draft_tokens": 17e3}
+# With drafts the cost model, like the replay, knows only the mean growth of the context.
+WITHOUT_CONTEXT = Curve([1, 16, 256], [5e6, 6e6, 31e6], PRICES, {})
+COST = Curve([1, 16, 256], [5e6, 6e6, 31e6], PRICES | {"context": 2300, "context_beside_prefill": 510}, {})
+
+
+def load(seed, longest, drafts=0, count=24, sharing=0.6):
+    """Jobs, and each one's prompt and output as tokens. A prompt may begin as an earlier prompt and output do."""
+    random, jobs, tokens, now = Random(seed), [], [], 0
+    rate = random.choice([8, 30, 300])
+    for index in range(count):
+        now += random.expovariate(rate)
+        other, start = -1, []
+        if jobs and random.random() < sharing:
+            other = random.randrange(index)
+            start = tokens[other][: min(random.randint(1, 2 * len(tokens[other])), longest // 2)]
+        prompt = max(1, len(start) + random.choice([0, *[random.randint(1, longest // 4)] * 5]))
+        output = random.choice([1, 2, *[random.randint(3, longest // 4)] * 6])
+        tokens.append(start + [10 + index] * (prompt + output - len(start)))
+        accepted = random.randint(0, 4 * drafts) / 4
+        shape = prompt, output, random.randint(0, 2), other, len(start), accepted
+        jobs.append(Job(now, *shape, stops_itself=random.random() < 0.5))
+    return jobs, tokens
+
+
+def work_of(prefills, decodes, drafts=0):
+    """`prefills` has each chunk's tokens and those before it, and `decodes` each context with its new token."""
+    tokens, context = sum(new for new, _ in prefills), sum(new + before for new, before in prefills)
+    pairs = sum(new * (before + new // 2) for new, before in prefills)
+    extras = (("draft_tokens", drafts),) if drafts else ()
+    rows = len(prefills) + len(decodes), len(prefills)
+    return Workload(tokens, len(decodes) + drafts, context + sum(decodes), pairs, *rows, context, extras)
+
+
+def seconds(cost, work):
+    return cost.time(work.padded_tokens, terms_of(work)) / 1e9
+
+
+def shape(work, has_context, growth=0):
+    context = work.context + ceil(growth) if has_context else None
+    return work.prefill_tokens, work.decode_tokens, work.rows, work.pairs, work.prefill_context, context
+
+
+class NotingDevice(Device):
+    """Notes each step, with those that the replay passes over in one go."""
+
+    def __init__(self, cost):
+        super().__init__(cost, ())
+        self.shapes, self._has_context = [], "context" in cost.prices
+
+    def run(self, now, work, most=1, growth=0, *rest):
+        count = super().run(now, work, most, growth, *rest)
+        self.shapes += [shape(work, self._has_context, growth * each) for each in range(count)]
+        return count
