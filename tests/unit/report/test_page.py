@@ -243,5 +243,5 @@ def test_the_advice_is_for_that_request_and_not_for_the_whole_run(opened, tmp_pa
     for_blocks = span("request", 0, 5, {"request.id": "blocks", "request.time.queue.kv_blocks": 5.0})
     with opened(source := write(tmp_path, for_a_slot, for_blocks)) as page:
         page.click("#requests tbody tr")
-        assert page.inner_text("#explanation .advice") == "Fix: Allow a larger batch, or add a replica."
-    assert in_terminal(source)["slot"][2] == "Allow a larger batch, or add a replica."
+        assert page.inner_text("#explanation .advice") == "Fix: Allow a larger batch, or add a replica. [untested]"
+    assert in_terminal(source)["slot"][2] == "Allow a larger batch, or add a replica. [untested]"

@@ -16,7 +16,7 @@ from otel_llm_inference.tuning.inputs import Job, Limits, Replayed, Scenario
 from otel_llm_inference.tuning.replay import replay
 
 MIN_REQUESTS = 20  # fewer give no p95
-SEARCHED_REQUESTS = 1000  # a search replays them a hundred times
+SEARCHED_REQUESTS = 600  # a search replays them a hundred times
 PREDICTED_REQUESTS = 20_000
 MAX_REACH = 8  # times the most work that the cost model has seen in a step
 _MAX_SHARE_BEYOND = 0.1  # of step time

@@ -15,10 +15,11 @@ from otel_llm_inference.report.model.replayable import NotReplayable
 MAX_REPLICAS = 64
 MIN_LOAD, MAX_LOAD = 1 / 64, 64
 _ROUNDS = 3
-_PATIENCE = 3  # values in a row that do no better, after which a setting is moved no further that way
-_MAX_PAIRS = 48
+_HOPELESS = 1.5  # a rise in cost after which a setting is moved no further that way
+_MAX_PAIRS = 24
 _LOAD_PRECISION = 1.02
 _ALIKE = 1.05
+_MAX_TRADED = 20  # times the lowest TTFT. Nobody would give more for TPOT
 
 Cost = Callable[[Outcome], float]
 
@@ -64,16 +65,24 @@ class Search:
         return sum(map(bool, moves)), sum(moves)
 
     def _along(self, trial: Trial, name: str, cost: Cost) -> Iterator[Trial]:
-        """Moves one setting each way for as long as that may help."""
+        """Tries every second value of one setting, and then those beside the best.
+
+        It goes on past worse values, since a smaller step often costs TPOT before a much smaller one wins it.
+        """
         at, values = self._place(trial.changes, name), self._ladders[name][1]
-        for way in values[at + 1 :], values[:at][::-1]:
-            best, last, misses = cost(trial.outcome), trial, 0
-            for changes in ({**trial.changes, name: value} for value in way):
+        best = trial
+        for way in range(at + 2, len(values) + 1, 2), range(at - 2, -2, -2):
+            last = trial
+            for changes in ({**trial.changes, name: values[max(0, min(it, len(values) - 1))]} for it in way):
                 if self._can_matter(last, changes) and (found := self._try(changes)):
                     yield (last := found)
-                    best, misses = (now, 0) if (now := cost(last.outcome)) < best else (best, misses + 1)
-                    if misses == _PATIENCE or now > best + 1 or not best:
+                    best = min(best, found, key=lambda each: cost(each.outcome))
+                    if cost(found.outcome) > cost(best.outcome) + _HOPELESS or not cost(best.outcome):
                         break
+        at = self._place(best.changes, name)
+        for changes in ({**trial.changes, name: value} for value in values[max(0, at - 1) : at + 2]):
+            if self._can_matter(best, changes) and (found := self._try(changes)):
+                yield found
 
     def _can_matter(self, trial: Trial, changes: Changes) -> bool:
         """A limit that is not reached, before or after, changes nothing."""
@@ -87,8 +96,8 @@ class Search:
             return min(filter(None, (old.chunk, new.chunk))) < min(new.budget, self._predictor.longest_prompt)
         return True
 
-    def _descend(self, trial: Trial, cost: Cost) -> Trial:
-        for _ in range(_ROUNDS):
+    def _descend(self, trial: Trial, cost: Cost, rounds: int = _ROUNDS) -> Trial:
+        for _ in range(rounds):
             if not cost(trial.outcome):
                 break
             moved = [found for name in self._ladders for found in self._along(trial, name, cost)]
@@ -107,11 +116,16 @@ class Search:
             trial = next((each for each in nearer if each and is_enough(each.outcome)), trial)
         return trial
 
-    def meeting(self, targets: Targets, is_thorough: bool = True) -> Trial:
-        """The least change that meets the targets with their margins, or else what comes nearest."""
-        best = self._descend(self.start, targets.shortfall)
-        if is_thorough and targets.shortfall(best.outcome):
-            best = self._descend(self._best_of_pairs(best, targets.shortfall), targets.shortfall)
+    def meeting(self, targets: Targets, hint: Changes | None = None) -> Trial:
+        """The least change that meets the targets with their margins, or else what comes nearest.
+
+        With a hint of where to start, it looks less widely.
+        """
+        hinted = self._try(hint) if hint and targets.shortfall(self.start.outcome) else None
+        best = min(self.start, hinted or self.start, key=lambda each: targets.shortfall(each.outcome))
+        best = self._descend(best, targets.shortfall, _ROUNDS if hint is None else 1)
+        if hint is None and 0 < targets.shortfall(best.outcome) < _HOPELESS:
+            best = self._descend(self._best_of_pairs(best, targets.shortfall), targets.shortfall, 1)
         if not (least := targets.shortfall(best.outcome)):
             return self._shrunk(lambda outcome: not targets.shortfall(outcome))
         if any(targets.are_met(each.outcome) for each in self._trials):
@@ -154,9 +168,12 @@ class Search:
             ttft, tpot = figures(trial)
             return any(a <= ttft * slack and b <= tpot * slack for a, b in map(figures, others))
 
+        # The balance gives up on a setting that costs too much TTFT, though it may still be the way to a lower TPOT.
+        further = [it for name in self._ladders for it in self._along(self.start, name, lambda outcome: 1)]
+        most_ttft = _MAX_TRADED * min(figures(each)[0] for each in self._trials)
         front: list[Trial] = []
-        for trial in sorted(self._trials, key=self._size):
-            if not is_covered(trial, front, _ALIKE):
+        for trial in sorted([*self._trials, *further], key=self._size):
+            if figures(trial)[0] <= max(most_ttft, figures(self.start)[0]) and not is_covered(trial, front, _ALIKE):
                 front = [*(each for each in front if not is_covered(each, [trial], _ALIKE)), trial]
         return sorted(front, key=figures)
 

@@ -1,6 +1,7 @@
 """The answer to one question about a recording: what a change would do, or which change would meet objectives."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -110,22 +111,35 @@ def solve(predictor: Predictor, question: Question) -> Answer:
         trial, found.trade = looking.balanced(targets), looking.trade()
     elif not targets.are_met((trial := looking.meeting(targets)).outcome):
         found.closest = trial
-        replicas, trial = _with_more_replicas(predictor, question, targets) or (replicas, trial)
+        replicas, trial = _with_more_replicas(predictor, question, targets, trial.changes) or (replicas, trial)
     found.plan = Plan(predictor, trial.changes, load, replicas, trial.outcome, targets)
     return found
 
 
-def _with_more_replicas(predictor: Predictor, question: Question, targets: Targets) -> tuple[int, Trial] | None:
-    """The fewest that meet the objectives with their margins, or else without."""
-    trials: dict[int, Trial] = {}
+def _with_more_replicas(
+    predictor: Predictor, question: Question, targets: Targets, closest: Changes
+) -> tuple[int, Trial] | None:
+    """The fewest that meet the objectives. A search for each number would take too long, so two settings find it."""
 
     def is_enough(replicas: int) -> bool:
-        try:
-            trials[replicas] = Search(predictor, question.changes, question.load, replicas).meeting(targets, False)
-        except NotReplayable:
-            return False
-        return not targets.shortfall(trials[replicas].outcome)
+        for changes in closest, question.changes:
+            with suppress(NotReplayable):
+                if targets.are_met(predictor.predict(changes, question.load, replicas)):
+                    return True
+        return False
 
-    count = search.fewest_replicas(is_enough, question.replicas)
-    count = count or min((at for at, each in trials.items() if targets.are_met(each.outcome)), default=None)
-    return (count, trials[count]) if count else None
+    def best_on(replicas: int) -> Trial | None:
+        with suppress(NotReplayable):
+            trial = Search(predictor, question.changes, question.load, replicas).meeting(targets, closest)
+            return trial if targets.are_met(trial.outcome) else None
+        return None
+
+    if not (count := search.fewest_replicas(is_enough, question.replicas)):
+        return None
+    found = [(it, best_on(it)) for it in range(max(question.replicas + 1, count - 1), count + 1)]
+    for replicas, trial in found:
+        if trial and not targets.shortfall(trial.outcome):
+            return replicas, trial
+    if (trial := best_on(count + 1)) and not targets.shortfall(trial.outcome):
+        return count + 1, trial
+    return next(((replicas, trial) for replicas, trial in found if trial), None)
