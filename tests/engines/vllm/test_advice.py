@@ -12,7 +12,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from otel_llm_inference.engines.vllm import configuration
 from otel_llm_inference.report.analysis import flags
 from otel_llm_inference.report.analysis.findings import prefixes
+from otel_llm_inference.report.analysis.tuning.settings import as_flags
 from otel_llm_inference.report.model.recorded import Engine, Recorded
+from otel_llm_inference.tuning.replay import MODELLED
 from support import advised_flags
 
 
@@ -33,6 +35,14 @@ def test_every_flag_and_variable_that_we_name_is_vllms(parser):
     assert {flag for flag, _, _ in named} - parser._option_string_actions.keys() == set()
     assert {field for _, _, field in named if field} - {each.name for each in fields(CompilationConfig)} == set()
     assert advised_flags.variables_of_vllm() - envs.environment_variables.keys() == set()
+
+
+@pytest.mark.parametrize("name", MODELLED["vllm"])
+def test_the_flags_that_tune_prints_set_what_it_replayed(parser, name):
+    default = parser.get_default(name)
+    is_switch = name.startswith("enable_") or name == "async_scheduling"
+    for value in (True, False) if is_switch else ("priority",) if default == "fcfs" else (192,):
+        assert getattr(parser.parse_args(as_flags({name: value}).split()), name) == value
 
 
 def test_a_dotted_flag_reaches_its_field(parser):

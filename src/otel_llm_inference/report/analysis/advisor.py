@@ -1,6 +1,7 @@
 """One plan for all that a recording's requests lost to the scheduler, so that no two fixes contradict each other."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -40,7 +41,7 @@ class Advisor:
     def __init__(self, recorded: Recorded, judgement: Judgement = NO_OBJECTIVES) -> None:
         self.recorded, self.judgement = recorded, judgement
         self.no_prediction: str | None = None
-        self._fixes: dict[str, Fix] = {}
+        self._fixes: dict[str, Fix | None] = {}
 
     @cached_property
     def unchanged(self) -> Plan | None:
@@ -68,7 +69,9 @@ class Advisor:
         found = replace(now, changes=changes, outcome=outcome)
         if (load := utilisation(found)) and load > MIN_OVERLOAD:
             replicas = min(MAX_REPLICAS, math.ceil(load / _MAX_UTILISATION))
-            return replace(now, replicas=replicas, **Search(predictor, {}, 1, replicas).balanced(targets)._asdict())
+            with suppress(NotReplayable):
+                changes, outcome = Search(predictor, {}, 1, replicas).balanced(targets)
+                return replace(now, changes=changes, replicas=replicas, outcome=outcome)
         return found
 
     def advice(self, part: str, request: Request | None = None) -> str:
@@ -84,17 +87,20 @@ class Advisor:
             self._fixes[part] = self._fix(self.plan, part)
         return self._fixes[part]
 
-    def _fix(self, plan: Plan, part: str) -> Fix:
+    def _fix(self, plan: Plan, part: str) -> Fix | None:
         predictor = plan.predictor
         if _relieves(predictor.backtest, plan.outcome, part):
             return said(plan)
+        if part == "prefill":  # the finding on the prefix cache has the hit rates of larger pools, and of offloading
+            return None
         pool = predictor.settings.larger_pool(2) if part in remedies.FOR_BLOCKS else {}
         if pool and (larger := _varied(plan, pool, 1)) and _relieves(predictor.backtest, larger.outcome, part):
             # Only the operator knows where that memory can come from, so this names no number of blocks to set.
             return Fix(f"{Flags(self.recorded).more_cache()}, to hold twice the tokens. {_effects(larger)}", larger)
         spread = _varied(plan, plan.changes, plan.replicas * 2)
         if spread and _relieves(predictor.backtest, spread.outcome, part):
-            return Fix(f"No setting lessens this without a greater loss elsewhere. {said(spread).text}", spread)
+            trade = "No setting lessens this without a greater loss elsewhere, as `otel-llm-inference tune` shows."
+            return Fix(f"{trade} {said(spread).text}", spread)
         return Fix("In a replay, neither the scheduler's settings nor twice the replicas lessen this.")
 
 
@@ -111,13 +117,12 @@ def is_burst(requests: int, rate: float) -> bool:
 
 
 def said(plan: Plan) -> Fix:
-    return Fix(f"{effects.action(plan.predictor.settings, plan.changes, plan.replicas)}. {_effects(plan)}", plan)
+    return Fix(f"{effects.action(plan)}. {_effects(plan)}", plan)
 
 
 def _effects(plan: Plan) -> str:
-    source = plan.predictor.source
-    text = effects.described(plan.predictor.backtest, plan.outcome, plan.targets.objectives, source.is_offline)
-    return text + " Clients seemed to wait for answers, so expect a smaller gain." * source.waits_for_answers
+    caution = " Clients seemed to wait for answers, so expect a smaller gain."
+    return effects.described(plan) + caution * plan.predictor.source.waits_for_answers
 
 
 def _varied(plan: Plan, changes: Changes, replicas: int) -> Plan | None:
@@ -130,6 +135,8 @@ def _varied(plan: Plan, changes: Changes, replicas: int) -> Plan | None:
 def _relieves(before: Outcome, after: Outcome, part: str) -> bool:
     if part == "interference":
         return after.percentile(TPOT, 95) < _TPOT_RELIEF * before.percentile(TPOT, 95)
+    if part == "prefill":
+        return after.cached_tokens * _RELIEF > before.cached_tokens
     if part == "preempted" and before.preemptions:
         return after.preemptions < _RELIEF * before.preemptions
     return after.waited.total() < _RELIEF * before.waited.total()

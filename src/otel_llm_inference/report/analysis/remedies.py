@@ -70,7 +70,7 @@ def is_the_schedulers(recorded: Recorded, part: str, request: Request | None = N
         return _commonest_cause(recorded, request) == "memory"
     if part == "interference":
         return interfering_work(recorded, [request] if request else []) in (None, "prefill")
-    return part in ("queue.batch_slots", "queue.token_budget", "queue.kv_blocks")
+    return part in ("queue.batch_slots", "queue.token_budget", "queue.kv_blocks", "prefill")
 
 
 def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_long_prompts: bool = False) -> str:

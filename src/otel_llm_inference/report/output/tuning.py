@@ -24,12 +24,11 @@ _MAX_TRADES = 8
 
 def show(console: Console, answer: Answer) -> None:
     console.print(plain(_verdict(answer), "bold"))
-    if plan := answer.plan:
-        if plan.changes:  # on one line, however long, so that it can be pasted
-            console.print()
-            console.print(plain(f"{'Flags':<11}", "green") + plain(as_flags(plan.changes)), soft_wrap=True)
+    if (plan := answer.plan) and plan.changes:  # on one line, however long, so that it can be pasted
         console.print()
+        console.print(plain(f"{'Flags':<11}", "green") + plain(as_flags(plan.changes)), soft_wrap=True)
     if answer.predictor:
+        console.print()
         _show_lines(console, _table(answer.predictor, plan))
         console.print()
         show_row(console, plain("Replayed", "dim"), _stretch(answer.predictor))
@@ -58,7 +57,7 @@ def _verdict(answer: Answer) -> str:
     question = answer.question
     if not (plan := answer.plan):
         return f"No prediction. {answer.no_prediction}"
-    action = effects.action(plan.predictor.settings, plan.changes, plan.replicas)
+    action = effects.action(plan)
     load = "" if plan.load == 1 else f" at {plan.load:g} times the load"
     on = "" if question.replicas == 1 else f" on {question.replicas} replicas"
     if answer.closest and plan.replicas == question.replicas:
@@ -73,7 +72,7 @@ def _verdict(answer: Answer) -> str:
         return "No setting that a replay models would serve this load clearly better."
     if not question.is_open and plan.load != 1:  # the figures before and after are of different loads
         return f"Predicted{load}{on}{' with these settings' * bool(plan.changes)}:"
-    said = effects.described(plan.predictor.backtest, plan.outcome, (), plan.predictor.source.is_offline)
+    said = effects.described(plan)
     return f"{action}. {said}" if question.is_open else said
 
 

@@ -64,7 +64,8 @@ def _went_over(recorded: Recorded, objective: Objective, over: Sequence[Request]
     kind, noun = objective.kind, "request" if recorded.census.is_all_traced else "traced request"
     worst = max(over, key=lambda each: (kind.of_request and kind.of_request(each)) or 0)
     line = f"{counted(len(over), noun)} went over the limit for {kind.label}, and {shortened(worst.id)} by most."
-    largest = [f"{part} {share(seconds, spent.total())}" for part, seconds in parts.largest_first(spent)[:3]]
+    whole = spent.total()
+    largest = [f"{part} {share(each, whole)}" for part, each in parts.largest_first(spent)[:3] if each >= whole / 200]
     return line + (f" Their time{_WHEN.get(kind, '')}: {listed(largest, last=', ')}." if largest else "")
 
 

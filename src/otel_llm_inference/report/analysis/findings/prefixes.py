@@ -47,7 +47,8 @@ def prefix_misses(recorded: Recorded) -> Finding | None:
     severity: Severity = "warning" if lost >= WARNING_SHARE * found.input_tokens and cause == "evicted" else "note"
     seconds = recorded.traffic.seconds_by_part.get("prefill", 0) * lost / sum(found.misses.values())
     advice = _ADVICE.get(cause) or _more_memory(recorded, found)
-    return Finding("prefix-cache", severity, summary, evidence, advice, lost, seconds or None, waiting=seconds)
+    part = "prefill" if cause == "evicted" else None
+    return Finding("prefix-cache", severity, summary, evidence, advice, lost, seconds or None, None, seconds, part)
 
 
 def curve(found: PrefixCache) -> str:

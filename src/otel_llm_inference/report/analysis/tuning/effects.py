@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.analysis.objectives import Objective
 from otel_llm_inference.report.analysis.tuning.outcome import DURATION, ITL, TPOT, TTFT, Outcome
-from otel_llm_inference.report.analysis.tuning.settings import Changes, Settings, as_flags
+from otel_llm_inference.report.analysis.tuning.settings import as_flags
+from otel_llm_inference.report.analysis.tuning.tuner import Plan
 from otel_llm_inference.report.model.figures.latency import Kind
-from otel_llm_inference.report.wording import precise, rate
+from otel_llm_inference.report.wording import counted, precise, rate
 
 MIN_CHANGE = 0.05  # a smaller one is within a prediction's error
 _MAX_NAMED = 2  # gains, and as many prices, beside those of the objectives
@@ -37,24 +38,25 @@ def _effects(before: Outcome, after: Outcome, objectives: Sequence[Objective], i
         yield throughput
 
 
-def described(before: Outcome, after: Outcome, objectives: Sequence[Objective], is_offline: bool) -> str:
-    """Two sentences: the gain, and the price. Both outcomes are replays, so a replay's own error is no gain."""
-    found = [*_effects(before, after, objectives, is_offline)]
+def described(plan: Plan) -> str:
+    """Two sentences: the gain, and the price. Both are set against the unchanged replay, so its error is no gain."""
+    predictor = plan.predictor
+    found = [*_effects(predictor.backtest, plan.outcome, plan.targets.objectives, predictor.source.is_offline)]
 
-    def named(effects: list[Effect]) -> str:
-        count = max(_MAX_NAMED, sum(each.is_objective for each in effects))
-        return ", and ".join(each.words for each in effects[:count])
+    def named(effects: list[Effect]) -> list[str]:
+        return [each.words for each in effects[: max(_MAX_NAMED, sum(each.is_objective for each in effects))]]
 
     gains = named([each for each in found if each.worsening < 1 - MIN_CHANGE])
-    prices = named([each for each in found if each.worsening > 1 + MIN_CHANGE])
-    return f"Predicted gain: {gains or 'under 5%'}. Price: {prices or 'no latency rises by 5%'}."
+    prices = [counted(plan.replicas - 1, "more engine")] if plan.replicas > 1 else []
+    prices += named([each for each in found if each.worsening > 1 + MIN_CHANGE])
+    gain, price = ", and ".join(gains) or "under 5%", ", and ".join(prices) or "no latency rises by 5%"
+    return f"Predicted gain: {gain}. Price: {price}."
 
 
-def action(settings: Settings, changes: Changes, replicas: int = 1) -> str:
+def action(plan: Plan) -> str:
     """What to do, without a full stop."""
-    flags = " and ".join(
-        f"{as_flags({name: value})} (now {settings.now(name) or 'off'})" for name, value in changes.items()
-    )
-    if replicas == 1:
+    now = plan.predictor.settings.now
+    flags = " and ".join(f"{as_flags({name: it})} (now {now(name) or 'off'})" for name, it in plan.changes.items())
+    if plan.replicas == 1:
         return f"Set {flags}"
-    return f"Spread the load over {replicas} replicas" + (f", each with {flags}" if flags else "")
+    return f"Spread the load over {plan.replicas} replicas" + (f", each with {flags}" if flags else "")

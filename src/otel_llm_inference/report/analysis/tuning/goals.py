@@ -10,16 +10,19 @@ from otel_llm_inference.report.analysis.tuning.predictor import Predictor
 MIN_MARGIN = 0.1
 # Each figure's weight, and the seconds below which nobody would notice it change. TPOT moves least, so it weighs most.
 _BALANCE = (TTFT, 50, 0.5, 0.1), (TTFT, 95, 1, 0.1), (TPOT, 50, 1, 0.001), (TPOT, 95, 2, 0.001), (DURATION, 95, 1, 0.1)
-_THROUGHPUT_WEIGHT = 4
+# Of throughput. A server's falls only once it cannot keep up, and then its queue grows for as long as the load lasts.
+_OFFLINE_WEIGHT, _SERVER_WEIGHT = 4, 12
 WORTHWHILE = 0.4  # a fall in cost: about a third off TTFT p95, 13% off TPOT, or 10% more throughput for an offline job
 NEGLIGIBLE = 0.15
 
 
 def balance(outcome: Outcome, is_offline: bool) -> float:
     """With no objective, a server should answer sooner on the whole, and an offline job should end sooner."""
+    slowness = -math.log(outcome.throughput.requests_per_second)
     if is_offline:
-        return -_THROUGHPUT_WEIGHT * math.log(outcome.throughput.requests_per_second)
-    return sum(weight * math.log(outcome.percentile(kind, at) + floor) for kind, at, weight, floor in _BALANCE)
+        return _OFFLINE_WEIGHT * slowness
+    latency = sum(weight * math.log(outcome.percentile(kind, at) + floor) for kind, at, weight, floor in _BALANCE)
+    return latency + _SERVER_WEIGHT * slowness
 
 
 class Targets:

@@ -96,6 +96,10 @@ class Outcome:
     def preemptions(self) -> int:
         return sum(each.preemptions for each in self.replays)
 
+    @property
+    def cached_tokens(self) -> int:
+        return sum(each.cached_tokens for each in self.replays)
+
     @cached_property
     def waited(self) -> Counter[str]:
         """Seconds in the queue, by the limit that was reached."""

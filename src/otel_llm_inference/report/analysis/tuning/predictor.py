@@ -124,7 +124,7 @@ class Predictor:
                 "times, so it overstates what a faster engine wins them, and what a slower one loses."
             )
         yield from self.settings.side_effects(changes)
-        if replicas > 1 and self.backtest.replays[0].cached_tokens:
+        if replicas > 1 and self.backtest.cached_tokens:
             yield "Requests go to replicas in turn, and each has its own prefix cache. Sticky routing would hit more."
 
 

@@ -19,6 +19,7 @@ _POLICIES = "fcfs", "priority"
 _LOWER_LIMITS = {"max_num_seqs": "max_num_active_seqs", "max_num_batched_tokens": "max_num_scheduled_tokens"}
 _SLOTS = 1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024
 _TOKENS = 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384
+_QUARTERS = 4, 5, 6, 8, 10, 12, 16, 24, 32, 64, 128  # of the pool
 _LARGEST_GRAPH = 512  # tokens. vLLM captures none larger unless it is told to
 
 
@@ -131,12 +132,12 @@ class Settings:
         if "chunk" in names and limits.splits_prompts:
             found[names["chunk"]] = limits.chunk, [*sorted({*_TOKENS[:-2], limits.chunk} - {0}), 0]
         if "blocks" in names and (most := self._source.most_blocks or 0) > limits.blocks:
-            sizes = {min(most, limits.blocks * quarters // 4) for quarters in (4, 5, 6, 8, 12, 16, 32)} | {most}
-            found[names["blocks"]] = self._pool(limits.blocks), [*map(self._pool, sorted(sizes))]
+            now, most = self._pool(limits.blocks), self._pool(most)
+            found[names["blocks"]] = now, sorted({min(most, now * each // 4) for each in _QUARTERS})
         return found
 
     def larger_pool(self, factor: int) -> Changes:
-        return {self._names["blocks"]: self._pool(self._limits.blocks * factor)} if "blocks" in self._names else {}
+        return {self._names["blocks"]: self._pool(self._limits.blocks) * factor} if "blocks" in self._names else {}
 
     def _pool(self, blocks: int) -> int:
         return blocks + 1 if self._limits.engine == "vllm" else blocks * self._limits.block_size
