@@ -218,6 +218,8 @@ BUSY, WAITING = (("app.py", 9, "sort_all"),), (("torch/cuda/__init__.py", 5, "sy
         ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=SECOND), "host"),
         ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=0, process_share=0.9), "host"),
         ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=0, queued_share=0.75), "cpu_contention"),
+        ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=0, queued_share=0.4, process_share=0.15), "unknown"),
+        ({"more_launching": SECOND}, Seen(stacks=[BUSY], on_cpu=SECOND, queued_share=0.4, process_share=0.6), "host"),
         ({"more_launching": SECOND, "shows_device_wait": True}, Seen(stacks=[BUSY], on_cpu=0), "host"),
         ({"more_launching": SECOND, "shows_device_wait": True}, Seen(later=[WAITING]), "host"),
         ({"more_launching": SECOND}, Seen(stacks=[WAITING], later=[BUSY]), "device"),

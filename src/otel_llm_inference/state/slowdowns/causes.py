@@ -50,6 +50,7 @@ class _Case:
         # Where the loop spent the lost time: outside the workers' calls, in them, or waiting for their results.
         self.is_outside_calls = slowdown.more_outside >= self.half
         self.is_in_wait = slowdown.more_outside + slowdown.more_launching < self.half <= slowdown.device_wait
+        self.is_blocking = not (self.is_outside_calls or slowdown.shows_device_wait)
         self.were_calls_long = max(slowdown.rank_times.values(), default=0) - slowdown.expected >= self.half
 
     @cached_property
@@ -224,8 +225,7 @@ def _time_slices(case: _Case) -> Cause | None:
 
 def _workers_slept(case: _Case) -> Cause | None:
     """The workers always wait for their device inside their calls, and used no CPU for the time lost."""
-    is_blocking = not (case.is_outside_calls or case.slowdown.shows_device_wait)
-    return Cause("device") if is_blocking and _have_slept(case) else None
+    return Cause("device") if case.is_blocking and _have_slept(case) else None
 
 
 def _have_slept(case: _Case) -> bool:
@@ -242,6 +242,12 @@ def _workers_synchronised(case: _Case) -> Cause | None:
     """Over two thirds of the workers' stacks wait for the device."""
     have_waited = not case.is_outside_calls and case.host_samples.total() < case.own_samples.total() / 3
     return Cause("device") if have_waited else None
+
+
+def _workers_hardly_ran(case: _Case) -> Cause | None:
+    """On a full CPU a worker that waits in its calls queues too much to count as asleep, but its stacks are no work."""
+    shares = [each.process_share for pid, each in case.seen if pid in case.workers and each.queued_share > 0.2]
+    return UNKNOWN if case.is_blocking and shares and max(shares) < 0.2 else None
 
 
 def _waits_not_told_apart(case: _Case) -> Cause | None:
@@ -289,6 +295,7 @@ ENGINE_RULES: Sequence[Rule] = (
     _time_slices,
     _workers_slept,
     _workers_synchronised,
+    _workers_hardly_ran,
     _waits_not_told_apart,
     _busy_on_the_host,
     _host_time_grew,
