@@ -22,12 +22,23 @@ class Seq(Table):
         self.rate = ceil((1 + min(job.accepted_drafts, drafts)) * ONE)  # the tokens that a decode step gives it
         self.order = 0  # of its admission, while it runs
         self.was_admitted = self.is_decoding = False
+        self.is_foreseen = not job.stops_itself  # it ends at the most tokens that the scheduler knows of
         self.outputs = 0  # before its last admission,
         self.base = job.prompt_tokens  # and with its prompt, which is what its prefill covers
         self.computed = self.blocks = 0  # by that prefill
         self.since = 0  # the step that ended that prefill, or 0 before it
         self.growth: Sequence[int] = ()  # for each further block, the step that needs it
-        self.last_output = 0.0  # before its last preemption
+        self.last_output = 0.0  # the time of one, which `Results` keeps
+
+    def hit(self, found: int, block_size: int) -> int:
+        """The blocks that it need not compute: those that were found, or were cached before the first job came."""
+        if self.job.shares_with >= 0 or self.was_admitted:
+            return found
+        return max(found, min(self.base - 1, self.job.shared_tokens) // block_size)
+
+    def restart(self, outputs: int) -> None:
+        """It has lost its blocks, and has to prefill its outputs too."""
+        self.outputs, self.base, self.since, self.growth = outputs, self.job.prompt_tokens + outputs, 0, ()
 
     def gained(self, step: int) -> int:
         """Its outputs since its last admission, when that step has ended."""
@@ -59,8 +70,11 @@ class Decoding:
         self.rows = 0
         self.width = 1 + limits.draft_tokens  # each one's tokens in a step
         self.lookahead = limits.draft_tokens * limits.looks_ahead
-        self.new_blocks = [0, 0]  # by step
-        self.ends: list[tuple[int, int, Seq]] = []  # a heap by step and order, which keeps those preempted since
+        self._new_blocks: list[int] = []  # by step
+        self._is_dense = (
+            limits.block_size == self.width == 1
+        )  # each needs a block in every step, so no calendar is kept
+        self._ends: list[tuple[int, int, Seq]] = []  # a heap by step and order, which keeps those preempted since
         self._block_size, self._lag = limits.block_size, int(limits.is_async)
         self._context = self._rate = 0  # the context is that of step 0
 
@@ -79,37 +93,49 @@ class Decoding:
         seq.since, seq.is_decoding = step, True
         self._count(seq, 1)
         steps = seq.steps_for(max(0, seq.job.output_tokens - seq.outputs - 1))
-        heappush(self.ends, (step + steps, seq.order, seq))
+        heappush(self._ends, (step + steps, seq.order, seq))
         steps += self.overruns(seq, step + steps)
-        if (short := step + steps + 2 - len(self.new_blocks)) > 0:
-            self.new_blocks += [0] * short
-        seq.growth, new_blocks = self._growth(seq, steps, padding), self.new_blocks
+        seq.growth, new_blocks = self._growth(seq, steps, padding), self._new_blocks
+        if self._is_dense:
+            return
+        if (short := step + steps + 2 - len(self._new_blocks)) > 0:
+            new_blocks += [0] * short
         for each in seq.growth:
             new_blocks[each] += 1
 
     def overruns(self, seq: Seq, last: int) -> bool:
         """Whether it is put in another step, because the scheduler cannot tell that the one in flight is its last."""
-        job = seq.job
-        return self._lag > 0 and (job.stops_itself or seq.outputs + seq.gained(last - 1) + 1 < job.output_tokens)
+        if not self._lag:
+            return False
+        return not seq.is_foreseen or seq.outputs + seq.gained(last - 1) + 1 < seq.job.output_tokens
 
     def leave(self, seq: Seq, step: int) -> None:
         """It needs no blocks after this step."""
         seq.is_decoding = False
         self._count(seq, -1)
-        for each in seq.growth[bisect_right(seq.growth, step) :]:
-            self.new_blocks[each] -= 1
+        for each in () if self._is_dense else seq.growth[bisect_right(seq.growth, step) :]:
+            self._new_blocks[each] -= 1
+
+    def blocks_for(self, step: int, steps: int = 1) -> int:
+        """The new blocks that they need in so many steps from this one on."""
+        return self.rows * steps if self._is_dense else sum(self._new_blocks[step : step + steps])
 
     def ending_in(self, step: int) -> list[Seq]:
-        ends, ending = self.ends, []
+        """Those whose last output it gives. They stay only if they overrun."""
+        ends, ending = self._ends, []
         while ends and ends[0][0] <= step:
             _, order, seq = heappop(ends)
             if seq.order == order:
                 ending.append(seq)
+                if not self.overruns(seq, step):
+                    self.leave(seq, step)
         return ending
 
     def steps_within(self, step: int, free: int) -> int:
         """How many steps, from this one on, come before an end or before the later ones lack blocks."""
-        later = self.new_blocks[step + 1 : self.ends[0][0] + 1]
+        if self._is_dense:
+            return 1 + min(self._ends[0][0] - step, free // self.rows)
+        later = self._new_blocks[step + 1 : self._ends[0][0] + 1]
         return 1 + (len(later) if sum(later) <= free else bisect_right([*accumulate(later)], free))
 
     def _count(self, seq: Seq, sign: int) -> None:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from math import ceil, inf, sqrt
 
 from otel_llm_inference.state.cost.curve import Curve, terms_of
@@ -12,12 +13,12 @@ from otel_llm_inference.state.steps.workload import Workload
 class Device:
     """Its clock and its totals, in seconds."""
 
-    def __init__(self, cost: Curve, graphs: Sequence[int]) -> None:
+    def __init__(self, cost: Curve, graphs: Sequence[int] = (), prefill_graphs: Sequence[int] | None = None) -> None:
         self.steps, self.busy = 0, 0.0
         self.end = self.end_before = -inf  # of the last step that it was given, and of the one before that
         self.reach: defaultdict[int, float] = defaultdict(float)
-        self._cost, self._graphs = cost, graphs
-        self._sizes: dict[int, tuple[int, bool, float]] = {}  # by tokens: the padding, whether it is eager, the time
+        self._cost, self._graphs = cost, (graphs, graphs if prefill_graphs is None else prefill_graphs)
+        self._size = cache(self._pad)
         self._context_price = cost.price({"context": 1}) / 1e9
         self._most = cost.tokens[-1], *[cost.most.get(name) or 1 for name in ("rows", "context", "pairs")]
 
@@ -27,7 +28,7 @@ class Device:
         It stops with the first that ends at `until` or later.
         """
         tokens = work.prefill_tokens + work.decode_tokens
-        work.padding, work.is_eager, fixed = self._sizes.get(tokens) or self._size(tokens)
+        work.padding, work.is_eager, fixed = self._size(tokens, work.prefill_tokens > 0)
         terms = terms_of(work)
         first = last = total = (fixed + self._cost.price(terms)) / 1e9
         start, count = max(now, self.end), most
@@ -49,11 +50,11 @@ class Device:
         self.reach[1 if times <= 1 else 1 << (ceil(times) - 1).bit_length()] += total
         return count
 
-    def _size(self, tokens: int) -> tuple[int, bool, float]:
-        graphs = self._graphs
+    def _pad(self, tokens: int, has_prefill: bool) -> tuple[int, bool, float]:
+        """The step's padding, whether it runs eagerly, and the time of its tokens."""
+        graphs = self._graphs[has_prefill]
         padded = graphs[at] if (at := bisect_left(graphs, tokens)) < len(graphs) else tokens
-        size = self._sizes[tokens] = padded - tokens, 0 < len(graphs) == at, self._cost.time_of_tokens(padded)
-        return size
+        return padded - tokens, at == len(graphs) and any(self._graphs), self._cost.time_of_tokens(padded)
 
 
 def _steps_in(seconds: float, first: float, rise: float) -> int:

@@ -22,6 +22,8 @@ class Job(Struct, frozen=True, gc=False):
     to_end: float = 0  # and the same for its last
     is_measured: bool = True  # otherwise it only adds load, as one that was aborted does
     stops_itself: bool = False  # it ended before its most tokens, which a scheduler cannot foresee
+    max_tokens: int = 0  # the most that such a job asked for, if it set a limit. SGLang keeps room for them
+    ignores_eos: bool = False  # so SGLang knows its length
 
 
 class Limits(Struct, frozen=True):
@@ -42,6 +44,8 @@ class Limits(Struct, frozen=True):
     spare_blocks: int = 0  # that an admission must leave free, unless nothing runs
     reserves_prompts: bool = True  # an admission needs blocks for the whole prompt, and not only for its first chunk
     looks_ahead: bool = True  # the drafter needs blocks for its drafts, as a model does and n-grams do not
+    conservativeness: float = 1  # SGLang's `schedule_conservativeness`
+    prefill_graphs: Sequence[int] | None = None  # where steps with a prefill have other graphs than those, as in SGLang
 
 
 class Scenario(Struct, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 from sys import maxsize
 
-from otel_llm_inference.tuning.inputs import Job, Limits
+from otel_llm_inference.tuning.inputs import Job
 
 # What a job's blocks contain, in stretches: the job that first had each stretch, and the block at which it ends.
 Content = list[tuple[int, int]]
@@ -23,13 +23,6 @@ def contents_of(jobs: Sequence[Job], block_size: int) -> list[Content]:
                     break
         contents.append([*content, (index, maxsize)])
     return contents
-
-
-def too_long(job: Job, limits: Limits) -> str:
-    return (
-        f"A request of {job.prompt_tokens + job.output_tokens:,} tokens cannot run in a KV cache of "
-        f"{limits.blocks * limits.block_size:,} tokens."
-    )
 
 
 class Run:
@@ -64,7 +57,8 @@ class Pool:
 
     def find(self, table: Table, most: int) -> tuple[list[Run], int, int]:
         """The runs that hold the table's first blocks, their blocks, and how many of those are free."""
-        found, at, free = [], 0, 0
+        found: list[Run] = []
+        at = free = 0
         for author, end in table.content:
             runs, end = self._runs[author], min(end, most)
             while at < end:

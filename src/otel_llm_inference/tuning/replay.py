@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from otel_llm_inference.tuning.device import Device
 from otel_llm_inference.tuning.inputs import Replayed, Scenario
-from otel_llm_inference.tuning.pool import too_long
+from otel_llm_inference.tuning.scheduler import Scheduler
 from otel_llm_inference.tuning.vllm_scheduler import VllmScheduler
 
 # For each engine, its own names of the settings that a replay follows, and the field of `Limits` that each sets.
@@ -20,7 +20,7 @@ MODELLED: Mapping[str, Mapping[str, str]] = {
         "scheduling_policy": "has_priorities",
     },
 }
-_SCHEDULERS = {"vllm": VllmScheduler}
+_SCHEDULERS: Mapping[str, type[Scheduler]] = {"vllm": VllmScheduler}
 
 
 def replay(scenario: Scenario) -> Replayed:
@@ -30,9 +30,7 @@ def replay(scenario: Scenario) -> Replayed:
         raise ValueError(f"There is no model of the scheduler of {limits.engine}.")
     if min(limits.slots, limits.budget, limits.blocks, limits.block_size) < 1 or limits.chunk < 0:
         raise ValueError("A scheduler needs at least one slot, one token in a step and one block.")
-    for job in scenario.jobs:
-        if job.prompt_tokens < 1:
-            raise ValueError("A request has no prompt.")
-        if job.prompt_tokens + max(0, job.output_tokens - 1) > limits.blocks * limits.block_size:
-            raise ValueError(too_long(job, limits))
-    return _SCHEDULERS[limits.engine](scenario, Device(scenario.cost, limits.graphs)).run()
+    if any(min(job.prompt_tokens, job.output_tokens) < 1 for job in scenario.jobs):
+        raise ValueError("A request to replay needs a prompt and at least one output token.")
+    device = Device(scenario.cost, limits.graphs, limits.prefill_graphs)
+    return _SCHEDULERS[limits.engine](scenario, device).run()

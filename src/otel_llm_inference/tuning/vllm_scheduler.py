@@ -1,28 +1,30 @@
 """vLLM V1's scheduler, in virtual time."""
 
 from heapq import heappop, heappush
-from math import inf
-from sys import maxsize
 
 from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, TOKEN_BUDGET
 from otel_llm_inference.state.steps.workload import Workload
-from otel_llm_inference.tuning.decoding import Decoding, Seq, add_chunk
+from otel_llm_inference.tuning.decoding import Seq, add_chunk
 from otel_llm_inference.tuning.device import Device
-from otel_llm_inference.tuning.inputs import Replayed, Scenario
-from otel_llm_inference.tuning.pool import Pool, Run, contents_of, too_long
-from otel_llm_inference.tuning.results import Results
+from otel_llm_inference.tuning.inputs import Scenario
+from otel_llm_inference.tuning.pool import Pool, Run, contents_of
+from otel_llm_inference.tuning.scheduler import Scheduler
 
 
-class VllmScheduler:
+class VllmScheduler(Scheduler):
     """Each step goes on with the running sequences, and admits waiting ones with the tokens that are left."""
 
+    _waiting: list[tuple[int, int, Seq]]  # a heap
+
     def __init__(self, scenario: Scenario, device: Device) -> None:
+        super().__init__(scenario, device)
         jobs, limits = scenario.jobs, scenario.limits
-        self._limits, self._device, self._results = limits, device, Results(jobs, device)
-        self._pool, self._decoding = Pool(limits.blocks, len(jobs)), Decoding(limits)
-        contents = contents_of(jobs, limits.block_size)
+        for job in jobs:
+            if job.prompt_tokens + job.output_tokens - 1 > limits.blocks * limits.block_size:
+                raise self._too_long(job)
+        self._pool, contents = Pool(limits.blocks, len(jobs)), contents_of(jobs, limits.block_size)
         self._seqs = [Seq(index, job, contents[index], limits.draft_tokens) for index, job in enumerate(jobs)]
-        self._waiting: list[tuple[int, int, Seq]] = []  # a heap
+        self._waiting = []
         self._running: dict[Seq, None] = {}  # in the order of admission
         self._prefilling: list[Seq] = []
         self._ending: list[Seq] = []  # their last step is in flight
@@ -34,33 +36,22 @@ class VllmScheduler:
         self._left = self._longest_chunk = 0
         self._continues_prefill = False
 
-    def run(self) -> Replayed:
-        limits, device, results, waiting = self._limits, self._device, self._results, self._waiting
-        arrivals = sorted((seq.job.arrival + seq.job.to_engine, seq.index) for seq in self._seqs)
-        arrivals.append((inf, 0))
-        now, arrived, reason = arrivals[0][0], 0, None
-        while now < inf:
-            while arrivals[arrived][0] <= now:
-                time, index = arrivals[arrived]
-                self._turn[seq := self._seqs[index]] = arrived
-                heappush(waiting, (seq.job.priority if limits.has_priorities else 0, arrived, seq))
-                arrived += 1
-                if reason:
-                    results.waited[reason] += now - time
-            before, steps, preemptions = now, device.steps, results.preemptions
-            reason = self._schedule()
-            if self._chunks or self._decoding.rows:
-                most = 1 if results.preemptions > preemptions else self._steps_without_news(reason)
-                now = self._execute(now, arrivals[arrived][0], most)
-            elif self._completed < steps:
-                now = self._complete_all(now)
-            elif results.preemptions == preemptions:
-                if waiting:
-                    raise ValueError(self._why_stuck(waiting[0][2]))
-                now = arrivals[arrived][0]
-            if reason:
-                results.waited[reason] += len(waiting) * (now - before)
-        return results.replayed()
+    def _arrive(self, index: int, turn: int) -> None:
+        self._turn[seq := self._seqs[index]] = turn
+        heappush(self._waiting, (seq.job.priority if self._limits.has_priorities else 0, turn, seq))
+
+    def _take_turn(self, now: float, next_arrival: float) -> float:
+        preemptions = self._results.preemptions
+        self._reason = self._schedule()
+        has_preempted = self._results.preemptions > preemptions
+        if self._chunks or self._decoding.rows:
+            is_alone = has_preempted or self._chunks or self._ending or not self._may_repeat(next_arrival)
+            return self._execute(now, next_arrival, 1 if is_alone else self._steps_alike())
+        if has_preempted or self._completed < self._device.steps:
+            return self._complete_all(now)
+        if self._waiting:
+            raise self._why_stuck(self._waiting[0][2])
+        return next_arrival
 
     def _schedule(self) -> str | None:
         """Return why the next in the queue was not admitted."""
@@ -68,7 +59,7 @@ class VllmScheduler:
         self._chunks, self._left = {}, limits.budget - decoding.rows * decoding.width
         is_limited = limits.chunk and limits.splits_prompts and len(self._running) + len(self._waiting) > 1
         self._longest_chunk = limits.chunk if is_limited else limits.budget
-        needed = decoding.new_blocks[step] if decoding.rows else 0
+        needed = decoding.blocks_for(step)
         if self._prefilling or needed > self._pool.free:
             preemptions = self._results.preemptions
             self._go_on(step, needed)
@@ -139,11 +130,10 @@ class VllmScheduler:
             self._ending.remove(seq)
             return
         if seq.since:
-            results.interrupted(seq, self._device.end)
-            seq.outputs += seq.gained(step - 1)
+            results.interrupted(seq)
         else:
             self._prefilling = [each for each in self._prefilling if each is not seq]
-        seq.base, seq.since, seq.growth = seq.job.prompt_tokens + seq.outputs, 0, ()
+        seq.restart(seq.outputs + seq.gained(step - 1))
         place = (seq.job.priority, self._turn[seq]) if self._limits.has_priorities else (0, -results.preemptions)
         heappush(self._waiting, (*place, seq))
 
@@ -174,9 +164,8 @@ class VllmScheduler:
         held = revived = hit = 0
         if limits.caches_prefixes:
             self._cache_authors(seq)
-            found, held, revived = pool.find(seq, most := (seq.base - 1) // size)
-            is_warm = seq.job.shares_with < 0 and not seq.was_admitted
-            hit = max(held, min(most, seq.job.shared_tokens // size)) if is_warm else held
+            found, held, revived = pool.find(seq, (seq.base - 1) // size)
+            hit = seq.hit(held, size)
         seq.computed, seq.blocks = hit * size, held
         tokens, padding = min(seq.base - seq.computed, self._longest_chunk), 0
         if limits.draft_tokens and seq.base - seq.computed == 1 and self._is_uniform(seq):
@@ -203,10 +192,10 @@ class VllmScheduler:
         """Whether a prompt with one token left is given the width of a decode, so that the step fits a graph."""
         return not self._continues_prefill and (self._decoding.rows > 0 or seq.computed > 0)
 
-    def _steps_without_news(self, reason: str | None) -> int:
-        """The next in the queue needs less once a running sequence fills a block that its prompt has too."""
-        most, size = maxsize, self._limits.block_size
-        if reason not in (None, BATCH_SLOTS) and self._waiting and self._limits.caches_prefixes:
+    def _steps_alike(self) -> int:
+        most, size = self._decoding.steps_within(self._device.steps + 1, self._pool.free), self._limits.block_size
+        if self._reason not in (None, BATCH_SLOTS) and self._limits.caches_prefixes:
+            # The next in the queue needs less once a running sequence fills a block that its prompt has too.
             for index, end in self._waiting[0][2].content:
                 if (author := self._seqs[index]).is_decoding and author.cached < end:
                     lacks = size - (author.base + author.gained(self._completed)) % size
@@ -214,21 +203,15 @@ class VllmScheduler:
         return most
 
     def _execute(self, now: float, next_arrival: float, most: int) -> float:
-        """Run the step, and repeat it while it would be scheduled alike. Return when the next is scheduled."""
         device, decoding, results, is_async = self._device, self._decoding, self._results, self._limits.is_async
-        step, since = device.steps + 1, device.end
-        work = decoding.work(step)
-        # An asynchronous scheduler makes the next step as this one begins, which is when the last one ends.
-        if self._chunks or self._ending or most == 1 or (is_async and since >= next_arrival):
+        work = decoding.work(step := device.steps + 1)
+        if self._chunks:
             self._add_prefills(work)
-            steps = device.run(now, work)
-        else:
-            most = min(most, decoding.steps_within(step, self._pool.free))
-            steps = device.run(now, work, most, decoding.growth, next_arrival)
-            self._pool.take(sum(decoding.new_blocks[step + 1 : step + steps]))
-        results.decoded(since, steps)
-        results.most_running = max(results.most_running, len(self._running))
-        results.most_blocks = max(results.most_blocks, self._limits.blocks - self._pool.free)
+        steps = device.run(now, work, most, decoding.growth, next_arrival)
+        if steps > 1:
+            self._pool.take(decoding.blocks_for(step + 1, steps - 1))
+        results.decoded(device.end, steps)
+        results.held(len(self._running), self._limits.blocks - self._pool.free)
         if self._chunks:
             self._end_prefills(step)
         if is_async:
@@ -236,8 +219,6 @@ class VllmScheduler:
         self._ending = decoding.ending_in(device.steps)
         for seq in self._ending:
             results.ended(seq)
-            if not decoding.overruns(seq, device.steps):
-                decoding.leave(seq, device.steps)
         return max(now, device.end_before) if is_async else self._complete_all(now)
 
     def _add_prefills(self, work: Workload) -> None:
@@ -252,7 +233,7 @@ class VllmScheduler:
             if seq.computed == seq.base:
                 self._prefilling.remove(seq)
                 self._decoding.join(seq, step, self._padding.pop(seq, 0))
-                self._results.prefilled(seq)
+                self._results.prefilled(seq, self._device.end)
 
     def _complete(self, step: int) -> None:
         self._completed = step
@@ -264,8 +245,8 @@ class VllmScheduler:
         self._complete(self._device.steps)
         return max(now, self._device.end)
 
-    def _why_stuck(self, seq: Seq) -> str:
+    def _why_stuck(self, seq: Seq) -> ValueError:
         limits = self._limits
         if not limits.splits_prompts and seq.base > limits.budget:
-            return f"A prefill of {seq.base:,} tokens cannot be split, and a step has only {limits.budget:,}."
-        return too_long(seq.job, limits)
+            return ValueError(f"A prefill of {seq.base:,} tokens cannot be split, and a step has {limits.budget:,}.")
+        return self._too_long(seq.job)

@@ -6,7 +6,6 @@ from math import floor, inf
 from random import Random
 
 import pytest
-from support.replay_loads import COST, WITHOUT_CONTEXT, NotingDevice, load, seconds, shape, work_of
 from vllm import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
@@ -17,6 +16,7 @@ from engines.vllm import schedulers
 from engines.vllm.cases import Case
 from otel_llm_inference.tuning.inputs import Limits, Scenario
 from otel_llm_inference.tuning.vllm_scheduler import VllmScheduler
+from support.replay_loads import COST, WITHOUT_CONTEXT, NotingDevice, load, seconds, shape, work_of
 
 pytestmark = pytest.mark.engine
 
