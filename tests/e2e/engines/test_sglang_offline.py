@@ -1,14 +1,17 @@
 """The real SGLang's offline engine, in its normal loop and with pages of one token. Only `sgl_kernel` is a stub."""
 
 import json
+import random
 from collections import Counter
 
 import pytest
 
 from otel_llm_inference import native
 from otel_llm_inference.journal import events
+from otel_llm_inference.report.model import replayable
 from support import advised_flags, sglang_runs
 from support.launching import PROGRAMS, Launch
+from support.recordings import recorded_by
 
 pytestmark = pytest.mark.engine
 POOL = 1024
@@ -98,6 +101,23 @@ def test_misses_have_their_causes(run):
     assert misses("flushed") == {"reset": 288, "new": 12}  # the end has no digest
     causes = sum((Counter(misses(f"chat-{turn}")) for turn in range(70)), Counter())
     assert causes.keys() == {"new", "evicted"}
+
+
+def test_the_run_is_a_scenario_in_which_each_turn_goes_on_from_its_last(run):
+    found = replayable.of(recorded_by(run))
+    limits, jobs = found.scenario.limits, dict(zip((it.id for it in found.requests), found.scenario.jobs, strict=True))
+    assert (limits.engine, limits.blocks, limits.block_size, limits.budget) == ("sglang", POOL, 1, 256)
+    assert (limits.is_async, found.is_offline, found.most_blocks) == (False, True, None)
+    draw, last_turns = random.Random(0), {}  # as the program draws them
+    for name in (f"chat-{turn}" for turn in range(70)):
+        chat, _ = draw.randrange(12), draw.randint(15, 50)
+        if before := last_turns.get(chat):
+            computed = run.result[before]["prompt_tokens"] + run.result[before]["completion_tokens"] - 1
+            assert jobs[name].shared_tokens == max(computed // 16 * 16, run.result[name]["cached_tokens"])
+            assert found.requests[jobs[name].shares_with].id == before
+        last_turns[chat] = name
+    assert (found.requests[jobs["flushed"].shares_with].id, jobs["flushed"].shared_tokens) == ("traced", 288)
+    assert not jobs["aborted"].is_measured
 
 
 def test_a_request_is_in_its_callers_trace(run):

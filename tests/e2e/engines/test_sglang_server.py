@@ -21,9 +21,11 @@ from click.testing import CliRunner
 from otel_llm_inference.blackbox import record
 from otel_llm_inference.cli import main
 from otel_llm_inference.journal import events
+from otel_llm_inference.report.model import scheduler_limits
 from support import sglang_runs
 from support.collector import Collector
 from support.launching import Launch, free_port, wait_until
+from support.recordings import recorded_by
 from support.rig.rig_engine import model_with_tokenizer
 from support.rig.sgl.rig_sglang_device import STEP_SECONDS
 
@@ -291,6 +293,19 @@ def test_its_own_tracing_goes_on_beside_ours(server):
     assert chat["tenant"] == "alice"
     own = [each for each in server.own_collector.telemetry.all_spans if each.trace_id == TRACE]
     assert {each.resource["service.name"] for each in own} == {"sglang"}
+
+
+def test_a_replay_would_have_its_limits_and_its_priorities(server):
+    recorded = recorded_by(server)
+    ((key, engine),) = recorded.engines.items()
+    limits = scheduler_limits.of(recorded, key)
+    assert (limits.slots, limits.budget, limits.blocks, limits.block_size) == (SLOTS, 256, POOL // PAGE, PAGE)
+    assert (limits.has_priorities, limits.is_async, limits.graphs) == (True, True, [1, 4, 32])
+    ranked = [recorded.requests_by_id[name] for name in ("high", "low-0", "first")]
+    assert [each.priority for each in ranked] == [100, 0, None]
+    high, low, without = scheduler_limits.priorities(engine, ranked)
+    assert high < low < without
+    assert "KV offloading" in scheduler_limits.unmodelled(recorded, key)
 
 
 def test_graphs_are_buckets(server):

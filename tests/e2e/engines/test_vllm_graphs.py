@@ -2,7 +2,9 @@
 
 import pytest
 
+from otel_llm_inference.report.model import scheduler_limits
 from support.launching import PROGRAMS, Launch
+from support.recordings import recorded_by
 
 pytestmark = pytest.mark.engine
 
@@ -29,6 +31,13 @@ def test_steps_without_a_graph_and_padding_equal_the_dispatchers_choices(run):
     assert run.telemetry.total("step.without_graph") == sum(mode == "NONE" for mode, _, _ in choices) > 0
     assert run.telemetry.total("bucket.uses") == sum(mode == "FULL" for mode, _, _ in choices)
     assert run.telemetry.total("step.padding_tokens") == sum(padded - real for _, padded, real in choices) > 0
+
+
+def test_a_replay_pads_its_steps_as_the_dispatcher_did(run):
+    recorded = recorded_by(run)
+    graphs = scheduler_limits.of(recorded, *recorded.engines).graphs
+    for mode, padded, real in run.truth()["dispatches"]:
+        assert next((each for each in graphs if each >= real), None) == (None if mode == "NONE" else padded)
 
 
 def test_unused_sizes_show_with_their_cost(run):

@@ -1,6 +1,5 @@
 """What a replay needs of each request is on its span, as vLLM's real scheduler had it."""
 
-from os.path import commonprefix
 from random import Random
 
 import pytest
@@ -9,6 +8,7 @@ from engines.vllm.cases import MIXED, SLIDING, Arrival, Case
 from engines.vllm.prefix_loads import BLOCK, words
 from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
+from support.prefixes import in_common
 
 pytestmark = pytest.mark.engine
 
@@ -19,7 +19,7 @@ def spans_of(reporter):
 
 
 def whole_blocks(tokens):
-    return len(tokens) // BLOCK * BLOCK
+    return tokens // BLOCK * BLOCK
 
 
 @pytest.mark.parametrize(("blocks", "at_once", "in_flight"), [(40, 1, 1), (40, 6, 2), (5000, 6, 2)])
@@ -34,7 +34,7 @@ def test_a_prompt_names_its_longest_match_even_if_that_was_evicted(blocks, at_on
             turns = {}
             for chat in draw.sample(range(len(histories)), at_once):
                 id, prompt = f"r{len(traffic.lives)}", histories[chat] + words(draw, draw.randint(5, 40))
-                expected[id] = max((whole_blocks(commonprefix([prompt, it])) for it in known.values()), default=0)
+                expected[id] = max((whole_blocks(in_common(prompt, it)) for it in known.values()), default=0)
                 known[id], turns[id] = prompt, chat
                 traffic.add(id, list(prompt), Arrival(max_tokens=draw.randint(10, 40)))
             while traffic.scheduler.has_requests():
@@ -51,7 +51,7 @@ def test_a_prompt_names_its_longest_match_even_if_that_was_evicted(blocks, at_on
     for id, tokens in expected.items():
         named = spans[id].get("request.shared_prefix.id")
         assert named != id
-        assert whole_blocks(commonprefix([known[id], known.get(named, [])])) >= tokens
+        assert in_common(known[id], known.get(named, [])) >= tokens
     hits = sum(each.hits[0] for each in traffic.lives.values())
     assert (hits < sum(expected.values()) * 0.8) == (blocks == 40)
 

@@ -1,7 +1,7 @@
 """Recorded requests as the jobs of a replay, and whether their clients waited for answers."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import median
 
 from otel_llm_inference.report.model import shared_prefixes
@@ -65,7 +65,8 @@ def is_closed_loop(requests: Sequence[Request]) -> bool:
     """Whether a fixed number of clients each sent a request as soon as they had the answer to their last.
 
     With N clients, request N + 1 is sent just after the first end, the next one after the second end, and so on.
-    An open load is at its peak for only a moment, so most of its requests come long after those ends.
+    An open load is at its peak for only a moment, so most of its requests come long after those ends. A third of
+    the requests are enough to tell, since clients that have finished leave the rest of a closed loop below its peak.
     """
     starts, ends = sorted(each.start for each in requests), sorted(each.end for each in requests)
     changes = sorted([*((time, 1) for time in starts), *((time, -1) for time in ends)])
@@ -73,6 +74,11 @@ def is_closed_loop(requests: Sequence[Request]) -> bool:
     lags = sorted(start - end for start, end in zip(starts[clients:], ends, strict=False))
     if len(lags) < max(5, len(starts) / 10):
         return False
+    gaps = sorted(later - earlier for earlier, later in pairwise(starts))
+    if clients > 1 and gaps[len(gaps) // 4] > gaps[len(gaps) * 3 // 4] * 0.75:
+        return False  # a timer sent them. Requests of one length then keep an open load at its peak too
     usual_gap = (starts[-1] - starts[0]) / len(starts)
     duration = median(each.seconds for each in requests) * 1e9
-    return lags[len(lags) * 2 // 3] < min(duration / 20, max(CLIENT_NS, usual_gap / 4))
+    # Chance gives a fast open load lags as short as a client's, but it takes a whole request's time to reach its peak.
+    began_together = starts[clients - 1] - starts[0] < duration / 2
+    return lags[len(lags) // 3] < min(duration / 20, max(CLIENT_NS * began_together, usual_gap / 4))

@@ -1,6 +1,7 @@
 """A recording as a scenario to replay, or the reason why it cannot be one."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 from otel_llm_inference.report.model import jobs, scheduler_limits
@@ -23,7 +24,7 @@ class Replayable:
     scenario: Scenario
     requests: list[Request]  # one for each of the scenario's jobs
     engine: Engine  # the busiest, if there are several
-    engines: int  # that had requests. All have the same settings
+    engines: int  # that had requests in the same time. All have the same settings
     waits_for_answers: bool  # clients seemed to send a request only once an earlier one had ended
     is_offline: bool  # a program used the engine as a library, with no API server
     most_blocks: int | None = None  # that the device has memory for, counted as `Limits.blocks` is
@@ -53,12 +54,18 @@ def of(recorded: Recorded) -> Replayable:
         Scenario(jobs.of(requests, scheduler_limits.priorities(engine, requests)), limits, engine.cost),
         requests,
         engine,
-        len(counts),
+        _engines_beside(recorded, requests, counts),
         jobs.is_closed_loop([each for each in recorded.requests if each.phases]),
         not recorded.metered.has_server,
         scheduler_limits.most_blocks(recorded, key),
         any(each.prefix_tokens is not None for each in requests),
     )
+
+
+def _engines_beside(recorded: Recorded, requests: list[Request], engines: Container[EngineKey]) -> int:
+    """An engine that replaced another was never its replica."""
+    first, last = requests[0].start, requests[-1].start
+    return len({each.engine for each in recorded.requests if first <= each.start <= last and each.engine in engines})
 
 
 def _unlike(recorded: Recorded, keys: list[EngineKey]) -> str | None:
