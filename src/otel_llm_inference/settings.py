@@ -93,7 +93,8 @@ class Settings:
         0,
         "seconds, from 0 to 86400",
         _seconds,
-        "Trace requests that took at least so long, and those that failed, even if the sampler would not. 0 is off.",
+        "Trace requests that took at least so long, those that failed, and the worst TTFT of each 10 s, even if the "
+        "sampler would not. 0 is off.",
     )
     prefix_analysis: bool = _switch(
         "Give each prefix-cache miss a cause, and project the hits of other pool sizes.", default=True

@@ -9,17 +9,20 @@ import click
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.log import printable
 
-MAX_SHOWN = 10  # of those that one id names
-
 
 @click.command()
 @click.option(
     "--slowest", type=click.IntRange(1, 100_000), metavar="N", help="Explain the N slowest, in place of an ID."
 )
+@click.option(
+    "--by",
+    type=click.Choice(["duration", "ttft", "tpot"], case_sensitive=False),
+    help="What --slowest ranks by. The default is duration.",
+)
 @click.option("--jaeger", metavar="URL", help="Ask Jaeger, in place of a recording.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.argument("arguments", nargs=-1, metavar="[ID] [RECORDING]...")
-def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: tuple[str, ...]) -> None:
+def explain(slowest: int | None, by: str | None, jaeger: str | None, as_json: bool, arguments: tuple[str, ...]) -> None:
     """Say where a request's time went, and which other requests took it.
 
     ID is a response id, a request id or a trace id. Exits 2 if there is no such request.
@@ -27,10 +30,12 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     \b
     Examples:
       otel-llm-inference explain chatcmpl-8f2a recordings/20260101-120000
-      otel-llm-inference explain --slowest 3 --jaeger http://localhost:16686
+      otel-llm-inference explain --slowest 3 --by ttft --jaeger http://localhost:16686
     """
     if not slowest and not arguments:
         raise click.UsageError("Give a request's ID, or --slowest N.")
+    if by and not slowest:
+        raise click.UsageError("--by goes with --slowest N.")
     id, paths = ("", arguments) if slowest else (arguments[0].strip(), arguments[1:])
     if bool(paths) == bool(jaeger):
         what = "--slowest N" if slowest else "an ID"
@@ -39,24 +44,27 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     from otel_llm_inference.report.analysis.advisor import Advisor
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.load import reading
-    from otel_llm_inference.report.load.jaeger import Jaeger
+    from otel_llm_inference.report.load.jaeger_ranking import RankingJaeger
+    from otel_llm_inference.report.model.figures.latency import KINDS
     from otel_llm_inference.report.output import explanation as output
-    from otel_llm_inference.report.output.terminal import open_console, plain
+    from otel_llm_inference.report.output.terminal import open_console
 
+    kind = KINDS[by or "duration"]
     try:
         if jaeger:
-            source = Jaeger(jaeger)
-            recorded, where = source.slowest(slowest) if slowest else source.find(id), source.name
+            source = RankingJaeger(jaeger)
+            recorded, where = source.worst(slowest, kind) if slowest else source.find(id), source.name
         else:
             recorded, where = reading.read([*map(Path, paths)]), ", ".join(paths)
     except CannotReport as error:
         raise Failure(str(error)) from error
     for warning in recorded.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
-    found = explanation.slowest(recorded.requests, slowest) if slowest else explanation.matching(recorded, id)
+    found = kind.slowest(recorded.requests, slowest) if slowest else explanation.matching(recorded, id)
     untraced = recorded.census.untraced
     if not found:
         problem = "There is no request" + (f" with the id {id[:200]!r}" if not slowest else "")
+        problem += f" with a {kind.label}" if slowest and recorded.requests else ""
         hint = f" {untraced:,} of its requests were not traced." if untraced else ""
         raise Failure(f"{problem} in {where}.{hint}" + (" A request is there once it has ended." if jaeger else ""))
     if slowest and untraced:
@@ -65,12 +73,7 @@ def explain(slowest: int | None, jaeger: str | None, as_json: bool, arguments: t
     if as_json:
         json.dump(output.as_json(explainer, found), sys.stdout, indent=2)
         sys.stdout.write("\n")
-        return
-    console, shown = open_console(), found[: slowest or MAX_SHOWN]
-    for at, request in enumerate(shown):
-        if at:
-            console.print("\n")
-        output.show(console, explainer, request)
-    if len(shown) < len(found):
-        console.print()
-        console.print(plain(f"The {len(shown)} slowest of {len(found):,} requests. --json gives all.", "dim"))
+    elif slowest:
+        output.show_each(open_console(), explainer, found)
+    else:
+        output.show_named(open_console(), explainer, found)

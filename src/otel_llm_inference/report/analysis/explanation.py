@@ -1,9 +1,8 @@
 """Why one request took as long as it did, and what would help. The terminal, its JSON and the page render this."""
 
-import heapq
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from otel_llm_inference.report.analysis import remedies
@@ -26,17 +25,13 @@ def matching(recorded: Recorded, id: str) -> list[Request]:
     for prefix in RESPONSE_PREFIXES:
         named = (each for each in recorded.requests if prefix + id in _names(each))
         if found := [*named] or [each for each in recorded.requests if id.lower() in _names(each)]:
-            return slowest(found, len(found))
+            return sorted(found, key=lambda each: -each.seconds)
     return []
 
 
 def _names(request: Request) -> tuple[str | None, ...]:
     own = request.id, request.response_id, request.trace_id
     return (*own, *_names(request.prefill_half)) if request.prefill_half else own
-
-
-def slowest(requests: Sequence[Request], count: int) -> list[Request]:
-    return heapq.nlargest(count, requests, key=lambda each: each.seconds)
 
 
 def timeline(request: Request) -> Iterator[tuple[str, float, float]]:

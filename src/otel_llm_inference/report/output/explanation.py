@@ -14,6 +14,22 @@ from otel_llm_inference.schema import parts
 FORMAT, VERSION = "otel-llm-inference.explanation", 1
 BAR_CELLS = 40
 MAX_PHASES = 16
+MAX_SHOWN = 10  # of those that one id names
+
+
+def show_each(console: Console, explainer: Explainer, requests: Sequence[Request]) -> None:
+    for at, request in enumerate(requests):
+        if at:
+            console.print("\n")
+        show(console, explainer, request)
+
+
+def show_named(console: Console, explainer: Explainer, requests: Sequence[Request]) -> None:
+    """The requests that one id names, the slowest first."""
+    show_each(console, explainer, requests[:MAX_SHOWN])
+    if len(requests) > MAX_SHOWN:
+        console.print()
+        console.print(plain(f"The {MAX_SHOWN} slowest of {len(requests):,} requests. --json gives all.", "dim"))
 
 
 def show(console: Console, explainer: Explainer, request: Request) -> None:

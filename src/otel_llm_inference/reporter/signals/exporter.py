@@ -51,7 +51,7 @@ class Exporter(Observer):
         self._unheard, self._dump_costs = UnheardProcesses(metrics), DumpCosts(metrics)
         self._ended_series = EndedSeries(launch.turnover.indexes, metrics, self._requests.tenants)
         self._has_warned = False
-        server = Server(launch, spans, metrics, self._requests.outcomes, bool(settings.keep_slow_seconds))
+        server = Server(launch, spans, metrics, self._requests, bool(settings.keep_slow_seconds))
         self.after_events = {
             events.EngineDescribed: lambda event, *_: self._startups.silent_ranks.take(event, spans.is_muted),
             events.StepExecuted: lambda event, _, pid: self._steps[event.engine].executed(event, pid),
@@ -80,6 +80,7 @@ class Exporter(Observer):
             self.launch.tick(time)
             if self._probe:
                 self._contain(self._probe.sample_slow_engines, time)
+            self._contain(self._requests.keep_worst_ttft, time)
             self._contain(self._ended_series.drop_delivered)
 
     def was_frozen(self, start: int, end: int) -> None:
@@ -120,6 +121,7 @@ class Exporter(Observer):
     def close(self, time: int) -> None:
         with self._metrics.lock:
             self.launch.close(time)
+            self._contain(self._requests.keep_worst_ttft, None)
 
     def _contain(self, work: Callable[..., None], *arguments: object) -> None:
         try:

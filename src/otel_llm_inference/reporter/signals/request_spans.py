@@ -8,8 +8,8 @@ from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.spans import Sampled
-from otel_llm_inference.reporter.signals import preemptions
-from otel_llm_inference.schema import attr, parts, span
+from otel_llm_inference.reporter.signals import preemptions, request_time
+from otel_llm_inference.schema import attr, span
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.requests.request import DECODE, MAX_PHASES, PREEMPTED, PREFILL, QUEUE, Phase, Request
 
@@ -82,7 +82,7 @@ class RequestSpans:
             attr.TIME_TO_FIRST_TOKEN: request.first_token and _seconds(request.arrival, request.first_output),
             attr.TENANT: request.tenant and text.name(request.tenant),
             **_describe_serving(request),
-            **_describe_time(request, self._end),
+            **request_time.describe(request, self._end),
         }
         if request.queued is not None:
             waited = sum([stop - start for _, times in self._waits for start, stop in times])
@@ -115,28 +115,6 @@ def _transfers(request: Request, end: int) -> list[tuple[int, int]]:
 
 def _seconds(start: int | None, end: int | None) -> float | None:
     return None if start is None or end is None else (end - start) / 1e9
-
-
-def _describe_time(request: Request, end: int) -> dict[str, AttributeValue | None]:
-    if (account := request.whole_account) is None or not account.parts:
-        return {}
-    spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
-    delays = [
-        parts.Delay(
-            text.name(who.id), who.tenant and text.name(who.tenant), part, amount // 1000 / 1e6, who.rank, who.main_work
-        )
-        for who, part, amount in account.delayed_by()
-    ]
-    known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}
-    known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, delays) if spent else None
-    if delays:
-        ids, tenants, delayed_in, seconds, ranks, work = zip(*delays, strict=True)
-        known |= {attr.DELAYED_BY_IDS: ids, attr.DELAYED_BY_PARTS: delayed_in, attr.DELAYED_BY_SECONDS: seconds}
-        known[attr.DELAYED_BY_WORK] = work if {*work} != {"prefill"} else None
-        known[attr.DELAYED_BY_TENANTS] = [each or "" for each in tenants] if any(tenants) else None
-        if any(each is not None for each in ranks):
-            known[attr.DELAYED_BY_RANKS] = [-1 if each is None else each for each in ranks]
-    return known
 
 
 def _describe_half(engine: Engine, request: Request) -> dict[str, AttributeValue | None]:

@@ -11,6 +11,7 @@ from otel_llm_inference.reporter.otel.spans import Sampled, Spans
 from otel_llm_inference.reporter.signals.outcomes import Outcomes
 from otel_llm_inference.reporter.signals.request_spans import RequestSpans
 from otel_llm_inference.reporter.signals.tenants import Tenants
+from otel_llm_inference.reporter.signals.worst_ttft import WorstTtft
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.settings import Settings
 from otel_llm_inference.state.engine import Engine, Labels
@@ -34,6 +35,7 @@ class RequestSignals:
         self._metrics = metrics
         self._is_dumped = bool(settings.dump_dir)
         self._slow_ns = settings.keep_slow_seconds * 1e9
+        self._worst_ttft = WorstTtft(self._slow_ns)
         self.outcomes = Outcomes(metrics)
         self.tenants = Tenants(metrics)
 
@@ -74,6 +76,7 @@ class RequestSignals:
         # Only the scheduler's host counts a request that has one, so that nothing counts twice.
         if request.queued is not None or request.was_refused:
             self._count_duration(engine, request, end, trace)
+            self.tenants.closed(engine.labels, request, end)
         if request.queued is not None:
             self._count_tpot(engine, request, end, trace)
             self._count_usage(engine, request, end, trace)
@@ -83,14 +86,26 @@ class RequestSignals:
         is_kept = bool(self._slow_ns and (request.error_type or end - request.arrival >= self._slow_ns))
         if not self.ids_of(engine, request) and is_kept:
             request.trace = self._sample(request, None, is_wanted=True)
-        if request.trace and not request.is_closed:
+        if not request.is_closed:
+            self._queue_spans(engine, request, end, is_kept)
+            if self._slow_ns and not self._spans.is_muted:
+                self._worst_ttft.add(engine, request, end)
+        return self.ids_of(engine, request)
+
+    def keep_worst_ttft(self, time: int | None) -> None:
+        """Trace the worst TTFT of a period that is over, unless it is traced. With no time, the launch is over."""
+        if (worst := self._worst_ttft.take(time)) and not worst.request.trace:
+            worst.request.trace = self._sample(worst.request, None, is_wanted=True)
+            self._queue_spans(*worst, is_kept=True)
+
+    def _queue_spans(self, engine: Engine, request: Request, end: int, is_kept: bool) -> None:
+        if request.trace:
             spans = RequestSpans(engine, request, request.trace, end)
             spans.trace = request.trace = self._spans.placed(request.trace, spans.count)
             priority = Priority.NOTABLE if is_kept or request.error_type else Priority.ORDINARY
             self._spans.send_later(spans.count, spans, priority)
             if spans.omitted:
                 self._metrics.dropped("rate_cap", spans.omitted)
-        return self.ids_of(engine, request)
 
     def _count_duration(self, engine: Engine, request: Request, end: int, trace: SpanIds | None) -> None:
         seconds, is_handed_on = (end - request.arrival) / 1e9, request.half == "prefill" and _has_succeeded(request)
@@ -112,8 +127,6 @@ class RequestSignals:
             self._metrics.record(metric.FINE_TIME_PER_OUTPUT_TOKEN, engine.labels, seconds, trace)
 
     def _count_usage(self, engine: Engine, request: Request, end: int, trace: SpanIds | None) -> None:
-        if account := request.whole_account:
-            self.tenants.closed(engine.labels, request, account, end)
         for tier in engine.cache.tiers:
             peak = request.occupancy.device_peak if tier == "device" else request.occupancy.host_peak
             self._metrics.record(metric.KV_REQUEST_PEAK, engine.labelled((attr.TIER, tier)), peak, trace)

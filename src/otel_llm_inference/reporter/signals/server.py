@@ -7,7 +7,7 @@ from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.span_queue import Priority
 from otel_llm_inference.reporter.otel.spans import Spans
-from otel_llm_inference.reporter.signals.outcomes import Outcomes
+from otel_llm_inference.reporter.signals.requests import RequestSignals
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.state.engine import Labels
 from otel_llm_inference.state.launch import Launch
@@ -17,9 +17,9 @@ class Server:
     """The signals of an API server's own work."""
 
     def __init__(
-        self, launch: Launch, spans: Spans, metrics: Metrics, outcomes: Outcomes, keeps_failures: bool
+        self, launch: Launch, spans: Spans, metrics: Metrics, requests: RequestSignals, keeps_failures: bool
     ) -> None:
-        self._outcomes = outcomes
+        self._outcomes = requests.outcomes
         self._keeps_failures = keeps_failures
         self._launch = launch
         self._spans = spans

@@ -7,7 +7,6 @@ from otel_llm_inference import text
 from otel_llm_inference.reporter.otel.metrics import Metrics, Reading, index_in
 from otel_llm_inference.schema import attr, metric, parts
 from otel_llm_inference.state.engine import Labels
-from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.request import Request
 
 MAX_NAMED = 10
@@ -62,8 +61,10 @@ class Tenants:
         self._engines: dict[Labels, tuple[_Ranking, dict[str, Sequence[float]]]] = {}
         metrics.observe(self._observe)
 
-    def closed(self, labels: Labels, request: Request, account: Account, end: int) -> None:
+    def closed(self, labels: Labels, request: Request, end: int) -> None:
         """A request that names no tenant is under `other`, once any has named one."""
+        if (account := request.whole_account) is None:
+            return
         if labels not in self._engines:
             if request.tenant is None:
                 return

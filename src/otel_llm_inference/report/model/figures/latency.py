@@ -1,6 +1,7 @@
 """Percentiles, and the requests within a limit. They are exact where every request has its span."""
 
-from collections.abc import Callable, Mapping
+import heapq
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -25,6 +26,17 @@ class Kind(NamedTuple):
 
     def is_over(self, request: Request, limit: float) -> bool:
         return self.of_request is not None and (self.of_request(request) or 0) > limit
+
+    def endured(self, request: Request) -> float | None:
+        """As `of_request`, but a request that ended with no token waited for its first all its life."""
+        found = self.of_request(request) if self.of_request else None
+        is_unanswered = found is None and self.name == "time_to_first_token" and request.outcome
+        return request.seconds if is_unanswered and not request.output_tokens else found
+
+    def slowest(self, requests: Iterable[Request], count: int) -> list[Request]:
+        """Of those that have this latency, the slowest first."""
+        having = (each for each in requests if self.endured(each) is not None)
+        return heapq.nlargest(count, having, key=lambda each: self.endured(each) or 0)
 
 
 KINDS = {
