@@ -133,6 +133,13 @@ class Settings:
         "Where the records of crashes and stalls are kept. The default is `otel-llm-inference.<uid>` in `$TMPDIR`, "
         "or else in `/var/tmp`.",
     )
+    history_megabytes: int = _whole_number(
+        256,
+        0,
+        1 << 20,
+        "Cap on the history of requests in the black box's folder, earlier launches' included. 0 turns it off.",
+    )
+    history_hours: int = _whole_number(72, 1, 8760, "How long the history keeps a request, if its cap allows.")
     journal_dir: str = _setting(
         "",
         "a folder",

@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +24,7 @@ from otel_llm_inference.reporter.otel import answers, connection, periodic_reade
 from otel_llm_inference.reporter.otel.pipeline import Pipeline
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.settings import Settings
 from support.collector import Collector, Page
 from support.launching import wait_until
 
@@ -40,7 +42,7 @@ class Run:
     """A pipeline whose metrics are exported only when the test says so."""
 
     def __init__(self, collector):
-        self.collector, self.pipeline = collector, Pipeline(1)
+        self.collector, self.pipeline = collector, Pipeline(1, Settings(history_megabytes=0), Path())
         [self.queue] = self.pipeline.spans.queues
 
     def put(self, *sizes):

@@ -32,10 +32,10 @@ class LaunchFolder:
         for each in self._private:
             if not is_private(each):
                 each.mkdir(0o700, parents=True, exist_ok=True)
-                _check_private(each)
+                check_private(each)
 
 
-def _check_private(folder: Path) -> None:
+def check_private(folder: Path) -> None:
     if not is_private(folder):
         raise PermissionError(f"{folder} is not private to this user")
 
@@ -60,5 +60,5 @@ def make(settings: Settings) -> Path:
     folder = path(settings)
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if not settings.blackbox_dir:
-        _check_private(folder)
+        check_private(folder)
     return folder

@@ -10,6 +10,7 @@ from otel_llm_inference.cli.failure import Commands
 from otel_llm_inference.cli.replay import replay
 from otel_llm_inference.cli.report import report
 from otel_llm_inference.cli.run import run
+from otel_llm_inference.cli.save import save
 from otel_llm_inference.cli.stack import stack
 from otel_llm_inference.cli.top import top
 from otel_llm_inference.cli.tune import tune
@@ -18,7 +19,7 @@ from otel_llm_inference.version import __version__
 
 @click.group(
     cls=Commands,
-    commands=[run, report, explain, tune, compare, top, doctor, blackbox, replay, stack],
+    commands=[run, report, explain, tune, compare, save, top, doctor, blackbox, replay, stack],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="otel-llm-inference")

@@ -3,12 +3,17 @@
 import json
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.cli.slo import objectives_of
+from otel_llm_inference.cli.source import Scope, launch_option
 from otel_llm_inference.log import printable
+
+if TYPE_CHECKING:
+    from otel_llm_inference.report.model.recorded import Recorded
 
 
 @click.command()
@@ -21,27 +26,38 @@ from otel_llm_inference.log import printable
     help="Such as ttft.p95=500ms. Shows each objective in both runs, and exits 1 if B misses one.",
 )
 @click.option("--allow-incomplete", is_flag=True, help="Let those pass although a recording has lost data.")
-@click.argument("a", type=click.Path(path_type=Path))
-@click.argument("b", type=click.Path(path_type=Path))
+@launch_option
+@click.argument("a")
+@click.argument("b")
 def compare(
-    as_json: bool, fail_on_regression: bool, slo: tuple[str, ...], allow_incomplete: bool, a: Path, b: Path
+    as_json: bool,
+    fail_on_regression: bool,
+    slo: tuple[str, ...],
+    allow_incomplete: bool,
+    launches: tuple[str, ...],
+    a: str,
+    b: str,
 ) -> None:
     """Set two recordings side by side, and say what changed from A to B.
 
+    Either may be a window of this host's history, written SINCE..UNTIL. Give --launch once for both, or once for each.
+
     \b
     Examples:
+      otel-llm-inference compare 13:50..14:00 14:10..now
       otel-llm-inference compare --fail-on-regression recordings/before recordings/after
       otel-llm-inference compare --slo ttft.p95=600ms,tpot.p95=35ms recordings/before recordings/after
     """
     from otel_llm_inference.report.analysis import comparison
     from otel_llm_inference.report.errors import CannotReport
-    from otel_llm_inference.report.load import reading
     from otel_llm_inference.report.output import comparison as output
     from otel_llm_inference.report.output import terminal
 
+    if len(launches) > 2:
+        raise click.UsageError("Give --launch at most twice: for A, and for B.")
     wanted = objectives_of(slo)
     try:
-        first, second = reading.read([a]), reading.read([b])
+        first, second = _read(a, launches[:1]), _read(b, launches[-1:])
     except CannotReport as error:
         raise Failure(str(error)) from error
     for warning in *first.warnings, *second.warnings:
@@ -50,7 +66,7 @@ def compare(
     if as_json:
         click.echo(json.dumps(output.as_json(found), indent=2))
     else:
-        output.show(terminal.open_console(), found, (str(a), str(b)))
+        output.show(terminal.open_console(), found, (a, b))
     if fail_on_regression and bool(first.request_count) != bool(second.request_count):
         raise Failure(f"{b if first.request_count else a} has no requests, so the two cannot be compared.")
     if fail_on_regression and not all(each.has_work for each in (first, second)):
@@ -61,3 +77,15 @@ def compare(
     if failed:
         click.echo(f"Failed on: {', '.join(failed)}", err=True)
         sys.exit(1)
+
+
+def _read(name: str, launches: tuple[str, ...]) -> "Recorded":
+    from otel_llm_inference.report.load import reading, window
+
+    if ".." not in name or "/" in name or Path(name).exists():
+        return reading.read([Path(name)])
+    try:
+        scope = Scope(window.of_range(name), launches)
+    except ValueError as error:
+        raise click.UsageError(printable(str(error))) from None
+    return scope.read(())

@@ -1,12 +1,14 @@
 """`otel-llm-inference explain`."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 
 import click
 
 from otel_llm_inference.cli.failure import Failure
+from otel_llm_inference.cli.source import Scope, scoped
 from otel_llm_inference.log import printable
 
 
@@ -22,13 +24,19 @@ from otel_llm_inference.log import printable
 @click.option("--jaeger", metavar="URL", help="Ask Jaeger, in place of a recording.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.argument("arguments", nargs=-1, metavar="[ID] [RECORDING]...")
-def explain(slowest: int | None, by: str | None, jaeger: str | None, as_json: bool, arguments: tuple[str, ...]) -> None:
+@scoped
+def explain(
+    slowest: int | None, by: str | None, jaeger: str | None, as_json: bool, arguments: tuple[str, ...], scope: Scope
+) -> None:
     """Say where a request's time went, and which other requests took it.
 
-    ID is a response id, a request id or a trace id. Exits 2 if there is no such request.
+    ID is a response id, a request id or a trace id. With no recording, this host's history is read.
+    Exits 2 if there is no such request.
 
     \b
     Examples:
+      otel-llm-inference explain chatcmpl-8f2a
+      otel-llm-inference explain --slowest 3 --last 10m
       otel-llm-inference explain chatcmpl-8f2a recordings/20260101-120000
       otel-llm-inference explain --slowest 3 --by ttft --jaeger http://localhost:16686
     """
@@ -37,14 +45,11 @@ def explain(slowest: int | None, by: str | None, jaeger: str | None, as_json: bo
     if by and not slowest:
         raise click.UsageError("--by goes with --slowest N.")
     id, paths = ("", arguments) if slowest else (arguments[0].strip(), arguments[1:])
-    if bool(paths) == bool(jaeger):
-        what = "--slowest N" if slowest else "an ID"
-        raise click.UsageError(f"Give {what} and then either a recording or --jaeger URL.")
+    if jaeger and (paths or scope.is_narrowed):
+        raise click.UsageError("--jaeger URL goes with no recording, window or launch.")
     from otel_llm_inference.report.analysis import explanation
     from otel_llm_inference.report.analysis.advisor import Advisor
     from otel_llm_inference.report.errors import CannotReport
-    from otel_llm_inference.report.load import reading
-    from otel_llm_inference.report.load.jaeger_ranking import RankingJaeger
     from otel_llm_inference.report.model.figures.latency import KINDS
     from otel_llm_inference.report.output import explanation as output
     from otel_llm_inference.report.output.terminal import open_console
@@ -52,10 +57,13 @@ def explain(slowest: int | None, by: str | None, jaeger: str | None, as_json: bo
     kind = KINDS[by or "duration"]
     try:
         if jaeger:
+            from otel_llm_inference.report.load.jaeger_ranking import RankingJaeger
+
             source = RankingJaeger(jaeger)
             recorded, where = source.worst(slowest, kind) if slowest else source.find(id), source.name
         else:
-            recorded, where = reading.read([*map(Path, paths)]), ", ".join(paths)
+            files, where = [*map(Path, paths)], ", ".join(paths) or "this host's history"
+            recorded = scope.read(files) if slowest else scope.read_for(id, files)
     except CannotReport as error:
         raise Failure(str(error)) from error
     for warning in recorded.warnings:
@@ -66,7 +74,7 @@ def explain(slowest: int | None, by: str | None, jaeger: str | None, as_json: bo
         problem = "There is no request" + (f" with the id {id[:200]!r}" if not slowest else "")
         problem += f" with a {kind.label}" if slowest and recorded.requests else ""
         hint = f" {untraced:,} of its requests were not traced." if untraced else ""
-        raise Failure(f"{problem} in {where}.{hint}" + (" A request is there once it has ended." if jaeger else ""))
+        raise Failure(f"{problem} in {where}.{hint}" + ("" if paths else " A request is there once it has ended."))
     if slowest and untraced:
         click.echo(f"Warning: {untraced:,} requests were not traced, and may have been slower.", err=True)
     explainer = explanation.Explainer(Advisor(recorded))
@@ -77,3 +85,6 @@ def explain(slowest: int | None, by: str | None, jaeger: str | None, as_json: bo
         output.show_each(open_console(), explainer, found)
     else:
         output.show_named(open_console(), explainer, found)
+    if recorded.is_stored and recorded.is_excerpt and explainer.advice(found[0]) and not as_json:
+        window = output.window_around(found[0])
+        click.echo(f"\nFor a tested fix: otel-llm-inference report {window} {printable(shlex.join(paths))}".rstrip())

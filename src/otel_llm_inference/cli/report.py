@@ -9,6 +9,7 @@ import click
 
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.cli.slo import objectives_of
+from otel_llm_inference.cli.source import Scope, scoped
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis.finding import ANY, NAMES
 from otel_llm_inference.report.gc_pause import without_collections
@@ -34,7 +35,7 @@ def _finding_names(context: click.Context, option: click.Parameter, values: tupl
     "--html",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Where the page goes.  [default: report.html in the folder; no page with --json or --csv]",
+    help="Where the page goes.  [default: report.html in the folder; no page for the history, --json or --csv]",
 )
 @click.option(
     "--perfetto",
@@ -58,7 +59,8 @@ def _finding_names(context: click.Context, option: click.Parameter, values: tupl
     metavar="OBJECTIVE,...",
     help="Such as ttft.p95=500ms, for ttft, tpot, itl or duration. Gives goodput and the finding `slo`.",
 )
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="DIR_OR_FILE...")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[DIR_OR_FILE]...")
+@scoped
 @without_collections()
 def report(
     as_json: bool,
@@ -69,14 +71,16 @@ def report(
     allow_incomplete: bool,
     slo: tuple[str, ...],
     paths: tuple[Path, ...],
+    scope: Scope,
 ) -> None:
     """Say what is wrong in a recording, and write its HTML page.
 
-    Reads the folders that `run` makes and the JSON of the Collector's file exporter, Jaeger and Tempo,
-    plain or gzip, up to 2 GiB of text. Exits 2 if that cannot be read.
+    With none named, reads this host's history. Also reads what `run` and `save` write, and up to 2 GiB of the JSON of
+    the Collector's file exporter, Jaeger and Tempo, plain or gzip. Exits 2 if that cannot be read.
 
     \b
     Examples:
+      otel-llm-inference report --last 10m
       otel-llm-inference report recordings/20260101-120000
       otel-llm-inference report --slo ttft.p95=500ms --fail-on slo recordings/20260101-120000
       otel-llm-inference report --fail-on late-compile,leak traces.json.gz
@@ -86,7 +90,6 @@ def report(
     from otel_llm_inference.report.analysis import findings, gate, objectives, overview
     from otel_llm_inference.report.analysis.advisor import Advisor
     from otel_llm_inference.report.errors import CannotReport
-    from otel_llm_inference.report.load import reading
     from otel_llm_inference.report.output import data, page
     from otel_llm_inference.report.output.perfetto import write as write_perfetto
 
@@ -94,7 +97,7 @@ def report(
     if "slo" in fail_on and not wanted:
         raise click.UsageError("--fail-on slo needs an objective, such as --slo ttft.p95=500ms.")
     try:
-        found = reading.read(paths)
+        found = scope.read(paths)
         found.warnings += overview.merging_warnings(found)
         judgement = objectives.judge(found, wanted)
         diagnosis = findings.diagnose(advisor := Advisor(found, judgement))
@@ -123,7 +126,7 @@ def _write_default_page(paths: tuple[Path, ...], advisor: "Advisor", diagnosis: 
     from otel_llm_inference.report.output import page
 
     try:
-        if path := page.default_path(paths):
+        if path := page.default_path(paths) if paths else None:
             page.write(path, advisor, diagnosis)
     except CannotReport as error:  # a folder that is read-only must not cost the diagnosis
         _warn(str(error))

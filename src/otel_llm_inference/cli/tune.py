@@ -9,6 +9,7 @@ import click
 
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.cli.slo import objectives_of
+from otel_llm_inference.cli.source import Scope, scoped
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.gc_pause import without_collections
 
@@ -32,23 +33,30 @@ from otel_llm_inference.report.gc_pause import without_collections
     help="Such as ttft.p95=600ms. Finds the least change that meets them, and the headroom.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RECORDING...")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[RECORDING]...")
+@scoped
 @without_collections()
 def tune(
-    changes: tuple[str, ...], load: float, replicas: int, slo: tuple[str, ...], as_json: bool, paths: tuple[Path, ...]
+    changes: tuple[str, ...],
+    load: float,
+    replicas: int,
+    slo: tuple[str, ...],
+    as_json: bool,
+    paths: tuple[Path, ...],
+    scope: Scope,
 ) -> None:
     """Predict what other settings, more load or more replicas would do, by replaying a recording.
 
-    With no option, it shows the trade between TTFT and TPOT. It needs no engine and no GPU.
+    With no option, it shows the trade between TTFT and TPOT. With no recording, it reads this host's history.
 
     \b
     Examples:
       otel-llm-inference tune --slo ttft.p95=600ms,tpot.p95=35ms recordings/20260101-120000
+      otel-llm-inference tune --last 1h
       otel-llm-inference tune --set max_num_seqs=256 --load 1.5 recordings/20260101-120000
     """
     from otel_llm_inference.report.analysis.tuning import settings, tuner
     from otel_llm_inference.report.errors import CannotReport
-    from otel_llm_inference.report.load import reading
     from otel_llm_inference.report.output import terminal, tuning
 
     if math.isnan(load):
@@ -58,7 +66,7 @@ def tune(
         question = tuner.Question(
             dict(settings.parse(it) for each in changes for it in each.split(",")), load, replicas, wanted
         )
-        recorded = reading.read(paths)
+        recorded = scope.read(paths)
         answer = tuner.answer(recorded, question)
     except settings.BadSetting as error:
         raise click.BadParameter(printable(str(error)), param_hint="--set") from None

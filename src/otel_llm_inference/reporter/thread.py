@@ -14,10 +14,10 @@ from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.launch import under_run
 from otel_llm_inference.otel_setup import sdk_setup
 from otel_llm_inference.reporter.follower import POLL_SECONDS, Follower
-from otel_llm_inference.reporter.otel import producer
+from otel_llm_inference.reporter.otel import producer, stores
 from otel_llm_inference.reporter.otel.instruments import mirror_on_instruments
 from otel_llm_inference.reporter.otel.metrics import Metrics
-from otel_llm_inference.reporter.otel.pipeline import Pipeline
+from otel_llm_inference.reporter.otel.pipeline import Pipeline, resource_of
 from otel_llm_inference.reporter.otel.sdk_spans import ProviderSink
 from otel_llm_inference.reporter.otel.span_queue import Batching, SpanQueue
 from otel_llm_inference.reporter.otel.spans import Spans
@@ -30,13 +30,20 @@ from otel_llm_inference.settings import Settings
 class _CallersProviders:
     """In place of a `Pipeline`. The global provider stands in for one that is left out."""
 
-    def __init__(self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None) -> None:
+    def __init__(
+        self,
+        tracers: trace.TracerProvider | None,
+        meters: metrics.MeterProvider | None,
+        settings: Settings,
+        launch: Path,
+    ) -> None:
         tracers, self.metrics = tracers or trace.get_tracer_provider(), Metrics()
         self._queue = SpanQueue(
             ProviderSink(tracers), self.metrics, Batching(batch_spans=1)
         )  # theirs does the batching
         self._queue.start()
-        self.spans = Spans([self._queue], getattr(tracers, "sampler", sampling.DEFAULT_ON), self.metrics)
+        history = stores.history(settings, launch, resource_of(os.getpid()).attributes, self.metrics)
+        self.spans = Spans([self._queue], getattr(tracers, "sampler", sampling.DEFAULT_ON), self.metrics, history)
         if not producer.offer(self.metrics):
             mirror_on_instruments(self.metrics, meters or metrics.get_meter_provider())
 
@@ -63,7 +70,11 @@ class ReporterThread:
             sdk_setup.quieten_limits()
         else:
             sdk_setup.quieten_exporters()
-        self._pipeline = _CallersProviders(tracers, meters) if tracers or meters else Pipeline(os.getpid())
+        self._pipeline = (
+            _CallersProviders(tracers, meters, settings, folder)
+            if tracers or meters
+            else Pipeline(os.getpid(), settings, folder)
+        )
         self._heartbeat = Heartbeat.of(folder)
         self._heartbeat.take()
         forensics = Forensics(self._journals, settings)
@@ -91,6 +102,7 @@ class ReporterThread:
         self._journals.remove_folder()
         self._heartbeat.close()
         has_read_all = self._has_read_all
+        self._pipeline.spans.end_history(max(0, deadline - time.monotonic()) / 2, has_read_all)
         self._pipeline.flush(max(0, deadline - time.monotonic()))
         self._pipeline.shut_down(deadline - time.monotonic(), has_read_all)
         if has_read_all:

@@ -273,10 +273,21 @@ CAPACITY_FACTOR = attribute(
 TIME_IN = {part: attribute(f"request.time.{part}", "double", "Seconds in each part.") for part in PARTS}
 PART = attribute("request.part", "string", "A part of a request's time, as in `request.time.*`.", *PARTS)
 DELAYED_BY_IDS = attribute(
-    "request.delayed_by.ids", "string[]", "Up to three requests that cost it most, largest first."
+    "request.delayed_by.ids",
+    "string[]",
+    "Up to three other calls that cost it most, largest first. Each is named by its request with the longest prompt.",
 )
-DELAYED_BY_PARTS = attribute("request.delayed_by.parts", "string[]", "The part in which each did.", *PARTS)
+DELAYED_BY_PARTS = attribute("request.delayed_by.parts", "string[]", "The part in which each cost it most.", *PARTS)
 DELAYED_BY_SECONDS = attribute("request.delayed_by.seconds", "double[]", "Each one's share of that part.")
+DELAYED_BY_OTHER_SECONDS = attribute(
+    "request.delayed_by.other_seconds", "double[]", "What each cost it in all other parts. Left out if that is nothing."
+)
+DELAYED_BY_SEQUENCES = attribute(
+    "request.delayed_by.sequences", "int[]", "How many requests each call has. Left out if all have one."
+)
+DELAYED_BY_RESPONSES = attribute(
+    "request.delayed_by.response_ids", "string[]", "The response id of each call that has several, or an empty string."
+)
 DELAYED_BY_TENANTS = attribute("request.delayed_by.tenants", "string[]", "Each one's tenant, or an empty string.")
 DELAYED_BY_WORK = attribute(
     "request.delayed_by.work", "string[]", "The most of what each added to steps. Left out if all is prefill.", *WORK
@@ -286,6 +297,31 @@ DELAYED_BY_RANKS = attribute(
     "int[]",
     "Each one's data-parallel rank, or -1 for this request's own. One on another host has an empty id.",
 )
+BY_TENANT_NAMES = attribute(
+    "request.delayed_by_tenant.names", "string[]", "Up to three tenants whose other calls together cost it most."
+)
+BY_TENANT_PARTS = attribute(
+    "request.delayed_by_tenant.parts", "string[]", "The part in which each cost it most.", *PARTS
+)
+BY_TENANT_SECONDS = attribute("request.delayed_by_tenant.seconds", "double[]", "Each one's share of that part.")
+BY_TENANT_OTHER_SECONDS = attribute(
+    "request.delayed_by_tenant.other_seconds", "double[]", "What each cost it in all other parts, if anything."
+)
+OWN_CALL_SECONDS = attribute("request.own_call_seconds", "double", "What the other sequences of its own call cost it.")
+LOWER_PRIORITY_SECONDS = attribute(
+    "request.lower_priority_seconds", "double", "Its wait while requests of lower priority held every slot."
+)
+STEP_SECONDS = attribute(
+    "request.step_seconds", "double", "Its share of steps: its own prefills, and an equal part of the rest."
+)
+DELAY_KINDS = "queueing", "interference"
+DELAY_KIND = attribute(
+    "delay.kind", "string", "A wait for room, preempted or not, or for others' work in a step.", *DELAY_KINDS
+)
+CAUSED = {
+    kind: attribute(f"request.caused.{kind}", "double", f"The seconds of {kind} that it caused, over all its victims.")
+    for kind in DELAY_KINDS
+}
 EXPLANATION = attribute("request.explanation", "string", "Where its time went and who took it, as `explain` says.")
 TENANT = attribute("tenant", "string", "Who sent a request. In metrics, all but the largest are `other`.")
 LORA = attribute("request.lora_adapter", "string", "The name of its LoRA adapter.")
@@ -453,6 +489,7 @@ DROP_REASON = attribute(
     "`metrics_refused`: metric points that the collector did not take, unless the next export makes up for them; "
     "`reporter_replaced`: reporters that died, each with what it had not yet exported; "
     "`process_lost`: processes with no journal that could be written and read; "
+    "`history`: spans that the host's history or a recording did not keep, as on a full or slow disk; "
     "`dump_queue_full`, `dump_write_failed`: records of the input dump; "
     "`recording_cap`, `recording_unwritten`, `recording_refused`: exports that `run` did not keep.",
     "overrun",
@@ -466,6 +503,7 @@ DROP_REASON = attribute(
     "dump_queue_full",
     "dump_write_failed",
     "process_lost",
+    "history",
     "recording_cap",
     "recording_unwritten",
     "recording_refused",

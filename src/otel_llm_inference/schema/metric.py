@@ -258,13 +258,24 @@ def _by_tenant(name: str, unit: str, description: str, *attributes: str) -> Metr
     return metric(f"tenant.{name}", "counter", unit, description, attr.TENANT, *attributes)
 
 
+TENANT_REQUESTS = _by_tenant("requests", "{request}", "A tenant's requests that have ended, in any way.")
 TENANT_TOKENS = _by_tenant("tokens", "{token}", "Input and output tokens of its requests.", attr.TOKEN_TYPE)
 TENANT_BLOCK_SECONDS = _by_tenant("block_seconds", "{block_second}", "GPU blocks that they held, times for how long.")
 TENANT_STEP_TIME = _by_tenant(
     "step_time", "s", "Their share of steps: their own prefills, and an equal part of the rest."
 )
 TENANT_TIME_LOST = _by_tenant("time_lost", "s", "Their time outside `server`, `prefill` and `decode`.")
-TENANT_TIME_CAUSED = _by_tenant("time_caused", "s", "The delay that they caused, summed over all other requests.")
+TENANT_TIME_CAUSED = _by_tenant(
+    "time_caused", "s", "The delay that they caused, summed over all other requests.", attr.DELAY_KIND
+)
+BY_TENANT = (
+    TENANT_REQUESTS,
+    TENANT_TOKENS,
+    TENANT_BLOCK_SECONDS,
+    TENANT_STEP_TIME,
+    TENANT_TIME_LOST,
+    TENANT_TIME_CAUSED,
+)
 
 SLOWDOWN_TIME = metric(
     "slowdown.lost_time", "counter", "s", "Time lost in slowdowns that have ended. Starts at 0.", attr.SLOWDOWN_CAUSE

@@ -32,6 +32,7 @@ DEEDS = {
     "queue.lora": "held a LoRA slot",
     "preempted": "held the blocks that displaced it",
 }
+DEEDS_OF_MANY = DEEDS | {"queue.batch_slots": "held the slots", "queue.lora": "held the LoRA slots"}
 
 
 class Work(NamedTuple):
@@ -51,29 +52,60 @@ WORK = {
 
 
 class Delay(NamedTuple):
-    """The time that another request cost this one, in one part."""
+    """The time that another call cost this request. Most calls have one request, and a few have many."""
 
-    id: str  # empty for a request of a data-parallel rank on another host
+    id: str  # of its request with the longest prompt. Empty for one of a data-parallel rank on another host
     tenant: str | None
-    part: str
-    seconds: float
+    part: str  # in which it cost most
+    seconds: float  # in that part
     rank: int | None = None  # its data-parallel rank, if that is not this request's
     work: str = "prefill"  # the most of what it added to steps
+    other_seconds: float = 0  # in all other parts
+    sequences: int = 1
+    response_id: str | None = None  # if it has several
+
+    @property
+    def name(self) -> str:
+        return self.response_id or self.id
 
     @property
     def who(self) -> str:
-        name = f"{self.id} (tenant {self.tenant})" if self.tenant else self.id
+        notes = [f"a call of {self.sequences:,} sequences"] if self.sequences > 1 else []
+        notes += [f"tenant {self.tenant}"] if self.tenant else []
+        name = f"{self.name} ({', '.join(notes)})" if notes else self.name
         return name if self.rank is None else f"{name or 'A request'} on data-parallel rank {self.rank}"
 
     @property
     def deed(self) -> str:
         if self.part == "interference" and self.work in WORK:
             return WORK[self.work].deed
-        return DEEDS.get(self.part, "was there")
+        return (DEEDS_OF_MANY if self.sequences > 1 else DEEDS).get(self.part, "was there")
+
+
+class TenantDelay(NamedTuple):
+    """The time that all of a tenant's calls cost this request, apart from the request's own call."""
+
+    tenant: str
+    part: str  # in which they cost most
+    seconds: float  # in that part
+    other_seconds: float = 0
+
+
+class Causes(NamedTuple):
+    """Who took a request's time."""
+
+    calls: Sequence[Delay] = ()
+    tenants: Sequence[TenantDelay] = ()
+    own_call: float = 0  # seconds that the other sequences of its call cost it
+    lower_priority: float = 0  # seconds that it waited while requests of lower priority held every slot
+
+
+def in_all(delay: Delay | TenantDelay) -> float:
+    return delay.seconds + delay.other_seconds
 
 
 class Sentence(NamedTuple):
-    """One sentence of an explanation. If it begins with another request's id, that is kept apart for a link."""
+    """One sentence of an explanation. If it begins with a request's or a response's id, that is kept apart for a link."""
 
     words: str
     culprit: str = ""
@@ -88,8 +120,13 @@ def largest_first(parts: Mapping[str, float]) -> list[tuple[str, float]]:
 
 def largest_loss(parts: Mapping[str, float]) -> tuple[str, float]:
     """The largest part that was not spent on the request's own tokens, or ("", 0)."""
-    lost = [part for part in parts if part not in ON_ITS_TOKENS]
-    return (part := max(lost, key=parts.__getitem__), parts[part]) if lost else ("", 0)
+    others = [part for part in parts if part not in ON_ITS_TOKENS]
+    return (part := max(others, key=parts.__getitem__), parts[part]) if others else ("", 0)
+
+
+def lost(parts: Mapping[str, float]) -> float:
+    """The time that was spent neither in the API server nor on the request's own tokens."""
+    return sum([amount for part, amount in parts.items() if part not in OWN_WORK])
 
 
 def main_work(delays: Iterable[Delay]) -> str | None:
@@ -108,23 +145,47 @@ def place(part: str, delayed_by: Iterable[Delay], places: Mapping[str, str] = PA
 
 
 def sentences(
-    seconds: float, parts: Mapping[str, float], delayed_by: Sequence[Delay], places: Mapping[str, str] = PARTS
+    seconds: float, parts: Mapping[str, float], causes: Causes, places: Mapping[str, str] = PARTS
 ) -> Iterator[Sentence]:
     """Where a request's time went, and which other requests took it. It must have at least one part."""
-    part, lost = largest_loss(parts)
-    if part and lost >= seconds * NOTABLE_SHARE:
-        where = place(part, delayed_by, places)
-        yield Sentence(f"It spent {duration(lost)}, {share(lost, seconds)} of its time, {where}.")
+    part, loss = largest_loss(parts)
+    if part and loss >= seconds * NOTABLE_SHARE:
+        where = place(part, causes.calls, places)
+        yield Sentence(f"It spent {duration(loss)}, {share(loss, seconds)} of its time, {where}.")
     else:
         part = max(parts, key=parts.__getitem__)
-        yield Sentence(f"It spent {share(parts[part], seconds)} of its time {place(part, delayed_by, places)}.")
-    main_culprit = next((each for each in delayed_by if each.part == part), None)
-    for delay in delayed_by:
-        if delay is main_culprit or delay.seconds >= seconds * MIN_BLAMED_SHARE:
-            after_id = delay.who.removeprefix(delay.id)
-            yield Sentence(f"{after_id} {delay.deed}, which cost it {duration(delay.seconds)}.", delay.id)
+        yield Sentence(f"It spent {share(parts[part], seconds)} of its time {place(part, causes.calls, places)}.")
+    if causes.lower_priority >= seconds * MIN_BLAMED_SHARE > 0:
+        yield Sentence(f"Requests of lower priority held every slot for {duration(causes.lower_priority)} of its wait.")
+    yield from _culprits(seconds, part, causes)
 
 
-def sentence(seconds: float, parts: Mapping[str, float], delayed_by: Sequence[Delay]) -> str:
+def _culprits(seconds: float, part: str, causes: Causes) -> Iterator[Sentence]:
+    """The costliest first. A tenant is named for what its named calls leave unsaid, and then its small ones are not."""
+    least, said, floods = seconds * MIN_BLAMED_SHARE, [], {}
+    for each in causes.tenants:
+        named = sum([in_all(call) for call in causes.calls if call.tenant == each.tenant])
+        if (cost := in_all(each)) - named >= least and cost >= seconds * NOTABLE_SHARE:
+            floods[each.tenant] = cost
+            deed = DEEDS_OF_MANY.get(each.part, "added work to its steps")
+            said.append((cost, Sentence(f"Requests of tenant {each.tenant} {deed}, {_cost(each)}.")))
+    main_culprit = next((each for each in causes.calls if each.part == part), None)
+    for call in causes.calls:
+        cost = in_all(call)
+        if (call is main_culprit or cost >= least) and cost >= floods.get(call.tenant or "", 0) * NOTABLE_SHARE:
+            said.append((cost, Sentence(f"{call.who.removeprefix(call.name)} {call.deed}, {_cost(call)}.", call.name)))
+    if causes.own_call >= least > 0:
+        words = f"The other sequences of its own call cost it {duration(causes.own_call)}."
+        said.append((causes.own_call, Sentence(words)))
+    return (sentence for _, sentence in sorted(said, key=lambda each: -each[0]))
+
+
+def _cost(delay: Delay | TenantDelay) -> str:
+    if delay.other_seconds < delay.seconds * NOTABLE_SHARE:
+        return f"which cost it {duration(delay.seconds)}"
+    return f"which cost it {duration(delay.seconds)}, and {duration(in_all(delay))} in all"
+
+
+def sentence(seconds: float, parts: Mapping[str, float], causes: Causes) -> str:
     """Those sentences as one text, for the span."""
-    return " ".join(map(str, sentences(seconds, parts, delayed_by)))
+    return " ".join(map(str, sentences(seconds, parts, causes)))

@@ -129,6 +129,8 @@ class Instance:
             request = self._open(late, time)
         request = request or self._open(Request.arriving(event.request, engine.key, time), time)
         if request.account is None or request.engine != engine.key:  # a front end cannot tell which rank will get it
+            if request.account is not None:
+                self._engine_of(request).attribution.rerouted(request, time)
             engine.attribution.open(request, time)
         request.queue(event, time)
         engine.queued(request, was_idle, time, pid)

@@ -3,12 +3,18 @@
 import os
 import sys
 import time
+from pathlib import Path
 
 from otel_llm_inference import ids
 from otel_llm_inference.reporter.otel.pipeline import Pipeline
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.settings import Settings
 
-pipeline, labels, is_stuck = Pipeline(os.getpid()), ((attr.MODEL, "stuck"),), sys.argv[1] == "stuck"
+pipeline, labels, is_stuck = (
+    Pipeline(os.getpid(), Settings(history_megabytes=0), Path()),
+    ((attr.MODEL, "stuck"),),
+    sys.argv[1] == "stuck",
+)
 if is_stuck:
     pipeline.metrics.add(metric.STALLS, (*labels, (attr.STALL_KIND, "step")))
     pipeline.metrics.observe(lambda: [(metric.STALL_AGE, labels, 42.0)])

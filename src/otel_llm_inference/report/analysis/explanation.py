@@ -160,7 +160,7 @@ class Explainer:
         said = [Sentence(_ending(request))] if request.error_type or request.finish_reason == "abort" else []
         if request.parts:
             places = _PLACES_OF_JOINED if request.prefill_half else parts.PARTS
-            said += parts.sentences(request.seconds, request.parts, request.delayed_by, places)
+            said += parts.sentences(request.seconds, request.parts, request.causes, places)
             said += map(Sentence, _setbacks(request))
         else:
             said.append(Sentence(_why_unsplit(request)))

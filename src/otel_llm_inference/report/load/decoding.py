@@ -1,5 +1,6 @@
 """Reads our own spans and metric points out of exports, and into a `Recorded`. Other scopes are passed over."""
 
+import math
 from collections.abc import Container, Iterator
 from operator import attrgetter, le
 
@@ -53,10 +54,10 @@ class Decoder:
                     attributes = _NONE
                     step = next((_value(each.value) for each in span.attributes if each.key == attr.CLOCK_STEP), None)
                 else:
-                    attributes = self._sound(_attributes(span.attributes))
+                    attributes = self.sound(_attributes(span.attributes))
                     step = attributes.get(attr.CLOCK_STEP)
                 self.recorded.impossible_numbers += end < start
-                shift = self._shift(launch, self._step(step))
+                shift = self.shift(launch, self._step(step))
                 ids, times = (
                     (span.trace_id, span.span_id, span.parent_span_id),
                     (start - shift, max(start, end) - shift),
@@ -74,9 +75,14 @@ class Decoder:
                         self._steps[launch, point.time_unix_nano] = self._step(point.as_int or point.as_double)
                 elif data is not None and each.name in names:
                     is_delta = data.aggregation_temporality in _DELTA
-                    yield from filter(None, (self._point(each.name, launch, it, is_delta) for it in data.data_points))
+                    for it in data.data_points:
+                        step = self._steps.get((launch, it.time_unix_nano), 0)
+                        if found := self.point(each.name, launch, it, is_delta, _attributes(it.attributes), step):
+                            yield found
 
-    def _point(self, name: str, launch: int, point: otlp.Point, is_delta: bool) -> Point | None:
+    def point(
+        self, name: str, launch: int, point: otlp.Point, is_delta: bool, labels: Attributes, step: int
+    ) -> Point | None:
         value, bounds, counts = point.as_int or point.as_double or point.sum, point.explicit_bounds, point.bucket_counts
         if not 0 <= value < _HUGE:
             self.recorded.impossible_numbers += 1
@@ -88,14 +94,14 @@ class Decoder:
         ):
             self.recorded.impossible_numbers += 1
             bounds, counts = (), ()
-        shift = self._shift(launch, self._steps.get((launch, point.time_unix_nano), 0))
+        shift = self.shift(launch, step)
         start = point.start_time_unix_nano
         if is_delta and start:
             start -= shift
         elif shift and registry.METRICS[name].kind == "up-down counter":
             start = 0  # a cumulative series keeps its first start, which may be on either side of the step
         times = start, point.time_unix_nano - shift
-        attributes, (lowest, highest) = self._sound(_attributes(point.attributes)), _extremes(point, bounds, counts)
+        attributes, (lowest, highest) = self.sound(labels), _extremes(point, bounds, counts)
         return Point(name, launch, attributes, *times, is_delta, value, point.count, highest, lowest, bounds, counts)
 
     def _step(self, seconds: object) -> int:
@@ -106,19 +112,20 @@ class Decoder:
         self.recorded.impossible_numbers += 1
         return 0
 
-    def _shift(self, launch: int, step: int) -> int:
+    def shift(self, launch: int, step: int) -> int:
         return step - self.recorded.first_clock_steps.setdefault(launch, step)
 
-    def _sound(self, attributes: Attributes) -> Attributes:
+    def sound(self, attributes: Attributes) -> Attributes:
         bad = [
             key
             for key in attributes.keys() & _NUMBERS.keys()
-            if type(value := attributes[key]) not in _NUMBERS[key] or (value < 0 and key not in _SIGNED)
+            if type(value := attributes[key]) not in _NUMBERS[key]
+            or not (-_HUGE if key in _SIGNED else 0) <= value <= _HUGE
         ]
         for key in attributes.keys() & _ARRAYS.keys():
             values = attributes[key]
             is_typed = type(values) is tuple and _ARRAYS[key].issuperset(map(type, values))
-            if not is_typed or (min(values, default=0) < 0 and key not in _SIGNED):
+            if not is_typed or (min(values, default=0) < 0 and key not in _SIGNED) or not math.isfinite(sum(values)):
                 bad.append(key)
         for key in bad:
             del attributes[key]

@@ -6,21 +6,22 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.model.recorded import AS_AFTER_CAP
+from otel_llm_inference.store import segment
 
-_OF_TELEMETRY = re.compile(r"[^.].*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE)
+_OF_TELEMETRY = re.compile(r"[^.].*\.((json|jsonl|ndjson)(\.gz)?|sqlite)", re.IGNORECASE)
 _SEGMENT = re.compile(r"(traces|metrics)-(\d{6})\.jsonl(\.gz)?")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _PROTOBUF_EXPORT = re.compile(rb"\0...\n", re.DOTALL)  # a length, and the tag of the first field
 
 
 def find(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for the JSON files that are directly in it. A file that is named twice is read once."""
+    """A folder stands for the segments and JSON files directly in it. A file that is named twice is read once."""
     found: dict[Path, Path] = {}
     for path in paths:
         try:
@@ -36,9 +37,22 @@ def _in_folder(folder: Path) -> list[Path]:
     files = sorted(each for each in folder.iterdir() if _OF_TELEMETRY.fullmatch(each.name) and each.is_file())
     if files:
         return files
-    inner = max((each.parent for each in folder.glob("*/traces-000001.jsonl")), default=None)
+    inner = max((each.parent for each in folder.glob("*/*-000001.*")), default=None)
     hint = f" Name one recording, such as {inner}." if inner else ""
-    raise CannotReport(f"{folder}: there is no .json, .jsonl or .ndjson file in this folder, plain or .gz.{hint}")
+    raise CannotReport(
+        f"{folder}: there is no .sqlite file in this folder, and no .json, .jsonl or .ndjson, plain or .gz.{hint}"
+    )
+
+
+def is_stored(file: Path) -> bool:
+    """Whether it is a store's file, whatever it has been named. A pipe is not looked into, as that would use it up."""
+    if file.suffix == segment.SUFFIX:
+        return True
+    with suppress(OSError):
+        if file.is_file():
+            with open(file, "rb") as opened:
+                return opened.read(len(segment.MAGIC)) == segment.MAGIC
+    return False
 
 
 def is_segment(file: Path) -> bool:

@@ -1,7 +1,8 @@
 """Reads a recording's files. What cannot be read is skipped, and named."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.load import files, otlp, trace_stores
 from otel_llm_inference.report.load.decoding import Decoder
 from otel_llm_inference.report.load.documents import Documents, Skipped
+from otel_llm_inference.report.load.selection import Chosen, Index, Stretch
+from otel_llm_inference.report.load.stored import StretchReader
+from otel_llm_inference.report.load.window import WHOLE, Window
 from otel_llm_inference.report.model.recorded import Recorded
 
 MAX_NAMED = 3  # faults of one file
@@ -26,18 +30,31 @@ class _Faults(NamedTuple):
 
 
 @without_collections()
-def read(paths: Sequence[Path]) -> Recorded:
+def read(paths: Sequence[Path], window: Window = WHOLE) -> Recorded:
     recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
     decoder, faults, last = Decoder(recorded), {}, None
-    for file in found:
+    segments = [*filter(files.is_stored, found)]
+    if window != WHOLE and not segments:
+        raise CannotReport(f"{paths[0]}: only the history and .sqlite recordings can be read by time.")
+    index = Index(segments)
+    for stretches in _by_input(index.stretches(window), paths):
+        recorded.launches_by_input.append(set())
+        for stretch in stretches:
+            StretchReader(decoder, index, stretch).read()
+    for file in (each for each in found if each not in segments) if window == WHOLE else ():
         if last != (last := file if file in paths else file.parent):
             recorded.launches_by_input.append(set())
         faults[file] = _read_file(file, documents, decoder)
+    recorded.damage += index.damage
     if recorded.first_time == sys.maxsize:
+        if index.damage:
+            raise CannotReport(index.damage[0].removesuffix(" That was skipped."))
         for each in sorted(faults.values(), key=lambda each: not each.is_telemetry):
             if each.messages:
                 raise CannotReport(each.messages[0])
         names = ", ".join(map(str, paths))
+        if window != WHOLE:
+            raise NoEngineData(f"{names}: there is nothing here from those times.")
         raise NoEngineData(
             f"{names}: there is no span or metric from an engine here. `otel-llm-inference doctor` can say why."
         )
@@ -50,6 +67,22 @@ def read(paths: Sequence[Path]) -> Recorded:
     recorded.warnings += recorded.damage
     recorded.finish()
     return recorded
+
+
+def choose(paths: Sequence[Path], window: Window) -> Chosen:
+    """A window of the .sqlite files among these."""
+    index = Index(filter(files.is_stored, files.find(paths)))
+    if parts := [(index, each) for each in index.stretches(window)]:
+        return Chosen(parts, [], [])
+    nothing = "there is nothing here from those times" if index.paths else "there is no .sqlite recording here"
+    raise CannotReport(index.damage[0] if index.damage else f"{paths[0]}: {nothing}.")
+
+
+def _by_input(stretches: Iterable[Stretch], paths: Sequence[Path]) -> Iterable[list[Stretch]]:
+    found: defaultdict[Path, list[Stretch]] = defaultdict(list)
+    for each in stretches:
+        found[file if (file := each.places[0].path) in paths else file.parent].append(each)
+    return found.values()
 
 
 def _describe_damage(file: Path, faults: _Faults) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from otel_llm_inference.report.model.requests import Phase, Request
+from otel_llm_inference.schema.parts import TenantDelay, in_all
 
 MAX_NAMED = 3
 
@@ -40,7 +41,13 @@ def _whole(first: Request, second: Request) -> Request:
         tenant=second.tenant or first.tenant,
         incomplete=first.incomplete or second.incomplete,
         parts=dict(+parts) if first.parts and second.parts else {},
-        delayed_by=tuple(sorted(first.delayed_by + second.delayed_by, key=lambda each: -each.seconds)[:MAX_NAMED]),
+        delayed_by=tuple(sorted(first.delayed_by + second.delayed_by, key=in_all, reverse=True)[:MAX_NAMED]),
+        delayed_by_tenants=_by_tenant(first.delayed_by_tenants + second.delayed_by_tenants),
+        own_call_seconds=total("own_call_seconds"),
+        lower_priority_seconds=total("lower_priority_seconds"),
+        step_seconds=None if second.step_seconds is None else total("step_seconds"),
+        caused_queueing=total("caused_queueing"),
+        caused_interference=total("caused_interference"),
         phases=[
             *(Phase(each.start + shift, each.end + shift, each.name) for each in first.phases),
             Phase(first.end + shift, second.start, "proxy"),
@@ -52,3 +59,13 @@ def _whole(first: Request, second: Request) -> Request:
         lease=first.lease,
         prefill_half=first,
     )
+
+
+def _by_tenant(delays: tuple[TenantDelay, ...]) -> tuple[TenantDelay, ...]:
+    """A tenant that delayed both halves is named once."""
+    found: dict[str, TenantDelay] = {}
+    for each in sorted(delays, key=lambda each: -each.seconds):
+        if (larger := found.setdefault(each.tenant, each)) is not each:
+            seconds = larger.seconds + each.seconds * (each.part == larger.part)
+            found[each.tenant] = larger._replace(seconds=seconds, other_seconds=in_all(larger) + in_all(each) - seconds)
+    return tuple(sorted(found.values(), key=in_all, reverse=True)[:MAX_NAMED])

@@ -52,6 +52,7 @@ class Recorded:
         self.warnings: list[str] = []
         self.damage: list[str] = []  # the warnings that mean a loss of telemetry
         self.is_excerpt = False  # some of it is traces that were picked out of a store
+        self.is_stored = False  # it comes from a reporter's own files, and not through a collector
         self.counted_spans: set[int] = set()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
@@ -82,6 +83,7 @@ class Recorded:
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
         whole += span.STALL, span.CRASH, span.SLOWDOWN, span.COST_MODEL
         self._spans: dict[str, list[Span]] = {name: [] for name in whole}
+        self._descriptions: list[Span] = []
         self._takers: dict[str, Callable[[Span], None]] = {
             **dict.fromkeys(self._spans, self._keep),
             span.STEP: self._add_step,
@@ -124,6 +126,16 @@ class Recorded:
                 self._note_engine(found)
             self._takers[found.name](found)
 
+    def add_description(self, found: Span) -> None:
+        """A span that says what an engine is like, from any time. It is not among the things that happened."""
+        self._note_engine(found)
+        self._descriptions.append(found)
+
+    def descriptions(self, *names: str) -> list[Span]:
+        """Spans of these names, with those from outside a window. The newest is last."""
+        found = [*(each for each in self._descriptions if each.name in names), *self.spans(*names)]
+        return sorted(found, key=lambda each: (each.start, each.end))
+
     def finish(self) -> None:
         self.totals.finish()
         for timed in self.steps, *self._gauges:
@@ -133,17 +145,17 @@ class Recorded:
         self._describe_engines()
 
     def _describe_engines(self) -> None:
-        for each in self.spans(span.STARTUP):
+        for each in self.descriptions(span.STARTUP):
             if engine := self.engines.get(each.engine):
                 engine.version = each.attributes.text(attr.ENGINE_VERSION)
                 engine.settings = each.attributes.texts(attr.ENGINE_SETTINGS)
-        for each in self.spans(span.KV_CACHE_INIT):
+        for each in self.descriptions(span.KV_CACHE_INIT):
             if (engine := self.engines.get(each.engine)) and (blocks := each.attributes.integer(attr.KV_BLOCKS)):
                 engine.layout, engine.device_blocks = each, blocks
-        for each in self.spans(span.KV_CACHE_INIT, span.SCHEDULER_INIT):
+        for each in self.descriptions(span.KV_CACHE_INIT, span.SCHEDULER_INIT):
             if engine := self.engines.get(each.engine):
                 engine.host_blocks = each.attributes.integer(attr.HOST_BLOCKS) or engine.host_blocks
-        for each in self.spans(span.COST_MODEL):
+        for each in self.descriptions(span.COST_MODEL):
             if engine := self.engines.get(each.engine):
                 engine.cost = cost_curve.of(each) or engine.cost
         for point in self.totals.series(metric.KV_LIMIT):

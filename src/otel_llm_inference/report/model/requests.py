@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Span
 from otel_llm_inference.schema import attr, outcomes, span
-from otel_llm_inference.schema.parts import Delay
+from otel_llm_inference.schema.parts import Causes, Delay, TenantDelay
 
 PHASES = {
     span.REQUEST_QUEUE: "queue",
@@ -74,6 +74,12 @@ class Request:
     transferred_bytes: int | None
     is_unstreamed: bool = False  # its client had nothing until its end
     priority: int | None = None  # as its client gave it. None for the engine's default
+    delayed_by_tenants: tuple[TenantDelay, ...] = ()
+    own_call_seconds: float = 0
+    lower_priority_seconds: float = 0
+    step_seconds: float | None = None  # its share of steps
+    caused_queueing: float = 0  # seconds, summed over its victims
+    caused_interference: float = 0
     accepted_tokens: int = 0  # of its drafts
     prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
     prefix_id: str | None = None  # that request's
@@ -82,6 +88,10 @@ class Request:
     phases: Sequence[Phase] = ()
     queued_seconds: float | None = None
     preempted_seconds: float | None = None
+
+    @property
+    def causes(self) -> Causes:
+        return Causes(self.delayed_by, self.delayed_by_tenants, self.own_call_seconds, self.lower_priority_seconds)
 
     @property
     def interference_seconds(self) -> float | None:
@@ -219,6 +229,12 @@ class Requests:
             transferred_bytes=known.integer(attr.TRANSFERRED_BYTES),
             is_unstreamed=known.get(attr.IS_STREAMED) is False,
             priority=known.integer(attr.PRIORITY),
+            delayed_by_tenants=_tenant_delays(known),
+            own_call_seconds=known.number(attr.OWN_CALL_SECONDS) or 0,
+            lower_priority_seconds=known.number(attr.LOWER_PRIORITY_SECONDS) or 0,
+            step_seconds=_as_float(known.number(attr.STEP_SECONDS)),
+            caused_queueing=known.number(attr.CAUSED["queueing"]) or 0,
+            caused_interference=known.number(attr.CAUSED["interference"]) or 0,
             accepted_tokens=known.integer(attr.ACCEPTED_TOKENS) or 0,
             prefix_tokens=known.integer(attr.PREFIX_TOKENS),
             prefix_id=known.text(attr.PREFIX_ID),
@@ -251,7 +267,18 @@ def _delays(known: Attributes) -> tuple[Delay, ...]:
     ranks = [int(each) if each >= 0 else None for each in known.numbers(attr.DELAYED_BY_RANKS)] or [None] * len(ids)
     parts, seconds = known.texts(attr.DELAYED_BY_PARTS), known.numbers(attr.DELAYED_BY_SECONDS)
     work = known.texts(attr.DELAYED_BY_WORK) or ["prefill"] * len(ids)
-    return tuple(map(Delay, ids, tenants, parts, seconds, ranks, work))
+    elsewhere = known.numbers(attr.DELAYED_BY_OTHER_SECONDS) or [0.0] * len(ids)
+    sequences = known.integers(attr.DELAYED_BY_SEQUENCES) or [1] * len(ids)
+    responses = [each or None for each in known.texts(attr.DELAYED_BY_RESPONSES)] or [None] * len(ids)
+    return tuple(map(Delay, ids, tenants, parts, seconds, ranks, work, elsewhere, sequences, responses))
+
+
+def _tenant_delays(known: Attributes) -> tuple[TenantDelay, ...]:
+    if not (names := known.texts(attr.BY_TENANT_NAMES)):
+        return ()
+    parts, seconds = known.texts(attr.BY_TENANT_PARTS), known.numbers(attr.BY_TENANT_SECONDS)
+    elsewhere = known.numbers(attr.BY_TENANT_OTHER_SECONDS) or [0.0] * len(names)
+    return tuple(map(TenantDelay, names, parts, seconds, elsewhere))
 
 
 def _as_float(number: float | None) -> float | None:

@@ -39,7 +39,8 @@ def unmodelled(recorded: Recorded, key: EngineKey) -> str | None:
     requests = [each for each in recorded.requests if each.engine == key]
     is_split = any(each.half for each in requests) or settings.text("kv_role") in ("kv_producer", "kv_consumer")
     is_hybrid = (engine.layout.attributes.integer(attr.KV_GROUPS) or 1) > 1 or any(
-        each.engine == key and each.attributes.get(attr.KV_IS_HYBRID) for each in recorded.spans(span.SCHEDULER_INIT)
+        each.engine == key and each.attributes.get(attr.KV_IS_HYBRID)
+        for each in recorded.descriptions(span.SCHEDULER_INIT)
     )
     # vLLM's independent ranks each take themselves for the only one.
     ranks = _count(settings, "data_parallel_size") or _count(settings, "attn_dp_size")
@@ -99,7 +100,7 @@ def most_blocks(recorded: Recorded, key: EngineKey) -> int | None:
     if not cap or (engine.device_blocks or 0) < cap:
         return blocks
     fits = []
-    for each in recorded.spans(span.KV_CACHE_INIT):
+    for each in recorded.descriptions(span.KV_CACHE_INIT):
         room, size, count = map(each.attributes.integer, (attr.KV_AVAILABLE_BYTES, attr.KV_BYTES, attr.KV_BLOCKS))
         if each.engine == key and room and size and count:
             fits.append(room * count // size - _reserved(recorded, key))
@@ -152,7 +153,7 @@ def _reserved(recorded: Recorded, key: EngineKey) -> int:
 def _graphs(recorded: Recorded, key: EngineKey, row_tokens: int) -> list[int]:
     """The token counts of the CUDA graphs that the engine captured for its main model."""
     sizes = set()
-    for each in recorded.spans(span.COMPILE):
+    for each in recorded.descriptions(span.COMPILE):
         known = each.attributes
         is_graph = known.text(attr.COMPILE_KIND) == "cuda_graph" and attr.ERROR_TYPE not in known
         if is_graph and each.engine == key and not (known.text(attr.COMPILE_BACKEND) or "").startswith("draft"):

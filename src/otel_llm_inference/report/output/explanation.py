@@ -1,6 +1,7 @@
 """A request's explanation in a terminal, and as JSON."""
 
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
@@ -14,6 +15,7 @@ from otel_llm_inference.schema import parts
 FORMAT, VERSION = "otel-llm-inference.explanation", 1
 BAR_CELLS = 40
 MAX_PHASES = 16
+_AROUND = timedelta(minutes=2)
 MAX_SHOWN = 10  # of those that one id names
 
 
@@ -82,3 +84,9 @@ def _as_json(explainer: Explainer, request: Request) -> dict[str, Any]:
         "explanation": [*map(str, explainer.why(request))],
         "advice": explainer.advice(request),
     }
+
+
+def window_around(request: Request) -> str:
+    """The options that choose the minutes around a request."""
+    times = moment(request.start) - _AROUND, moment(request.end) + _AROUND
+    return "--since {:%Y-%m-%dT%H:%M:%SZ} --until {:%Y-%m-%dT%H:%M:%SZ}".format(*times)

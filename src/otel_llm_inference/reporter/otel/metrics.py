@@ -18,7 +18,7 @@ from otel_llm_inference.schema.registry import Metric
 from otel_llm_inference.state.engine import Labels
 
 Reading = tuple[Metric, Labels, float]
-_MAX_WINDOWS = 16
+_MAX_WINDOWS = 64  # two minutes of the history's snapshots, between two exports of deltas
 _LIMIT = 2**63
 _warned: set[str] = set()
 
@@ -108,6 +108,9 @@ class Metrics:
             total = self._sums.get((counter, labels), 0)
         self._sums[counter, labels] = total + amount
 
+    def bounds_of(self, histogram: Metric) -> tuple[float, ...]:
+        return self._bounds.get(histogram, histogram.buckets)
+
     def dropped(self, reason: str, count: int = 1) -> None:
         with self.lock:
             self.add(metric.DROPPED, ((attr.DROP_REASON, reason),), count)
@@ -120,7 +123,7 @@ class Metrics:
             labels = self._admit(histogram, labels, MAX_HISTOGRAM_SERIES)
             found = self._distributions.get((histogram, labels))
         if found is None:
-            bounds = self._bounds.get(histogram, histogram.buckets)
+            bounds = self.bounds_of(histogram)
             found = self._distributions[histogram, labels] = Distribution(bounds, [0] * (len(bounds) + 1))
         bucket = bisect_left(found.bounds, value)
         found.counts[bucket] += times

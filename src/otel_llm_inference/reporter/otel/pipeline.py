@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 from opentelemetry.sdk.metrics import MeterProvider
@@ -18,7 +19,7 @@ from otel_llm_inference.launch import under_run
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup import destinations, sdk_setup
 from otel_llm_inference.redaction import redacted
-from otel_llm_inference.reporter.otel import span_settings
+from otel_llm_inference.reporter.otel import span_settings, stores
 from otel_llm_inference.reporter.otel.answers import Signal
 from otel_llm_inference.reporter.otel.connection import EXPORTERS, Connection, connect, name_of
 from otel_llm_inference.reporter.otel.instruments import mirror_on_instruments
@@ -28,6 +29,7 @@ from otel_llm_inference.reporter.otel.periodic_reader import periodic_reader
 from otel_llm_inference.reporter.otel.sdk_spans import ExporterSink
 from otel_llm_inference.reporter.otel.span_queue import Sink, SpanQueue
 from otel_llm_inference.reporter.otel.spans import Spans
+from otel_llm_inference.settings import Settings
 from otel_llm_inference.version import __version__
 
 BRIEF_SECONDS = 2.5  # for a wait that holds something up
@@ -39,8 +41,8 @@ _LAST_METRICS_SECONDS = 0.3
 class Pipeline:
     """The reporter's sampler, span queues and metric readers."""
 
-    def __init__(self, launcher_pid: int) -> None:
-        resource = _resource(launcher_pid)
+    def __init__(self, launcher_pid: int, settings: Settings, launch: Path) -> None:
+        resource = resource_of(launcher_pid)
         self.metrics = Metrics(is_fine=under_run.is_on())
         with destinations.ours_in_force():
             self._span_exporters = list(_exporters("traces"))
@@ -54,7 +56,8 @@ class Pipeline:
         # A provider is the public way to the sampler that the variables name.
         tracers = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=SpanLimits(*[0] * 8))
         keeps_all = under_run.is_on() and not os.environ.get("OTEL_TRACES_SAMPLER")
-        self.spans = Spans(queues, sampling.ALWAYS_ON if keeps_all else tracers.sampler, self.metrics)
+        history = stores.history(settings, launch, resource.attributes, self.metrics)
+        self.spans = Spans(queues, sampling.ALWAYS_ON if keeps_all else tracers.sampler, self.metrics, history)
         self._meters: list[MeterProvider] = []
         for exporter in _exporters("metrics"):
             is_pulled = isinstance(exporter, MetricReader)  # such a reader takes no producer
@@ -69,6 +72,7 @@ class Pipeline:
 
     def flush(self, seconds: float = BRIEF_SECONDS) -> None:
         spans = [partial(queue.flush, seconds) for queue in self.spans.queues]
+        spans += [partial(history.flush)] if (history := self.spans.history) else []
         sdk_setup.run_briefly(*spans, *(meters.force_flush for meters in self._meters), seconds=seconds)
 
     def drain(self, may_go_on: Callable[[], bool]) -> bool:
@@ -99,7 +103,7 @@ def _export_interval() -> int:
     return int(text) if text.isdecimal() and int(text) else int(sdk_setup.DEFAULTS[variable])
 
 
-def _resource(launcher_pid: int) -> Resource:
+def resource_of(launcher_pid: int) -> Resource:
     defaults: dict[str, str | int] = {
         "host.name": socket.gethostname(),
         "telemetry.distro.name": "otel-llm-inference",

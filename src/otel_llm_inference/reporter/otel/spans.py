@@ -3,6 +3,7 @@
 import random
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct
 from opentelemetry import trace
@@ -13,6 +14,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from otel_llm_inference import text
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal.events import Attributes
+from otel_llm_inference.otel_setup import sdk_setup
+from otel_llm_inference.reporter.otel.history import History
 from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.span_queue import Build, Priority, SpanQueue
@@ -36,10 +39,12 @@ class Sampled(Struct, frozen=True, gc=False):
 
 
 class Spans:
-    """Where signals hand in their spans: it samples request traces, and fills each exporter's queue."""
+    """Where signals hand in their spans: it samples request traces, and fills each exporter's queue and the history."""
 
-    def __init__(self, queues: Sequence[SpanQueue], sampler: sampling.Sampler, metrics: Metrics) -> None:
-        self.queues = queues
+    def __init__(
+        self, queues: Sequence[SpanQueue], sampler: sampling.Sampler, metrics: Metrics, history: History | None = None
+    ) -> None:
+        self.queues, self.history = queues, history
         self._sampler = sampler
         self._metrics = metrics
         self._sizes = TraceSizes()
@@ -49,17 +54,24 @@ class Spans:
     def sample(
         self, name: str, headers: Mapping[str, str] | None, own_trace: int | None = None, is_wanted: bool = False
     ) -> Sampled | None:
-        context, trace_id, parent_id = _NO_CALLER, own_trace or self._random_bits(128) or 1, None
-        if headers:
-            context = TraceContextTextMapPropagator().extract(headers)
-            if (caller := trace.get_current_span(context).get_span_context()).is_valid:
-                trace_id, parent_id = caller.trace_id, caller.span_id
+        context, trace_id, parent_id = self._caller(headers, own_trace)
         result = self._sampler.should_sample(context, trace_id, name)
         if result.decision is not sampling.Decision.RECORD_AND_SAMPLE and not is_wanted:
             return None
         sampled = Sampled(SpanIds(trace_id, self._random_bits(64) or 1), parent_id, result.trace_state)
         is_alone = parent_id is None and own_trace is None
         return sampled if is_alone or self._sizes.admits_request(trace_id) else self._apart(sampled)
+
+    def unsampled(self, headers: Mapping[str, str] | None) -> Sampled:
+        """The ids of a request that only the history keeps."""
+        _, trace_id, parent_id = self._caller(headers, None)
+        return Sampled(SpanIds(trace_id, self._random_bits(64) or 1), parent_id, None)
+
+    def _caller(self, headers: Mapping[str, str] | None, own_trace: int | None) -> tuple[Context, int, int | None]:
+        context = TraceContextTextMapPropagator().extract(headers) if headers else _NO_CALLER
+        if headers and (caller := trace.get_current_span(context).get_span_context()).is_valid:
+            return context, caller.trace_id, caller.span_id
+        return context, own_trace or self._random_bits(128) or 1, None
 
     def placed(self, sampled: Sampled, spans: int) -> Sampled:
         """Where a request goes, now that its spans are counted."""
@@ -87,7 +99,19 @@ class Spans:
         made = [Span(name, *span_ids, parent_id, start, max(start, end), attributes, message, links)]
         self.send_later(1, lambda: made, Priority.NOTABLE if name in _NOTABLE else Priority.INCIDENT)
 
+    def keep(self, count: int, build: Build, priority: Priority) -> None:
+        """In the history alone."""
+        if self.history and not self.is_muted:
+            self.history.put(count, build, priority)
+
+    def end_history(self, seconds: float, has_ended: bool) -> None:
+        """This comes before the last exports, which may wait for a collector that is down."""
+        if history := self.history:
+            self.history = None
+            sdk_setup.run_briefly(partial(history.close, has_ended), seconds=seconds)
+
     def send_later(self, count: int, build: Build, priority: Priority) -> None:
+        self.keep(count, build, priority)
         if self.queues and not self.is_muted:
             self._metrics.add(metric.SPANS, (), count)
             for queue in self.queues:

@@ -4,11 +4,15 @@ from collections.abc import Iterable
 
 from otel_llm_inference import ids
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.reporter.otel.span import Span
+from otel_llm_inference.reporter.otel.span_queue import Priority
 from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.schema import attr, span
 from otel_llm_inference.state.engine import Engine
 
 INTERVAL_NS = 600_000_000_000
+# A window of the history should have a curve that knows its steps, even in an engine's first minute.
+FIRST_KEPT_NS, MAX_KEPT_NS = 2_000_000_000, 20_000_000_000
 MIN_STEPS = 100
 
 
@@ -17,19 +21,29 @@ class CostModelSpans:
 
     def __init__(self, engine: Engine, spans: Spans) -> None:
         self._engine, self._spans = engine, spans
-        self._sent_at = self._last_step_end = 0
+        self._sent_at = self._last_step_end = self._keep_at = 0
+        self._kept_every = FIRST_KEPT_NS
 
     def step_ended(self, end: int) -> None:
         self._last_step_end, self._sent_at = end, self._sent_at or end
         if end - self._sent_at >= INTERVAL_NS:
             self.send()
+        elif end >= self._keep_at and self._spans.history and (known := self._attributes()):
+            self._keep_at, self._kept_every = end + self._kept_every, min(MAX_KEPT_NS, 2 * self._kept_every)
+            made = [Span(span.COST_MODEL, *ids.new_trace(), None, end, end, known)]
+            self._spans.keep(1, lambda: made, Priority.INCIDENT)
 
     def send(self) -> None:
-        cost, end = self._engine.slowdowns.cost, self._last_step_end
-        is_due, self._sent_at = end > self._sent_at and cost.steps >= MIN_STEPS, end
-        if not is_due or (curve := cost.final_curve()) is None:
-            return
-        known: dict[str, AttributeValue] = {
+        end = self._last_step_end
+        is_due, self._sent_at = end > self._sent_at, end
+        if is_due and (known := self._attributes()):
+            self._spans.send(span.COST_MODEL, ids.new_trace(), None, end, end, known)
+
+    def _attributes(self) -> dict[str, AttributeValue] | None:
+        cost = self._engine.slowdowns.cost
+        if cost.steps < MIN_STEPS or (curve := cost.final_curve()) is None:
+            return None
+        return self._engine.attributes | {
             attr.COST_TOKENS: _rounded(curve.tokens),
             attr.COST_SECONDS: _rounded(each / 1e9 for each in curve.times),
             attr.COST_TERMS: list(curve.prices),
@@ -38,7 +52,6 @@ class CostModelSpans:
             attr.COST_ERROR: round(curve.error, 4),
             attr.COST_STEPS: cost.steps,
         }
-        self._spans.send(span.COST_MODEL, ids.new_trace(), None, end, end, self._engine.attributes | known)
 
 
 def _rounded(numbers: Iterable[float]) -> list[float]:

@@ -96,6 +96,8 @@ class Exporter(Observer):
         """Totals come first: ordinary requests' spans wait while the fold has a backlog."""
         for queue in self._spans.queues:
             queue.holds_ordinary_back = is_behind
+        if self._spans.history:
+            self._spans.history.is_held_back = is_behind
 
     @contextmanager
     def catching_up(self) -> Iterator[None]:

@@ -25,11 +25,23 @@ _SPAN_IDS = (1 << 64) - 1
 class RequestSpans:
     """One request's spans. They are counted when it closes, and built only when they are sent."""
 
-    __slots__ = ("_end", "_engine", "_phases", "_request", "_transfers", "_waits", "count", "omitted", "trace")
+    __slots__ = (
+        "_built",
+        "_end",
+        "_engine",
+        "_phases",
+        "_request",
+        "_transfers",
+        "_waits",
+        "count",
+        "omitted",
+        "trace",
+    )
 
     def __init__(self, engine: Engine, request: Request, trace: Sampled, end: int) -> None:
         self._engine, self._request, self.trace, self._end = engine, request, trace, end
         self._phases: Sequence[Phase] = ()
+        self._built: list[Span] = []
         self._waits = [(wait, times) for wait in request.compile_waits if (times := wait.until(end))]
         if request.queued is not None:  # else the scheduler is on another host, or never got it
             left_out = DECODE if request.output_tokens == 1 else None  # its only token ended it
@@ -40,6 +52,10 @@ class RequestSpans:
         self.omitted = request.omitted_phases + max(0, len(self._waits) - MAX_PHASES)
 
     def __call__(self) -> list[Span]:
+        self._built = self._built or self._build()  # once, for the history and all exporters
+        return self._built
+
+    def _build(self) -> list[Span]:
         request, end, trace = self._request, self._end, self.trace
         (trace_id, own), parent_id, state, links = trace.ids, trace.parent_id, trace.state, trace.links
         start, error = request.arrival, request.error_type

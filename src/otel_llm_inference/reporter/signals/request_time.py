@@ -1,8 +1,12 @@
 """What a request's span says of where its time went, and of who took it."""
 
+from collections.abc import Sequence
+
 from otel_llm_inference import text
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr, parts
+from otel_llm_inference.state.requests.account import MIN_DELAY_NS, Account, Cost
+from otel_llm_inference.state.requests.culprit import Call
 from otel_llm_inference.state.requests.request import Request
 
 
@@ -10,19 +14,67 @@ def describe(request: Request, end: int) -> dict[str, AttributeValue | None]:
     if (account := request.whole_account) is None or not account.parts:
         return {}
     spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
-    delays = [
-        parts.Delay(
-            text.name(who.id), who.tenant and text.name(who.tenant), part, amount // 1000 / 1e6, who.rank, who.main_work
-        )
-        for who, part, amount in account.delayed_by()
-    ]
+    causes = _causes(account)
     known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}
-    known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, delays) if spent else None
-    if delays:
-        ids, tenants, delayed_in, seconds, ranks, work = zip(*delays, strict=True)
-        known |= {attr.DELAYED_BY_IDS: ids, attr.DELAYED_BY_PARTS: delayed_in, attr.DELAYED_BY_SECONDS: seconds}
-        known[attr.DELAYED_BY_WORK] = work if {*work} != {"prefill"} else None
-        known[attr.DELAYED_BY_TENANTS] = [each or "" for each in tenants] if any(tenants) else None
-        if any(each is not None for each in ranks):
-            known[attr.DELAYED_BY_RANKS] = [-1 if each is None else each for each in ranks]
+    known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, causes) if spent else None
+    known[attr.STEP_SECONDS] = _seconds(account.step_time)
+    for key, amount in zip(attr.CAUSED.values(), account.caused, strict=True):
+        known[key] = _seconds(amount) or None
+    known[attr.OWN_CALL_SECONDS], known[attr.LOWER_PRIORITY_SECONDS] = (
+        causes.own_call or None,
+        causes.lower_priority or None,
+    )
+    if causes.calls:
+        known |= _describe_calls(causes.calls)
+    if causes.tenants:
+        names, delayed_in, seconds, elsewhere = zip(*causes.tenants, strict=True)
+        known |= {attr.BY_TENANT_NAMES: names, attr.BY_TENANT_PARTS: delayed_in, attr.BY_TENANT_SECONDS: seconds}
+        known[attr.BY_TENANT_OTHER_SECONDS] = elsewhere if any(elsewhere) else None
+    return known
+
+
+def _seconds(nanoseconds: float) -> float:
+    return nanoseconds // 1000 / 1e6
+
+
+def _causes(account: Account) -> parts.Causes:
+    return parts.Causes(
+        [_delay(call, cost) for call, cost in account.delayed_by()],
+        [
+            parts.TenantDelay(text.name(name), cost.part, _seconds(cost.nanoseconds), _seconds(cost.elsewhere))
+            for name, cost in account.delayed_by_tenants()
+        ],
+        _seconds(account.own_call) if account.own_call >= MIN_DELAY_NS else 0,
+        _seconds(account.lower_priority) if account.lower_priority >= MIN_DELAY_NS else 0,
+    )
+
+
+def _delay(call: Call, cost: Cost) -> parts.Delay:
+    return parts.Delay(
+        text.name(call.id),
+        text.name(call.tenant.name) if call.tenant else None,
+        cost.part,
+        _seconds(cost.nanoseconds),
+        call.rank,
+        call.main_work,
+        _seconds(cost.elsewhere),
+        call.sequences or 1,
+        text.name(call.response_id) if call.sequences > 1 and call.response_id else None,
+    )
+
+
+def _describe_calls(delays: Sequence[parts.Delay]) -> dict[str, AttributeValue | None]:
+    ids, tenants, delayed_in, seconds, ranks, work, elsewhere, sequences, responses = zip(*delays, strict=True)
+    known: dict[str, AttributeValue | None] = {
+        attr.DELAYED_BY_IDS: ids,
+        attr.DELAYED_BY_PARTS: delayed_in,
+        attr.DELAYED_BY_SECONDS: seconds,
+        attr.DELAYED_BY_OTHER_SECONDS: elsewhere if any(elsewhere) else None,
+        attr.DELAYED_BY_WORK: work if {*work} != {"prefill"} else None,
+        attr.DELAYED_BY_TENANTS: [each or "" for each in tenants] if any(tenants) else None,
+    }
+    if max(sequences) > 1:
+        known |= {attr.DELAYED_BY_SEQUENCES: sequences, attr.DELAYED_BY_RESPONSES: [each or "" for each in responses]}
+    if any(each is not None for each in ranks):
+        known[attr.DELAYED_BY_RANKS] = [-1 if each is None else each for each in ranks]
     return known

@@ -19,7 +19,7 @@ class Server:
     def __init__(
         self, launch: Launch, spans: Spans, metrics: Metrics, requests: RequestSignals, keeps_failures: bool
     ) -> None:
-        self._outcomes = requests.outcomes
+        self._outcomes, self._tenants = requests.outcomes, requests.tenants
         self._keeps_failures = keeps_failures
         self._launch = launch
         self._spans = spans
@@ -39,14 +39,19 @@ class Server:
             self._outcomes.left_at_server(own, event.arrival, time)
         else:
             labels += ((attr.ERROR_TYPE, str(event.status)),)
+        if engine:
+            self._tenants.rejected(engine.labels, event.tenant, time)
         trace = self._spans.sample(span.REQUEST, event.trace_headers, is_wanted=self._keeps_failures)
         self._metrics.record(metric.REQUEST_DURATION, labels, seconds, trace.ids if trace else None)
-        if trace is not None:
-            known = dict(labels) | _describe(event, trace.ids.span_id, seconds)
+        if trace or self._spans.history:
+            own_ids = trace or self._spans.unsampled(event.trace_headers)
+            known = dict(labels) | _describe(event, own_ids.ids.span_id, seconds)
             ends, message = (event.arrival, time), f"rejected with HTTP {event.status}" if event.status else None
-            made = [Span(span.REQUEST, *trace.ids, trace.parent_id, *ends, known, message, trace.links, trace.state)]
+            made = [
+                Span(span.REQUEST, *own_ids.ids, own_ids.parent_id, *ends, known, message, own_ids.links, own_ids.state)
+            ]
             # A flood of bad requests must not push steps and the engine's own failures out of the queue.
-            self._spans.send_later(1, lambda: made, Priority.ORDINARY)
+            (self._spans.send_later if trace else self._spans.keep)(1, lambda: made, Priority.ORDINARY)
 
     def _is_for_one_model(self, event: events.RequestRejected) -> bool:
         """Whether it names its engine, or there is only one model that it can have meant."""

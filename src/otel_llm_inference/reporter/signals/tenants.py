@@ -13,13 +13,15 @@ MAX_NAMED = 10
 MAX_CANDIDATES = 2048
 HALF_LIFE_NS = 300_000_000_000
 _SERIES = (
+    (metric.TENANT_REQUESTS, ()),
     (metric.TENANT_TOKENS, ((attr.TOKEN_TYPE, "input"),)),
     (metric.TENANT_TOKENS, ((attr.TOKEN_TYPE, "output"),)),
     (metric.TENANT_BLOCK_SECONDS, ()),
     (metric.TENANT_STEP_TIME, ()),
     (metric.TENANT_TIME_LOST, ()),
-    (metric.TENANT_TIME_CAUSED, ()),
+    *((metric.TENANT_TIME_CAUSED, ((attr.DELAY_KIND, kind),)) for kind in attr.DELAY_KINDS),
 )
+_NO_TIME = (0.0,) * 4
 
 
 class _Ranking:
@@ -62,24 +64,34 @@ class Tenants:
         metrics.observe(self._observe)
 
     def closed(self, labels: Labels, request: Request, end: int) -> None:
-        """A request that names no tenant is under `other`, once any has named one."""
-        if (account := request.whole_account) is None:
+        if request.tenant is None and labels not in self._engines:
             return
-        if labels not in self._engines:
-            if request.tenant is None:
-                return
-            self._engines[labels] = _Ranking(), {attr.OTHER: (0, 0, 0.0, 0.0, 0.0, 0.0)}
-        (ranking, totals), tenant = self._engines[labels], text.name(request.tenant or attr.OTHER)
-        lost = sum(amount for part, amount in account.parts.items() if part not in parts.OWN_WORK)
-        if tenant != attr.OTHER and (replaced := ranking.add(tenant, account.step_time + account.culprit.caused, end)):
-            del totals[replaced]
+        times: Sequence[float] = _NO_TIME
+        if account := request.whole_account:
+            times = account.step_time / 1e9, parts.lost(account.parts) / 1e9, *(each / 1e9 for each in account.caused)
         was_run = request.first_step is not None and request.half != "decode"
-        usage: Sequence[float] = (
+        is_handed_on = request.half == "prefill" and request.reason != "abort" and not request.error_type
+        usage = (
+            int(not is_handed_on),
             (request.input_tokens or 0) * was_run,
             (request.output_tokens or 0) * (request.half != "prefill"),
-            request.occupancy.block_seconds(end),
-            *(each / 1e9 for each in (account.step_time, lost, account.culprit.caused)),
+            float(request.occupancy.block_seconds(end)),
+            *times,
         )
+        self._add(labels, request.tenant, usage, times[0] + times[2] + times[3], end)
+
+    def rejected(self, labels: Labels, tenant: str | None, time: int) -> None:
+        """Count a request that ended in the API server."""
+        if tenant is not None or labels in self._engines:
+            self._add(labels, tenant, (1, 0, 0, 0.0, *_NO_TIME), 0, time)
+
+    def _add(self, labels: Labels, tenant: str | None, usage: Sequence[float], weight: float, time: int) -> None:
+        """A request that names no tenant is under `other`, once any has named one."""
+        if labels not in self._engines:
+            self._engines[labels] = _Ranking(), {attr.OTHER: (0, 0, 0, 0.0, *_NO_TIME)}
+        (ranking, totals), tenant = self._engines[labels], text.name(tenant or attr.OTHER)
+        if tenant != attr.OTHER and (replaced := ranking.add(tenant, weight, time)):
+            del totals[replaced]
         name = tenant if tenant in ranking.named else attr.OTHER
         totals[name] = tuple(map(add, totals[name], usage)) if name in totals else usage
 

@@ -7,9 +7,12 @@ from otel_llm_inference.state.attribution import added_work, parts
 from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET, Admission
 from otel_llm_inference.state.attribution.blame import INTERFERENCE, LORA, Blame
 from otel_llm_inference.state.attribution.other_ranks import OtherRanks
+from otel_llm_inference.state.attribution.roster import Roster
+from otel_llm_inference.state.attribution.slot_holders import SlotHolders
 from otel_llm_inference.state.attribution.timeline import Interval, Timeline
 from otel_llm_inference.state.kv_cache.cache import Cache
-from otel_llm_inference.state.requests.account import PREEMPTED, QUEUED, RUNNING, Account, Culprit, Stretch
+from otel_llm_inference.state.requests.account import PREEMPTED, QUEUED, RUNNING, Account, Stretch
+from otel_llm_inference.state.requests.culprit import INTERFERING, QUEUEING, Culprit
 from otel_llm_inference.state.requests.open_requests import OpenRequests
 from otel_llm_inference.state.requests.request import PREFILL, QUEUE, Phase, Request
 from otel_llm_inference.state.slowdowns.detector import PAUSE_NS, Detector, Verdict
@@ -34,11 +37,17 @@ class Attribution:
         self._open, self._steps, self._scheduler = open_requests.by_id, steps, steps.scheduler
         self._cache, self._admission, self._slowdowns = cache, admission, slowdowns
         self._timeline = Timeline()
-        self._in_batch = Blame()  # for what prefills add to the steps of running requests
-        self._in_queue = {each: Blame() for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)}
-        self._for_options = {each: Blame() for each in SAMPLING_OPTIONS}
+        self._in_batch = Blame(INTERFERING)  # for what prefills add to the steps of running requests
+        self._in_queue = {
+            each: Blame(INTERFERING if each == INTERFERENCE else QUEUEING)
+            for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)
+        }
+        self._for_options = {each: Blame(INTERFERING) for each in SAMPLING_OPTIONS}
         self._blames = self._in_batch, *self._in_queue.values(), *self._for_options.values()
-        self._other_ranks = OtherRanks(slowdowns, self._timeline, self._in_batch, self._in_queue[INTERFERENCE])
+        self._roster, self._slot_holders = Roster(self._blames), SlotHolders(self._scheduler)
+        self._other_ranks = OtherRanks(
+            slowdowns, self._timeline, self._roster, self._in_batch, self._in_queue[INTERFERENCE]
+        )
         self._admitted: dict[int, list[Request]] = {}  # by the step that admits them, until it completes
         self._prefilling: dict[int, dict[Account, str]] = {}  # with their requests' ids, by step in flight
         self._leaving: list[Account] = []  # ended, with a prefill of theirs still in flight, or blocks still held
@@ -49,12 +58,18 @@ class Attribution:
 
     def open(self, request: Request, time: int) -> None:
         """The request is on its way to this engine's queue, or in it."""
-        request.account = Account(Culprit(request.id, request.tenant, time, request.prompt_tokens))
+        request.account = Account(self._roster.enrol(request, time))
         self._begin_waiting(request.account, QUEUED, request.sent or time)
+
+    def rerouted(self, request: Request, time: int) -> None:
+        """It was on its way here, but another engine has got it."""
+        if (account := request.account) is not None and not account.culprit.has_ended:
+            account.culprit.call.sequences -= 1
+            self._roster.leave(account.culprit.call, time)
 
     def admitted(self, request: Request, step: int, tokens_again: int, time: int) -> None:
         if (account := request.account) is not None:
-            account.culprit.prompt_tokens = request.prompt_tokens
+            account.culprit.call.note_prompt(request.id, request.prompt_tokens)
             account.stretches.append(Stretch(RUNNING, time, tokens_again=tokens_again))
             self._admitted.setdefault(step, []).append(request)
             if len(account.stretches) > MAX_STRETCHES:
@@ -66,7 +81,7 @@ class Attribution:
         cause = request.phase.cause
         is_for_memory = isinstance(cause, RequestPreempted) and cause.cause == "memory"
         if (account := request.account) is not None and account.stretches:
-            self._take_shares(account)
+            self._take_shares(request, account)
             start = max(time, account.stretches[-1].start)
             self._begin_waiting(account, PREEMPTED if is_for_memory else QUEUED, start)
 
@@ -87,16 +102,16 @@ class Attribution:
     def finished(self, request: Request, time: int) -> None:
         if self._is_starved:
             self._book_starved_time(time)
-        if (account := request.account) is not None and account.culprit.until is None:
-            self._take_shares(account)
-            account.culprit.until = time
+        if (account := request.account) is not None and not account.culprit.has_ended:
+            self._take_shares(request, account)
+            account.culprit.has_ended = True
             self._leaving.append(account)
             self._retire_culprits(time)
 
     def close(self, request: Request, end: int) -> None:
         """Give the request its parts."""
         if (account := request.account) is not None and account.stretches:
-            if self._is_starved or account.culprit.until is None:
+            if self._is_starved or not account.culprit.has_ended:
                 self.finished(request, end)
             left = max(request.arrival, min(request.finished_at or end, end))
             stuck = self._stuck_since(left) if request.finished_at is None else left
@@ -110,22 +125,27 @@ class Attribution:
     def _begin_running(self, request: Request, account: Account, start: int) -> None:
         """Its wait lasts until its first step can start, which is well after it was scheduled if another is running."""
         stretches = account.stretches
-        if len(stretches) > 1 and (running := stretches[-1]).kind == RUNNING and account.culprit.until is None:
-            self._take_shares(account)
+        if len(stretches) > 1 and (running := stretches[-1]).kind == RUNNING and not account.culprit.has_ended:
+            self._take_shares(request, account)
             running.start, running.marks = max(running.start, start), {INTERFERENCE: self._in_batch.mark()}
             own = options_in(request.sampling)  # what those add is its own time, whoever else asks for them
             running.marks |= {option: blame.mark() for option, blame in self._for_options.items() if option not in own}
 
-    def _take_shares(self, account: Account) -> None:
+    def _take_shares(self, request: Request, account: Account) -> None:
         """A stretch ends, so note who has been charged since it began."""
         for stretch in account.stretches[-2:]:
             for reason, mark in stretch.marks.items():
                 is_running = stretch.kind == RUNNING
                 blame = self._for_options.get(reason, self._in_batch) if is_running else self._in_queue[reason]
-                if blame.total != mark.total and (shares := blame.since(mark, stretch.start, account.culprit)):
+                own = stretch.own_prefill if blame is self._in_batch else 0
+                if blame.total != mark.total and (
+                    shares := blame.since(mark, stretch.start, account.culprit.call, own)
+                ):
                     stretch.shares[reason] = shares
                     if reason in self._for_options:
                         stretch.options[reason] = blame.total - mark.total
+                    elif reason == BATCH_SLOTS:
+                        shares.lower_priority = self._slot_holders.share_below(request, mark.total, blame.total)
             stretch.marks = {}
 
     def _retire_culprits(self, time: int) -> None:
@@ -135,11 +155,8 @@ class Attribution:
             culprit = account.culprit
             if self._cache.has_blocks(culprit.id) or (self._prefilling and self._is_prefilling(account)):
                 self._leaving.append(account)
-                continue
-            culprit.until = max(culprit.until or 0, time)
-            for blame in self._blames:
-                if culprit in blame.charged:
-                    blame.retire(culprit)
+            else:
+                self._roster.leave(culprit.call, time)
 
     def _is_prefilling(self, account: Account) -> bool:
         return any(account in each for each in self._prefilling.values())
@@ -256,7 +273,7 @@ class Attribution:
         shares: dict[Culprit, float] = {}
         by_request = added_work.by_chunks(step, self._slowdowns.cost, added)
         for account, id in prefilling.items():
-            account.culprit.add_work(by_request[id])
+            account.culprit.call.add_work(by_request[id])
             shares[account.culprit] = own = sum(by_request[id].values())
             for stretch in reversed(account.stretches):
                 if stretch.kind == RUNNING:
@@ -287,7 +304,7 @@ class Attribution:
             users = self._culprits(dict.fromkeys(step.option_users[option], 1))
             self._for_options[option].charge(users, nanoseconds, len(step.requests) - len(users))
             for culprit in users:
-                culprit.add_work({option: nanoseconds / len(users)})
+                culprit.call.add_work({option: nanoseconds / len(users)})
                 culprit.sampling_time += nanoseconds / len(users)
         return sum(added.values())
 
@@ -312,6 +329,8 @@ class Attribution:
             find = self._scheduler.requests.get
             adapted = (id for id in batch if (it := find(id)) and it.lora)
             self._in_queue[LORA].charge(self._culprits(dict.fromkeys(adapted, 1)), nanoseconds, len(admission.held))
+        if reason == BATCH_SLOTS and admission.limits:
+            self._slot_holders.note(batch, admission.limits.batch_slots, self._in_queue[reason].total)
         if reason == OTHER:  # there was room, so a new request waited only for this step to end
             self._in_queue[INTERFERENCE].charge(prefills, nanoseconds * share, admission.waiting)
         else:

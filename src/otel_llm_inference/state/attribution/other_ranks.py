@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.state.attribution.blame import Blame
+from otel_llm_inference.state.attribution.roster import Roster
 from otel_llm_inference.state.attribution.timeline import Interval, Timeline
-from otel_llm_inference.state.requests.account import Culprit
+from otel_llm_inference.state.requests.culprit import INTERFERING, Call, Culprit
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.slowdowns.detector import Detector
 from otel_llm_inference.state.steps.lockstep import SatOut
@@ -25,9 +26,13 @@ class Added(NamedTuple):
 class OtherRanks:
     """Books other ranks' prefills. Each gets a culprit of this engine's own, which it retires by itself."""
 
-    def __init__(self, slowdowns: Detector, timeline: Timeline, in_batch: Blame, in_queue: Blame) -> None:
+    def __init__(
+        self, slowdowns: Detector, timeline: Timeline, roster: Roster, in_batch: Blame, in_queue: Blame
+    ) -> None:
         self._slowdowns, self._timeline, self._in_batch, self._in_queue = slowdowns, timeline, in_batch, in_queue
         self._prefilling: dict[Culprit, tuple[Culprit, Request]] = {}  # by the culprit in its own rank's books
+        self._roster = roster
+        self._unfinished: dict[Call, Call] = {}  # of several sequences, kept between their prefills, likewise
         self._unseen: dict[int | None, Culprit] = {}  # one stands for all requests of a rank on another host
 
     def book(
@@ -87,19 +92,28 @@ class OtherRanks:
         for request, tokens in share.prefills.values():
             if request.account is not None:
                 if (own := request.account.culprit) not in self._prefilling:
-                    self._prefilling[own] = Culprit(own.id, own.tenant, own.since, own.prompt_tokens), request
+                    self._prefilling[own] = Culprit(own.id, self._join(own.call)), request
                 found[culprit := self._prefilling[own][0]] = tokens
-                culprit.rank, culprit.work = share.rank, own.work
+                call, theirs = culprit.call, own.call
+                call.rank, call.work, call.sequences = share.rank, theirs.work, theirs.sequences
+                call.note_prompt(theirs.id, theirs.prompt_tokens)
         if not found:
-            found[culprit := self._unseen.setdefault(share.rank, Culprit("", None, 0))] = 1
-            culprit.rank = share.rank
+            found[culprit := self._unseen.setdefault(share.rank, Culprit("", Call("", 0)))] = 1
+            culprit.call.rank = share.rank
         return found
+
+    def _join(self, theirs: Call) -> Call:
+        known = theirs, theirs.id, theirs.response_id, theirs.tenant and theirs.tenant.name, theirs.since
+        if theirs.sequences > 1 and theirs not in self._unfinished:
+            self._unfinished[theirs] = self._roster.join(*known)
+        return self._roster.join(*known)
 
     def retire(self, time: int) -> None:
         """Those whose prefills are over. What they cost this engine's requests counts for their tenants too."""
         for own, (culprit, request) in list(self._prefilling.items()):
-            if request.first_token is not None or own.until is not None:
+            if request.first_token is not None or own.has_ended:
                 del self._prefilling[own]
-                own.caused, culprit.until = own.caused + culprit.caused, time
-                self._in_batch.retire(culprit)
-                self._in_queue.retire(culprit)
+                own.caused[INTERFERING] += culprit.caused[INTERFERING]
+                self._roster.leave(culprit.call, time)
+        for theirs in [each for each in self._unfinished if not each.live]:
+            self._roster.leave(self._unfinished.pop(theirs), time)

@@ -23,6 +23,7 @@ def settle_all(request: Request, account: Account, timeline: Timeline, left: int
         until = min(stretches[at].start, stuck) if at < len(stretches) else stuck
         settle(account, stretch, max(stretch.start, until), timeline, request.holds)
     account.step_time += account.culprit.sampling_time
+    account.caused = tuple(account.culprit.caused)
     if (stuck := max(stuck, stretches[0].start)) < left:
         _add_time_stuck(request, account, stuck, left)
     _add_time_outside(request, account, end - request.arrival - sum(account.parts.values()))
@@ -54,7 +55,7 @@ def _settle_running(account: Account, stretch: Stretch, end: int, timeline: Time
     account.add("decode", decode)
     interference = in_prefill.prefills - own + in_decode.prefills
     account.add(INTERFERENCE, interference)
-    account.blame(stretch.shares.get(INTERFERENCE, []), INTERFERENCE, interference)
+    account.blame(stretch.shares.get(INTERFERENCE), INTERFERENCE, interference)
     account.step_time += own + in_prefill.per_member + in_decode.per_member
 
 
@@ -88,7 +89,7 @@ def _settle_waiting(account: Account, stretch: Stretch, end: int, timeline: Time
             waits[reason] = waits.get(reason, 0) + stop - start
     for reason, nanoseconds in waits.items():
         part = PREEMPTED if stretch.kind == PREEMPTED and reason != LORA else _part_of(reason)
-        account.blame(stretch.shares.get(reason, []), part, nanoseconds)
+        account.blame(stretch.shares.get(reason), part, nanoseconds)
 
 
 def _split_by_holds(start: int, end: int, holds: Holds) -> Iterator[tuple[int, int, str | None]]:

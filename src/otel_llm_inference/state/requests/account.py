@@ -1,41 +1,41 @@
 """What a request carries so that its time can be explained. The `attribution` package fills it in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
+
+from otel_llm_inference.state.requests.culprit import Call, Culprit, Tenant
 
 QUEUED, PREEMPTED, RUNNING = "queued", "preempted", "running"
 MAX_CULPRITS = 3  # that are named for one request
 MIN_DELAY_NS = 1_000_000
-
-
-class Culprit:
-    """A request as one that may delay others. It outlives the request, which may end long before its victims do."""
-
-    __slots__ = ("caused", "id", "prompt_tokens", "rank", "sampling_time", "since", "tenant", "until", "work")
-
-    def __init__(self, id: str, tenant: str | None, since: int, prompt_tokens: int | None = None) -> None:
-        self.id, self.tenant, self.since, self.prompt_tokens = id, tenant, since, prompt_tokens
-        self.until: int | None = None  # when it could last delay anyone
-        self.rank: int | None = None  # its data-parallel rank, where it is a culprit in another rank's books
-        self.caused = 0.0  # nanoseconds, summed over its victims
-        self.work: dict[str, float] = {}  # the nanoseconds that it added to steps, by kind of work
-        self.sampling_time = 0.0  # the part of those that its sampling options added after its prefill
-
-    def add_work(self, added: Mapping[str, float]) -> None:
-        for kind, nanoseconds in added.items():
-            self.work[kind] = self.work.get(kind, 0) + nanoseconds
-
-    @property
-    def main_work(self) -> str:
-        return max(self.work, key=self.work.__getitem__, default="prefill")
+_Who = TypeVar("_Who")
 
 
 class Mark(Struct, gc=False):
-    """How much each culprit had been charged for one kind of delay when a stretch began."""
+    """How much each call and tenant had been charged for one kind of delay when a stretch began."""
 
     total: float
-    charged: Mapping[Culprit, float]
+    calls: Mapping[Call, float]
+    tenants: Mapping[Tenant, float]
+
+
+class Shares(Struct, gc=False):
+    """The shares of one kind of delay, during one stretch, that fall to its largest culprits."""
+
+    calls: Sequence[tuple[Call, float]]
+    tenants: Sequence[tuple[Tenant, float]]
+    own_call: float  # the other sequences of the victim's call, which are in neither of those
+    lower_priority: float = 0  # the share in which requests of lower priority held every slot
+
+
+class Cost(NamedTuple):
+    """What one call or tenant cost a request."""
+
+    part: str  # in which it cost most
+    nanoseconds: float  # in that part
+    elsewhere: float  # in all others
 
 
 class Stretch(Struct, gc=False):
@@ -44,7 +44,7 @@ class Stretch(Struct, gc=False):
     kind: str
     start: int
     marks: dict[str, Mark] = {}  # by kind of delay, while it lasts
-    shares: dict[str, list[tuple[Culprit, float]]] = {}  # the largest culprits' shares of each, once it has ended
+    shares: dict[str, Shares] = {}  # of each, once it has ended
     options: dict[str, float] = {}  # what each sampling option that it did not ask for added to its steps
     prefill_end: int = 0
     prefill_tokens: int = 0
@@ -55,28 +55,58 @@ class Stretch(Struct, gc=False):
 class Account:
     """One request's stretches and, once those are settled, its parts and the delays that others caused it."""
 
-    __slots__ = ("_delays", "culprit", "parts", "step_time", "stretches")
+    __slots__ = (
+        "_calls",
+        "_tenants",
+        "caused",
+        "culprit",
+        "lower_priority",
+        "own_call",
+        "parts",
+        "step_time",
+        "stretches",
+    )
 
     def __init__(self, culprit: Culprit) -> None:
         self.culprit = culprit  # this request itself
         self.stretches: list[Stretch] = []
         self.parts: dict[str, float] = {}  # nanoseconds
         self.step_time = 0.0  # its share of the steps that it was in
-        self._delays: dict[tuple[Culprit, str], float] = {}
+        self.caused: Sequence[float] = (0, 0)  # as its culprit had when it closed
+        self.own_call = 0.0  # what the other sequences of its call cost it
+        self.lower_priority = 0.0  # its wait while requests of lower priority held every slot
+        self._calls: dict[Call, dict[str, float]] = {}  # what each cost it, by part
+        self._tenants: dict[str, dict[str, float]] = {}
 
     def add(self, part: str, nanoseconds: float) -> None:
         if nanoseconds > 0:
             self.parts[part] = self.parts.get(part, 0) + nanoseconds
 
-    def blame(self, shares: list[tuple[Culprit, float]], part: str, nanoseconds: float) -> None:
-        for culprit, share in shares:
-            self._delays[culprit, part] = self._delays.get((culprit, part), 0) + share * nanoseconds
+    def blame(self, shares: Shares | None, part: str, nanoseconds: float) -> None:
+        if shares is None:
+            return
+        for call, share in shares.calls:
+            if call.id or call.rank is not None:
+                costs = self._calls.setdefault(call, {})
+                costs[part] = costs.get(part, 0) + share * nanoseconds
+        for tenant, share in shares.tenants:
+            costs = self._tenants.setdefault(tenant.name, {})
+            costs[part] = costs.get(part, 0) + share * nanoseconds
+        self.own_call += shares.own_call * nanoseconds
+        self.lower_priority += shares.lower_priority * nanoseconds
 
-    def delayed_by(self) -> list[tuple[Culprit, str, float]]:
-        """The largest delays in any one part, with no request named twice: its culprit, the part, and how much."""
-        found: dict[tuple[str, int | None], tuple[Culprit, str, float]] = {}
-        for (culprit, part), amount in sorted(self._delays.items(), key=lambda each: -each[1]):
-            is_known = culprit.id or culprit.rank is not None
-            if is_known and amount >= MIN_DELAY_NS and len(found) < MAX_CULPRITS:
-                found.setdefault((culprit.id, culprit.rank), (culprit, part, amount))
-        return list(found.values())
+    def delayed_by(self) -> list[tuple[Call, Cost]]:
+        """The other calls that cost it most."""
+        return _costliest(self._calls)
+
+    def delayed_by_tenants(self) -> list[tuple[str, Cost]]:
+        return _costliest(self._tenants)
+
+
+def _costliest(costs: Mapping[_Who, Mapping[str, float]]) -> list[tuple[_Who, Cost]]:
+    totals = {who: total for who, by_part in costs.items() if (total := sum(by_part.values())) >= MIN_DELAY_NS}
+    found = []
+    for who in sorted(totals, key=totals.__getitem__, reverse=True)[:MAX_CULPRITS]:
+        part = max(by_part := costs[who], key=by_part.__getitem__)
+        found.append((who, Cost(part, by_part[part], totals[who] - by_part[part])))
+    return found

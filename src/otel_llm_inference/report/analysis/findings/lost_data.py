@@ -25,6 +25,7 @@ _DROPPED = {
     "request_lost": ("request", "whose start or end was never seen", ""),
     "reporter_replaced": ("reporter", "with what it had not yet exported", ""),
     "process_lost": ("process", "that had no journal", "Give OTEL_LLM_INFERENCE_JOURNAL_DIR room."),
+    "history": ("span", "that could not be written in time", "The engine's log says why. Give that disk room."),
     "recording_cap": ("export", "to the recording's size cap", "Raise --max-megabytes."),
     "recording_unwritten": ("export", "that could not be written", "Give --out a disk with room."),
     "recording_refused": ("export", "that `run` refused as damaged or too large", ""),
@@ -61,6 +62,9 @@ def _ends(recorded: Recorded) -> Iterator[_Loss]:
     if "recording" in unended:
         cause = "`run` is still going or was cut short, a reporter was killed, or an engine outlived the command."
         yield _Loss(_UNFINISHED, len(unended), "`otel-llm-inference blackbox` may have the end.", [cause])
+    elif unended and recorded.is_stored:
+        cause = "Its reporter was killed, or cannot write, so its last seconds are missing."
+        yield _Loss("the launch has no end", len(unended), "`otel-llm-inference blackbox` may have the end.", [cause])
     elif unended:
         cause = f"{counted(len(unended), 'reporter')} sent no end mark: still running, killed, or cut off."
         yield _Loss(_UNFINISHED, len(unended), "Give all the files, written after the engine has ended.", [cause])
@@ -87,7 +91,7 @@ def _ranks(recorded: Recorded) -> Iterator[_Loss]:
 def _dropped(recorded: Recorded) -> Iterator[_Loss]:
     for reason, count in recorded.metered.dropped.items():
         # The rate cap is by design, and the metrics count what it leaves out. No report reads the input dump.
-        if reason != "rate_cap" and not reason.startswith("dump_"):
+        if reason != "rate_cap" and not reason.startswith("dump_") and (reason != "history" or recorded.is_stored):
             noun, why, fix = _DROPPED.get(reason, ("item", f"({shortened(reason)})", ""))
             yield _Loss(f"we lost {counted(count, noun)} {why}", count, fix)
 

@@ -1,0 +1,49 @@
+"""`otel-llm-inference save`."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from otel_llm_inference.cli.failure import Failure
+from otel_llm_inference.cli.source import Scope, say, scoped
+
+
+@click.command()
+@click.option("--out", required=True, metavar="FILE", help="A new file, or - for standard output.")
+@click.option("--otlp", is_flag=True, help="Write OTLP/JSON lines, for other tools.")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[RECORDING]...")
+@scoped
+def save(out: str, otlp: bool, paths: tuple[Path, ...], scope: Scope) -> None:
+    """Save a window of this host's history, or of a recording, as one file that every command reads.
+
+    \b
+    Examples:
+      otel-llm-inference save --last 10m --out incident.sqlite
+      kubectl exec POD -- otel-llm-inference save --last 10m --out - > incident.sqlite
+      otel-llm-inference save --otlp --out run.jsonl recordings/20260101-120000
+    """
+    from otel_llm_inference.recording import saving
+    from otel_llm_inference.report.errors import CannotReport
+
+    if out == "-" and not otlp and sys.stdout.isatty():
+        raise click.UsageError("A recording is not text. Send it to a file, and give `kubectl exec` no -t.")
+    try:
+        chosen = scope.chosen(paths)
+        write = saving.as_otlp if otlp else saving.as_recording
+        if out == "-":
+            write(chosen.parts, sys.stdout.buffer)
+        else:
+            with open(out, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                try:
+                    write(chosen.parts, file)
+                    file.flush()
+                except BaseException:
+                    os.unlink(out)  # half a recording would read as a whole one
+                    raise
+    except FileExistsError:
+        raise Failure(f"{out} is there already, and a recording is never overwritten.") from None
+    except CannotReport as error:
+        raise Failure(str(error)) from error
+    say([f"Warning: {each}" for each in chosen.all_damage])
