@@ -69,7 +69,7 @@ class Preamble(Struct):
         return [self.inherited, self.descriptions] if self.inherited else [self.descriptions]
 
 
-class Chunk(Struct):
+class Chunk(Struct, array_like=True):
     """What a reporter saw in about two seconds. Its metrics count just the requests in it and in earlier ones."""
 
     reporter: str

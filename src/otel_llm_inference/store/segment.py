@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import astuple
 
 from otel_llm_inference.store import contents
@@ -52,6 +53,7 @@ class Place(NamedTuple):
 
 
 _PLACE = "SELECT reporter, number, since, until, is_last, request_count, length(incidents), rowid FROM chunks"
+_PlaceRow = tuple[str, int, int, int, int, int, int, int]
 
 
 class Writer:
@@ -94,8 +96,8 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
                     f"this has format {version}, and this release reads up to {VERSION}. Upgrade otel-llm-inference"
                 )
             yield database
-    except sqlite3.Error as error:
-        raise Damaged(str(error)) from None
+    except (sqlite3.Error, UnicodeDecodeError, msgspec.ValidationError) as error:
+        raise Damaged(f"{error!s:.100}") from None
 
 
 def places(path: Path, naming: Sequence[str] = ()) -> list[Place]:
@@ -103,9 +105,7 @@ def places(path: Path, naming: Sequence[str] = ()) -> list[Place]:
     where = f" WHERE {' OR '.join(['instr(names, ?)'] * len(naming))}" if naming else ""
     with _opened(path) as database:
         rows = database.execute(_PLACE + where, [*map(contents.checksum, naming)]).fetchall()
-    if any(type(each) is not int for row in rows for each in row[1:]):
-        raise Damaged("its index is damaged")
-    return [Place._make((*row, path)) for row in rows]
+        return [Place._make((*row, path)) for row in msgspec.convert(rows, list[_PlaceRow])]
 
 
 def preambles(path: Path) -> dict[str, Preamble]:
@@ -117,5 +117,6 @@ def preambles(path: Path) -> dict[str, Preamble]:
 def chunks(path: Path, rows: Sequence[int]) -> list[Chunk]:
     """They are fetched at once, because the reporter cannot write while the file is being read."""
     with _opened(path) as database:
-        query = "SELECT * FROM chunks WHERE rowid = ?"
-        return [Chunk(*found) for row in rows for found in database.execute(query, (row,))]
+        query = f"SELECT {', '.join(Chunk.__struct_fields__)} FROM chunks WHERE rowid = ?"
+        found = [database.execute(query, (row,)).fetchone() for row in rows]
+        return msgspec.convert(found, list[Chunk], strict=False)

@@ -3,11 +3,11 @@
 import statistics
 from collections import Counter
 
-from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity, examples
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.wording import counted, duration, listed, shortened
+from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
 from otel_llm_inference.schema import attr, span
 
 NOTE_SECONDS, WARNING_SECONDS = 0.2, 1
@@ -46,7 +46,22 @@ _STOPPED = "a stopped process", "Find what stopped that process: SIGSTOP, a debu
 
 
 def slow_steps(recorded: Recorded) -> Finding | None:
-    return _from_slowdowns(recorded) or _from_steps(recorded)
+    ended = _from_slowdowns(recorded)
+    return ended if ended and ended.severity == "warning" else _not_over(recorded) or ended or _from_steps(recorded)
+
+
+def _not_over(recorded: Recorded) -> Finding | None:
+    """A slowdown gets its span and its cause when it ends, which may be after a window does."""
+    last_end = max((each.end for each in recorded.spans(span.SLOWDOWN)), default=0)
+    hit = [each for each in recorded.requests if each.start >= last_end and "slowdown" in each.parts]
+    lost, whole = sum(each.parts["slowdown"] for each in hit), sum(each.seconds for each in hit)
+    if not recorded.is_stored or max((each.parts["slowdown"] for each in hit), default=0) < NOTE_SECONDS:
+        return None
+    if lost < max(WARNING_SECONDS, WARNING_SHARE * whole):
+        return None
+    summary = f"A slowdown that had not ended took {share(lost, whole)} of the time of {counted(len(hit), 'request')}."
+    advice = "Its cause is named when it ends, or within a minute: report on a window that ends later."
+    return Finding("slow-step", "warning", summary, examples(hit), advice, 1, waiting=lost)
 
 
 def _from_slowdowns(recorded: Recorded) -> Finding | None:
