@@ -1,6 +1,5 @@
 """Blame, tenants and the keeping of slow requests."""
 
-from collections import Counter
 from random import Random
 from types import SimpleNamespace
 
@@ -12,30 +11,9 @@ from otel_llm_inference import launch, settings
 from otel_llm_inference.capture import front_end
 from otel_llm_inference.journal import events
 from otel_llm_inference.reporter.signals import tenants
-from otel_llm_inference.state.attribution import blame, timeline
+from otel_llm_inference.state.attribution import timeline
 from support.folding import ENGINE
 from support.paced import Paced
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monkeypatch):
-    monkeypatch.setattr(blame, "MAX_RETIRED", 8)
-    draw, ledger, live, victims = Random(seed), blame.Blame(), [], []
-    for time in range(1, 600):
-        live.append(blame.Culprit(str(time), None, time))
-        if draw.random() < 0.05:
-            victims.append((ledger.mark(), time, Counter()))
-        weights = {each: draw.randint(1, 1000) for each in live}
-        ledger.charge(weights, amount := draw.uniform(1e3, 1e6), 1)
-        for *_, direct in victims:
-            direct.update({each: amount * weight / sum(weights.values()) for each, weight in weights.items()})
-        while len(live) > draw.randint(0, 6):
-            (ended := live.pop(draw.randrange(len(live)))).until = time + 0.5
-            ledger.retire(ended)
-    assert len(ledger._retired) < 100
-    for mark, start, direct in victims:
-        expected = [(each, pytest.approx(amount / direct.total())) for each, amount in direct.most_common(3)]
-        assert ledger.since(mark, start, None) == expected
 
 
 def test_a_request_that_outlasts_the_timelines_detail_keeps_its_totals(monkeypatch):

@@ -258,6 +258,7 @@ def _by_tenant(name: str, unit: str, description: str, *attributes: str) -> Metr
     return metric(f"tenant.{name}", "counter", unit, description, attr.TENANT, *attributes)
 
 
+MAX_NAMED_TENANTS = 10  # of one engine
 TENANT_REQUESTS = _by_tenant("requests", "{request}", "A tenant's requests that have ended, in any way.")
 TENANT_TOKENS = _by_tenant("tokens", "{token}", "Input and output tokens of its requests.", attr.TOKEN_TYPE)
 TENANT_BLOCK_SECONDS = _by_tenant("block_seconds", "{block_second}", "GPU blocks that they held, times for how long.")

@@ -105,7 +105,7 @@ def in_all(delay: Delay | TenantDelay) -> float:
 
 
 class Sentence(NamedTuple):
-    """One sentence of an explanation. If it begins with a request's or a response's id, that is kept apart for a link."""
+    """One sentence of an explanation. If it begins with a culprit's id, that is kept apart for a link."""
 
     words: str
     culprit: str = ""
@@ -165,13 +165,13 @@ def _culprits(seconds: float, part: str, causes: Causes) -> Iterator[Sentence]:
     least, said, floods = seconds * MIN_BLAMED_SHARE, [], {}
     for each in causes.tenants:
         named = sum([in_all(call) for call in causes.calls if call.tenant == each.tenant])
-        if (cost := in_all(each)) - named >= least and cost >= seconds * NOTABLE_SHARE:
+        if in_all(each) - named >= least and (cost := _said(each)) >= seconds * NOTABLE_SHARE:
             floods[each.tenant] = cost
             deed = DEEDS_OF_MANY.get(each.part, "added work to its steps")
             said.append((cost, Sentence(f"Requests of tenant {each.tenant} {deed}, {_cost(each)}.")))
     main_culprit = next((each for each in causes.calls if each.part == part), None)
     for call in causes.calls:
-        cost = in_all(call)
+        cost = _said(call)
         if (call is main_culprit or cost >= least) and cost >= floods.get(call.tenant or "", 0) * NOTABLE_SHARE:
             said.append((cost, Sentence(f"{call.who.removeprefix(call.name)} {call.deed}, {_cost(call)}.", call.name)))
     if causes.own_call >= least > 0:
@@ -180,10 +180,14 @@ def _culprits(seconds: float, part: str, causes: Causes) -> Iterator[Sentence]:
     return (sentence for _, sentence in sorted(said, key=lambda each: -each[0]))
 
 
+def _said(delay: Delay | TenantDelay) -> float:
+    """What it cost in other parts is left unsaid if that is little."""
+    return in_all(delay) if delay.other_seconds >= delay.seconds * NOTABLE_SHARE else delay.seconds
+
+
 def _cost(delay: Delay | TenantDelay) -> str:
-    if delay.other_seconds < delay.seconds * NOTABLE_SHARE:
-        return f"which cost it {duration(delay.seconds)}"
-    return f"which cost it {duration(delay.seconds)}, and {duration(in_all(delay))} in all"
+    whole = f", and {duration(_said(delay))} in all" if _said(delay) > delay.seconds else ""
+    return f"which cost it {duration(delay.seconds)}{whole}"
 
 
 def sentence(seconds: float, parts: Mapping[str, float], causes: Causes) -> str:

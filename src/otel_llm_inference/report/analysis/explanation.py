@@ -13,7 +13,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
 from otel_llm_inference.report.model.telemetry import EngineKey, Span
 from otel_llm_inference.report.wording import counted, duration, shortened, size
-from otel_llm_inference.schema import attr, parts, span
+from otel_llm_inference.schema import attr, parts, priorities, span
 from otel_llm_inference.schema.parts import Sentence
 
 MIN_ADVISED_SHARE = 0.25  # of a request's time, lost in one part
@@ -79,6 +79,8 @@ def took(request: Request) -> str:
 def facts(request: Request) -> Iterator[str]:
     if request.tenant:
         yield f"tenant {request.tenant}"
+    if request.priority is not None:
+        yield f"priority {request.priority}"
     if request.input_tokens is not None:
         cached = f" ({request.cached_tokens:,} cached)" if request.cached_tokens else ""
         yield counted(request.input_tokens, "prompt token") + cached
@@ -153,7 +155,12 @@ class Explainer:
         self._engine_slowdowns = _Timeline(each for each in own if each.attributes.integer(attr.SLOWDOWN_STEPS))
         self._server_slowdowns = _Timeline(each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
         self._compiles = _Timeline(recorded.compiles)
-        self._has_priorities = recorded.settings.get("policy") == "priority"
+        self._has_priorities = priorities.order(recorded.settings) is not None
+        self._ignores_priorities = recorded.settings.get("policy") == "fcfs"
+
+    @property
+    def recorded(self) -> Recorded:
+        return self._advisor.recorded
 
     def why(self, request: Request) -> list[Sentence]:
         """How it ended, what its span says of its time, and then what the rest of the recording adds."""
@@ -185,5 +192,13 @@ class Explainer:
         lost = request.parts.get("compile", 0)
         if lost >= least and (found := self._compiles.longest_during(request, lost)):
             yield f"The compile was of {shortened(compiles.subject(found), 80)}, and took {duration(found.seconds)}."
-        if self._has_priorities and (request.queued_seconds or 0) >= least:
+        if (queued := request.queued_seconds or 0) >= least:
+            yield from self._order(request, queued)
+
+    def _order(self, request: Request, queued: float) -> Iterator[str]:
+        if request.lower_priority_seconds > queued / 2:
+            yield "Its priority put it ahead in the queue, but took no slot from a running request."
+        elif self._has_priorities:
             yield "The engine schedules by priority, so later requests can have gone first."
+        elif self._ignores_priorities and request.priority is not None:
+            yield "Its priority had no effect, because the engine takes requests in the order of their arrival."

@@ -83,11 +83,15 @@ def _result(recorded: Recorded, objective: Objective) -> Result:
     return Result(objective, found.percentile(best), bounds, shares[0])
 
 
+def strictest(objectives: Sequence[Objective]) -> dict[latency.Kind, float]:
+    """The lowest limit on each latency."""
+    return {each.kind: each.seconds for each in sorted(objectives, key=lambda each: -each.seconds)}
+
+
 def judge(recorded: Recorded, objectives: Sequence[Objective]) -> Judgement:
     results = [_result(recorded, each) for each in objectives]
     rate = recorded.traffic.throughput if any(each.kind.of_request for each in objectives) else None
     if not rate or not (total := recorded.request_count):
         return Judgement(results)
-    strictest = {each.kind: each.seconds for each in sorted(objectives, key=lambda each: -each.seconds)}
-    low, high = recorded.latency.within(strictest)
+    low, high = recorded.latency.within(strictest(objectives))
     return Judgement(results, Goodput(low / total, low / rate.seconds, high / total))

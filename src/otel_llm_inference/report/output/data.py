@@ -8,11 +8,12 @@ from typing import Any, TextIO
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis import findings as diagnosis
+from otel_llm_inference.report.analysis import tenants as tenant_table
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.distribution import Distribution
-from otel_llm_inference.report.model.figures import latency
+from otel_llm_inference.report.model.figures import latency, tenants
 from otel_llm_inference.report.model.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.startup_time import Startup, imports_of
@@ -23,6 +24,7 @@ from otel_llm_inference.schema import attr
 from otel_llm_inference.schema.parts import PARTS
 
 VERSION = 1
+MAX_TENANTS = 1000
 _FINDING_FIELDS = ("name", "severity", "summary", "evidence", "advice", "count", "seconds", "stack")
 _REQUEST_FIELDS = (
     *("id", "model", "trace_id", "start", "seconds", "input_tokens", "output_tokens"),
@@ -57,13 +59,11 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding], judgeme
             for it in judgement.results
         ],
         "goodput": judgement.goodput and judgement.goodput._asdict(),
+        "tenants": _tenants(recorded, judgement),
         "engines": [{field: getattr(each, field) for field in engine_fields} for each in recorded.engines.values()],
         "startups": [_startup(each) for each in recorded.startups],
         "compiles": [_compile(each) for each in recorded.compiles],
-        "requests": [
-            _request(each) | {"parts": each.parts, "delayed_by": [delay._asdict() for delay in each.delayed_by]}
-            for each in recorded.requests
-        ],
+        "requests": [_request(each) | {"parts": each.parts} | causes(each) for each in recorded.requests],
     }
     json.dump(report, out, indent=2)
     out.write("\n")
@@ -76,6 +76,39 @@ def write_csv(out: StreamWriter, recorded: Recorded) -> None:
     for each in recorded.requests:
         parts = (each.parts.get(part, 0.0) if each.parts else None for part in PARTS)
         writer.writerow([*map(_cell, _request(each).values()), *parts])
+
+
+def causes(request: Request) -> dict[str, Any]:
+    """Who took a request's time, as the report and the explanation both give it."""
+    return {
+        "delayed_by": [each._asdict() for each in request.delayed_by],
+        "delayed_by_tenants": [each._asdict() for each in request.delayed_by_tenants],
+        "own_call_seconds": request.own_call_seconds,
+        "priority": request.priority,
+        "lower_priority_seconds": request.lower_priority_seconds,
+    }
+
+
+def _tenants(recorded: Recorded, judgement: Judgement) -> list[dict[str, Any]]:
+    found = tenants.of(recorded)
+    return [
+        {
+            "name": row.name,
+            "requests": round(row.usage.requests),
+            "traced_requests": row.traced,
+            "input_tokens": round(row.usage.input_tokens),
+            "output_tokens": round(row.usage.output_tokens),
+            "step_seconds": float(row.usage.step_seconds) if found.has_times else None,
+            "block_seconds": float(row.usage.block_seconds),
+            "delay_suffered": float(row.usage.delay_suffered),
+            "delay_caused": float(row.usage.delay_caused) if found.has_times else None,
+            "latency": {kind.name: _distribution(each) for kind, each in row.latency.items()},
+            "goodput": row.goodput and row.goodput._asdict(),
+            "source": found.source,
+            "exact": found.is_exact,
+        }
+        for row in tenant_table.rows(recorded, found, judgement, MAX_TENANTS)
+    ]
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

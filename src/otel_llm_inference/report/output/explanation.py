@@ -6,8 +6,10 @@ from typing import Any
 
 from rich.console import Console
 
+from otel_llm_inference.report.analysis import call_summary
 from otel_llm_inference.report.analysis.explanation import Explainer, facts, timeline, took
 from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.output.data import causes
 from otel_llm_inference.report.output.terminal import plain, show_row, show_sections
 from otel_llm_inference.report.wording import duration, moment, share, timestamp
 from otel_llm_inference.schema import parts
@@ -16,7 +18,7 @@ FORMAT, VERSION = "otel-llm-inference.explanation", 1
 BAR_CELLS = 40
 MAX_PHASES = 16
 _AROUND = timedelta(minutes=2)
-MAX_SHOWN = 10  # of those that one id names
+MAX_SHOWN = 2  # of those that one id names. More are summed up
 
 
 def show_each(console: Console, explainer: Explainer, requests: Sequence[Request]) -> None:
@@ -28,10 +30,17 @@ def show_each(console: Console, explainer: Explainer, requests: Sequence[Request
 
 def show_named(console: Console, explainer: Explainer, requests: Sequence[Request]) -> None:
     """The requests that one id names, the slowest first."""
-    show_each(console, explainer, requests[:MAX_SHOWN])
-    if len(requests) > MAX_SHOWN:
-        console.print()
-        console.print(plain(f"The {MAX_SHOWN} slowest of {len(requests):,} requests. --json gives all.", "dim"))
+    if len(requests) <= MAX_SHOWN:
+        show_each(console, explainer, requests)
+        return
+    console.print(plain(call_summary.heading(requests), "bold"), soft_wrap=True)
+    show_row(console, plain(""), ", ".join(call_summary.facts(requests)), "dim")
+    console.print()
+    show_sections(console, call_summary.sections(explainer.recorded, requests))
+    console.print()
+    console.print(plain(f"The slowest of the {len(requests):,} follows. --json gives all.", "dim"))
+    console.print()
+    show(console, explainer, requests[0])
 
 
 def show(console: Console, explainer: Explainer, request: Request) -> None:
@@ -79,7 +88,9 @@ def _as_json(explainer: Explainer, request: Request) -> dict[str, Any]:
         "start": timestamp(request.start),
         "seconds": request.seconds,
         "parts": dict(parts.largest_first(request.parts)),
-        "delayed_by": [each._asdict() for each in request.delayed_by],
+        "time_to_first_token": request.time_to_first_token,
+        "time_per_output_token": request.time_per_output_token,
+        **causes(request),
         "timeline": [{"phase": name, "start": start, "seconds": seconds} for name, start, seconds in timeline(request)],
         "explanation": [*map(str, explainer.why(request))],
         "advice": explainer.advice(request),

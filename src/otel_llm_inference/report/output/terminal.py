@@ -11,7 +11,7 @@ from rich.text import Text
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis import findings as diagnosis
-from otel_llm_inference.report.analysis import headline, overview
+from otel_llm_inference.report.analysis import headline, overview, tenants
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.model.recorded import Recorded
@@ -61,6 +61,9 @@ def show(console: Console, recorded: Recorded, findings: list[Finding], judgemen
         _show_finding(console, finding, next(each for each in findings if each.advice == finding.advice))
     console.print()
     show_sections(console, overview.sections(recorded))
+    if found := tenants.table(recorded, judgement, MAX_ROWS):
+        console.print()
+        _show_tenants(console, found)
     if recorded.requests:
         console.print()
         _show_requests(console, recorded)
@@ -101,6 +104,38 @@ def _show_finding(console: Console, finding: Finding, first_with_its_advice: Fin
     show_row(console, plain("      Fix:", "green"), advice)
 
 
+def _table(subject: str, headings: Iterable[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
+    table.add_column(subject, overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _show_tenants(console: Console, found: tenants.Table) -> None:
+    """Columns that do not fit beside the names go on in a second table, so that no figure is cut."""
+    names = [plain(shortened_id(name, 24)) if name else plain(tenants.REST, "dim") for name, _ in found.rows]
+    headings = [each.replace(" ", "\n").replace("-", "-\n") for each in found.headings]
+    room = console.width - max(len("Tenant"), *(each.cell_len for each in names))
+    groups: list[list[int]] = [[]]
+    used = 0
+    for at, heading in enumerate(headings):
+        width = 2 + max(map(len, [*heading.split(), *(cells[at] for _, cells in found.rows)]))
+        if (used := used + width) > room and groups[-1]:
+            groups.append([])
+            used = width
+        groups[-1].append(at)
+    for group in groups:
+        table = _table("Tenant", [headings[at] for at in group])
+        for name, (_, cells) in zip(names, found.rows, strict=True):
+            table.add_row(name, *(plain(cells[at]) for at in group))
+        console.print(table)
+        if group is not groups[-1]:
+            console.print()
+    if found.notes:
+        console.print(plain(" ".join(found.notes), "dim"))
+
+
 def _show_requests(console: Console, recorded: Recorded) -> None:
     requests = heapq.nlargest(MAX_ROWS, recorded.requests, key=lambda each: each.seconds)
     # A column that says nothing of these gives its room to the ids.
@@ -109,10 +144,7 @@ def _show_requests(console: Console, recorded: Recorded) -> None:
         for each in known_columns(requests)
         if each.field in _HEADINGS and any(getattr(it, each.field) for it in requests)
     ]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
-    table.add_column("Request", overflow="fold")
-    for column in columns:
-        table.add_column(_HEADINGS[column.field], justify="right", no_wrap=True)
+    table = _table("Request", [_HEADINGS[column.field] for column in columns])
     for request in requests:
         cells = (plain(figure(getattr(request, column.field), column.unit)) for column in columns)
         outcome = f" ({shortened(request.outcome, 24)})" if request.outcome else ""

@@ -9,7 +9,7 @@ from otel_llm_inference.schema import attr, metric, parts
 from otel_llm_inference.state.engine import Labels
 from otel_llm_inference.state.requests.request import Request
 
-MAX_NAMED = 10
+MAX_NAMED = metric.MAX_NAMED_TENANTS
 MAX_CANDIDATES = 2048
 HALF_LIFE_NS = 300_000_000_000
 _SERIES = (

@@ -103,7 +103,7 @@ class OtherRanks:
         return found
 
     def _join(self, theirs: Call) -> Call:
-        known = theirs, theirs.id, theirs.response_id, theirs.tenant and theirs.tenant.name, theirs.since
+        known = theirs, theirs.id, theirs.response_id, theirs.tenant.name if theirs.tenant else None, theirs.since
         if theirs.sequences > 1 and theirs not in self._unfinished:
             self._unfinished[theirs] = self._roster.join(*known)
         return self._roster.join(*known)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis import remedies, tenants
 from otel_llm_inference.report.analysis.finding import Finding, Severity, examples
 from otel_llm_inference.report.model.figures.census import Setbacks
 from otel_llm_inference.report.model.recorded import Recorded
@@ -52,6 +52,7 @@ def _from_sample(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
     if kind == "server":
         advice = "Look at middleware, tokenizing, the server's event loop, and whether clients read their answers."
     else:
+        evidence += tenants.behind(recorded, kind)
         advice = remedies.remedy(recorded, part, is_by_long_prompts=2 * found.by_long_prompts > found.requests)
     severity = _severity(recorded, kind, found)
     return Finding(_NAMES[kind], severity, summary, evidence, advice, found.requests, waiting=waiting, part=part)
@@ -61,13 +62,15 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
     lost = sum(each.parts.get(part, 0) for each in recorded.requests for part in parts)
     for (id, tenant, rank), milliseconds in remedies.culprits(recorded, parts).most_common(2):
         if (seconds := milliseconds / 1000) >= lost / 10:
-            named = (delay for each in recorded.requests for delay in each.delayed_by if delay.id == id)
+            named = [delay for each in recorded.requests for delay in each.delayed_by if delay.id == id]
             work = next((each.work for each in named if each.part == "interference" and each.part in parts), "prefill")
-            found = recorded.requests_by_id.get(id) if work == "prefill" else None
+            call = max(named, key=lambda each: each.sequences)
+            found = recorded.requests_by_id.get(id) if work == "prefill" and call.sequences == 1 else None
             prompt = (
                 f", with a prompt of {counted(found.input_tokens, 'token')}," if found and found.input_tokens else ""
             )
             who = Delay(shortened(id), tenant and shortened(tenant), parts[0], seconds, rank, work)
+            who = who._replace(sequences=call.sequences, response_id=call.response_id and shortened(call.response_id))
             yield f"{who.who}{prompt} {who.deed}: {duration(seconds)} of their {duration(lost)}."
 
 
@@ -84,6 +87,7 @@ def queueing(recorded: Recorded) -> Finding | None:
     whole = sum(each.seconds for each in recorded.requests)
     evidence = [
         *_blame(recorded, [part]),
+        *tenants.behind(recorded, "queueing"),
         f"{shortened(longest.id)} waited longest. In all, {share(queued, whole)} of requests' time was queued.",
     ]
     severity, advice = _severity(recorded, "queueing", found), remedies.remedy(recorded, part)
@@ -105,6 +109,7 @@ def interference(recorded: Recorded) -> Finding | None:
     summary += f" for {'up to ' * (len(hit) > 1)}{duration(lost(worst))}."
     evidence = [
         *_blame(recorded, ["interference"]),
+        *tenants.behind(recorded, "interference"),
         f"{shortened(worst.id)} lost most: {share(lost(worst), worst.seconds)} of its {duration(worst.seconds)}.",
     ]
     severity = _severity(recorded, "interference", found)

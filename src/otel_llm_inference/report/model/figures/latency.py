@@ -52,6 +52,10 @@ KINDS = {
 }
 
 
+def count_within(requests: Iterable[Request], limits: Mapping[Kind, float]) -> int:
+    return sum(not any(kind.is_over(each, limit) for kind, limit in limits.items()) for each in requests)
+
+
 class Latency:
     """A run's latencies: from spans if every request has one, and else from histograms."""
 
@@ -103,7 +107,7 @@ class Latency:
         """The number of requests that succeeded within all of these limits."""
         census = self._census
         served = (each for each in self._requests if not each.outcome)
-        traced = sum(not any(kind.is_over(each, limit) for kind, limit in limits.items()) for each in served)
+        traced = count_within(served, limits)
         if census.is_all_traced or census.unknown:
             return Range(traced, traced + census.unknown)
         # Each histogram says how many broke its limit, but not whether they are the same that broke another's.

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from otel_llm_inference.log import printable
 from otel_llm_inference.report import wording
 from otel_llm_inference.report.analysis import findings as diagnosis
-from otel_llm_inference.report.analysis import headline, overview
+from otel_llm_inference.report.analysis import headline, overview, tenants
 from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.errors import CannotReport
@@ -85,6 +85,8 @@ def render(advisor: Advisor, findings: list[Finding]) -> str:
         waterfalls=waterfall.build(recorded),
         startup_count=len(recorded.startups),
         requests=tables.requests(recorded, listed),
+        tenants=tenants.table(recorded, judgement, tables.FIRST_ROWS),
+        rest=tenants.REST,
         compiles=tables.compiles(recorded),
         style=Markup(_asset("uplot/uPlot.min.css") + _asset("page.css")),
         script=Markup(script),

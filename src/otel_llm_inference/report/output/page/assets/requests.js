@@ -1,7 +1,7 @@
 // The table of requests, and the explanation of one. A request is its place in each of the columns.
 const book = readJson("request-data"), rows = book.columns;
 const SHOWN_ROWS = 100;
-const rowOf = new Map(rows.id.map((id, row) => [id, row]));
+const rowOf = new Map([rows.response_id, rows.id].flatMap((ids) => ids.map((id, row) => [id, row])));
 const panel = document.getElementById("explanation"), search = document.getElementById("search");
 const headings = [...document.querySelectorAll("#requests th")];
 let sorted = null;
