@@ -152,3 +152,19 @@ def test_slow_and_failed_requests_can_be_kept_past_the_sampler(seconds, kept):
     engine.leave("failed", reason="error")
     engine.run(30)
     assert sorted(span["request.id"] for span in engine.result().spans("request")) == kept
+
+
+def test_the_worst_ttft_of_each_period_is_kept_though_its_request_was_short():
+    engine = Paced(keep_slow_seconds=5)
+    engine.exporter._spans._sampler = sampling.ALWAYS_OFF
+    for period in (0.1, 0.2), (0.6, 0.9, 2.5, 0.7), (0.8, 0.6):
+        for ttft in period:
+            engine.join(name := f"{ttft}")
+            engine.run(seconds=ttft, prefills={name: 10})
+            engine.leave()
+        engine.wait(11)
+    engine.join("last")
+    engine.run(seconds=0.7, prefills={"last": 10})
+    engine.leave()
+    engine.exporter.close(engine.now)
+    assert sorted(span["request.id"] for span in engine.read().spans("request")) == ["0.8", "2.5", "last"]

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
+from otel_llm_inference.report.load import jaeger_ranking
 from otel_llm_inference.schema import registry
 from unit.report.reporting import request, words
 
@@ -33,6 +34,7 @@ def matches(span, query):
         (query["query.serviceName"], query["query.operationName"]) == ("engine", span["name"])
         and json.loads(query.get("query.attributes", "{}")).items() <= texts.items()
         and milliseconds >= int(query.get("query.durationMin", "0ms").removesuffix("ms"))
+        and milliseconds <= float(query.get("query.durationMax", "inf").removesuffix("ms"))
     )
 
 
@@ -82,6 +84,33 @@ def explain(answer, *arguments):
 )
 def test_requests_are_found(arguments, found):
     assert [each["id"] for each in json.loads(explain(current_jaeger, *arguments).stdout)["requests"]] == found
+
+
+def crowded_jaeger(asked):
+    """It gives ten traces at most. The worst TTFT is in the middle of 30 requests of much the same length."""
+    times = [(600, 0.2), *((5 + at / 10, 4.5 if at == 15 else 0.1) for at in range(30)), *[(1, 0.9)] * 50]
+    spans = [request(f"req-{it}", 0, it, 1, {"request.time_to_first_token": ttft}) for it, ttft in times]
+
+    def answer(path, query):
+        if path != "/api/v3/traces":
+            return current_jaeger(path, query)
+        asked.append(int(query["query.durationMin"].removesuffix("ms")))
+        return traces([each for each in spans if matches(each, query)][:10])
+
+    return answer
+
+
+def test_the_worst_ttft_is_found_without_reading_requests_that_are_shorter_than_it(monkeypatch):
+    monkeypatch.setattr(jaeger_ranking, "MAX_TRACES", 10)
+    result = explain(crowded_jaeger(asked := []), "--slowest", "1", "--by", "ttft")
+    assert ([each["id"] for each in json.loads(result.stdout)["requests"]], result.stderr) == (["req-6.5"], "")
+    assert min(asked) > 4000
+
+
+def test_a_search_that_cannot_read_all_candidates_says_so(monkeypatch):
+    monkeypatch.setattr(jaeger_ranking, "MAX_TRACES", 10)
+    result = explain(crowded_jaeger([]), "--slowest", "2", "--by", "ttft")
+    assert "too many requests shorter than 1.0 s to read them all" in words(result.stderr)
 
 
 @pytest.mark.parametrize(

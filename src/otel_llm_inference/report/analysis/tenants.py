@@ -92,7 +92,7 @@ def _notes(found: Tenants, listed: Sequence[Row], judgement: Judgement) -> Itera
         smaller = sum(each.name is not None for each in found.all) - len(listed) + 1
         which = counted(smaller, "smaller tenant") if smaller else ""
         which = "smaller tenants" if found.source == "counters" and not found.is_exact else which
-        yield f"The rest is {which and f'{which}, and any '}requests that named no tenant."
+        yield f"The last row has {which and f'{which}, and any '}requests that named no tenant."
     if found.source == "sampled spans":
         yield "These are only the requests that were traced."
     elif not found.is_exact:
@@ -112,7 +112,7 @@ def behind(recorded: Recorded, kind: str) -> Iterator[str]:
     """A line of evidence, if one tenant among several caused much of the queueing, or of the interference."""
     found = tenants.of(recorded)
     named = [each for each in found.all if each.name is not None]
-    if len(found.all) < 2 or not named:
+    if len(found.all) < 2 or not named or not found.has_kinds:
         return
     whole, worst = tenants.added(each.usage for each in found.all), max(named, key=lambda each: each.usage.caused(kind))
     waited = max(whole.caused(kind), recorded.traffic.waited(kind))  # some waits, as for a grammar, have no culprit

@@ -4,22 +4,20 @@ from collections.abc import Iterator, Mapping
 
 from otel_llm_inference.journal.events import RequestPreempted
 from otel_llm_inference.state.attribution import added_work, parts
-from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, OTHER, TOKEN_BUDGET, Admission
-from otel_llm_inference.state.attribution.blame import INTERFERENCE, LORA, Blame
+from otel_llm_inference.state.attribution.admission import OTHER, Admission
+from otel_llm_inference.state.attribution.blame import INTERFERENCE
+from otel_llm_inference.state.attribution.charges import Charges
 from otel_llm_inference.state.attribution.other_ranks import OtherRanks
-from otel_llm_inference.state.attribution.roster import Roster
-from otel_llm_inference.state.attribution.slot_holders import SlotHolders
 from otel_llm_inference.state.attribution.timeline import Interval, Timeline
 from otel_llm_inference.state.kv_cache.cache import Cache
 from otel_llm_inference.state.requests.account import PREEMPTED, QUEUED, RUNNING, Account, Stretch
-from otel_llm_inference.state.requests.culprit import INTERFERING, QUEUEING, Culprit
+from otel_llm_inference.state.requests.culprit import Culprit
 from otel_llm_inference.state.requests.open_requests import OpenRequests
 from otel_llm_inference.state.requests.request import PREFILL, QUEUE, Phase, Request
 from otel_llm_inference.state.slowdowns.detector import PAUSE_NS, Detector, Verdict
 from otel_llm_inference.state.steps.lockstep import Company
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import Steps
-from otel_llm_inference.state.steps.workload import SAMPLING_OPTIONS, options_in
 
 MAX_STRETCHES = 32  # before the oldest is settled
 
@@ -37,16 +35,10 @@ class Attribution:
         self._open, self._steps, self._scheduler = open_requests.by_id, steps, steps.scheduler
         self._cache, self._admission, self._slowdowns = cache, admission, slowdowns
         self._timeline = Timeline()
-        self._in_batch = Blame(INTERFERING)  # for what prefills add to the steps of running requests
-        self._in_queue = {
-            each: Blame(INTERFERING if each == INTERFERENCE else QUEUEING)
-            for each in (KV_BLOCKS, BATCH_SLOTS, TOKEN_BUDGET, INTERFERENCE, LORA)
-        }
-        self._for_options = {each: Blame(INTERFERING) for each in SAMPLING_OPTIONS}
-        self._blames = self._in_batch, *self._in_queue.values(), *self._for_options.values()
-        self._roster, self._slot_holders = Roster(self._blames), SlotHolders(self._scheduler)
+        self._charges = charges = Charges(self._scheduler, cache, admission, slowdowns)
+        self._roster = charges.roster
         self._other_ranks = OtherRanks(
-            slowdowns, self._timeline, self._roster, self._in_batch, self._in_queue[INTERFERENCE]
+            slowdowns, self._timeline, self._roster, charges.in_batch, charges.in_queue[INTERFERENCE]
         )
         self._admitted: dict[int, list[Request]] = {}  # by the step that admits them, until it completes
         self._prefilling: dict[int, dict[Account, str]] = {}  # with their requests' ids, by step in flight
@@ -81,7 +73,7 @@ class Attribution:
         cause = request.phase.cause
         is_for_memory = isinstance(cause, RequestPreempted) and cause.cause == "memory"
         if (account := request.account) is not None and account.stretches:
-            self._take_shares(request, account)
+            self._charges.take_shares(request, account)
             start = max(time, account.stretches[-1].start)
             self._begin_waiting(account, PREEMPTED if is_for_memory else QUEUED, start)
 
@@ -103,7 +95,7 @@ class Attribution:
         if self._is_starved:
             self._book_starved_time(time)
         if (account := request.account) is not None and not account.culprit.has_ended:
-            self._take_shares(request, account)
+            self._charges.take_shares(request, account)
             account.culprit.has_ended = True
             self._leaving.append(account)
             self._retire_culprits(time)
@@ -118,35 +110,14 @@ class Attribution:
             parts.settle_all(request, account, self._timeline, left, stuck, end)
 
     def _begin_waiting(self, account: Account, kind: str, start: int) -> None:
-        waiting = self._admission.waiting
-        marks = {reason: blame.mark(waiting) for reason, blame in self._in_queue.items()}
-        account.stretches.append(Stretch(kind, start, marks))
+        account.stretches.append(Stretch(kind, start, self._charges.marks_for_waiting()))
 
     def _begin_running(self, request: Request, account: Account, start: int) -> None:
         """Its wait lasts until its first step can start, which is well after it was scheduled if another is running."""
         stretches = account.stretches
         if len(stretches) > 1 and (running := stretches[-1]).kind == RUNNING and not account.culprit.has_ended:
-            self._take_shares(request, account)
-            running.start, running.marks = max(running.start, start), {INTERFERENCE: self._in_batch.mark()}
-            own = options_in(request.sampling)  # what those add is its own time, whoever else asks for them
-            running.marks |= {option: blame.mark() for option, blame in self._for_options.items() if option not in own}
-
-    def _take_shares(self, request: Request, account: Account) -> None:
-        """A stretch ends, so note who has been charged since it began."""
-        for stretch in account.stretches[-2:]:
-            for reason, mark in stretch.marks.items():
-                is_running = stretch.kind == RUNNING
-                blame = self._for_options.get(reason, self._in_batch) if is_running else self._in_queue[reason]
-                own = stretch.own_prefill if blame is self._in_batch else 0
-                if blame.total != mark.total and (
-                    shares := blame.since(mark, stretch.start, account.culprit.call, own)
-                ):
-                    stretch.shares[reason] = shares
-                    if reason in self._for_options:
-                        stretch.options[reason] = blame.total - mark.total
-                    elif reason == BATCH_SLOTS:
-                        shares.lower_priority = self._slot_holders.share_below(request, mark.total, blame.total)
-            stretch.marks = {}
+            self._charges.take_shares(request, account)
+            running.start, running.marks = max(running.start, start), self._charges.marks_for_running(request)
 
     def _retire_culprits(self, time: int) -> None:
         """A request that has ended can go on delaying others, by its blocks or by a prefill that is in flight."""
@@ -216,8 +187,8 @@ class Attribution:
             # Lost time that is not part of a slowdown stays in the step, and so in its own prefills.
             added = (rest + lost * (not verdict.is_confirmed)) * own_share
             prefills = self._book_own_prefills(step, prefilling, added, end)
-            self._charge_for_batch(step, prefills, added)
-        options = self._charge_for_options(step, rest * (1 - share)) if step.option_users else 0
+            self._charges.for_batch(step, prefills, added)
+        options = self._charges.for_options(step, rest * (1 - share)) if step.option_users else 0
         self._charge_for_queue(step.blocked_by, rest, prefill_tokens, prefills, own_share, step.requests)
         interval = Interval(start, end, step.blocked_by, compiling, lost, share, len(step.requests), False, options)
         timeline.add_step(interval, verdict.is_confirmed, verdict.is_suspected)
@@ -245,8 +216,7 @@ class Attribution:
             self._prefilling.clear()
             self._retire_culprits(time)
             self._other_ranks.retire(time)
-            for blame in self._blames:
-                blame.forget_retired()
+            self._charges.forget_retired()
 
     def gap(self) -> None:
         self._admitted.clear()
@@ -295,24 +265,6 @@ class Attribution:
                 yield from (time for each in request.account.stretches for time in (each.start, each.prefill_end))
                 yield from (*(time for time, _ in request.holds), request.finished_at or 0, request.end or 0)
 
-    # Who is to blame for a step
-
-    def _charge_for_options(self, step: Step, decoding: float) -> float:
-        """Return what sampling options added to the step."""
-        added = added_work.by_options(step, self._slowdowns.cost, decoding)
-        for option, nanoseconds in added.items():
-            users = self._culprits(dict.fromkeys(step.option_users[option], 1))
-            self._for_options[option].charge(users, nanoseconds, len(step.requests) - len(users))
-            for culprit in users:
-                culprit.call.add_work({option: nanoseconds / len(users)})
-                culprit.sampling_time += nanoseconds / len(users)
-        return sum(added.values())
-
-    def _charge_for_batch(self, step: Step, prefills: Mapping[Culprit, float], added: float) -> None:
-        queues = self._scheduler.queues
-        sitting_out = queues.running if queues and step.scheduled.is_aside else 0
-        self._in_batch.charge(prefills, added, max(sitting_out, len(step.requests)) - 1)
-
     def _charge_for_queue(
         self,
         reason: str,
@@ -322,33 +274,7 @@ class Attribution:
         share: float,
         batch: tuple[str, ...],
     ) -> None:
-        admission = self._admission
-        if len(self._open) <= len(batch):  # nobody waits
-            return
-        if LORA in admission.held.values():
-            find = self._scheduler.requests.get
-            adapted = (id for id in batch if (it := find(id)) and it.lora)
-            self._in_queue[LORA].charge(self._culprits(dict.fromkeys(adapted, 1)), nanoseconds, len(admission.held))
-        if reason == BATCH_SLOTS and admission.limits:
-            self._slot_holders.note(batch, admission.limits.batch_slots, self._in_queue[reason].total)
-        if reason == OTHER:  # there was room, so a new request waited only for this step to end
-            self._in_queue[INTERFERENCE].charge(prefills, nanoseconds * share, admission.waiting)
-        else:
-            self._in_queue[reason].charge(self._users_of(reason, batch, prefill_tokens), nanoseconds, admission.waiting)
-
-    def _users_of(
-        self, limit: str, batch: tuple[str, ...], prefill_tokens: Mapping[Culprit, float]
-    ) -> dict[Culprit, float]:
-        """How much of what ran out each request had: blocks, one slot, or its tokens in the step."""
-        if limit == KV_BLOCKS:
-            held = self._cache.own_blocks()
-            for id in self._admission.parked:  # these wait for blocks themselves
-                held.pop(id, None)
-            return self._culprits(held)
-        members = self._culprits(dict.fromkeys(batch, 1))
-        return {**members, **prefill_tokens} if limit == TOKEN_BUDGET else members
-
-    def _culprits(self, weights: Mapping[str, float]) -> dict[Culprit, float]:
-        find, retained = self._scheduler.requests.get, self._cache.retained
-        found = ((retained[id].request if id in retained else find(id), weight) for id, weight in weights.items())
-        return {request.account.culprit: weight for request, weight in found if request and request.account}
+        if len(self._open) > len(batch):  # else nobody waits
+            # With asynchronous scheduling, those that the next step admits have waited through this one too.
+            waiting = self._admission.waiting + sum(map(len, self._admitted.values()))
+            self._charges.for_queue(reason, nanoseconds, prefill_tokens, prefills, share, batch, waiting)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis import remedies, tenants
 from otel_llm_inference.report.analysis.advisor import UNTESTED, Advisor
 from otel_llm_inference.report.analysis.finding import GRAVEST, NAMES, SEVERITIES, Finding
 from otel_llm_inference.report.analysis.findings import (
@@ -54,6 +54,7 @@ _DETECTORS = (
 # The advice of these says where to look, and promises no gain that a replay could test.
 _TO_LOOK_INTO = {*GRAVEST, "incomplete-data", "expired-lease", "slo"}
 _TO_LOOK_INTO |= {name for name in NAMES if name.startswith(("failed-", "slow-"))}
+_WAITS = {"queueing": "queueing", "overload": "queueing", "interference": "interference"}  # that a tenant can cause
 
 
 @without_collections()
@@ -68,6 +69,10 @@ def diagnose(advisor: Advisor) -> list[Finding]:
     for each in filter(None, [capacity.overload(advisor), capacity.winnable(advisor), missed(advisor)]):
         known = found.get(each.name, each)
         found[each.name] = replace(known, severity=min(known.severity, each.severity, key=SEVERITIES.index))
+    for name in found.keys() & _WAITS:
+        found[name] = replace(
+            found[name], evidence=[*found[name].evidence, *tenants.behind(advisor.recorded, _WAITS[name])]
+        )
     ranked = [_advised(advisor, each) for each in sorted(found.values(), key=_worst_first)]
     for at, each in enumerate(ranked):
         if advisor.no_prediction and each.part and remedies.is_the_schedulers(advisor.recorded, each.part):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from otel_llm_inference.report.analysis import remedies, tenants
+from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.finding import Finding, Severity, examples
 from otel_llm_inference.report.model.figures.census import Setbacks
 from otel_llm_inference.report.model.recorded import Recorded
@@ -52,7 +52,6 @@ def _from_sample(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
     if kind == "server":
         advice = "Look at middleware, tokenizing, the server's event loop, and whether clients read their answers."
     else:
-        evidence += tenants.behind(recorded, kind)
         advice = remedies.remedy(recorded, part, is_by_long_prompts=2 * found.by_long_prompts > found.requests)
     severity = _severity(recorded, kind, found)
     return Finding(_NAMES[kind], severity, summary, evidence, advice, found.requests, waiting=waiting, part=part)
@@ -87,7 +86,6 @@ def queueing(recorded: Recorded) -> Finding | None:
     whole = sum(each.seconds for each in recorded.requests)
     evidence = [
         *_blame(recorded, [part]),
-        *tenants.behind(recorded, "queueing"),
         f"{shortened(longest.id)} waited longest. In all, {share(queued, whole)} of requests' time was queued.",
     ]
     severity, advice = _severity(recorded, "queueing", found), remedies.remedy(recorded, part)
@@ -109,7 +107,6 @@ def interference(recorded: Recorded) -> Finding | None:
     summary += f" for {'up to ' * (len(hit) > 1)}{duration(lost(worst))}."
     evidence = [
         *_blame(recorded, ["interference"]),
-        *tenants.behind(recorded, "interference"),
         f"{shortened(worst.id)} lost most: {share(lost(worst), worst.seconds)} of its {duration(worst.seconds)}.",
     ]
     severity = _severity(recorded, "interference", found)

@@ -45,6 +45,7 @@ class Tenants(NamedTuple):
     source: str = "spans"  # or counters, or sampled spans
     is_exact: bool = True  # else each named tenant's figures are lower bounds
     has_times: bool = True  # early releases recorded neither step time nor the delay caused on spans
+    has_kinds: bool = True  # nor did their counters split that delay by its kind
 
     def largest(self, count: int) -> list[Tenant]:
         """So many, and then the rest as one."""
@@ -69,8 +70,10 @@ def of(recorded: Recorded) -> Tenants:
     is_all_traced = recorded.census.is_all_traced and not recorded.may_be_sample
     is_whole = not any(each.incomplete for each in recorded.requests)
     if points and not (is_all_traced and has_times):
+        is_current = any(each.metric == metric.TENANT_REQUESTS.name for each in points)
+        is_exact = is_whole and _has_room(points) and (is_current or is_all_traced)
         return Tenants(
-            _ranked(_counted(points, traced, recorded.request_count)), "counters", is_whole and _has_room(points)
+            _ranked(_counted(points, traced, recorded.request_count)), "counters", is_exact, True, is_current
         )
     found = (Tenant(name, added(map(_usage, requests)), requests) for name, requests in traced.items())
     return Tenants(_ranked(found), "spans" if is_all_traced else "sampled spans", is_all_traced and is_whole, has_times)
@@ -129,9 +132,8 @@ def _counted(points: Iterable[Point], traced: dict[str | None, list[Request]], t
 
 
 def _has_room(points: Sequence[Point]) -> bool:
-    """Whether every tenant had series of its own throughout, with a count of requests, which early releases lack."""
+    """Whether every tenant had series of its own throughout."""
     names: defaultdict[EngineKey, set[str | None]] = defaultdict(set)
     for point in points:
         names[point.engine].add(point.attributes.text(attr.TENANT))
-    counts_requests = any(each.metric == metric.TENANT_REQUESTS.name for each in points)
-    return counts_requests and all(len(each - {attr.OTHER}) < metric.MAX_NAMED_TENANTS for each in names.values())
+    return all(len(each - {attr.OTHER}) < metric.MAX_NAMED_TENANTS for each in names.values())
