@@ -27,6 +27,13 @@ def _has_succeeded(request: Request) -> bool:
     return request.reason != "abort" and not request.error_type
 
 
+class _Unsampled(Sampled, frozen=True, gc=False):
+    """The ids of a closed request that only the history has. It is false, so that nothing links to it."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
 class RequestSignals:
     """The traces and histograms of a launch's requests."""
 
@@ -87,10 +94,19 @@ class RequestSignals:
         if not self.ids_of(engine, request) and is_kept:
             request.trace = self._sample(request, None, is_wanted=True)
         if not request.is_closed:
-            self._queue_spans(engine, request, end, is_kept)
+            if request.trace:
+                self._queue_spans(engine, request, end, is_kept)
+            elif self._spans.history:
+                self._keep_unsampled(engine, request, end)
             if self._slow_ns and not self._spans.is_muted:
                 self._worst_ttft.add(engine, request, end)
         return self.ids_of(engine, request)
+
+    def _keep_unsampled(self, engine: Engine, request: Request, end: int) -> None:
+        made = self._spans.unsampled(request.trace_headers)
+        request.trace = _Unsampled(made.ids, made.parent_id, None)
+        spans = RequestSpans(engine, request, request.trace, end)
+        self._spans.keep(spans.count, spans, Priority.NOTABLE if request.error_type else Priority.ORDINARY)
 
     def keep_worst_ttft(self, time: int | None) -> None:
         """Trace the worst TTFT of a period that is over, unless it is traced. With no time, the launch is over."""
@@ -132,7 +148,10 @@ class RequestSignals:
             self._metrics.record(metric.KV_REQUEST_PEAK, engine.labelled((attr.TIER, tier)), peak, trace)
 
     def lease_ended(self, engine: Engine, retained: Retained, time: int) -> None:
-        if retained.request is not None and (parent := self.ids_of(engine, retained.request)):
+        if (request := retained.request) is None:
+            return
+        if (is_sampled := bool(self.ids_of(engine, request))) or isinstance(request.trace, _Unsampled):
+            parent: SpanIds = request.trace.ids
             known = engine.attributes | {attr.KV_BLOCKS: retained.blocks}
             known[attr.LEASE_EXPIRED] = retained.has_expired(time)
             made = [
@@ -140,7 +159,7 @@ class RequestSignals:
                     span.REQUEST_KV_LEASE, *ids.child_of(parent), parent.span_id, retained.since, time, known, None, ()
                 )
             ]
-            self._spans.send_later(1, lambda: made, Priority.ORDINARY)
+            (self._spans.send_later if is_sampled else self._spans.keep)(1, lambda: made, Priority.ORDINARY)
 
     def blocks_retained(self, engine: Engine, retained: Retained, time: int, is_over: bool) -> None:
         attributes = engine.attributes | {attr.REQUEST_ID: text.name(retained.id)}
