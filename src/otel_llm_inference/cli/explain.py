@@ -63,6 +63,7 @@ def explain(
             recorded, where = source.worst(slowest, kind) if slowest else source.find(id), source.name
         else:
             files, where = [*map(Path, paths)], ", ".join(paths) or "this host's history"
+            where = f"that part of {where}" if scope.is_narrowed else where
             recorded = scope.read(files) if slowest else scope.read_for(id, files)
     except CannotReport as error:
         raise Failure(str(error)) from error
@@ -74,7 +75,8 @@ def explain(
         problem = "There is no request" + (f" with the id {id[:200]!r}" if not slowest else "")
         problem += f" with a {kind.label}" if slowest and recorded.requests else ""
         hint = f" {untraced:,} of its requests were not traced." if untraced else ""
-        raise Failure(f"{problem} in {where}.{hint}" + ("" if paths else " A request is there once it has ended."))
+        hint += "" if paths or jaeger else " `otel-llm-inference top` shows those that have not ended."
+        raise Failure(f"{problem} in {where}.{hint}")
     if slowest and untraced:
         click.echo(f"Warning: {untraced:,} requests were not traced, and may have been slower.", err=True)
     explainer = explanation.Explainer(Advisor(recorded))

@@ -49,7 +49,9 @@ class Scope(NamedTuple):
         from otel_llm_inference.report.load import history, reading
 
         self._check(paths)
-        return reading.read(paths, self.window) if paths else history.read(self.chosen())
+        recorded = reading.read(paths, self.window) if paths else history.read(self.chosen())
+        say([*filter(None, recorded.still_open.values())])
+        return recorded
 
     def read_for(self, id: str, paths: Sequence[Path]) -> "Recorded":
         """As much as it takes to explain that request."""

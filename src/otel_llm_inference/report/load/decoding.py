@@ -21,7 +21,7 @@ _NUMBER_TYPES: dict[str, set[type]] = {"int": {int}, "double": {int, float}}
 _SIGNED = {
     *(attr.CLOCK_STEP, attr.ENGINE_INDEX, attr.DATA_PARALLEL_RANK, attr.RANK, attr.LINE, attr.MAX_TOKENS),
     *(attr.STEP_NUMBER, attr.FIRST_STEP, attr.LAST_STEP, attr.TIMELINE_SECONDS, attr.DELAYED_BY_RANKS),
-    attr.PRIORITY,
+    *(attr.PRIORITY, attr.PROMPT_LENGTHS),
 }
 _TYPES = {name: _NUMBER_TYPES.get(each.type.removesuffix("[]")) for name, each in registry.ATTRIBUTES.items()}
 _ARRAYS = {name: types for name, types in _TYPES.items() if types and registry.ATTRIBUTES[name].type.endswith("[]")}

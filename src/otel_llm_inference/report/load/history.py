@@ -52,7 +52,9 @@ class Launch:
         return sum(each.request_count for each in self.places if window.since < each.until <= window.until)
 
     def overlaps(self, window: Window) -> bool:
-        return self.places[0].since < window.until and (self.may_be_live or window.since < self.places[-1].until)
+        if self.may_be_live and self.places[-1].until < window.until:
+            return True
+        return any(each.since < window.until and window.since < each.until for each in self.places)
 
     def __str__(self) -> str:
         facts = []
@@ -72,12 +74,15 @@ class History:
     """The launches that have a history on this host, the newest last."""
 
     def __init__(self) -> None:
-        self._asked_at, self.path = time.time(), folder.of_history(settings.read())
+        self._asked_at, self.path = time.time(), folder.of_history(chosen := settings.read())
         self.launches = self._find()
+        if not self.launches and not chosen.history_megabytes:
+            raise CannotReport(f"There is no history, since {settings.PREFIX}HISTORY_MEGABYTES is 0. Name a recording.")
         if not self.launches:
             raise CannotReport(
                 f"There is no history in {self.path}. Name a recording, or run this on the engine's host, as its "
-                f"user, with its {settings.PREFIX}BLACKBOX_DIR and TMPDIR."
+                f"user, with its {settings.PREFIX}BLACKBOX_DIR and TMPDIR. `otel-llm-inference doctor` says if one "
+                "can be written."
             )
 
     def _find(self) -> list[Launch]:
@@ -136,14 +141,15 @@ class History:
         chosen = there if names else [next((it for it in reversed(there) if it.requests_in(window)), there[-1])]
         found = Chosen([], [], [])
         for launch in chosen:
-            # An idle engine writes only once a minute, and its last chunk then says what it has been doing.
-            since = min(window.since, launch.places[-1].until - 1)
-            stretches = [*launch.index.stretches(Window(since, window.until), launch.is_live)]
+            if launch.is_live and launch.places[-1].until <= window.since:
+                launch.index.add_idle_time(min(window.until, time.time_ns()))
+            stretches = [*launch.index.stretches(window, launch.is_live)]
             found.parts.extend((launch.index, each) for each in stretches)
             if stretches:
                 _say_what(found, launch, window, stretches[0])
         if not found.parts:
-            raise CannotReport(f"The history has nothing from those times, though launch {chosen[-1]} was running.")
+            cause = "was idle then, or its reporter could not write"
+            raise CannotReport(f"The history has nothing from those times. Launch {chosen[-1]} {cause}.")
         found.notes.extend(_others([each for each in there if each not in chosen], window))
         return found
 

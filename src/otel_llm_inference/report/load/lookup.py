@@ -1,12 +1,14 @@
 """Finds a request by its id in a store, and reads only what explaining it takes."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.load import files, history, reading
 from otel_llm_inference.report.load.decoding import Decoder
-from otel_llm_inference.report.load.selection import Chosen, Index
+from otel_llm_inference.report.load.selection import Chosen, Index, Stretch
 from otel_llm_inference.report.load.stored import StretchReader
 from otel_llm_inference.report.load.window import Window
 from otel_llm_inference.report.model.recorded import Recorded
@@ -55,11 +57,15 @@ def _excerpt(found: Sequence[tuple[Index, Sequence[Place]]]) -> Recorded:
     decoder = Decoder(recorded := Recorded())
     for index, places in found:
         times = [each.until for each in places]
-        for stretch in index.stretches(Window(min(times) - _BEFORE_NS, max(times) + _AFTER_NS)):
-            own = [each for each in places if each.reporter == stretch.places[0].reporter]
-            # Its own chunk may be the oldest that is left, which a window takes only as its baseline.
-            stretch = stretch._replace(places=sorted({*own, *stretch.places}))
-            StretchReader(decoder, index, stretch).read_excerpt(_with_neighbours(own, stretch.places))
+        since, until = min(times) - _BEFORE_NS, max(times) + _AFTER_NS
+        # No totals are read, so a chunk counts even if the one before it has gone.
+        for reporter, group in groupby(
+            (it for it in index.places if since < it.until <= until), attrgetter("reporter")
+        ):
+            near, own = [*group], [each for each in places if each.reporter == reporter]
+            if preamble := index.preamble(near[-1]):
+                reader = StretchReader(decoder, index, Stretch(preamble, None, near, is_whole=True))
+                reader.read_excerpt(_with_neighbours(own, near))
         recorded.warnings += index.damage
     recorded.is_excerpt = True
     recorded.finish()

@@ -6,11 +6,13 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from otel_llm_inference.report.errors import Fatal
 from otel_llm_inference.report.load.window import Window
 from otel_llm_inference.schema import registry
-from otel_llm_inference.store import segment
-from otel_llm_inference.store.contents import Chunk, Damaged, Preamble
+from otel_llm_inference.store import contents, segment
+from otel_llm_inference.store.contents import Chunk, Damaged, Preamble, Spans
 from otel_llm_inference.store.segment import Place
 
 _AT_ONCE = 256  # chunks
@@ -38,12 +40,14 @@ class Index:
         self.damage: list[str] = []
         self.paths: list[Path] = []
         self._preambles: dict[Path, dict[str, Preamble]] = {}
+        self._idle: Place | None = None
         by_reporter: defaultdict[str, dict[int, Place]] = defaultdict(dict)
         for path in paths:
             try:
                 for place in segment.places(path):
                     known = by_reporter[place.reporter]  # windows that were saved apart may overlap
-                    known[place.number] = max(known.get(place.number, place), place, key=lambda it: it.has_spans)
+                    both = known.get(place.number, place), place
+                    known[place.number] = max(both, key=lambda it: (it.has_spans, it.until))
                 self.paths.append(path)
             except Damaged as error:
                 self._skip(path, error)
@@ -61,6 +65,12 @@ class Index:
     def places(self) -> list[Place]:
         return [each for places in self._reporters for each in places if each.has_spans]
 
+    def add_idle_time(self, until: int) -> None:
+        """An idle reporter writes only once a minute. This stands for the chunk that it had no reason to write."""
+        last = self._reporters[-1][-1]
+        self._idle = last._replace(number=last.number + 1, since=last.until, until=until, request_count=0)
+        self._reporters[-1].append(self._idle)
+
     def preamble(self, place: Place) -> Preamble | None:
         try:
             if place.path not in self._preambles:
@@ -76,10 +86,7 @@ class Index:
 
     def stretches(self, window: Window, is_live: bool = False) -> Iterator[Stretch]:
         for places in self._reporters:
-            inside = [
-                at for at, each in enumerate(places) if window.since < each.until <= window.until and each.has_spans
-            ]
-            if not inside:
+            if not (inside := _inside(places, window)):
                 continue
             first, last = inside[0], inside[-1]
             # With the chunk before it gone, nothing says how much of the first one's totals is its own.
@@ -93,6 +100,14 @@ class Index:
                 )
 
     def chunks(self, places: Sequence[Place]) -> Iterator[Chunk]:
+        yield from self._written([each for each in places if each is not self._idle])
+        if (idle := self._idle) and idle in places:
+            none = contents.pack(Spans([], []))
+            for last in self._written([idle]):
+                later = replace(last, number=idle.number, since=idle.since, until=idle.until)
+                yield replace(later, request_count=0, names=b"", requests=none, incidents=none)
+
+    def _written(self, places: Sequence[Place]) -> Iterator[Chunk]:
         for path, group in groupby(places, lambda each: each.path):
             rows = [each.row for each in group]
             try:
@@ -110,6 +125,13 @@ class Index:
             except Damaged as error:
                 self._skip(path, error)
         return found
+
+
+def _inside(places: Sequence[Place], window: Window) -> list[int]:
+    """The positions of a window's chunks. Times that a clock was set back over came twice, and the later are meant."""
+    runs = groupby(range(len(places)), lambda at: window.since < places[at].until <= window.until)
+    last = [[*run] for is_inside, run in runs if is_inside][-1:]
+    return [at for run in last for at in run if places[at].has_spans]
 
 
 class Chosen(NamedTuple):

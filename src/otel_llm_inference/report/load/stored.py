@@ -1,5 +1,6 @@
 """Reads one reporter's chunks: as spans and points, and into a `Recorded`."""
 
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -78,6 +79,22 @@ def _unpack(index: Index, stretch: Stretch, kind: type[_T], *parts: bytes) -> li
     return found
 
 
+def _load(points: Sequence[tuple[str, Labels, otlp.Point]]) -> Counter[object]:
+    found: Counter[object] = Counter()
+    for name, labels, each in points:
+        if name == metric.REQUEST_ACTIVE.name and 0 <= (count := each.as_double or 0) < 1e9:
+            found[dict(labels).get(attr.REQUEST_STATE)] += round(count)
+    return found
+
+
+def _still_open(first: Counter[object], last: Counter[object]) -> str:
+    if not last.total():
+        return ""
+    before, waiting = (each.total() - each["running"] for each in (first, last))
+    growth = f", up from {before:,} at its start" if waiting > before else ""
+    return f"Requests still open at its end are left out: {last['running']:,} running, {waiting:,} waiting{growth}."
+
+
 class StretchReader:
     """Adds one reporter's chunks to a decoder's `Recorded`."""
 
@@ -88,13 +105,17 @@ class StretchReader:
 
     def read(self) -> None:
         stalled_at = None
+        loads: list[Counter[object]] = []  # the requests in each state, at each sample
         for step, batches, points in unpacked(self._index, self._stretch, self._recorded.totals):
             self._add(batches, step)
+            loads += [_load(points)] if batches and points else []
             for name, labels, each in points:
                 if point := self._decoder.point(name, self._launch, each, False, Attributes(labels), step):
                     self._recorded.add_point(point)
                     stalled_at = stalled_at or (point.time if point.value and name == metric.STALL_AGE.name else None)
         self._describe(stalled_at)
+        self._recorded.still_open[self._launch] = _still_open(loads[0], loads[-1]) if loads else ""
+        self._recorded.counted_since.append(self._stretch.places[0].since if self._stretch.baseline else 0)
 
     def read_excerpt(self, with_requests: Sequence[Place]) -> None:
         """The requests of these chunks, the stretch's incidents, and no metrics."""

@@ -77,6 +77,8 @@ class Recorded:
         )
         self.impossible_numbers = 0  # which were left out
         self.first_clock_steps: dict[int, int] = {}  # by launch, whose times keep to the clock that it first had
+        self.counted_since: list[int] = []  # where a window cuts each reporter's totals, or 0
+        self.still_open: dict[int, str] = {}  # by launch, a sentence on the requests that a window's end cuts
         self._requests = Requests()
         self._stall_ages: list[Point] = []
         self._seen: set[int] = set()
@@ -237,7 +239,8 @@ class Recorded:
 
     @cached_property
     def traffic(self) -> Traffic:
-        return Traffic(self.requests, self.steps, self.census, self.totals, self.first_clock_steps)
+        since = min(self.counted_since, default=0)
+        return Traffic(self.requests, self.steps, self.census, self.totals, self.first_clock_steps, since)
 
     @cached_property
     def incidents(self) -> Incidents:

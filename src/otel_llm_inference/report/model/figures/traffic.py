@@ -25,10 +25,17 @@ class Traffic:
     """The work that a run did. Counters are exact, so spans are added up only where a recording lacks them."""
 
     def __init__(
-        self, requests: list[Request], steps: list[Step], census: Census, totals: Totals, clock_steps: Mapping[int, int]
+        self,
+        requests: list[Request],
+        steps: list[Step],
+        census: Census,
+        totals: Totals,
+        clock_steps: Mapping[int, int],
+        since: int,
     ) -> None:
+        """`since` is when a window begins. Its requests may have arrived long before."""
         self._requests, self._steps, self._census, self._totals = requests, steps, census, totals
-        self._clock_steps = clock_steps
+        self._clock_steps, self._since = clock_steps, since
         self.step_count = max(totals.samples(metric.STEP_REQUESTS), totals.samples(metric.STEP_DURATION))
 
     def tokens(self, kind: str) -> int:
@@ -56,7 +63,7 @@ class Traffic:
             # An early release has no such gauges, but its steps show where untraced requests ran.
             steps = [each.start for each in self._steps] if times else []
             times += [round(each.value * 1e9) + self._clock_steps[each.launch] for each in gauges] or steps
-        return (max(times, default=0) - min(times, default=0)) / 1e9
+        return (max(times, default=0) - max(self._since, min(times, default=0))) / 1e9
 
     @cached_property
     def seconds_by_part(self) -> dict[str, float]:
