@@ -11,8 +11,7 @@ from opentelemetry import environment_variables as api_variables
 from opentelemetry.sdk import environment_variables as sdk_variables
 
 from otel_llm_inference import native, settings
-from otel_llm_inference.blackbox import location
-from otel_llm_inference.doctor import Check, variables
+from otel_llm_inference.doctor import Check, folders, variables
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup import sdk_setup, standard_variables
 from otel_llm_inference.redaction import HIDDEN, holds_secret, redacted, redacted_url
@@ -44,7 +43,7 @@ def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str,
     for complaint in complaints + of_distros_defaults:
         yield Check("problem", complaint, "Correct the variable, or unset it.")
     yield from _misspelt(given)
-    yield _journal_folder(chosen)
+    yield from folders.checks(chosen)
     if native.extension is None:
         text = "The C extension is not in use. The signals are the same, but each step costs the engine more."
         yield Check("note", text, "Install again where there are a C compiler and Python's headers.")
@@ -74,16 +73,6 @@ def _misspelt(given: Mapping[str, str]) -> Iterator[Check]:
     for name in sorted(name for name in given if name.startswith("OTEL_") and name not in known):
         for meant in get_close_matches(name, variables.NAMES, 1, 0.93):
             yield Check("note", f"{name} is not a standard variable, and the SDK ignores it.", f"Did you mean {meant}?")
-
-
-def _journal_folder(chosen: settings.Settings) -> Check:
-    folder = existing = os.path.abspath(location.of_journals(chosen))
-    while not os.path.lexists(existing):
-        existing = os.path.dirname(existing)
-    if os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK):
-        return Check("ok", f"journals go to {folder}")
-    fix = f"Set {settings.PREFIX}{'JOURNAL' if chosen.journal_dir else 'BLACKBOX'}_DIR to a folder that can."
-    return Check("problem", f"The folder for journals, {folder}, cannot be written.", fix)
 
 
 def exporter_checks(given: Mapping[str, str], offline: bool) -> Iterator[Check]:

@@ -55,6 +55,7 @@ def doctor(tmp_path, monkeypatch, own_endpoint):
 
     def run(*arguments, **variables):
         base = {"PATH": os.path.dirname(sys.executable), "OTEL_LLM_INFERENCE_JOURNAL_DIR": str(tmp_path)}
+        base["OTEL_LLM_INFERENCE_BLACKBOX_DIR"] = str(tmp_path / "box")
         with mock.patch.dict(os.environ, base | {ENDPOINT: own_endpoint} | variables, clear=True):
             assert os.environ[ENDPOINT].startswith("http://127.0.0.1:")
             result = CliRunner().invoke(main, ["doctor", *arguments], catch_exceptions=False)
@@ -202,6 +203,22 @@ def test_offline_nothing_arrives(doctor, protocol):
     assert code == 0, text
     for part in "triton 3.1:", "distro: llm_inference", "journals go to", "no test span was sent":
         assert part in text
+
+
+def test_it_says_where_the_history_is_or_why_there_is_none(doctor, tmp_path):
+    history = tmp_path / "box/history"
+    assert f"the history is in {history}: up to 256 MB" in doctor("--offline")[1]
+    code, text = doctor("--offline", OTEL_LLM_INFERENCE_HISTORY_MEGABYTES="0")
+    assert (code, "The history is off" in text, history.exists()) == (0, True, False)
+    code, text = doctor("--offline", OTEL_LLM_INFERENCE_BLACKBOX_DIR=f"{__file__}/box")
+    assert (code, f"{__file__} cannot be written" in text) == (1, True)
+    with mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=5 << 20)):
+        code, text = doctor("--offline")
+    assert (code, "its disk has 5 MB free" in text) == (1, True)
+    history.parent.mkdir()
+    history.symlink_to(tmp_path)
+    code, text = doctor("--offline")
+    assert (code, f"{history} is not private" in text) == (1, True)
 
 
 def test_offline_opens_no_socket_and_finds_what_would_stop_the_launcher(tmp_path, own_endpoint):
