@@ -7,6 +7,7 @@ import pytest
 
 from e2e.faults.toy import blackbox
 from support.launching import PROGRAMS, Launch
+from support.on_the_host import Shell, unpacked
 
 pytestmark = pytest.mark.engine
 
@@ -48,5 +49,7 @@ def test_no_prompt_is_in_any_file_or_span(run):
     files = [path for path in run.blackbox.rglob("*") if path.is_file()]
     stored = [gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes() for path in files]
     assert len(stored) >= 8
+    [(history, *_)] = Shell(run.blackbox).segments
+    stored.append(unpacked(history))
     told = str([(span.attributes, span.error) for span in run.telemetry.all_spans] + run.log).encode()
     assert not re.search(rb"SECRETMARKER|w777|777, ?777", b"".join([*stored, told]))

@@ -7,7 +7,7 @@ import stat
 
 import pytest
 
-from e2e.faults.toy import Toy, blackbox
+from e2e.faults.toy import Toy, blackbox, records_in
 
 pytestmark = pytest.mark.engine
 PRELUDE = "import ctypes, os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
@@ -79,7 +79,7 @@ for number in range(9000):
         later.wait_for(lambda: list(box.glob("crash-*/incident.json")), "the record")
         later.release("idle")
         later.finish()
-    [record] = box.iterdir()
+    [record] = records_in(box)
     assert sum(path.stat().st_size for path in record.iterdir()) < 500_000
     assert rows_of_last_step(blackbox(record).stdout) == [("77", "9000", "20", "old")]
 

@@ -7,7 +7,7 @@ import urllib.request
 
 import pytest
 
-from e2e.faults.toy import processes_naming
+from e2e.faults.toy import processes_naming, records_in
 from support.launching import PROGRAMS, RIG, Launch, free_port, programs_of, wait_until
 from support.rig.rig_engine import model_with_tokenizer
 
@@ -40,7 +40,7 @@ def check_nothing_is_blamed_or_left(run):
     assert not run.telemetry.spans("crash") + run.telemetry.spans("stall")
     assert run.telemetry.total("crashes") == 0
     assert {point["hook.state"] for point in run.telemetry.points("hook.status")} == {"active"}
-    assert not [*run.journals.glob("otel-llm-inference-*"), *run.blackbox.glob("*")]
+    assert not [*run.journals.glob("otel-llm-inference-*"), *records_in(run.blackbox)]
 
 
 class TestServer:

@@ -24,7 +24,7 @@ class Toy(Launch):
 
     def wait_until_nothing_is_left(self):
         wait_until(lambda: not processes_naming(self.folder), "every process to end", 30)
-        assert not list(self.journals.glob("*")) + list(self.blackbox.glob("*"))
+        assert not [*self.journals.glob("*"), *records_in(self.blackbox)]
 
 
 def on_a_disk(folder, options, code, temporary, variables=None, healthy=True):
@@ -49,6 +49,11 @@ def processes_naming(folder):
         except OSError:
             continue
     return found
+
+
+def records_in(box):
+    """All that is there but the history, which every launch leaves."""
+    return [each for each in box.glob("*") if each.name != "history"]
 
 
 def blackbox(*arguments):
