@@ -10,6 +10,7 @@ from pathlib import Path
 from otel_llm_inference import settings
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.gc_pause import without_collections
+from otel_llm_inference.report.load import memory
 from otel_llm_inference.report.load.decoding import Decoder
 from otel_llm_inference.report.load.selection import Chosen, Index, Stretch
 from otel_llm_inference.report.load.stored import StretchReader
@@ -174,6 +175,7 @@ def _others(launches: Sequence[Launch], window: Window) -> Iterator[str]:
 
 @without_collections()
 def read(chosen: Chosen) -> Recorded:
+    memory.check_room_for(sum(each.request_count for _, stretch in chosen.parts for each in stretch.places))
     decoder = Decoder(recorded := Recorded())
     for index, stretch in chosen.parts:
         StretchReader(decoder, index, stretch).read()
