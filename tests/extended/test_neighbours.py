@@ -36,17 +36,18 @@ def test_nothing_is_a_slowdown(run):
 
 
 @pytest.mark.parametrize(
-    ("victim", "culprit", "work", "deed"),
+    ("victim", "culprit", "sequences", "work", "deed"),
     [
-        ("beside-images", "album-", "encoder", "had images or other media encoded"),
-        ("beside-logprobs", "_scorer", "logprobs", "asked for logprobs"),
+        ("beside-images", "album-", [1, 1, 1], "encoder", "had images or other media encoded"),
+        ("beside-logprobs", "_scorer", [8], "logprobs", "asked for logprobs"),
     ],
 )
-def test_a_victim_names_its_neighbours_and_what_they_did(run, victim, culprit, work, deed):
+def test_a_victim_names_its_neighbours_and_what_they_did(run, victim, culprit, sequences, work, deed):
     request = run.requests[victim]
     assert request["request.time.interference"] == pytest.approx(added(run, request, is_own=False), rel=0.1)
     assert all(culprit in id for id in request["request.delayed_by.ids"])
-    assert request["request.delayed_by.work"] == [work] * 3
+    assert request["request.delayed_by.work"] == [work] * len(sequences)
+    assert request.get("request.delayed_by.sequences", [1, 1, 1]) == sequences
     assert deed in request["request.explanation"]
 
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.analysis import objectives
 from otel_llm_inference.report.analysis.objectives import Goodput, Judgement
+from otel_llm_inference.report.model import tenants
 from otel_llm_inference.report.model.distribution import Distribution, from_samples
-from otel_llm_inference.report.model.figures import latency, tenants
-from otel_llm_inference.report.model.figures.tenants import Tenant, Tenants, Usage
+from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.tenants import Tenant, Tenants, Usage
 from otel_llm_inference.report.wording import counted, duration, figure, share, shortened
 
 MIN_NAMED_SHARE = 0.25  # of a kind of wait

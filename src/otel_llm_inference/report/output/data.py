@@ -11,9 +11,9 @@ from otel_llm_inference.report.analysis import findings as diagnosis
 from otel_llm_inference.report.analysis import tenants as tenant_table
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
-from otel_llm_inference.report.model import compiles
+from otel_llm_inference.report.model import compiles, tenants
 from otel_llm_inference.report.model.distribution import Distribution
-from otel_llm_inference.report.model.figures import latency, tenants
+from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.startup_time import Startup, imports_of

@@ -25,8 +25,8 @@ def _is_by_another_kind(recorded: Recorded, victims: Sequence[Request]) -> bool:
     """Images or sampling options did it, and most victims are not blamed for the same themselves."""
     if not victims or (work := remedies.interfering_work(recorded, victims)) in (None, "prefill"):
         return False
-    alike = {delay.id for each in recorded.requests for delay in each.delayed_by if delay.work == work}
-    return 2 * sum(each.id in alike for each in victims) < len(victims)
+    alike = {delay.name for each in recorded.requests for delay in each.delayed_by if delay.work == work}
+    return 2 * sum(each.id in alike or each.response_id in alike for each in victims) < len(victims)
 
 
 def _severity(recorded: Recorded, kind: str, found: Setbacks) -> Severity:
