@@ -9,9 +9,9 @@ import tomllib
 import pytest
 from packaging.version import Version
 
-from e2e.recording.running import spans
 from extended.installing import Environment, call, pins, uv
 from support.launching import CHECKOUT, PROGRAMS, RIG, programs_of
+from support.recordings import spans
 
 pytestmark = pytest.mark.engine
 PROJECT = CHECKOUT / "pyproject.toml"

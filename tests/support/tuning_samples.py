@@ -7,7 +7,6 @@ import gzip
 import json
 import random
 import shutil
-import socket
 import sys
 import tempfile
 import time
@@ -15,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from support.launching import CHECKOUT, programs_of
+from support.launching import CHECKOUT
+from support.recordings import lines, without_this_machine
 from support.vllm_server import Server
 
 SAMPLES = CHECKOUT / "tests/samples/tuning"
@@ -90,22 +90,17 @@ def _send(server, load):
 
 
 def _keep(recording, sample):
-    """Without this machine's paths and name."""
-    private = {recording.parent: "/tmp", programs_of("vllm").parent: "/venv", CHECKOUT: "/checkout"}
-    private |= {Path.home(): "/home", f'"{socket.gethostname()}"': '"host"'}
     shutil.rmtree(sample, ignore_errors=True)
     sample.mkdir(parents=True)
-    for file in recording.glob("*.jsonl"):
-        text = file.read_text()
-        for ours, plain in private.items():
-            text = text.replace(str(ours), plain)
-        (sample / f"{file.name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    for signal in "traces", "metrics":
+        text = without_this_machine("".join(lines(recording, signal)), recording.parent)
+        (sample / f"{signal}-000001.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 def record(load, sample):
     flags = "--max-num-seqs", load.slots, "--max-num-batched-tokens", load.budget
     flags += "--num-gpu-blocks-override", load.blocks
-    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": None, "OTEL_METRIC_EXPORT_INTERVAL": 15000}
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": None}
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(Path(folder), DEVICE, *ARGUMENTS, *flags, is_recorded=True, variables=variables) as server,

@@ -32,7 +32,7 @@ def test_an_arrival_keeps_its_age_on_either_side_of_a_step(clocks, step):
 
 def test_every_reporter_of_a_run_keeps_to_the_clock_that_it_began_with(clocks, monkeypatch, tmp_path):
     began = clocks.epoch
-    for name, value in environment.for_command("", None, tmp_path).items():
+    for name, value in environment.for_command("", None, tmp_path, tmp_path, 0).items():
         monkeypatch.setenv(name, value)
     early = wall_clock.WallClock()
     clocks.epoch += 3600 * SECOND

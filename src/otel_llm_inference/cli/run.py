@@ -29,8 +29,8 @@ from otel_llm_inference.cli.failure import Failure
 def run(out: Path | None, max_megabytes: int, command: tuple[str, ...]) -> None:
     """Run COMMAND instrumented, record its telemetry and print a report.
 
-    The recording is OTLP/JSON lines, as the Collector's file exporter writes them, and the report goes
-    to stderr. Signals are passed on to COMMAND, and its exit code becomes this command's.
+    The recording is a folder that every command reads, and `save --otlp` turns into OTLP/JSON lines. The report
+    goes to stderr. Signals are passed on to COMMAND, and its exit code becomes this command's.
 
     \b
     Examples:

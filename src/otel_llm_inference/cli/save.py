@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -22,16 +23,20 @@ def save(out: str, otlp: bool, paths: tuple[Path, ...], scope: Scope) -> None:
     Examples:
       otel-llm-inference save --last 10m --out incident.sqlite
       kubectl exec POD -- otel-llm-inference save --last 10m --out - > incident.sqlite
-      otel-llm-inference save --otlp --out run.jsonl recordings/20260101-120000
+      otel-llm-inference save --otlp --out spans.jsonl recordings/20260101-120000
     """
     from otel_llm_inference.recording import saving
     from otel_llm_inference.report.errors import CannotReport
+    from otel_llm_inference.report.load import files
+    from otel_llm_inference.report.load.selection import Chosen
 
     if out == "-" and not otlp and sys.stdout.isatty():
         raise click.UsageError("A recording is not text. Send it to a file, and give `kubectl exec` no -t.")
     try:
-        chosen = scope.chosen(paths)
-        write = saving.as_otlp if otlp else saving.as_recording
+        copied = saving.lines_of_run(paths) if otlp and not scope.is_narrowed else []
+        is_all_text = copied and not any(map(files.is_stored, files.find(paths)))
+        chosen = Chosen([], [], []) if is_all_text else scope.chosen(paths)
+        write = partial(saving.as_otlp, copied=copied) if otlp else saving.as_recording
         if out == "-":
             write(chosen.parts, sys.stdout.buffer)
         else:

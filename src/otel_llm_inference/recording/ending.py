@@ -21,7 +21,7 @@ _Section = tuple[str, list[str]]
 def show(outcome: Outcome) -> None:
     console, recording = terminal.open_console(stderr=True), outcome.recording
     console.print(f"\notel-llm-inference: the command exited with code {outcome.exit_code}\n", style="dim")
-    last = _report(console, outcome) if recording.kept.exports else [_no_data(outcome)]
+    last = _report(console, outcome) if recording.size else [_no_data(outcome)]
     sections = [
         ("Refused", [f"{counted(count, 'export')} {reason}" for reason, count in outcome.refused.items()]),
         ("Cut short", list(_cut_short(outcome))),
@@ -51,7 +51,7 @@ def _report(console: Console, outcome: Outcome) -> list[_Section]:
 
 
 def _no_data(outcome: Outcome) -> _Section:
-    has_arrived = outcome.recording.unwritten.exports or outcome.recording.over_cap.exports
+    has_arrived = outcome.recording.unwritten or outcome.recording.over_cap
     return "No data", [] if has_arrived else ["no telemetry arrived", *_what_to_check(outcome)]
 
 
@@ -76,13 +76,13 @@ def _cut_short(outcome: Outcome) -> Iterator[str]:
 
 
 def _describe(recording: Recording) -> Iterator[str]:
-    if recording.kept.exports:
-        yield f"{recording.folder} ({size(recording.kept.bytes)})"
+    if recording.size:
+        yield f"{recording.folder} ({size(recording.size)})"
     else:
         yield "nothing was written"
-    if recording.over_cap.exports:
-        lost = f"{counted(recording.over_cap.exports, 'export')} ({size(recording.over_cap.bytes)})"
-        yield f"{lost} left out to stay under --max-megabytes {recording.cap >> 20}"
-        yield "the start and the newest data are kept, and the totals from metrics cover the whole run"
-    if recording.unwritten.exports:
-        yield f"{counted(recording.unwritten.exports, 'export')} could not be written: {recording.write_error}"
+    if recording.over_cap:
+        yield f"{counted(recording.over_cap, 'export')} left out to stay under --max-megabytes {recording.cap >> 20}"
+        if not recording.unwritten:
+            yield "the start and the newest data are kept, and the totals from metrics cover the whole run"
+    for cause, count in recording.unwritten.items():
+        yield f"{counted(count, 'export')} could not be written: {cause}"

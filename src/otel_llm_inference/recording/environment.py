@@ -1,4 +1,4 @@
-"""The command's environment, which sends all of its telemetry to our receiver and nowhere else."""
+"""The command's environment, which sends all of its telemetry to the recording and nowhere else."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def search_path() -> str:
     return os.pathsep.join(folders if beside_python in folders else [beside_python, *folders])
 
 
-def for_command(endpoint: str, journals: Path | None, links: Path | None) -> dict[str, str]:
+def for_command(endpoint: str, journals: Path | None, links: Path | None, recording: Path, cap: int) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -45,6 +45,7 @@ def for_command(endpoint: str, journals: Path | None, links: Path | None) -> dic
         "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "cumulative",
         wall_clock.RUN_EPOCH_VARIABLE: str(wall_clock.read_epoch()),
         under_run.VARIABLE: str(links or ""),
+        under_run.RECORDING_VARIABLE: f"{cap}:{recording.absolute()}",
         "no_proxy": _with_loopback(inherited.get("no_proxy") or inherited.get("NO_PROXY")),
         "NO_PROXY": _with_loopback(inherited.get("NO_PROXY") or inherited.get("no_proxy")),
     }

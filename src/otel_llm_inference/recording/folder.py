@@ -1,158 +1,129 @@
-"""A recording: a folder of OTLP/JSON lines, one export request a line, under a size cap.
+"""A recording's folder, as `run` sees it.
 
-Each signal has its own numbered segments, such as `traces-000001.jsonl`. At the cap the oldest segment
-goes, but never a signal's first, which holds start-up, or its newest. A gap in the numbers shows the loss.
-`run.jsonl` has a mark for the beginning, and one for the end that counts what was not kept.
+Reporters write their own segments there. What reaches the receiver goes in as OTLP/JSON lines, in numbered files
+such as `traces-000001.jsonl`. `run.jsonl` has a mark for the beginning, and one for the end that counts the losses.
 """
 
 import itertools
 import json
 import os
 import time
-from collections import deque
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from otel_llm_inference.recording.command import CannotRun
-from otel_llm_inference.recording.idle import IdleExports
 from otel_llm_inference.recording.marks import Marks
 from otel_llm_inference.recording.otlp_json import Export
+from otel_llm_inference.report.errors import CannotReport
+from otel_llm_inference.report.load.selection import Index
+from otel_llm_inference.report.load.window import WHOLE
+from otel_llm_inference.store import recording_cap
+from otel_llm_inference.store.folder import SEGMENTS_IN_CAP, segments_in
 
 DEFAULT_PARENT = Path("recordings")
-SEGMENTS_IN_CAP = 16
 MARKS_NAME = "run.jsonl"
 _MARKS_BYTES = 4096  # both fit in one disk block, so a disk that fills has room for the second
 
 
 @dataclass
-class Amount:
-    """A count of exports and of their bytes."""
-
-    exports: int = 0
-    bytes: int = 0
-
-    def add(self, exports: int, bytes: int) -> None:
-        self.exports += exports
-        self.bytes += bytes
-
-
-@dataclass
-class _Segment:
-    """One file of a recording."""
+class _Lines:
+    """One file of JSON lines."""
 
     path: Path
-    number: int
-    size: Amount
+    count: int = 0
+    size: int = 0
+
+    def add(self, line: bytes) -> None:
+        try:
+            with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(line)
+        except OSError:
+            with suppress(OSError):
+                os.truncate(self.path, self.size)  # half a line would spoil the next one too
+            raise
+        self.count, self.size = self.count + 1, self.size + len(line)
 
 
 class Recording:
-    """A recording that is being written, with counts of what it kept and lost."""
+    """A recording that is being written, with counts of the exports that it lost. A reporter's chunk counts as one."""
 
     def __init__(self, folder: Path | None, cap: int) -> None:
-        self.cap = cap
-        self.kept = Amount()
-        self.over_cap = Amount()
-        self.unwritten = Amount()
-        self.write_error: str | None = None
-        self._idle = IdleExports()
-        self._newest: dict[str, _Segment] = {}
-        self._removable: deque[_Segment] = deque()
+        self.cap, self.room = cap, cap - _MARKS_BYTES
+        self.over_cap = 0
+        self.unwritten: Counter[str] = Counter()  # by the cause
+        self._files: defaultdict[str, list[_Lines]] = defaultdict(list)  # by signal
         self._made_folder = folder is None or not os.path.lexists(folder)
         try:
             self.folder = _new_default_folder() if folder is None else _empty_folder(folder)
-            # Made now, so that of two runs given the same folder only one gets it.
-            self._begin_segment("traces")
-            self._marks, self._marks_file = Marks(), _Segment(self.folder / MARKS_NAME, 0, Amount())
-            _write(self._marks_file, _line(self._marks.export(False, {})))
+            self._marks, self._marks_file = Marks(), _Lines(self.folder / MARKS_NAME)
+            self._marks_file.path.touch(0o600, exist_ok=False)  # of two runs given the same folder, one gets it
+            self._marks_file.add(_line(self._marks.export(False, {})))
         except OSError as error:
             message = f"Cannot record in {folder or DEFAULT_PARENT}: {error.strerror}. Give --out another folder."
             raise CannotRun(message) from error
 
-    def append(self, signal: str, export: Export) -> None:
-        for each in self._idle.to_write(export):
-            self._append(signal, each)
+    @property
+    def size(self) -> int:
+        """Of its telemetry."""
+        with suppress(OSError):
+            return recording_cap.size_of(self.folder)
+        return 0
 
-    def _append(self, signal: str, export: Export) -> None:
+    def append(self, signal: str, export: Export) -> None:
         line = _line(export)
         try:
-            segment = self._segment_for(signal, len(line))
-            if not self._make_room(len(line)):
-                self.over_cap.add(1, len(line))
-                return
-            _write(segment, line)
+            if recording_cap.make_room(self.folder, self.room, len(line)):
+                self._file_for(signal, len(line)).add(line)
+            else:
+                self.over_cap += 1
         except OSError as error:  # a full disk must not take the engine with it
-            self.write_error = error.strerror
-            self.unwritten.add(1, len(line))
-        else:
-            self.kept.add(1, len(line))
+            self.unwritten[error.strerror or str(error)] += 1
 
     def mark_end(self, exit_code: int, is_whole: bool, refused_exports: int, absent_processes: int) -> None:
-        for export in self._idle.held():
-            self._append("metrics", export)
+        with suppress(OSError):
+            self._take_stock()
         dropped = {
-            "recording_cap": self.over_cap.exports,
-            "recording_unwritten": self.unwritten.exports,
+            "recording_cap": self.over_cap,
+            "recording_unwritten": self.unwritten.total(),
             "recording_refused": refused_exports,
             "process_lost": absent_processes,
         }
         with suppress(OSError):  # then it says that it is unfinished
-            _write(self._marks_file, _line(self._marks.export(is_whole, dropped, exit_code)))
+            self._marks_file.add(_line(self._marks.export(is_whole, dropped, exit_code)))
 
     def close(self) -> None:
         """Leave nothing empty behind, so that a run that recorded nothing can be repeated as it was."""
-        with suppress(OSError):
-            for segment in self._newest.values():
-                if not segment.size.exports:
-                    segment.path.unlink()
-            if not self.kept.exports:
+        if not self.size:
+            with suppress(OSError):
                 self._marks_file.path.unlink()
                 if self._made_folder:
                     self.folder.rmdir()
 
-    def _make_room(self, size: int) -> bool:
-        size += _MARKS_BYTES
-        excess = self.kept.bytes + size - self.cap
-        if excess > sum(segment.size.bytes for segment in self._removable):
-            return False
-        while self.kept.bytes + size > self.cap:
-            oldest = self._removable[0]
-            oldest.path.unlink(missing_ok=True)
-            self._removable.popleft()
-            self.kept.add(-oldest.size.exports, -oldest.size.bytes)
-            self.over_cap.add(oldest.size.exports, oldest.size.bytes)
-        return True
+    def _take_stock(self) -> None:
+        """Counts what the cap has removed, and removes the files that a failed write left empty."""
+        received = [each for files in self._files.values() for each in files]
+        self.over_cap += sum(each.count for each in received if not each.path.exists())
+        segments = [path for path, _, _ in segments_in(self.folder)]
+        empty = {each.path for each in received if not each.count}
+        empty |= {path for path in segments if not path.stat().st_size}
+        with suppress(CannotReport):  # the command has a later release than ours, and the report will say so
+            index = Index(segments)
+            empty |= {*index.paths} - {each.path for each in index.places}
+            self.over_cap += sum(each.missing for each in index.stretches(WHOLE))
+        for path in empty:
+            path.unlink(missing_ok=True)
 
-    def _segment_for(self, signal: str, size: int) -> _Segment:
-        segment = self._newest.get(signal)
-        if segment is None or (segment.size.exports and segment.size.bytes + size > self.cap // SEGMENTS_IN_CAP):
-            return self._begin_segment(signal)
-        return segment
-
-    def _begin_segment(self, signal: str) -> _Segment:
-        previous = self._newest.get(signal)
-        number = previous.number + 1 if previous else 1
-        segment = _Segment(self.folder / f"{signal}-{number:06}.jsonl", number, Amount())
-        segment.path.touch(0o600, exist_ok=False)
-        self._newest[signal] = segment
-        if previous and previous.number > 1:
-            self._removable.append(previous)
-        return segment
+    def _file_for(self, signal: str, size: int) -> _Lines:
+        files = self._files[signal]
+        if not files or (files[-1].count and files[-1].size + size > self.cap // SEGMENTS_IN_CAP):
+            files.append(_Lines(self.folder / f"{signal}-{len(files) + 1:06}.jsonl"))
+        return files[-1]
 
 
 def _line(export: Export) -> bytes:
     return json.dumps(export, separators=(",", ":")).encode() + b"\n"
-
-
-def _write(segment: _Segment, line: bytes) -> None:
-    try:
-        with open(segment.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(line)
-    except OSError:
-        with suppress(OSError):
-            os.truncate(segment.path, segment.size.bytes)  # half a line would spoil the next one too
-        raise
-    segment.size.add(1, len(line))
 
 
 def _empty_folder(folder: Path) -> Path:

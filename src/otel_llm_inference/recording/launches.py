@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from otel_llm_inference import settings
 from otel_llm_inference.blackbox import location, record
 from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.heartbeat import Heartbeat, Progress
-from otel_llm_inference.launch import folders
+from otel_llm_inference.launch import folders, under_run
 from otel_llm_inference.reporter.otel.span_queue import Batching
 
 OUTLIVING_SECONDS = 6.0  # for a process that outlives the command. It covers one more export of metrics
@@ -36,6 +37,9 @@ class Launches:
     def count_absent(self) -> int:
         """The processes that found no room for a journal, or for a launch."""
         return len([*self.links.glob(f"*{layout.ABSENT_SUFFIX}")]) if self.links else 0
+
+    def count_unwritten(self) -> Counter[str]:
+        return under_run.count_unwritten(self.links) if self.links else Counter()
 
     def wait(self, is_told_to_stop: Callable[[], bool], show: Callable[[int], None]) -> bool:
         """For as long as a reporter makes progress. Return whether the user let it."""

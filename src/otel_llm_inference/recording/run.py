@@ -1,4 +1,4 @@
-"""One run: the command, the receiver that it sends to, and the recording that comes of it."""
+"""One run: the command, the receiver for its own telemetry, and the recording that comes of it."""
 
 import sys
 import time
@@ -31,13 +31,15 @@ class Outcome(NamedTuple):
 
 def record(words: Sequence[str], out: Path | None, cap: int) -> Outcome:
     command = Command(words, environment.search_path())
-    with command.taking_signals(), closing(Launches()) as launches, closing(Recording(out, cap)) as recording:
+    with command.taking_signals(), closing(Recording(out, cap)) as recording:
         with suppress(OSError):
             print(f"otel-llm-inference: recording in {printable(str(recording.folder))}", file=sys.stderr)
-        with Receiver(recording.append) as receiver:
-            exit_code = command.run(environment.for_command(receiver.endpoint, launches.journals, launches.links))
+        with closing(Launches()) as launches, Receiver(recording.append) as receiver:
+            places = launches.journals, launches.links, recording.folder
+            exit_code = command.run(environment.for_command(receiver.endpoint, *places, recording.room))
             was_interrupted = not launches.wait(command.is_told_to_stop, _Progress(recording).show)
-            unfinished, absent = launches.unfinished(), launches.count_absent()
+            unfinished, absent, unwritten = launches.unfinished(), launches.count_absent(), launches.count_unwritten()
+        recording.unwritten += unwritten
         recording.mark_end(exit_code, not unfinished, receiver.refused.total(), absent)
     return Outcome(exit_code, recording, receiver.refused, unfinished, was_interrupted, absent)
 
@@ -53,7 +55,7 @@ class _Progress:
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + PROGRESS_SECONDS
-        so_far = f"{size(self._recording.kept.bytes + self._recording.over_cap.bytes)} received"
+        so_far = f"{size(self._recording.size)} recorded"
         so_far += f", {counted(backlog, 'span')} to go" if backlog else ""
         with suppress(OSError):
             print(f"otel-llm-inference: waiting for the reporter ({so_far}). Ctrl-C stops waiting.", file=sys.stderr)

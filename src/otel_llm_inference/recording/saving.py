@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,8 @@ from typing import Any, BinaryIO
 
 from msgspec.structs import replace
 
-from otel_llm_inference.report.load import otlp, stored
+from otel_llm_inference.recording.folder import MARKS_NAME
+from otel_llm_inference.report.load import files, otlp, stored
 from otel_llm_inference.report.load.selection import Index, Stretch
 from otel_llm_inference.schema import attr, metric, registry, span
 from otel_llm_inference.store import contents, segment
@@ -20,6 +22,7 @@ from otel_llm_inference.store.contents import Labels, Spans, StoredSpan
 from otel_llm_inference.version import __version__
 
 _CUMULATIVE, _INTERNAL, _ERROR = 2, 1, 2
+_RECEIVED = re.compile(r"(traces|metrics|logs)-\d{6,}\.jsonl")
 Parts = Sequence[tuple[Index, Stretch]]
 
 
@@ -38,19 +41,31 @@ def as_recording(parts: Parts, out: BinaryIO) -> None:
             shutil.copyfileobj(saved, out)
 
 
-def as_otlp(parts: Parts, out: BinaryIO) -> None:
+def lines_of_run(paths: Sequence[Path]) -> list[Path]:
+    """The files in which `run` keeps its marks and what its receiver got. They are OTLP/JSON lines already."""
+    return [each for each in files.find(paths) if each.name == MARKS_NAME or _RECEIVED.fullmatch(each.name)]
+
+
+def as_otlp(parts: Parts, out: BinaryIO, copied: Sequence[Path] = ()) -> None:
+    described: set[str] = set()
     for index, stretch in parts:
-        for export in exports(index, stretch):
+        for export in exports(index, stretch, described):
             out.write(json.dumps(export, separators=(",", ":")).encode() + b"\n")
+    for path in copied:
+        with open(path, "rb") as file:
+            out.writelines(line if line.endswith(b"\n") else line + b"\n" for line in file)
 
 
-def exports(index: Index, stretch: Stretch) -> Iterator[dict[str, Any]]:
-    """Gauges are as they were sampled. Counters and histograms come once, at the end, with the window's totals."""
+def exports(index: Index, stretch: Stretch, described: set[str]) -> Iterator[dict[str, Any]]:
+    """Gauges are as they were sampled. Counters and histograms come once, at the end, with the window's totals.
+
+    `described` gains the ids of the spans that a reporter's successor may repeat, so that none comes twice.
+    """
     preamble = stretch.preamble
     scope = {
         "name": registry.SCOPE,
         "version": __version__,
-        "attributes": _pairs([(registry.VERSION_KEY, preamble.schema_version)]),
+        "attributes": _pairs([(registry.VERSION_KEY, preamble.schema_version), (registry.MARKS_END_KEY, True)]),
     }
 
     def export(kind: str, items: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -58,18 +73,25 @@ def exports(index: Index, stretch: Stretch) -> Iterator[dict[str, Any]]:
         of_resource = {"resource": {"attributes": _pairs(preamble.resource.items())}, f"scope{kind}": [scoped]}
         yield from [{f"resource{kind}": [of_resource]}] if items else []
 
-    seen = set()
+    written: set[int] = set()
+
+    def spans(found: Sequence[tuple[Spans, StoredSpan]], step: int) -> Iterator[dict[str, Any]]:
+        written.update(hash((it.trace_id, it.span_id)) for _, it in found)
+        described.update(it.span_id for _, it in found if not it.name.startswith(span.REQUEST))
+        return export("Spans", [_span(batch, it, step) for batch, it in found])
+
     for step, batches, points in stored.unpacked(index, stretch, registry.METRICS):
-        seen |= {each.span_id for batch in batches for each in batch.spans if not each.name.startswith(span.REQUEST)}
-        yield from export("Spans", [_span(batch, each, step) for batch in batches for each in batch.spans])
+        yield from spans([(batch, it) for batch in batches for it in batch.spans], step)
         if step and points:
             points = [(metric.CLOCK_STEP.name, (), replace(points[0][2], as_double=step / 1e9)), *points]
         by_name = groupby(sorted(points, key=lambda each: each[0]), lambda each: each[0])
         yield from export("Metrics", [_metric(name, [each[1:] for each in group]) for name, group in by_name])
-    earlier = [(batch, it) for batch in preamble.batches for it in batch.spans if it.span_id not in seen]
-    yield from export(
-        "Spans", [_span(batch, it, 0) for batch, it in earlier if it.name not in (span.STALL, span.COMPILE)]
-    )
+    earlier = [(batch, it) for batch in preamble.batches for it in batch.spans if it.span_id not in described]
+    yield from spans([(batch, it) for batch, it in earlier if it.name not in (span.STALL, span.COMPILE)], 0)
+    # A reader of these lines can then tell if some have gone missing.
+    since, until = stretch.places[0].since, stretch.places[-1].until
+    count = otlp.Point(start_time_unix_nano=since, time_unix_nano=until, as_double=len(written))
+    yield from export("Metrics", [_metric(metric.SPANS.name, [((), count)])])
 
 
 def _span(batch: Spans, found: StoredSpan, clock_step: int) -> dict[str, Any]:

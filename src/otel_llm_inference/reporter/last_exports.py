@@ -28,6 +28,7 @@ def send_the_rest(pipeline: Pipeline, heartbeat: Heartbeat, told_to_end_by: Call
         heartbeat.note(unsent=pipeline.unsent)
         return time.monotonic() < min(limit, told_to_end_by()) and not under_run.has_left()
 
+    pipeline.end_store(may_go_on)
     has_sent_all = pipeline.drain(may_go_on)
     if not under_run.has_left():
         collector_works = has_sent_all or time.monotonic() >= limit

@@ -47,7 +47,7 @@ def _report(journals: Journals, heartbeat: Heartbeat, upkeep: Upkeep, chosen: se
     from otel_llm_inference.otel_setup import sdk_setup
     from otel_llm_inference.reporter import last_exports
     from otel_llm_inference.reporter.follower import POLL_SECONDS, Follower
-    from otel_llm_inference.reporter.otel.pipeline import BRIEF_SECONDS, PATIENCE_SECONDS, Pipeline
+    from otel_llm_inference.reporter.otel.pipeline import BRIEF_SECONDS, Pipeline
     from otel_llm_inference.reporter.probes.forensics import Forensics
     from otel_llm_inference.reporter.signals.exporter import Exporter
 
@@ -75,7 +75,6 @@ def _report(journals: Journals, heartbeat: Heartbeat, upkeep: Upkeep, chosen: se
         pipeline.shut_down(BRIEF_SECONDS, has_ended=False)
     else:
         follower.finish()
-        pipeline.spans.end_history(PATIENCE_SECONDS, has_ended=True)
         last_exports.send_the_rest(pipeline, heartbeat, lambda: _deadline)
         sweeper.join(1)
         upkeep.stop()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.settings import Settings
-from otel_llm_inference.store import contents, segment
+from otel_llm_inference.store import contents, recording_cap, segment
 from otel_llm_inference.store.contents import Chunk, Preamble
 
 SEGMENTS_IN_CAP = 16
@@ -20,6 +20,7 @@ MAX_SEGMENTS = 512  # a crash loop starts many launches, each with a small file
 RESERVE_BYTES = 64 << 20  # of the disk, left for the journals, the black box and the engine
 _NAME = re.compile(rf"(.+)-(\d{{6,}}){re.escape(segment.SUFFIX)}")
 _SWEEP_SECONDS = 60
+_SLACK_BYTES = 32 << 10  # for a new file's tables, and for pages that are partly filled
 
 
 class Limits(NamedTuple):
@@ -27,7 +28,7 @@ class Limits(NamedTuple):
 
     bytes: int
     seconds: float = float("inf")
-    keeps_start: bool = False  # each launch's first segment is never removed
+    keeps_start: bool = False  # as a recording does: each launch's first and newest segments stay
 
 
 def of_history(settings: Settings) -> Path:
@@ -52,8 +53,10 @@ class Folder:
 
     def add(self, chunk: Chunk, preamble: Preamble) -> None:
         try:
-            writer = self._current(len(chunk.requests) + len(chunk.incidents) + len(chunk.metrics))
-            writer.add([chunk], None if preamble is self._preamble else contents.pack(preamble))
+            adding = len(chunk.names) + len(chunk.requests) + len(chunk.incidents) + len(chunk.metrics)
+            self._close_if_done(adding)
+            packed = None if preamble is self._preamble else contents.pack(preamble)
+            self._current(adding + len(packed or b"")).add([chunk], packed)
             self._preamble = preamble
         except sqlite3.Error:
             self.close()  # the file may be damaged, and a new one is sound
@@ -77,17 +80,21 @@ class Folder:
                 return [*segment.preambles(own[-1]).values()]
         return []
 
+    def _close_if_done(self, adding: int) -> None:
+        is_old = time.monotonic() - self._opened_at > self._limits.seconds / SEGMENTS_IN_CAP
+        if self._writer and (is_old or self._is_full(self._writer.path, adding)):
+            self.close()
+
     def _current(self, adding: int) -> segment.Writer:
         now, limits = time.monotonic(), self._limits
-        if self._writer and (
-            self._is_full(self._writer.path, adding) or now - self._opened_at > limits.seconds / SEGMENTS_IN_CAP
-        ):
-            self.close()
-        if not self._writer or now - self._swept_at > _SWEEP_SECONDS or self._free() < adding:
+        if limits.keeps_start:
+            self._make_room_in_recording(adding + _SLACK_BYTES)
+        elif not self._writer or now - self._swept_at > _SWEEP_SECONDS or self._free() < adding:
             self._sweep(max(adding, limits.bytes // SEGMENTS_IN_CAP), adding)
             self._swept_at = now
         if not self._writer:
-            self._number += 1
+            own = (number for _, launch, number in segments_in(self.path) if launch == self._launch)
+            self._number = max([self._number, *own]) + 1
             self._writer = segment.Writer(self.path / f"{self._launch}-{self._number:06}{segment.SUFFIX}")
             self._opened_at = now
         return self._writer
@@ -99,19 +106,23 @@ class Folder:
             return True
 
     def _free(self) -> int:
-        return shutil.disk_usage(self.path).free - RESERVE_BYTES * (not self._limits.keeps_start)
+        return shutil.disk_usage(self.path).free - RESERVE_BYTES
+
+    def _make_room_in_recording(self, adding: int) -> None:
+        if shutil.disk_usage(self.path).free < adding:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if not recording_cap.make_room(self.path, self._limits.bytes, adding):
+            raise OSError(errno.EDQUOT, "The launches' first and newest files fill --max-megabytes")
 
     def _sweep(self, coming: int, adding: int) -> None:
         """Makes room under the cap for all that the segment may still take, and on the disk for this chunk."""
         limits, files, used = self._limits, [], 0
-        for path, launch, number in segments_in(self.path):
-            self._number = max(self._number, number * (launch == self._launch))
+        for path, _, _ in segments_in(self.path):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 if not (self._writer and path == self._writer.path):
                     used += status.st_size
-                    if not (limits.keeps_start and number == 1):
-                        files.append((status.st_mtime, status.st_size, path))
+                    files.append((status.st_mtime, status.st_size, path))
         lacking = adding - self._free()
         if lacking > sum(size for _, size, _ in files):  # removing what there is would only lose that too
             raise OSError(errno.ENOSPC, "The disk is full, or nearly")

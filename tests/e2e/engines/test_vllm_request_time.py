@@ -14,6 +14,7 @@ from otel_llm_inference.cli import main
 from otel_llm_inference.report.load import reading
 from otel_llm_inference.schema import attr
 from support import slowing
+from support.recordings import metrics_alone
 from support.vllm_server import Server
 from unit.report.reporting import data
 
@@ -197,7 +198,7 @@ def test_the_report_names_the_prompt_and_what_stalled_requests_waited_for(run):
 
 
 def test_the_metrics_alone_judge_the_requests_as_their_spans_do(run):
-    traced, counted = data(run.recording), data(*run.recording.glob("metrics-*"))
+    traced, counted = data(run.recording), data(metrics_alone(run.recording))
     assert (len(traced["requests"]), counted["requests"]) == (counted["totals"]["requests"], [])
     assert counted["throughput"] == pytest.approx(traced["throughput"])
     for name, figures in traced["latency"].items():

@@ -1,16 +1,18 @@
-"""Starts the real command in a clean environment, and reads what it recorded."""
+"""Starts the real command in a clean environment."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from otel_llm_inference.launch.under_run import RECORDING_VARIABLE
+
 COMMAND = str(Path(sys.executable).with_name("otel-llm-inference"))
 TIMEOUT = 60
+# Put before a command, this hides the recording from its reporter, as a container would.
+THROUGH_THE_RECEIVER = ["env", f"{RECORDING_VARIABLE}=1048576:/no/such/folder"]
 
 
 def python(code: str) -> list[str]:
@@ -57,18 +59,3 @@ def finish(process: subprocess.Popen) -> subprocess.CompletedProcess:
 def run(folder: Path, *arguments: str, **options) -> subprocess.CompletedProcess:
     with start(folder, *arguments, **options) as process:
         return finish(process)
-
-
-def exports(recording: Path, signal_name: str) -> Iterator[dict]:
-    for segment in sorted(recording.glob(f"{signal_name}-*.jsonl")):
-        yield from map(json.loads, segment.read_text().splitlines())
-
-
-def spans(recording: Path) -> list[dict]:
-    return [
-        span
-        for export in exports(recording, "traces")
-        for resource in export["resourceSpans"]
-        for scope in resource["scopeSpans"]
-        for span in scope["spans"]
-    ]

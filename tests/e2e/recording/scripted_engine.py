@@ -59,7 +59,7 @@ def serve():
             compile_graph(ids.of_step(ENGINE, number), start, "serving", number, "(7, 1) int64")
         record(events.StepExecuted(ENGINE, number, 0, start, time.monotonic_ns(), None))
         record(events.StepCompleted(ENGINE, number, len(requests)))
-        time.sleep(0.2)  # several metric exports, which must not be added together
+        time.sleep(1.5)  # several chunks, whose metrics must not be added together
     record(events.RequestPreempted(ENGINE, LARGE_REQUEST, 3, "recompute", 11, 9, None, None))
     for request in requests:
         if request == LARGE_REQUEST and "kill" in sys.argv:

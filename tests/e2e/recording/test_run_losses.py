@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from e2e.recording.running import finish, run, spans, start
+from e2e.recording.running import THROUGH_THE_RECEIVER, finish, run, start
 from support.launching import PROGRAMS, wait_until
+from support.recordings import lines, spans
 from unit.report.reporting import data, missing, report, said, section
 
 pytestmark = pytest.mark.engine
@@ -19,6 +20,21 @@ import os
 for number in range(8000): engine.add_request(str(number), prompt_tokens=5)
 serve(in_step=at(3, lambda: os.kill(os.getpid(), 9)))
 """
+OUTLIVED = """
+import os
+if os.fork():
+    while not Path("end.reached").exists(): time.sleep(0.02)
+else:
+    {}
+    pause("end")
+    serve("xy")
+"""
+OWN_SPANS = """
+from opentelemetry import trace
+for _ in range(8):
+    trace.get_tracer("app").start_span("own", attributes={"padding": "x" * 60_000}).end()
+    trace.get_tracer_provider().force_flush()
+"""
 UNDER_A_CALLER = """
 from opentelemetry import trace
 caller = trace.SpanContext(7, 9, True, trace.TraceFlags({}))
@@ -27,19 +43,22 @@ with trace.use_span(trace.NonRecordingSpan(caller)):
 """
 
 
-def toy(code):
-    return ["--out", "out", "--", sys.executable, str(PROGRAMS / "toy_engine.py"), code]
+def toy(code, *before):
+    return ["--out", "out", "--", *before, sys.executable, str(PROGRAMS / "toy_engine.py"), code]
 
 
 def findings(*paths):
     return {each["name"]: each for each in data(*paths)["findings"]}
 
 
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
+@pytest.fixture(scope="module", params=[[], THROUGH_THE_RECEIVER], ids=["stored", "received"])
+def whole(request, tmp_path_factory):
+    """The lines that `save --otlp` gives, of which `run`'s two marks are apart."""
     folder = tmp_path_factory.mktemp("whole")
-    assert "Healthy" in run(folder, *toy(MANY.format(300))).stderr
-    return {file.name: file.read_text().splitlines(keepends=True) for file in (folder / "out").glob("*.jsonl")}
+    assert "Healthy" in run(folder, *toy(MANY.format(300), *request.param)).stderr
+    marks = (folder / "out/run.jsonl").read_text().splitlines(keepends=True)
+    metrics = [line for line in lines(folder / "out", "metrics") if line not in marks]
+    return {"traces.jsonl": lines(folder / "out", "traces"), "metrics.jsonl": metrics, "run.jsonl": marks}
 
 
 def test_a_long_queue_and_its_crash_are_waited_for(tmp_path):
@@ -51,9 +70,14 @@ def test_a_long_queue_and_its_crash_are_waited_for(tmp_path):
 
 
 def test_the_wait_is_shown_and_an_interrupt_ends_it_with_a_mark(tmp_path):
-    with start(tmp_path, *toy(MANY.format(20_000))) as process:
-        assert any("waiting for the reporter" in line for line in process.stderr)
+    # The child keeps the launch open, however quick the reporter is.
+    code = OUTLIVED.format(MANY.format(3000))
+    with start(tmp_path, *toy(code)) as process:
+        wait_until(lambda: any((tmp_path / "out").glob("*.sqlite")), "the first chunk")
+        assert "waiting" in next(line for line in process.stderr if "for the reporter" in line or "exited" in line)
         process.send_signal(signal.SIGINT)
+        wait_until(lambda: process.poll() is not None, "the end of the run", 60)
+        (tmp_path / "end.go").touch()
         result = finish(process)
     assert (result.returncode, "interrupted" in section(result.stderr, "Cut short")) == (0, True)
     assert "unfinished" in findings(tmp_path / "out")["incomplete-data"]["summary"]
@@ -61,8 +85,8 @@ def test_the_wait_is_shown_and_an_interrupt_ends_it_with_a_mark(tmp_path):
 
 
 def test_a_run_that_is_still_going_or_was_killed_is_unfinished(tmp_path):
-    with start(tmp_path, *toy("serve(); pause('end')"), env={"OTEL_METRIC_EXPORT_INTERVAL": "200"}) as process:
-        wait_until(lambda: any(span["name"] == "llm_inference.request" for span in spans(tmp_path / "out")), "spans")
+    with start(tmp_path, *toy("serve(); pause('end')")) as process:
+        wait_until(lambda: '"output_tokens": 20' in report("--json", tmp_path / "out").stdout, "spans")
         process.kill()
         assert "unfinished" in findings(tmp_path / "out")["incomplete-data"]["summary"]
         (tmp_path / "end.go").touch()
@@ -70,22 +94,26 @@ def test_a_run_that_is_still_going_or_was_killed_is_unfinished(tmp_path):
 
 
 def test_an_engine_that_outlives_the_command_is_not_waited_for(tmp_path):
-    code = "import os\nif os.fork():\n  while not Path('end.reached').exists(): time.sleep(0.02)\n"
-    code += "else: serve(); pause('end')"
-    with start(tmp_path, *toy(code)) as process:
+    with start(tmp_path, *toy(OUTLIVED.format("serve()"))) as process:
         wait_until(lambda: process.poll() is not None, "the end of the run", 60)
         (tmp_path / "end.go").touch()
         assert "still running" in section(finish(process).stderr, "Cut short")
-    assert len(data(tmp_path / "out")["requests"]) == 3
+    assert len(data(tmp_path / "out")["requests"]) == 3  # not those that it served after the run
     assert "unfinished" in findings(tmp_path / "out")["incomplete-data"]["summary"]
 
 
 def test_what_the_size_cap_removes_fails_the_gate_even_in_one_joined_file(tmp_path):
-    run(tmp_path, "--max-megabytes", "2", *toy(MANY.format(3000)))
-    joined = tmp_path / "joined.jsonl"
-    joined.write_bytes(b"".join(file.read_bytes() for file in (tmp_path / "out").glob("*.jsonl")))
-    assert joined.stat().st_size <= 2 << 20
+    result = run(tmp_path, "--max-megabytes", "1", *toy(f"serve(['first']); {OWN_SPANS}\n{MANY.format(6000)}"))
+    assert not missing(section(result.stderr, "Recording"), "left out", "--max-megabytes 1", "the whole run")
+    files = [file for file in (tmp_path / "out").iterdir() if file.name != "report.html"]
+    assert {file.suffix for file in files} == {".sqlite", ".jsonl"}  # they share the cap
+    assert 2**19 < sum(file.stat().st_size for file in files) <= 2**20
+    (joined := tmp_path / "joined.jsonl").write_text("".join(lines(tmp_path / "out")))
     for path in tmp_path / "out", joined:
+        found = data(path)
+        ids = [each["id"] for each in found["requests"]]
+        assert (found["totals"]["requests"], found["totals"]["steps"], len(found["startups"])) == (6001, 1220, 1)
+        assert (ids[0], ids[-1], len(ids) < 6001) == ("first", "5999", True)
         assert report("--json", "--fail-on", "slow-step,incomplete-data", path).exit_code == 1
         assert not missing(said(findings(path)["incomplete-data"]), "--max-megabytes")
 
@@ -93,15 +121,15 @@ def test_what_the_size_cap_removes_fails_the_gate_even_in_one_joined_file(tmp_pa
 @pytest.mark.parametrize(
     ("name", "kept", "words"),
     [
-        ("traces-000001.jsonl", slice(-1), "the files lack"),
-        ("traces-000001.jsonl", slice(0), "the files lack"),
-        ("metrics-000001.jsonl", slice(0), "no metrics"),
+        ("traces.jsonl", slice(-1), "the files lack"),
+        ("traces.jsonl", slice(0), "the files lack"),
+        ("metrics.jsonl", slice(0), "no metrics"),
         ("run.jsonl", slice(1), "unfinished"),
     ],
 )
 def test_lines_that_go_missing_later_are_noticed(tmp_path, whole, name, kept, words):
-    for each, lines in (whole | {name: whole[name][kept]}).items():
-        (tmp_path / each).write_text("".join(lines))
+    for each, left in (whole | {name: whole[name][kept]}).items():
+        (tmp_path / each).write_text("".join(left))
     loss = findings(tmp_path)["incomplete-data"]
     assert words in loss["summary"]
     if name.startswith("traces"):
@@ -109,7 +137,7 @@ def test_lines_that_go_missing_later_are_noticed(tmp_path, whole, name, kept, wo
 
 
 def test_a_collectors_files_need_only_the_reporters_mark(tmp_path, whole):
-    (tmp_path / "all.json").write_text("".join(whole["traces-000001.jsonl"] + whole["metrics-000001.jsonl"]))
+    (tmp_path / "all.json").write_text("".join(whole["traces.jsonl"] + whole["metrics.jsonl"]))
     assert data(tmp_path)["healthy"]
 
 
@@ -131,14 +159,31 @@ def test_requests_beyond_a_full_trace_get_their_own_with_a_link(tmp_path):
     }
 
 
-def on_a_disk(folder, options, code, **env):
+def with_a_disk(folder, options):
+    """The prefix for a command that has such a disk at `disk`."""
     (folder / "disk").mkdir()
-
     namespace = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*namespace, "true"], capture_output=True).returncode and not os.environ.get("CI"):
         pytest.skip("this machine gives no mount namespaces")
-    prefix = [*namespace, "sh", "-c", f'mount -t tmpfs -o {options} none disk && exec "$@"', "sh"]
+    return [*namespace, "sh", "-c", f'mount -t tmpfs -o {options} none disk && exec "$@"', "sh"]
+
+
+def on_a_disk(folder, options, code, **env):
+    prefix = with_a_disk(folder, options)
     return run(folder, *toy(code), env={"OTEL_LLM_INFERENCE_JOURNAL_DIR": str(folder / "disk"), **env}, prefix=prefix)
+
+
+@pytest.mark.parametrize("size", ["16k", "400k"], ids=["from the start", "later"])
+def test_a_full_disk_costs_only_the_recording_and_is_said(tmp_path, size):
+    then_copy = ["sh", "-c", '"$@"; code=$?; cp -r disk kept; exit $code', "sh"]
+    arguments = "--out", "disk/out", *toy(f"{MANY.format(3000)}\nprint('served'); sys.exit(5)")[2:]
+    result = run(tmp_path, *arguments, prefix=[*with_a_disk(tmp_path, f"size={size}"), *then_copy])
+    assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (5, "served\n", False)
+    assert not missing(section(result.stderr, "Recording"), "could not be written", "No space left on device")
+    if size == "16k":
+        assert ("installed" in result.stderr, [*(tmp_path / "kept").iterdir()]) == (False, [])
+    else:
+        assert "could not be written" in findings(tmp_path / "kept/out")["incomplete-data"]["summary"]
 
 
 @pytest.mark.parametrize("options", ["ro", "size=16k"])
@@ -178,16 +223,16 @@ CAUGHT = (
 
 
 @pytest.mark.parametrize(
-    ("code", "variables", "expected"),
+    ("code", "before", "expected"),
     [
-        ("import os; serve(); os.kill(os.getpid(), 9)", {}, {"failed-command": "warning"}),
-        ("import os; serve(); os.kill(os.getpid(), 15)", {}, {}),
-        ("serve(); sys.exit(3)", {}, {"failed-command": "note"}),
-        (CAUGHT, {}, {"failed-step": "warning"}),
-        ("serve()", {"OTEL_ATTRIBUTE_COUNT_LIMIT": "4"}, {"incomplete-data": "warning"}),
+        ("import os; serve(); os.kill(os.getpid(), 9)", [], {"failed-command": "warning"}),
+        ("import os; serve(); os.kill(os.getpid(), 15)", [], {}),
+        ("serve(); sys.exit(3)", [], {"failed-command": "note"}),
+        (CAUGHT, [], {"failed-step": "warning"}),
+        ("serve()", [*THROUGH_THE_RECEIVER, "OTEL_ATTRIBUTE_COUNT_LIMIT=4"], {"incomplete-data": "warning"}),
     ],
     ids=["killed while idle", "asked to stop", "its own exit code", "a step raised", "attributes cut"],
 )
-def test_what_goes_wrong_with_no_crash_is_said(tmp_path, code, variables, expected):
-    run(tmp_path, *toy(code), env=variables)
+def test_what_goes_wrong_with_no_crash_is_said(tmp_path, code, before, expected):
+    run(tmp_path, *toy(code, *before))
     assert {name: each["severity"] for name, each in findings(tmp_path / "out").items()} == expected

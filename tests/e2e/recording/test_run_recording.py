@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from e2e.recording.running import TIMEOUT, finish, run, shell, spans, start
+from e2e.recording.running import TIMEOUT, finish, run, shell, start
+from support.recordings import spans
 from unit.report.reporting import figures, missing, section
 
 SDK_PROGRAM = """

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from e2e.recording.running import exports, run, spans
+from e2e.recording.running import run
 from otel_llm_inference.schema import attr, registry, span
+from support.recordings import exports, spans
 from unit.report.reporting import data, figures, missing, report, section, shown
 
 ENGINE = ["--", sys.executable, str(Path(__file__).with_name("scripted_engine.py"))]
@@ -21,7 +22,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result(folder):
-    return run(folder, "--out", "out", *ENGINE, env={"OTEL_METRIC_EXPORT_INTERVAL": "50"})
+    return run(folder, "--out", "out", *ENGINE)
 
 
 def test_stdout_is_the_commands_own(result):
@@ -96,7 +97,7 @@ def test_outsiders_text_is_escaped(result):
 
 
 def test_recording_names_its_schema_version(result, folder):
-    traces, metrics = next(exports(folder / "out", "traces")), next(exports(folder / "out", "metrics"))
+    traces, metrics = exports(folder / "out", "traces")[0], exports(folder / "out", "metrics")[0]
     version = {"key": registry.VERSION_KEY, "value": {"intValue": str(registry.VERSION)}}
     assert version in traces["resourceSpans"][0]["scopeSpans"][0]["scope"]["attributes"]
     assert version in metrics["resourceMetrics"][0]["scopeMetrics"][0]["scope"]["attributes"]

@@ -13,11 +13,12 @@ from otel_llm_inference.report.load import reading
 from otel_llm_inference.report.output.page import charts
 from otel_llm_inference.schema import metric
 from support.launching import PROGRAMS
+from support.recordings import metrics_alone
 from unit.report.reporting import data, figures, missing, said
 
 pytestmark = pytest.mark.engine
 TOY = ["--out", "out", "--", sys.executable, str(PROGRAMS / "toy_engine.py")]
-QUICK = {"OTEL_LLM_INFERENCE_STALL_SECONDS": "1", "OTEL_METRIC_EXPORT_INTERVAL": "200"}
+QUICK = {"OTEL_LLM_INFERENCE_STALL_SECONDS": "1"}
 HANGS = """
 import os, threading
 def hang():
@@ -66,7 +67,7 @@ def test_an_engine_that_leaks(tmp_path):
     (leak,) = data(tmp_path / "out")["findings"]
     assert (leak["name"], leak["severity"], leak["count"]) == ("leak", "error", 3)
     assert figures(leak["summary"]) == ["18", "3"]
-    leak, no_spans = data(tmp_path / "out/metrics-000001.jsonl")["findings"]
+    leak, no_spans = data(metrics_alone(tmp_path / "out"))["findings"]
     assert no_spans["name"] == "incomplete-data"
     assert leak["name"] == "leak"
 

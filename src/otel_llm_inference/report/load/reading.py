@@ -32,19 +32,19 @@ class _Faults(NamedTuple):
 @without_collections()
 def read(paths: Sequence[Path], window: Window = WHOLE) -> Recorded:
     recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
-    decoder, faults, last = Decoder(recorded), {}, None
+    decoder, faults = Decoder(recorded), {}
     segments = [*filter(files.is_stored, found)]
     if window != WHOLE and not segments:
         raise CannotReport(f"{paths[0]}: only the history and .sqlite recordings can be read by time.")
     index = Index(segments)
-    for stretches in _by_input(index.stretches(window), paths):
+    texts = [each for each in found if each not in segments and window == WHOLE]
+    for parts in _by_input([*index.stretches(window), *texts], paths):
         recorded.launches_by_input.append(set())
-        for stretch in stretches:
-            StretchReader(decoder, index, stretch).read()
-    for file in (each for each in found if each not in segments) if window == WHOLE else ():
-        if last != (last := file if file in paths else file.parent):
-            recorded.launches_by_input.append(set())
-        faults[file] = _read_file(file, documents, decoder)
+        for part in parts:
+            if isinstance(part, Stretch):
+                StretchReader(decoder, index, part).read()
+            else:
+                faults[part] = _read_file(part, documents, decoder)
     recorded.damage += index.damage
     if recorded.first_time == sys.maxsize:
         if index.damage:
@@ -78,10 +78,11 @@ def choose(paths: Sequence[Path], window: Window) -> Chosen:
     raise CannotReport(index.damage[0] if index.damage else f"{paths[0]}: {nothing}.")
 
 
-def _by_input(stretches: Iterable[Stretch], paths: Sequence[Path]) -> Iterable[list[Stretch]]:
-    found: defaultdict[Path, list[Stretch]] = defaultdict(list)
-    for each in stretches:
-        found[file if (file := each.places[0].path) in paths else file.parent].append(each)
+def _by_input(parts: Iterable[Stretch | Path], paths: Sequence[Path]) -> Iterable[list[Stretch | Path]]:
+    found: defaultdict[Path, list[Stretch | Path]] = defaultdict(list)
+    for each in parts:
+        file = each.places[0].path if isinstance(each, Stretch) else each
+        found[file if file in paths else file.parent].append(each)
     return found.values()
 
 

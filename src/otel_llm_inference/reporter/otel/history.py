@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from otel_llm_inference.store.folder import Folder
 INTERVAL_SECONDS = 2.0
 IDLE_SECONDS = 60.0  # between the chunks of an engine with nothing new
 MAX_WAITING_SPANS = 80_000
+MAX_CHUNK_SPANS = 2_000  # a backlog is written in parts, which a cap can remove and a lookup can skip
 _ROOM_FOR_INCIDENTS = 5_000  # spans, beyond that
 _MAX_DESCRIPTIONS = 2_000
 _WARNING_SECONDS = 600
@@ -31,6 +32,8 @@ _TICKING = metric.ENGINE_TIME.name, metric.LOOP_LAG.name
 class History:
     """One reporter's writer. `prepare` makes the folder, if that is not there."""
 
+    keeps_unsampled = True
+
     def __init__(
         self, folder: Folder, launch: str, resource: Mapping[str, Any], metrics: Metrics, prepare: Callable[[], object]
     ) -> None:
@@ -39,20 +42,25 @@ class History:
         bounds = {name: metrics.bounds_of(each) for name, each in registry.METRICS.items() if each.kind == "histogram"}
         self._preamble = Preamble(launch, registry.VERSION, dict(resource), bounds, contents.Spans([], []))
         self._descriptions: dict[object, Span] = {}
-        self._waiting: list[Build] = []
-        self._waiting_spans = 0
+        self._waiting: list[tuple[int, Build]] = []
+        self._waiting_spans = self._writing_spans = 0
         self.max_waiting_spans = MAX_WAITING_SPANS
         self.is_held_back = False  # while the fold has a backlog
         self._number, self._since = 0, metrics.start_time
         self._snapshot: Snapshot = {}
         self._values: list[Series] = []
-        self._written_at, self._warned_at = 0.0, -float("inf")
+        self.written_at, self._warned_at = 0.0, -float("inf")
         self._has_ended = False
         self._writing, self._stop = threading.Lock(), threading.Event()
         metrics.delivered[self] = 0
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="otel-llm-inference history", daemon=True).start()
+
+    @property
+    def unwritten(self) -> int:
+        with self._metrics.lock:
+            return self._waiting_spans + self._writing_spans
 
     def put(self, count: int, build: Build, priority: Priority) -> None:
         with self._metrics.lock:
@@ -61,7 +69,7 @@ class History:
             ):
                 self._lose(count, "the disk or the reporter is too slow")
             else:
-                self._waiting.append(build)
+                self._waiting.append((count, build))
                 self._waiting_spans += count
 
     def flush(self) -> None:
@@ -81,36 +89,51 @@ class History:
             for each in self._folder.earlier_preambles():
                 self._preamble = replace(self._preamble, inherited=each.inherited or each.descriptions)
         while not self._stop.wait(INTERVAL_SECONDS):
-            if not self.is_held_back or self._waiting_spans > self.max_waiting_spans / 2:
+            if self._is_due():
                 self.flush()
+
+    def _is_due(self) -> bool:
+        return not self.is_held_back or self._waiting_spans > self.max_waiting_spans / 2
+
+    def _is_wanted(self) -> bool:
+        return True
 
     def _write(self) -> None:
         metrics = self._metrics
         with metrics.lock:  # so that the metrics count exactly these requests
-            builds, count, self._waiting, self._waiting_spans = self._waiting, self._waiting_spans, [], 0
+            builds, self._waiting = self._waiting, []
+            self._writing_spans, self._waiting_spans = self._waiting_spans, 0
             snapshot, revision, now = metrics.snapshot(), metrics.revision, time.monotonic_ns()
         try:
             series = [*stored.series(snapshot, self._snapshot)]
             values = [Series(it.metric, it.labels, it.value) for it in series if it.metric not in _TICKING]
-            is_idle = not builds and values == self._values and time.monotonic() < self._written_at + IDLE_SECONDS
+            is_idle = not builds and values == self._values and time.monotonic() < self.written_at + IDLE_SECONDS
             if is_idle and not self._stop.is_set():
                 self._folder.touch()
             else:
-                chunk = self._chunk(builds, series, now)
-                self._prepare()
-                self._folder.add(chunk, self._preamble)
-                self._number, self._since = self._number + 1, chunk.until - chunk.clock_step
-                self._snapshot, self._values, self._written_at = snapshot, values, time.monotonic()
+                self._add(builds, contents.pack(series), now)
+                self._snapshot, self._values = snapshot, values
         except (OSError, sqlite3.Error) as error:
-            self._lose(count, getattr(error, "strerror", None) or str(error))
+            self._failed(self._writing_spans, getattr(error, "strerror", None) or str(error))
         except Exception as error:
             logger.debug("The history failed.", exc_info=True)
-            self._lose(count, f"a fault in otel-llm-inference ({type(error).__name__})")
+            self._failed(self._writing_spans, f"a fault in otel-llm-inference ({type(error).__name__})")
         with metrics.lock:  # even after a failure, or a full disk would keep ended engines' series alive
-            metrics.delivered[self] = revision
+            metrics.delivered[self], self._writing_spans = revision, 0
 
-    def _chunk(self, builds: list[Build], series: list[Series], now: int) -> Chunk:
-        epoch, step = self._metrics.clock.read()
+    def _add(self, builds: list[tuple[int, Build]], metrics: bytes, now: int) -> None:
+        """All the parts have the same time and metrics, so a window takes all of them or none."""
+        clock = self._metrics.clock.read()
+        for count, part in _parts(builds):
+            chunk = self._chunk(part, metrics, now, *clock, is_last=self._has_ended and count == self._writing_spans)
+            if not self._is_wanted():
+                return
+            self._prepare()
+            self._folder.add(chunk, self._preamble)
+            self._number, self._since = self._number + 1, chunk.until - chunk.clock_step
+            self._writing_spans, self.written_at = self._writing_spans - count, time.monotonic()
+
+    def _chunk(self, builds: list[Build], metrics: bytes, now: int, epoch: int, step: int, is_last: bool) -> Chunk:
         of_requests: list[Span] = []
         incidents: list[Span] = []
         roots = []
@@ -127,12 +150,12 @@ class History:
             since=self._since + step,
             until=epoch + now,
             clock_step=step,
-            is_last=self._has_ended,
+            is_last=is_last,
             request_count=len(roots),
             names=contents.index_of(stored.names(roots)),
             requests=contents.pack(stored.batch(of_requests, epoch)),
             incidents=contents.pack(stored.batch(incidents, epoch)),
-            metrics=contents.pack(series),
+            metrics=metrics,
         )
 
     def _describe(self, spans: list[Span], epoch: int) -> None:
@@ -145,6 +168,9 @@ class History:
         self._descriptions = dict([*self._descriptions.items()][-_MAX_DESCRIPTIONS:])
         self._preamble = replace(self._preamble, descriptions=stored.batch(self._descriptions.values(), epoch))
 
+    def _failed(self, spans: int, cause: str) -> None:
+        self._lose(spans, cause)
+
     def _lose(self, spans: int, cause: str) -> None:
         if spans:
             self._metrics.dropped("history", spans)
@@ -152,3 +178,17 @@ class History:
             self._warned_at = time.monotonic()
             message = "Requests are missing from %s: %s. The engine, and what is sent to a collector, are not affected."
             logger.warning(message, printable(str(self._folder.path)), cause)
+
+
+def _parts(builds: list[tuple[int, Build]]) -> Iterator[tuple[int, list[Build]]]:
+    """At least one, each with its number of spans. The list is emptied, since a build keeps the spans it has made."""
+    builds.reverse()
+    while True:
+        count, part = 0, []
+        while builds and count < MAX_CHUNK_SPANS:
+            spans, build = builds.pop()
+            count += spans
+            part.append(build)
+        yield count, part
+        if not builds:
+            return

@@ -27,53 +27,74 @@ from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.otlp import OtlpSink
 from otel_llm_inference.reporter.otel.periodic_reader import periodic_reader
 from otel_llm_inference.reporter.otel.sdk_spans import ExporterSink
-from otel_llm_inference.reporter.otel.span_queue import Sink, SpanQueue
+from otel_llm_inference.reporter.otel.span_queue import Batching, Sink, SpanQueue
 from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.settings import Settings
 from otel_llm_inference.version import __version__
 
 BRIEF_SECONDS = 2.5  # for a wait that holds something up
 PATIENCE_SECONDS = 12.0  # with no export that succeeds: a little more than the exporters' own default
-RECORDED_QUEUE_SPANS = 400_000  # about what a recording of the default size holds
+RECORDED_QUEUE_SPANS = 400_000
 _LAST_METRICS_SECONDS = 0.3
 
 
 class Pipeline:
-    """The reporter's sampler, span queues and metric readers."""
+    """The reporter's sampler, span queues and metric readers. Under `run`, the recording takes their place."""
 
     def __init__(self, launcher_pid: int, settings: Settings, launch: Path) -> None:
         resource = resource_of(launcher_pid)
         self.metrics = Metrics(is_fine=under_run.is_on())
-        with destinations.ours_in_force():
-            self._span_exporters = list(_exporters("traces"))
-        queues, batching = [], span_settings.batching()
+        batching = span_settings.batching()
         if under_run.is_on() and not os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE"):
             batching = batching._replace(queued_spans=RECORDED_QUEUE_SPANS)
-        for exporter in self._span_exporters:
-            sink: Sink = (OtlpSink if isinstance(exporter, Connection) else ExporterSink)(exporter, resource)
-            queues.append(SpanQueue(span_settings.limited(sink), self.metrics, batching, name_of(exporter)))
-            queues[-1].start()
+        self._recorder = stores.recording(launch, resource.attributes, self.metrics, batching.queued_spans)
+        with destinations.ours_in_force():
+            self._span_exporters = [] if self._recorder else list(_exporters("traces"))
+        queues = [self._started_queue(each, resource, batching) for each in self._span_exporters]
         # A provider is the public way to the sampler that the variables name.
         tracers = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=SpanLimits(*[0] * 8))
         keeps_all = under_run.is_on() and not os.environ.get("OTEL_TRACES_SAMPLER")
-        history = stores.history(settings, launch, resource.attributes, self.metrics)
+        history = self._recorder or stores.history(settings, launch, resource.attributes, self.metrics)
         self.spans = Spans(queues, sampling.ALWAYS_ON if keeps_all else tracers.sampler, self.metrics, history)
         self._meters: list[MeterProvider] = []
-        for exporter in _exporters("metrics"):
+        for exporter in () if self._recorder else _exporters("metrics"):
             is_pulled = isinstance(exporter, MetricReader)  # such a reader takes no producer
             reader = exporter if is_pulled else periodic_reader(self.metrics, exporter, _export_interval())
             self._meters.append(MeterProvider([reader], resource, shutdown_on_exit=False))
             if is_pulled:
                 mirror_on_instruments(self.metrics, self._meters[-1])
 
+    def _started_queue(self, exporter: Any, resource: Resource, batching: Batching) -> SpanQueue:
+        sink: Sink = (OtlpSink if isinstance(exporter, Connection) else ExporterSink)(exporter, resource)
+        queue = SpanQueue(span_settings.limited(sink), self.metrics, batching, name_of(exporter))
+        queue.start()
+        return queue
+
     @property
     def unsent(self) -> int:
+        if self._recorder:
+            return self._recorder.unwritten
         return max((queue.unsent for queue in self.spans.queues), default=0)
 
     def flush(self, seconds: float = BRIEF_SECONDS) -> None:
         spans = [partial(queue.flush, seconds) for queue in self.spans.queues]
         spans += [partial(history.flush)] if (history := self.spans.history) else []
         sdk_setup.run_briefly(*spans, *(meters.force_flush for meters in self._meters), seconds=seconds)
+
+    def end_store(self, may_go_on: Callable[[], bool]) -> None:
+        """A recording gets its backlog for as long as its writes succeed."""
+        if recorder := self._recorder:
+            began = time.monotonic()
+            (writing := threading.Thread(target=recorder.close, args=(True,), daemon=True)).start()
+            writing.join(BRIEF_SECONDS)  # even if time is up
+            while (
+                writing.is_alive()
+                and may_go_on()
+                and time.monotonic() < max(began, recorder.written_at) + PATIENCE_SECONDS
+            ):
+                writing.join(0.2)
+        else:
+            self.spans.end_history(PATIENCE_SECONDS, has_ended=True)
 
     def drain(self, may_go_on: Callable[[], bool]) -> bool:
         """Send the metrics at once, and spans for as long as their exports succeed. Return whether all were sent."""

@@ -100,7 +100,11 @@ class Spans:
         self.send_later(1, lambda: made, Priority.NOTABLE if name in _NOTABLE else Priority.INCIDENT)
 
     def keep(self, count: int, build: Build, priority: Priority) -> None:
-        """In the history alone."""
+        """In the history alone. A recording leaves out the requests that the sampler does not want."""
+        if self.history and (self.history.keeps_unsampled or priority is Priority.INCIDENT):
+            self._store(count, build, priority)
+
+    def _store(self, count: int, build: Build, priority: Priority) -> None:
         if self.history and not self.is_muted:
             self.history.put(count, build, priority)
 
@@ -111,7 +115,7 @@ class Spans:
             sdk_setup.run_briefly(partial(history.close, has_ended), seconds=seconds)
 
     def send_later(self, count: int, build: Build, priority: Priority) -> None:
-        self.keep(count, build, priority)
+        self._store(count, build, priority)
         if self.queues and not self.is_muted:
             self._metrics.add(metric.SPANS, (), count)
             for queue in self.queues:

@@ -8,6 +8,7 @@ from otel_llm_inference.blackbox import location
 from otel_llm_inference.launch import under_run
 from otel_llm_inference.reporter.otel.history import History
 from otel_llm_inference.reporter.otel.metrics import Metrics
+from otel_llm_inference.reporter.otel.recorder import Recorder
 from otel_llm_inference.settings import Settings
 from otel_llm_inference.store import folder
 from otel_llm_inference.store.folder import Folder, Limits
@@ -17,7 +18,7 @@ def history(settings: Settings, launch: Path, resource: Mapping[str, Any], metri
     """The host's, already started. A recording takes its place."""
     if under_run.is_on() or not settings.history_megabytes:
         return None
-    path, name = folder.of_history(settings), launch.name.removeprefix(location.LAUNCH_PREFIX)
+    path, name = folder.of_history(settings), _name_of(launch)
 
     def prepare() -> None:
         location.make(settings)
@@ -28,3 +29,17 @@ def history(settings: Settings, launch: Path, resource: Mapping[str, Any], metri
     found = History(Folder(path, name, limits), name, resource, metrics, prepare)
     found.start()
     return found
+
+
+def recording(launch: Path, resource: Mapping[str, Any], metrics: Metrics, waiting_spans: int) -> Recorder | None:
+    """That of `run`, already started, if this process can write there."""
+    if (target := under_run.recording()) is None:
+        return None
+    (path, cap), name = target, _name_of(launch)
+    found = Recorder(Folder(path, name, Limits(cap, keeps_start=True)), name, resource, metrics, waiting_spans)
+    found.start()
+    return found
+
+
+def _name_of(launch: Path) -> str:
+    return launch.name.removeprefix(location.LAUNCH_PREFIX)
