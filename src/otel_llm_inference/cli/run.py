@@ -20,7 +20,7 @@ from otel_llm_inference.cli.failure import Failure
 @click.option(
     "--max-megabytes",
     type=click.IntRange(min=1),
-    default=256,
+    default=64,  # the report at the end holds every request in memory
     show_default=True,
     metavar="N",
     help="The recording's size cap. Past it, the start and the newest data are kept.",
