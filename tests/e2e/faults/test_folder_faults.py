@@ -46,4 +46,7 @@ def test_no_other_user_can_read_or_plant_a_journal(tmp_path):
         assert {stat.S_IMODE(path.stat().st_mode) for path in [launch, *launch.iterdir()]} == {0o600, 0o700}
         assert not list(planted.iterdir())
         run.release("end")
-        assert len(run.finish().telemetry.spans("request")) == 3
+        assert len(run.finish(healthy=False).telemetry.spans("request")) == 3
+    assert not list(planted.iterdir())
+    assert run.telemetry.total("dropped") == run.telemetry.total("dropped", {"dropped.reason": "history"}) > 0
+    assert any("Requests are missing" in line and "is not private" in line for line in run.warnings)

@@ -7,7 +7,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture.wall_clock import WallClock
@@ -45,7 +45,8 @@ class Distribution:
             first, second, *_ = self.windows
             both = *self.windows[first], *self.windows.pop(second)
             self.windows[first] = min(both), max(both)
-        return replace(self, counts=self.counts.copy(), exemplars=self.exemplars.copy(), windows=self.windows.copy())
+        extremes, copies = (self.lowest, self.highest), (self.exemplars.copy(), self.windows.copy())
+        return Distribution(self.bounds, self.counts.copy(), self.total, *extremes, *copies, self.in_windows)
 
     def extremes_after(self, samples: int) -> tuple[float, float] | tuple[None, None]:
         if samples not in self.windows:

@@ -116,6 +116,10 @@ class Spans:
 
     def send_later(self, count: int, build: Build, priority: Priority) -> None:
         self._store(count, build, priority)
+        self.export(count, build, priority)
+
+    def export(self, count: int, build: Build, priority: Priority) -> None:
+        """To the exporters alone."""
         if self.queues and not self.is_muted:
             self._metrics.add(metric.SPANS, (), count)
             for queue in self.queues:

@@ -98,7 +98,7 @@ class RequestSpans:
             attr.TIME_TO_FIRST_TOKEN: request.first_token and _seconds(request.arrival, request.first_output),
             attr.TENANT: request.tenant and text.name(request.tenant),
             **_describe_serving(request),
-            **request_time.describe(request, self._end),
+            **request_time.describe(request, self._end, is_exported=bool(self.trace)),
         }
         if request.queued is not None:
             waited = sum([stop - start for _, times in self._waits for start, stop in times])

@@ -10,13 +10,15 @@ from otel_llm_inference.state.requests.culprit import Call
 from otel_llm_inference.state.requests.request import Request
 
 
-def describe(request: Request, end: int) -> dict[str, AttributeValue | None]:
+def describe(request: Request, end: int, is_exported: bool) -> dict[str, AttributeValue | None]:
+    """Only a trace needs the explanation in words, since `explain` writes its own."""
     if (account := request.whole_account) is None or not account.parts:
         return {}
     spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
     causes = _causes(account)
     known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}
-    known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, causes) if spent else None
+    if spent and is_exported:
+        known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, causes)
     known[attr.STEP_SECONDS] = _seconds(account.step_time)
     for key, amount in zip(attr.CAUSED.values(), account.caused, strict=True):
         known[key] = _seconds(amount) or None

@@ -96,7 +96,7 @@ class RequestSignals:
         if not request.is_closed:
             if request.trace:
                 self._queue_spans(engine, request, end, is_kept)
-            elif self._spans.history:
+            elif self._spans.history and self._spans.history.keeps_unsampled:
                 self._keep_unsampled(engine, request, end)
             if self._slow_ns and not self._spans.is_muted:
                 self._worst_ttft.add(engine, request, end)
@@ -111,15 +111,16 @@ class RequestSignals:
     def keep_worst_ttft(self, time: int | None) -> None:
         """Trace the worst TTFT of a period that is over, unless it is traced. With no time, the launch is over."""
         if (worst := self._worst_ttft.take(time)) and not worst.request.trace:
-            worst.request.trace = self._sample(worst.request, None, is_wanted=True)
-            self._queue_spans(*worst, is_kept=True)
+            stored = worst.request.trace.ids.trace_id if isinstance(worst.request.trace, _Unsampled) else None
+            worst.request.trace = self._sample(worst.request, stored, is_wanted=True)
+            self._queue_spans(*worst, is_kept=True, is_stored=stored is not None)
 
-    def _queue_spans(self, engine: Engine, request: Request, end: int, is_kept: bool) -> None:
+    def _queue_spans(self, engine: Engine, request: Request, end: int, is_kept: bool, is_stored: bool = False) -> None:
         if request.trace:
             spans = RequestSpans(engine, request, request.trace, end)
             spans.trace = request.trace = self._spans.placed(request.trace, spans.count)
             priority = Priority.NOTABLE if is_kept or request.error_type else Priority.ORDINARY
-            self._spans.send_later(spans.count, spans, priority)
+            (self._spans.export if is_stored else self._spans.send_later)(spans.count, spans, priority)
             if spans.omitted:
                 self._metrics.dropped("rate_cap", spans.omitted)
 
