@@ -47,7 +47,7 @@ spec:
             - {name: blackbox, mountPath: /blackbox}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - {name: blackbox, emptyDir: {}}  # outlives the container, and so an out-of-memory kill
+        - {name: blackbox, emptyDir: {}}  # journals and history, which outlive an out-of-memory kill
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
 ---
 apiVersion: v1

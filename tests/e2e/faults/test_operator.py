@@ -10,6 +10,7 @@ from e2e.faults.toy import Toy
 from support import operator_sdk
 from support.collector import Collector
 from support.launching import programs_of
+from support.on_the_host import Shell, ids
 
 pytestmark = pytest.mark.engine
 WITH_A_SPAN_OF_ITS_OWN = """
@@ -54,12 +55,27 @@ def test_a_reporter_thread_becomes_a_process(tmp_path, injected):
     assert "The reporter runs as a process" in warning
 
 
+def test_a_shell_in_the_pod_reads_the_history_and_pipes_out_nothing_else(tmp_path, injected):
+    """It has the container's variables, so the injected SDK starts in our commands too."""
+    run = Toy(tmp_path, "serve()", injected, launcher=False).finish()
+    collector = Collector()
+    try:
+        shell = Shell(run.blackbox, injected | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint})
+        assert shell("explain", "a").stdout.startswith(b"a took")
+        (saved := tmp_path / "saved.sqlite").write_bytes(shell("save", "--last", "1h", "--out", "-").stdout)
+    finally:
+        collector.stop()
+    assert ids(Shell(run.blackbox).json("report", saved)) == ["a", "b", "c"]
+    assert len(shell.segments) == 1
+
+
 def doctor(tmp_path, variables):
     collector = Collector(variables.get("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf"))
     (tmp_path / "triton").mkdir()  # an engine, since to have none is a problem
     (tmp_path / "triton/__init__.py").touch()
     path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(tmp_path)]))
     ours = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint, "OTEL_LLM_INFERENCE_JOURNAL_DIR": str(tmp_path)}
+    ours["OTEL_LLM_INFERENCE_BLACKBOX_DIR"] = str(tmp_path)
     variables = variables | ours | {"PATH": str(programs_of(None)), "PYTHONPATH": path, "COLUMNS": "500"}
     try:
         done = subprocess.run(["otel-llm-inference", "doctor"], env=variables, capture_output=True, text=True)

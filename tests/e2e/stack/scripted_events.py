@@ -1,6 +1,7 @@
 """A stand-in engine: scripted events through the real reporter, for what needs a GPU, V0 or a fault.
 
 Arguments: its model's name, the id of the request that holds 7 blocks, and how many ordinary requests follow.
+Any more are the ids of requests that never release their blocks.
 """
 
 import os
@@ -78,6 +79,10 @@ def serve():
     step(1, ["delayed"], [], 1, "batch=1", compiles=True)
     finish("delayed")
     admit(["unread"], 2), lease("unread", 0.001)
+    for request in sys.argv[4:]:
+        admit([request], 2)
+        record(events.BlocksChanged(ENGINE, counts={request: (1, 0, 0)}))
+        record(events.RequestFinished(ENGINE, request, "length", 2, 11))
     batch = [HOLDER, "swapped", "failed"]
     admit(batch, 2)
     step(2, batch, ["delayed"], 3, "batch=4")

@@ -11,6 +11,7 @@ import yaml
 from e2e.stack import manifests
 from e2e.stack.servers import COMPOSE
 from support.launching import CHECKOUT, PROGRAMS, Launch, programs_of
+from support.on_the_host import Shell, ids
 
 SINGLE_HOST, FLEET = (
     yaml.safe_load((CHECKOUT / f"collector-config/{name}.yaml").read_text()) for name in ("single-host", "fleet")
@@ -76,3 +77,5 @@ def test_the_engines_command_and_variables_instrument_it_with_no_entrypoint(tmp_
     assert run.warnings == []
     [resource, *_] = [span.resource for span in run.telemetry.spans("request")]
     assert (resource["service.name"], resource["service.instance.id"]) == ("chat", "serving.chat-7d4b9")
+    # `kubectl exec` gets the container's variables, among which the volume's folder was.
+    assert ids(Shell(run.blackbox, variables).json("report", "--last", "1h")) == ["a", "b", "c"]
