@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from types import SimpleNamespace
@@ -16,41 +17,54 @@ from otel_llm_inference.schema import attr
 from support import slowing
 from support.recordings import metrics_alone
 from support.vllm_server import Server
-from unit.report.reporting import data
+from unit.report.reporting import data, missing, words
 
 pytestmark = pytest.mark.engine
 STEP, TOKEN, BUDGET, SLOTS, BLOCKS = 0.02, 0.002, 256, 4, 150
 HELD_SECONDS = 3
+INPUTS, ANTS = 64, 24
 OF_REQUESTS = "queueing", "interference", "slow-server", "preemption", "abandoned-request", "failed-request"
 CONNECTOR = {"kv_connector": "SlowConnector", "kv_connector_module_path": "rig_connector", "kv_role": "kv_both"}
 FLAGS = (
     *("--max-num-seqs", SLOTS, "--max-num-batched-tokens", BUDGET, "--block-size", 16, "--max-model-len", 2300),
     *("--num-gpu-blocks-override", BLOCKS, "--enable-lora", "--max-loras", 1, "--lora-modules", "fr=.", "de=."),
     *("--kv-transfer-config", json.dumps(CONNECTOR), "--middleware", "rig_middleware.Blocking"),
+    *("--scheduling-policy", "priority"),
 )
 
 
 class Scenes:
     def __init__(self, server, pool):
         self.server, self.pool, self.waited, self._sent = server, pool, {}, []
+        self.used = defaultdict(Counter)  # by tenant, as the replies say
 
-    def send(self, name, prompt=8, tokens=10, tenant="mice", headers=None, **body):
+    def send(self, name, prompt=8, tokens=10, tenant="mice", headers=None, inputs=1, pause=0.15, **body):
         """It returns once the request is on its way."""
         draw = random.Random(name)
-        body |= {"prompt": [draw.randint(3, 900) for _ in range(prompt)], "max_tokens": tokens, "ignore_eos": True}
+        prompts = [[draw.randint(3, 900) for _ in range(prompt)] for _ in range(inputs)]
+        body |= {"prompt": prompts, "max_tokens": tokens, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
 
         def ask():
             began = time.monotonic()
-            with self.server.post(name, body | {"stream": True}, **{"X-Team": tenant}, **headers or {}) as reply:
-                assert reply.read().endswith(b"[DONE]\n\n")
+            with self.server.post(name, body, **{"X-Team": tenant}, **headers or {}) as reply:
+                *_, last, done = reply.read().removesuffix(b"\n\n").split(b"\n\n")
             self.waited[name] = time.monotonic() - began
+            assert done == b"data: [DONE]"
+            usage = json.loads(last.removeprefix(b"data: "))["usage"]
+            return tenant, {
+                "requests": inputs,
+                "input_tokens": usage["prompt_tokens"],
+                "output_tokens": usage["completion_tokens"],
+            }
 
         self._sent.append(self.pool.submit(ask))
-        time.sleep(0.15)
+        time.sleep(pause)
 
     def end(self):
         while self._sent:
-            self._sent.pop().result()
+            tenant, usage = self._sent.pop().result()
+            self.used[tenant].update(usage)
 
     def play(self):
         send, end = self.send, self.end
@@ -59,7 +73,7 @@ class Scenes:
         send("frozen-0", tokens=100), send("frozen-1", tokens=100), time.sleep(0.5)
         send("whale", 2000, 1, "whales"), send("behind"), end()
         for at in range(SLOTS):
-            send(f"seated-{at}", tokens=100)
+            send(f"seated-{at}", tokens=100, priority=5)
         send("standing"), end()
         send("hoarder", 1500, 150), time.sleep(3.2), send("needy", 1000, 1), send("behind-needy"), end()
         send("older", 1100, 250), send("younger", 1100, 200), end()
@@ -69,6 +83,10 @@ class Scenes:
         send("slowed", tokens=120), time.sleep(0.4), slowing.in_worker(self.server, "device", 20, 50), end()
         send("compiled", tokens=60), slowing.in_worker(self.server, "compile", 1, 1000), end()
         send("blocked", headers={"X-Block": "1.5"}), end()
+        send("batch", 2, 5, "batchers", inputs=INPUTS, pause=0.6), send("behind-batch"), end()
+        for at in range(ANTS):
+            send(f"ant-{at}", 2, 12, "ants", pause=0)
+        time.sleep(0.6), send("behind-ants"), end()
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +97,7 @@ def run(tmp_path_factory):
     variables = {"OTEL_LLM_INFERENCE_TENANT": "header:X-Team", "OTEL_LLM_INFERENCE_STALL_SECONDS": 2}
     with (
         Server(folder, options, *FLAGS, is_recorded=True, variables=variables) as server,
-        ThreadPoolExecutor(8) as pool,
+        ThreadPoolExecutor(ANTS + 1) as pool,
     ):
         (scenes := Scenes(server, pool)).play()
         server.stop()
@@ -87,9 +105,16 @@ def run(tmp_path_factory):
     def command(*arguments):
         return CliRunner().invoke(main, [*arguments, str(server.recording)])
 
-    everyone = json.loads(command("explain", "--json", "--slowest", "99").stdout)["requests"]
-    rows = {row["response_id"].removeprefix("cmpl-"): row for row in everyone}
-    return SimpleNamespace(rows=rows, waited=scenes.waited, command=command, recording=server.recording)
+    everyone = json.loads(command("explain", "--json", "--slowest", "999").stdout)["requests"]
+    rows = {row["response_id"].removeprefix("cmpl-"): row for row in reversed(everyone)}  # a call's slowest
+    return SimpleNamespace(
+        rows=rows,
+        everyone=everyone,
+        waited=scenes.waited,
+        used=scenes.used,
+        command=command,
+        recording=server.recording,
+    )
 
 
 def about(seconds):
@@ -109,7 +134,7 @@ def test_parts_add_up_to_what_the_client_waited(run):
         assert row["seconds"] <= run.waited[name]
         for delay in row["delayed_by"]:
             assert delay["seconds"] <= row["parts"][delay["part"]] + 1e-5
-    later = [name for name in run.rows if name != "first"]
+    later = [name for name in run.rows if name != "first" and not name.startswith("ant-")]
     assert sum(run.rows[name]["seconds"] for name in later) > 0.98 * sum(run.waited[name] for name in later)
 
 
@@ -170,7 +195,7 @@ def test_nobody_is_blamed_who_was_not_there(run):
 
     by_id = {row["id"]: times(row) for row in run.rows.values()}
     for row in run.rows.values():
-        for delay in row["delayed_by"]:
+        for delay in (each for each in row["delayed_by"] if each["sequences"] == 1):
             (start, end), (other_start, other_end) = times(row), by_id[delay["id"]]
             assert min(end, other_end) - max(start, other_start) >= delay["seconds"] - 0.05
 
@@ -195,6 +220,63 @@ def test_the_report_names_the_prompt_and_what_stalled_requests_waited_for(run):
         if each.attributes[attr.STALL_KIND] == "starved"
     ]
     assert waits == [(run.rows["grammar"]["id"], "grammar"), (run.rows["transfer"]["id"], "kv_transfer")]
+
+
+def test_one_call_of_many_inputs_is_blamed_for_the_whole_wait(run):
+    [call], wait = run.rows["behind-batch"]["delayed_by"], run.rows["behind-batch"]["parts"]["queue.batch_slots"]
+    assert (call["response_id"], call["tenant"], call["sequences"]) == ("cmpl-batch", "batchers", INPUTS)
+    assert call["seconds"] == pytest.approx(wait, rel=0.01)
+    assert wait > run.waited["behind-batch"] / 2
+    assert (
+        f"cmpl-batch (a call of {INPUTS} sequences, tenant batchers)" in run.command("explain", "behind-batch").stdout
+    )
+
+
+def test_that_call_is_summed_up(run):
+    text = run.command("explain", "batch").stdout
+    tokens = f"{run.used['batchers']['output_tokens']} output tokens"
+    assert not missing(text, f"{INPUTS} sequences", "batchers", tokens, run.rows["behind-batch"]["id"])
+    assert len(text.splitlines()) < 45
+
+
+def test_a_flood_is_blamed_on_its_tenant(run):
+    row = run.rows["behind-ants"]
+    [tenant], wait = row["delayed_by_tenants"], row["parts"]["queue.batch_slots"]
+    assert (tenant["tenant"], tenant["seconds"]) == ("ants", pytest.approx(wait, rel=0.01))
+    assert "Requests of tenant ants held the slots" in " ".join(row["explanation"])
+
+
+def test_only_the_request_behind_lower_priorities_is_told_so(run):
+    [row] = [each for each in run.everyone if each["lower_priority_seconds"]]
+    assert (row["response_id"], run.rows["seated-0"]["priority"]) == ("cmpl-standing", 5)
+    assert row["lower_priority_seconds"] == pytest.approx(row["parts"]["queue.batch_slots"], rel=0.1)
+    assert "priority 5" in words(run.command("explain", "seated-0").stdout)
+
+
+def test_the_tenants_have_what_their_clients_were_told_with_or_without_spans(run):
+    traced, counted = (data(each)["tenants"] for each in (run.recording, metrics_alone(run.recording)))
+    assert {each["name"]: {field: each[field] for field in run.used["mice"]} for each in traced} == run.used
+    sums = (
+        "requests",
+        "input_tokens",
+        "output_tokens",
+        "step_seconds",
+        "block_seconds",
+        "delay_suffered",
+        "delay_caused",
+    )
+    for first, second in zip(traced, counted, strict=True):
+        assert (first["source"], second["source"], first["exact"], second["exact"]) == ("spans", "counters", True, True)
+        assert [second[each] for each in sums] == pytest.approx([first[each] for each in sums], abs=0.01)
+
+
+@pytest.mark.parametrize("tenant", ["whales", "batchers", "ants"])
+def test_a_tenant_caused_what_its_victims_lost_to_it(run, tenant):
+    lost = sum(row["own_call_seconds"] for row in run.everyone if row["tenant"] == tenant)
+    delays = (each for row in run.everyone for each in row["delayed_by_tenants"] if each["tenant"] == tenant)
+    lost += sum(each["seconds"] + each["other_seconds"] for each in delays)
+    [found] = [each for each in data(run.recording)["tenants"] if each["name"] == tenant]
+    assert found["delay_caused"] == pytest.approx(lost, rel=0.15)
 
 
 def test_the_metrics_alone_judge_the_requests_as_their_spans_do(run):
