@@ -57,9 +57,9 @@ def explain(
     kind = KINDS[by or "duration"]
     try:
         if jaeger:
-            from otel_llm_inference.report.load.jaeger_ranking import RankingJaeger
+            from otel_llm_inference.report.load.jaeger import Jaeger
 
-            source = RankingJaeger(jaeger)
+            source = Jaeger(jaeger)
             recorded, where = source.worst(slowest, kind) if slowest else source.find(id), source.name
         else:
             files, where = [*map(Path, paths)], ", ".join(paths) or "this host's history"

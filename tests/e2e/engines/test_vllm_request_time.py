@@ -36,6 +36,7 @@ FLAGS = (
 class Scenes:
     def __init__(self, server, pool):
         self.server, self.pool, self.waited, self._sent = server, pool, {}, []
+        self.known_over = {}
         self.used = defaultdict(Counter)  # by tenant, as the replies say
 
     def send(self, name, prompt=8, tokens=10, tenant="mice", headers=None, inputs=1, pause=0.15, **body):
@@ -50,6 +51,10 @@ class Scenes:
             with self.server.post(name, body, **{"X-Team": tenant}, **headers or {}) as reply:
                 *_, last, done = reply.read().removesuffix(b"\n\n").split(b"\n\n")
             self.waited[name] = time.monotonic() - began
+            # The server reads its clock after its last write, and a client can be quicker. Its event loop has done
+            # that before it answers anything else.
+            with self.server.post(name, {}, "no-such-path") as reply:
+                self.known_over[name] = time.monotonic() - began
             assert done == b"data: [DONE]"
             usage = json.loads(last.removeprefix(b"data: "))["usage"]
             return tenant, {
@@ -111,6 +116,7 @@ def run(tmp_path_factory):
         rows=rows,
         everyone=everyone,
         waited=scenes.waited,
+        known_over=scenes.known_over,
         used=scenes.used,
         command=command,
         recording=server.recording,
@@ -131,7 +137,7 @@ def test_parts_add_up_to_what_the_client_waited(run):
     assert run.rows.keys() == run.waited.keys()
     for name, row in run.rows.items():
         assert sum(row["parts"].values()) == pytest.approx(row["seconds"], abs=1e-4)
-        assert row["seconds"] <= run.waited[name]
+        assert row["seconds"] <= run.known_over[name]
         for delay in row["delayed_by"]:
             assert delay["seconds"] <= row["parts"][delay["part"]] + 1e-5
     later = [name for name in run.rows if name != "first" and not name.startswith("ant-")]

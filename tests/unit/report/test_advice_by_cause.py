@@ -1,7 +1,11 @@
 """Words and advice that depend on the cause of a preemption, a full pool, a command's end, a compile or a loss."""
 
-import pytest
+import json
 
+import pytest
+from click.testing import CliRunner
+
+from otel_llm_inference.cli import main
 from otel_llm_inference.schema import compile_cause
 from unit.report.reporting import data, missing, point, request, span, write
 
@@ -75,3 +79,11 @@ def test_lost_events_are_not_all_blamed_on_a_small_journal(tmp_path):
     assert not missing(
         advice, "log", "emptied", "OTEL_LLM_INFERENCE_JOURNAL_DIR", "OTEL_LLM_INFERENCE_JOURNAL_MEGABYTES"
     )
+
+
+def test_explain_gives_the_fix_for_the_slowdown_that_held_a_request_up(tmp_path):
+    known = {"slowdown.cause": "cpu_throttled", "slowdown.steps": 40, "slowdown.lost_seconds": 3.0}
+    victim = request("req-a", 0, 4, 3, {"request.time.slowdown": 3.0, "request.time.decode": 1.0})
+    path = write(tmp_path, victim, span("slowdown", 0, 4, known))
+    explained = CliRunner().invoke(main, ["explain", "--json", "req-a", str(path)]).stdout
+    assert json.loads(explained)["requests"][0]["advice"] == data(path)["findings"][0]["advice"]

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
-from otel_llm_inference.report.load import jaeger_ranking
+from otel_llm_inference.report.load import jaeger as jaeger_client
 from otel_llm_inference.schema import registry
 from unit.report.reporting import request, words
 
@@ -101,14 +101,14 @@ def crowded_jaeger(asked):
 
 
 def test_the_worst_ttft_is_found_without_reading_requests_that_are_shorter_than_it(monkeypatch):
-    monkeypatch.setattr(jaeger_ranking, "MAX_TRACES", 10)
+    monkeypatch.setattr(jaeger_client, "MAX_TRACES", 10)
     result = explain(crowded_jaeger(asked := []), "--slowest", "1", "--by", "ttft")
     assert ([each["id"] for each in json.loads(result.stdout)["requests"]], result.stderr) == (["req-6.5"], "")
     assert min(asked) > 4000
 
 
 def test_a_search_that_cannot_read_all_candidates_says_so(monkeypatch):
-    monkeypatch.setattr(jaeger_ranking, "MAX_TRACES", 10)
+    monkeypatch.setattr(jaeger_client, "MAX_TRACES", 10)
     result = explain(crowded_jaeger([]), "--slowest", "2", "--by", "ttft")
     assert "too many requests shorter than 1.0 s to read them all" in words(result.stderr)
 

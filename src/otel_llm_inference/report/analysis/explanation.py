@@ -176,9 +176,11 @@ class Explainer:
 
     def advice(self, request: Request) -> str | None:
         part, seconds = parts.largest_loss(request.parts)
-        if seconds >= request.seconds * MIN_ADVISED_SHARE and remedies.has_remedy(part):
-            return self._advisor.advice(part, request)
-        return None
+        if seconds < request.seconds * MIN_ADVISED_SHARE:
+            return None
+        if part == "slowdown" and (found := self._engine_slowdowns.longest_during(request, seconds)):
+            return slowdowns.advice_for(self._advisor.recorded, found)
+        return self._advisor.advice(part, request) if remedies.has_remedy(part) else None
 
     def _incidents(self, request: Request) -> Iterator[str]:
         least = request.seconds * parts.NOTABLE_SHARE

@@ -14,12 +14,15 @@ from otel_llm_inference.redaction import redacted_url
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.load import otlp, trace_stores
 from otel_llm_inference.report.load.decoding import Decoder
+from otel_llm_inference.report.model.figures.latency import Kind
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES
+from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
+from otel_llm_inference.report.wording import duration
 from otel_llm_inference.schema import attr, span
 
 TIMEOUT_SECONDS = 20
 MAX_TRACES = 1000
+MAX_READ = 20_000  # traces, in a search for the worst
 LONGEST_MS = 1 << 20
 # A search must name its period. It ends after now, since the engine's clock may be ahead of ours.
 LOOK_BACK, LOOK_AHEAD = timedelta(hours=48), timedelta(hours=1)
@@ -51,13 +54,32 @@ class Jaeger:
                 return _recorded(replies)
         return _recorded([])
 
-    def slowest(self, count: int) -> Recorded:
-        """Jaeger gives the latest that match, so the least duration is lowered until there are enough."""
-        services, least = self._services(), LONGEST_MS
+    def worst(self, count: int, kind: Kind) -> Recorded:
+        """No latency exceeds its request's duration, so the search ends at requests shorter than the worst found.
+
+        Jaeger gives only the latest that match, so a band that fills an answer is read again in halves.
+        """
+        services, read = self._services(), 0
+        bands = [(LONGEST_MS, 0), *((LONGEST_MS >> at + 1, LONGEST_MS >> at) for at in range(LONGEST_MS.bit_length()))]
         replies: list[_Reply] = []
-        while least and len(_recorded(replies).requests) < count:
-            least //= 2
-            replies += self._search(services, MAX_TRACES, duration_min=f"{least}ms")
+        worst: list[Request] = []
+        while bands:
+            least, most = bands.pop(0)
+            terms = {"duration_min": f"{least}ms"} | ({"duration_max": f"{most}ms"} if most else {})
+            band = [*self._search(services, MAX_TRACES, **terms)]
+            found = [_recorded([reply]).requests for reply in band]
+            traces = [len({each.trace_id for each in requests}) for requests in found]
+            read, is_full = read + sum(traces), max(traces, default=0) >= MAX_TRACES
+            if is_full and most - least > 1 and read < MAX_READ:
+                bands[:0] = (middle := (least + most) // 2, most), (least, middle)
+                continue
+            replies += band
+            if is_full or read >= MAX_READ:
+                return _incomplete(_recorded(replies), (most if is_full else least) / 1000, kind)
+            distinct = {(each.trace_id, each.id): each for requests in (worst, *found) for each in requests}
+            worst = kind.slowest(distinct.values(), count)
+            if len(worst) == count and (kind.endured(worst[-1]) or 0) >= least / 1000:
+                break
         return _recorded(replies)
 
     def _services(self) -> list[str]:
@@ -122,4 +144,10 @@ def _recorded(replies: Iterable[_Reply]) -> Recorded:
     except otlp.Malformed as error:
         raise CannotReport(f"Jaeger's answer cannot be read: {error}.") from None
     recorded.finish()
+    return recorded
+
+
+def _incomplete(recorded: Recorded, seconds: float, kind: Kind) -> Recorded:
+    which = f"requests shorter than {duration(seconds)}" if seconds else "long requests"
+    recorded.warnings.append(f"Jaeger has too many {which} to read them all, and one may have a worse {kind.label}.")
     return recorded

@@ -74,6 +74,7 @@ class Recorded:
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
             *(metric.REQUEST_LATENCY, metric.REQUEST_SETBACKS, metric.PREFILL_HALF_DURATION, metric.STEP_FAILURES),
             *(metric.FIRST_ARRIVAL, metric.LAST_END, metric.GAP_STEPS, metric.UNSEEN_FRONT_END),
+            *metric.BY_TENANT,
         )
         self.impossible_numbers = 0  # which were left out
         self.first_clock_steps: dict[int, int] = {}  # by launch, whose times keep to the clock that it first had

@@ -8,7 +8,7 @@ from operator import add
 
 from otel_llm_inference.report.model.telemetry import Point
 from otel_llm_inference.schema import registry
-from otel_llm_inference.schema.metric import BY_TENANT, DROPPED
+from otel_llm_inference.schema.metric import DROPPED
 from otel_llm_inference.schema.registry import Metric
 
 _SLACK_NS = 100_000_000  # the SDK's own instruments each start at a moment of their own
@@ -23,7 +23,6 @@ class Totals:
     """The last value of each series of the given metrics and the tenants', be it exported as deltas or totals."""
 
     def __init__(self, *metrics: Metric) -> None:
-        metrics += BY_TENANT
         self._series: dict[str, dict[Hashable, Point]] = {metric.name: {} for metric in metrics}
         self._deltas: dict[str, dict[Hashable, Deltas]] = {metric.name: {} for metric in metrics}
         self._began: dict[int, int] = {}  # by launch

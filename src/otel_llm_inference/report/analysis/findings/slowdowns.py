@@ -110,6 +110,10 @@ def _words(slowdown: Span) -> tuple[str, str]:
     return _STOPPED if slowdown.attributes.get(attr.WAS_STOPPED) is True else _CAUSES[_cause(slowdown)]
 
 
+def advice_for(recorded: Recorded, slowdown: Span) -> str:
+    return _words(slowdown)[1] or Flags(recorded).fewer_collections()
+
+
 def describe(slowdown: Span) -> str:
     known = slowdown.attributes
     first, steps = known.integer(attr.STEP_NUMBER) or 0, known.integer(attr.SLOWDOWN_STEPS) or 0
