@@ -4,6 +4,7 @@ import sys
 
 import accuracy
 import cost_model
+import history
 import own_costs
 import prefix_cache
 import report_scale
@@ -34,6 +35,8 @@ PARTS = [
     own_costs.overload,
     own_costs.import_cost,
     own_costs.soak,
+    history.history,
+    history.history_on_stand_in,
     report_scale.report,
 ]
 

@@ -94,7 +94,7 @@ def soak():
             readings.append((megabytes(run.process.pid, *HEAP), megabytes(run.reporter(), *HEAP), disk, series))
             print(f"soak, tenth {tenth}:", *map(round, readings[-1]), file=sys.stderr)
         run.finish(healthy=False)
-    names = "engine's memory, MB", "reporter's memory, MB", "disk, MB", "series"
+    names = "engine's memory, MB", "reporter's memory, MB", "journals, MB", "series"
     for name, first, last in zip(names, readings[0], readings[-1], strict=True):
         yield f"Soak, after a tenth and at the end: {name}", f"{first:.0f}, {last:.0f}"
     counted = run.telemetry.samples("gen_ai.server.request.duration")
