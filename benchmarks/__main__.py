@@ -37,6 +37,7 @@ PARTS = [
     own_costs.soak,
     history.history,
     history.history_on_stand_in,
+    report_scale.run_cost,
     report_scale.report,
 ]
 

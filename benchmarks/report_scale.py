@@ -1,6 +1,6 @@
 """What `run` costs for each request, and how long `report` takes on a large recording, with how much memory.
 
-The recording in JSON is the sample's real requests, steps and preemptions, repeated with new ids and later times.
+That recording is the sample's real requests, steps and preemptions, repeated with new ids and later times.
 """
 
 import json
@@ -15,6 +15,7 @@ from pathlib import Path
 from running import PROGRAMS, cpu_seconds
 
 from otel_llm_inference.journal.heartbeat import Heartbeat
+from otel_llm_inference.store import recording_cap
 from support.launching import wait_until
 
 SAMPLE = Path(__file__).resolve().parents[1] / "tests/samples/recording-v1/traces-000001.jsonl"
@@ -80,34 +81,21 @@ def run_cost():
             before = [*map(cpu_seconds, pids)]
             time.sleep(seconds)
             used = [(cpu_seconds(pid) - at) / seconds / rate * 1e3 for pid, at in zip(pids, before, strict=True)]
-        size = _bytes(folder / "out") / process.result["requests"]
+        size = recording_cap.size_of(folder / "out") / process.result["requests"]
     yield "CPU time for each request under `run`: the reporter's / `run`'s", f"{used[0]:.2f} / {used[1]:.2f} ms"
     yield "A recording's size for each request", f"{size:,.0f} bytes"
 
 
-def _bytes(recording: Path) -> int:
-    return sum(each.stat().st_size for each in recording.iterdir() if each.suffix != ".html")
-
-
-def _timed_report(recording: Path, count: int, kind: str) -> tuple[str, str]:
-    printed, began = recording.with_name("printed.txt"), time.monotonic()
-    with printed.open("w") as output:
-        usage = os.wait4(subprocess.Popen([COMMAND, "report", recording], stdout=output).pid, 0)[2]
-    seconds, page = time.monotonic() - began, (recording / "report.html").stat().st_size
-    if f"{count:,} requests" not in printed.read_text():
-        sys.exit(f"The report does not count {count:,} requests:\n{printed.read_text()}")
-    label = f"`report` on {count:,} requests in {_bytes(recording) / 1e6:,.0f} MB of {kind}"
-    return label, f"{seconds:.0f} s, {usage.ru_maxrss / 1e3:,.0f} MB, a page of {page / 1e3:,.0f} KB"
-
-
 def report():
     with tempfile.TemporaryDirectory() as temporary:
-        (recording := Path(temporary, "json")).mkdir()
-        yield _timed_report(recording, write_recording(recording / "traces.jsonl", REQUESTS), "JSON")
-
-
-def report_on_a_run():
-    with tempfile.TemporaryDirectory() as temporary:
-        with _running(Path(temporary), 1000, REQUESTS // 1000) as process:
-            pass
-        yield _timed_report(Path(temporary, "out"), process.result["requests"], "`run`'s recording")
+        recording, page, printed = (Path(temporary, name) for name in ("traces.jsonl", "report.html", "printed.txt"))
+        count = write_recording(recording, REQUESTS)
+        began = time.monotonic()
+        with printed.open("w") as output:
+            command = [COMMAND, "report", recording.parent]
+            usage = os.wait4(subprocess.Popen(command, stdout=output).pid, 0)[2]
+        seconds = time.monotonic() - began
+        if f"{count:,} requests" not in printed.read_text():
+            sys.exit(f"The report does not count {count:,} requests:\n{printed.read_text()}")
+        label = f"`report` on {count:,} requests in {recording.stat().st_size / 1e6:,.0f} MB of JSON"
+        yield label, f"{seconds:.0f} s, {usage.ru_maxrss / 1e3:,.0f} MB, a page of {page.stat().st_size / 1e3:,.0f} KB"
