@@ -33,7 +33,9 @@ def save(out: str, otlp: bool, paths: tuple[Path, ...], scope: Scope) -> None:
     if out == "-" and not otlp and sys.stdout.isatty():
         raise click.UsageError("A recording is not text. Send it to a file, and give `kubectl exec` no -t.")
     try:
-        copied = saving.lines_of_run(paths) if otlp and not scope.is_narrowed else []
+        copied = [] if scope.is_narrowed else saving.lines_of_run(paths)
+        if copied and not otlp:  # such a file has no place for how the command ended, or for its own telemetry
+            raise click.UsageError("Give a window or --otlp. To keep all that `run` recorded, copy its folder.")
         is_all_text = copied and not any(map(files.is_stored, files.find(paths)))
         chosen = Chosen([], [], []) if is_all_text else scope.chosen(paths)
         write = partial(saving.as_otlp, copied=copied) if otlp else saving.as_recording

@@ -16,6 +16,7 @@ from otel_llm_inference.report.load import lookup, window
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.store import folder as folders
 from otel_llm_inference.store.folder import Limits
+from unit.report.reporting import SAMPLES
 from unit.store.keeping import LABELS, Keeper
 
 
@@ -76,6 +77,12 @@ def test_save_overwrites_nothing_and_can_write_to_a_pipe(folder, tmp_path):
     assert (command("save", "--out", taken).exit_code, taken.read_text()) == (2, "mine")
     taken.write_bytes(command("save", "--out", "-").stdout_bytes)
     assert ids(report(taken)) == ids(report())
+
+
+def test_save_does_not_leave_out_how_a_run_ended(tmp_path):
+    recording, out = SAMPLES / "recording-v2", tmp_path / "saved"
+    assert (command("save", "--out", out, recording).exit_code, out.exists()) == (2, False)
+    assert command("save", "--since", "2020-01-01", "--out", out, recording).exit_code == 0
 
 
 def test_all_launches_stay_under_one_cap_and_the_oldest_requests_go(folder):
