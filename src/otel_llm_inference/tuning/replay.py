@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from otel_llm_inference.tuning.device import Device
 from otel_llm_inference.tuning.inputs import Replayed, Scenario
 from otel_llm_inference.tuning.scheduler import Scheduler
+from otel_llm_inference.tuning.sglang_scheduler import SglangScheduler
 from otel_llm_inference.tuning.vllm_scheduler import VllmScheduler
 
 # For each engine, its own names of the settings that a replay follows, and the field of `Limits` that each sets.
+# The units may differ: `disable_` is the field's opposite, and SGLang gives its pool in tokens.
 MODELLED: Mapping[str, Mapping[str, str]] = {
     "vllm": {
         "max_num_seqs": "slots",
@@ -19,8 +21,15 @@ MODELLED: Mapping[str, Mapping[str, str]] = {
         "async_scheduling": "is_async",
         "scheduling_policy": "has_priorities",
     },
+    "sglang": {
+        "max_running_requests": "slots",
+        "chunked_prefill_size": "budget",
+        "max_total_tokens": "blocks",
+        "disable_radix_cache": "caches_prefixes",
+        "disable_overlap_schedule": "is_async",
+    },
 }
-_SCHEDULERS: Mapping[str, type[Scheduler]] = {"vllm": VllmScheduler}
+_SCHEDULERS: Mapping[str, type[Scheduler]] = {"vllm": VllmScheduler, "sglang": SglangScheduler}
 
 
 def replay(scenario: Scenario) -> Replayed:

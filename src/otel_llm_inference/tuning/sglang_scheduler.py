@@ -1,6 +1,7 @@
 """SGLang's scheduler, in virtual time."""
 
 from collections import deque
+from itertools import islice
 
 from otel_llm_inference.state.attribution.admission import BATCH_SLOTS, KV_BLOCKS, TOKEN_BUDGET
 from otel_llm_inference.state.steps.workload import Workload
@@ -15,6 +16,7 @@ from otel_llm_inference.tuning.sglang_admission import Req, Room
 # The share of their most tokens that running requests are expected to generate falls from the first to the least.
 FIRST_RATIO, LEAST_OF_FIRST, DECAY_STEPS = 0.7, 0.14, 600
 STEPS_AFTER_RETRACTION = 20  # that a retraction makes room for
+REFRESH_ATTEMPTS, REFRESHED_REQUESTS = 32, 128
 
 
 class SglangScheduler(Scheduler):
@@ -37,7 +39,8 @@ class SglangScheduler(Scheduler):
         self._chunked: Req | None = None  # the one whose prefill is half done
         self._is_full = False  # no admission is tried until a request leaves
         self._follows_prefill = False
-        self._step, self._admissions, self._bound = 1, 0, 0
+        self._step = 1
+        self._admissions = self._attempts = self._bound = 0
         self._ratio = self._first_ratio = min(1, FIRST_RATIO * limits.conservativeness)
         # Of the step in flight:
         self._is_decoding = self._is_prefilling = False
@@ -49,8 +52,6 @@ class SglangScheduler(Scheduler):
 
     def _take_turn(self, now: float, next_arrival: float) -> float:
         device = self._device
-        if self._is_prefilling and self._chunked:
-            self._cache(self._chunked, self._chunked.computed)
         may_admit = self._chunked or (self._waiting and not self._is_full)
         if may_admit and (chunks := self._admit()):
             self._prefill(now, chunks)
@@ -62,10 +63,11 @@ class SglangScheduler(Scheduler):
                 raise self._too_long(stuck.job)
             self._ratio, self._reason = self._first_ratio, None
             return next_arrival
-        if self._limits.is_async:
-            return max(now, device.end_before)
-        self._complete(device.end)
-        return device.end
+        if not self._limits.is_async:
+            self._complete(device.end)
+        if self._chunked and self._follows_prefill:  # with no wait for its result
+            self._cache(self._chunked, self._chunked.computed)
+        return max(now, device.end_before) if self._limits.is_async else device.end
 
     def _outputs(self, req: Req) -> int:
         """Those that the scheduler has seen."""
@@ -78,6 +80,8 @@ class SglangScheduler(Scheduler):
         limits, waiting, left = self._limits, self._waiting, self._limits.budget
         room = Room(self._tree, limits.block_size, self._running, self._bound, self._ratio, self._outputs)
         chunks: dict[Req, int] = {}
+        if waiting and limits.caches_prefixes and (self._chunked or len(self._running) < limits.slots):
+            self._refresh_prefixes()
         if req := self._chunked:
             if (tokens := room.at_most(min(left, req.base - req.computed))) <= 0:
                 self._reason = KV_BLOCKS
@@ -99,6 +103,13 @@ class SglangScheduler(Scheduler):
                 self._reason, self._is_full = KV_BLOCKS, True
         self._reason = None
         return chunks
+
+    def _refresh_prefixes(self) -> None:
+        """Now and then the queue's cached prefixes count as used, so that its head's are the last to be evicted."""
+        if self._attempts % REFRESH_ATTEMPTS == 0:
+            for req in reversed([*islice(self._waiting, REFRESHED_REQUESTS)]):
+                self._tree.match(req.content, req.base // self._limits.block_size)
+        self._attempts += 1
 
     def _try(self, req: Req, left: int, chunks: dict[Req, int], room: Room) -> int:
         """Return its tokens in the step, or 0 if it has to wait."""
