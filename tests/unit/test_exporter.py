@@ -36,6 +36,7 @@ def test_counters_that_alerts_need_start_at_zero():
     run = Fold()
     run.feed(events.QueuesChanged(ENGINE, 0, 0))
     assert run.read().total("compiles", {"stage": "serving"}) == run.read().total("preemptions") == 0
+    assert {point["stage"] for point in run.read().points("compiles")} == {"serving"}
 
 
 def test_block_seconds_stay_exact_when_the_timeline_is_thinned():

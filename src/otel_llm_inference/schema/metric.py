@@ -65,7 +65,12 @@ KV_IO = metric("kv_cache.io", "counter", "{block}", "Blocks that workers were to
 PREEMPTIONS = metric("preemptions", "counter", "{preemption}", "Requests preempted.", attr.PREEMPTION_MODE)
 
 COMPILES = metric(
-    "compiles", "counter", "{compile}", "Compilations, on every rank. Starts at 0.", attr.STAGE, attr.COMPILE_KIND
+    "compiles",
+    "counter",
+    "{compile}",
+    "Compilations, on every rank. Those after warm-up start at 0.",
+    attr.STAGE,
+    attr.COMPILE_KIND,
 )
 COMPILE_DURATION = metric(
     "compile.duration",

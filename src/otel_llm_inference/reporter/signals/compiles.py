@@ -32,9 +32,9 @@ class CompileSignals:
         metrics.observe(self._readings)
 
     def start_at_zero(self, engine: Engine) -> None:
-        for stage in "warmup", "serving":
-            for kind in registry.ATTRIBUTES[attr.COMPILE_KIND].values:
-                self._metrics.add(metric.COMPILES, engine.labelled((attr.STAGE, stage), (attr.COMPILE_KIND, kind)), 0)
+        """An alert must see the first late compile as a rise. Nothing watches warm-up's so, which saves series."""
+        for kind in registry.ATTRIBUTES[attr.COMPILE_KIND].values:
+            self._metrics.add(metric.COMPILES, engine.labelled((attr.STAGE, "serving"), (attr.COMPILE_KIND, kind)), 0)
 
     def announce(self, compile: Compile, time: int) -> None:
         began, (attributes, links) = compile.began, self._describe(compile, {})
