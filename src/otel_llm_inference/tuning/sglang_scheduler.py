@@ -205,7 +205,7 @@ class SglangScheduler(Scheduler):
         staying = sorted(outputs, key=lambda req: (-outputs[req], req.job.prompt_tokens))
         while self._decoding.blocks_for(self._step + 1) > self._tree.free:
             if len(staying) == 1:
-                raise self._too_long(staying[0].job)
+                raise ValueError("The KV cache is so small that SGLang would abort a request for lack of memory.")
             req = staying.pop()
             if req in self._prefilled:
                 del self._prefilled[req]

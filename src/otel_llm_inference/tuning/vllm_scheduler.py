@@ -19,8 +19,9 @@ class VllmScheduler(Scheduler):
     def __init__(self, scenario: Scenario, device: Device) -> None:
         super().__init__(scenario, device)
         jobs, limits = scenario.jobs, scenario.limits
+        longest = limits.blocks * limits.block_size + 1 - limits.draft_tokens - self._decoding.lookahead
         for job in jobs:
-            if job.prompt_tokens + job.output_tokens - 1 > limits.blocks * limits.block_size:
+            if job.prompt_tokens + job.output_tokens > longest:
                 raise self._too_long(job)
         self._pool, contents = Pool(limits.blocks, len(jobs)), contents_of(jobs, limits.block_size)
         self._seqs = [Seq(index, job, contents[index], limits.draft_tokens) for index, job in enumerate(jobs)]

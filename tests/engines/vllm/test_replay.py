@@ -16,7 +16,7 @@ from engines.vllm import schedulers
 from engines.vllm.cases import Case
 from otel_llm_inference.tuning.inputs import Limits, Scenario
 from otel_llm_inference.tuning.vllm_scheduler import VllmScheduler
-from support.replay_loads import COST, WITHOUT_CONTEXT, NotingDevice, load, seconds, shape, work_of
+from support.replay_loads import COST, WITHOUT_CONTEXT, NotingDevice, assert_same_times, load, seconds, shape, work_of
 
 pytestmark = pytest.mark.engine
 
@@ -174,12 +174,8 @@ def test_the_model_schedules_the_same_steps_at_the_same_times(feature, is_async)
         replayed = VllmScheduler(scenario, device).run()
 
         assert device.shapes == real.shapes, (seed, limits)
-        assert replayed.first_token == pytest.approx([times[0] for times in real.times]), seed
-        assert replayed.end == pytest.approx([times[-1] for times in real.times]), seed
         assert (replayed.preemptions, replayed.cached_tokens) == (real.seen["preemptions"], real.seen["cached tokens"])
         assert (replayed.most_running, replayed.most_blocks) == (real.most_running, real.most_blocks), seed
-        assert sum(count for _, count in replayed.gaps) == sum(len(times) - 1 for times in real.times)
-        decoding = sum(times[-1] - times[0] for times in real.times)
-        assert sum(gap * count for gap, count in replayed.gaps) == pytest.approx(decoding)
+        assert_same_times(replayed, real.times)
         seen += real.seen
     assert [name for name in needed if not seen[name]] == []
