@@ -39,7 +39,10 @@ def as_flags(changes: Changes) -> str:
         name = name.replace("_", "-")
         return f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name} {value}"
 
-    return " ".join(flag(*each) for each in changes.items())
+    # SGLang's switches have no negative form. Leaving one out is what turns it off.
+    return " ".join(
+        flag(name, it) for name, it in changes.items() if it is not False or not name.startswith("disable_")
+    )
 
 
 class Settings:
@@ -65,6 +68,8 @@ class Settings:
         """Raises `BadSetting`, or `NotReplayable` for a change that the recording cannot judge."""
         old = self._limits
         new = replace(old, **{self._field(name): self._read(name, value) for name, value in changes.items()})
+        if "chunked_prefill_size" in changes:
+            new = replace(new, splits_prompts=True)
         if new.is_async != old.is_async:
             raise NotReplayable("Asynchronous scheduling changes the time of every step, which a replay cannot know.")
         if new.caches_prefixes > old.caches_prefixes:
@@ -97,8 +102,9 @@ class Settings:
         return value
 
     def _refusal(self, new: Limits) -> str | None:
-        if new.engine != "vllm":
-            return None
+        if new.engine == "sglang":
+            is_whole = new.budget % new.block_size == 0
+            return None if is_whole else f"SGLang needs chunked_prefill_size to be a multiple of {new.block_size}."
         longest = int(text) if (text := self._recorded.get("max_model_len", "")).isdecimal() else 0
         for field, (name, ceiling) in self._ceilings.items():
             if getattr(new, field) > ceiling:
