@@ -19,8 +19,8 @@ from support.launching import CHECKOUT, programs_of
 from support.vllm_server import Server
 
 SAMPLES = CHECKOUT / "tests/samples/tuning"
-DEVICE = {"curve": "8b", "noise": 0.02, "is_async": True}
-ARGUMENTS = "--served-model-name", "rig", "--block-size", 16, "--async-scheduling", "--max-model-len", 16384
+DEVICE = {"curve": "8b", "noise": 0.02}
+ARGUMENTS = "--served-model-name", "rig", "--block-size", 16, "--max-model-len", 16384
 ARGUMENTS += "--hf-overrides", '{"max_position_embeddings": 16384}', "--distributed-executor-backend", "uni"
 
 
@@ -34,6 +34,7 @@ class Load(NamedTuple):
     prompt: tuple = 100, 700  # the least and the most tokens
     output: tuple = 40, 200
     long_share: float = 0  # of prompts, which have 8,000 to 14,000 tokens
+    is_async: bool = True
 
 
 LOADS = {
@@ -42,6 +43,7 @@ LOADS = {
     "long-prompts": Load(180, 4, budget=16384, output=(20, 100), long_share=0.08),
     "overloaded": Load(160, 28, prompt=(2000, 4000), output=(20, 100)),
     "short-of-blocks": Load(160, 5, blocks=1100, prompt=(700, 1500), output=(80, 260)),
+    "synchronous": Load(150, 12, output=(20, 60), is_async=False),
     "chats": Load(160, clients=16, blocks=2000, prompt=(100, 400), output=(30, 120)),
 }
 
@@ -104,11 +106,16 @@ def _keep(recording, sample):
 
 def record(load, sample):
     flags = "--max-num-seqs", load.slots, "--max-num-batched-tokens", load.budget
-    flags += "--num-gpu-blocks-override", load.blocks
+    flags += (
+        "--num-gpu-blocks-override",
+        load.blocks,
+        "--async-scheduling" if load.is_async else "--no-async-scheduling",
+    )
+    device = DEVICE | {"is_async": load.is_async}
     variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": None, "OTEL_METRIC_EXPORT_INTERVAL": 15000}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(Path(folder), DEVICE, *ARGUMENTS, *flags, is_recorded=True, variables=variables) as server,
+        Server(Path(folder), device, *ARGUMENTS, *flags, is_recorded=True, variables=variables) as server,
     ):
         (_chat if load.clients else _send)(server, load)
         server.stop()

@@ -234,6 +234,7 @@ PREFIX_TOKENS = attribute(
 PREFIX_ID = attribute("request.shared_prefix.id", "string", "The `request.id` of a request that had those tokens.")
 ACCEPTED_TOKENS = attribute("request.accepted_draft_tokens", "int", "Output tokens beyond one for each of its steps.")
 PRIORITY = attribute("request.priority", "int", "As its client gave it. vLLM's default of 0 is left out.")
+IGNORES_EOS = attribute("request.ignores_eos", "boolean", "On SGLang, which then keeps room for all of its output.")
 RESUMED_TOKENS = attribute(
     "request.resume_cached_tokens", "int", "Tokens found in the cache, or swapped back, after preemptions."
 )

@@ -164,6 +164,7 @@ REQUEST = span(
     attr.OPERATION,
     attr.PROVIDER,
     attr.MAX_TOKENS,
+    attr.IGNORES_EOS,
     attr.PRIORITY,
     attr.FINISH_REASONS,
     attr.INPUT_TOKENS,

@@ -117,7 +117,8 @@ def test_the_run_is_a_scenario_in_which_each_turn_goes_on_from_its_last(run):
             assert found.requests[jobs[name].shares_with].id == before
         last_turns[chat] = name
     assert (found.requests[jobs["flushed"].shares_with].id, jobs["flushed"].shared_tokens) == ("traced", 288)
-    assert not jobs["aborted"].is_measured
+    assert (jobs["aborted"].is_measured, jobs["aborted"].stops_itself, jobs["aborted"].max_tokens) == (False, True, 800)
+    assert (jobs["chat-0"].ignores_eos, jobs["crowd-0"].ignores_eos) == (True, False)
 
 
 def test_a_request_is_in_its_callers_trace(run):

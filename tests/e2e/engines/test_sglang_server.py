@@ -300,7 +300,8 @@ def test_a_replay_would_have_its_limits_and_its_priorities(server):
     ((key, engine),) = recorded.engines.items()
     limits = scheduler_limits.of(recorded, key)
     assert (limits.slots, limits.budget, limits.blocks, limits.block_size) == (SLOTS, 256, POOL // PAGE, PAGE)
-    assert (limits.has_priorities, limits.is_async, limits.graphs) == (True, True, [1, 4, 32])
+    assert (limits.has_priorities, limits.is_async, limits.conservativeness) == (True, True, 0.1)
+    assert (limits.graphs, limits.prefill_graphs) == ([1, 4], [32])
     ranked = [recorded.requests_by_id[name] for name in ("high", "low-0", "first")]
     assert [each.priority for each in ranked] == [100, 0, None]
     high, low, without = scheduler_limits.priorities(engine, ranked)

@@ -34,7 +34,8 @@ def p50_and_p95(times):
     return [quantiles(each, n=20)[at] for each in columns for at in (9, 18)]
 
 
-@pytest.mark.parametrize("name", LOADS)
+# The synchronous sample is from a busy host, whose changing pace is part of such an engine's steps.
+@pytest.mark.parametrize("name", [name for name, load in LOADS.items() if load.is_async])
 def test_an_unchanged_replay_is_what_happened(name):
     found = sample(name)
     replayed = replay(found.scenario)
@@ -52,10 +53,23 @@ def test_a_scenario_has_the_flags_and_the_load_that_the_engine_was_given(name):
     found, load = sample(name), LOADS[name]
     limits, arrivals = found.scenario.limits, [each.arrival for each in found.scenario.jobs]
     assert (limits.slots, limits.budget, limits.blocks) == (load.slots, load.budget, load.blocks - 1)
-    assert (limits.block_size, limits.is_async, limits.caches_prefixes, limits.reserves_prompts) == (16, *[True] * 3)
+    assert (limits.block_size, limits.is_async) == (16, load.is_async)
+    assert (limits.caches_prefixes, limits.reserves_prompts) == (True, True)
     assert (len(arrivals), arrivals[0], arrivals) == (load.requests, 0, sorted(arrivals))
     assert (found.engines, found.is_offline, found.waits_for_answers) == (1, False, bool(load.clients))
     assert (found.most_blocks, found.knows_sharing) == (MEMORY // BLOCK_BYTES - 1, True)
+
+
+def test_a_synchronous_engines_time_between_steps_is_part_of_their_cost():
+    def between(name):
+        found = sample(name)
+        return (found.scenario.cost.times[0] - found.engine.cost.times[0]) / 1e9
+
+    recorded = read([SAMPLES / "tuning/synchronous"])
+    loop = recorded.metered.engine_seconds
+    assert between("synchronous") * recorded.step_count > 0.8 * (loop["scheduling"] + loop["outputs"])
+    assert between("synchronous") < 0.001
+    assert between("healthy") < 0.00001
 
 
 def test_a_turn_shares_its_whole_conversation_although_that_was_evicted():
@@ -93,6 +107,16 @@ def test_the_longest_match_is_found_whatever_the_order_of_admission_and_whoever_
     for index, (earlier, tokens) in enumerate(shared_prefixes.of(requests)):
         matches = [in_common(prompts[traced[index]], prompts[it]) for it in traced[:index]]
         assert tokens == max(matches, default=0) == (matches[earlier] if earlier >= 0 else 0)
+
+
+def test_prompts_that_an_engine_in_the_programs_process_read_together_keep_their_order():
+    chance, first_step = random.Random(0), 3_700_000_001
+    starts = sorted(chance.uniform(0.1, 3.6) for _ in range(200))
+    requests = [made_up("", each) for each in starts]
+    for each in requests:
+        each.phases = [Phase(each.start, first_step, "queue"), Phase(first_step, first_step + 10**9, "prefill")]
+    (ready,) = {each.arrival + each.to_engine for each in jobs.of(requests, [0] * 200)}
+    assert ready == pytest.approx(3.7 - starts[0])
 
 
 def closed_loop(chance, clients, seconds):
@@ -175,6 +199,7 @@ REFUSALS = {
     "a KV connector": setting("kv_connector=LMCacheConnectorV1", "kv_role=kv_both"),
     "disaggregated prefill": setting("kv_connector=NixlConnector", "kv_role=kv_consumer"),
     "prefill_schedule_interval=4": setting("prefill_schedule_interval=4"),
+    "schedule_policy=lpm": setting("schedule_policy=lpm"),
     "pipeline parallelism": lambda line: line.replace("pipeline_parallel_size=1", "pipeline_parallel_size=2"),
     "ranks that step together": lambda line: line.replace("data_parallel_size=1", "data_parallel_size=2"),
     "sliding windows": lambda line: line.replace('groups","value":{"intValue":"1"', 'groups","value":{"intValue":"2"'),

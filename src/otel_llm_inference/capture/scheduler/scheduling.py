@@ -80,13 +80,13 @@ class SchedulerRecorder:
         max_tokens: int | None,
         is_session: bool = False,
         priority: object = None,
+        ignores_eos: bool = False,
     ) -> None:
         """A priority comes from a client, and engines let any value through."""
         self.live += 1
         rank = max(-MAX_PRIORITY, min(priority, MAX_PRIORITY)) if type(priority) is int else None
-        self.unwritten.append(
-            events.RequestQueued(self.engine, request, operation, prompt_tokens, max_tokens, is_session, rank)
-        )
+        asked = prompt_tokens, max_tokens, is_session, rank, ignores_eos
+        self.unwritten.append(events.RequestQueued(self.engine, request, operation, *asked))
 
     def admitted(
         self, request: str, cached_tokens: int, prompt_tokens: int | None = None, loaded_tokens: int = 0

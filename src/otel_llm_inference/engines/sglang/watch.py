@@ -54,8 +54,8 @@ class Watch(paging.PagingRecorder):
             self.own.add(id)
             self.live += 1
         elif self.scheduler.is_generation:
-            most = request.sampling_params.max_new_tokens
-            self.queued(id, "text_completion", prompt_tokens, most, priority=request.priority)
+            most, is_fixed = request.sampling_params.max_new_tokens, bool(request.sampling_params.ignore_eos)
+            self.queued(id, "text_completion", prompt_tokens, most, priority=request.priority, ignores_eos=is_fixed)
             if described := _sampling_guard.run(added_work.describe_sampling, self.engine, request):
                 self.unwritten.append(described)
         else:

@@ -48,6 +48,7 @@ class RequestQueued(Event, tag=32):
     max_tokens: int | None
     is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
     priority: int | None = None
+    ignores_eos: bool = False  # given only if its scheduler takes that into account
 
 
 class SamplingDescribed(Event, tag=73):

@@ -9,6 +9,7 @@ from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.tuning.inputs import Job
 
 CLIENT_NS = 50_000_000  # that a busy client may take to send its next request
+_FRACTION_BITS = 24
 
 
 def is_load(request: Request) -> bool:
@@ -29,19 +30,27 @@ def of(requests: Sequence[Request], priorities: Sequence[int]) -> list[Job]:
 def _job(origin: int, request: Request, priority: int, shared: tuple[int, int], ready: int) -> Job:
     output, left = max(1, request.output_tokens or 0), request.phases[-1].end
     first_token = next((each.start for each in request.phases if each.name == "decode"), left)
+    arrival = _exact_seconds(request.start - origin)
     return Job(
-        (request.start - origin) / 1e9,
+        arrival,
         request.input_tokens or 1,
         output,
         priority,
         *shared,
         accepted_drafts=max(0, request.accepted_tokens) / max(1, output - 1 - request.accepted_tokens),
-        to_engine=max(0, ready - request.start) / 1e9,
+        to_engine=max(0, _exact_seconds(ready - origin) - arrival),
         to_first_token=max(0, (request.time_to_first_token or 0) - (first_token - request.start) / 1e9),
         to_end=max(0, request.end - left) / 1e9,
         is_measured=is_measured(request),
         stops_itself=request.finish_reason != "length",
+        max_tokens=max(0, request.max_tokens or 0),
+        ignores_eos=request.ignores_eos,
     )
+
+
+def _exact_seconds(nanoseconds: int) -> float:
+    """Sums of these are not rounded, so requests that the engine could read at the same time keep their order."""
+    return (nanoseconds << _FRACTION_BITS) // 10**9 / (1 << _FRACTION_BITS)
 
 
 def _ready_times(requests: Sequence[Request]) -> list[int]:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from otel_llm_inference.report.model import jobs, scheduler_limits
 from otel_llm_inference.report.model.recorded import Engine, Recorded
 from otel_llm_inference.report.model.requests import Request
@@ -49,9 +51,10 @@ def of(recorded: Recorded) -> Replayable:
         )
     if not any(map(jobs.is_measured, requests := [*filter(jobs.is_load, seen)])):
         raise NotReplayable("No request in the recording generated a token and succeeded.")
-    limits = scheduler_limits.of(recorded, key)
+    limits, between = scheduler_limits.of(recorded, key), recorded.metered.seconds_between_steps(key)
+    cost = replace(engine.cost, times=[each + between * 1e9 for each in engine.cost.times])
     return Replayable(
-        Scenario(jobs.of(requests, scheduler_limits.priorities(engine, requests)), limits, engine.cost),
+        Scenario(jobs.of(requests, scheduler_limits.priorities(engine, requests)), limits, cost),
         requests,
         engine,
         _engines_beside(recorded, requests, counts),

@@ -73,6 +73,8 @@ class Request:
     transferred_tokens: int | None
     transferred_bytes: int | None
     is_unstreamed: bool = False  # its client had nothing until its end
+    max_tokens: int | None = None
+    ignores_eos: bool = False
     priority: int | None = None  # as its client gave it. None for the engine's default
     accepted_tokens: int = 0  # of its drafts
     prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
@@ -218,6 +220,8 @@ class Requests:
             transferred_tokens=known.integer(attr.TRANSFERRED_TOKENS),
             transferred_bytes=known.integer(attr.TRANSFERRED_BYTES),
             is_unstreamed=known.get(attr.IS_STREAMED) is False,
+            max_tokens=known.integer(attr.MAX_TOKENS),
+            ignores_eos=known.get(attr.IGNORES_EOS) is True,
             priority=known.integer(attr.PRIORITY),
             accepted_tokens=known.integer(attr.ACCEPTED_TOKENS) or 0,
             prefix_tokens=known.integer(attr.PREFIX_TOKENS),

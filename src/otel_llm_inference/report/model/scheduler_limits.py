@@ -22,6 +22,7 @@ _OTHER_RULES = (
     "prefill_max_requests",
     "prefill_decode_interval",
     "enable_prefill_delayer",
+    "enable_mixed_chunk",
 )
 _GRAPH_SIZE = re.compile(r"(tokens|batch)=(\d{1,9})$")
 
@@ -43,6 +44,7 @@ def unmodelled(recorded: Recorded, key: EngineKey) -> str | None:
     )
     # vLLM's independent ranks each take themselves for the only one.
     ranks = _count(settings, "data_parallel_size") or _count(settings, "attn_dp_size")
+    order = settings.get("schedule_policy", "fcfs")
     features = {
         "disaggregated prefill": is_split,
         "KV offloading": engine.host_blocks or settings.get("kv_offloading_size"),
@@ -51,6 +53,7 @@ def unmodelled(recorded: Recorded, key: EngineKey) -> str | None:
         "pipeline parallelism": _count(settings, "pipeline_parallel_size") > 1,
         "data-parallel ranks that step together": ranks > 1,
         **{f"{name}={settings[name]}": True for name in _OTHER_RULES if name in settings},
+        f"schedule_policy={order}": order != "fcfs",
     }
     found = next((name for name, is_used in features.items() if is_used), None)
     return found and f"The engine ran with {found}, which a replay does not model."
@@ -72,7 +75,9 @@ def of(recorded: Recorded, key: EngineKey) -> Limits:
             has_priorities=bool(settings.get("enable_priority_scheduling")),
             is_async=not settings.get("disable_overlap_schedule"),
             draft_tokens=max(0, width - 1),
-            graphs=_graphs(recorded, key, max(1, width)),
+            graphs=[each * max(1, width) for each in _graphs(recorded, key, "batch")],
+            conservativeness=settings.number("schedule_conservativeness") or 1,
+            prefill_graphs=_graphs(recorded, key, "tokens"),
         )
     return Limits(
         *sizes,
@@ -82,7 +87,8 @@ def of(recorded: Recorded, key: EngineKey) -> Limits:
         has_priorities=settings.text("policy") == "priority",
         is_async=bool(settings.get("async_scheduling")),
         draft_tokens=_count(settings, "num_speculative_tokens"),
-        graphs=_graphs(recorded, key, 1),
+        graphs=_graphs(recorded, key, "tokens"),
+        prefill_graphs=[] if (settings.text("cudagraph_mode") or "").endswith("DECODE_ONLY") else None,
         spare_blocks=int((settings.number("watermark") or 0) * (engine.device_blocks or 0)),
         reserves_prompts=bool(settings.get("scheduler_reserve_full_isl")),  # releases without the setting do not
         looks_ahead=settings.text("method") not in _DRAFTERS_WITHOUT_CACHE,
@@ -149,13 +155,13 @@ def _reserved(recorded: Recorded, key: EngineKey) -> int:
     return int(recorded.engines[key].name == "vllm")
 
 
-def _graphs(recorded: Recorded, key: EngineKey, row_tokens: int) -> list[int]:
-    """The token counts of the CUDA graphs that the engine captured for its main model."""
-    sizes = set()
+def _graphs(recorded: Recorded, key: EngineKey, dimension: str) -> list[int]:
+    """The sizes of those CUDA graphs of the engine's main model whose shapes end with this dimension."""
+    sizes: set[int] = set()
     for each in recorded.spans(span.COMPILE):
         known = each.attributes
         is_graph = known.text(attr.COMPILE_KIND) == "cuda_graph" and attr.ERROR_TYPE not in known
         if is_graph and each.engine == key and not (known.text(attr.COMPILE_BACKEND) or "").startswith("draft"):
-            for found in filter(None, map(_GRAPH_SIZE.search, known.texts(attr.COMPILE_INPUTS))):
-                sizes.add(int(found[2]) * (row_tokens if found[1] == "batch" else 1))
+            shapes = map(_GRAPH_SIZE.search, known.texts(attr.COMPILE_INPUTS))
+            sizes.update(int(found[2]) for found in shapes if found and found[1] == dimension)
     return sorted(sizes - {0})

@@ -88,6 +88,7 @@ class RequestSpans:
             waited = sum([stop - start for _, times in self._waits for start, stop in times])
             known |= {
                 attr.MAX_TOKENS: None if request.is_session else request.queued.max_tokens,
+                attr.IGNORES_EOS: request.queued.ignores_eos or None,
                 attr.PRIORITY: request.queued.priority,
                 attr.ACCEPTED_TOKENS: None if engine.outputs.are_tokens else request.accepted_tokens or None,
                 attr.CACHED_TOKENS: request.cached_tokens,
