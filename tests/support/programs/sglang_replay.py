@@ -106,7 +106,7 @@ class RealRun:
 
     @property
     def has_aborted(self):
-        return any(req.finished_reason.to_json()["type"] == "abort" for req in self._reqs.values())
+        return any((req.finished_reason or req.to_finish).to_json()["type"] == "abort" for req in self._reqs.values())
 
 
 def compare(scheduler, seed):
