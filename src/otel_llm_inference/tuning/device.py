@@ -14,7 +14,7 @@ class Device:
     """Its clock and its totals, in seconds."""
 
     def __init__(self, cost: Curve, graphs: Sequence[int] = (), prefill_graphs: Sequence[int] | None = None) -> None:
-        self.steps, self.busy = 0, 0.0
+        self.steps, self.busy, self.doubt = 0, 0.0, 0.0
         self.end = self.end_before = -inf  # of the last step that it was given, and of the one before that
         self.reach: defaultdict[int, float] = defaultdict(float)
         self._cost, self._graphs = cost, (graphs, graphs if prefill_graphs is None else prefill_graphs)
@@ -28,7 +28,7 @@ class Device:
         It stops with the first that ends at `until` or later.
         """
         tokens = work.prefill_tokens + work.decode_tokens
-        work.padding, work.is_eager, fixed = self._size(tokens, work.prefill_tokens > 0)
+        work.padding, work.is_eager, fixed, doubt = self._size(tokens, work.prefill_tokens > 0)
         terms = terms_of(work)
         first = last = total = (fixed + self._cost.price(terms)) / 1e9
         start, count = max(now, self.end), most
@@ -40,6 +40,7 @@ class Device:
             total = (first + last) / 2 * count
         self.end_before = start + total - last if count > 1 else self.end
         self.end, self.steps, self.busy = start + total, self.steps + count, self.busy + total
+        self.doubt += doubt * count / 1e9
         most_tokens, rows, context, pairs = self._most
         times = max(
             (tokens + work.padding) / most_tokens,
@@ -50,11 +51,12 @@ class Device:
         self.reach[1 if times <= 1 else 1 << (ceil(times) - 1).bit_length()] += total
         return count
 
-    def _pad(self, tokens: int, has_prefill: bool) -> tuple[int, bool, float]:
-        """The step's padding, whether it runs eagerly, and the time of its tokens."""
+    def _pad(self, tokens: int, has_prefill: bool) -> tuple[int, bool, float, float]:
+        """The step's padding, whether it runs eagerly, and the time of its tokens with the doubt about that."""
         graphs = self._graphs[has_prefill]
         padded = graphs[at] if (at := bisect_left(graphs, tokens)) < len(graphs) else tokens
-        return padded - tokens, at == len(graphs) and any(self._graphs), self._cost.time_of_tokens(padded)
+        is_eager = at == len(graphs) and any(self._graphs)
+        return padded - tokens, is_eager, self._cost.time_of_tokens(padded), self._cost.doubt_of_tokens(padded)
 
 
 def _steps_in(seconds: float, first: float, rise: float) -> int:

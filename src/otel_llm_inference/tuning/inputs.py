@@ -72,3 +72,4 @@ class Replayed(Struct):
     reach: Mapping[int, float]
     most_running: int
     most_blocks: int
+    doubt: float = 0  # how far `busy` could be off, since no recorded step had as many tokens as some of these

@@ -66,4 +66,5 @@ class Results:
             dict(device.reach),
             self.most_running,
             self.most_blocks,
+            device.doubt,
         )

@@ -127,6 +127,16 @@ def test_a_replay_that_misses_the_recording_predicts_nothing():
     assert (found.plan, "unchanged run" in found.no_prediction) == (None, True)
 
 
+def test_steps_too_small_to_show_the_price_of_a_token_predict_no_large_ones():
+    real = source("overloaded")
+    cost = real.scenario.cost
+    small = replace(cost, tokens=[1, 256, 512], times=[11e6, 11e6, 13e6])
+    found = predictor.Predictor(dataclasses.replace(real, scenario=replace(real.scenario, cost=small)), 600)
+    found.checks = []
+    with pytest.raises(replayable.NotReplayable, match="too small"):
+        found.predict({})
+
+
 def test_it_never_proposes_memory_that_the_gpu_lacks():
     real = source("short-of-blocks")
     for most in None, real.scenario.limits.blocks + 300:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from math import ceil
+from math import ceil, sqrt
 
 from msgspec import Struct
 
@@ -40,10 +40,15 @@ def terms_of(work: Workload) -> dict[str, float]:
     return terms
 
 
+def most_growth(fewer: float, more: float) -> float:
+    """Twice the tokens, or twice the tiles, take at most twice as long."""
+    return max(more / fewer, ceil(more / TILE) / ceil(fewer / TILE))
+
+
 class Curve(Struct, frozen=True):
     """A fitted step time, in nanoseconds. No more work ever takes less time."""
 
-    tokens: Sequence[float]  # rising, and with their padding. The curve is straight between them
+    tokens: Sequence[float]  # rising, and with their padding. Between them the curve is straight, but for jumps
     times: Sequence[float]  # of steps with so many tokens and no other work
     prices: Terms  # of one unit of each term
     most: Terms  # the most of each term that any step had
@@ -59,18 +64,31 @@ class Curve(Struct, frozen=True):
     def time_of_tokens(self, tokens: float) -> float:
         knots, times = self.tokens, self.times
         if (at := bisect_left(knots, tokens)) == len(knots):
-            # The upper half of the range shows how far the device has gone from reading weights to computing.
-            half = max(knots[0], knots[-1] / 2)
-            slope = (times[-1] - self.time_of_tokens(half)) / (knots[-1] / 2)
-            return times[-1] + min(slope, times[-1] / knots[-1]) * (tokens - knots[-1])
+            # A device goes from reading weights to computing, so its curve bends upwards until it is in proportion to
+            # the tokens. A hyperbola does that, and the upper half of the range shows how far the bend has gone.
+            computing = min(1, (1 - self._halved() ** 2) * 4 / 3)
+            return times[-1] * sqrt(1 + computing * ((tokens / knots[-1]) ** 2 - 1))
         if not at:
             return times[0]
-        return times[at - 1] + (times[at] - times[at - 1]) * (tokens - knots[at - 1]) / (knots[at] - knots[at - 1])
+        fewer, more, shorter, longer = knots[at - 1], knots[at], times[at - 1], times[at]
+        straight = shorter + (longer - shorter) * (tokens - fewer) / (more - fewer)
+        if longer * fewer <= shorter * more:
+            return straight
+        # A rise that is steeper than the tokens' is a jump to another tile, so a step has all of it or none.
+        return max(min(straight, shorter * most_growth(fewer, tokens)), longer / most_growth(tokens, more))
+
+    def doubt_of_tokens(self, tokens: float) -> float:
+        """Past its last knot the curve may go on straight or rise in proportion. This is half of that range."""
+        return self.times[-1] * max(0, self._halved() - 1 / 2) * max(0, tokens / self.tokens[-1] - 1)
+
+    def _halved(self) -> float:
+        """The share of the last knot's time that half its tokens take."""
+        return self.time_of_tokens(self.tokens[-1] / 2) / (self.times[-1] or 1)
 
     def most_time_of_tokens(self, tokens: float) -> float:
-        """Fewer tokens take no longer, and twice the tokens, or twice the tiles, take at most twice as long."""
+        """Fewer tokens take no longer, and more grow by no more than `most_growth`."""
         knots, times = self.tokens, self.times
         if not (at := bisect_left(knots, tokens)):
             return times[0]
-        scaled = times[at - 1] * max(tokens / knots[at - 1], ceil(tokens / TILE) / ceil(knots[at - 1] / TILE))
+        scaled = times[at - 1] * most_growth(knots[at - 1], tokens)
         return max(self.time_of_tokens(tokens), min(scaled, times[at]) if at < len(knots) else scaled)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from math import ceil, log2, sqrt
 from typing import NamedTuple
 
-from otel_llm_inference.state.cost.curve import KINDS, NEGLIGIBLE, Curve, Terms
+from otel_llm_inference.state.cost.curve import KINDS, NEGLIGIBLE, Curve, Terms, most_growth
 from otel_llm_inference.state.cost.least_squares import cholesky, dot, forward, solve_non_negative
 
 WITNESSES = 3  # steps that must agree on something new, since one can be mistimed
@@ -74,7 +74,8 @@ class Fit:
     def _priors(self, points: Sequence[Point]) -> list[float]:
         """How large each coefficient can be: no kind of work costs more than any step that had it."""
         ramps = [
-            min(it.time for it in points if it.tokens >= high) * min(1, high / low - 1) for low, high in self._ramps
+            min(it.time for it in points if it.tokens >= high) * min(1, most_growth(low, high) - 1)
+            for low, high in self._ramps
         ]
         prices = [
             min(it.time / (it.terms[name] + NEGLIGIBLE.get(name, 0)) for it in points if it.terms.get(name))

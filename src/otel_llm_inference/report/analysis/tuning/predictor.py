@@ -20,6 +20,7 @@ SEARCHED_REQUESTS = 600  # a search replays them a hundred times
 PREDICTED_REQUESTS = 20_000
 MAX_REACH = 8  # times the most work that the cost model has seen in a step
 _MAX_SHARE_BEYOND = 0.1  # of step time
+_MAX_DOUBT = 0.1  # of step time, which is as much as a search's margin allows for
 # How far the unchanged replay may be from the recording: a share, or else so many seconds.
 _TOLERANCES = {TTFT: (0.25, 0.05), TPOT: (0.15, 0.0005), DURATION: (0.15, 0.05)}
 
@@ -134,4 +135,9 @@ def _check_reach(replays: Sequence[Replayed]) -> None:
         raise NotReplayable(
             f"In {share(beyond, busy)} of the time, steps would have over {MAX_REACH} times the work of any that was "
             "recorded. Record a heavier load, or try a smaller change."
+        )
+    if (doubt := sum(each.doubt for each in replays)) > _MAX_DOUBT * busy:
+        raise NotReplayable(
+            "The recorded steps are too small to show what larger ones cost, so step time could be off by "
+            f"{share(doubt, busy)}. Try a smaller change, or record with more tokens in a step."
         )
