@@ -8,6 +8,7 @@ import own_costs
 import prefix_cache
 import report_scale
 import slowdowns
+import tuning
 
 import engines
 
@@ -28,6 +29,10 @@ PARTS = [
     cost_model.cost_model,
     slowdowns.slowdowns,
     slowdowns.slowdowns_on_cpu_model,
+    tuning.predictions,
+    tuning.predictions_on_cpu_model,
+    tuning.tuning_speed,
+    tuning.repeats,
     prefix_cache.capacity_curve,
     prefix_cache.prefix_model,
     own_costs.reporter,

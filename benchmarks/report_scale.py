@@ -9,17 +9,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 SAMPLE = Path(__file__).resolve().parents[1] / "tests/samples/recording-v1/traces-000001.jsonl"
 REPEATED = ("llm_inference.request", "llm_inference.step", "llm_inference.preemption")
 SECONDS_APART = 0.3
 REQUESTS = 100_000
+SPANS_IN_EXPORT = 512  # as the SDK sends
 
 
-def copy_of(span: dict, number: int) -> dict:
+def copy_of(span: dict, number: int, seconds_apart: float) -> dict:
     ids = {key: f"{number:06x}{span[key][6:]}" for key in ("traceId", "spanId", "parentSpanId") if key in span}
-    shift = round(number * SECONDS_APART * 1e9)
+    shift = round(number * seconds_apart * 1e9)
     times = {key: str(int(span[key]) + shift) for key in ("startTimeUnixNano", "endTimeUnixNano")}
     attributes = [
         {"key": each["key"], "value": {"stringValue": f"{number}-{each['value']['stringValue']}"}}
@@ -30,8 +32,8 @@ def copy_of(span: dict, number: int) -> dict:
     return span | ids | times | {"attributes": attributes}
 
 
-def write_recording(path: Path, requests: int) -> int:
-    text = SAMPLE.read_text()
+def write_recording(path: Path, requests: int, sample: Path = SAMPLE, seconds_apart: float = SECONDS_APART) -> int:
+    text = sample.read_text()
     ours = [
         (of_resource["resource"], scoped)
         for line in text.splitlines()
@@ -44,8 +46,8 @@ def write_recording(path: Path, requests: int) -> int:
     copies = -(-requests // in_each)
     with open(path, "w") as file:
         file.write(text)
-        for first in range(1, copies, 8):  # about 500 spans an export, as the SDK sends
-            batch = [copy_of(span, number) for number in range(first, min(first + 8, copies)) for span in spans]
+        copied = (copy_of(span, number, seconds_apart) for number in range(1, copies) for span in spans)
+        while batch := [*islice(copied, SPANS_IN_EXPORT)]:
             export = {"resource": ours[0][0], "scopeSpans": [{"scope": ours[0][1]["scope"], "spans": batch}]}
             print(json.dumps({"resourceSpans": [export]}, separators=(",", ":")), file=file)
     return copies * in_each
