@@ -23,7 +23,7 @@ def of_vllm_anywhere():
     """Any flag in a piece of advice is vLLM's, unless it is SGLang's or one of our own commands'."""
     commands = "".join(file.read_text() for file in CHECKOUT.glob("src/otel_llm_inference/cli/*.py"))
     ours = set(re.findall(r'"(--[a-z-]+)', commands))
-    return (_in_advice(r"(?<![\w-])--[a-z][\w.-]*\w") - ours - _OTHER_PROGRAMS - of("sglang")) | of("vllm")
+    return (_in_advice(r"(?<![\w-])--(?!no-\{)[a-z][\w.-]*\w") - ours - _OTHER_PROGRAMS - of("sglang")) | of("vllm")
 
 
 def variables_of_vllm():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -57,6 +58,9 @@ def wait_until(condition, what, seconds=PATIENCE_SECONDS):
     return result
 
 
+_OUR_LINE = re.compile(r"(?<=\])(DEBUG|INFO|WARNING|ERROR) [\d: -]+ \[otel-llm-inference\].*")
+
+
 class Launch:
     """A running program. `launcher=False` runs it plain, though still with the collector's address."""
 
@@ -101,7 +105,9 @@ class Launch:
 
     @property
     def log(self):
-        return [line for line in self.output.splitlines() if "[otel-llm-inference]" in line]
+        # The reporter can write while one of the engine's progress bars has not ended its line.
+        lines = (line for line in self.output.splitlines() if "[otel-llm-inference]" in line)
+        return [found[0] if (found := _OUR_LINE.search(line)) else line for line in lines]
 
     @property
     def warnings(self):

@@ -23,6 +23,7 @@ from otel_llm_inference.patching import guard, patcher
 from otel_llm_inference.patching.hook import watcher
 from otel_llm_inference.reporter.follower import Follower
 from otel_llm_inference.settings import Settings
+from otel_llm_inference.state.kv_cache.prefixes import tree as prefix_tree
 from support.in_memory import journal_here
 
 pytestmark = pytest.mark.engine
@@ -75,6 +76,8 @@ def ids_under(value, seen):
         parts = [*value, *value.values()] if isinstance(value, dict) else value
     else:
         slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
+        if isinstance(value, prefix_tree.Node):  # it names one earlier request for as long as the bounded tree has it
+            slots.remove("user")
         parts = [*getattr(value, "__dict__", {}).values(), *(getattr(value, slot, None) for slot in slots)]
     return set().union(*(ids_under(part, seen) for part in parts))
 
