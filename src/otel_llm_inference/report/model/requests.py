@@ -73,6 +73,8 @@ class Request:
     transferred_tokens: int | None
     transferred_bytes: int | None
     is_unstreamed: bool = False  # its client had nothing until its end
+    max_tokens: int | None = None
+    ignores_eos: bool = False
     priority: int | None = None  # as its client gave it. None for the engine's default
     delayed_by_tenants: tuple[TenantDelay, ...] = ()
     own_call_seconds: float = 0
@@ -228,6 +230,8 @@ class Requests:
             transferred_tokens=known.integer(attr.TRANSFERRED_TOKENS),
             transferred_bytes=known.integer(attr.TRANSFERRED_BYTES),
             is_unstreamed=known.get(attr.IS_STREAMED) is False,
+            max_tokens=known.integer(attr.MAX_TOKENS),
+            ignores_eos=known.get(attr.IGNORES_EOS) is True,
             priority=known.integer(attr.PRIORITY),
             delayed_by_tenants=_tenant_delays(known),
             own_call_seconds=known.number(attr.OWN_CALL_SECONDS) or 0,
