@@ -50,7 +50,8 @@ class Scope(NamedTuple):
 
         self._check(paths)
         recorded = reading.read(paths, self.window) if paths else history.read(self.chosen())
-        say([*filter(None, recorded.still_open.values())])
+        still_open = (each for each in recorded.still_open.values() if each.running or each.waiting)
+        say([f"Requests still open at its end are left out: {each}." for each in still_open])
         return recorded
 
     def read_for(self, id: str, paths: Sequence[Path]) -> "Recorded":

@@ -109,6 +109,7 @@ def test_a_hang_that_is_too_short_for_a_stall_is_not_passed_over(tmp_path):
         said = run.shell("report", "--since", now()).said
     assert "Healthy" not in said
     assert "3 running" in said
+    assert "may be hung" in said
 
 
 def test_a_queue_that_is_still_growing_is_told_and_throughput_is_of_the_window(tmp_path):

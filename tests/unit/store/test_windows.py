@@ -11,8 +11,11 @@ from datetime import UTC, datetime
 import pytest
 from click.testing import CliRunner
 
+from otel_llm_inference import settings
 from otel_llm_inference.cli import main
 from otel_llm_inference.report.load import lookup, window
+from otel_llm_inference.reporter.otel import stores
+from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.store import folder as folders
 from otel_llm_inference.store.folder import Limits
@@ -145,6 +148,24 @@ def test_a_slowdown_that_has_not_ended_is_not_healthy(folder):
     keeper.serve("a", "b", seconds=3, more={attr.TIME_IN["slowdown"]: 2.0, attr.TIME_IN["decode"]: 1.0})
     keeper.end()
     assert (report()["healthy"], names(report())) == (False, ["slow-step"])
+
+
+@pytest.mark.parametrize(("sizes", "found"), [((5, 30, 90), ["queueing"]), ((90, 95, 85), []), ((0, 900, 800), [])])
+def test_a_growing_queue_is_not_healthy_before_its_requests_have_ended(folder, sizes, found):
+    keeper, waiting = Keeper(folder), (*LABELS, (attr.REQUEST_STATE, "waiting"))
+    keeper.metrics.observe(lambda: [(metric.REQUEST_ACTIVE, waiting, size)])
+    for size in sizes:
+        keeper.serve(f"r{size}")
+        until = keeper.write()
+    keeper.end()
+    assert names(report("--until", until)) == found
+
+
+def test_a_folder_that_was_opened_to_the_group_is_made_private_again(folder, tmp_path):
+    folder.mkdir(parents=True)
+    folder.chmod(0o2770)
+    stores.history(settings.read(), tmp_path / "launch", {}, Metrics()).close(has_ended=True)
+    assert (folder.stat().st_mode & 0o777, len([*folder.iterdir()])) == (0o700, 1)
 
 
 def test_a_window_knows_its_engine_but_not_its_start_up(folder):

@@ -12,7 +12,7 @@ from otel_llm_inference.report.load.stored_metrics import Gains
 from otel_llm_inference.report.model import stalls
 from otel_llm_inference.report.model.recorded import AS_AFTER_CAP
 from otel_llm_inference.report.model.requests import PHASES
-from otel_llm_inference.report.model.telemetry import Attributes, Span
+from otel_llm_inference.report.model.telemetry import Attributes, OpenRequests, Span
 from otel_llm_inference.report.wording import counted
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.store import contents
@@ -87,12 +87,9 @@ def _load(points: Sequence[tuple[str, Labels, otlp.Point]]) -> Counter[object]:
     return found
 
 
-def _still_open(first: Counter[object], last: Counter[object]) -> str:
-    if not last.total():
-        return ""
+def _still_open(first: Counter[object], last: Counter[object]) -> OpenRequests:
     before, waiting = (each.total() - each["running"] for each in (first, last))
-    growth = f", up from {before:,} at its start" if waiting > before else ""
-    return f"Requests still open at its end are left out: {last['running']:,} running, {waiting:,} waiting{growth}."
+    return OpenRequests(last["running"], waiting, before)
 
 
 class StretchReader:
@@ -114,7 +111,8 @@ class StretchReader:
                     self._recorded.add_point(point)
                     stalled_at = stalled_at or (point.time if point.value and name == metric.STALL_AGE.name else None)
         self._describe(stalled_at)
-        self._recorded.still_open[self._launch] = _still_open(loads[0], loads[-1]) if loads else ""
+        if loads:
+            self._recorded.still_open[self._launch] = _still_open(loads[0], loads[-1])
         self._recorded.counted_since.append(self._stretch.places[0].since if self._stretch.baseline else 0)
 
     def read_excerpt(self, with_requests: Sequence[Place]) -> None:

@@ -17,7 +17,7 @@ from otel_llm_inference.report.model.figures.metered import Metered
 from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.figures.traffic import Traffic
 from otel_llm_inference.report.model.requests import PHASES, Request, Requests
-from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Point, Span, Step
+from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, OpenRequests, Point, Span, Step
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.state.cost.curve import Curve
@@ -79,7 +79,7 @@ class Recorded:
         self.impossible_numbers = 0  # which were left out
         self.first_clock_steps: dict[int, int] = {}  # by launch, whose times keep to the clock that it first had
         self.counted_since: list[int] = []  # where a window cuts each reporter's totals, or 0
-        self.still_open: dict[int, str] = {}  # by launch, a sentence on the requests that a window's end cuts
+        self.still_open: dict[int, OpenRequests] = {}  # by launch
         self._requests = Requests()
         self._stall_ages: list[Point] = []
         self._seen: set[int] = set()

@@ -105,3 +105,15 @@ class Step(NamedTuple):
     tokens: int
     is_typical: bool  # it was not traced for standing out
     engine: EngineKey
+
+
+class OpenRequests(NamedTuple):
+    """The requests of one launch that had not ended when a window did."""
+
+    running: int
+    waiting: int
+    waiting_at_start: int
+
+    def __str__(self) -> str:
+        growth = f", up from {self.waiting_at_start:,} at its start" if self.waiting > self.waiting_at_start else ""
+        return f"{self.running:,} running, {self.waiting:,} waiting{growth}"

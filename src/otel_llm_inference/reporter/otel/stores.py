@@ -1,5 +1,7 @@
 """Which store a reporter writes to."""
 
+import os
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,10 @@ def history(settings: Settings, launch: Path, resource: Mapping[str, Any], metri
     def prepare() -> None:
         location.make(settings)
         path.mkdir(0o700, exist_ok=True)
+        status = path.lstat()
+        # Kubernetes opens a volume's folders to the pod's group each time that it mounts them.
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and status.st_mode & 0o077:
+            path.chmod(0o700)
         location.check_private(path)
 
     limits = Limits(settings.history_megabytes << 20, settings.history_hours * 3600)

@@ -66,7 +66,15 @@ def detect(recorded: Recorded) -> list[Finding]:
 @without_collections()
 def diagnose(advisor: Advisor) -> list[Finding]:
     found = {each.name: each for each in detect(advisor.recorded)}
-    for each in filter(None, [capacity.overload(advisor), capacity.winnable(advisor), missed(advisor)]):
+    for each in filter(
+        None,
+        [
+            capacity.overload(advisor),
+            capacity.winnable(advisor),
+            capacity.growing_queue(advisor.recorded),
+            missed(advisor),
+        ],
+    ):
         known = found.get(each.name, each)
         found[each.name] = replace(known, severity=min(known.severity, each.severity, key=SEVERITIES.index))
     for name in found.keys() & _WAITS:
@@ -104,6 +112,8 @@ def verdict(recorded: Recorded, findings: list[Finding]) -> str:
     if not is_healthy(findings):
         problems = counted(sum(each.severity != "note" for each in findings), "problem")
         return f"{problems} in {work}." if work else f"{problems}."
+    if not recorded.step_count and (running := sum(each.running for each in recorded.still_open.values())):
+        return f"No step ended, though the engine had {counted(running, 'running request')}. It may be hung."
     if not work and not recorded.steps:
         return "Nothing went wrong, but no request or step was recorded."
     # Only what could have been seen is vouched for.

@@ -103,7 +103,11 @@ def stalls(recorded: Recorded) -> Finding | None:
         summary = f"The engine was stuck{_in_step(worst)} for {time}"
         summary += f", holding up {counted(_batch(worst), 'request')}" if _batch(worst) else ""
         evidence = [*_where_stuck(stack or "")]
-        advice = "See what that code waits for; the page has the stacks." if evidence else "Read the engine's log."
+        advice = (
+            "See what that code waits for; the page and --json have the stacks."
+            if evidence
+            else "Read the engine's log."
+        )
         advice += " If it is in a collective, another rank has died or is out of step."
     summary += ", and then went on." if has_recovered(worst) else ", and did not recover."
     evidence += [*_circumstances(worst), *[f"That is the worst of {count:,} stalls."] * (count > 1)]
@@ -129,7 +133,7 @@ def _why_starved(stall: Span) -> tuple[list[str], str]:
         advice = "Check the KV connector's log, and that the node or store that it loads from is up and can be reached."
         return [f"{who} was waiting for a KV connector to load its cache."], advice
     needed, free = known.integer(attr.BLOCKS_NEEDED), known.integer(attr.BLOCKS_FREE)
-    advice = "See where the scheduler was; the page has its stack."
+    advice = "See where the scheduler was; the page and --json have its stack."
     if needed is None or free is None:
         return [*_where_stuck(known.text(attr.STACKTRACE) or "")], advice
     if needed <= free:
