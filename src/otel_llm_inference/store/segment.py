@@ -9,11 +9,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import astuple
 
-from otel_llm_inference.store import contents
+from otel_llm_inference.store import contents, copies
 from otel_llm_inference.store.contents import Chunk, Damaged, Preamble
 
 SUFFIX = ".sqlite"
-MAGIC = b"SQLite format 3\0"
 VERSION = 1
 _APPLICATION = int.from_bytes(b"oLLM")
 _WAIT_SECONDS = 5  # for the other side's transaction
@@ -83,6 +82,7 @@ class Writer:
 @contextmanager
 def _opened(path: Path) -> Iterator[sqlite3.Connection]:
     """Open for writing where that is allowed, since a commit that a kill cut short must be rolled back."""
+    path = copies.plain(path)
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", _WAIT_SECONDS, uri=True)) as database:
             database.execute("PRAGMA trusted_schema = OFF")
@@ -90,14 +90,14 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
                 database.execute(f"PRAGMA {it}").fetchone()[0] for it in ("application_id", "user_version")
             )
             if application != _APPLICATION:
-                raise Damaged("this is not a recording of otel-llm-inference")
+                raise sqlite3.DatabaseError("this is not a recording of otel-llm-inference")
             if version > VERSION:
                 raise TooNew(
                     f"this has format {version}, and this release reads up to {VERSION}. Upgrade otel-llm-inference"
                 )
             yield database
     except (sqlite3.Error, UnicodeDecodeError, msgspec.ValidationError) as error:
-        raise Damaged(f"{error!s:.100}") from None
+        raise Damaged(copies.what_spoilt(path) or f"{error!s:.100}") from None
 
 
 def places(path: Path, naming: Sequence[str] = ()) -> list[Place]:

@@ -6,17 +6,17 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.model.recorded import AS_AFTER_CAP
-from otel_llm_inference.store import segment
+from otel_llm_inference.store import copies, segment
 
-_OF_TELEMETRY = re.compile(r"[^.].*\.((json|jsonl|ndjson)(\.gz)?|sqlite)", re.IGNORECASE)
+_OF_TELEMETRY = re.compile(r"[^.].*\.(json|jsonl|ndjson|sqlite)(\.gz)?", re.IGNORECASE)
 _SEGMENT = re.compile(r"(traces|metrics)-(\d{6})\.jsonl(\.gz)?")
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_ZSTD = b"\x28\xb5\x2f\xfd"
 _PROTOBUF_EXPORT = re.compile(rb"\0...\n", re.DOTALL)  # a length, and the tag of the first field
 
 
@@ -46,13 +46,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 def is_stored(file: Path) -> bool:
     """Whether it is a store's file, whatever it has been named. A pipe is not looked into, as that would use it up."""
-    if file.suffix == segment.SUFFIX:
-        return True
-    with suppress(OSError):
-        if file.is_file():
-            with open(file, "rb") as opened:
-                return opened.read(len(segment.MAGIC)) == segment.MAGIC
-    return False
+    return file.name.removesuffix(".gz").endswith(segment.SUFFIX) or (file.is_file() and copies.is_copy(file))
 
 
 def is_segment(file: Path) -> bool:
@@ -92,9 +86,13 @@ class Unzipped(io.RawIOBase):
 def open_text(path: Path) -> Iterator[tuple[TextIO, Unzipped | None]]:
     """A byte that cannot be decoded comes out as an escape that JSON forbids, so the reader can name its line."""
     with open(path, "rb") as file:
-        unzipped = Unzipped(file) if file.peek(2).startswith(_GZIP) else None
+        unzipped = Unzipped(file) if file.peek(2).startswith(copies.GZIP) else None
         data = io.BufferedReader(unzipped, 1 << 20) if unzipped else file
-        head = data.peek(8)[:8]
+        head = (start := data.peek(512))[:8]
+        if start.startswith(copies.MAGIC):
+            raise CannotReport(f"{path}: a .sqlite recording cannot be read from a pipe. Write it to a file.")
+        if copies.is_archive(start):
+            raise CannotReport(f"{path}: this is an archive. Unpack it first.")
         # The Collector puts a length of four bytes before each export that is compressed or in protobuf.
         if _ZSTD in (head[:4], head[4:]):
             raise CannotReport(f"{path}: this is compressed with zstd. Only plain and gzip files can be read.")

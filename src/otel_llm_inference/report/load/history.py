@@ -34,7 +34,7 @@ class Launch:
     """One launch in the history. Its index is of the moment when it was made."""
 
     def __init__(self, name: str, paths: Sequence[Path]) -> None:
-        self.name, self.paths, self.index = name, paths, Index(paths)
+        self.name, self.paths, self.index = name, paths, Index(paths, is_history=True)
         self.places = self.index.places
         self.has_ended = bool(self.places) and self.places[-1].is_last
         self.is_live = False  # it has been seen to write

@@ -15,6 +15,7 @@ from otel_llm_inference.report.load.selection import Chosen, Index, Stretch
 from otel_llm_inference.report.load.stored import StretchReader
 from otel_llm_inference.report.load.window import WHOLE, Window
 from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.wording import moment
 
 MAX_NAMED = 3  # faults of one file
 MAX_IN_A_ROW = 1000
@@ -43,6 +44,7 @@ def read(paths: Sequence[Path], window: Window = WHOLE) -> Recorded:
         for part in parts:
             if isinstance(part, Stretch):
                 StretchReader(decoder, index, part).read()
+                recorded.damage += _lost_start(part, window)
             else:
                 faults[part] = _read_file(part, documents, decoder)
     recorded.damage += index.damage
@@ -76,6 +78,13 @@ def choose(paths: Sequence[Path], window: Window) -> Chosen:
         return Chosen(parts, [], [])
     nothing = "there is nothing here from those times" if index.paths else "there is no .sqlite recording here"
     raise CannotReport(index.damage[0] if index.damage else f"{paths[0]}: {nothing}.")
+
+
+def _lost_start(stretch: Stretch, window: Window) -> Iterator[str]:
+    """The baseline of a saved window has no spans, so one that has them is the first chunk that is left."""
+    if (first := stretch.baseline) and first.has_spans and first.until > window.since:
+        when = f"{moment(first.until):%Y-%m-%d %H:%M:%S} UTC"
+        yield f"{first.path}: the files that came before this one are missing, so nothing before {when} was read."
 
 
 def _by_input(parts: Iterable[Stretch | Path], paths: Sequence[Path]) -> Iterable[list[Stretch | Path]]:

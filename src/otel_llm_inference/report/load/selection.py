@@ -36,7 +36,8 @@ class Stretch(NamedTuple):
 class Index:
     """What some segments hold. One that cannot be read is left out, and named in `damage`."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Path], is_history: bool = False) -> None:
+        self._is_history = is_history
         self.damage: list[str] = []
         self.paths: list[Path] = []
         self._preambles: dict[Path, dict[str, Preamble]] = {}
@@ -58,7 +59,7 @@ class Index:
         if isinstance(error, segment.TooNew):
             raise Fatal(f"{path}: {error}.") from None
         # A reporter may have just made the file, or removed it for being the oldest.
-        if path.exists() and path.stat().st_size:
+        if path.exists() and (path.stat().st_size or not self._is_history):
             self.damage += [message] if (message := f"{path}: {error}. That was skipped.") not in self.damage else []
 
     @property
