@@ -51,6 +51,16 @@ def test_a_replay_is_in_doubt_only_beyond_steps_that_hardly_computed():
     assert (doubt(256, 256), doubt(256, 2048) > 0.2, doubt(2048, 4096) < 0.02) == (0, True, True)
 
 
+def test_context_beyond_the_most_that_was_seen_is_in_doubt_by_what_it_costs():
+    def doubt(slots):
+        cost = Curve([1, 4096], [1e7, 1e7], {"context": 500}, {"context": 10_000, "rows": 16, "pairs": 1e9})
+        found = replay(Scenario([Job(0, 4000, 900)] * 16, Limits("vllm", slots, 4096, 10_000, 16), cost))
+        return found.doubt / found.busy
+
+    context = 16 * 4450
+    assert [doubt(2), doubt(16)] == pytest.approx([0, (context - 10_000) * 500 / (1e7 + context * 500)], abs=0.03)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_more_tokens_never_take_less_time_and_each_knot_keeps_its_own(seed):
     draw = random.Random(seed)

@@ -40,14 +40,16 @@ class Device:
             total = (first + last) / 2 * count
         self.end_before = start + total - last if count > 1 else self.end
         self.end, self.steps, self.busy = start + total, self.steps + count, self.busy + total
-        self.doubt += doubt * count / 1e9
+        terms["context"] += growth * (count - 1) / 2  # of the mean step
         most_tokens, rows, context, pairs = self._most
         times = max(
             (tokens + work.padding) / most_tokens,
             work.rows / rows,
-            (terms["context"] + growth * (count - 1) / 2) / context,
+            terms["context"] / context,
             work.pairs / pairs,
         )
+        if times > 1:
+            self.doubt += (doubt + self._cost.doubt_of_terms(terms)) * count / 1e9
         self.reach[1 if times <= 1 else 1 << (ceil(times) - 1).bit_length()] += total
         return count
 

@@ -1,6 +1,7 @@
 """What a replay is given, and what it gives back. Times are in seconds."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -48,6 +49,14 @@ class Limits(Struct, frozen=True):
     prefill_graphs: Sequence[int] | None = None  # where steps with a prefill have other graphs than those, as in SGLang
 
 
+class Slowdown(NamedTuple):
+    """A stretch in which the engine lost time that its work does not explain."""
+
+    start: float
+    end: float
+    lost: float
+
+
 class Scenario(Struct, frozen=True):
     """All that a replay needs."""
 
@@ -72,4 +81,4 @@ class Replayed(Struct):
     reach: Mapping[int, float]
     most_running: int
     most_blocks: int
-    doubt: float = 0  # how far `busy` could be off, since no recorded step had as many tokens as some of these
+    doubt: float = 0  # how far `busy` could be off, since no recorded step had as much work as some of these

@@ -81,6 +81,10 @@ class Curve(Struct, frozen=True):
         """Past its last knot the curve may go on straight or rise in proportion. This is half of that range."""
         return self.times[-1] * max(0, self._halved() - 1 / 2) * max(0, tokens / self.tokens[-1] - 1)
 
+    def doubt_of_terms(self, terms: Terms) -> float:
+        """A price changes as its kernel fills the device, so work beyond any seen may cost nothing, or double."""
+        return self.price({name: max(0, amount - self.most.get(name, 0)) for name, amount in terms.items()})
+
     def _halved(self) -> float:
         """The share of the last knot's time that half its tokens take."""
         return self.time_of_tokens(self.tokens[-1] / 2) / (self.times[-1] or 1)

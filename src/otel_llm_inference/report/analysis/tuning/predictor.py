@@ -12,7 +12,8 @@ from otel_llm_inference.report.analysis.tuning.settings import Changes, Settings
 from otel_llm_inference.report.model.figures.latency import Kind
 from otel_llm_inference.report.model.replayable import NotReplayable, Replayable
 from otel_llm_inference.report.wording import counted, precise, share
-from otel_llm_inference.tuning.inputs import Job, Limits, Replayed, Scenario
+from otel_llm_inference.tuning import slowdowns
+from otel_llm_inference.tuning.inputs import Job, Limits, Replayed, Scenario, Slowdown
 from otel_llm_inference.tuning.replay import replay
 
 MIN_REQUESTS = 20  # fewer give no p95
@@ -29,7 +30,7 @@ class Check(NamedTuple):
     """One figure of the unchanged replay, beside what was recorded."""
 
     kind: Kind
-    percent: int
+    percent: float
     recorded: float
     replayed: float
 
@@ -54,19 +55,35 @@ class Predictor:
         self._outcomes: dict[tuple[Limits, float, int], Outcome] = {}
         self.longest_prompt = max(each.prompt_tokens for each in self._jobs)
         self.recorded = Outcome.recorded(self.requests)
-        self.backtest = self._outcome({}, 1, 1)
-        self.checks = [
-            Check(kind, percent, recorded, self.backtest.percentile(kind, percent))
-            for kind in _TOLERANCES
-            for percent in (50, 95)
-            if (recorded := self.recorded.percentile(kind, percent))
-        ]
+        self._capacities: dict[Limits, float | None] = {}
+        self._run_backtest([])
+        # Slowdowns may not come again, so replays have them only if the recording cannot be reproduced without.
+        if not all(each.has_passed for each in self.checks) and (recorded := self._recorded_slowdowns()):
+            self._run_backtest(recorded)
 
-    def verify(self) -> None:
-        if failed := [each for each in self.checks if not each.has_passed]:
+    def _run_backtest(self, slowed_by: list[Slowdown]) -> None:
+        self.slowdowns = slowed_by
+        self._outcomes.clear()
+        self.backtest = self._outcome({}, 1, 1)
+        self.checks = [it for kind in _TOLERANCES for percent in (50, 95) if (it := self.check(kind, percent))]
+
+    def _recorded_slowdowns(self) -> list[Slowdown]:
+        """Those of the stretch that is replayed, in its time."""
+        first = next(each for each in self._jobs if each.is_measured)
+        origin = (self.requests[0].start - self.source.requests[0].start) / 1e9 - first.arrival
+        last = first.arrival + self.recorded.throughput.seconds
+        found = (Slowdown(start - origin, end - origin, lost) for start, end, lost in self.source.slowdowns)
+        return [each for each in found if each.end > 0 and each.start < last]
+
+    def check(self, kind: Kind, percent: float) -> Check | None:
+        recorded = self.recorded.percentile(kind, percent)
+        return Check(kind, percent, recorded, self.backtest.percentile(kind, percent)) if recorded else None
+
+    def verify(self, also: Sequence[Check] = ()) -> None:
+        if failed := [each for each in (*self.checks, *also) if not each.has_passed]:
             worst = max(failed, key=lambda each: abs(each.error))
             raise NotReplayable(
-                f"A replay of the unchanged run gives a {worst.kind.label} p{worst.percent} of "
+                f"A replay of the unchanged run gives a {worst.kind.label} p{worst.percent:g} of "
                 f"{precise(worst.replayed)}, but it was {precise(worst.recorded)}. {self._unmodelled()}"
             )
 
@@ -75,7 +92,7 @@ class Predictor:
         for request in self.requests:
             spent.update(request.parts)
         for part, what in ("compile", "Compiles"), ("slowdown", "Slowdowns"):
-            if spent[part] > spent.total() / 50:
+            if spent[part] > spent.total() / 50 and not (part == "slowdown" and self.slowdowns):
                 return f"{what} took {share(spent[part], spent.total())} of requests' time, and a replay has none."
         if (unserved := sum(not each.is_measured for each in self.source.scenario.jobs)) > len(self.requests) / 10:
             return f"{unserved:,} requests failed or were aborted, and a replay does not model when."
@@ -88,13 +105,17 @@ class Predictor:
 
     def _outcome(self, changes: Changes, load: float, replicas: int) -> Outcome:
         if (key := (limits := self.settings.limits(changes), load, replicas)) not in self._outcomes:
-            runs = [(jobs, self._replay(jobs, limits)) for jobs in workload.spread(self._jobs, load, replicas)]
+            # Under another load they take the same share of the time, and meet the same requests.
+            slowed_by = [Slowdown(*(it / load for it in each)) for each in self.slowdowns]
+            spread = workload.spread(self._jobs, load, replicas)
+            runs = [(jobs, self._replay(jobs, limits, slowed_by)) for jobs in spread]
             self._outcomes[key] = Outcome.replayed(runs)
         return self._outcomes[key]
 
-    def _replay(self, jobs: Sequence[Job], limits: Limits) -> Replayed:
+    def _replay(self, jobs: Sequence[Job], limits: Limits, slowed_by: Sequence[Slowdown] = ()) -> Replayed:
+        scenario = Scenario(jobs, limits, self.source.scenario.cost)
         try:
-            return replay(Scenario(jobs, limits, self.source.scenario.cost))
+            return slowdowns.through(slowed_by, scenario, replay) if slowed_by else replay(scenario)
         except ValueError as error:  # a request does not fit these limits
             raise NotReplayable(str(error)) from error
 
@@ -108,7 +129,11 @@ class Predictor:
 
         It is the time that a second helping of the load adds, since that leaves out filling and draining the batch.
         """
-        limits = self.settings.limits(changes)
+        if (limits := self.settings.limits(changes)) not in self._capacities:
+            self._capacities[limits] = self._capacity(limits)
+        return self._capacities[limits]
+
+    def _capacity(self, limits: Limits) -> float | None:
         times = math.ceil(min(limits.slots, SEARCHED_REQUESTS) / len(self._jobs))
         try:
             runs = [self._replay(workload.all_at_once(self._jobs, times * each), limits) for each in (1, 2)]
@@ -118,14 +143,19 @@ class Predictor:
         added = max(runs[1].end) - max(runs[0].end)
         return times * len(self._jobs) / added if added > 0 else None
 
-    def cautions(self, changes: Changes, replicas: int = 1) -> Iterator[str]:
+    def cautions(self, changes: Changes, load: float, replicas: int) -> Iterator[str]:
         if self.source.waits_for_answers:
             yield (
                 "Clients seemed to wait for an answer before they sent the next request. A replay keeps their arrival "
                 "times, so it overstates what a faster engine wins them, and what a slower one loses."
             )
         yield from self.settings.side_effects(changes)
-        if replicas > 1 and self.backtest.cached_tokens:
+        if self.slowdowns:
+            lost = precise(sum(each.lost for each in self.slowdowns))
+            yield f"Every replay keeps the {lost} that the run lost to slowdowns. A run without them would do better."
+        if caution := self.settings.sharing_caution(changes, load, replicas):
+            yield caution
+        elif replicas > 1 and self.backtest.cached_tokens:
             yield "Requests go to replicas in turn, and each has its own prefix cache. Sticky routing would hit more."
 
 
@@ -139,5 +169,5 @@ def _check_reach(replays: Sequence[Replayed]) -> None:
     if (doubt := sum(each.doubt for each in replays)) > _MAX_DOUBT * busy:
         raise NotReplayable(
             "The recorded steps are too small to show what larger ones cost, so step time could be off by "
-            f"{share(doubt, busy)}. Try a smaller change, or record with more tokens in a step."
+            f"{share(doubt, busy)}. Try a smaller change, or record with larger steps."
         )
