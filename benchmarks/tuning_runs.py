@@ -120,6 +120,7 @@ class Runs:
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # to ask the engine's process for its id
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": "1",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "1" if environment == "vllm" else "0",  # or the CPU build adds a process
         }
         command = [*launcher, "python", PROGRAMS / "vllm_open_loop.py", json.dumps(order)]
         with open(folder / f"output-{factors[0]}.txt", "w") as output:
