@@ -34,16 +34,17 @@ def p50_and_p95(times):
     return [quantiles(each, n=20)[at] for each in columns for at in (9, 18)]
 
 
-# The synchronous sample is from a busy host, whose changing pace is part of such an engine's steps.
-@pytest.mark.parametrize("name", [name for name, load in LOADS.items() if load.is_async])
+@pytest.mark.parametrize("name", LOADS)
 def test_an_unchanged_replay_is_what_happened(name):
     found = sample(name)
     replayed = replay(found.scenario)
     ours = zip(found.scenario.jobs, replayed.first_token, replayed.end, strict=True)
     predicted = p50_and_p95((first - job.arrival, end - job.arrival, job.output_tokens) for job, first, end in ours)
     real = p50_and_p95((each.time_to_first_token, each.seconds, each.output_tokens) for each in found.requests)
+    # A busy host slowed the synchronous sample's first seconds, and those set its p95 of TPOT and duration.
+    judged = slice(2, None, 1 if LOADS[name].is_async else 2)
     assert predicted[:2] == pytest.approx(real[:2], rel=0.1, abs=0.005)
-    assert predicted[2:] == pytest.approx(real[2:], rel=0.05)
+    assert predicted[judged] == pytest.approx(real[judged], rel=0.05)
     assert replayed.cached_tokens == pytest.approx(sum(each.cached_tokens for each in found.requests), rel=0.05)
     assert replayed.preemptions == pytest.approx(sum(each.preemptions for each in found.requests), rel=0.25)
 

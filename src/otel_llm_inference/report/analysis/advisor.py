@@ -1,7 +1,5 @@
 """One plan for all that a recording's requests lost to the scheduler, so that no two fixes contradict each other."""
 
-import math
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +10,7 @@ from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgeme
 from otel_llm_inference.report.analysis.tuning import effects, goals, tuner
 from otel_llm_inference.report.analysis.tuning.outcome import TPOT, Outcome
 from otel_llm_inference.report.analysis.tuning.predictor import SEARCHED_REQUESTS, Predictor
-from otel_llm_inference.report.analysis.tuning.search import MAX_REPLICAS, Search
+from otel_llm_inference.report.analysis.tuning.search import Search
 from otel_llm_inference.report.analysis.tuning.settings import Changes
 from otel_llm_inference.report.analysis.tuning.tuner import Plan
 from otel_llm_inference.report.model import replayable
@@ -21,9 +19,6 @@ from otel_llm_inference.report.model.replayable import NotReplayable
 from otel_llm_inference.report.model.requests import Request
 
 UNTESTED = " [untested]"
-MIN_OVERLOAD = 1.1  # times the capacity
-_MAX_UTILISATION = 0.8  # of a replica's capacity. Nearer to it, the queue's length swings widely
-_BURST_SECONDS = 5
 _RELIEF = 0.75  # what is left of a wait, if a change is to count as its fix
 _TPOT_RELIEF = 0.9
 
@@ -49,6 +44,7 @@ class Advisor:
         try:
             predictor = Predictor(replayable.of(self.recorded), SEARCHED_REQUESTS)
             targets = goals.Targets(predictor, [each.objective for each in self.judgement.results])
+            predictor.verify(targets.missed_checks)
             return Plan(predictor, {}, 1, 1, predictor.predict({}), targets)
         except NotReplayable as error:
             self.no_prediction = str(error)
@@ -65,14 +61,8 @@ class Advisor:
             if found and targets.are_met(found.outcome):
                 return found
             targets = goals.Targets(predictor, ())
-        changes, outcome = Search(predictor, {}).balanced(targets)
-        found = replace(now, changes=changes, outcome=outcome)
-        if (load := utilisation(found)) and load > MIN_OVERLOAD:
-            replicas = min(MAX_REPLICAS, math.ceil(load / _MAX_UTILISATION))
-            with suppress(NotReplayable):
-                changes, outcome = Search(predictor, {}, 1, replicas).balanced(targets)
-                return replace(now, changes=changes, replicas=replicas, outcome=outcome)
-        return found
+        replicas, (changes, outcome) = tuner.balanced(predictor, targets, Search(predictor, targets, {}))
+        return replace(now, changes=changes, replicas=replicas, outcome=outcome)
 
     def advice(self, part: str, request: Request | None = None) -> str:
         """For the time that this request lost in that part."""
@@ -104,25 +94,17 @@ class Advisor:
         return Fix("In a replay, neither the scheduler's settings nor twice the replicas lessen this.")
 
 
-def utilisation(plan: Plan) -> float | None:
-    """Arrivals as a share of the capacity. None where they are no steady stream that goes on regardless."""
-    source, rate = plan.predictor.source, plan.predictor.arrival_rate
-    if source.is_offline or source.waits_for_answers or is_burst(len(plan.predictor.requests), rate):
-        return None
-    return plan.capacity and rate / plan.capacity
-
-
-def is_burst(requests: int, rate: float) -> bool:
-    return requests < rate * _BURST_SECONDS
-
-
 def said(plan: Plan) -> Fix:
     return Fix(f"{effects.action(plan)}. {_effects(plan)}", plan)
 
 
 def _effects(plan: Plan) -> str:
-    caution = " Clients seemed to wait for answers, so expect a smaller gain."
-    return effects.described(plan) + caution * plan.predictor.source.waits_for_answers
+    cautions = (
+        plan.predictor.source.waits_for_answers and "Clients seemed to wait for answers, so expect a smaller gain.",
+        plan.is_narrow and "It meets the objectives with little margin.",
+        plan.predictor.settings.sharing_caution(plan.changes, plan.load, plan.replicas),
+    )
+    return " ".join([effects.described(plan), *(each for each in cautions if each)])
 
 
 def _varied(plan: Plan, changes: Changes, replicas: int) -> Plan | None:

@@ -1,7 +1,7 @@
 """A recording as a scenario to replay, or the reason why it cannot be one."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -10,7 +10,8 @@ from otel_llm_inference.report.model import jobs, scheduler_limits
 from otel_llm_inference.report.model.recorded import Engine, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import EngineKey
-from otel_llm_inference.tuning.inputs import Scenario
+from otel_llm_inference.schema import attr, span
+from otel_llm_inference.tuning.inputs import Scenario, Slowdown
 
 MAX_MISSING_SHARE = 0.02  # of requests. So little load moves no latency by more than a replay's own error
 
@@ -32,6 +33,7 @@ class Replayable:
     most_blocks: int | None = None  # that the device has memory for, counted as `Limits.blocks` is
     # Otherwise jobs share only what they found in the cache, and a larger or newly enabled cache cannot be predicted.
     knows_sharing: bool = False
+    slowdowns: Sequence[Slowdown] = ()  # of the engine's steps, in seconds from the first arrival
 
 
 def of(recorded: Recorded) -> Replayable:
@@ -62,7 +64,18 @@ def of(recorded: Recorded) -> Replayable:
         not recorded.metered.has_server,
         scheduler_limits.most_blocks(recorded, key),
         any(each.prefix_tokens is not None for each in requests),
+        _slowdowns(recorded, key, requests[0].start),
     )
+
+
+def _slowdowns(recorded: Recorded, key: EngineKey, origin: int) -> list[Slowdown]:
+    """One with no steps was the API server's, and is in each job's own server time."""
+    return [
+        Slowdown((each.start - origin) / 1e9, (each.end - origin) / 1e9, lost)
+        for each in recorded.spans(span.SLOWDOWN)
+        if each.engine == key and each.attributes.integer(attr.SLOWDOWN_STEPS)
+        if (lost := each.attributes.number(attr.LOST_SECONDS))
+    ]
 
 
 def _engines_beside(recorded: Recorded, requests: list[Request], engines: Container[EngineKey]) -> int:

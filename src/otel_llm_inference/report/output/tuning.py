@@ -6,7 +6,8 @@ from typing import Any
 
 from rich.console import Console
 
-from otel_llm_inference.report.analysis.tuning import effects, search
+from otel_llm_inference.report.analysis.tuning import effects, overload, search
+from otel_llm_inference.report.analysis.tuning.goals import Targets
 from otel_llm_inference.report.analysis.tuning.outcome import DURATION, ITL, TPOT, TTFT, Outcome
 from otel_llm_inference.report.analysis.tuning.predictor import Predictor
 from otel_llm_inference.report.analysis.tuning.search import Trial
@@ -33,9 +34,7 @@ def show(console: Console, answer: Answer) -> None:
         console.print()
         show_row(console, plain("Replayed", "dim"), _stretch(answer.predictor))
     if plan:
-        closest = (
-            [_closest(answer, answer.closest)] if answer.closest and plan.replicas > answer.question.replicas else []
-        )
+        closest = [_closest(answer, answer.closest, plan.targets)] if answer.closest else []
         sections = [
             ("Objectives", [*_objectives(plan)]),
             ("Headroom", [*_headroom(plan)]),
@@ -45,7 +44,7 @@ def show(console: Console, answer: Answer) -> None:
         show_sections(console, [*sections, *(("Caution", [each]) for each in plan.cautions())])
     if len(answer.trade) > 1:
         console.print()
-        _show_lines(console, _trade(answer.trade))
+        _show_lines(console, _trade(answer.trade, " on one engine" * bool(plan and plan.replicas > 1)))
 
 
 def _show_lines(console: Console, lines: Iterator[str]) -> None:
@@ -60,20 +59,28 @@ def _verdict(answer: Answer) -> str:
     action = effects.action(plan)
     load = "" if plan.load == 1 else f" at {plan.load:g} times the load"
     on = "" if question.replicas == 1 else f" on {question.replicas} replicas"
+    no_setting = f"With {as_flags(question.changes)}, no setting" if question.changes else "No setting"
     if answer.closest and plan.replicas == question.replicas:
-        return f"No setting meets the objectives{load}{on}, and nor do {search.MAX_REPLICAS} replicas."
+        return f"{no_setting} meets the objectives{load}{on}, and nor do {search.MAX_REPLICAS} replicas."
     if answer.closest:
-        return f"No setting meets the objectives{load}{on or ' on one engine'}. {action}."
+        return f"{no_setting} meets the objectives{load}{on or ' on one engine'}. {action}."
     if question.objectives and plan.changes == question.changes:
         return f"The objectives are met{load}{on} with {'these settings' if plan.changes else 'no change'}."
     if question.objectives:
         return f"{action} to meet the objectives{load}."
+    if question.is_open and plan.replicas > 1:
+        return f"{_overload(plan.predictor)}{action}. {effects.described(plan)}"
     if question.is_open and not plan.changes:
         return "No setting that a replay models would serve this load clearly better."
     if not question.is_open and plan.load != 1:  # the figures before and after are of different loads
         return f"Predicted{load}{on}{' with these settings' * bool(plan.changes)}:"
     said = effects.described(plan)
     return f"{action}. {said}" if question.is_open else said
+
+
+def _overload(predictor: Predictor) -> str:
+    served = predictor.capacity({})
+    return overload.described(predictor.arrival_rate, served) + " " if served else ""
 
 
 def _table(predictor: Predictor, plan: Plan | None) -> Iterator[str]:
@@ -95,11 +102,11 @@ def _cells(values: list[float], words: Callable[[float], str]) -> list[str]:
 
 
 def _line(label: str, cells: list[str]) -> str:
-    return f"{label:<14}" + "".join(f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=False))
+    return f"{label:<14}" + "".join(f" {cell:>{width - 1}}" for cell, width in zip(cells, _WIDTHS, strict=False))
 
 
 def _change(old: float, new: float) -> str:
-    return f"{round(100 * (new / old - 1)):+,}%"
+    return f"{round(100 * (new / old - 1)):+,}%" if new < 10 * old else f"x{new / old:,.0f}"
 
 
 def _stretch(predictor: Predictor) -> str:
@@ -115,14 +122,14 @@ def _stretch(predictor: Predictor) -> str:
 
 def _objectives(plan: Plan) -> Iterator[str]:
     for each in plan.targets.objectives:
-        value = plan.outcome.percentile(each.kind, each.percent)
-        yield f"{each.text}: {'met' if value <= each.seconds else 'MISSED'}, {precise(value)}"
+        value = plan.targets.expected(plan.outcome, each)
+        how = " allowing for the replay's error" * (value != plan.outcome.percentile(each.kind, each.percent))
+        yield f"{each.text}: {'met' if value <= each.seconds else 'MISSED'}, {precise(value)}{how}"
 
 
-def _closest(answer: Answer, trial: Trial) -> str:
-    objectives = answer.question.objectives
+def _closest(answer: Answer, trial: Trial, targets: Targets) -> str:
     found = (
-        f"{it.kind.label} p{it.percent:g} {precise(trial.outcome.percentile(it.kind, it.percent))}" for it in objectives
+        f"{it.kind.label} p{it.percent:g} {precise(targets.expected(trial.outcome, it))}" for it in targets.objectives
     )
     on = "one engine" if answer.question.replicas == 1 else f"{answer.question.replicas} replicas"
     return f"on {on}, with {as_flags(trial.changes) or 'no change'}: {', '.join(found)}"
@@ -143,11 +150,12 @@ def _headroom(plan: Plan) -> Iterator[str]:
 def _capacity(plan: Plan) -> Iterator[str]:
     if plan.capacity and not plan.predictor.source.is_offline:
         arriving = rate(plan.predictor.arrival_rate * plan.load)
-        yield f"{arriving} requests/s arrive, and at most {rate(plan.capacity)} can be served"
+        on = f" on {plan.replicas} replicas" * (plan.replicas > 1)
+        yield f"{arriving} requests/s arrive, and at most {rate(plan.capacity)} can be served{on}"
 
 
-def _trade(trials: list[Trial]) -> Iterator[str]:
-    yield f"{'Trade':<11}{'TTFT p95':>9}{'TPOT p95':>11}{'Requests/s':>12}   with"
+def _trade(trials: list[Trial], where: str) -> Iterator[str]:
+    yield f"{'Trade':<11}{'TTFT p95':>9}{'TPOT p95':>11}{'Requests/s':>12}  {where} with"
     for trial in trials[:_MAX_TRADES]:
         ttft, tpot = (precise(trial.outcome.percentile(kind, 95)) for kind in (TTFT, TPOT))
         served = rate(trial.outcome.throughput.requests_per_second)

@@ -1,16 +1,16 @@
 """More load than the engine can serve, and time that a change of its settings would win back."""
 
-from otel_llm_inference.report.analysis import advisor as advising
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.analysis.finding import Finding, Severity
 from otel_llm_inference.report.analysis.tuning.outcome import DURATION, TPOT, TTFT
+from otel_llm_inference.report.analysis.tuning.overload import MIN_OVERLOAD, described, is_burst, utilisation
 from otel_llm_inference.report.analysis.tuning.predictor import MIN_REQUESTS
 from otel_llm_inference.report.analysis.tuning.tuner import Plan
 from otel_llm_inference.report.analysis.tuning.workload import LIMITS, queued_at_limits
 from otel_llm_inference.report.model.distribution import percentile
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.wording import duration, rate, share
+from otel_llm_inference.report.wording import duration, share
 from otel_llm_inference.schema.outcomes import MIN_SHARE
 from otel_llm_inference.schema.parts import PARTS
 
@@ -40,13 +40,13 @@ def overload(advisor: Advisor) -> Finding | None:
     if not _has_standing_queue(recorded):
         return None
     if now := advisor.unchanged:
-        arriving, served = now.predictor.arrival_rate, advising.utilisation(now) and now.capacity
+        arriving, served = now.predictor.arrival_rate, utilisation(now.predictor, {}) and now.capacity
     else:
         arriving, served = _measured_rates(recorded)
-    if not served or arriving < advising.MIN_OVERLOAD * served:
+    if not served or arriving < MIN_OVERLOAD * served:
         return None
     (queued, whole), part = _queued(recorded), _main_limit(recorded)
-    summary = f"{rate(arriving)} requests/s arrived, and this engine can serve {rate(served)} with these settings."
+    summary = described(arriving, served)
     evidence = [f"Requests spent {share(queued, whole)} of their time in the queue, mostly {PARTS[part]}."]
     # It is the cause of all waiting, so it comes first.
     advice = remedies.remedy(recorded, part)
@@ -61,7 +61,7 @@ def _measured_rates(recorded: Recorded) -> tuple[float, float | None]:
     # The first half is left out, since clients that wait for answers all begin at once.
     later = requests[len(requests) // 2 :]
     arriving = (len(later) - 1) * 1e9 / max(1, later[-1].start - later[0].start)
-    if any(queued_at_limits(each) < NOTICEABLE_SECONDS for each in later) or advising.is_burst(len(requests), arriving):
+    if any(queued_at_limits(each) < NOTICEABLE_SECONDS for each in later) or is_burst(len(requests), arriving):
         return arriving, None
     emptied = max(each.start + (each.queued_seconds or 0) * 1e9 for each in later)
     ends = sorted(each.end for each in requests if not each.outcome and later[0].start <= each.end <= emptied)
@@ -75,19 +75,24 @@ def winnable(advisor: Advisor) -> Finding | None:
     plan = advisor.plan if _is_worth_a_search(recorded) and advisor.plan and advisor.plan.changes else None
     if not plan and not _has_standing_queue(recorded):
         return None
-    is_wanted = recorded.metered.has_server and not (
-        advisor.judgement.results and all(each.is_met for each in advisor.judgement.results)
-    )
     is_large = _has_standing_queue(recorded) or (plan and _wins_much(plan))
-    severity: Severity = "warning" if is_wanted and is_large else "note"
     spent = recorded.traffic.seconds_by_part
     for name, part, lost in ("queueing", _main_limit(recorded), queued), ("interference", "interference", 0.0):
-        if (lost := lost or spent.get(part, 0)) and (not plan or ((fix := advisor.fix(part)) and fix.plan is plan)):
+        is_raised = not plan or _has_standing_queue(recorded) or ((fix := advisor.fix(part)) and fix.plan is plan)
+        if (lost := lost or spent.get(part, 0)) and is_raised:
             summary = f"Requests spent {share(lost, whole)} of their time {PARTS[part]}"
             summary += f", {duration(lost / recorded.request_count)} each on average."
             advice = remedies.remedy(recorded, part)
+            severity: Severity = "warning" if is_large and not _is_accepted(advisor, name) else "note"
             return Finding(name, severity, summary, [], advice, recorded.request_count, waiting=lost, part=part)
     return None
+
+
+def _is_accepted(advisor: Advisor, name: str) -> bool:
+    """Whether the operator has no use for the gain. An objective for TPOT alone says nothing of a queue."""
+    results = advisor.judgement.results
+    is_judged = any(name != "queueing" or each.objective.kind in (TTFT, DURATION) for each in results)
+    return not advisor.recorded.metered.has_server or (is_judged and all(each.is_met for each in results))
 
 
 def _is_worth_a_search(recorded: Recorded) -> bool:

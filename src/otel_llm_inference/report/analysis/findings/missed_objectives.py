@@ -47,6 +47,8 @@ def missed(advisor: Advisor) -> Finding | None:
         return found
     if plan.targets.are_met(plan.outcome):
         return replace(found, advice=advising.said(plan).text, plan=plan)
+    if plan.predictor.slowdowns:  # they may be all that stands in the way
+        return found
     advice = "In a replay, no setting and no number of replicas meets them. Relax them, or use a faster model or GPU."
     return replace(found, advice=advice, part=None)
 
@@ -76,7 +78,8 @@ def _why_missed(result: Result) -> str:
     if result.measured is None:
         return "is not in this recording"
     if not result.is_undecided:
-        return f"was {duration(result.measured)}, against {limit}"
+        words = precise if duration(result.measured) == limit else duration  # a narrow miss needs more figures
+        return f"was {words(result.measured)}, against {words(result.objective.seconds)}"
     if high == math.inf:
         return f"cannot be shown to be within {limit} without every request's span"
     return f"cannot be shown to be within {limit}, as buckets only put it between {precise(low)} and {precise(high)}"

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import combinations, product
 from typing import NamedTuple
 
 from otel_llm_inference.report.analysis.tuning import goals
 from otel_llm_inference.report.analysis.tuning.goals import Targets
 from otel_llm_inference.report.analysis.tuning.outcome import TPOT, TTFT, Outcome
+from otel_llm_inference.report.analysis.tuning.overload import falls_behind
 from otel_llm_inference.report.analysis.tuning.predictor import Predictor
 from otel_llm_inference.report.analysis.tuning.settings import BadSetting, Changes
 from otel_llm_inference.report.model.replayable import NotReplayable
@@ -19,6 +21,7 @@ _HOPELESS = 1.5  # a rise in cost after which a setting is moved no further that
 _MAX_PAIRS = 24
 _LOAD_PRECISION = 1.02
 _ALIKE = 1.05
+_SUSPECT_SHARE = 0.9  # of the throughput. Less may mean that the engine no longer keeps up
 _MAX_TRADED = 20  # times the lowest TTFT. Nobody would give more for TPOT
 
 Cost = Callable[[Outcome], float]
@@ -41,8 +44,11 @@ class Headroom(NamedTuple):
 class Search:
     """A search of the settings that are not pinned, at one load and number of replicas."""
 
-    def __init__(self, predictor: Predictor, pinned: Changes, load: float = 1, replicas: int = 1) -> None:
-        self._predictor, self._pinned, self._load, self._replicas = predictor, pinned, load, replicas
+    def __init__(
+        self, predictor: Predictor, targets: Targets, pinned: Changes, load: float = 1, replicas: int = 1
+    ) -> None:
+        self._predictor, self._targets = predictor, targets
+        self._pinned, self._load, self._replicas = pinned, load, replicas
         self._ladders = {name: it for name, it in predictor.settings.ladders().items() if name not in pinned}
         self.start = Trial(pinned, predictor.predict(pinned, load, replicas))
         self._trials = [self.start]
@@ -53,8 +59,20 @@ class Search:
             found = Trial(kept, self._predictor.predict(kept, self._load, self._replicas))
         except (BadSetting, NotReplayable):
             return None
+        if self._targets.objectives and kept != self._pinned and self._overloads(found):
+            return None
         self._trials.append(found)
         return found
+
+    def _overloads(self, trial: Trial) -> bool:
+        """One slot gives the best TPOT, but an objective is not met by letting the queue grow without end."""
+        served, before = (each.outcome.throughput.requests_per_second for each in (trial, self.start))
+        is_suspect = self._targets.are_met(trial.outcome) or (served < _SUSPECT_SHARE * before and self._keeps_up)
+        return is_suspect and falls_behind(self._predictor, *trial, self._load, self._replicas)
+
+    @cached_property
+    def _keeps_up(self) -> bool:
+        return not falls_behind(self._predictor, *self.start, self._load, self._replicas)
 
     def _place(self, changes: Changes, name: str) -> int:
         now, values = self._ladders[name]
@@ -116,11 +134,12 @@ class Search:
             trial = next((each for each in nearer if each and is_enough(each.outcome)), trial)
         return trial
 
-    def meeting(self, targets: Targets, hint: Changes | None = None) -> Trial:
+    def meeting(self, hint: Changes | None = None) -> Trial:
         """The least change that meets the targets with their margins, or else what comes nearest.
 
         With a hint of where to start, it looks less widely.
         """
+        targets = self._targets
         hinted = self._try(hint) if hint and targets.shortfall(self.start.outcome) else None
         best = min(self.start, hinted or self.start, key=lambda each: targets.shortfall(each.outcome))
         best = self._descend(best, targets.shortfall, _ROUNDS if hint is None else 1)
@@ -130,7 +149,8 @@ class Search:
             return self._shrunk(lambda outcome: not targets.shortfall(outcome))
         if any(targets.are_met(each.outcome) for each in self._trials):
             least = min(targets.shortfall(each.outcome) for each in self._trials if targets.are_met(each.outcome))
-            return self._shrunk(lambda it: targets.are_met(it) and targets.shortfall(it) <= least + 0.05)
+            # With so little margin, more of it is worth a larger change.
+            return self._shrunk(lambda it: targets.are_met(it) and targets.shortfall(it) <= least + 0.01)
         return self._shrunk(lambda outcome: targets.shortfall(outcome) <= least + 0.05)
 
     def _best_of_pairs(self, best: Trial, cost: Cost) -> Trial:
@@ -147,11 +167,11 @@ class Search:
                 return found
         return min(self._trials, key=lambda each: cost(each.outcome))
 
-    def balanced(self, targets: Targets) -> Trial:
+    def balanced(self) -> Trial:
         """The least change that wins nearly all there is to win within the targets, or none if that is little."""
 
         def cost(outcome: Outcome) -> float:
-            return goals.balance(outcome, self._predictor.source.is_offline) + 1000 * targets.shortfall(outcome)
+            return goals.balance(outcome, self._predictor.source.is_offline) + 1000 * self._targets.shortfall(outcome)
 
         least = cost(self._descend(self.start, cost).outcome)
         if least > (before := cost(self.start.outcome)) - goals.WORTHWHILE:

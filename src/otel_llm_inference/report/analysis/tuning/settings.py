@@ -20,6 +20,7 @@ _LOWER_LIMITS = {"max_num_seqs": "max_num_active_seqs", "max_num_batched_tokens"
 _SLOTS = 1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024
 _TOKENS = 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384
 _QUARTERS = 4, 5, 6, 8, 10, 12, 16, 24, 32, 64, 128  # of the pool
+_NO_SHARING = "The recording does not show which prompts begin alike"
 _LARGEST_GRAPH = 512  # tokens. vLLM captures none larger unless it is told to
 
 
@@ -31,6 +32,8 @@ def parse(text: str) -> tuple[str, Value]:
     if not (found := _FORM.fullmatch(text.strip().lower())):
         raise BadSetting(f"{shortened(text)!r} is not like max_num_seqs=256.")
     name, value = found[1].replace("-", "_"), found[2]
+    if size := re.fullmatch(r"(\d{1,6})k", value):  # as in vLLM, where 8k is 8,000 and 8K is 8,192
+        return name, int(size[1]) * (1024 if text.strip().endswith("K") else 1000)
     return name, int(value) if value.isdecimal() else {"true": True, "false": False}.get(value, value)
 
 
@@ -62,7 +65,13 @@ class Settings:
             ):
                 self._ceilings[self._fields[usual]] = usual, int(ceiling)
                 self._fields[lower] = self._fields.pop(usual)
+        self.has_unexplained_hits = not source.knows_sharing and any(it.shared_tokens for it in source.scenario.jobs)
         self._names = {field: name for name, field in reversed(self._fields.items())}
+
+    def normalised(self, changes: Changes) -> Changes:
+        """With a switch's 0 or 1 as false or true, since its flag takes no value."""
+        switches = {name for name, field in self._fields.items() if type(getattr(self._limits, field)) is bool}
+        return {name: bool(it) if name in switches and it in (0, 1) else it for name, it in changes.items()}
 
     def limits(self, changes: Changes) -> Limits:
         """Raises `BadSetting`, or `NotReplayable` for a change that the recording cannot judge."""
@@ -76,7 +85,11 @@ class Settings:
             raise NotReplayable("With the prefix cache off, the recording does not show which prompts begin alike.")
         if new != old and (refusal := self._refusal(new)):
             raise BadSetting(refusal)
-        return replace(new, graphs=self._graphs(new.slots))
+        if new.blocks < old.blocks and new.caches_prefixes and self.has_unexplained_hits:
+            raise NotReplayable(f"{_NO_SHARING}, so it cannot say which hits a smaller pool would lose.")
+        # These are tuples, since limits are the key under which a replay is kept.
+        prefill_graphs = None if new.prefill_graphs is None else tuple(new.prefill_graphs)
+        return replace(new, graphs=self._graphs(new.slots), prefill_graphs=prefill_graphs)
 
     def _field(self, name: str) -> str:
         if name not in self._fields:
@@ -156,6 +169,18 @@ class Settings:
         if type(value) is bool:
             return value != name.startswith("disable_")
         return self._pool(value) if field == "blocks" else value
+
+    def sharing_caution(self, changes: Changes, load: float, replicas: int) -> str | None:
+        """Where prompts' likeness was not recorded, each request keeps the hits that it had."""
+        new = self.limits(changes)
+        if self._source.knows_sharing or not new.caches_prefixes:
+            return None
+        if self.has_unexplained_hits and (replicas > 1 or load > 1):
+            more = "replicas" if replicas > 1 else "load"
+            return f"{_NO_SHARING}, so the replay keeps cache hits that more {more} may lose."
+        if new.blocks > self._limits.blocks:
+            return f"{_NO_SHARING}, so the replay leaves out any hits that a larger pool would add."
+        return None
 
     def side_effects(self, changes: Changes) -> Iterator[str]:
         old, new = self._limits, self.limits(changes)

@@ -1,5 +1,6 @@
 """The answer to one question about a recording: what a change would do, or which change would meet objectives."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from otel_llm_inference.report.analysis.objectives import Objective
 from otel_llm_inference.report.analysis.tuning import search
 from otel_llm_inference.report.analysis.tuning.goals import Targets
 from otel_llm_inference.report.analysis.tuning.outcome import Outcome
+from otel_llm_inference.report.analysis.tuning.overload import MAX_UTILISATION, MIN_OVERLOAD, falls_behind, utilisation
 from otel_llm_inference.report.analysis.tuning.predictor import PREDICTED_REQUESTS, SEARCHED_REQUESTS, Predictor
 from otel_llm_inference.report.analysis.tuning.search import Headroom, Search, Trial
 from otel_llm_inference.report.analysis.tuning.settings import Changes
@@ -55,10 +57,14 @@ class Plan:
         """Requests a second, of all replicas."""
         return (each := self.predictor.capacity(self.changes)) and each * self.replicas
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.targets.are_met(self.outcome) and bool(self.targets.shortfall(self.outcome))
+
     def cautions(self) -> Iterator[str]:
         predictor = self.predictor
-        yield from predictor.cautions(self.changes, self.replicas)
-        if self.targets.are_met(self.outcome) and self.targets.shortfall(self.outcome):
+        yield from predictor.cautions(self.changes, self.load, self.replicas)
+        if self.is_narrow:
             yield "The objectives are met by less than the prediction's margin of error."
         if predictor.source.is_offline or predictor.source.waits_for_answers or not self.capacity:
             return
@@ -100,20 +106,35 @@ def answer(recorded: Recorded, question: Question) -> Answer:
 
 def solve(predictor: Predictor, question: Question) -> Answer:
     changes, load, replicas, objectives = question
+    changes = predictor.settings.normalised(changes)
+    question = question._replace(changes=changes)
     found, targets = Answer(question, predictor), Targets(predictor, objectives)
     try:
         predictor.settings.limits(changes)  # a bad value is the first thing to say
-        looking = Search(predictor, changes, load, replicas)
+        predictor.verify(targets.missed_checks)
+        looking = Search(predictor, targets, changes, load, replicas)
     except NotReplayable as error:
         found.no_prediction = str(error)
         return found
     if question.is_open:
-        trial, found.trade = looking.balanced(targets), looking.trade()
-    elif not targets.are_met((trial := looking.meeting(targets)).outcome):
-        found.closest = trial
-        replicas, trial = _with_more_replicas(predictor, question, targets, trial.changes) or (replicas, trial)
+        replicas, trial = balanced(predictor, targets, looking)
+        found.trade = looking.trade()
+    elif not targets.are_met((trial := looking.meeting()).outcome):
+        found.closest = trial  # which is no advice, since it may give up anything to come a little nearer
+        replicas, trial = _with_more_replicas(predictor, question, targets, trial.changes) or (replicas, looking.start)
     found.plan = Plan(predictor, trial.changes, load, replicas, trial.outcome, targets)
     return found
+
+
+def balanced(predictor: Predictor, targets: Targets, on_one: Search) -> tuple[int, Trial]:
+    """The replicas and settings that serve the recorded load best. More are taken only if one cannot keep up."""
+    trial = on_one.balanced()
+    # A change's capacity may lie too far beyond the recorded steps to be known.
+    if (load := utilisation(predictor, trial.changes) or utilisation(predictor, {})) > MIN_OVERLOAD:
+        replicas = min(search.MAX_REPLICAS, math.ceil(load / MAX_UTILISATION))
+        with suppress(NotReplayable):
+            return replicas, Search(predictor, targets, {}, 1, replicas).balanced()
+    return 1, trial
 
 
 def _with_more_replicas(
@@ -121,17 +142,19 @@ def _with_more_replicas(
 ) -> tuple[int, Trial] | None:
     """The fewest that meet the objectives. A search for each number would take too long, so two settings find it."""
 
-    def is_enough(replicas: int) -> bool:
-        for changes in closest, question.changes:
-            with suppress(NotReplayable):
-                if targets.are_met(predictor.predict(changes, question.load, replicas)):
-                    return True
+    def suffices(changes: Changes, replicas: int) -> bool:
+        with suppress(NotReplayable):
+            outcome = predictor.predict(changes, question.load, replicas)
+            return targets.are_met(outcome) and not falls_behind(predictor, changes, outcome, question.load, replicas)
         return False
+
+    def is_enough(replicas: int) -> bool:
+        return suffices(closest, replicas) or suffices(question.changes, replicas)
 
     def best_on(replicas: int) -> Trial | None:
         with suppress(NotReplayable):
-            trial = Search(predictor, question.changes, question.load, replicas).meeting(targets, closest)
-            return trial if targets.are_met(trial.outcome) else None
+            trial = Search(predictor, targets, question.changes, question.load, replicas).meeting(closest)
+            return trial if suffices(trial.changes, replicas) else None
         return None
 
     if not (count := search.fewest_replicas(is_enough, question.replicas)):

@@ -1,0 +1,41 @@
+"""Whether an engine keeps up with a load for longer than the recording lasted."""
+
+from otel_llm_inference.report.analysis.tuning.outcome import TTFT, Outcome
+from otel_llm_inference.report.analysis.tuning.predictor import Predictor
+from otel_llm_inference.report.analysis.tuning.settings import Changes
+from otel_llm_inference.report.wording import rate
+
+MIN_OVERLOAD = 1.1  # times the capacity
+MAX_UTILISATION = 0.8  # of a replica's capacity. Nearer to it, the queue's length swings widely
+_BURST_SECONDS = 5
+_NO_BACKLOG, _SURE_BACKLOG = 0.02, 0.5  # TTFT p95, as a share of the time in which the requests arrived
+
+
+def described(arriving: float, served: float) -> str:
+    return f"{rate(arriving)} requests/s arrived, and this engine can serve {rate(served)} with these settings."
+
+
+def is_burst(requests: int, arriving: float) -> bool:
+    return requests < arriving * _BURST_SECONDS
+
+
+def _is_steady(predictor: Predictor) -> bool:
+    """Whether requests come in a stream that goes on regardless."""
+    source = predictor.source
+    return not (
+        source.is_offline or source.waits_for_answers or is_burst(len(predictor.requests), predictor.arrival_rate)
+    )
+
+
+def utilisation(predictor: Predictor, changes: Changes, load: float = 1, replicas: int = 1) -> float:
+    """Arrivals as a share of the capacity. 0 if that is unknown, or the load is not steady."""
+    each = _is_steady(predictor) and predictor.capacity(changes)
+    return predictor.arrival_rate * load / (each * replicas) if each else 0
+
+
+def falls_behind(predictor: Predictor, changes: Changes, outcome: Outcome, load: float, replicas: int) -> bool:
+    """The capacity takes long to find, so the outcome decides where it plainly has a backlog or has none."""
+    backlog = outcome.percentile(TTFT, 95) * predictor.arrival_rate * load / len(predictor.requests)
+    if backlog < _NO_BACKLOG or not _is_steady(predictor):
+        return False
+    return (backlog > _SURE_BACKLOG and load <= 1) or utilisation(predictor, changes, load, replicas) > 1
