@@ -92,8 +92,9 @@ class Predictor:
         for request in self.requests:
             spent.update(request.parts)
         for part, what in ("compile", "Compiles"), ("slowdown", "Slowdowns"):
-            if spent[part] > spent.total() / 50 and not (part == "slowdown" and self.slowdowns):
-                return f"{what} took {share(spent[part], spent.total())} of requests' time, and a replay has none."
+            if spent[part] > spent.total() / 50:
+                how = "only approximates them" if part == "slowdown" and self.slowdowns else "has none"
+                return f"{what} took {share(spent[part], spent.total())} of requests' time, and a replay {how}."
         if (unserved := sum(not each.is_measured for each in self.source.scenario.jobs)) > len(self.requests) / 10:
             return f"{unserved:,} requests failed or were aborted, and a replay does not model when."
         return "Something that a replay does not model set the pace."
