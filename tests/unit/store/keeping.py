@@ -22,14 +22,15 @@ class Keeper:
         where = Folder(folder, launch, limits or Limits(1 << 30))
         self.history = History(where, launch, {"process.pid": 1}, self.metrics, lambda: None)
 
-    def span(self, name, attributes, seconds=0.1):
+    def span(self, name, attributes, seconds=0.1, phase=None):
         end, own = time.monotonic_ns(), next(_ids)
         made = [Span(name, own, own, None, end - round(seconds * 1e9), end, ENGINE | attributes)]
-        self.history.put(1, lambda: made, Priority.ORDINARY)
+        made += [Span(phase, own, next(_ids), own, end - round(seconds * 1e9), end, {})] if phase else []
+        self.history.put(len(made), lambda: made, Priority.ORDINARY)
 
-    def serve(self, *ids, seconds=0.1, more=None):
+    def serve(self, *ids, seconds=0.1, more=None, phase=None):
         for id in ids:
-            self.span(span.REQUEST, {attr.REQUEST_ID: id, attr.OUTPUT_TOKENS: 10} | (more or {}), seconds)
+            self.span(span.REQUEST, {attr.REQUEST_ID: id, attr.OUTPUT_TOKENS: 10} | (more or {}), seconds, phase)
             self.metrics.record(metric.REQUEST_DURATION, LABELS, seconds)
             self.metrics.add(metric.TOKENS, (*LABELS, (attr.TOKEN_TYPE, "output")), 10)
 

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from otel_llm_inference import settings
 from otel_llm_inference.cli import main
-from otel_llm_inference.report.load import lookup, window
+from otel_llm_inference.report.load import lookup, stored, window
 from otel_llm_inference.reporter.otel import stores
 from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.schema import attr, metric, span
@@ -156,6 +156,27 @@ def test_a_growing_queue_is_not_healthy_before_its_requests_have_ended(folder, s
     keeper.metrics.observe(lambda: [(metric.REQUEST_ACTIVE, waiting, size)])
     for size in sizes:
         keeper.serve(f"r{size}")
+        until = keeper.write()
+    keeper.end()
+    assert names(report("--until", until)) == found
+
+
+@pytest.mark.parametrize(
+    ("sizes", "phase", "found"),
+    [
+        ((6, 7, 6), span.REQUEST_DECODE, ["queueing"]),
+        ((6, 7, 6), span.REQUEST_QUEUE, []),
+        ((60, 0, 60), span.REQUEST_DECODE, []),
+        ((3, 4, 3), span.REQUEST_DECODE, []),
+    ],
+)
+def test_requests_that_are_passed_over_are_not_healthy(folder, monkeypatch, sizes, phase, found):
+    monkeypatch.setattr(stored, "_LATELY_NS", 1)
+    keeper, waiting = Keeper(folder), (*LABELS, (attr.REQUEST_STATE, "waiting"))
+    keeper.metrics.observe(lambda: [(metric.REQUEST_ACTIVE, waiting, size)])
+    for at, size in enumerate(sizes):  # noqa: B007
+        keeper.metrics.record(metric.LOOP_LAG, LABELS, 0.001)
+        keeper.serve(*(f"r{at}-{each}" for each in range(5)), seconds=4, phase=phase)
         until = keeper.write()
     keeper.end()
     assert names(report("--until", until)) == found

@@ -20,6 +20,7 @@ from otel_llm_inference.store.contents import Chunk, Damaged, Labels, Series, Sp
 from otel_llm_inference.store.segment import Place
 
 _MAX_SAMPLES = 2000  # of each gauge, for the charts
+_LATELY_NS = 10 * 10**9
 _NONE = Attributes()
 # These are about what was sent to a collector, of which a store is independent.
 _OF_EXPORTS = {((attr.DROP_REASON, each),) for each in ("export_failed", "queue_full", "metrics_refused")}
@@ -87,9 +88,15 @@ def _load(points: Sequence[tuple[str, Labels, otlp.Point]]) -> Counter[object]:
     return found
 
 
-def _still_open(first: Counter[object], last: Counter[object]) -> OpenRequests:
-    before, waiting = (each.total() - each["running"] for each in (first, last))
-    return OpenRequests(last["running"], waiting, before)
+def _still_open(loads: Sequence[tuple[int, Counter[object]]]) -> OpenRequests:
+    (end, last), queues = loads[-1], [each.total() - each["running"] for _, each in loads]
+    found = OpenRequests(last["running"], queues[-1], queues[0])
+    for at in reversed(range(len(loads))):
+        if end - (since := loads[at][0]) >= _LATELY_NS:
+            return found._replace(
+                fewest_lately=min(queues[at:]), lately_since=since, lately_seconds=(end - since) / 1e9
+            )
+    return found
 
 
 class StretchReader:
@@ -102,17 +109,18 @@ class StretchReader:
 
     def read(self) -> None:
         stalled_at = None
-        loads: list[Counter[object]] = []  # the requests in each state, at each sample
+        loads: list[tuple[int, Counter[object]]] = []  # each sample's time, and the requests in each state
         for step, batches, points in unpacked(self._index, self._stretch, self._recorded.totals):
             self._add(batches, step)
-            loads += [_load(points)] if batches and points else []
+            if batches and points:
+                loads.append((points[0][2].time_unix_nano - self._decoder.shift(self._launch, step), _load(points)))
             for name, labels, each in points:
                 if point := self._decoder.point(name, self._launch, each, False, Attributes(labels), step):
                     self._recorded.add_point(point)
                     stalled_at = stalled_at or (point.time if point.value and name == metric.STALL_AGE.name else None)
         self._describe(stalled_at)
         if loads:
-            self._recorded.still_open[self._launch] = _still_open(loads[0], loads[-1])
+            self._recorded.still_open[self._launch] = _still_open(loads)
         self._recorded.counted_since.append(self._stretch.places[0].since if self._stretch.baseline else 0)
 
     def read_excerpt(self, with_requests: Sequence[Place]) -> None:

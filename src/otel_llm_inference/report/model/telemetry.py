@@ -113,6 +113,9 @@ class OpenRequests(NamedTuple):
     running: int
     waiting: int
     waiting_at_start: int
+    fewest_lately: int = 0  # that were waiting in the window's last seconds
+    lately_since: int = 0
+    lately_seconds: float = 0
 
     def __str__(self) -> str:
         growth = f", up from {self.waiting_at_start:,} at its start" if self.waiting > self.waiting_at_start else ""

@@ -19,6 +19,7 @@ from otel_llm_inference.report.analysis.findings import (
     waiting,
 )
 from otel_llm_inference.report.analysis.findings.missed_objectives import missed
+from otel_llm_inference.report.analysis.findings.open_requests import open_queue
 from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed
@@ -71,12 +72,14 @@ def diagnose(advisor: Advisor) -> list[Finding]:
         [
             capacity.overload(advisor),
             capacity.winnable(advisor),
-            capacity.growing_queue(advisor.recorded),
+            queue := open_queue(advisor.recorded),
             missed(advisor),
         ],
     ):
         known = found.get(each.name, each)
         found[each.name] = replace(known, severity=min(known.severity, each.severity, key=SEVERITIES.index))
+    if queue and (known := found[queue.name]).summary != queue.summary:
+        found[queue.name] = replace(known, evidence=[queue.summary, *known.evidence])
     for name in found.keys() & _WAITS:
         found[name] = replace(
             found[name], evidence=[*found[name].evidence, *tenants.behind(advisor.recorded, _WAITS[name])]
