@@ -118,6 +118,21 @@ def test_it_says_which_launch_was_read_and_how_to_choose(folder):
     assert command("report", "--launch", "other").exit_code == 2
 
 
+@pytest.mark.parametrize("end", ["stopped", "crashed", "killed"])
+def test_a_window_in_which_an_earlier_launch_died_is_not_healthy(folder, end):
+    keeper = Keeper(folder, "old")
+    keeper.serve("a")
+    keeper.metrics.add(metric.CRASHES, LABELS, int(end == "crashed"))
+    keeper.write() if end == "killed" else keeper.end()
+    for each in folder.iterdir():
+        os.utime(each, (0, time.time() - 60))
+    (_, restarted), _ = served(folder, 2, launch="new")
+    found = report("--last", "10m")
+    assert ["--launch old" in each["advice"] for each in found["findings"]] == [True] * (end != "stopped")
+    for narrower in ("--since", restarted), ("--last", "10m", "--launch", "new"), ():
+        assert report(*narrower)["healthy"]
+
+
 def test_a_launch_that_was_killed_is_incomplete_only_at_its_end(folder):
     keeper = Keeper(folder)
     keeper.serve("a")

@@ -17,7 +17,7 @@ from otel_llm_inference.report.load.stored import StretchReader
 from otel_llm_inference.report.load.window import Window
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed, moment, shortened
-from otel_llm_inference.schema import attr
+from otel_llm_inference.schema import attr, metric
 from otel_llm_inference.store import folder
 
 _LIVE_SECONDS = 15  # a reporter writes or touches its newest file every two seconds
@@ -56,6 +56,12 @@ class Launch:
         if self.may_be_live and self.places[-1].until < window.until:
             return True
         return any(each.since < window.until and window.since < each.until for each in self.places)
+
+    def died_in(self, window: Window) -> bool:
+        """Its engine crashed, or it was killed with its reporter."""
+        if self.is_live or not window.since < (last := self.places[-1]).until <= window.until:
+            return False
+        return not self.has_ended or any(each.value for each in self.index.series(last, metric.CRASHES.name))
 
     def __str__(self) -> str:
         facts = []
@@ -151,8 +157,9 @@ class History:
         if not found.parts:
             cause = "was idle then, or its reporter could not write"
             raise CannotReport(f"The history has nothing from those times. Launch {chosen[-1]} {cause}.")
-        found.notes.extend(_others([each for each in there if each not in chosen], window))
-        return found
+        found.notes.extend(_others(others := [each for each in there if each not in chosen], window))
+        # With no start given, the question is about one launch, and not about a time on this host.
+        return found._replace(unread_deaths=[each.name for each in others if window.since and each.died_in(window)])
 
 
 def _say_what(found: Chosen, launch: Launch, window: Window, first: Stretch) -> None:
@@ -179,6 +186,7 @@ def read(chosen: Chosen) -> Recorded:
     decoder = Decoder(recorded := Recorded())
     for index, stretch in chosen.parts:
         StretchReader(decoder, index, stretch).read()
+    recorded.unread_deaths = chosen.unread_deaths
     recorded.damage += chosen.all_damage
     recorded.warnings += recorded.damage
     recorded.finish()

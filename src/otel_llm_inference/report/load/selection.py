@@ -12,7 +12,7 @@ from otel_llm_inference.report.errors import Fatal
 from otel_llm_inference.report.load.window import Window
 from otel_llm_inference.schema import registry
 from otel_llm_inference.store import contents, segment
-from otel_llm_inference.store.contents import Chunk, Damaged, Preamble, Spans
+from otel_llm_inference.store.contents import Chunk, Damaged, Preamble, Series, Spans
 from otel_llm_inference.store.segment import Place
 
 _AT_ONCE = 256  # chunks
@@ -117,6 +117,14 @@ class Index:
             except Damaged as error:
                 self._skip(path, error)
 
+    def series(self, place: Place, name: str) -> list[Series]:
+        """Of one metric, in one chunk. There are none if that is damaged."""
+        try:
+            found = [it for each in self.chunks([place]) for it in contents.unpack(each.metrics, list[Series])]
+        except Damaged:
+            return []
+        return [each for each in found if each.metric == name]
+
     def naming(self, names: Sequence[str]) -> list[Place]:
         """The chunks that may have a request with one of these ids."""
         found: list[Place] = []
@@ -141,6 +149,7 @@ class Chosen(NamedTuple):
     parts: list[tuple[Index, Stretch]]
     notes: list[str]
     damage: list[str]
+    unread_deaths: Sequence[str] = ()  # the names of other launches that died in the window
 
     @property
     def all_damage(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -53,6 +53,7 @@ class Recorded:
         self.damage: list[str] = []  # the warnings that mean a loss of telemetry
         self.is_excerpt = False  # some of it is traces that were picked out of a store
         self.is_stored = False  # it comes from a reporter's own files, and not through a collector
+        self.unread_deaths: Sequence[str] = ()  # the names of other launches that died in its window
         self.counted_spans: set[int] = set()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []

@@ -44,7 +44,7 @@ class _Loss(NamedTuple):
 
 def lost_data(recorded: Recorded) -> Finding | None:
     kinds = _ends, _hooks, _ranks, _dropped, _damage, _cut_spans, _spans_not_here, _deltas, _numbers, _untraced
-    if not (losses := [loss for kind in kinds for loss in kind(recorded)]):
+    if not (losses := [loss for kind in (_other_launches, *kinds) for loss in kind(recorded)]):
         return None
     evidence = [line for loss in losses for line in loss.evidence]
     if touched := sum(each.incomplete for each in recorded.requests):
@@ -53,6 +53,13 @@ def lost_data(recorded: Recorded) -> Finding | None:
     advice = " ".join(dict.fromkeys(loss.advice for loss in losses if loss.advice))
     advice = advice or "Read the warnings from otel-llm-inference in the engine's log."
     return Finding("incomplete-data", "warning", summary, evidence, advice, sum(loss.amount for loss in losses))
+
+
+def _other_launches(recorded: Recorded) -> Iterator[_Loss]:
+    """Otherwise a server that crashed a minute ago, and was started again, would be healthy."""
+    if names := recorded.unread_deaths:
+        words = f"it leaves out {counted(len(names), 'launch')} that died in this window"
+        yield _Loss(words, len(names), f"Give --launch {names[-1]}, or --launch all.")
 
 
 def _ends(recorded: Recorded) -> Iterator[_Loss]:
