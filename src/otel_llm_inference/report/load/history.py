@@ -10,7 +10,7 @@ from pathlib import Path
 from otel_llm_inference import settings
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.gc_pause import without_collections
-from otel_llm_inference.report.load import memory
+from otel_llm_inference.report.load import lead_in, memory
 from otel_llm_inference.report.load.decoding import Decoder
 from otel_llm_inference.report.load.selection import Chosen, Index, Stretch
 from otel_llm_inference.report.load.stored import StretchReader
@@ -187,6 +187,7 @@ def read(chosen: Chosen) -> Recorded:
     for index, stretch in chosen.parts:
         StretchReader(decoder, index, stretch).read()
     recorded.unread_deaths = chosen.unread_deaths
+    lead_in.offer(recorded, chosen.parts)
     recorded.damage += chosen.all_damage
     recorded.warnings += recorded.damage
     recorded.finish()

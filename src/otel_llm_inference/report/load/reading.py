@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.errors import CannotReport, Fatal, NoEngineData
 from otel_llm_inference.report.gc_pause import without_collections
-from otel_llm_inference.report.load import files, otlp, trace_stores
+from otel_llm_inference.report.load import files, lead_in, otlp, trace_stores
 from otel_llm_inference.report.load.decoding import Decoder
 from otel_llm_inference.report.load.documents import Documents, Skipped
 from otel_llm_inference.report.load.selection import Chosen, Index, Stretch
@@ -39,7 +39,10 @@ def read(paths: Sequence[Path], window: Window = WHOLE) -> Recorded:
         raise CannotReport(f"{paths[0]}: only the history and .sqlite recordings can be read by time.")
     index = Index(segments)
     texts = [each for each in found if each not in segments and window == WHOLE]
-    for parts in _by_input([*index.stretches(window), *texts], paths):
+    stretches = [*index.stretches(window)]
+    if window.since:
+        lead_in.offer(recorded, [(index, each) for each in stretches])
+    for parts in _by_input([*stretches, *texts], paths):
         recorded.launches_by_input.append(set())
         for part in parts:
             if isinstance(part, Stretch):

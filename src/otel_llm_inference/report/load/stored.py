@@ -121,6 +121,8 @@ class StretchReader:
         self._describe(stalled_at)
         if loads:
             self._recorded.still_open[self._launch] = _still_open(loads)
+        if self._stretch.baseline:
+            self._recorded.window_starts.setdefault(self._launch, self._stretch.places[0].since)
         self._recorded.counted_since.append(self._stretch.places[0].since if self._stretch.baseline else 0)
 
     def read_excerpt(self, with_requests: Sequence[Place]) -> None:

@@ -17,20 +17,28 @@ def is_load(request: Request) -> bool:
     return bool(request.input_tokens) and request.admitted_at is not None
 
 
-def is_measured(request: Request) -> bool:
+def was_served(request: Request) -> bool:
     return request.outcome is None and request.time_to_first_token is not None and not request.incomplete
 
 
+def is_measured(request: Request) -> bool:
+    return was_served(request) and not request.is_at_edge
+
+
 def of(requests: Sequence[Request], priorities: Sequence[int]) -> list[Job]:
-    """The requests are loads, in the order of arrival."""
-    known = zip(requests, priorities, shared_prefixes.of(requests), _ready_times(requests), strict=True)
+    """The requests are loads, in the order of arrival.
+
+    A window lacks what its first requests waited behind, so those arrive late, and leave the engine as it was then.
+    """
+    arrivals = accumulate((max(each.start, each.held_until) for each in requests), max)
+    known = zip(requests, priorities, shared_prefixes.of(requests), arrivals, _ready_times(requests), strict=True)
     return [_job(requests[0].start, *each) for each in known]
 
 
-def _job(origin: int, request: Request, priority: int, shared: tuple[int, int], ready: int) -> Job:
+def _job(origin: int, request: Request, priority: int, shared: tuple[int, int], arrived: int, ready: int) -> Job:
     output, left = max(1, request.output_tokens or 0), request.phases[-1].end
     first_token = next((each.start for each in request.phases if each.name == "decode"), left)
-    arrival = _exact_seconds(request.start - origin)
+    arrival = _exact_seconds(arrived - origin)
     return Job(
         arrival,
         request.input_tokens or 1,

@@ -8,7 +8,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from otel_llm_inference.report.model import compiles, cost_curve, halves, stalls, startup_time
+from otel_llm_inference.report.model import compiles, cost_curve, halves, stalls, startup_time, window_edges
 from otel_llm_inference.report.model.figures import over_time, prefix_cache
 from otel_llm_inference.report.model.figures.census import Census
 from otel_llm_inference.report.model.figures.incidents import Incidents
@@ -80,6 +80,8 @@ class Recorded:
         self.impossible_numbers = 0  # which were left out
         self.first_clock_steps: dict[int, int] = {}  # by launch, whose times keep to the clock that it first had
         self.counted_since: list[int] = []  # where a window cuts each reporter's totals, or 0
+        self.window_starts: dict[int, int] = {}  # by launch, where a window cuts it
+        self.read_with_lead_in: Callable[[], Recorded | None] = lambda: None
         self.still_open: dict[int, OpenRequests] = {}  # by launch
         self._requests = Requests()
         self._stall_ages: list[Point] = []
@@ -182,7 +184,9 @@ class Recorded:
 
     @cached_property
     def requests(self) -> list[Request]:
-        return halves.joined(self._requests.by_arrival())
+        found = halves.joined(self._requests.by_arrival())
+        window_edges.mark(found, self.window_starts, self.still_open)
+        return found
 
     @cached_property
     def requests_by_id(self) -> dict[str, Request]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from otel_llm_inference.report.model import jobs, scheduler_limits
+from otel_llm_inference.report.model import jobs, scheduler_limits, window_edges
 from otel_llm_inference.report.model.recorded import Engine, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import EngineKey
@@ -38,6 +38,8 @@ class Replayable:
 
 def of(recorded: Recorded) -> Replayable:
     """Raise `NotReplayable` if the recording lacks what a replay needs, or has what it does not model."""
+    if window_edges.backlog(recorded.requests):
+        recorded = recorded.read_with_lead_in() or recorded
     counts = Counter(each.engine for each in recorded.requests if each.engine in recorded.engines and each.phases)
     if not counts:
         raise NotReplayable("The recording has no traces of requests that reached an engine's scheduler.")
@@ -51,7 +53,7 @@ def of(recorded: Recorded) -> Replayable:
             "The recording has no cost model, which an engine sends at its end, or every ten minutes, "
             "once it has run 100 steps."
         )
-    if not any(map(jobs.is_measured, requests := [*filter(jobs.is_load, seen)])):
+    if not any(map(jobs.was_served, requests := [*filter(jobs.is_load, seen)])):
         raise NotReplayable("No request in the recording generated a token and succeeded.")
     limits, between = scheduler_limits.of(recorded, key), recorded.metered.seconds_between_steps(key)
     cost = replace(engine.cost, times=[each + between * 1e9 for each in engine.cost.times])

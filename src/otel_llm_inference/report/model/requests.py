@@ -90,6 +90,8 @@ class Request:
     phases: Sequence[Phase] = ()
     queued_seconds: float | None = None
     preempted_seconds: float | None = None
+    is_at_edge: bool = False  # of a window, which lacks some of the requests that it shared the engine with
+    held_until: int = 0  # for one that arrived before a window: when it was admitted, or else when the window began
 
     @property
     def causes(self) -> Causes:

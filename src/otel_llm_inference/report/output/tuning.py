@@ -111,10 +111,11 @@ def _change(old: float, new: float) -> str:
 
 def _stretch(predictor: Predictor) -> str:
     source, requests = predictor.source, predictor.requests
-    text = counted(len(requests), "request")
+    text, first, last = counted(len(requests), "request"), moment(requests[0].start), moment(requests[-1].start)
     if len(requests) < (total := sum(each.is_measured for each in source.scenario.jobs)):
-        first, last = moment(requests[0].start), moment(requests[-1].start)
         text = f"the busiest {len(requests):,} of {total:,} requests, from {first:%H:%M:%S} to {last:%H:%M:%S} UTC"
+    elif any(each.is_at_edge for each in source.requests):
+        text += f", which arrived from {first:%H:%M:%S} to {last:%H:%M:%S} UTC"
     if source.engines > 1:
         text += f", of the busiest of {source.engines} engines. Rates and replicas are for each of them"
     return text

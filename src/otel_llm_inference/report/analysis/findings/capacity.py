@@ -68,18 +68,6 @@ def _measured_rates(recorded: Recorded) -> tuple[float, float | None]:
     return arriving, (len(ends) - 1) * 1e9 / max(1, ends[-1] - ends[0]) if len(ends) >= MIN_REQUESTS // 2 else None
 
 
-def growing_queue(recorded: Recorded) -> Finding | None:
-    """A window has only the requests that ended, and those may not have waited yet as the others will."""
-    least = max(MIN_REQUESTS, recorded.request_count / 10)
-    for each in recorded.still_open.values():
-        # A program that submits all its work at once begins with no queue, and has one by design.
-        if each.waiting >= each.waiting_at_start + least and (each.waiting_at_start or recorded.metered.has_server):
-            summary = f"The queue grew from {each.waiting_at_start:,} to {each.waiting:,} requests, and is still there."
-            advice = "`otel-llm-inference top` shows what they wait for."
-            return Finding("queueing", "warning", summary, [], advice, each.waiting)
-    return None
-
-
 def winnable(advisor: Advisor) -> Finding | None:
     """Waits that are too short to stand out one by one count too, if they add up or a setting would end them."""
     recorded = advisor.recorded

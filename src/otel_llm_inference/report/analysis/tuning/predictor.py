@@ -9,7 +9,9 @@ from typing import NamedTuple
 from otel_llm_inference.report.analysis.tuning import workload
 from otel_llm_inference.report.analysis.tuning.outcome import DURATION, TPOT, TTFT, Outcome
 from otel_llm_inference.report.analysis.tuning.settings import Changes, Settings
+from otel_llm_inference.report.model import window_edges
 from otel_llm_inference.report.model.figures.latency import Kind
+from otel_llm_inference.report.model.jobs import was_served
 from otel_llm_inference.report.model.replayable import NotReplayable, Replayable
 from otel_llm_inference.report.wording import counted, precise, share
 from otel_llm_inference.tuning import slowdowns
@@ -51,7 +53,10 @@ class Predictor:
         self.source, self.settings = source, Settings(source)
         self._jobs, self.requests = workload.busiest(source, size)
         if (count := len(self.requests)) < MIN_REQUESTS:
-            raise NotReplayable(f"Only {counted(count, 'request')} succeeded, and a prediction takes {MIN_REQUESTS}.")
+            few = f"Only {counted(count, 'request')} succeeded"
+            if any(each.is_at_edge for each in source.requests):
+                few = f"The window is too short: {counted(count, 'request')} succeeded clear of its edges"
+            raise NotReplayable(f"{few}, and a prediction takes {MIN_REQUESTS}.")
         self._outcomes: dict[tuple[Limits, float, int], Outcome] = {}
         self.longest_prompt = max(each.prompt_tokens for each in self._jobs)
         self.recorded = Outcome.recorded(self.requests)
@@ -95,8 +100,10 @@ class Predictor:
             if spent[part] > spent.total() / 50:
                 how = "only approximates them" if part == "slowdown" and self.slowdowns else "has none"
                 return f"{what} took {share(spent[part], spent.total())} of requests' time, and a replay {how}."
-        if (unserved := sum(not each.is_measured for each in self.source.scenario.jobs)) > len(self.requests) / 10:
+        if (unserved := sum(not was_served(each) for each in self.source.requests)) > len(self.requests) / 10:
             return f"{unserved:,} requests failed or were aborted, and a replay does not model when."
+        if sum(each.is_at_edge for each in self.source.requests) > len(self.requests) / 10:
+            return "The window lacks requests that shared the engine and its cache with these. Choose a longer one."
         return "Something that a replay does not model set the pace."
 
     def predict(self, changes: Changes, load: float = 1, replicas: int = 1) -> Outcome:
@@ -122,8 +129,9 @@ class Predictor:
 
     @cached_property
     def arrival_rate(self) -> float:
-        """Requests a second, from the first arrival to the last."""
-        return (len(self._jobs) - 1) / max(1e-6, self._jobs[-1].arrival)
+        """Requests a second, from the first measured arrival to the last. A window has only some of the others."""
+        first, *_, last = (at for at, each in enumerate(self._jobs) if each.is_measured)
+        return (last - first) / max(1e-6, self._jobs[last].arrival - self._jobs[first].arrival)
 
     def capacity(self, changes: Changes) -> float | None:
         """The requests a second that one engine serves from an endless queue, if its steps stay within reach.
@@ -149,6 +157,11 @@ class Predictor:
             yield (
                 "Clients seemed to wait for an answer before they sent the next request. A replay keeps their arrival "
                 "times, so it overstates what a faster engine wins them, and what a slower one loses."
+            )
+        if (queued := window_edges.backlog(self.source.requests)) > len(self.requests) / 100:
+            yield (
+                f"The window begins with {counted(queued, 'request')} in the queue, which a prediction serves first. "
+                "For a change's lasting effect, choose a window that begins before the queue did."
             )
         yield from self.settings.side_effects(changes)
         if self.slowdowns:

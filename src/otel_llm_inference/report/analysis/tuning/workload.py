@@ -25,8 +25,13 @@ def busiest(source: Replayable, size: int) -> tuple[list[Job], list[Request]]:
     The jobs that were running when the stretch began, or arrived before it had drained, add their load unmeasured.
     """
     jobs, requests = source.scenario.jobs, source.requests
-    first, last = _densest(jobs, requests, size) if len(jobs) > size + size // 2 else (0, len(jobs))
-    earlier = range(max(0, first - size // 2), first)
+    inner = [at for at, each in enumerate(requests) if not each.is_at_edge]
+    first, last, earlier = 0, len(jobs), range(0)
+    if len(inner) > size + size // 2:
+        clear = slice(inner[0], inner[-1] + 1)
+        first, last = (clear.start + at for at in _densest(jobs[clear], requests[clear], size))
+        # A window's first requests are the queue that it began with, however long that is.
+        earlier = range(0 if first == clear.start else max(0, first - size // 2), first)
     start = next((at for at in earlier if requests[at].end > requests[first].start), first)
     drained = max(each.end for each in requests[first:last])
     stop = bisect_right(requests, drained, last, min(len(jobs), last + size // 2), key=lambda each: each.start)
