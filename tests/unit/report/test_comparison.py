@@ -78,11 +78,14 @@ def test_a_regression_under_other_requests_comes_with_a_caution(tmp_path):
     assert "different requests" in section(compare(before, after).stdout, "Caution")
 
 
-@pytest.mark.parametrize(("slow", "verdict"), [(11, "unclear"), (14, "worse")])
-def test_one_request_that_carries_a_percentile_across_a_gap_is_no_regression(tmp_path, slow, verdict):
+@pytest.mark.parametrize(
+    ("slow", "foot", "verdict"), [(11, 0.1, "unclear"), (11, 0.125, "unclear"), (11, 0.2, "worse"), (14, 0.1, "worse")]
+)
+def test_one_request_that_carries_a_percentile_across_a_gap_is_no_regression(tmp_path, slow, foot, verdict):
+    """The foot is the values just below the gap, which a host's jitter moves."""
     before, after = (
-        recorded(tmp_path / str(count), [(at, 100, 1.0 if at < count else 0.1, 1.0) for at in range(200)])
-        for count in (10, slow)
+        recorded(tmp_path / str(top), [(at, 100, ([1] * top + [low] * 5 + [0.1] * 200)[at], 1.0) for at in range(200)])
+        for top, low in ((10, 0.1), (slow, foot))
     )
     assert verdicts(before, after)["time_to_first_token.p95"] == verdict
 

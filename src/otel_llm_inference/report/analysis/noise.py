@@ -33,10 +33,10 @@ def of_large_change(a: Distribution, b: Distribution, percent: float) -> str | N
         return verdict if verdict == of_large_change(a, b, MAX_STEADY_PERCENT) else None
     # Where both runs have the same gap in their values, one sample can carry a percentile across it.
     reach = max(EDGE_POINTS, 200 / min(a.samples, b.samples))  # a percentile lies between two samples
-    before, after = max(0, percent - reach), min(100, percent + reach)
-    if all(_by_size(a.percentile(each), b.percentile(each)) == SAME for each in (before, after)):
-        return UNCLEAR
-    return verdict
+    beside = max(0, percent - reach), min(100, percent + reach)
+    sides = [(lower.percentile(at), higher.percentile(at)) for at in beside]
+    is_gap = any(_by_size(*each) == SAME for each in sides) and all(more < APART * less for less, more in sides)
+    return UNCLEAR if is_gap else verdict
 
 
 def of_samples(a: Sequence[float], b: Sequence[float], percent: float) -> str:
