@@ -8,6 +8,7 @@ from support.launching import CHECKOUT
 _ADVICE = "docs/alerts.md", "docs/slow*.md", "docs/kv-cache.md", "docs/startup.md", "docs/compiles.md"
 _ADVICE += "src/otel_llm_inference/report/analysis/**/*.py", "scripts/dashboards/*.py"
 _OTHER_PROGRAMS = {"--compile-bytecode"}  # uv's
+_ONLY_IN_DOCS = {"sglang": {"--enable-priority-scheduling"}}
 
 
 def _in_advice(pattern):
@@ -16,7 +17,7 @@ def _in_advice(pattern):
 
 
 def of(engine):
-    return set(FLAGS[engine].values())
+    return set(FLAGS[engine].values()) | _ONLY_IN_DOCS.get(engine, set())
 
 
 def of_vllm_anywhere():

@@ -89,6 +89,13 @@ def test_no_number_of_replicas_shortens_a_prefill():
     assert (found["meets_objectives"], found["replicas"], found["headroom"]) == (False, None, None)
 
 
+def test_a_setting_that_clears_an_overload_needs_no_replicas_even_if_its_capacity_is_unknown(monkeypatch):
+    known = predictor.Predictor.capacity
+    monkeypatch.setattr(predictor.Predictor, "capacity", lambda self, changes: None if changes else known(self, {}))
+    found = answer("short-of-blocks")
+    assert (found["replicas"], "num_gpu_blocks_override" in found["settings"]) == (1, True)
+
+
 def test_with_no_objective_each_row_trades_ttft_for_tpot():
     rows = [(p95(each, TTFT), p95(each, TPOT)) for each in answer("long-prompts")["trade"]]
     assert len(rows) > 2

@@ -91,7 +91,9 @@ class Advisor:
         if spread and _relieves(predictor.backtest, spread.outcome, part):
             trade = "No setting lessens this without a greater loss elsewhere, as `otel-llm-inference tune` shows."
             return Fix(f"{trade} {said(spread).text}", spread)
-        return Fix("In a replay, neither the scheduler's settings nor twice the replicas lessen this.")
+        won = "a tenth off TPOT p95" if part == "interference" else "a quarter off this wait"
+        nothing = f"In a replay, no setting worth its price takes {won}, and nor do twice the replicas."
+        return Fix(nothing) if spread else None
 
 
 def said(plan: Plan) -> Fix:

@@ -21,6 +21,7 @@ _HOPELESS = 1.5  # a rise in cost after which a setting is moved no further that
 _MAX_PAIRS = 24
 _LOAD_PRECISION = 1.02
 _ALIKE = 1.05
+_MAX_CAPACITIES = 6  # each takes as long as three replays
 _SUSPECT_SHARE = 0.9  # of the throughput. Less may mean that the engine no longer keeps up
 _MAX_TRADED = 20  # times the lowest TTFT. Nobody would give more for TPOT
 
@@ -177,6 +178,16 @@ class Search:
         if least > (before := cost(self.start.outcome)) - goals.WORTHWHILE:
             return self.start
         return self._shrunk(lambda outcome: cost(outcome) <= min(least + goals.NEGLIGIBLE, before - goals.WORTHWHILE))
+
+    def by_throughput(self) -> list[Changes]:
+        """A few of the trials, evenly spread from the one that served fastest down to no change."""
+
+        def served(trial: Trial) -> float:
+            return trial.outcome.throughput.requests_per_second
+
+        faster = sorted((each for each in self._trials if served(each) > served(self.start)), key=served, reverse=True)
+        distinct = [*{round(math.log(served(each), _ALIKE)): each for each in faster}.values()]
+        return [each.changes for each in (*distinct[:: 1 + len(distinct) // _MAX_CAPACITIES], self.start)]
 
     def trade(self) -> list[Trial]:
         """The trials that no other beats in both TTFT and TPOT, from the lowest TTFT up. Near ties go to the least."""

@@ -12,7 +12,12 @@ from otel_llm_inference.report.analysis.objectives import Objective
 from otel_llm_inference.report.analysis.tuning import search
 from otel_llm_inference.report.analysis.tuning.goals import Targets
 from otel_llm_inference.report.analysis.tuning.outcome import Outcome
-from otel_llm_inference.report.analysis.tuning.overload import MAX_UTILISATION, MIN_OVERLOAD, falls_behind, utilisation
+from otel_llm_inference.report.analysis.tuning.overload import (
+    MAX_UTILISATION,
+    MIN_OVERLOAD,
+    falls_behind,
+    utilisation_after,
+)
 from otel_llm_inference.report.analysis.tuning.predictor import PREDICTED_REQUESTS, SEARCHED_REQUESTS, Predictor
 from otel_llm_inference.report.analysis.tuning.search import Headroom, Search, Trial
 from otel_llm_inference.report.analysis.tuning.settings import Changes
@@ -129,8 +134,7 @@ def solve(predictor: Predictor, question: Question) -> Answer:
 def balanced(predictor: Predictor, targets: Targets, on_one: Search) -> tuple[int, Trial]:
     """The replicas and settings that serve the recorded load best. More are taken only if one cannot keep up."""
     trial = on_one.balanced()
-    # A change's capacity may lie too far beyond the recorded steps to be known.
-    if (load := utilisation(predictor, trial.changes) or utilisation(predictor, {})) > MIN_OVERLOAD:
+    if (load := utilisation_after(predictor, *trial, on_one.by_throughput())) > MIN_OVERLOAD:
         replicas = min(search.MAX_REPLICAS, math.ceil(load / MAX_UTILISATION))
         with suppress(NotReplayable):
             return replicas, Search(predictor, targets, {}, 1, replicas).balanced()
