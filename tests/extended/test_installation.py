@@ -19,13 +19,16 @@ STACK = ["docker-compose.yml", "collector-config", "dashboards", "kubernetes", "
 CORE = ["unit", "e2e/api", "e2e/faults", "e2e/recording"]
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def built_for(python, folder):
     """uv builds the sdist, and the wheel from that."""
-    folder = tmp_path_factory.mktemp("dist")
-    uv("build", "--python", sys.executable, "--out-dir", folder, CHECKOUT)
+    uv("build", "--python", python, "--out-dir", folder, CHECKOUT)
     [wheel] = folder.glob("*.whl")
     return wheel
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return built_for(sys.executable, tmp_path_factory.mktemp("dist"))
 
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
@@ -33,7 +36,10 @@ def installed(request, tmp_path_factory):
     """The git URL gives the last commit. vLLM is borrowed from its environment, behind all that we install."""
     engine = programs_of("vllm")
     environment = Environment(tmp_path_factory.mktemp(request.param), engine / "python")
-    environment.install(request.getfixturevalue("wheel") if request.param == "wheel" else f"git+{CHECKOUT.as_uri()}")
+    if request.param == "wheel":  # a wheel has the extension for one Python, and the engine's is not the tests'
+        environment.install(built_for(environment.python, tmp_path_factory.mktemp("dist")))
+    else:
+        environment.install(f"git+{CHECKOUT.as_uri()}")
     [borrowed] = engine.parent.glob("lib/python*/site-packages")
     (environment.packages / "engine.pth").write_text(f"{borrowed}\n")
     found = call(environment.python, "-c", "import otel_llm_inference as it; print(it.__file__)", folder="/").stdout

@@ -111,8 +111,8 @@ class Jaeger:
             if not reply.ok:
                 advice = _complaint(reply) or "Give the address of Jaeger's pages"
                 raise CannotReport(f"{self.name} answered HTTP {reply.status_code}. {advice}.")
-            return msgspec.convert(reply.json(), _Reply)
-        except (requests.JSONDecodeError, msgspec.ValidationError):
+            return msgspec.convert(json.loads(reply.text), _Reply)
+        except (json.JSONDecodeError, msgspec.ValidationError):
             raise self._not_jaeger() from None
         except requests.RequestException as error:
             raise CannotReport(f"{self.name} cannot be reached: {type(error).__name__}.") from None
@@ -130,8 +130,8 @@ def _spelled(terms: dict[str, str]) -> dict[str, str]:
 def _complaint(reply: requests.Response) -> str | None:
     """Jaeger's own words for a failure, such as that of its storage."""
     try:
-        return f"It says {reply.json()['error']['message']!r:.300}"
-    except (requests.JSONDecodeError, KeyError, TypeError):
+        return f"It says {json.loads(reply.text)['error']['message']!r:.300}"
+    except (json.JSONDecodeError, KeyError, TypeError):
         return None
 
 
