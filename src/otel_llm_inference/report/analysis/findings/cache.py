@@ -15,6 +15,8 @@ from otel_llm_inference.schema import attr, span
 
 LEAK_SECONDS = 5  # as for the span that announces one
 _OUTSIZED = 2  # times the median peak
+_FEW = 0.05  # of the holders, or else as many as are listed
+_CROWDING = 1 / 3  # of the holders' block-seconds
 _NOT_FOR_MEMORY = {
     "priority": "for a request of higher priority",
     "pause": "for a pause",
@@ -73,7 +75,7 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
 
 
 def large_holders(recorded: Recorded) -> Finding | None:
-    """Outsized requests that were there when blocks ran out, or one that alone came close to making them."""
+    """A few outsized requests that held much of the cache when blocks ran out, or one that held half of the pool."""
     holders = [each for each in recorded.requests if each.device_blocks_peak]
     others = recorded.preemption_causes.total() - recorded.preemption_causes["memory"]
     if is_short := bool(
@@ -88,20 +90,31 @@ def large_holders(recorded: Recorded) -> Finding | None:
         return None
     peak, engine = largest[0].device_blocks_peak or 0, recorded.engines.get(largest[0].engine)
     pool = engine.device_blocks if engine else None
-    if peak < (pool or 0) / 10 or not (is_short or (pool and peak >= pool / 2)):
+    few = heapq.nlargest(max(MAX_LISTED, int(len(holders) * _FEW)), map(_unshared_block_seconds, outsized))
+    held = sum(map(_unshared_block_seconds, holders))
+    is_crowding = is_short and peak >= (pool or 0) / 10 and sum(few) >= _CROWDING * held > 0
+    if not (is_crowding or (pool and peak >= pool / 2)):
         return None
     of_pool = f" ({share(peak, pool)} of the pool)" if pool else ""
     traced = "" if recorded.census.is_all_traced else " traced"
     unshared = ", not counting shared ones" * any(each.shared_blocks_peak for each in holders)
     summary = f"The largest{traced} cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
     summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the{traced} median is {median:,}{unshared}."
-    advice = "A few long requests crowd out the rest: cap" if is_short else "Two such requests would fill the pool: cap"
-    advice += " prompt and output length, or serve them apart."
-    return Finding("large-holder", "note", summary, [_holding(each) for each in largest], advice, len(outsized))
+    evidence = [_holding(each) for each in largest]
+    if is_crowding:
+        whose = f"{len(few):,} of the {len(holders):,}{traced} requests that were there then"
+        evidence.append(f"{whose} held {share(sum(few), held)} of their block-seconds.")
+    harm = "A few long requests crowd out the rest" if is_crowding else "Two such requests would fill the pool"
+    advice = f"{harm}: cap prompt and output length, or serve them apart."
+    return Finding("large-holder", "note", summary, evidence, advice, len(outsized))
 
 
 def _unshared(request: Request) -> int:
     return max(1, (request.device_blocks_peak or 0) - request.shared_blocks_peak)
+
+
+def _unshared_block_seconds(request: Request) -> float:
+    return (request.block_seconds or 0) * _unshared(request) / (request.device_blocks_peak or 1)
 
 
 def _there_when_short(recorded: Recorded, requests: list[Request]) -> list[Request]:
