@@ -1,14 +1,34 @@
 """The package's logger, which is visible even in a program that never sets up logging."""
 
+import atexit
 import logging
+import os
 import sys
+from collections.abc import Iterator
+from functools import partial
 from os import PathLike
 
+from otel_llm_inference.log_backlog import Backlog
+
 logger = logging.getLogger("otel_llm_inference")
+
+
+def _streams() -> Iterator[object]:
+    """Those that a record would be written to."""
+    handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+    if handlers == [_handler]:
+        yield sys.stderr
+    yield from (each.stream for each in handlers if isinstance(each, logging.StreamHandler))
+
+
+# The reporter shares the engine's stderr, and must go on reporting when a full pipe there has frozen the engine.
+backlog = Backlog(partial(type(logger).callHandlers, logger), _streams)
+os.register_at_fork(after_in_child=backlog.clear)
+atexit.register(backlog.flush)
 # By default dictConfig disables every logger that it does not name, and the launcher has made ours before then.
 # A level still silences it.
 _never = property(lambda _: False, lambda _, __: None)
-logger.__class__ = type(type(logger).__name__, (type(logger),), {"disabled": _never})
+logger.__class__ = type(type(logger).__name__, (type(logger),), {"disabled": _never, "callHandlers": backlog.submit})
 
 
 def printable(text: str) -> str:

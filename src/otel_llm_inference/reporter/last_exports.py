@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.launch import under_run
-from otel_llm_inference.log import logger
+from otel_llm_inference.log import backlog, logger
 from otel_llm_inference.otel_setup import sdk_setup
 from otel_llm_inference.reporter.otel.pipeline import BRIEF_SECONDS, PATIENCE_SECONDS, Pipeline
 
@@ -41,6 +41,7 @@ def _go_to_background(pipeline: Pipeline) -> None:
     if unsent := pipeline.unsent:
         message = "%d spans are not sent yet. The reporter goes on for up to %d minutes, while exports succeed."
         logger.info(message, unsent, MAX_MINUTES)
+    backlog.flush()
     exports_to_stdout = "console" in sdk_setup.exporter_names("traces") + sdk_setup.exporter_names("metrics")
     for fd in (_STDERR,) if exports_to_stdout else (_STDOUT, _STDERR):
         with suppress(OSError):

@@ -33,9 +33,11 @@ def main(folder: str, heartbeat_fd: str) -> None:
     heartbeat.note(pid=os.getpid())
     chosen = settings.read()
     log.set_level(chosen.log_level)
+    log.backlog.takes_all = True
     _choose_cpus(chosen.reporter_cpus)
     journals.start_draining()
     _report(journals, heartbeat, Upkeep(journals.folder, heartbeat, on_replaced=lambda: os._exit(0)), chosen)
+    log.backlog.flush()
     sys.stdout.flush()
     os._exit(0)  # an exporter that is still retrying must not keep us
 

@@ -18,7 +18,7 @@ MAX_BYTES = 1 << 18
 OUTSIDE_SECONDS = 3.0
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x\w+.*:$", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_OUR_THREADS = re.compile(r"otel_llm_inference/(launch|reporter|journal)/|opentelemetry/sdk/")
+_OUR_THREADS = re.compile(r"otel_llm_inference/(launch/|reporter/|journal/|log_backlog)|opentelemetry/sdk/")
 
 
 class _Frame(msgspec.Struct):
