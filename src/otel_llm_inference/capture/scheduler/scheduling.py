@@ -25,6 +25,7 @@ class SchedulerRecorder:
         "_thread",
         "batch",
         "completed_steps",
+        "draft_counts",
         "engine",
         "epoch",
         "gauges",
@@ -41,6 +42,7 @@ class SchedulerRecorder:
         self.engine = engine
         self.unwritten: list[Event] = []
         self.batch: set[str] = set()
+        self.draft_counts: dict[str, tuple[int, int]] = {}  # each live request's drafted and accepted tokens
         self.held: Mapping[str, str] = {}
         self._starved_after = -1
         self.gauges: dict[str, Event] = {}  # as last recorded
@@ -81,11 +83,12 @@ class SchedulerRecorder:
         is_session: bool = False,
         priority: object = None,
         ignores_eos: bool = False,
+        min_tokens: int = 0,
     ) -> None:
         """A priority comes from a client, and engines let any value through."""
         self.live += 1
         rank = max(-MAX_PRIORITY, min(priority, MAX_PRIORITY)) if type(priority) is int else None
-        asked = prompt_tokens, max_tokens, is_session, rank, ignores_eos
+        asked = prompt_tokens, max_tokens, is_session, rank, ignores_eos, min_tokens
         self.unwritten.append(events.RequestQueued(self.engine, request, operation, *asked))
 
     def admitted(
@@ -176,7 +179,8 @@ class SchedulerRecorder:
         """Record its blocks first: what it still holds now counts as retained."""
         self.live -= 1
         self.batch.discard(request)
-        self.unwritten.append(events.RequestFinished(self.engine, request, reason, output_tokens, computed_tokens))
+        counts = output_tokens, computed_tokens, self.draft_counts.pop(request, None)
+        self.unwritten.append(events.RequestFinished(self.engine, request, reason, *counts))
 
     def blocks(self, change: BlocksChanged) -> None:
         if change.grown or change.tables or change.freed or change.on_host or change.sizes or change.listed:
@@ -231,6 +235,7 @@ class SchedulerRecorder:
         if has_missed:
             self.live, self._owes_live = len(live), True
             self.batch = {id for id in self.batch if id in live}
+            self.draft_counts = {id: counts for id, counts in self.draft_counts.items() if id in live}
         names_live = self._owes_live and len(live) <= MAX_LIVE_IDS
         self._owes_live &= not names_live
         if (has_missed or names_live) and blocks is not None:

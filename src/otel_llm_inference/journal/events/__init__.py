@@ -11,6 +11,7 @@ from otel_llm_inference.journal.events.cache import *
 from otel_llm_inference.journal.events.evidence import *
 from otel_llm_inference.journal.events.lifetime import *
 from otel_llm_inference.journal.events.lockstep import *
+from otel_llm_inference.journal.events.outputs import *
 from otel_llm_inference.journal.events.preparation import *
 from otel_llm_inference.journal.events.requests import *
 from otel_llm_inference.journal.events.server import *

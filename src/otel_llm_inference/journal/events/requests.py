@@ -48,7 +48,8 @@ class RequestQueued(Event, tag=32):
     max_tokens: int | None
     is_session: bool = False  # its input comes in chunks, and the scheduler's counts are those of one chunk
     priority: int | None = None
-    ignores_eos: bool = False  # given only if its scheduler takes that into account
+    ignores_eos: bool = False
+    min_tokens: int = 0  # before which nothing stops it
 
 
 class SamplingDescribed(Event, tag=73):
@@ -125,3 +126,4 @@ class RequestFinished(Event, tag=36):
     reason: str
     output_tokens: int
     computed_tokens: int
+    drafts: tuple[int, int] | None = None  # its drafted and its accepted tokens, if its engine counted any
