@@ -48,7 +48,7 @@ class Host:
     def stacks(self, titles):
         return "\n".join(titles.values())
 
-    def keep(self, kind, cause, stacks=""):
+    def keep(self, kind, cause, stacks="", details=()):
         return None
 
 

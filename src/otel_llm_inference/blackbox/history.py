@@ -15,7 +15,7 @@ from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.preparation import Task
 from otel_llm_inference.state.requests.request import Request
-from otel_llm_inference.state.steps import suspects
+from otel_llm_inference.state.steps import novelty, suspects
 from otel_llm_inference.state.steps.step import Step
 
 MAX_AHEAD = 16
@@ -29,6 +29,7 @@ class PastStep:
     step: Step
     rows: dict[str, Row]
     preempted: list[str]
+    requests: dict[str, Request]  # those that are known. The scheduler forgets each when it ends
 
 
 @dataclass
@@ -48,6 +49,15 @@ class History:
     preempted: list[str] = field(default_factory=list)  # since the last step
     # The last to end, each with the step before its end and the most device blocks that it held.
     ended: deque[tuple[events.RequestFinished, int, int]] = field(default_factory=lambda: deque(maxlen=MAX_ENDED))
+
+    def members(self, past: PastStep) -> list[novelty.Member]:
+        return novelty.members_of(past.step, past.requests, self.engine.steps.precedents)
+
+    def unusual(self) -> list[str]:
+        """What was new in the likeliest suspect, as far as the journals reach back."""
+        if not self.suspects or (past := self.steps.get(self.suspects[0])) is None:
+            return []
+        return novelty.in_words(past.step, self.members(past), self.engine.steps.precedents)
 
     @property
     def was_at_work(self) -> bool:
@@ -81,7 +91,8 @@ class _Histories(Observer):
         preempted, history.preempted = history.preempted, []
         if step.number >= history.first_wanted:
             rows = {id: history.engine.row(id) for id in sorted(step.requests)}
-            history.steps[step.number] = PastStep(step, rows, preempted)
+            known = history.engine.scheduler.requests
+            history.steps[step.number] = PastStep(step, rows, preempted, {id: known[id] for id in rows if id in known})
 
     def preempted(self, event: events.RequestPreempted, request: Request | None, time: int) -> None:
         self.by_engine[event.engine].preempted.append(event.request)

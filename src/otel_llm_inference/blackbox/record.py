@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,8 +45,15 @@ def tails_in(launch: Path) -> dict[str, bytes]:
 
 
 def keep(
-    tails: Mapping[str, bytes], box: Path, kind: str, cause: str, stacks: str = "", when: float | None = None
+    tails: Mapping[str, bytes],
+    box: Path,
+    kind: str,
+    cause: str,
+    stacks: str = "",
+    when: float | None = None,
+    details: Sequence[str] = (),
 ) -> Path:
+    """`details` are sentences from the reporter, which has seen more steps than the journals' ends hold."""
     moment = time.gmtime(when)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime(f"{kind}-%Y%m%d-%H%M%S-", moment), dir=box))
     try:
@@ -54,7 +61,7 @@ def keep(
             _write(folder / f"{name}.gz", gzip.compress(data, 4))
         stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", moment)
         incident = {"version": VERSION, "kind": kind, "time": stamp, "cause": cause, "stacks": stacks}
-        _write(folder / INCIDENT, json.dumps(incident, indent=1).encode())
+        _write(folder / INCIDENT, json.dumps(incident | {"details": list(details)}, indent=1).encode())
     except OSError:
         shutil.rmtree(folder, ignore_errors=True)
         raise

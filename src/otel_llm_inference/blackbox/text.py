@@ -25,8 +25,13 @@ def _lines(record: Record, steps: int, is_running: bool) -> Iterator[str]:
         yield "The engine is running, and these are its latest steps. `otel-llm-inference top` shows it live."
     else:
         yield "Journals that no reporter has closed: the engine was killed together with its reporter."
+    engines = history.of_engines(record.journals, steps)
+    if not isinstance(details := incident.get("details"), list) or not details:
+        is_dead = not is_running and incident.get("kind", "crash") == "crash"
+        details = [line for each in engines if is_dead and each.was_at_work for line in each.unusual()]
+    yield from (f"  - {each}" for each in details)
     yield f"Record: {record.folder}"
-    for engine in history.of_engines(record.journals, steps):
+    for engine in engines:
         yield ""
         yield from _engine(engine, is_running)
     if incident.get("stacks"):
@@ -104,6 +109,7 @@ def _step(step: PastStep, past: History, is_running: bool) -> Iterator[str]:
     generated = "generated" if engine.outputs.are_tokens else "generated, at least"
     columns = ["prompt", generated, *(f"{tier} blocks" for tier in ("device", "host") if tier in engine.cache.pools)]
     yield f"  {'  '.join(columns)}  request"
-    for id, row in step.rows.items():
+    for member in past.members(step):
+        row, notes = step.rows[member.id], ", ".join(filter(None, [member.arrival, *member.work]))
         cells = (f"{'?' if cell is None else cell:>{len(name)}}" for name, cell in zip(columns, row, strict=False))
-        yield f"  {'  '.join(cells)}  {id[:200]}"
+        yield f"  {'  '.join(cells)}  {member.id[:200]}" + (f"  ({notes})" if notes else "")

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from otel_llm_inference.launch.reporter import InThread, Reporter
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup.sdk_setup import EXIT_SECONDS, exit_wait
-from otel_llm_inference.patching import guard
+from otel_llm_inference.patching import errors, guard
 from otel_llm_inference.settings import Settings
 
 if TYPE_CHECKING:
@@ -200,10 +200,9 @@ def _note_exit() -> None:
 
 
 def _note_ending(writer: JournalWriter, error: BaseException | None) -> None:
-    from otel_llm_inference import device_faults
     from otel_llm_inference.journal.events import ProcessEnding
 
-    writer.append([ProcessEnding(None if error is None else type(error).__name__, device_faults.behind(error))])
+    writer.append([ProcessEnding(*errors.at_end(error))])
 
 
 def _at_exit() -> None:

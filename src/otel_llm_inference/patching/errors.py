@@ -1,9 +1,11 @@
 """What may be said of an exception, whose message can quote a credential, a prompt or a token id."""
 
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
+from otel_llm_inference import device_faults
 from otel_llm_inference.patching import call_stack
 from otel_llm_inference.redaction import redacted
 
@@ -11,11 +13,26 @@ MAX_MESSAGE_CHARACTERS = 600
 _MAX_SEARCHED_CHARACTERS = 8192
 _MAX_SEARCHED_FRAMES = 4  # A library often words an error a call or two above the function that raises it.
 _MIN_PHRASE_CHARACTERS = 8  # A shorter constant could be in a prompt by chance.
+_ALLOCATION = re.compile(r"Tried to allocate [\d.]{1,12} (?:bytes|[KMG]iB)")
 
 
 def whole_message(error: BaseException) -> str:
     """The message without credentials. It is for an error that cannot have met a request, and for the input dump."""
     return _safe(_text_of(error))
+
+
+def while_serving(error: BaseException) -> tuple[str, str, str]:
+    """The type, the device fault and the message of an error that may quote a request."""
+    kind, message = type(error).__name__, message_without_values(error)
+    # torch words this one in C++, so none of it is in the code that we can read.
+    if kind == "OutOfMemoryError" and (size := _ALLOCATION.search(_text_of(error))) and size[0] not in message:
+        message = f"{size[0]}. {message}"
+    return kind, device_faults.behind(error), message
+
+
+def at_end(error: BaseException | None) -> tuple[str | None, str, str]:
+    """The same of whatever an engine or a process ends with, which may be no error."""
+    return (None, "", "") if error is None else while_serving(error)
 
 
 def message_without_values(error: BaseException) -> str:

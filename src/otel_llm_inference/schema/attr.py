@@ -32,6 +32,27 @@ ERROR_TYPE = attribute(
     "ended first.",
 )
 
+STARTUP_CAUSED_BY = attribute(
+    "startup.caused_by", "string", "The type and message of the error from which a start-up's error was raised."
+)
+WAIT_KINDS = attribute(
+    "startup.waits.kinds",
+    "string[]",
+    "What the thread did in this span's own time, from samples, the longest first. `peer` is another of the engine's "
+    "processes.",
+    "cpu",
+    "cpu_wait",
+    "disk",
+    "network",
+    "hub_request",
+    "hub_download",
+    "subprocess",
+    "peer",
+    "other",
+)
+WAIT_SECONDS = attribute("startup.waits.seconds", "double[]", "For each of those, how long.")
+WAIT_PLACES = attribute("startup.waits.places", "string[]", "For each of those, the line; empty for all other lines.")
+WAITS = WAIT_KINDS, WAIT_SECONDS, WAIT_PLACES
 IMPORTS_CPU_SECONDS = attribute("imports.cpu_seconds", "double", "Time that the importing thread ran on a CPU.")
 IMPORTS_CPU_WAIT_SECONDS = attribute("imports.cpu_wait_seconds", "double", "Time that it was ready, and had no CPU.")
 IMPORTS_WITHOUT_BYTECODE = attribute(
@@ -415,7 +436,24 @@ SUSPECT_STEPS = attribute(
     "crash.suspect_steps", "int[]", "The steps that may have caused it, the likeliest first, if there are several."
 )
 SUSPECT_BATCHES = attribute(
-    "crash.suspect_batches", "string[]", "For each of those, its requests, beginning with those in their prefill."
+    "crash.suspect_batches", "string[]", "For each of those, its requests, beginning with the most unusual."
+)
+CRASH_MESSAGE = attribute(
+    "crash.error_message", "string", "The error's message without the values that were filled in, and its line."
+)
+CRASH_UNUSUAL = attribute(
+    "crash.unusual", "string[]", "What was new or unusual in the likeliest step, in sentences, the most unusual first."
+)
+UNTRIED_OPTIONS = attribute(
+    "crash.untried_options",
+    "string[]",
+    "The options of the first request in `request.ids` that no earlier step was seen to have.",
+    "prompt_logprobs",
+    "logprobs",
+    "penalties",
+    "structured_output",
+    "lora",
+    "encoder_inputs",
 )
 RANKS_NOT_RETURNED = attribute("step.ranks_not_returned", "int[]", "This host's ranks that have not finished the step.")
 PROMPT_LENGTHS = attribute("request.prompt_tokens", "int[]", "For each of `request.ids`; -1 if not known.")

@@ -4,6 +4,7 @@ from otel_llm_inference.schema import attr
 from otel_llm_inference.schema.registry import span
 
 _WHERE = (attr.PID, attr.RANK)
+_TASK = (attr.ROLE, *attr.WAITS)
 _BATCH = (attr.BATCH_SIZE, attr.BATCH_TOKENS)
 _IDS = (attr.REQUEST_IDS, attr.REQUEST_IDS_OMITTED)
 _PREEMPTION = (
@@ -18,11 +19,16 @@ _PREEMPTION = (
 
 STARTUP = span(
     "startup",
-    "Root of one trace, from process start until the engine is ready.",
+    "Root of one trace, from process start until the engine is ready. If it fails, it has the first real error of any "
+    "process, and says which. Its waits are those outside the other spans.",
     attr.ENGINE_VERSION,
     attr.ENGINE_SETTINGS,
     attr.SILENT_RANKS,
     attr.REMOTE_RANKS,
+    *_WHERE,
+    *_TASK,
+    attr.STACKTRACE,
+    attr.STARTUP_CAUSED_BY,
 )
 IMPORTS = span(
     "imports",
@@ -33,17 +39,15 @@ IMPORTS = span(
     attr.IMPORTS_CPU_WAIT_SECONDS,
     attr.IMPORTS_WITHOUT_BYTECODE,
 )
-ENGINE_CONFIG = span(
-    "engine.config", "The engine inspects the model and builds its configuration.", attr.PID, attr.ROLE
-)
-WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE, attr.ROLE)
-DEVICE_INIT = span("device.init", "A worker sets up its device and joins the other ranks.", *_WHERE, attr.ROLE)
-MODEL_LOAD = span("model.load", "A worker loads the model.", *_WHERE, attr.ROLE)
+ENGINE_CONFIG = span("engine.config", "The engine inspects the model and builds its configuration.", attr.PID, *_TASK)
+WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE, *_TASK)
+DEVICE_INIT = span("device.init", "A worker sets up its device and joins the other ranks.", *_WHERE, *_TASK)
+MODEL_LOAD = span("model.load", "A worker loads the model.", *_WHERE, *_TASK)
 KV_CACHE_INIT = span(
     "kv_cache.init",
     "A worker allocates or resizes its KV cache.",
     *_WHERE,
-    attr.ROLE,
+    *_TASK,
     attr.KV_BLOCKS,
     attr.KV_BLOCK_SIZE,
     attr.KV_GROUPS,
@@ -59,18 +63,18 @@ SCHEDULER_INIT = span(
     "The scheduler and its block pools are built.",
     attr.PID,
     attr.RANK,
-    attr.ROLE,
+    *_TASK,
     attr.KV_IS_HYBRID,
     attr.HOST_TIER,
     attr.HOST_TIER_ABSENT,
     attr.HOST_BLOCKS,
 )
-WARMUP = span("warmup", "A worker warms up its model, or wakes from sleep.", *_WHERE, attr.ROLE, attr.WARMUP_GAPS)
+WARMUP = span("warmup", "A worker warms up its model, or wakes from sleep.", *_WHERE, *_TASK, attr.WARMUP_GAPS)
 WARMUP_PHASE = span(
     "warmup.phase",
     "One part of warm-up. Phases can nest.",
     *_WHERE,
-    attr.ROLE,
+    *_TASK,
     attr.PHASE,
     *_BATCH,
     attr.BUCKET_FAMILY,
@@ -116,6 +120,7 @@ _COMPILE = (
     attr.RECENT_PREEMPTIONS,
     attr.STEPS_SINCE_PREEMPTION,
     attr.SIZE_BEFORE_PREEMPTION,
+    *attr.WAITS,
 )
 COMPILE = span(
     "compile",
@@ -306,6 +311,9 @@ CRASH = span(
     attr.DEVICE_FAULT,
     attr.SUSPECT_STEPS,
     attr.SUSPECT_BATCHES,
+    attr.CRASH_MESSAGE,
+    attr.CRASH_UNUSUAL,
+    attr.UNTRIED_OPTIONS,
 )
 KV_CACHE_RETAINED = span(
     "kv_cache.retained",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from otel_llm_inference.journal.events import EngineStopping, ProcessEnding
 from otel_llm_inference.state.engine import Engine
-from otel_llm_inference.state.steps import suspects
+from otel_llm_inference.state.steps import novelty, suspects
 from otel_llm_inference.state.steps.step import Step
 
 KILLED = "killed"
@@ -20,6 +20,9 @@ class Crash(NamedTuple):
     device_fault: str  # empty for an ordinary error
     suspects: list[Step]  # the likeliest first
     in_words: str
+    message: str  # the error's, without values
+    members: list[novelty.Member]  # of the likeliest step, the most unusual first
+    unusual: list[str]  # what was new in that step, in sentences
 
     @property
     def step(self) -> Step | None:
@@ -42,6 +45,7 @@ class Crashes:
         # By instance. From outside such a death is like a SIGTERM, so it is a crash only if the rest then fails.
         self._killed_while_idle: dict[str, tuple[Engine, int]] = {}
         self._device_faults: dict[int, str] = {}  # of the processes that have said that they leave with one
+        self._messages: dict[int, str] = {}  # of the errors with which processes leave
         self._lost: set[str] = set()
         self._crashed: set[str] = set()
 
@@ -53,8 +57,7 @@ class Crashes:
 
     def engine_stopping(self, engine: Engine, event: EngineStopping, pid: int, time: int) -> None:
         """After an orderly stop, whatever happens to the engine's processes is no crash."""
-        if event.device_fault:
-            self._device_faults[pid] = event.device_fault
+        self._note_error(event, pid)
         if (failure := engine.steps.last_failure or event.error_type) not in _ASKED_TO_STOP:
             if engine.instance in self._killed_while_idle:
                 self.engine_lost(engine.instance, time)
@@ -64,8 +67,17 @@ class Crashes:
 
     def process_ending(self, event: ProcessEnding, pid: int) -> None:
         self._endings[pid] = self._endings.get(pid) or event.error_type
+        self._note_error(event, pid)
+
+    def has_left_word(self, pid: int) -> bool:
+        """A process that has ended without saying so was killed."""
+        return pid in self._endings
+
+    def _note_error(self, event: EngineStopping | ProcessEnding, pid: int) -> None:
         if event.device_fault:
             self._device_faults[pid] = event.device_fault
+        if event.error_type not in _ASKED_TO_STOP:
+            self._messages[pid] = event.message
 
     def process_ended(
         self, engines: Iterable[Engine], pid: int, preparing: Container[str | None], was_unheard: bool, time: int
@@ -76,6 +88,7 @@ class Crashes:
             if not engine.has_ended:  # nothing is known of how an unheard process ended
                 self._judge_end(engine, pid, None if was_unheard else ending, engine.key in preparing, time)
         self._device_faults.pop(pid, None)
+        self._messages.pop(pid, None)
 
     def forget(self, instance: str) -> None:
         self._killed_while_idle.pop(instance, None)
@@ -105,13 +118,19 @@ class Crashes:
         self._crashed.add(engine.instance)
         fault = self._device_faults.pop(pid, "") or suspects.device_fault(engine.steps)
         steps, who = suspects.of_crash(engine.steps, bool(fault), error_type == KILLED), str(pid)
+        message, failed = self._messages.pop(pid, ""), engine.steps.failed
+        if failed and engine.steps.last_failure == error_type:  # the engine core's own error only passes a worker's on
+            message = failed.error_message
         if error_type == KILLED and engine.killed_child is not None:
             pid, name = engine.killed_child
             who = f"{pid} ({name})"
         how = "was killed, aborted or hit a segmentation fault" if error_type == KILLED else f"failed with {error_type}"
         how += f" (device fault: {fault})" if fault else ""
         leaks = "".join(f"; {each.in_words}" for each in engine.cache.miscounts.values())
-        crash = Crash(pid, error_type, fault, steps, f"process {who} {how}{_where(steps, bool(fault))}{leaks}")
+        words, precedents = f"process {who} {how}{_where(steps, bool(fault))}{leaks}", engine.steps.precedents
+        members = novelty.members_of(steps[0], engine.scheduler.requests, precedents) if steps else []
+        unusual = novelty.in_words(steps[0], members, precedents) if steps else []
+        crash = Crash(pid, error_type, fault, steps, words, message, members, unusual)
         engine.steps.stop_waiting_for_ranks()
         self._observer.crashed(engine, crash, time)
         engine.steps.crashed(crash.step, (error_type, crash.in_words), time)

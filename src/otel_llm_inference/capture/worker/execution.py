@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterator
 from contextvars import Token
 
-from otel_llm_inference import device_faults, launch, native
+from otel_llm_inference import launch, native
 from otel_llm_inference.capture import place, startup
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.capture.worker import gpu
 from otel_llm_inference.journal.events import BucketUse, StepExecuted
+from otel_llm_inference.patching import errors
 from otel_llm_inference.patching.hook import Call
 
 
@@ -67,8 +68,7 @@ class WorkerSteps(Place):
 
     def end(self, error: BaseException | None = None) -> None:
         self.is_open = False
-        # The message is left out, since a step's can quote token ids.
-        failure = None if error is None else (type(error).__name__, device_faults.behind(error))
+        failure = None if error is None else errors.while_serving(error)
         launch.record(
             StepExecuted(
                 self.engine, self.step, self.rank, self.started, self.ended, failure, self.buckets, self.tokens

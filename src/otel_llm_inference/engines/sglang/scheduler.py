@@ -12,7 +12,7 @@ from otel_llm_inference.engines.sglang.watch import Watch, arrival
 from otel_llm_inference.journal.events import EngineStopping, PrefixCacheReset
 from otel_llm_inference.log import logger
 from otel_llm_inference.native import choose
-from otel_llm_inference.patching import call_stack
+from otel_llm_inference.patching import call_stack, errors
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import Hot
 
@@ -162,7 +162,7 @@ def _check_pool(call: Call) -> None:
 def _loop(call: Call) -> Around:
     yield  # its caller catches the error, and has the front end kill every process
     if _steps.engine:
-        launch.record(EngineStopping.after(_steps.engine, call.error))
+        launch.record(EngineStopping(_steps.engine, *errors.at_end(call.error)))
 
 
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"

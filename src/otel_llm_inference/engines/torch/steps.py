@@ -6,12 +6,12 @@ import sys
 import time
 from typing import Any
 
-from otel_llm_inference import device_faults, launch
+from otel_llm_inference import launch
 from otel_llm_inference.capture import input_dump, place
 from otel_llm_inference.capture.place import Place
 from otel_llm_inference.capture.worker import compiles
 from otel_llm_inference.journal.events import EngineSeen, StepExecuted, StepScheduled
-from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching import errors, patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _engines: dict[tuple[int, str], tuple[str, "itertools.count[int]"]] = {}  # by process and class
@@ -45,7 +45,7 @@ def _step(call: Call, module: Any) -> Around:
     yield
     end = time.monotonic_ns()
     place.current.reset(token)
-    failure = None if call.error is None else (type(call.error).__name__, device_faults.behind(call.error))
+    failure = None if call.error is None else errors.while_serving(call.error)
     launch.record(StepExecuted(engine, number, 0, start, end, failure))
 
 

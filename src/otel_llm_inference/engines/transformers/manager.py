@@ -13,7 +13,7 @@ from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.transformers import scheduler, session
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.journal.events import EngineDescribed, EngineStopping
-from otel_llm_inference.patching import patcher
+from otel_llm_inference.patching import errors, patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 
 _SETTINGS = "num_blocks", "max_memory_percent", "max_batch_tokens", "max_requests_per_batch"
@@ -77,7 +77,7 @@ def _loop(call: Call) -> Around:
 
 def _die(call: Call) -> None:
     if (own := session.running.get()) and not own.is_starting:
-        launch.record(EngineStopping.after(own.lane.key, call["error"]))
+        launch.record(EngineStopping(own.lane.key, *errors.at_end(call["error"])))
 
 
 _MANAGER = "transformers.generation.continuous_batching.continuous_api:ContinuousBatchingManager"

@@ -10,6 +10,7 @@ from otel_llm_inference.engines.vllm import configuration, identity
 from otel_llm_inference.engines.vllm.core import per_step, scheduler
 from otel_llm_inference.engines.vllm.serving import front_end, unseen
 from otel_llm_inference.journal.events import EngineDescribed, EngineStopping
+from otel_llm_inference.patching import errors
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.schema import span
 
@@ -103,7 +104,7 @@ def _shut_down(call: Call) -> None:
         return  # a worker has died, which the reporter sees for itself. This is no orderly stop
     if hasattr(call.instance, "scheduler"):  # by now the configuration may have a new instance id
         engine = per_step.watch_of(call.instance.scheduler).engine
-        launch.record(EngineStopping.after(engine, error))
+        launch.record(EngineStopping(engine, *errors.at_end(error)))
 
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"

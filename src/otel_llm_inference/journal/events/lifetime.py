@@ -1,6 +1,5 @@
 """A process and its engines, from the hooks' states to the end."""
 
-from otel_llm_inference import device_faults
 from otel_llm_inference.journal.events.base import Attributes, Event, LastingEvent
 from otel_llm_inference.redaction import redacted_name
 
@@ -40,10 +39,7 @@ class EngineStopping(Event, tag=4):
     engine: str
     error_type: str | None
     device_fault: str = ""
-
-    @classmethod
-    def after(cls, engine: str, error: BaseException | None) -> "EngineStopping":
-        return cls(engine, None if error is None else type(error).__name__, device_faults.behind(error))
+    message: str = ""  # the error's, without values
 
 
 class EngineLost(Event, tag=7):
@@ -71,6 +67,7 @@ class ProcessEnding(Event, tag=5):
 
     error_type: str | None
     device_fault: str = ""
+    message: str = ""  # the error's, without values
 
 
 class DumpWorked(Event, tag=6):

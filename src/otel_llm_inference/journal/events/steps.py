@@ -42,7 +42,7 @@ class StepExecuted(Event, tag=41):
     rank: int
     start: int
     end: int
-    error: Sequence[str] | None
+    error: Sequence[str] | None  # its type, its device fault, and its message without values
     buckets: Sequence[BucketUse] = ()
     tokens: int = 0
 

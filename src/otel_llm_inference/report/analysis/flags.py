@@ -143,6 +143,9 @@ class Flags:
             return f"Call the engine's freeze_gc() after warm-up. {fewer}"
         return "Call gc.freeze() in that process after warm-up, and look for what keeps millions of objects alive."
 
+    def cache_size(self) -> str:
+        return self.phrase(self._cap() or "memory")
+
     def more_cache(self) -> str:
         """How to make room for more tokens, without a full stop."""
         if cap := self._cap():

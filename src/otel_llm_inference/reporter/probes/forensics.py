@@ -1,7 +1,7 @@
 """What only the outside of a stuck or dead engine can get: its stacks, and a copy of its journals."""
 
 import time
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,14 +55,14 @@ class Forensics:
         header = next((reader.header for reader in self._journals.readers if reader.pid == pid), None)
         return [header[word] if header else 0 for word in layout.GC_WORDS]
 
-    def keep(self, kind: str, cause: str, stacks: str = "") -> Path | None:
+    def keep(self, kind: str, cause: str, stacks: str = "", details: Sequence[str] = ()) -> Path | None:
         self.show_life()
         tails = {}
         for reader in self._journals.readers:
             with suppress(ValueError):  # it has been emptied
                 tails[reader.path.name] = reader.cut_tail()
         try:
-            return record.keep(tails, location.make(self._settings), kind, cause, stacks)
+            return record.keep(tails, location.make(self._settings), kind, cause, stacks, details=details)
         except OSError as error:
             logger.warning("The black box could not be written: %s. Set OTEL_LLM_INFERENCE_BLACKBOX_DIR.", error)
             return None

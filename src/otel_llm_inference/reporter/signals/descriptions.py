@@ -7,6 +7,7 @@ from otel_llm_inference import text
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 from otel_llm_inference.state.engine import Engine
+from otel_llm_inference.state.steps import novelty
 from otel_llm_inference.state.steps.step import Step
 
 ID_LIST_CHARACTERS = 6000
@@ -43,7 +44,10 @@ def of_work(step: Step) -> dict[str, AttributeValue]:
 
 
 def of_incident(engine: Engine, step: Step) -> dict[str, AttributeValue]:
-    known = of_batch(step) | (of_requests(engine, step.requests) if step.requests else {})
+    known = of_batch(step)
+    if step.requests:
+        known.pop(attr.REQUEST_IDS_OMITTED, None)  # in another order, another number of ids may fit
+        known |= of_requests(engine, _unusual_first(engine, step))
     known[attr.STEP_NUMBER] = step.number
     if missing := engine.steps.ranks_in(step):
         known[attr.RANKS_NOT_RETURNED] = missing
@@ -61,9 +65,13 @@ def of_requests(engine: Engine, requests: Sequence[str]) -> dict[str, AttributeV
     return known
 
 
-def batch_as_text(step: Step) -> str:
-    """A step's requests. Those in their prefill are new to the device, so they are the last to be left out."""
-    known = id_list(sorted(step.requests, key=lambda id: id not in step.scheduled.prefills))
+def _unusual_first(engine: Engine, step: Step) -> list[str]:
+    """Every list of requests is cut somewhere, and the likeliest culprit must be the last to be left out."""
+    return [each.id for each in novelty.members_of(step, engine.scheduler.requests, engine.steps.precedents)]
+
+
+def batch_as_text(engine: Engine, step: Step) -> str:
+    known = id_list(_unusual_first(engine, step))
     listed, omitted = cast(list[str], known[attr.REQUEST_IDS]), known.get(attr.REQUEST_IDS_OMITTED)
     return ", ".join(listed) + (f" and {omitted} more" if omitted else "")
 

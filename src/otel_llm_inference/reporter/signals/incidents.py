@@ -54,8 +54,15 @@ class Incidents:
             attributes[attr.DEVICE_FAULT] = crash.device_fault
         if len(crash.suspects) > 1:
             attributes[attr.SUSPECT_STEPS] = [each.number for each in crash.suspects]
-            attributes[attr.SUSPECT_BATCHES] = list(map(descriptions.batch_as_text, crash.suspects))
-        if kept := self._forensics.keep("crash", crash.in_words) if self._forensics else None:
+            attributes[attr.SUSPECT_BATCHES] = [descriptions.batch_as_text(engine, each) for each in crash.suspects]
+        if message := text.encodable(crash.message):
+            attributes[attr.CRASH_MESSAGE] = message
+        if crash.unusual:
+            attributes[attr.CRASH_UNUSUAL] = crash.unusual
+        if crash.members and crash.members[0].untried:
+            attributes[attr.UNTRIED_OPTIONS] = crash.members[0].untried
+        details = [*crash.unusual, *[f"{crash.error_type}: {message}"] * bool(message)]
+        if kept := self._forensics.keep("crash", crash.in_words, details=details) if self._forensics else None:
             attributes[attr.BLACKBOX_PATH] = str(kept)
         error, links = (crash.error_type, crash.in_words), _links(engine, *crash.suspects)
         self._spans.send(span.CRASH, ids.new_trace(), None, time, time, attributes, error, links)

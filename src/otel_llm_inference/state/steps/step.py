@@ -28,7 +28,7 @@ class Step(Struct, eq=False):
     end: int = 0
     times: tuple[int, int] | None = None  # from when it could start until its result arrived
     is_complete: bool = False  # the scheduler has its output
-    error: Sequence[str] | None = None
+    error: Sequence[str] | None = None  # as in `StepExecuted`
     returned: dict[int, int] = {}  # rank -> its time
     buckets: Sequence[events.BucketUse] = ()
     compiles: int = 0
@@ -43,6 +43,11 @@ class Step(Struct, eq=False):
     @property
     def tokens(self) -> int:
         return self.workload.prefill_tokens + self.workload.decode_tokens
+
+    @property
+    def error_message(self) -> str:
+        """Empty if it did not raise, and in an older journal."""
+        return self.error[2] if self.error and len(self.error) > 2 else ""
 
     @property
     def batch_in_words(self) -> str:

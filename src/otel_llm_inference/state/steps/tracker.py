@@ -8,6 +8,7 @@ from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.scheduler import Scheduler
 from otel_llm_inference.state.steps.batch import Batch
 from otel_llm_inference.state.steps.clock import StepClock
+from otel_llm_inference.state.steps.precedents import Precedents
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.workload import of_encoder
 from otel_llm_inference.state.totals import Totals
@@ -38,6 +39,7 @@ class Steps:
         self.failed: Step | None = None  # unless a later step has gone well
         self.workers_are_heard = True  # of the last step that completed
         self.batch = Batch(scheduler.requests)
+        self.precedents = Precedents()
         # Only one rank answers the scheduler, so a step can complete before the slowest has returned.
         self._completed: dict[int, tuple[Step, int]] = {}
 
@@ -151,6 +153,7 @@ class Steps:
     def complete(self, step: Step, time: int) -> None:
         step.is_complete, self.workers_are_heard = True, bool(step.returned)
         self.last_completed = step
+        self.precedents.add(step)
         if self.failed and self.failed.number < step.number:  # workers run ahead of the scheduler
             self.failed = None
         if 0 < len(step.returned) < len(self.scheduler.ranks):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity, examples
+from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.stalls import has_recovered, places
 from otel_llm_inference.report.model.telemetry import Span
@@ -54,6 +55,23 @@ def _black_box(found: Span) -> str | None:
     return path and f"For its last steps, run on the engine's host: {location.command_to_read(path)}"
 
 
+def _to_prevent(crash: Span, flags: Flags) -> str:
+    """What would keep an ordinary error from coming back, where the fatal step shows that."""
+    untried, steps = crash.attributes.texts(attr.UNTRIED_OPTIONS), []
+    if untried and (ids := crash.attributes.texts(attr.REQUEST_IDS)):
+        # The flag is a limit on the count, and applies to prompts' logprobs too.
+        flag = flags.phrase("logprobs", "at 0") if all(each.endswith("logprobs") for each in untried) else ""
+        options = listed(map(shortened, untried))
+        steps.append(f"Send {shortened(ids[0])} again to a spare engine to confirm that it is the cause.")
+        steps.append(f"Until that is fixed, refuse requests with {options}{flag}.")
+    if crash.attributes.text(attr.ERROR_TYPE) == "OutOfMemoryError":
+        steps.append(
+            f"A step needed more memory than start-up left free: give the KV cache less{flags.cache_size()}, "
+            f"or make steps smaller{flags.budget()}."
+        )
+    return " ".join(steps)
+
+
 def crashes(recorded: Recorded) -> Finding | None:
     crashed = recorded.spans(span.CRASH)
     count = recorded.incidents.crashes
@@ -71,7 +89,7 @@ def crashes(recorded: Recorded) -> Finding | None:
         advice = "Check the kernel's log for an out-of-memory kill."
     else:
         how = f"failed with {shortened(error or 'an error')}"
-        advice = "The traceback is at the end of the engine's log."
+        advice = f"{_to_prevent(first, Flags(recorded))} The traceback is at the end of the engine's log.".lstrip()
     if fault:
         how += f" (device fault: {shortened(fault)})"
         advice = _FOR_DEVICE_FAULT
@@ -81,7 +99,10 @@ def crashes(recorded: Recorded) -> Finding | None:
         advice = "Start with the stall: whoever stops a stuck engine, such as you or a health check, causes this."
         advice = advice if error == "killed" else "Start with the stall. The traceback is in the engine's log."
     summary += f": {f'process {pid}' if pid else 'a process'} {how}."
-    evidence = [*_ranks_out(first), *suspects] if suspects else [*_circumstances(first)]
+    evidence = [shortened(each, 500) for each in first.attributes.texts(attr.CRASH_UNUSUAL)]
+    if message := first.attributes.text(attr.CRASH_MESSAGE):
+        evidence.insert(min(1, len(evidence)), f"{shortened(error or 'Error')}: {shortened(message, 400)}")
+    evidence += [*_ranks_out(first), *suspects] if suspects else [*_circumstances(first)]
     evidence += [*[f"That is the first of {count:,} crashes."] * (count > 1)]
     return Finding("crash", "error", summary, evidence, " ".join(filter(None, [advice, _black_box(first)])), count)
 
