@@ -76,6 +76,7 @@ class World:
                 tuple(range(9)),
                 (twin,) * 5,
             ),
+            "bind_results": (Watch, self.by_id(self.watch), 86, (twin,) * 2),
             "bind_paging": (paging.PagingRecorder, tuple(range(4)), (twin,) * 3),
             "bind_server": (Streams, {key: self.streams}, 1, twin, self.record),
             "bind_dump": (
@@ -93,10 +94,15 @@ class World:
         self.recorded += events
 
     def _make_engine(self):
+        self.sampling = Holder(top_k=1, ignore_eos=False, min_tokens=0)
         self.request = Holder(request_id="r", num_prompt_tokens=8, num_tokens=8, num_computed_tokens=8, max_tokens=1)
         vars(self.request).update(num_output_tokens=1, block_hashes=[b"a", b"b"], pooling_params=None, resumable=False)
         self.request.priority = 0
-        vars(self.request).update(prompt_token_ids=[1], sampling_params=Holder(top_k=1), get_finished_reason=str)
+        vars(self.request).update(prompt_token_ids=[1], sampling_params=self.sampling, get_finished_reason=str)
+        vars(self.request).update(status=1, is_finished=bool, drop_stale_output=True, num_stale_output_tokens=0)
+        self.result = Holder(req_ids=["r"], sampled_token_ids=[[5, 6]], num_drafted_tokens_per_req=[3])
+        self.result.num_nans_in_logits = {"r": 0}
+        self.drafted = Holder(scheduled_spec_decode_tokens={"r": [6, 7, 8]})
         self.block = Holder(block_id=3, ref_cnt=0, block_hash=b"a")
         self.scheduler = Holder(running=[1], requests={"q": 1})
         self.scheduler.worker = self.scheduler
@@ -150,6 +156,9 @@ class World:
         yield "enter_step", (self.steps, 1)
         yield "leave_step", (self.steps, True, None)
         yield "await_output", (scheduler, output)
+        yield "count_drafts", (scheduler, (self.drafted, self.result))
+        yield "count_drafts", (scheduler, (self.drafted, self.result))
+        yield "find_nans", (scheduler, (self.drafted, self.result))
         yield "freeing", (scheduler, request)
         yield "dump_end", (scheduler, request)
         yield "suspect", (scheduler, [self.block])
@@ -193,7 +202,7 @@ def attributes_of(holder):
 
 
 OURS = "watch cache pool guard steps streams paged sender dump dumping"
-ENGINES = "request block scheduler new running output answer"
+ENGINES = "request block scheduler new running output answer sampling result drafted"
 
 
 @pytest.mark.parametrize("owner", [*OURS.split(), *ENGINES.split()])
@@ -299,7 +308,7 @@ def test_what_is_found_by_id_must_be_of_its_class(fresh):
     for table in (each for each in tables if type(each) is dict):
         table[id(world.scheduler)] = object()
     assert {"begin_step", "resume_step", "await_output"} <= {*world.bind().play()}
-    assert len(world.handed_over) == 11  # the other readers that look one up, and the two that end a step
+    assert len(world.handed_over) == 13  # the other readers that look one up, and the two that end a step
 
 
 def test_a_method_needs_a_guard_and_survives_a_damaged_one(fresh):

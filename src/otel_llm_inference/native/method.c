@@ -6,6 +6,7 @@ typedef PyObject *(*Reader)(PyObject *module, PyObject *const *args, Py_ssize_t 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
+    int takes_pair;
     Reader fast_before, fast_after;  /* if they are the extension's */
     PyObject *guard, *only, *before, *after, *original, *twin, *weak_references;
 } Method;
@@ -68,8 +69,11 @@ static PyObject *call(Method *self, PyObject *const *args, size_t flagged_count,
         || (self->only != Py_None && !is_listed(self->only, args[0])))
         return PyObject_Vectorcall(self->original, args, flagged_count, names);
     OWNED guard = Py_NewRef(self->guard);
-    PyObject *first = count + (names == NULL ? 0 : PyTuple_GET_SIZE(names)) > 1 ? args[1] : Py_None;
-    OWNED state = self->before == Py_None ? PyLong_FromLongLong(monotonic_ns()) : READ(before, args[0], first);
+    Py_ssize_t given = count + (names == NULL ? 0 : PyTuple_GET_SIZE(names));
+    OWNED pair = self->takes_pair && given > 2 ? TUPLE(args[1], args[2]) : NULL;
+    PyObject *first = pair != NULL ? pair : given > 1 ? args[1] : Py_None;
+    OWNED state = PyErr_Occurred() ? NULL : self->before == Py_None ? PyLong_FromLongLong(monotonic_ns())
+        : READ(before, args[0], first);
     if (PyErr_Occurred()) Py_CLEAR(state);  /* an exception that is left set would become the engine's */
     if (state == NULL && contain(guard) < 0) return NULL;
     if (state == NULL || state == Py_None || self->after == Py_None) {
@@ -89,12 +93,14 @@ static PyObject *call(Method *self, PyObject *const *args, size_t flagged_count,
 
 static PyObject *Method_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *given[6];
-    if (!PyArg_ParseTuple(args, "OOOOOO", given, given + 1, given + 2, given + 3, given + 4, given + 5)) return NULL;
+    int takes_pair = 0;
+    if (!PyArg_ParseTuple(args, "OOOOOO|p", given, given + 1, given + 2, given + 3, given + 4, given + 5, &takes_pair))
+        return NULL;
     if (given[5] != Py_None && !PyList_Check(given[5])) return PyErr_Format(PyExc_TypeError, "only must be a list");
     if (!is_guard(given[4])) return NULL;
     Method *self = (Method *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
-    self->call = (vectorcallfunc)call;
+    self->call = (vectorcallfunc)call, self->takes_pair = takes_pair;
     self->twin = Py_NewRef(given[0]), self->original = Py_NewRef(given[1]), self->before = Py_NewRef(given[2]);
     self->after = Py_NewRef(given[3]), self->guard = Py_NewRef(given[4]), self->only = Py_NewRef(given[5]);
     self->fast_before = fast(self->before), self->fast_after = fast(self->after);

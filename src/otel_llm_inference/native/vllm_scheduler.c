@@ -10,7 +10,7 @@
     X(watch, live, &PyLong_Type) X(watch, scheduled_steps, &PyLong_Type) X(watch, completed_steps, &PyLong_Type) \
     X(watch, next_fill, &PyLong_Type) X(watch, epoch, &PyLong_Type) X(watch, cache, NULL) X(watch, ended, &PyList_Type) \
     X(watch, prefilling, &PySet_Type) X(watch, needs_review, NULL) X(watch, passed_over, NULL) X(watch, held, NULL) \
-    X(watch, hashing, NULL) X(watch, plain_options, NULL) \
+    X(watch, hashing, NULL) X(watch, plain_options, NULL) X(watch, draft_counts, &PyDict_Type) \
     X(cache, pool, NULL) X(cache, freed, &PyList_Type) X(cache, holders, &PySet_Type) \
     X(cache, first_table, &PyDict_Type) X(pool, is_cached, &PyByteArray_Type) X(pool, cached, &PyLong_Type) \
     X(pool, suspects, &PyList_Type) X(pool, queue, NULL) X(pool, usable, &PyLong_Type) X(pool, reserved, NULL)
@@ -20,7 +20,7 @@
     X(request_id) X(num_computed_tokens) X(num_tokens) X(num_prompt_tokens) X(num_output_tokens) X(max_tokens) \
     X(pooling_params) X(resumable) X(priority) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
     X(queues) X(text_completion) X(note_held) X(block_hashes) X(skip_reading_prefix_cache) X(prefix_cache_hit_limit) \
-    X(sampling_params) X(scheduled_encoder_inputs) X(note_encoded)
+    X(sampling_params) X(scheduled_encoder_inputs) X(note_encoded) X(ignore_eos) X(min_tokens)
 #include "bound.h"
 enum { MAX_KEY_BYTES = 64, MAX_KEYED_BYTES = 128 };
 
@@ -327,6 +327,13 @@ PyObject *finish_reason(PyObject *request) {
     return text;
 }
 
+/* NULL, with no exception, for a request that has had no drafts. */
+static PyObject *take_draft_counts(View *view, PyObject *id) {
+    if (PyErr_Occurred() || !PyDict_GET_SIZE(GET(watch, draft_counts))) return NULL;
+    OWNED counts = Py_XNewRef(PyDict_GetItemWithError(GET(watch, draft_counts), id));
+    return counts == NULL || PyDict_DelItem(GET(watch, draft_counts), id) < 0 ? NULL : Py_NewRef(counts);
+}
+
 static int record_ends(View *view) {
     OWNED ended = PyList_AsTuple(GET(watch, ended));
     OWNED grown = PyDict_New();
@@ -338,7 +345,9 @@ static int record_ends(View *view) {
         OWNED id = ATTRIBUTE(request, request_id);
         OWNED outputs = ATTRIBUTE(request, num_output_tokens);
         OWNED computed = ATTRIBUTE(request, num_computed_tokens);
-        OWNED end = EVENT(finished, id, reason, outputs, computed);
+        OWNED drafts = take_draft_counts(view, id);
+        OWNED end = drafts == NULL ? EVENT(finished, id, reason, outputs, computed)
+            : EVENT(finished, id, reason, outputs, computed, drafts);
         if (end == NULL || record_hashes(view, request, id, 1) < 0) return -1;
         if (PyList_Append(ends, end) < 0 || PyDict_SetItem(tables, id, empty) < 0) return -1;
     }
@@ -373,9 +382,8 @@ static PyObject *updated(PyObject *module, PyObject *const *args, Py_ssize_t cou
 }
 
 /* Whether it has none of the sampling options that can lengthen a step. On an error it is false, with an exception. */
-static int samples_plainly(View *view, PyObject *request) {
+static int samples_plainly(View *view, PyObject *sampling) {
     PyObject *options = GET(watch, plain_options), *key, *value;
-    OWNED sampling = ATTRIBUTE(request, sampling_params);
     if (sampling == NULL || !PyDict_Check(options)) return 0;
     for (Py_ssize_t position = 0; PyDict_Next(options, &position, &key, &value);) {
         OWNED name = Py_NewRef(key);
@@ -400,10 +408,16 @@ static PyObject *added(PyObject *module, PyObject *const *args, Py_ssize_t count
     OWNED pooling = ATTRIBUTE(request, pooling_params);
     OWNED is_session = ATTRIBUTE(request, resumable);
     OWNED priority = ATTRIBUTE(request, priority);
-    int is_ranked = priority == NULL || PyObject_IsTrue(priority) != 0;
-    if (pooling != Py_None || is_session != Py_False || is_ranked || !samples_plainly(view, request))
+    OWNED sampling = ATTRIBUTE(request, sampling_params);
+    OWNED ignores_eos = ATTRIBUTE(sampling, ignore_eos);
+    OWNED fewest = ATTRIBUTE(sampling, min_tokens);
+    int is_ranked = PyErr_Occurred() || PyObject_IsTrue(priority) != 0;
+    if (pooling != Py_None || is_session != Py_False || is_ranked || !PyBool_Check(ignores_eos) || !PyLong_CheckExact(fewest)
+        || !samples_plainly(view, sampling))
         return hand_over(twins.added, args, count);
-    if (RECORD(queued, id, names.text_completion, prompt, most) < 0 || ADD(watch, live, 1) < 0) return NULL;
+    if (RECORD(queued, id, names.text_completion, prompt, most, Py_False, Py_None, ignores_eos, fewest) < 0
+        || ADD(watch, live, 1) < 0)
+        return NULL;
     return count_queues(view, scheduler) < 0 ? NULL : flush(view);
 }
 
