@@ -32,10 +32,13 @@ class Hot:
 
     before: Callable[[Any, Any], Any] | None  # (instance, first) -> a state for `after`, or None to skip it
     after: Callable[[Any, Any, Any, Any, BaseException | None], None] | None = None  # (state, ..., result, error)
+    takes_pair: bool = False  # `first` is then a tuple of the first two arguments
 
     def __call__(self, call: Call) -> Around:
         """As an ordinary reader, for a target that is not a plain function on a class."""
         first = call.first if call.args or call.kwargs else None
+        if self.takes_pair:
+            first = (*call.args, *call.kwargs.values())[:2]
         state = time.monotonic_ns() if self.before is None else self.before(call.instance, first)
         if state is not None and self.after is not None:
             yield
@@ -56,7 +59,7 @@ class HotMethod(Slot):
     def __init__(
         self, owner: type, name: str, original: Any, reader: Hot, guard: Guard, only: list[type] | None
     ) -> None:
-        before, after = reader.before, reader.after
+        before, after, takes_pair = reader.before, reader.after, reader.takes_pair
 
         @functools.wraps(original)
         def method(instance: Any = _BY_KEYWORD, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +69,8 @@ class HotMethod(Slot):
             # The class check keeps a call from being seen twice when a base class is hooked as well.
             if not guard.stopped and (only is None or type(instance) in only):
                 first = args[0] if args else next(iter(kwargs.values()), None)
+                if takes_pair:
+                    first = (*args, *kwargs.values())[:2]
                 try:
                     state = time.monotonic_ns() if before is None else before(instance, first)
                     if state is None or after is None:
@@ -100,7 +105,7 @@ class HotMethod(Slot):
         method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
         if native.has(before or after):  # then no Python need run at all
             looks_like = original if _is_named_for(owner, name, original) else method
-            proxy = native.extension.Method(looks_like, original, before, after, guard, only)
+            proxy = native.extension.Method(looks_like, original, before, after, guard, only, takes_pair)
             super().__init__(owner, name, proxy, proxy.stop_reading)
         else:
             super().__init__(owner, name, method, stop_reading)

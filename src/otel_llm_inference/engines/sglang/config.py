@@ -50,6 +50,7 @@ def report_settings(engine: str, scheduler: Any) -> None:
     found = {name: getattr(of(topic), name, None) for topic, names in _SETTINGS.items() for name in names}
     found["max_running_requests"] = scheduler.max_running_requests  # the flag is only a wish, and is usually unset
     found["max_prefill_tokens"] = scheduler.max_prefill_tokens
+    found["max_req_len"] = getattr(scheduler, "max_req_len", None)  # the context, or the pool if that is smaller
     if found["enable_hierarchical_cache"]:
         found["hicache_ratio"] = getattr(of("memory"), "hicache_ratio", None)
     values = {name: each if isinstance(each, int | float) else str(each) for name, each in found.items() if each}

@@ -13,11 +13,13 @@ from otel_llm_inference.journal.events import EngineStopping, PrefixCacheReset
 from otel_llm_inference.log import logger
 from otel_llm_inference.native import choose
 from otel_llm_inference.patching import call_stack, errors
+from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import Hot
 
 _enter, _leave = choose(execution.enter_step), choose(execution.leave_step)
 _decode, _complete = choose(paging.decode), choose(paging.complete)
+_drafts_guard = guard("sglang.scheduler.drafts")
 _steps = execution.WorkerSteps("", 0)
 _watch: Watch | None = None  # only in the first rank, since the others' schedulers do just the same
 
@@ -82,7 +84,10 @@ def _processed(state: tuple[Watch, int, int], scheduler: Any, batch: Any, _: Any
     watch, began, before = state
     ended, watch.ended = watch.ended, None
     if error is None:
-        tokens = watch.count_outputs(batch) - before if watch.drafts else None
+        tokens = None
+        if watch.drafts:
+            tokens = watch.count_outputs(batch) - before
+            _drafts_guard.run(watch.count_drafts, batch)
         _complete(watch, arrival(batch, began), tokens, not ended)
     if ended:
         watch.end(ended)

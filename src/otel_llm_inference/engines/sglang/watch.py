@@ -8,7 +8,7 @@ from otel_llm_inference import launch
 from otel_llm_inference.capture.scheduler import digests, paging
 from otel_llm_inference.engines.sglang import added_work, config
 from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
-from otel_llm_inference.journal.events import InputsEncoded, LimitsDescribed
+from otel_llm_inference.journal.events import DraftsVerified, InputsEncoded, LimitsDescribed
 from otel_llm_inference.native import choose
 from otel_llm_inference.patching.guard import guard
 
@@ -54,8 +54,9 @@ class Watch(paging.PagingRecorder):
             self.own.add(id)
             self.live += 1
         elif self.scheduler.is_generation:
-            most, is_fixed = request.sampling_params.max_new_tokens, bool(request.sampling_params.ignore_eos)
-            self.queued(id, "text_completion", prompt_tokens, most, priority=request.priority, ignores_eos=is_fixed)
+            sampling = request.sampling_params
+            ending = bool(sampling.ignore_eos), int(sampling.min_new_tokens or 0)
+            self.queued(id, "text_completion", prompt_tokens, sampling.max_new_tokens, False, request.priority, *ending)
             if described := _sampling_guard.run(added_work.describe_sampling, self.engine, request):
                 self.unwritten.append(described)
         else:
@@ -87,6 +88,18 @@ class Watch(paging.PagingRecorder):
 
     def count_outputs(self, batch: Any) -> int:
         return sum([len(each.output_ids_through_stop) for each in batch.reqs if each.rid not in self.own])
+
+    def count_drafts(self, batch: Any) -> None:
+        """From the counters that SGLang gives each client. One of a step's tokens for a request is not a draft."""
+        drafted = accepted = 0
+        for request in batch.reqs:
+            if request.spec_verify_ct and self.requests.get(id := request.rid) is request and id not in self.own:
+                before = self.draft_counts.get(id, (0, 0))
+                now = request.spec_verify_ct * (self.drafts - 1), request.spec_num_correct_drafts
+                self.draft_counts[id] = now
+                drafted, accepted = drafted + now[0] - before[0], accepted + now[1] - before[1]
+        if drafted > 0:
+            self.unwritten.append(DraftsVerified(self.engine, drafted, accepted))
 
     def end(self, ended: list[tuple[Any, int, int]]) -> None:
         for request, computed, left_in_tree in ended:

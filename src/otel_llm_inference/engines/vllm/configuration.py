@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from otel_llm_inference.engines.vllm.core.results import counts_nans
 from otel_llm_inference.journal.events import AttributeValue
 
 # Only these are reported, since others can hold keys and addresses.
@@ -59,4 +60,6 @@ def settings_of(configs: Any) -> dict[str, AttributeValue]:
     graphs = getattr(configs, "compilation_config", None)
     if hasattr(graphs, _GRAPH_LIMIT) and getattr(configs, "use_v2_model_runner", True):
         values[_GRAPH_LIMIT] = getattr(graphs, _GRAPH_LIMIT) or "auto"
+    if counts_nans():
+        values["compute_nans_in_logits"] = True
     return values

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from otel_llm_inference.engines.vllm import dump
-from otel_llm_inference.engines.vllm.core import scheduler
+from otel_llm_inference.engines.vllm.core import results, scheduler
 from otel_llm_inference.engines.vllm.kv_cache import cache, pool
 from otel_llm_inference.engines.vllm.v0 import front_end as v0_front_end
 from otel_llm_inference.engines.vllm.v0 import scheduler as v0_scheduler
@@ -40,7 +40,7 @@ _APPLIED_BY = {
         "vllm.v1.executor.ray_utils:RayWorkerWrapper": _bound(True, ray_execute="execute_model_ray"),
     },
     "vllm.scheduler.init": {
-        "vllm.v1.core.sched.scheduler:Scheduler": scheduler.SCHEDULER_HOOKS,
+        "vllm.v1.core.sched.scheduler:Scheduler": [*scheduler.SCHEDULER_HOOKS, *results.HOOKS],
         "vllm.v1.core.block_pool:BlockPool": _POOL,
         "vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue": pool.QUEUE_HOOKS,
         "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager": _OFFLOAD,

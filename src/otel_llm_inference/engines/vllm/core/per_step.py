@@ -53,7 +53,9 @@ def added(_: object, scheduler: Any, request: Any, result: Any, error: BaseExcep
             if is_session := bool(getattr(request, "resumable", False)):
                 watch.has_had_sessions = watch.needs_review = True
             priority = getattr(request, "priority", 0) or None
-            watch.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session, priority)
+            sampling = request.sampling_params
+            ending = (False, 0) if is_pooling else (bool(sampling.ignore_eos), int(sampling.min_tokens))
+            watch.queued(request.request_id, operation, request.num_prompt_tokens, most, is_session, priority, *ending)
             if not is_pooling:
                 watch.note_sampling(scheduler, request)
             if half := disaggregation.split(watch.engine, scheduler, request):

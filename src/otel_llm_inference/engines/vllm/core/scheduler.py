@@ -5,7 +5,7 @@ from typing import Any
 
 from otel_llm_inference.capture import startup
 from otel_llm_inference.engines.vllm import identity
-from otel_llm_inference.engines.vllm.core import limits, per_step
+from otel_llm_inference.engines.vllm.core import limits, per_step, results
 from otel_llm_inference.engines.vllm.core.per_step import watch_of
 from otel_llm_inference.engines.vllm.core.watch import Watch, cache_guard
 from otel_llm_inference.engines.vllm.kv_cache import offload
@@ -19,8 +19,12 @@ from otel_llm_inference.schema import attr, span
 _cause: ContextVar[str] = ContextVar("otel_llm_inference.vllm.preemption_cause", default="memory")
 
 
+def _hook(scheduler: Any) -> None:
+    patcher.apply_to_class_of(scheduler, [*SCHEDULER_HOOKS, *results.hooks_for(scheduler)])
+
+
 def adopt(scheduler: Any) -> Watch:
-    patcher.apply_to_class_of(scheduler, SCHEDULER_HOOKS)
+    _hook(scheduler)
     (watch := watch_of(scheduler)).review(scheduler)
     return watch
 
@@ -30,7 +34,7 @@ def _build(call: Call) -> Around:
         yield
         task.error = call.error
         if call.error is None:
-            patcher.apply_to_class_of(call.instance, SCHEDULER_HOOKS)
+            _hook(call.instance)
             task.attributes |= offload.describe(call.instance)
             if limits.is_hybrid(call.instance):
                 task.attributes[attr.KV_IS_HYBRID] = True

@@ -108,7 +108,8 @@ def _add(call: Call) -> Around:
         group = call.first
         id, sampling = group.request_id, group.sampling_params
         operation, most = ("embeddings", None) if sampling is None else ("text_completion", sampling.max_tokens)
-        watch.recorder.queued(id, operation, group.seqs[0].get_prompt_len(), most)
+        ending = (False, 0) if sampling is None else (bool(sampling.ignore_eos), int(sampling.min_tokens))
+        watch.recorder.queued(id, operation, group.seqs[0].get_prompt_len(), most, False, None, *ending)
         watch.live[id] = group
         watch.groups.update((sequence.seq_id, group) for sequence in group.seqs)
         yield
