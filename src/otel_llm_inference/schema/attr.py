@@ -467,14 +467,21 @@ BLOCKS_RETAINED = attribute("stall.blocks_retained", "int", "Blocks that finishe
 WAITING_FOR = attribute(
     "stall.waiting_for",
     "string",
-    "What that request waits for, if that is known.",
+    "What that request or the API server waits for, if that is known. `log` is room in a full stdout or stderr.",
+    "log",
     "kv_blocks",
     "kv_transfer",
     "grammar",
 )
 BLACKBOX_PATH = attribute("blackbox.path", "string", "The record that was kept, on the engine's host.")
 STALL_KIND = attribute(
-    "stall.kind", "string", "`step`: a step does not end. `starved`: requests wait and none is run.", "step", "starved"
+    "stall.kind",
+    "string",
+    "`step`: a step does not end. `starved`: requests wait and none is run. `server`: the API server's event loop is "
+    "blocked.",
+    "step",
+    "starved",
+    "server",
 )
 
 SLOWDOWN_CAUSE = attribute(

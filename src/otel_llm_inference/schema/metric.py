@@ -286,9 +286,17 @@ BY_TENANT = (
 SLOWDOWN_TIME = metric(
     "slowdown.lost_time", "counter", "s", "Time lost in slowdowns that have ended. Starts at 0.", attr.SLOWDOWN_CAUSE
 )
-STALLS = metric("stalls", "counter", "{stall}", "Times that the engine was stuck. Starts at 0.", attr.STALL_KIND)
+STALLS = metric(
+    "stalls",
+    "counter",
+    "{stall}",
+    "Times that the engine or its API server was stuck. The engine's kinds start at 0.",
+    attr.STALL_KIND,
+)
 CRASHES = metric("crashes", "counter", "{crash}", "Times that the engine died at work. Starts at 0.")
-STALL_AGE = metric("stall.age", "gauge", "s", "How long the engine has been stuck; 0 when it is not.")
+STALL_AGE = metric(
+    "stall.age", "gauge", "s", "How long the engine or its API server has been stuck; 0 when neither is."
+)
 
 DUMP_TIME = metric("input_dump.time", "counter", "s", "Time that the input dump has taken on the engine's thread.")
 HOOK_STATUS = metric("hook.status", "gauge", "{hook}", "1 for each hook, by state.", attr.HOOK_NAME, attr.HOOK_STATE)

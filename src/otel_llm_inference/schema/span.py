@@ -260,7 +260,7 @@ _INCIDENT = (
 )
 STALL = span(
     "stall",
-    "The engine makes no progress. Sent while it is still stuck.",
+    "The engine or its API server makes no progress. Sent while it is still stuck.",
     attr.STALL_KIND,
     attr.STALL_RECOVERED,
     *_INCIDENT,
@@ -269,6 +269,10 @@ STALL = span(
     attr.BLOCKS_FREE,
     attr.BLOCKS_RETAINED,
     attr.WAITING_FOR,
+    attr.PID,
+    attr.FUNCTION,
+    attr.FILE,
+    attr.LINE,
     attr.STACKTRACE,
 )
 SLOWDOWN = span(

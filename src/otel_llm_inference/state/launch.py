@@ -12,6 +12,7 @@ from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.instance import INSTANCE_HANDLERS, Instance
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.preparation import Preparation
+from otel_llm_inference.state.server_loops import ServerLoops
 from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
 from otel_llm_inference.state.stalls import Stalls
 from otel_llm_inference.state.steps.tracker import Steps
@@ -34,6 +35,7 @@ class Launch:
         self.preparation = Preparation(observer)
         self.diagnosis = Diagnosis(self.freezes, observer)
         self.stalls = Stalls(stall_seconds, self.freezes, observer)
+        self.server_loops = ServerLoops(stall_seconds, self.freezes, observer)
         self._crashes = Crashes(observer)
         self._instances: dict[str, Instance] = {}
         self._steps: dict[str, Steps] = {}  # of every engine, since engines of one process slow each other
@@ -80,6 +82,7 @@ class Launch:
         self._contain(self._forget_ended, time)
 
     def process_ended(self, pid: int, time: int) -> None:
+        self._contain(self._end_server, pid, time)
         preparing = {work.engine for work in self.preparation.open.values() if work.pid == pid}
         self._contain(self._crashes.process_ended, self.engines.values(), pid, preparing, pid in self.unheard, time)
         for instance in self._instances.values():
@@ -93,6 +96,7 @@ class Launch:
         for instance in self._instances.values():
             self._contain(instance.close_requests, time)
         self._contain(self.diagnosis.conclude)
+        self._contain(self.server_loops.conclude, time)
 
     def restart_counts(self) -> None:
         """All that has happened so far has been reported by someone else."""
@@ -120,6 +124,11 @@ class Launch:
             if pid in (None, engine.scheduler.pid):
                 self._contain(self._end_scheduler, engine, time)
 
+    def _end_server(self, pid: int, time: int) -> None:
+        if self.server_loops.process_ended(pid, time):
+            for instance in self._instances.values():
+                instance.requests.give_up_replies(pid, time)
+
     def _end_scheduler(self, engine: Engine, time: int) -> None:
         self._instances[engine.instance].scheduler_ended(engine, time)
         self._observer.scheduler_ended(engine)
@@ -128,6 +137,7 @@ class Launch:
         excused = set(self._engines_that_may_be_silent())
         for engine in self.engines.values():
             self._contain(self.stalls.check, engine, time, engine.key in excused)
+        self.server_loops.tick(time, self.unheard.union(work.pid for work in self.preparation.open.values()))
 
     def _engines_that_may_be_silent(self) -> Iterator[str | None]:
         yield from (task.engine for task in self.preparation.tasks())
@@ -152,6 +162,7 @@ class Launch:
             for engine in instance.engines:
                 del self.engines[engine.key], self._steps[engine.key]
                 self.stalls.forget(engine)
+                self.server_loops.forget(engine)
                 self._contain(self._observer.engine_forgotten, engine)
 
     def _engine_seen(self, seen: events.EngineSeen, time: int, pid: int) -> None:
@@ -204,12 +215,18 @@ class Launch:
 
     def _engine_stopping(self, event: events.EngineStopping, time: int, pid: int) -> None:
         engine = self.engines[event.engine]
+        self.server_loops.stopped(pid, time)
         is_front_end = pid in engine.front_end_pids and pid != engine.scheduler.pid  # it speaks for all its ranks
         for each in self._instances[engine.instance].engines if is_front_end else [engine]:
             self._crashes.engine_stopping(each, event, pid, time)
 
     def _engine_lost(self, event: events.EngineLost, time: int, pid: int) -> None:
+        self.server_loops.stopped(pid, time)
         self._crashes.engine_lost(self.engines[event.engine].instance, time)
+
+    def _process_ending(self, event: events.ProcessEnding, time: int, pid: int) -> None:
+        self.server_loops.stopped(pid, time)
+        self._crashes.process_ending(event, pid)
 
     def _server_worked(self, event: events.ServerWorked, time: int, pid: int) -> None:
         if engine := self.served_by(event.engine):
@@ -217,9 +234,15 @@ class Launch:
 
     def _loop_lagged(self, event: events.LoopLagged, time: int, pid: int) -> None:
         pause = self.diagnosis.find_server_pause(event.lags, time, pid)
-        if pause and (engine := self.served_by(event.engine)):
-            pause.first_step = engine.steps.number
-            self.diagnosis.server_paused(engine.scheduler, pause, pid, engine.open_requests.by_id.values())
+        if engine := self.served_by(event.engine):
+            self.server_loops.lagged(engine, event, pause, time, pid)
+            if pause:
+                pause.first_step = engine.steps.number
+                self.diagnosis.server_paused(engine.scheduler, pause, pid)
+
+    def _loop_blocked(self, event: events.LoopBlocked, time: int, pid: int) -> None:
+        if engine := self.served_by(event.engine):
+            self.server_loops.seen_blocked(engine, event, time, pid)
 
     def _unreadable(self, event: Unreadable, time: int, pid: int) -> None:
         raise ValueError(event.cause)
@@ -239,9 +262,12 @@ _HANDLERS: dict[type[events.Event], Callable[[Launch, Any, int, int], None]] = {
     events.StepExecuted: Launch._step_executed,
     events.EngineStopping: Launch._engine_stopping,
     events.EngineLost: Launch._engine_lost,
-    events.ProcessEnding: lambda launch, event, _, pid: launch._crashes.process_ending(event, pid),
+    events.ProcessEnding: Launch._process_ending,
     events.ServerWorked: Launch._server_worked,
     events.LoopLagged: Launch._loop_lagged,
+    events.LoopBlocked: Launch._loop_blocked,
+    events.LoopStopped: lambda launch, event, time, pid: launch.server_loops.stopped(pid, time, event.thread),
+    events.ServerReplied: lambda launch, event, time, pid: launch.server_loops.replied(event, time, pid),
     events.RequestReceived: lambda launch, event, _, pid: launch.diagnosis.request_received(event, pid),
     events.StackSampled: lambda launch, event, time, pid: launch.diagnosis.threads.stack_sampled(event, time, pid),
     events.GilHeld: lambda launch, event, time, pid: launch.diagnosis.threads.gil_held(event, time, pid),

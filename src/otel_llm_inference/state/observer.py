@@ -9,11 +9,14 @@ from otel_llm_inference.state.crashes import CrashObserver
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.instance import InstanceObserver
 from otel_llm_inference.state.preparation import PreparationObserver
+from otel_llm_inference.state.server_loops import ServerStallObserver
 from otel_llm_inference.state.slowdowns.diagnosis import SlowdownObserver
 from otel_llm_inference.state.stalls import StallObserver
 
 
-class Observer(InstanceObserver, PreparationObserver, SlowdownObserver, StallObserver, CrashObserver):
+class Observer(
+    InstanceObserver, PreparationObserver, SlowdownObserver, StallObserver, ServerStallObserver, CrashObserver
+):
     """Is told of the moments that leave no lasting mark in the state. Override what is of interest.
 
     Each part of the state declares the notices that it gives, beside its own code. An observer may read the state, and

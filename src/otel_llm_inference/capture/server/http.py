@@ -69,9 +69,9 @@ class Exchange:
 
     def __init__(self, scope: Mapping[str, Any], operation: str, engine: str | None, send: object) -> None:
         self.receipt = time.monotonic_ns()
-        self.lag_before = event_loop.watch(engine).pause_before(self.receipt)
         self.scope, self.operation, self.engine = scope, operation, engine
         self.cycle = _uvicorn.follow(send)
+        self.lag_before = event_loop.watch(engine, serves_http=True).pause_before(self.receipt, self.cycle)
         self.preparation: dict[str, int] = {}
         self.user: object = None  # as its body gives it
         self.has_reached_handler = False  # which is behind any check of its credentials
@@ -198,6 +198,8 @@ def _receive(call: Call) -> None:
         return
     operation = _operation_at(scope["path"]) if scope.get("method") == "POST" else None
     exchange.set(Exchange(scope, operation, find_engine(call.instance), call.get("send")) if operation else None)
+    if not operation and scope.get("type") == "http":  # the lines that health checks log can fill a pipe too
+        event_loop.watch(find_engine(call.instance), serves_http=True)
     if operation and (task := asyncio.current_task()):
         task.remove_done_callback(_end)  # an in-process client makes many requests in one task
         task.add_done_callback(_end)

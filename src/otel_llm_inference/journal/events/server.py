@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from otel_llm_inference.journal.events.base import Event
 
 LOOP_TICK_NS = 100_000_000
+LOOP_RECORD_NS = 20 * LOOP_TICK_NS
 
 
 class OutputsHandedOn(Event, tag=50):
@@ -33,6 +34,25 @@ class ServerWorked(Event, tag=52):
 class LoopLagged(Event, tag=53):
     engine: str | None
     lags: Sequence[int]  # by how much each tick of a timer was late
+    thread: int = 0  # the native id of the loop's thread. With it, the next record is due within LOOP_RECORD_NS
+    serves_http: bool = False
+
+
+class LoopBlocked(Event, tag=96):
+    """Another thread has seen that a running event loop's timer is overdue. It says so again while that lasts."""
+
+    engine: str | None
+    thread: int
+    serves_http: bool
+    since: int
+    frames: Sequence[tuple[str, int, str]]  # file, line and function, the innermost last
+    waits_for_log: bool  # it is writing, and its stdout or stderr is full
+
+
+class LoopStopped(Event, tag=97):
+    """The program no longer runs this event loop, so its silence means nothing."""
+
+    thread: int
 
 
 class RequestRejected(Event, tag=54):

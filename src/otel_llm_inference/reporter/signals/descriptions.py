@@ -85,3 +85,12 @@ def id_list(requests: Sequence[str]) -> dict[str, AttributeValue]:
             return {attr.REQUEST_IDS: listed, attr.REQUEST_IDS_OMITTED: len(requests) - len(listed)}
         listed.append(request)
     return {attr.REQUEST_IDS: listed}
+
+
+def of_frames(frames: Sequence[tuple[str, int, str]]) -> dict[str, AttributeValue]:
+    """A sampled stack, whose innermost frame is last."""
+    if not frames:
+        return {}
+    lines = (f'File "{file}", line {line}, in {function}' for file, line, function in frames)
+    innermost: dict[str, AttributeValue] = dict(zip((attr.FILE, attr.LINE, attr.FUNCTION), frames[-1], strict=True))
+    return innermost | {attr.STACKTRACE: "\n".join(lines)}

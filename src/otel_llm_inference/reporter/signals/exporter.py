@@ -28,6 +28,7 @@ from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.preparation import Compile, Startup, Task
 from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.server_loops import ServerStall
 from otel_llm_inference.state.slowdowns.causes import Cause
 from otel_llm_inference.state.slowdowns.slowdown import Slowdown
 from otel_llm_inference.state.stalls import Stall
@@ -194,6 +195,12 @@ class Exporter(Observer):
 
     def stall_ended(self, engine: Engine, stall: Stall, time: int) -> None:
         self._incidents.stall_ended(engine, stall, time)
+
+    def server_stall_began(self, stall: ServerStall, time: int) -> None:
+        self._incidents.server_stall_began(stall, time)
+
+    def server_stall_ended(self, stall: ServerStall, time: int, has_recovered: bool) -> None:
+        self._incidents.server_stall_ended(stall, time, has_recovered)
 
     def crashed(self, engine: Engine, crash: Crash, time: int) -> None:
         self._steps[engine.key].send_last_unsent()

@@ -19,6 +19,7 @@ from otel_llm_inference.state.attribution.admission import KV_BLOCKS
 from otel_llm_inference.state.crashes import Crash
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.launch import Launch
+from otel_llm_inference.state.server_loops import ServerStall, blocked_in_words
 from otel_llm_inference.state.stalls import Stall
 from otel_llm_inference.state.steps.step import Step
 
@@ -34,6 +35,7 @@ class Incidents:
     def __init__(self, launch: Launch, spans: Spans, metrics: Metrics, forensics: Forensics | None) -> None:
         self._launch, self._spans, self._metrics, self._forensics = launch, spans, metrics, forensics
         self._stall_spans: dict[str, tuple[SpanIds, dict[str, AttributeValue]]] = {}  # the last of each engine
+        self._server_stall_spans: dict[ServerStall, tuple[SpanIds, dict[str, AttributeValue]]] = {}
         self._stall_records: defaultdict[str, list[Path]] = defaultdict(list)
         metrics.observe(self._readings)
 
@@ -70,15 +72,34 @@ class Incidents:
         logger.error("%s", _log_line("crash", crash.in_words, kept))
 
     def stall_began(self, engine: Engine, stall: Stall, time: int) -> None:
-        kind, own = "step" if stall.step else "starved", ids.new_trace()
         known, what = _describe_step(engine, stall.step) if stall.step else _describe_queue(engine)
-        cause = f"{what}, for {self._seconds(stall, time):.0f} s"
-        attributes = engine.attributes | known | {attr.STALL_KIND: kind}
-        self._stall_spans[engine.key] = own, attributes.copy()
-        self._metrics.add(metric.STALLS, engine.labelled((attr.STALL_KIND, kind)))
+        known[attr.STALL_KIND] = "step" if stall.step else "starved"
+        self._stall_spans[engine.key] = self._announce(engine, stall, known, what, _processes(engine, stall.step), time)
+
+    def server_stall_began(self, stall: ServerStall, time: int) -> None:
+        known, what = _describe_server(stall)
+        self._server_stall_spans[stall] = self._announce(
+            stall.engine, stall, known, what, {stall.pid: "API server"}, time
+        )
+
+    def _announce(
+        self,
+        engine: Engine,
+        stall: Stall | ServerStall,
+        known: dict[str, AttributeValue],
+        what: str,
+        processes: dict[int, str],
+        time: int,
+    ) -> tuple[SpanIds, dict[str, AttributeValue]]:
+        """Return the span's ids, and the attributes for the span of its end."""
+        own, cause = ids.new_trace(), f"{what}, for {self._seconds(stall, time):.0f} s"
+        attributes, sampled = engine.attributes | known, str(known.pop(attr.STACKTRACE, ""))
+        self._metrics.add(metric.STALLS, engine.labelled((attr.STALL_KIND, str(known[attr.STALL_KIND]))))
         kept = None
         if self._forensics is not None:
-            stacks = self._forensics.stacks(_processes(engine, stall.step))
+            stacks = self._forensics.stacks(processes)
+            if sampled and "\n Thread " not in stacks:  # the process has ended
+                stacks = sampled
             attributes[attr.STACKTRACE] = stacks[:STACK_CHARACTERS]
             records = self._stall_records[engine.key]
             if len(records) == MAX_STALL_RECORDS:  # the newest stall is the one that may never end
@@ -87,22 +108,36 @@ class Incidents:
                 records.append(kept)
                 attributes[attr.BLACKBOX_PATH] = str(kept)
         attributes[attr.STALL_RECOVERED] = False
-        links = _links(engine, stall.step)
+        links = _links(engine, stall.step) if isinstance(stall, Stall) else []
         self._spans.send(span.STALL, own, None, stall.since, time, attributes, ("stalled", cause), links)
         logger.warning("%s", _log_line("stall", cause, kept))
+        return own, engine.attributes | known
 
     def stall_ended(self, engine: Engine, stall: Stall, time: int) -> None:
-        first, attributes = self._stall_spans.pop(engine.key)
+        self._recovered(stall, *self._stall_spans.pop(engine.key), time)
+
+    def server_stall_ended(self, stall: ServerStall, time: int, has_recovered: bool) -> None:
+        first, attributes = self._server_stall_spans.pop(stall)
+        if has_recovered:
+            self._recovered(stall, first, attributes | descriptions.id_list(list(stall.requests)), time)
+
+    def _recovered(
+        self, stall: Stall | ServerStall, first: SpanIds, attributes: dict[str, AttributeValue], time: int
+    ) -> None:
         attributes[attr.STALL_RECOVERED] = True
         self._spans.send(span.STALL, ids.child_of(first), first.span_id, stall.since, time, attributes)
         logger.warning("the stall is over, after %.0f s", self._seconds(stall, time))
 
-    def _seconds(self, stall: Stall, time: int) -> float:
+    def _seconds(self, stall: Stall | ServerStall, time: int) -> float:
         return self._launch.freezes.elapsed(stall.since, time) / 1e9
 
     def _readings(self) -> Iterator[Reading]:
-        for key, stall in self._launch.stalls.current.items():
-            yield metric.STALL_AGE, self._launch.engines[key].labels, self._seconds(stall, self._launch.time)
+        launch, ages = self._launch, dict[str, float]()
+        of_servers = ((each.engine.key, each) for each in launch.server_loops.stalls)
+        for key, stall in *launch.stalls.current.items(), *of_servers:
+            ages[key] = max(ages.get(key, 0), self._seconds(stall, launch.time))
+        for key, age in ages.items():
+            yield metric.STALL_AGE, launch.engines[key].labels, age
 
 
 def _links(engine: Engine, *steps: Step | None) -> list[SpanIds]:
@@ -119,6 +154,13 @@ def _describe_step(engine: Engine, step: Step) -> _Description:
     if missing := engine.steps.ranks_in(step):
         what += f" (ranks not returned: {', '.join(map(str, missing))})"
     return descriptions.of_incident(engine, step), what
+
+
+def _describe_server(stall: ServerStall) -> _Description:
+    known = descriptions.id_list(list(stall.requests)) | {attr.STALL_KIND: "server", attr.PID: stall.pid}
+    if blocked := stall.blocked:
+        known |= descriptions.of_frames(blocked.frames) | ({attr.WAITING_FOR: "log"} if blocked.waits_for_log else {})
+    return known, f"the event loop of the API server (process {stall.pid}) is {blocked_in_words(blocked)}"
 
 
 def _describe_queue(engine: Engine) -> _Description:

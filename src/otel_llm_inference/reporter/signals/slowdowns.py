@@ -50,8 +50,4 @@ def _describe(cause: Cause) -> dict[str, AttributeValue | None]:
         attr.GC_GENERATION: cause.generation,
         attr.GIL_THREAD: cause.thread,
     }
-    if cause.frames:
-        known[attr.FILE], known[attr.LINE], known[attr.FUNCTION] = cause.frames[-1]
-        lines = (f'File "{file}", line {line}, in {function}' for file, line, function in cause.frames)
-        known[attr.STACKTRACE] = "\n".join(lines)
-    return known
+    return {**known, **descriptions.of_frames(cause.frames)}

@@ -45,9 +45,16 @@ class OpenRequests:
     def stop_awaiting(self, server_pid: int, has_ended: bool) -> Iterator[Request]:
         """The server has ended, or has a gap in its journal. Gives the requests that waited only for it."""
         for request in [each for each in self.by_id.values() if each.server_pid == server_pid]:
-            request.is_undelivered, request.server_pid = has_ended and request.awaits_server, None
+            request.is_undelivered |= has_ended and request.awaits_server
+            request.server_pid = None
             if self._with_server.pop(request.id, None):
                 yield request
+
+    def give_up_replies(self, server_pid: int, time: int) -> None:
+        """The server has ended in a stall, so the replies that it had yet to send never went."""
+        for request in self.by_id.values():
+            if request.server_pid == server_pid and (request.awaits_server or request.awaits_timed_reply):
+                request.is_undelivered, request.end = True, time
 
     def overdue(self, time: int, is_held_up: bool) -> Iterator[Request]:
         """Those that have waited long enough. The caller removes each before it asks for the next."""

@@ -311,7 +311,9 @@ def of_engine(slowdown: Slowdown, threads: Sequence[Evidence], ranks: Mapping[in
 def of_server(pause: Slowdown, threads: Sequence[Evidence], pid: int) -> Cause:
     """A server's pause is its own doing, unless it was collecting garbage or short of CPU."""
     cause = _first(_RULES_FOR_ANY_PROCESS, _Case(pause, threads, {}))
-    return cause if cause and not cause.was_stopped else Cause("server", pid, was_stopped=cause is not None)
+    if cause is None:
+        return Cause("server", pid, frames=pause.frames)
+    return Cause("server", pid, was_stopped=True) if cause.was_stopped else cause
 
 
 def _first(rules: Sequence[Rule], case: _Case) -> Cause | None:

@@ -1,12 +1,11 @@
 """Holds each slowdown until the evidence for all of it is in, and then gives it its cause."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.freezes import Freezes
-from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler, Thread
 from otel_llm_inference.state.slowdowns import causes
 from otel_llm_inference.state.slowdowns.causes import Cause
@@ -62,7 +61,7 @@ class Diagnosis:
     def find_server_pause(self, lags: Sequence[int], time: int, pid: int) -> Slowdown | None:
         """An event loop loses time in one long lag, which is recorded at once, or in many short ones."""
         run = self._lags[pid]
-        if lags[-1] >= LOOP_PAUSE_NS:
+        if lags and lags[-1] >= LOOP_PAUSE_NS:
             run.clear()
             return Slowdown(0, time - lags[-1], time, lost=lags[-1])
         run += lags
@@ -73,16 +72,14 @@ class Diagnosis:
             return None
         return Slowdown(0, time - sum(run) - len(run) * events.LOOP_TICK_NS, time, lost=sum(run))
 
-    def server_paused(self, scheduler: Scheduler, pause: Slowdown, pid: int, requests: Iterable[Request]) -> None:
-        for request in requests:
-            if len(pause.requests) < MAX_REQUESTS and (request.end is None or request.awaits_server):
-                pause.requests[request.id] = None
+    def server_paused(self, scheduler: Scheduler, pause: Slowdown, pid: int) -> None:
         self._add(_Pending(scheduler, pause, pid))
 
     def request_received(self, event: events.RequestReceived, pid: int) -> None:
         """A server reads a request that arrived during its pause only afterwards."""
         for each in self._pending:
-            if each.server_pid == pid and (event.arrival < each.slowdown.end or event.lag_before):
+            is_victim = each.server_pid == pid and (event.arrival < each.slowdown.end or event.lag_before)
+            if is_victim and len(each.slowdown.requests) < MAX_REQUESTS:
                 each.slowdown.requests[event.request] = None
 
     def process_ended(self, pid: int) -> None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
@@ -40,6 +41,7 @@ class Slowdown:
     has_pause: bool = False
     is_new_normal: bool = False  # it has lasted so long that its pace is now the expected one
     requests: dict[str, None] = field(default_factory=dict)  # that it held up
+    frames: Sequence[tuple[str, int, str]] = ()  # where a server's event loop was blocked, the innermost last
     rank_times: Counter[int] = field(default_factory=Counter)  # each rank's time in its calls
     rank_waits: Counter[int | None] = field(default_factory=Counter)  # for each data-parallel rank, if that is known
     calls: list[tuple[int, int]] = field(default_factory=list)  # when the workers were in its first steps
