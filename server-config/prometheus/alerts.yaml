@@ -98,10 +98,15 @@ groups:
           runbook: docs/alerts.md#enginesloweddown
 
       # The counter keeps the alert up after a stall that ended, or that took the engine with it.
+      # That of an API server's stalls has no series until the first, which increase() cannot see.
       - alert: EngineStalled
         expr: |
           group without (llm_inference_stall_kind) (
             llm_inference_stall_age_seconds > 0 or increase(llm_inference_stalls_total[5m]) > 0
+            or (
+              last_over_time(llm_inference_stalls_total{llm_inference_stall_kind="server"}[5m]) > 0
+              unless last_over_time(llm_inference_stalls_total[1h] offset 5m)
+            )
           )
         labels: {severity: critical}
         annotations:

@@ -15,6 +15,7 @@ from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.preparation import Task
 from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.server_loops import Loop
 from otel_llm_inference.state.steps import novelty, suspects
 from otel_llm_inference.state.steps.step import Step
 
@@ -45,6 +46,7 @@ class History:
     device_fault: str = ""
     suspects: list[int] = field(default_factory=list)  # the steps that may have caused that fault, the likeliest first
     open_work: list[str] = field(default_factory=list)  # the innermost last
+    frozen_servers: list[Loop] = field(default_factory=list)
     was_stopped: bool = False
     preempted: list[str] = field(default_factory=list)  # since the last step
     # The last to end, each with the step before its end and the most device blocks that it held.
@@ -63,7 +65,8 @@ class History:
     def was_at_work(self) -> bool:
         last = self.steps.get(self.engine.steps.number)
         in_step = last is not None and not (last.step.is_complete or last.step.returned)
-        return not self.was_stopped and (in_step or bool(self.open_work) or self.engine.scheduler.has_queued_work)
+        has_work = in_step or bool(self.open_work or self.frozen_servers) or self.engine.scheduler.has_queued_work
+        return has_work and not self.was_stopped
 
 
 class _Histories(Observer):
@@ -161,6 +164,7 @@ def of_engines(journals: Collection[Tail], steps: int) -> list[History]:
     for key, history in histories.by_engine.items():
         if not history.has_crashed:  # the reporter may have known it from a process's end, which no journal has
             _note_last_steps(history)
+        history.frozen_servers = [it for it in launch.server_loops.fatally_blocked() if it.engine is history.engine]
         history.open_work = [
             work.began.name if isinstance(work, Task) else f"a {work.began.kind} compile"
             for work in launch.preparation.open.values()

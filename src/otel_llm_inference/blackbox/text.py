@@ -9,6 +9,7 @@ from otel_llm_inference.blackbox import history
 from otel_llm_inference.blackbox.history import History, PastStep
 from otel_llm_inference.blackbox.record import Record
 from otel_llm_inference.log import printable
+from otel_llm_inference.state.server_loops import blocked_in_words
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.text import duration
 
@@ -52,6 +53,9 @@ def _engine(past: History, is_running: bool) -> Iterator[str]:
     if queues := engine.scheduler.queues:
         swapped = "" if queues.swapped is None else f", {queues.swapped} swapped"
         yield f"Requests  {queues.running} running, {queues.waiting} waiting{swapped}"
+    for loop in past.frozen_servers:
+        seconds, state = duration((loop.seen_blocked - loop.since) / 1e9), blocked_in_words(loop.blocked)
+        yield f"Server    process {loop.pid} FROZEN for at least {seconds}: its event loop was {state}"
     yield from _leaks(past)
     if past.open_work:
         yield f"Inside    {' > '.join(name.removeprefix('llm_inference.') for name in past.open_work)}"

@@ -6,9 +6,11 @@ from typing import Any
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.preparation import Task
 from otel_llm_inference.state.requests.request import Request
+from otel_llm_inference.state.server_loops import blocked_in_words
 from otel_llm_inference.top.watching import Host, WatchedLaunch
 
 FORMAT, VERSION = "otel-llm-inference.top", 1
+MIN_BLOCKED_NS = 1_000_000_000
 
 
 def of_host(host: Host, now: int) -> dict[str, Any]:
@@ -35,6 +37,10 @@ def _engine(watched: WatchedLaunch, engine: Engine, now: int) -> dict[str, Any]:
         "pid": engine.scheduler.pid,
         "step": engine.steps.number,
         **_doing(watched, engine, now),
+        "blocked_servers": [
+            {"pid": loop.pid, "seconds": (now - loop.since) / 1e9, "state": blocked_in_words(loop.blocked)}
+            for loop in watched.launch.server_loops.blocked(engine, now - MIN_BLOCKED_NS)
+        ],
         "running": engine.scheduler.queues.running if engine.scheduler.queues else None,
         "waiting": engine.scheduler.queues.waiting + (engine.scheduler.queues.swapped or 0)
         if engine.scheduler.queues

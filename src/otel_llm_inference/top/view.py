@@ -43,6 +43,9 @@ def _engine(engine: Mapping[str, Any], rows: int | None, width: int) -> Iterator
         + plain(doing + f" for {duration(seconds)}" * is_long, "bold red" * is_long)
         + plain(loop and f"; last 5 s: {loop}")
     )
+    for server in engine["blocked_servers"]:
+        words = f"process {server['pid']} frozen for {duration(server['seconds'])}: its event loop is {server['state']}"
+        yield plain("Server     ", "dim") + plain(words, "bold red")
     for tier, pool in engine["pool"].items():
         retained = engine["retained_blocks"] * (tier == "device")
         held = plain(f"; finished requests hold {retained:,}" * bool(retained), "yellow")

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.advisor import Advisor
-from otel_llm_inference.report.analysis.findings import slowdowns
+from otel_llm_inference.report.analysis.findings import frozen_server, slowdowns
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
@@ -154,6 +154,7 @@ class Explainer:
         own = [*filter(slowdowns.has_own_cause, recorded.spans(span.SLOWDOWN))]
         self._engine_slowdowns = _Timeline(each for each in own if each.attributes.integer(attr.SLOWDOWN_STEPS))
         self._server_slowdowns = _Timeline(each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
+        self._server_stalls = _Timeline(filter(frozen_server.is_servers, recorded.stalls))
         self._compiles = _Timeline(recorded.compiles)
         self._has_priorities = priorities.order(recorded.settings) is not None
         self._ignores_priorities = recorded.settings.get("policy") == "fcfs"
@@ -178,6 +179,8 @@ class Explainer:
         part, seconds = parts.largest_loss(request.parts)
         if seconds < request.seconds * MIN_ADVISED_SHARE:
             return None
+        if part == "server" and (found := self._server_stalls.longest_during(request, seconds)):
+            return frozen_server.advice(found)
         if part == "slowdown" and (found := self._engine_slowdowns.longest_during(request, seconds)):
             return slowdowns.advice_for(self._advisor.recorded, found)
         return self._advisor.advice(part, request) if remedies.has_remedy(part) else None
@@ -187,7 +190,10 @@ class Explainer:
         lost = request.parts.get("slowdown", 0)
         if lost >= least and (found := self._engine_slowdowns.longest_during(request, lost)):
             yield slowdowns.describe(found)
-        if found := self._server_slowdowns.longest_during(request, request.seconds):
+        if found := self._server_stalls.longest_during(request, request.seconds):
+            yield f"The API server was frozen for {duration(_overlap(found, request))} of its time."
+            yield from frozen_server.evidence(found)
+        elif found := self._server_slowdowns.longest_during(request, request.seconds):
             if request.parts.get("server", 0) < (frozen := _overlap(found, request)) / 2:
                 yield f"Its stream froze for {duration(frozen)} in the API server, while the engine went on."
             yield slowdowns.describe(found)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity, examples
+from otel_llm_inference.report.analysis.findings import frozen_server
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.stalls import has_recovered, places
@@ -112,11 +113,20 @@ def stalls(recorded: Recorded) -> Finding | None:
     if not count:
         return None
     if not recorded.stalls:
-        return Finding("stall", "error", f"The engine was stuck {counted(count, 'time')}.", [], _NO_SPAN, count)
+        return Finding(
+            "stall", "error", f"The engine or its API server was stuck {counted(count, 'time')}.", [], _NO_SPAN, count
+        )
     worst = max(recorded.stalls, key=lambda each: (not has_recovered(each), each.seconds))
     time = duration(worst.seconds) if has_recovered(worst) else f"at least {duration(worst.seconds)}"
     stack = worst.attributes.text(attr.STACKTRACE)
-    if worst.attributes.text(attr.STALL_KIND) == "starved":
+    if frozen_server.is_servers(worst):
+        summary = f"The API server was frozen for {time}"
+        summary += f", holding up {counted(_batch(worst), 'request')}" if _batch(worst) else ""
+        evidence, advice = frozen_server.evidence(worst) or [*_where_stuck(stack or "")], frozen_server.advice(worst)
+        evidence += ["Requests that were sent meanwhile were never read, and are not counted."] * (
+            not has_recovered(worst)
+        )
+    elif worst.attributes.text(attr.STALL_KIND) == "starved":
         summary = f"The scheduler ran nothing for {time} while requests waited"
         evidence, advice = _why_starved(worst)
         stack = None if attr.WAITING_FOR in worst.attributes else stack
