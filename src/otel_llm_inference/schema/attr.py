@@ -253,9 +253,19 @@ PREFIX_TOKENS = attribute(
     "The longest beginning of its prompt, in whole blocks, that an earlier prompt and its output had, cached or not.",
 )
 PREFIX_ID = attribute("request.shared_prefix.id", "string", "The `request.id` of a request that had those tokens.")
-ACCEPTED_TOKENS = attribute("request.accepted_draft_tokens", "int", "Output tokens beyond one for each of its steps.")
+DRAFTED_TOKENS = attribute("request.drafted_tokens", "int", "Speculative tokens proposed for it, as its engine counts.")
+ACCEPTED_TOKENS = attribute(
+    "request.accepted_draft_tokens",
+    "int",
+    "Those that were accepted. Where the engine counts none, output tokens beyond one for each of its steps.",
+)
+OUTPUT_STEPS = attribute("request.output_steps", "int", "With speculation, the steps that gave it tokens.")
+IS_RUNAWAY = attribute(
+    "request.runaway", "boolean", "Its answer ran to the context limit, and no fixed length was asked."
+)
+CORRUPTED_STEP = attribute("request.corrupted_step", "int", "The first step in which its logits held NaNs.")
 PRIORITY = attribute("request.priority", "int", "As its client gave it. vLLM's default of 0 is left out.")
-IGNORES_EOS = attribute("request.ignores_eos", "boolean", "On SGLang, which then keeps room for all of its output.")
+IGNORES_EOS = attribute("request.ignores_eos", "boolean", "The end-of-sequence token does not stop it.")
 RESUMED_TOKENS = attribute(
     "request.resume_cached_tokens", "int", "Tokens found in the cache, or swapped back, after preemptions."
 )
@@ -404,13 +414,41 @@ TOKEN_TYPE = attribute(
     "token.type",
     "string",
     "`input` and `output` are the client's; `cached` and `resumed` were found in the cache, at first and after "
-    "a preemption; `recomputed` were computed again; `transferred` came from a prefill node.",
+    "a preemption; `recomputed` were computed again; `transferred` came from a prefill node; `runaway` are the output "
+    "of answers that ran to the context limit.",
     "input",
     "output",
     "cached",
     "resumed",
     "recomputed",
     "transferred",
+    "runaway",
+)
+
+OUTPUT_FAULT = attribute(
+    "output.fault",
+    "string",
+    "`runaway`: the answer ran to the context limit. `corrupted`: its logits held NaNs.",
+    "runaway",
+    "corrupted",
+)
+CORRUPTED_REQUESTS = attribute("corrupted.requests", "int", "Requests whose logits first held NaNs in this step.")
+CORRUPTED_IDS = attribute("corrupted.ids", "string[]", "Up to 32 of them.")
+CORRUPTED_NANS = attribute("corrupted.nans", "int[]", "For each of those, how many of its logits were NaN.")
+DRAFT_STATE = attribute("draft.state", "string", "The `accepted` are among the `drafted`.", "drafted", "accepted")
+SPECULATION_MODE = attribute(
+    "speculation.mode", "string", "`on` is as it ran. `off` is the most that it would take with no drafts.", "on", "off"
+)
+SPECULATION_STEPS = attribute("speculation.steps", "int", "Steps in which any request decoded.")
+SPECULATION_REQUESTS = attribute("speculation.requests", "int", "Requests that were in those steps.")
+SPECULATION_DECODES = attribute("speculation.decodes", "int", "The decoding requests of each step, summed.")
+SPECULATION_DRAFTED = attribute("speculation.drafted_tokens", "int", "Speculative tokens proposed in those steps.")
+SPECULATION_ACCEPTED = attribute("speculation.accepted_tokens", "int", "Those that were accepted.")
+SECONDS_WITH_DRAFTS = attribute(
+    "speculation.seconds_on", "double", "The requests' decoding time by the cost model, summed over them."
+)
+SECONDS_WITHOUT_DRAFTS = attribute(
+    "speculation.seconds_off", "double", "The most that the same tokens would take with no drafts, if that is known."
 )
 
 PREEMPTION_MODE = attribute("preemption.mode", "string", "What became of its blocks.", "recompute", "swap")

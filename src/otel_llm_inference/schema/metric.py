@@ -153,6 +153,19 @@ REQUEST_ACTIVE = metric(
     "request.active", "up-down counter", "{request}", "Requests in the scheduler.", attr.REQUEST_STATE
 )
 TOKENS = metric("tokens", "counter", "{token}", "Tokens of all requests, sampled or not.", attr.TOKEN_TYPE)
+DRAFT_TOKENS = metric(
+    "speculation.tokens", "counter", "{token}", "Speculative tokens, as the engine counts them.", attr.DRAFT_STATE
+)
+DECODE_TIME = metric(
+    "speculation.decode_time",
+    "counter",
+    "s",
+    "Requests' decoding time by the cost model, with speculation and without. It grows every 10 s.",
+    attr.SPECULATION_MODE,
+)
+FAULTY_OUTPUTS = metric(
+    "request.faulty_outputs", "counter", "{request}", "Answers that ran away or were corrupted.", attr.OUTPUT_FAULT
+)
 INTER_TOKEN_LATENCY = metric(
     "inter_token_latency",
     "histogram",

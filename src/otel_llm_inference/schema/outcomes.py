@@ -10,6 +10,8 @@ MIN_PATIENCE_SECONDS = 0.2
 MAX_PARTIAL_BLOCK = 128  # tokens; some connectors send only whole blocks
 MIN_SHARE = 0.25  # of a request's own time
 LONG_PROMPT_FACTOR = 4  # times the prompt of the request that it held up
+RUNAWAY_TOKENS = 2048  # or half the context. A shorter answer that reaches the limit was only cut off
+_CONTEXT_SLACK = 2  # tokens, which SGLang keeps free
 # Each kind of long wait, with its parts and the seconds from which it counts.
 WAITS = {
     "queueing": (tuple(part for part in PARTS if part.startswith("queue.")), 5),
@@ -66,6 +68,17 @@ def is_long_prompt(culprit_tokens: int | None, victim_tokens: int | None) -> boo
 def has_failed_transfer(recomputed_tokens: int | None, input_tokens: int | None, preemptions: int | None) -> bool:
     """Whether a decode node computed most of the prompt again."""
     return not preemptions and (recomputed_tokens or 0) > max(MAX_PARTIAL_BLOCK, (input_tokens or 0) / 2)
+
+
+def context_limit(settings: Mapping[str, object]) -> int | None:
+    """The most tokens that a prompt and its answer can have together, by an engine's settings."""
+    limit = str(settings.get("max_model_len") or settings.get("max_req_len"))
+    return int(limit) if limit.isdecimal() and len(limit) < 19 else None
+
+
+def has_run_away(input_tokens: int, output_tokens: int, limit: int) -> bool:
+    """For an answer that ended for its length, and that was free to stop sooner."""
+    return input_tokens + output_tokens >= limit - _CONTEXT_SLACK and output_tokens >= min(RUNAWAY_TOKENS, limit / 2)
 
 
 def time_per_output_token(seconds: float, time_to_first_token: float | None, output_tokens: int | None) -> float | None:

@@ -7,6 +7,7 @@ from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
+from otel_llm_inference.schema.outcomes import context_limit
 from otel_llm_inference.schema.parts import PARTS
 from otel_llm_inference.state.attribution.admission import Admission
 from otel_llm_inference.state.attribution.attribution import Attribution
@@ -22,6 +23,7 @@ from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
 from otel_llm_inference.state.steps.lockstep import Lockstep
 from otel_llm_inference.state.steps.loop_time import LoopTime
 from otel_llm_inference.state.steps.outputs import OutputObserver, Outputs
+from otel_llm_inference.state.steps.speculation import Speculation, SpeculationObserver
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import StepObserver, Steps
 from otel_llm_inference.state.totals import Totals
@@ -30,7 +32,7 @@ HELD_UP_NS = 1_000_000_000
 Labels = tuple[tuple[str, str | int], ...]
 
 
-class EngineObserver(StepObserver, OutputObserver, CacheObserver):
+class EngineObserver(StepObserver, OutputObserver, SpeculationObserver, CacheObserver):
     """The notices of an engine and its parts. Each `engine` is an engine's key."""
 
     def step_scheduled(self, engine: str, step: Step) -> None: ...
@@ -39,6 +41,9 @@ class EngineObserver(StepObserver, OutputObserver, CacheObserver):
 
     def request_finished(self, event: events.RequestFinished, request: Request | None) -> None:
         """Its scheduler has done with it. It closes once its front end has too."""
+
+    def logits_corrupted(self, engine: str, step: Step, nans: dict[str, int], time: int) -> None:
+        """These requests of the step have had their first NaNs."""
 
     def request_lost(self) -> None:
         """A request's start or end was in a gap."""
@@ -88,6 +93,7 @@ class Engine:
         self.cache = Cache(scheduler, totals, freezes, observer)
         self.prefixes: PrefixCache | None = None
         self.outputs = Outputs(scheduler, totals, observer)
+        self.speculation = Speculation(self.key, totals, observer)
         self.steps = Steps(scheduler, totals, observer)
         self.loop = LoopTime(totals.activity_nanoseconds)
         self.slowdowns = Detector(self.steps, self.loop, all_steps, diagnosis)
@@ -116,11 +122,13 @@ class Engine:
             self.lockstep.tick()
         self.steps.stop_waiting_for_ranks(time)
         self.slowdowns.tick(time)
+        self.speculation.tick(time, self.slowdowns.cost)
 
     def scheduler_ended(self, time: int) -> None:
         self.steps.close(time)
         self.loop.end(time)
         self.slowdowns.close()
+        self.speculation.close(self.slowdowns.cost)
         self.cache.forget_holders()
 
     # Steps
@@ -154,11 +162,22 @@ class Engine:
             company = self.lockstep.completed(step, start, end) if self.lockstep.has_peers else None
             verdict = self.slowdowns.judge(step, max(start, step.device_free), end, picked_up)
             self.attribution.completed(step, verdict, company)
+            if self.speculation.is_on:
+                self.speculation.step_completed(step, start, end, self.slowdowns.cost)
             if self.steps.clock.has_rested_in(step):  # the next step follows the rest, and not this one
                 self.slowdowns.interrupt()
             self.steps.complete(step, time)
         self.outputs.step_completed(event, step.requests if timed else (), time)
         self._rest_if_starved(time)
+
+    def _corrupted(self, event: events.LogitsCorrupted, time: int, pid: int) -> None:
+        firsts = {}
+        for id, nans in event.nans.items():
+            if (request := self.scheduler.requests.get(id)) and request.corrupted_step is None:
+                request.corrupted_step, firsts[id] = event.number, nans
+                self.totals.faulty_outputs["corrupted"] += 1
+        if firsts and (step := self.steps.find(event.number)):
+            self._observer.logits_corrupted(self.key, step, firsts, time)
 
     def _nothing_scheduled(self, event: events.NothingScheduled, time: int, pid: int) -> None:
         self.slowdowns.interrupt()
@@ -275,6 +294,11 @@ class Engine:
             self.totals.tokens["input"] += later_chunks
             if self.prefixes is not None:
                 self.totals.misses["other"] += later_chunks
+        if request.reason == "length" and (limit := context_limit(self.scheduler.descriptions.get("settings", {}))):
+            request.is_runaway = request.has_run_to(limit)
+        if request.is_runaway:
+            self.totals.faulty_outputs["runaway"] += 1
+            self.totals.tokens["runaway"] += request.output_tokens or 0
         if account := request.whole_account:
             spent = self.totals.part_nanoseconds
             if not spent:
@@ -375,6 +399,8 @@ ENGINE_HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None
     events.StepScheduled: Engine._scheduled,
     events.StepExecuted: Engine._executed,
     events.StepCompleted: Engine._completed,
+    events.DraftsVerified: lambda engine, event, *_: engine.speculation.verified(event),
+    events.LogitsCorrupted: Engine._corrupted,
     events.NothingScheduled: Engine._nothing_scheduled,
     events.InputsEncoded: lambda engine, event, *_: engine.steps.inputs_encoded(event),
     events.SamplingDescribed: Engine._sampling_described,

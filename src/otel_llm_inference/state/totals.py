@@ -18,6 +18,9 @@ class Totals:
         self.projected_hits: defaultdict[str, int] = defaultdict(int)  # by factor
         self.evictions: defaultdict[str, int] = defaultdict(int)  # under an empty key
         self.expired_leases: defaultdict[str, int] = defaultdict(int)  # likewise
+        self.draft_tokens: defaultdict[str, int] = defaultdict(int)  # drafted and accepted
+        self.decode_nanoseconds: defaultdict[str, int] = defaultdict(int)  # with speculation on and off
+        self.faulty_outputs: defaultdict[str, int] = defaultdict(int)  # requests, by fault
         self.part_nanoseconds: defaultdict[str, int] = defaultdict(int)
         self.rank_nanoseconds: defaultdict[int, int] = defaultdict(int)
 

@@ -32,6 +32,7 @@ from otel_llm_inference.state.server_loops import ServerStall
 from otel_llm_inference.state.slowdowns.causes import Cause
 from otel_llm_inference.state.slowdowns.slowdown import Slowdown
 from otel_llm_inference.state.stalls import Stall
+from otel_llm_inference.state.steps.speculation import Stretch
 from otel_llm_inference.state.steps.step import Step
 
 
@@ -184,6 +185,12 @@ class Exporter(Observer):
 
     def step_ended(self, engine: str, step: Step, start: int, end: int) -> None:
         self._steps[engine].ended(step, start, end)
+
+    def speculated(self, engine: str, stretch: Stretch) -> None:
+        self._steps[engine].outputs.speculated(stretch)
+
+    def logits_corrupted(self, engine: str, step: Step, nans: dict[str, int], time: int) -> None:
+        self._steps[engine].outputs.corrupted(step, nans, time)
 
     def slowdown_diagnosed(self, engine: str, slowdown: Slowdown, cause: Cause) -> None:
         gpus = self._engines[engine].scheduler.gpus

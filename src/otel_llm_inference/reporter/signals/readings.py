@@ -37,6 +37,8 @@ def totals_of(engine: Engine) -> Iterator[Reading]:
         (metric.KV_HITS, attr.HIT_SOURCE, totals.hits),
         (metric.KV_MISSES, attr.MISS_CAUSE, totals.misses),
         (metric.KV_PROJECTED_HITS, attr.CAPACITY_FACTOR, totals.projected_hits),
+        (metric.DRAFT_TOKENS, attr.DRAFT_STATE, totals.draft_tokens),
+        (metric.FAULTY_OUTPUTS, attr.OUTPUT_FAULT, totals.faulty_outputs),
         (metric.KV_IO, attr.DIRECTION, totals.blocks_moved),
     ]:
         for label, count in counts.items():
@@ -49,6 +51,8 @@ def totals_of(engine: Engine) -> Iterator[Reading]:
         yield metric.ENGINE_TIME, engine.labelled((attr.ACTIVITY, activity)), nanoseconds / 1e9
     for activity, nanoseconds in totals.server_nanoseconds.items():
         yield metric.SERVER_TIME, engine.labelled((attr.SERVER_ACTIVITY, activity)), nanoseconds / 1e9
+    for mode, nanoseconds in totals.decode_nanoseconds.items():
+        yield metric.DECODE_TIME, engine.labelled((attr.SPECULATION_MODE, mode)), nanoseconds / 1e9
     for part, nanoseconds in totals.part_nanoseconds.items():
         yield metric.REQUEST_TIME, engine.labelled((attr.PART, part)), nanoseconds / 1e9
     for rank, nanoseconds in totals.rank_nanoseconds.items():

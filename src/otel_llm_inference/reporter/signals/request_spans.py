@@ -106,7 +106,7 @@ class RequestSpans:
                 attr.MAX_TOKENS: None if request.is_session else request.queued.max_tokens,
                 attr.IGNORES_EOS: request.queued.ignores_eos or None,
                 attr.PRIORITY: request.queued.priority,
-                attr.ACCEPTED_TOKENS: None if engine.outputs.are_tokens else request.accepted_tokens or None,
+                **_describe_output(engine, request),
                 attr.CACHED_TOKENS: request.cached_tokens,
                 attr.PREFIX_TOKENS: request.prefix_tokens,
                 attr.PREFIX_ID: request.prefix_id,
@@ -132,6 +132,19 @@ def _transfers(request: Request, end: int) -> list[tuple[int, int]]:
 
 def _seconds(start: int | None, end: int | None) -> float | None:
     return None if start is None or end is None else (end - start) / 1e9
+
+
+def _describe_output(engine: Engine, request: Request) -> dict[str, AttributeValue | None]:
+    known: dict[str, AttributeValue | None] = {
+        attr.IS_RUNAWAY: request.is_runaway or None,
+        attr.CORRUPTED_STEP: request.corrupted_step,
+    }
+    if request.finished is not None and request.finished.drafts is not None:
+        known[attr.DRAFTED_TOKENS], known[attr.ACCEPTED_TOKENS] = request.finished.drafts
+        known[attr.OUTPUT_STEPS] = None if request.incomplete else request.outputs
+    elif not engine.outputs.are_tokens:
+        known[attr.ACCEPTED_TOKENS] = request.accepted_tokens or None
+    return known
 
 
 def _describe_half(engine: Engine, request: Request) -> dict[str, AttributeValue | None]:

@@ -9,6 +9,7 @@ from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.signals import descriptions, step_sampler
 from otel_llm_inference.reporter.signals.buckets import Coverage
 from otel_llm_inference.reporter.signals.cost_model import CostModelSpans
+from otel_llm_inference.reporter.signals.outputs import OutputSpans
 from otel_llm_inference.reporter.signals.preemptions import Preemptions
 from otel_llm_inference.reporter.signals.step_sampler import Outliers, RateCap, StepSampler
 from otel_llm_inference.reporter.signals.warmup_gaps import WarmupGaps
@@ -29,6 +30,7 @@ class StepSignals:
         self.coverage = Coverage(engine, metrics)
         self.gaps = WarmupGaps(engine, metrics)
         self.cost_model = CostModelSpans(engine, spans)
+        self.outputs = OutputSpans(engine, spans)
         self._remote_ranks = RemoteRanks(engine, mode, spans, metrics)
         self._spans = spans
         self._metrics = metrics

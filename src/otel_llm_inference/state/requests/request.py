@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from otel_llm_inference.journal import events
-from otel_llm_inference.schema.outcomes import UNAUTHORISED, is_clients_fault
+from otel_llm_inference.schema.outcomes import UNAUTHORISED, has_run_away, is_clients_fault
 from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.requests.occupancy import Occupancy
@@ -73,6 +73,8 @@ class Request(Struct, eq=False, gc=False):
     resumed_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
+    corrupted_step: int | None = None  # the first in which its logits held NaNs
+    is_runaway: bool = False  # known once it closes
     incomplete: bool = False  # some of its events were in a gap
     is_closed: bool = False
     occupancy: Occupancy = field(default_factory=Occupancy)
@@ -171,6 +173,13 @@ class Request(Struct, eq=False, gc=False):
         self.recomputed_tokens += again
         totals.tokens["recomputed"] += again
 
+    def has_run_to(self, context_limit: int) -> bool:
+        """Whether its answer went on to that limit, though its client asked for no fixed length."""
+        queued, tokens = self.queued, self.output_tokens or 0
+        if queued is None or self.reason != "length" or queued.ignores_eos or queued.min_tokens >= tokens:
+            return False
+        return not self.is_session and has_run_away(self.input_tokens or 0, tokens, context_limit)
+
     @property
     def is_whole(self) -> bool:
         """Every side that knows of it has recorded its end."""
@@ -255,7 +264,7 @@ class Request(Struct, eq=False, gc=False):
 
     @property
     def accepted_tokens(self) -> int:
-        """The draft tokens that were accepted: a step gives a request one token without any."""
+        """The accepted drafts, where its engine counts none: a step gives a request one token without any."""
         if self.finished is None or self.measured or self.incomplete or self.is_session or not self.outputs:
             return 0
         return max(0, self.finished.output_tokens - self.outputs)
