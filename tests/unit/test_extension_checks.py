@@ -71,7 +71,7 @@ class World:
             "bind_worker": (self.by_id(self.steps), self.guard, (twin,) * 4),
             "bind_scheduler": (
                 (Watch, CacheWatch, PoolCount),
-                (self.by_id(self.watch), self.by_id(self.pool), *guards, self.record, b"key", 255),
+                (self.by_id(self.watch), self.by_id(self.pool), *guards, self.record, b"key", bytes(768), 255),
                 table_listing.MAX_CHANGE_IDS,
                 tuple(range(9)),
                 (twin,) * 5,
@@ -98,7 +98,10 @@ class World:
         self.request = Holder(request_id="r", num_prompt_tokens=8, num_tokens=8, num_computed_tokens=8, max_tokens=1)
         vars(self.request).update(num_output_tokens=1, block_hashes=[b"a", b"b"], pooling_params=None, resumable=False)
         self.request.priority = 0
-        vars(self.request).update(prompt_token_ids=[1], sampling_params=self.sampling, get_finished_reason=str)
+        vars(self.request).update(cache_salt=None, lora_request=None, mm_features=[], shared_prefix_boundary=0)
+        vars(self.request).update(
+            prompt_token_ids=array("i", [1] * 99), sampling_params=self.sampling, get_finished_reason=str
+        )
         vars(self.request).update(status=1, is_finished=bool, drop_stale_output=True, num_stale_output_tokens=0)
         self.result = Holder(req_ids=["r"], sampled_token_ids=[[5, 6]], num_drafted_tokens_per_req=[3])
         self.result.num_nans_in_logits = {"r": 0}
@@ -174,6 +177,7 @@ class World:
         yield "report", (self.paged, False, False, (1, 2, 3))
         yield "collecting", ("stop", {})
         yield "chained", (b"x" * 16, 8, 0, b"key", 255)
+        yield "sample_windows", (array("i", [7] * 5000), 0, b"key", bytes(768))
         yield "put_message", (self.words, self.ring, b"message")
 
     def play(self, change=lambda name, arguments: arguments):
@@ -265,7 +269,8 @@ def test_any_argument_may_be_anything(fresh):
 
 def test_a_reader_that_is_not_bound_raises(fresh):
     world = World(fresh)
-    assert {name for name, _ in World(fresh).calls()} - {*world.play()} == {"worker_in_step", "chained", "put_message"}
+    unbound = {"worker_in_step", "chained", "sample_windows", "put_message"}
+    assert {name for name, _ in World(fresh).calls()} - {*world.play()} == unbound
 
 
 def replacements(arguments, value):

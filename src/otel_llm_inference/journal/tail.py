@@ -50,15 +50,19 @@ def ring_bytes(file: BinaryIO, words: tuple[int, ...], wanted: int | None = None
     return position, read_ring(read_at, size, position, head)
 
 
+def _emptied(hashed: bytes) -> bytes:
+    """A `BlocksHashed` that ends with an empty list in place of its digests."""
+    fields = msgspec.json.decode(hashed, type=list[msgspec.Raw])
+    return b"[%b,[]]" % b",".join(map(bytes, fields[: 1 + events.BlocksHashed.__struct_fields__.index("digests")]))
+
+
 def _without_digests(data: bytes, position: int) -> bytes:
     """Every record keeps its place and length. What is no whole record may hold digests too, and is left out."""
     kept, tag = bytearray(len(data)), events.BlocksHashed.__struct_config__.tag
     for at, sequence, time, payload in layout.whole_records(data, position):
         if f"[{tag},".encode() in payload:
             raw = map(bytes, msgspec.json.decode(payload, type=list[msgspec.Raw]))
-            emptied = [
-                each[: each.rindex(b"[")] + b"[]]" if each.startswith(f"[{tag},".encode()) else each for each in raw
-            ]
+            emptied = [_emptied(each) if each.startswith(f"[{tag},".encode()) else each for each in raw]
             payload = (b"[%b]" % b",".join(emptied)).ljust(len(payload))
         record = layout.frame(payload, sequence, time, position + at)
         kept[at : at + len(record)] = record

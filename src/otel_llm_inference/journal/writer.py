@@ -155,7 +155,9 @@ def _publish(storage: Storage, draft: str, path: Path) -> None:
 def _limit_digests(recorded: Sequence[Event], room: int) -> Iterator[Event]:
     """Leave out the prefix digests that do not fit in `room` bytes, which would otherwise overwrite unread steps."""
     for event in recorded:
-        size = _DIGEST_BYTES * len(event.digests) if isinstance(event, events.BlocksHashed) else 0
+        size = (
+            _DIGEST_BYTES * (len(event.digests) + len(event.samples)) if isinstance(event, events.BlocksHashed) else 0
+        )
         if size <= room:
             room -= size
             yield event

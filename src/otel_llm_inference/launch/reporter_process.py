@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from otel_llm_inference.journal.heartbeat import Heartbeat, Progress
+from otel_llm_inference.launch import digest_key
 from otel_llm_inference.log import logger
 from otel_llm_inference.otel_setup import injected_sdk
 
@@ -103,6 +104,7 @@ class ReporterProcess:
         code = subprocess.call(
             [sys.executable, "-S", "-c", _PROGRAM, str(self._folder), str(heartbeat.fd), *path],
             stdin=subprocess.DEVNULL,
+            env={name: value for name, value in os.environ.items() if name != digest_key.VARIABLE},
             pass_fds=[heartbeat.fd],
             start_new_session=True,
         )

@@ -54,6 +54,11 @@ PyObject *find_by_id(PyObject *by_id, PyObject *holder);
 
 int64_t monotonic_ns(void);
 
+/* Digests of prompts. The key and the tables are bytes, and the tokens are a buffer of 4 or 8 bytes each. */
+enum { MAX_KEY_BYTES = 64 };
+uint64_t siphash(const char *data, size_t length);
+PyObject *samples_of(PyObject *tokens, Py_ssize_t first, PyObject *key, PyObject *tables);
+
 /* A record is put together as JSON. These return 0, with no exception, for what only Python can encode.
    No Python may run between `begin_record` and the record's end, since there is one buffer. */
 int begin_record(void);

@@ -20,13 +20,14 @@
     X(request_id) X(num_computed_tokens) X(num_tokens) X(num_prompt_tokens) X(num_output_tokens) X(max_tokens) \
     X(pooling_params) X(resumable) X(priority) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
     X(queues) X(text_completion) X(note_held) X(block_hashes) X(skip_reading_prefix_cache) X(prefix_cache_hit_limit) \
+    X(prompt_token_ids) X(cache_salt) X(lora_request) X(prompt_embeds) X(mm_features) X(shared_prefix_boundary) X(sample) \
     X(sampling_params) X(scheduled_encoder_inputs) X(note_encoded) X(ignore_eos) X(min_tokens)
 #include "bound.h"
-enum { MAX_KEY_BYTES = 64, MAX_KEYED_BYTES = 128 };
+enum { MAX_KEYED_BYTES = 128 };
 
 static struct { PyObject *added, *scheduled, *updated, *freeing, *suspect; } twins;
 static struct { PyObject *queued, *admitted, *scheduled, *completed, *finished, *blocks, *pool, *queues, *hashed; } tags;
-static struct { const char *key; Py_ssize_t length; long long mask; } digest;
+static struct { PyObject *key, *tables; long long mask; } digest;
 static Py_ssize_t max_change_ids;
 static PyObject *watches, *pool_counts, *update_guard, *abort_guard, *record_in_python, *empty;
 
@@ -147,13 +148,33 @@ static int read_tables(View *view, PyObject *output, PyObject *admitted, PyObjec
     return 0;
 }
 
+/* It is None if this release has no such attribute. */
+static PyObject *attribute_or_none(PyObject *request, PyObject *name) {
+    PyObject *value = attribute(request, name);
+    PyErr_Clear();
+    return value == NULL ? Py_NewRef(Py_None) : value;
+}
+
 /* `prefixes._hit_limit`. */
 static PyObject *hit_limit(PyObject *request) {
-    OWNED skips = ATTRIBUTE(request, skip_reading_prefix_cache);
-    PyErr_Clear();
-    PyObject *limit = skips == Py_True ? PyLong_FromLong(0) : ATTRIBUTE(request, prefix_cache_hit_limit);
-    PyErr_Clear();
-    return limit == NULL ? Py_NewRef(Py_None) : limit;
+    OWNED skips = attribute_or_none(request, names.skip_reading_prefix_cache);
+    return skips == Py_True ? PyLong_FromLong(0) : attribute_or_none(request, names.prefix_cache_hit_limit);
+}
+
+/* `prefixes.sample`, for an array of tokens that the engine hashes with nothing else. Python does the others. */
+static PyObject *sample(View *view, PyObject *request) {
+    OWNED tokens = attribute_or_none(request, names.prompt_token_ids);
+    OWNED salt = attribute_or_none(request, names.cache_salt);
+    OWNED adapter = attribute_or_none(request, names.lora_request);
+    OWNED embeddings = attribute_or_none(request, names.prompt_embeds);
+    OWNED media = attribute_or_none(request, names.mm_features);
+    int has_media = media != Py_None && !(PyList_Check(media) && !PyList_GET_SIZE(media));
+    if (PyObject_CheckBuffer(tokens) && salt == Py_None && adapter == Py_None && embeddings == Py_None && !has_media) {
+        PyObject *samples = samples_of(tokens, 0, digest.key, digest.tables);
+        if (samples != NULL) return samples;
+        PyErr_Clear();
+    }
+    return CALL_METHOD(names.sample, OBJECT(watch), request);
 }
 
 /* `prefixes.record`. Hashes that are not as expected give no digests, and their tokens miss for another reason. */
@@ -168,18 +189,22 @@ static int record_hashes(View *view, PyObject *request, PyObject *id, int is_out
     if (end <= first && first) return 0;
     OWNED digests = PyList_New(0);
     char keyed[MAX_KEYED_BYTES];
-    memcpy(keyed, digest.key, digest.length);
+    Py_ssize_t key_length = PyBytes_GET_SIZE(digest.key);
+    memcpy(keyed, PyBytes_AS_STRING(digest.key), key_length);
     for (Py_ssize_t at = first; digests != NULL && at < end && (at + 1) * stride <= PyList_GET_SIZE(hashes); at++) {
         PyObject *hash = PyList_GET_ITEM(hashes, (at + 1) * stride - 1);
-        if (!PyBytes_Check(hash) || digest.length + PyBytes_GET_SIZE(hash) > (Py_ssize_t)sizeof keyed) return 0;
-        memcpy(keyed + digest.length, PyBytes_AS_STRING(hash), PyBytes_GET_SIZE(hash));
-        OWNED made = PyLong_FromLongLong(PyHash_GetFuncDef()->hash(keyed, digest.length + PyBytes_GET_SIZE(hash)) & digest.mask);
+        if (!PyBytes_Check(hash) || key_length + PyBytes_GET_SIZE(hash) > (Py_ssize_t)sizeof keyed) return 0;
+        memcpy(keyed + key_length, PyBytes_AS_STRING(hash), PyBytes_GET_SIZE(hash));
+        OWNED made = PyLong_FromLongLong(siphash(keyed, key_length + PyBytes_GET_SIZE(hash)) & digest.mask);
         if (made == NULL || PyList_Append(digests, made) < 0) return -1;
     }
     if (digests == NULL) return -1;
-    OWNED limit = is_output ? Py_NewRef(Py_None) : hit_limit(request);
     OWNED position = PyLong_FromSsize_t(first);
-    return RECORD(hashed, id, position, digests, limit);
+    if (is_output || position == NULL) return RECORD(hashed, id, position, digests);
+    OWNED limit = hit_limit(request);
+    OWNED matched = attribute_or_none(request, names.shared_prefix_boundary);
+    OWNED samples = sample(view, request);
+    return RECORD(hashed, id, position, digests, limit, matched, samples);
 }
 
 /* `Watch.admit`, for those that have `tables`. It sets `stands` if a prefill that is half done sits the step out. */
@@ -444,18 +469,17 @@ static PyObject *suspect(PyObject *module, PyObject *const *args, Py_ssize_t cou
 }
 
 static PyObject *bind_scheduler(PyObject *module, PyObject *args) {
-    PyObject *given[OWNER_COUNT], *key;
+    PyObject *given[OWNER_COUNT];
     if (!begin_binding(&bound, args) || !PyArg_ParseTuple(
-            args, "(OOO)(O!O!OOOSL)n(OOOOOOOOO)(OOOOO)", &given[0], &given[1], &given[2], &PyDict_Type, &watches, &PyDict_Type,
-            &pool_counts, &update_guard, &abort_guard, &record_in_python, &key, &digest.mask, &max_change_ids,
+            args, "(OOO)(O!O!OOOSSL)n(OOOOOOOOO)(OOOOO)", &given[0], &given[1], &given[2], &PyDict_Type, &watches, &PyDict_Type,
+            &pool_counts, &update_guard, &abort_guard, &record_in_python, &digest.key, &digest.tables, &digest.mask, &max_change_ids,
             &tags.queued, &tags.admitted, &tags.scheduled,
             &tags.completed, &tags.finished, &tags.blocks, &tags.pool, &tags.queues, &tags.hashed, &twins.added, &twins.scheduled,
             &twins.updated, &twins.freeing, &twins.suspect)
         || !is_guard(update_guard) || !is_guard(abort_guard))
         return NULL;
-    if (PyBytes_GET_SIZE(key) > MAX_KEY_BYTES)
+    if (PyBytes_GET_SIZE(digest.key) > MAX_KEY_BYTES)
         return PyErr_Format(PyExc_ValueError, "a key has at most %d bytes", MAX_KEY_BYTES);
-    digest.key = PyBytes_AS_STRING(key), digest.length = PyBytes_GET_SIZE(key);
     return (empty = PyTuple_New(0)) == NULL ? NULL : finish_binding(args, given);
 }
 

@@ -100,15 +100,24 @@ class SchedulerRecorder:
             events.RequestAdmitted(self.engine, request, step, cached_tokens, prompt_tokens, loaded_tokens)
         )
 
-    def describe_prefixes(self, block_tokens: int, eviction: str | None, page_tokens: int = 0) -> bool:
+    def describe_prefixes(self, described: events.PrefixCacheDescribed) -> bool:
         """Return whether digests are wanted."""
         if launch.settings.prefix_analysis:
-            launch.describe(events.PrefixCacheDescribed(self.engine, block_tokens, eviction, page_tokens))
+            launch.describe(described)
         return launch.settings.prefix_analysis
 
-    def hashed(self, request: str, first: int, digests: Sequence[int], hit_limit: int | None = None) -> None:
+    def hashed(
+        self,
+        request: str,
+        first: int,
+        digests: Sequence[int],
+        hit_limit: int | None = None,
+        matched_tokens: int | None = None,
+        samples: Sequence[int] = (),
+    ) -> None:
         if digests or not first:
-            self.unwritten.append(events.BlocksHashed(self.engine, request, first, digests, hit_limit))
+            looked_up = hit_limit, matched_tokens, samples
+            self.unwritten.append(events.BlocksHashed(self.engine, request, first, digests, *looked_up))
 
     def skip_to(self, number: int) -> None:
         """For a lane with no step in flight: its next has this number, and other lanes took those between."""

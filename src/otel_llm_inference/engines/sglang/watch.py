@@ -5,10 +5,10 @@ from operator import attrgetter
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture.scheduler import digests, paging
+from otel_llm_inference.capture.scheduler import digests, paging, samples
 from otel_llm_inference.engines.sglang import added_work, config
 from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
-from otel_llm_inference.journal.events import DraftsVerified, InputsEncoded, LimitsDescribed
+from otel_llm_inference.journal.events import DraftsVerified, InputsEncoded, LimitsDescribed, PrefixCacheDescribed
 from otel_llm_inference.native import choose
 from otel_llm_inference.patching.guard import guard
 
@@ -41,7 +41,9 @@ class Watch(paging.PagingRecorder):
         self.capacity = scheduler.pool_stats_observer.get_pool_stats().full_capacity
         self.digest_tokens = size = -(-DIGEST_TOKENS // self.page) * self.page
         eviction = "leaves" if config.of("memory").radix_eviction_policy == "lru" and not self.is_hybrid else None
-        self.is_hashing = not scheduler.disable_radix_cache and self.describe_prefixes(size, eviction, self.page)
+        checkpoint = "state" if scheduler.is_hybrid_ssm else "window" if scheduler.is_hybrid_swa else None
+        described = PrefixCacheDescribed(engine, size, eviction, self.page, checkpoint)
+        self.is_hashing = not scheduler.disable_radix_cache and self.describe_prefixes(described)
         chunk, most = scheduler.chunked_prefill_size, scheduler.max_prefill_tokens
         launch.describe(LimitsDescribed(engine, scheduler.max_running_requests, min(chunk or most, most)))
 
@@ -105,7 +107,7 @@ class Watch(paging.PagingRecorder):
         for request, computed, left_in_tree in ended:
             if self.is_hashing and left_in_tree > (prompt_tokens := len(request.origin_input_ids)):
                 tokens = (request.origin_input_ids + request.output_ids)[:left_in_tree]
-                _prefix_guard.run(self._hash, request, tokens, prompt_tokens // self.digest_tokens)
+                _prefix_guard.run(self._hash_output, request, tokens, prompt_tokens // self.digest_tokens)
             finish = request.finished_reason or request.to_finish
             reason = reason_of(finish and finish.to_json())
             self.own.discard(request.rid)
@@ -135,13 +137,27 @@ class Watch(paging.PagingRecorder):
     def _admit(self, request: Any, cached: int) -> None:
         self.arrive(request)  # in case a hook that sees arrivals is off
         if self.is_hashing:
-            _prefix_guard.run(self._hash, request, request.origin_input_ids, 0)
+            _prefix_guard.run(self._hash_prompt, request)
         loaded = 0 if request.retraction_count else request.cached_tokens_host + request.cached_tokens_storage
         self.start(request.rid, cached, len(request.origin_input_ids), loaded)
 
-    def _hash(self, request: Any, tokens: Any, first: int) -> None:
-        salt, limit = f"{request.extra_key} {request.cache_salt}", request._compute_max_prefix_len(len(tokens))
-        self.hashed(request.rid, first, digests.of_tokens(tokens, self.digest_tokens, first, salt), limit)
+    def _hash_prompt(self, request: Any) -> None:
+        tokens, salt, matched = request.origin_input_ids, _salt(request), None
+        if self.is_hybrid:
+            matched = max(request.swa_branching_seqlen or 0, request.mamba_branching_seqlen or 0)
+        found, limit = (
+            digests.of_tokens(tokens, self.digest_tokens, 0, salt),
+            request._compute_max_prefix_len(len(tokens)),
+        )
+        self.hashed(request.rid, 0, found, limit, matched, samples.of_prompt(tokens, salt))
+
+    def _hash_output(self, request: Any, tokens: Any, first: int) -> None:
+        self.hashed(request.rid, first, digests.of_tokens(tokens, self.digest_tokens, first, _salt(request)))
+
+
+def _salt(request: Any) -> str:
+    """What SGLang keys its cache with besides the tokens. The extra key names a LoRA adapter."""
+    return repr((request.extra_key, request.cache_salt)) if request.extra_key or request.cache_salt else ""
 
 
 def reason_of(finish: dict[str, Any] | None) -> str:

@@ -9,11 +9,11 @@ from contextvars import ContextVar, Token
 from typing import Any
 
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.capture.scheduler import digests
+from otel_llm_inference.capture.scheduler import digests, samples
 from otel_llm_inference.engines.transformers.batch import Batch, host_side, output_tokens, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables
-from otel_llm_inference.journal.events import PrefixCacheReset, RequestAnswered
+from otel_llm_inference.journal.events import PrefixCacheDescribed, PrefixCacheReset, RequestAnswered
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import Hot
@@ -54,7 +54,7 @@ class _Watch:
     def _describe_prefixes(self, cache: Any) -> int | None:
         sizes = [each.tokens_per_page for each in cache.cache_allocators.values()]
         if not cache.use_prefix_sharing or not self.recorder.describe_prefixes(
-            math.lcm(*sizes), "all" if len(sizes) == 1 else None
+            PrefixCacheDescribed(self.recorder.engine, math.lcm(*sizes), "all" if len(sizes) == 1 else None)
         ):
             return None
         self.recorder.unwritten.append(PrefixCacheReset(self.lane.key))  # an earlier manager's cache has gone
@@ -65,7 +65,8 @@ class _Watch:
             prompt = prompt_tokens(state)
             tokens = state.initial_tokens + state.generated_tokens if is_output else state.initial_tokens[:prompt]
             if (first := prompt // size * is_output) < len(tokens) // size or not is_output:
-                self.recorder.hashed(id, first, digests.of_tokens(tokens, size, first))
+                sampled = () if is_output else samples.of_prompt(tokens)
+                self.recorder.hashed(id, first, digests.of_tokens(tokens, size, first), samples=sampled)
 
     def queue(self, state: Any) -> None:
         id = str(state.request_id)

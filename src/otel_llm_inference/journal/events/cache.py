@@ -96,6 +96,8 @@ class BlocksEvicted(Event, tag=61):
 
 
 DIGEST_BITS = 40
+# A sample is the digest of a window of tokens. Above its bits is the window's position, in steps of several tokens.
+SAMPLE_BITS, SAMPLE_TOKENS, SAMPLE_STEP = 32, 32, 16
 
 
 class PrefixCacheDescribed(LastingEvent, tag=39):
@@ -105,16 +107,22 @@ class PrefixCacheDescribed(LastingEvent, tag=39):
     # None if that is not known, as with several kinds of layer.
     eviction: str | None
     page_tokens: int = 0  # if hits and the pool come in smaller blocks than digests do
+    checkpoint: str | None = None  # what some layers need where a hit ends: a Mamba `state`, or a sliding `window`
+    checkpoint_tokens: int = 0  # one is kept every so many tokens, as well as where prompts end or fork
+    has_full_attention: bool = True
 
 
 class BlocksHashed(Event, tag=38):
-    """Before a request's admission or end. The digests' key stays in this process, and a black box leaves them out."""
+    """Before a request's admission or end. No reporter has the digests' key, and a black box leaves them out."""
 
     engine: str
     request: str
     first: int  # of its blocks
     digests: Sequence[int]
     hit_limit: int | None = None  # the most tokens that it may take from the cache, as when it asks for their logprobs
+    # How far its layers of full attention found the prompt in the cache. It may be 0 if that is no further than the hit.
+    matched_tokens: int | None = None
+    samples: Sequence[int] = ()  # of its prompt
 
 
 class PrefixCacheReset(Event, tag=55):

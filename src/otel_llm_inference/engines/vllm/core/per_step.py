@@ -11,7 +11,7 @@ from typing import Any
 
 from otel_llm_inference import launch, native
 from otel_llm_inference.capture import place
-from otel_llm_inference.capture.scheduler import digests, table_listing
+from otel_llm_inference.capture.scheduler import digests, samples, table_listing
 from otel_llm_inference.capture.worker.execution import WorkerSteps
 from otel_llm_inference.engines.vllm.core import disaggregation
 from otel_llm_inference.engines.vllm.core.watch import Watch
@@ -143,7 +143,7 @@ if native.extension is not None:
     native.extension.bind_worker(workers, _sample_guard, (begin_step, executed, resume_step, sampled))
     native.extension.bind_scheduler(
         (Watch, CacheWatch, pool.PoolCount),
-        (watches, pool.counts, _update_guard, _abort_guard, launch.record, digests.KEY, digests.MASK),
+        (watches, pool.counts, _update_guard, _abort_guard, launch.record, digests.KEY, samples.TABLES, digests.MASK),
         table_listing.MAX_CHANGE_IDS,
         _tags(events.RequestQueued, events.RequestAdmitted, events.StepScheduled, events.StepCompleted)
         + _tags(events.RequestFinished, events.BlocksChanged, events.PoolChanged, events.QueuesChanged)

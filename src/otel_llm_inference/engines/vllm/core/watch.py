@@ -123,6 +123,10 @@ class Watch(SchedulerRecorder):
         self.queues(running, waiting, None, not unfinished)
         return bool(0 < unfinished == running + waiting == len(scheduler.requests) == self.live)
 
+    def sample(self, request: Any) -> list[int]:
+        """For the extension, which samples only the plainest prompts itself."""
+        return _prefix_guard.run(prefixes.sample, request) or []
+
     def _record_hashes(self, request: Any, is_output: bool) -> None:
         if self.hashing is not None:
             _prefix_guard.run(prefixes.record, self, request, *self.hashing, is_output)
