@@ -1,10 +1,13 @@
 """The only place that knows engines. An adapter is loaded when the package that it hooks is imported."""
 
+import atexit
+import sys
 from functools import partial
 from importlib import import_module
 
 from otel_llm_inference.engines import outside
 from otel_llm_inference.patching import import_clock
+from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.imports import when_imported
 
 # The package whose import is awaited -> the adapter, a module with a list named HOOKS.
@@ -33,6 +36,14 @@ def install() -> None:
     for package, adapter in ADAPTERS.items():
         when_imported(package, package, partial(_load, adapter))
     outside.install()
+    atexit.register(_note_failed_start)  # It runs before the launch's own function, which was registered earlier.
+
+
+def _note_failed_start() -> None:
+    if isinstance(error := getattr(sys, "last_value", None), Exception) and not hasattr(sys, "ps1"):
+        from otel_llm_inference.engines import failed_start
+
+        guard("startup.failure").run(failed_start.report, error)
 
 
 def _load(adapter: str, package: object) -> None:
@@ -48,6 +59,7 @@ def uninstall() -> None:
     from otel_llm_inference.capture import dump_channel, startup
     from otel_llm_inference.patching import patcher
 
+    atexit.unregister(_note_failed_start)
     outside.uninstall()
     patcher.remove_all()
     startup.forget()

@@ -15,7 +15,7 @@ from otel_llm_inference.journal.events import StackSampled
 from otel_llm_inference.patching.call_stack import short_path
 
 MAX_FRAMES = 6
-MAX_READ = 12  # with our own, which are left out
+_OUR_FRAMES = 6  # so many more are read, since our own are left out
 loop_threads: WeakSet[threading.Thread] = WeakSet()
 _shorten = lru_cache(maxsize=1024)(short_path)  # it holds the GIL of a loop that is slow already
 
@@ -31,19 +31,19 @@ def sample() -> Iterator[StackSampled]:
             yield StackSampled(thread.native_id or 0, frames)
 
 
-def frames_of(thread: threading.Thread) -> list[tuple[str, int, str]]:
+def frames_of(thread: threading.Thread, most: int = MAX_FRAMES) -> list[tuple[str, int, str]]:
     """Each one's file, line and function, the innermost last."""
     frames = [
         (_shorten(code.co_filename), line or 0, code.co_qualname[-80:])
-        for code, line in _innermost_lines(thread)
+        for code, line in _innermost_lines(thread, most + _OUR_FRAMES)
         if "/otel_llm_inference/" not in code.co_filename
     ]
-    return frames[:MAX_FRAMES][::-1]
+    return frames[:most][::-1]
 
 
-def _innermost_lines(thread: threading.Thread) -> list[tuple[CodeType, int | None]]:
+def _innermost_lines(thread: threading.Thread, most: int) -> list[tuple[CodeType, int | None]]:
     top = map(methodcaller("get", thread.ident), map(call, [sys._current_frames]))
-    frames: Iterator[Any] = takewhile(bool, accumulate(chain(top, repeat("f_back", MAX_READ - 1)), getattr))
+    frames: Iterator[Any] = takewhile(bool, accumulate(chain(top, repeat("f_back", most - 1)), getattr))
     found = [*frames] if sys.version_info >= (3, 12) else _without_collection(frames)
     return [(frame.f_code, frame.f_lineno) for frame in found]
 

@@ -39,7 +39,7 @@ class _ImportClock:
         if self._first is not None:
             self._last = time.monotonic_ns()
             if self._last - self._read_at > READ_EVERY_NS:
-                self._read_at, self._after = self._last, _times_of(self._thread)
+                self._read_at, self._after = self._last, times_of(self._thread)
         elif name in self._packages:
             self._first = self._last = time.monotonic_ns()
             self._thread, self._modules_before, self._wall_time = (
@@ -47,7 +47,7 @@ class _ImportClock:
                 len(sys.modules),
                 time.time(),
             )
-            self._before = self._after = _times_of(self._thread)
+            self._before = self._after = times_of(self._thread)
 
     def stop(self) -> Imports | None:
         first, self._first, self._packages = self._first, None, ()
@@ -64,7 +64,7 @@ class _ImportClock:
 _UNKNOWN: tuple[int | None, int | None] = None, None
 
 
-def _times_of(thread: int) -> tuple[int | None, int | None]:
+def times_of(thread: int) -> tuple[int | None, int | None]:
     """On a CPU, and ready but without one. Not the whole process's, since BLAS starts threads that spin."""
     try:
         with open(f"/proc/self/task/{thread}/schedstat", "rb", buffering=0) as file:

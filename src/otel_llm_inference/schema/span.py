@@ -27,6 +27,9 @@ STARTUP = span(
     attr.REMOTE_RANKS,
     *_WHERE,
     *_TASK,
+    attr.FUNCTION,
+    attr.FILE,
+    attr.LINE,
     attr.STACKTRACE,
     attr.STARTUP_CAUSED_BY,
 )

@@ -84,6 +84,8 @@ class Launch:
     def process_ended(self, pid: int, time: int) -> None:
         self._contain(self._end_server, pid, time)
         preparing = {work.engine for work in self.preparation.open.values() if work.pid == pid}
+        if not self._crashes.has_left_word(pid) and pid not in self.unheard:
+            self._contain(self.preparation.process_killed, pid, time)
         self._contain(self._crashes.process_ended, self.engines.values(), pid, preparing, pid in self.unheard, time)
         for instance in self._instances.values():
             self._contain(instance.process_ended, pid, time)
@@ -255,6 +257,8 @@ _HANDLERS: dict[type[events.Event], Callable[[Launch, Any, int, int], None]] = {
     events.HookChanged: Launch._hook_changed,
     events.StartupBegan: lambda launch, event, time, pid: launch.preparation.startup_began(event, time, pid),
     events.StartupEnded: Launch._startup_ended,
+    events.StartupFailed: lambda launch, event, time, pid: launch.preparation.startup_failed(event, time, pid),
+    events.StartupWaited: lambda launch, event, time, pid: launch.preparation.startup_waited(event, time, pid),
     events.TaskBegan: Launch._task_began,
     events.TaskEnded: lambda launch, event, *_: launch.preparation.task_ended(event),
     events.CompileBegan: Launch._compile_began,

@@ -1,8 +1,8 @@
 """The work that is not serving: start-ups, their tasks, and compiles."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal import events
 from otel_llm_inference.schema import attr, span
 from otel_llm_inference.state.freezes import Freezes
+from otel_llm_inference.state.startup_failures import NOTICE_NS, Failures
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import UNFINISHED, Steps
 
@@ -26,8 +27,11 @@ class Startup:
     began: events.StartupBegan
     pid: int
     last_work: int
+    failures: Failures
     engine: str | None = None
     has_scheduler: bool = False
+    waits: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))  # outside its tasks
+    given_up: tuple[int, Sequence[str]] | None = None  # when and with what error, while its cause may yet be noticed
 
 
 @dataclass
@@ -90,6 +94,9 @@ class Preparation:
         return isinstance(self.open.get(span_id or 0), Task)
 
     def tick(self, time: int, freezes: Freezes) -> None:
+        for startup in list(self._startups.values()):
+            if startup.given_up and time - startup.given_up[0] >= NOTICE_NS:
+                self._end_startup(startup, *startup.given_up)
         for compile in self.compiles():
             is_long = freezes.elapsed(compile.began.start, time) >= LONG_COMPILE_NS
             if is_long and not (compile.is_announced or compile.is_nested):
@@ -107,32 +114,54 @@ class Preparation:
     def abandon_startups(self, pid: int | None, time: int) -> None:
         """End those of a process that has ended; with no pid, all."""
         for startup in list(self._startups.values()):
-            if pid in (None, startup.pid):
-                self._end_startup(
-                    startup, *((startup.last_work, None) if startup.has_scheduler else (time, UNFINISHED))
-                )
+            if startup.given_up:
+                if pid is None:
+                    self._end_startup(startup, *startup.given_up)
+            elif pid in (None, startup.pid):
+                was_ready = startup.has_scheduler and startup.failures.first() is None
+                self._end_startup(startup, *((startup.last_work, None) if was_ready else (time, UNFINISHED)))
+
+    def process_killed(self, pid: int, time: int) -> None:
+        for startup in self._startups.values():
+            startup.failures.killed(pid, time)
 
     def startup_began(self, event: events.StartupBegan, time: int, pid: int) -> None:
-        self._startups[event.trace_id] = Startup(event, pid, time)
+        self._startups[event.trace_id] = Startup(event, pid, time, Failures(event.trace_id))
+
+    def startup_failed(self, event: events.StartupFailed, time: int, pid: int) -> None:
+        if startup := self._startups.get(event.trace_id):
+            startup.failures.raised(event, time, pid)
+
+    def startup_waited(self, event: events.StartupWaited, time: int, pid: int) -> None:
+        if startup := self._startups.get(event.trace_id):
+            startup.failures.takes_part(pid)
+            for kind, place, seconds in event.waits:
+                startup.waits[kind, place] += seconds
 
     def startup_ended(self, event: events.StartupEnded, time: int) -> None:
         if startup := self._startups.get(event.trace_id):  # with several front ends, the first to be ready
             startup.engine = event.engine or startup.engine
-            self._end_startup(startup, event.end or time, event.error)
+            if event.error and (first := startup.failures.first()) and first.event.is_second_hand:
+                startup.given_up = startup.given_up or (time, event.error)
+            else:
+                self._end_startup(startup, event.end or time, event.error)
 
     def engine_works(self, engine: str) -> None:
         """An engine with no front end on this host never says that it is ready."""
         for startup in list(self._startups.values()):
-            if startup.engine == engine:
+            if startup.engine == engine and not startup.given_up:
                 self._end_startup(startup, startup.last_work, None)
 
     def _end_startup(self, startup: Startup, end: int, error: Sequence[str] | None) -> None:
         del self._startups[startup.began.trace_id]
         self._ended_startups.append(startup.began.trace_id)
-        self._observer.startup_ended(startup, end, error)
+        first = startup.failures.first() if error else None
+        self._observer.startup_ended(startup, end, first.event.error if first else error)
 
     def task_began(self, event: events.TaskBegan, time: int, pid: int) -> None:
         self.open[event.span_id] = Task(event, event.engine, pid, time)
+        if startup := self._startups.get(event.trace_id):
+            startup.failures.takes_part(pid, rank=event.rank)
 
     def task_ended(self, event: events.TaskEnded) -> None:
         if not isinstance(task := self.open.pop(event.span_id, None), Task):
@@ -142,6 +171,9 @@ class Preparation:
             startup.last_work = max(startup.last_work, event.end)
             startup.engine = began.engine or startup.engine
             startup.has_scheduler |= began.name == span.SCHEDULER_INIT and event.error is None
+            startup.failures.takes_part(task.pid, str(event.attributes.get(attr.ROLE, "")))
+            if event.error is None:
+                startup.failures.went_on(task.pid)
         if began.name in WARMUP_TASKS and isinstance(above := self.open.get(began.parent_id or 0), Task):
             above.time_in_phases += event.end - began.start
         self._observer.task_ended(task, event)

@@ -99,7 +99,7 @@ def compiling(
     parent_id = above.span_id if above else None
     launch.record(CompileBegan(*compile.ids, parent_id, start, kind, stage, engine, rank, here.step, known))
     try:
-        with place.inside(compile, engine, rank):
+        with place.inside(compile, engine, rank), startup.noting_waits(compile):
             yield compile
     finally:
         error, compile.error = describe_error(compile.error, stage), None

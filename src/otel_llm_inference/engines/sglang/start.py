@@ -48,12 +48,17 @@ def _timed(name: str, describe: Callable[[Task, Call], None] | None = None) -> C
     return reader
 
 
+def _resolve(call: Call) -> Around:
+    """It is called many times, and only the first does the work. For an `Engine`, that is inside its start-up."""
+    if startup.stage != "warmup" and not getattr(call.instance, "_resolution_finished", False):
+        yield from startup.configuring(call)
+
+
 def _launch(call: Call) -> Around:
     os.environ[_ROLE] = "api_server" if "sglang.srt.entrypoints.http_server" in sys.modules else "program"
     startup.act_as(os.environ[_ROLE])
-    startup.begin()
     input_dump.does_not_cover("SGLang")
-    yield
+    yield from startup.part(call)
     startup.end(engine := None if call.error else config.introduce(call.result[2]), call.error)
     if engine and (watchdog := call.result[4]):
         _attach_watchdog(watchdog, engine, watchdog._processes, watchdog._names)
@@ -107,6 +112,8 @@ def _trace(call: Call) -> Around:
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 HOOKS = [
+    Hook("sglang.flags", "sglang.srt.server_args:prepare_server_args", startup.parsing_flags, optional=True),
+    Hook("sglang.config", "sglang.srt.server_args:ServerArgs.resolve_once", _resolve, optional=True),
     Hook("sglang.engine", "sglang.srt.entrypoints.engine:Engine._launch_subprocesses", _launch),
     Hook("sglang.watchdog", "sglang.srt.utils.watchdog:SubprocessWatchdog._check_processes", _check_children),
     Hook("sglang.worker", f"{_SCHEDULER}.__init__", _build, ("port_args",)),

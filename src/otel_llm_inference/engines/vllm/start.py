@@ -12,27 +12,31 @@ from otel_llm_inference.engines.vllm.serving import front_end, unseen
 from otel_llm_inference.journal.events import EngineDescribed, EngineStopping
 from otel_llm_inference.patching import errors
 from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.schema import span
 
 _SERVERS = "vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.launcher"
 _is_core_unseen = False
 _last_instance: str | None = None
 
 
+def _main_module() -> str | None:
+    return getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
+
+
 def act_as_front_end(is_async: bool) -> None:
     """`vllm bench` imports the server's modules too, but its engine is not asynchronous."""
-    main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
-    is_server = is_async and any(name in sys.modules or name == main for name in _SERVERS)
+    is_server = is_async and any(name in sys.modules or name == _main_module() for name in _SERVERS)
     startup.act_as("api_server" if is_server else "program")
 
 
-def configure(call: Call) -> Around:
-    yield from startup.note_prelude(span.ENGINE_CONFIG)
+def _parse_flags(call: Call) -> Around:
+    """All of vLLM's commands share this parser, and only some start an engine."""
+    if sys.argv[1:2] == ["serve"] or _main_module() in _SERVERS:
+        yield from startup.parsing_flags(call)
 
 
 def _configure(call: Call) -> Around:
     global _last_instance
-    yield from configure(call)
+    yield from startup.configuring(call)
     _last_instance = getattr(call.result, "instance_id", None)
     if call.error is None:
         unseen.configured(call.result)
@@ -50,7 +54,7 @@ def _front_end(call: Call) -> Around:
     # No context is attached here: the tasks that the front end starts would keep it for ever.
     startup.begin()
     engine = identity.introduce(call["vllm_config"])
-    yield
+    yield from startup.part(call)
     startup.end(engine, call.error)
     if call.error is None:
         front_end.adopt(call.instance.output_processor, engine, hasattr(call.instance, "output_handler"))
@@ -58,12 +62,25 @@ def _front_end(call: Call) -> Around:
 
 def _part_of_startup(call: Call) -> Around:
     with place.as_parent(startup.begin()):
-        yield
+        yield from startup.part(call)
 
 
 def _server(call: Call) -> Around:
     startup.act_as("api_server")
     yield from _part_of_startup(call)
+    if call.error is not None:  # as when its port is taken
+        startup.end(None, call.error)
+
+
+def _core_process(call: Call) -> Around:
+    startup.act_as("engine_core")
+    yield from startup.part(call)
+
+
+def _worker_process(call: Call) -> Around:
+    """Its caller logs an error and exits as if all were well."""
+    startup.act_as("worker")
+    yield from startup.part(call)
 
 
 def _core(call: Call) -> Around:
@@ -108,7 +125,9 @@ def _shut_down(call: Call) -> None:
 
 
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
+_WORKER_PROCESS = "vllm.v1.executor.multiproc_executor:WorkerProc"
 HOOKS = [
+    Hook("vllm.flags", "vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args", _parse_flags, optional=True),
     Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", _configure),
     Hook("vllm.server", "vllm.entrypoints.launchers.launcher:setup_server", _server, optional=True),
     Hook("vllm.servers", "vllm.v1.utils:APIServerProcessManager.__init__", _start_servers, optional=True),
@@ -117,6 +136,8 @@ HOOKS = [
     Hook("vllm.client", f"{_CLIENT}.make_client", _part_of_startup),
     Hook("vllm.async_client", f"{_CLIENT}.make_async_mp_client", _part_of_startup, optional=True),
     Hook("vllm.core_launch", "vllm.v1.engine.utils:CoreEngineProcManager.__init__", _part_of_startup, optional=True),
+    Hook("vllm.core.process", "vllm.v1.engine.core:EngineCoreProc.__init__", _core_process, optional=True),
+    Hook("vllm.worker.process", f"{_WORKER_PROCESS}.__init__", _worker_process, optional=True),
     Hook("vllm.core", "vllm.v1.engine.core:EngineCore.__init__", _core),
     Hook("vllm.core.joined", "vllm.v1.core.sched.scheduler:Scheduler.get_kv_connector", _scheduler_made, optional=True),
     Hook("vllm.core.shutdown", "vllm.v1.engine.core:EngineCore.shutdown", _shut_down),

@@ -18,6 +18,25 @@ class StartupEnded(LastingEvent, tag=11):
     end: int | None = None  # if not now
 
 
+class StartupFailed(Event, tag=101):
+    """An error has left one of a start-up's calls in this process. Something further out may yet catch it."""
+
+    trace_id: int
+    error: Sequence[str]
+    is_second_hand: bool  # it only says that another process has failed
+    caused_by: str
+    frames: Sequence[tuple[str, int, str]]  # file, line and function, the innermost last
+    role: str | None
+    rank: int | None
+
+
+class StartupWaited(Event, tag=102):
+    """How a process spent a part of start-up that is in no task."""
+
+    trace_id: int
+    waits: Sequence[tuple[str, str, float]]  # the kind of wait, its line and its seconds
+
+
 class TaskBegan(Event, tag=12):
     """A stretch of start-up or warm-up work, which becomes one span."""
 

@@ -7,13 +7,15 @@ from otel_llm_inference import text
 from otel_llm_inference.ids import SpanIds
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import AttributeValue
-from otel_llm_inference.log import logger
+from otel_llm_inference.log import logger, printable
+from otel_llm_inference.patching import call_stack
 from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.signals import descriptions
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, metric, span, waits
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.preparation import WARMUP_TASKS, Startup, Task
+from otel_llm_inference.state.startup_failures import Failure
 
 
 class StartupSignals:
@@ -39,8 +41,25 @@ class StartupSignals:
         attributes |= self.silent_ranks.describe(engine) if engine else {}
         if engine and (settings := engine.scheduler.descriptions.get("settings")):
             attributes[attr.ENGINE_SETTINGS] = [text.encodable(f"{name}={value}") for name, value in settings.items()]
+        attributes |= waits.as_attributes(startup.waits)
+        if error and (first := startup.failures.first()):
+            attributes |= _of_failure(first, *startup.failures.who(first.pid))
+            if first.pid != startup.pid and not self._spans.is_muted:  # its traceback is far up in the log
+                logger.error("%s", printable(f"start-up failed first in process {first.pid}: {': '.join(error)}"))
         ids = SpanIds(began.trace_id, began.span_id)
         self._spans.send(span.STARTUP, ids, None, began.start, end, attributes, error)
+
+
+def _of_failure(failure: Failure, role: str | None, rank: int | None) -> dict[str, AttributeValue]:
+    known, frames = descriptions.of_process(None, failure.pid, rank), failure.event.frames
+    if role:
+        known[attr.ROLE] = role
+    if caused_by := failure.event.caused_by:
+        known[attr.STARTUP_CAUSED_BY] = text.encodable(caused_by)
+    if frames:
+        known[attr.FILE], known[attr.LINE], known[attr.FUNCTION] = frames[-1]
+        known[attr.STACKTRACE] = call_stack.as_traceback([call_stack.Frame(*each) for each in frames])
+    return known
 
 
 def _data_parallel_rank(engine: Engine) -> AttributeValue:

@@ -1,7 +1,6 @@
 """Where a V0 start-up begins and ends."""
 
 from otel_llm_inference.capture import startup
-from otel_llm_inference.engines.vllm import start
 from otel_llm_inference.engines.vllm.v0 import front_end, identity, scheduler
 from otel_llm_inference.patching.hook import Around, Call, Hook
 
@@ -12,7 +11,7 @@ def _engine(call: Call) -> Around:
     startup.act_as("engine_core" if startup.inherited() else "program")  # a server's child inherits its start-up
     whole = call.get("vllm_config")
     key = identity.introduce(call["model_config"] if whole is None else whole.model_config)
-    yield
+    yield from startup.part(call)
     startup.end(key, call.error)
     if call.error is None:
         scheduler.adopt(call.instance, key)
@@ -32,7 +31,7 @@ def _client(call: Call) -> None:
 
 _CLIENT = "vllm.engine.multiprocessing.client:MQLLMEngineClient"
 HOOKS = [
-    Hook("vllm.v0.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", start.configure),
+    Hook("vllm.v0.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", startup.configuring),
     Hook("vllm.v0.engine", "vllm.engine.llm_engine:LLMEngine.__init__", _engine),
     Hook("vllm.v0.server", f"{_CLIENT}.is_unsupported_config", _server),
     Hook("vllm.v0.client", f"{_CLIENT}.__init__", _client, ("engine_config",)),

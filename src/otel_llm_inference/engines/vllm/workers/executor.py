@@ -28,8 +28,7 @@ def _ranks_here(executor: Any) -> list[int] | None:
 
 
 def _started(call: Call) -> Around:
-    startup.begin()  # a headless node has nothing else above its workers, to give them one launch
-    yield
+    yield from startup.part(call)  # a headless node has nothing else above its workers, to give them one launch
     if call.error is None and (here := _ranks_here(call.instance)) is not None:
         config = call.instance.vllm_config
         elsewhere = [rank for rank in range(config.parallel_config.world_size) if rank not in here]
