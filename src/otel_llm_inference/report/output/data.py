@@ -11,7 +11,7 @@ from otel_llm_inference.report.analysis import findings as diagnosis
 from otel_llm_inference.report.analysis import tenants as tenant_table
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
-from otel_llm_inference.report.model import compiles, tenants
+from otel_llm_inference.report.model import compiles, startup_waits, tenants
 from otel_llm_inference.report.model.distribution import Distribution
 from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import REPORT_FORMAT, Recorded
@@ -144,6 +144,10 @@ def _startup(startup: Startup) -> dict[str, Any]:
         "seconds": root.seconds,
         "error_type": root.attributes.text(attr.ERROR_TYPE),
         "seconds_by_work": startup.seconds_by_work,
+        "waits_by_work": {
+            work: [{"kind": each.kind, "seconds": each.seconds, "place": each.place or None} for each in found]
+            for work, found in startup_waits.by_work(startup).items()
+        },
         "imports": [_imports(each) for each in imports_of(startup)],
     }
 

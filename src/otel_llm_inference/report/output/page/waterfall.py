@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_llm_inference.report.model import compiles, startup_time
+from otel_llm_inference.report.model import compiles, startup_time, startup_waits
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes, Startup
 from otel_llm_inference.report.model.telemetry import Span
@@ -98,3 +98,5 @@ def _details(part: Span) -> Iterator[str]:
         yield f"batch {size:,}"
     elif part.name == span.IMPORTS and (states := startup_time.imports_in_words(part)):
         yield states
+    if (found := startup_waits.of_spans([part])) and found[0].seconds >= max(1, part.seconds / 4):
+        yield found[0].with_place

@@ -1,0 +1,85 @@
+"""A start-up that failed or never ended, with its first real error."""
+
+from collections.abc import Iterator
+
+from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.model import startup_time, startup_waits
+from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.startup_time import Processes, Startup
+from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.report.wording import duration, shortened
+from otel_llm_inference.schema import attr, span
+
+_READ_LOG = "Read the engine's own log from that point. The page's waterfall shows how far start-up got."
+_WAS_CUT_SHORT = "unfinished", "KeyboardInterrupt", "SystemExit"
+
+
+def failed_startups(recorded: Recorded) -> Finding | None:
+    if failed := [each for each in recorded.startups if each.root.attributes.text(attr.ERROR_TYPE)]:
+        return _failed(failed[-1], len(failed), recorded.startups[-1] is not failed[-1])
+    parts = recorded.spans(*startup_time.WORK)
+    has_begun = any(each.name not in (span.COMPILE, span.WARMUP, span.WARMUP_PHASE) for each in parts)
+    if not has_begun or recorded.startups or recorded.has_work:
+        return None
+    summary = "The engine had not become ready when the recording ended."
+    return Finding("failed-startup", "error", summary, [*_how_far(parts, None)], _READ_LOG, 1)
+
+
+def _failed(startup: Startup, count: int, was_followed: bool) -> Finding:
+    root, parts, _ = startup
+    error, pid = shortened(root.attributes[attr.ERROR_TYPE]), root.attributes.integer(attr.PID)
+    processes = Processes([*parts, root])
+    name = processes.name(root) if pid is not None and processes.are_several else None
+    who = "it" if name is None else name if name.startswith("process") else f"the {name}"
+    evidence, advice = [*_error(root)], _READ_LOG
+    if error == "unfinished":
+        cause, evidence = "the process ended", []
+    elif error == "killed":
+        cause, evidence = f"{who} was killed, aborted or hit a segmentation fault", []
+        advice = "Check the kernel's log for an out-of-memory kill, and the container's memory limit."
+    else:
+        cause = f"{who} raised {error}"
+        if pid is not None:
+            advice = "Fix what that error says."
+            advice += f" Any traceback is in the log of process {pid}; later errors follow from it." * bool(name)
+    evidence += _how_far(parts, pid)
+    if error in _WAS_CUT_SHORT:
+        evidence += _longest_wait(startup)
+    evidence += ["A later start-up succeeded."] * was_followed
+    summary = f"The engine never became ready: after {duration(root.seconds)} {cause}."
+    return Finding("failed-startup", "error", summary, evidence, advice, count, root.seconds)
+
+
+def _error(root: Span) -> Iterator[str]:
+    known = root.attributes
+    if root.message and root.message != known[attr.ERROR_TYPE]:
+        yield _in_one_line(root.message)
+    if caused_by := known.text(attr.STARTUP_CAUSED_BY):
+        yield f"It was raised from {_in_one_line(caused_by, 300)}"
+    if (file := known.text(attr.FILE)) and (function := known.text(attr.FUNCTION)):
+        yield f"It came from {shortened(function, 80)} ({shortened(file, 160)}:{known.integer(attr.LINE)})."
+
+
+def _in_one_line(message: str, most: int = 600) -> str:
+    return shortened(" ".join(message.split()), most)
+
+
+def _how_far(parts: list[Span], pid: int | None) -> Iterator[str]:
+    """`pid` is the process that failed first, if that is known. The others' parts were only cut short by it."""
+    own = [each for each in parts if pid in (None, each.attributes.integer(attr.PID))]
+    if broken := [each for each in own if each.attributes.text(attr.ERROR_TYPE)]:
+        yield f"It was in: {_with_process(max(broken, key=lambda each: each.start), parts)}."
+    elif parts:
+        yield f"The last part to end: {_with_process(max(parts, key=lambda each: each.end), parts)}."
+
+
+def _longest_wait(startup: Startup) -> Iterator[str]:
+    """Whoever stops a start-up, such as a probe, usually does so because it is slow."""
+    found = [each for work in startup_waits.by_work(startup).values() for each in work]
+    if found and (longest := max(found, key=lambda each: each.seconds)).seconds >= startup.root.seconds / 4:
+        yield f"By then it had spent {longest.with_place}."
+
+
+def _with_process(part: Span, parts: list[Span]) -> str:
+    processes, label = Processes(parts), startup_time.label(part)
+    return f"{label} ({name})" if processes.are_several and (name := processes.name(part)) else label
