@@ -451,6 +451,32 @@ SECONDS_WITHOUT_DRAFTS = attribute(
     "speculation.seconds_off", "double", "The most that the same tokens would take with no drafts, if that is known."
 )
 
+WASTE_KIND = attribute(
+    "waste.kind",
+    "string",
+    "`imbalance`: waits while another rank or engine had room. `blocking_call`: clients' waits for a blocking call, "
+    "before the engine had their requests. `cpu_threads`: time that steps lost to more threads than cores.",
+    "imbalance",
+    "blocking_call",
+    "cpu_threads",
+)
+IMBALANCE_SECONDS = attribute("imbalance.seconds", "double", "Its waits while another rank or engine had room.")
+IMBALANCE_PEER = attribute("imbalance.peer", "string", "The one that had room longest, such as `rank 1`.")
+REPEATED_TOKENS = attribute("generate.repeated_tokens", "int", "Tokens computed again for want of a KV cache.")
+USES_CACHE = attribute("generate.use_cache", "boolean", "The call's `use_cache`. If true, the model keeps no cache.")
+BLOCKED_CLIENTS = attribute("blocking_call.clients", "int", "Clients that waited for the blocking call before its own.")
+BLOCKED_SECONDS = attribute("blocking_call.seconds", "double", "Their waits during that call, summed.")
+BLOCKING_CALLER = attribute("blocking_call.caller", "string", "The function, file and line that made that call.")
+THREADS_LOST_SECONDS = attribute("cpu.lost_seconds", "double", "What too many threads cost it, as an estimate.")
+CPU_THREADS = attribute("cpu.threads", "int", "The compute threads of the worker that lost most.")
+CPU_PROCESSES = attribute("cpu.processes", "int", "The workers that share its cores, counting itself.")
+CPU_CORES = attribute("cpu.cores", "double", "The cores that they have together.")
+CPU_LIMIT = attribute("cpu.limit", "string", "What sets that number.", "affinity", "quota")
+OF_WASTE = (
+    *(IMBALANCE_SECONDS, IMBALANCE_PEER, REPEATED_TOKENS, USES_CACHE, BLOCKED_CLIENTS, BLOCKED_SECONDS),
+    *(BLOCKING_CALLER, THREADS_LOST_SECONDS, CPU_THREADS, CPU_PROCESSES, CPU_CORES, CPU_LIMIT),
+)
+
 PREEMPTION_MODE = attribute("preemption.mode", "string", "What became of its blocks.", "recompute", "swap")
 PREEMPTION_CAUSE = attribute(
     "preemption.cause",

@@ -270,6 +270,20 @@ KV_EVICTION_IDLE = metric(
     needs_producer=True,
 )
 REQUEST_TIME = metric("request.time", "counter", "s", "The time of requests that have ended, by part.", attr.PART)
+WASTE_TIME = metric(
+    "request.waste_time",
+    "counter",
+    "s",
+    "Time that ended requests lost to how the engine is set up or called. A kind appears once it has happened.",
+    attr.WASTE_KIND,
+)
+REPEATED_TOKENS = metric(
+    "step.repeated_tokens",
+    "counter",
+    "{token}",
+    "Of `step.tokens`, those that `generate()` computed again for want of a KV cache.",
+    attr.USES_CACHE,
+)
 
 
 def _by_tenant(name: str, unit: str, description: str, *attributes: str) -> Metric:

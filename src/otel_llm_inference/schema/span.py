@@ -236,6 +236,7 @@ REQUEST = span(
     attr.TIMELINE_DEVICE,
     attr.TIMELINE_SHARED,
     attr.TIMELINE_HOST,
+    *attr.OF_WASTE,
     attr.INCOMPLETE,
 )
 REQUEST_QUEUE = span("request.queue", "From being sent to the engine until it is first scheduled.")

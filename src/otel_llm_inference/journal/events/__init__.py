@@ -16,3 +16,4 @@ from otel_llm_inference.journal.events.preparation import *
 from otel_llm_inference.journal.events.requests import *
 from otel_llm_inference.journal.events.server import *
 from otel_llm_inference.journal.events.steps import *
+from otel_llm_inference.journal.events.waste import *
