@@ -27,6 +27,7 @@ from otel_llm_inference.state.steps.speculation import Speculation, SpeculationO
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import StepObserver, Steps
 from otel_llm_inference.state.totals import Totals
+from otel_llm_inference.state.waste import Waste
 
 HELD_UP_NS = 1_000_000_000
 Labels = tuple[tuple[str, str | int], ...]
@@ -98,6 +99,7 @@ class Engine:
         self.loop = LoopTime(totals.activity_nanoseconds)
         self.slowdowns = Detector(self.steps, self.loop, all_steps, diagnosis)
         self.lockstep = Lockstep(seen.data_parallel_rank, self.steps, self.slowdowns.expect_of_ranks)
+        self.waste = Waste(scheduler, totals)
         self.admission = Admission(scheduler, self.cache, self.outputs)
         self.attribution = Attribution(open_requests, self.steps, self.cache, self.admission, self.slowdowns)
 
@@ -299,6 +301,7 @@ class Engine:
         if request.is_runaway:
             self.totals.faulty_outputs["runaway"] += 1
             self.totals.tokens["runaway"] += request.output_tokens or 0
+        self.waste.closed(request)
         if account := request.whole_account:
             spent = self.totals.part_nanoseconds
             if not spent:
@@ -414,6 +417,9 @@ ENGINE_HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None
     events.EngineDiscarded: Engine._discarded,
     events.LoopThreadSeen: Engine._loop_thread_seen,
     events.GpuSeen: lambda engine, event, *_: engine.scheduler.gpus.update({event.rank: event.uuid}),
+    events.TokensRepeated: lambda engine, event, *_: engine.waste.tokens_repeated(event),
+    events.ClientsLeftWaiting: lambda engine, event, time, _: engine.waste.clients_left_waiting(event, time),
+    events.ThreadPoolSeen: lambda engine, event, _, pid: engine.waste.pools.update({pid: event}),
     events.LimitsDescribed: Engine._limits_described,
     events.PrefixCacheDescribed: Engine._prefixes_described,
     events.BlocksHashed: lambda engine, event, *_: engine.prefixes.hashed(event) if engine.prefixes else None,

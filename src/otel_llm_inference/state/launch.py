@@ -6,6 +6,7 @@ from typing import Any
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.records import Record, Unreadable
 from otel_llm_inference.schema import attr, registry
+from otel_llm_inference.state import balance
 from otel_llm_inference.state.crashes import Crashes
 from otel_llm_inference.state.engine import ENGINE_HANDLERS, Engine
 from otel_llm_inference.state.freezes import Freezes
@@ -72,6 +73,7 @@ class Launch:
         return self.engines.get(key or "") or next(reversed(self.engines.values()), None)
 
     def tick(self, time: int) -> None:
+        self._contain(balance.look, self.engines.values(), self.time, time)
         self.time = time
         self._contain(self.preparation.tick, time, self.freezes)
         for instance in self._instances.values():

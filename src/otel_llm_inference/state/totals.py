@@ -22,6 +22,8 @@ class Totals:
         self.decode_nanoseconds: defaultdict[str, int] = defaultdict(int)  # with speculation on and off
         self.faulty_outputs: defaultdict[str, int] = defaultdict(int)  # requests, by fault
         self.part_nanoseconds: defaultdict[str, int] = defaultdict(int)
+        self.waste_nanoseconds: defaultdict[str, int] = defaultdict(int)  # by kind
+        self.repeated_tokens: defaultdict[bool, int] = defaultdict(int)  # by whether a cache was asked for
         self.rank_nanoseconds: defaultdict[int, int] = defaultdict(int)
 
     def restart(self) -> None:

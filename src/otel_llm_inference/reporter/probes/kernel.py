@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from otel_llm_inference.state.slowdowns.evidence import Times
 
@@ -47,6 +48,60 @@ class Thread:
             for stat, before in self._quotas.items():
                 self._quotas[stat] = _throttled(stat)
                 self._throttled += self._quotas[stat] - before
+
+
+class Scheduled(NamedTuple):
+    """A thread's running totals: nanoseconds on a CPU and waiting for one, and how often it was given one."""
+
+    on_cpu: int
+    waiting: int
+    turns: int
+
+    def since(self, earlier: "Scheduled") -> "Scheduled":
+        return Scheduled(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+class Allowance(NamedTuple):
+    """The CPUs on which any of a process's threads may run, and its tightest quota in cores, with that cgroup."""
+
+    cpus: frozenset[int]
+    quota: tuple[float, Path] | None
+
+
+def threads_of(pid: int) -> dict[int, Scheduled]:
+    found = {}
+    for id in _thread_ids(pid):
+        with suppress(OSError, TypeError):
+            found[id] = Scheduled(*map(int, Path(f"/proc/{pid}/task/{id}/schedstat").read_bytes().split()))
+    return found
+
+
+def allowance_of(pid: int) -> Allowance | None:
+    """OpenMP can bind each thread to a CPU of its own, so the main thread's affinity is not the process's."""
+    cpus: set[int] = set()
+    for id in _thread_ids(pid):
+        with suppress(OSError):
+            cpus |= os.sched_getaffinity(id)
+    with suppress(OSError):
+        cgroups = [stat.parent for stat in _limited_cgroups(Path(f"/proc/{pid}/cgroup").read_text())]
+        quotas = [(cores, each) for each in cgroups if (cores := _quota(each))]
+        return Allowance(frozenset(cpus), min(quotas, default=None)) if cpus else None
+    return None
+
+
+def _thread_ids(pid: int) -> list[int]:
+    with suppress(OSError):
+        return [*map(int, os.listdir(f"/proc/{pid}/task"))]
+    return []
+
+
+def _quota(cgroup: Path) -> float | None:
+    """In cores. No limit reads as `max` in cgroup v2, and as -1 in v1."""
+    for names in ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+            return quota / period if quota > 0 else None
+    return None
 
 
 def _stat(folder: Path) -> tuple[bytes, int]:

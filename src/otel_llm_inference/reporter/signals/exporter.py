@@ -9,6 +9,7 @@ from otel_llm_inference.log import logger
 from otel_llm_inference.reporter.otel.metrics import Metrics, Reading
 from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.probes.forensics import Forensics
+from otel_llm_inference.reporter.probes.thread_pools import PoolProbe
 from otel_llm_inference.reporter.probes.threads import ThreadProbe
 from otel_llm_inference.reporter.signals import readings, slowdowns
 from otel_llm_inference.reporter.signals.compiles import CompileSignals
@@ -45,6 +46,7 @@ class Exporter(Observer):
         self._engines = launch.engines
         self._settings, self._spans, self._metrics = settings, spans, metrics
         self._probe = ThreadProbe(launch, forensics) if forensics else None
+        self._pools = PoolProbe(launch) if forensics else None
         self._steps: dict[str, StepSignals] = {}  # by engine
         self._requests = RequestSignals(spans, metrics, settings)
         self._incidents = Incidents(launch, spans, metrics, forensics)
@@ -82,6 +84,8 @@ class Exporter(Observer):
             self.launch.tick(time)
             if self._probe:
                 self._contain(self._probe.sample_slow_engines, time)
+            if self._pools:
+                self._contain(self._pools.read, time)
             self._contain(self._requests.keep_worst_ttft, time)
             self._contain(self._ended_series.drop_delivered)
 

@@ -55,6 +55,10 @@ def totals_of(engine: Engine) -> Iterator[Reading]:
         yield metric.DECODE_TIME, engine.labelled((attr.SPECULATION_MODE, mode)), nanoseconds / 1e9
     for part, nanoseconds in totals.part_nanoseconds.items():
         yield metric.REQUEST_TIME, engine.labelled((attr.PART, part)), nanoseconds / 1e9
+    for kind, nanoseconds in totals.waste_nanoseconds.items():
+        yield metric.WASTE_TIME, engine.labelled((attr.WASTE_KIND, kind)), nanoseconds / 1e9
+    for uses_cache, count in totals.repeated_tokens.items():
+        yield metric.REPEATED_TOKENS, engine.labelled((attr.USES_CACHE, uses_cache)), count
     for rank, nanoseconds in totals.rank_nanoseconds.items():
         yield metric.STEP_RANK_TIME, engine.labelled((attr.RANK, rank)), nanoseconds / 1e9
 

@@ -8,7 +8,7 @@ from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import Attributes, AttributeValue
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.spans import Sampled
-from otel_llm_inference.reporter.signals import preemptions, request_time
+from otel_llm_inference.reporter.signals import preemptions, request_time, waste
 from otel_llm_inference.schema import attr, span
 from otel_llm_inference.state.engine import Engine
 from otel_llm_inference.state.requests.request import DECODE, MAX_PHASES, PREEMPTED, PREFILL, QUEUE, Phase, Request
@@ -118,6 +118,7 @@ class RequestSpans:
                 attr.COMPILE_WAIT_SECONDS: waited / 1e9,
                 **_describe_blocks(engine, request, self._end),
                 **_describe_half(engine, request),
+                **waste.describe(request.wasted),
             }
         if request.measured is not None:
             known[attr.DEVICE_BYTES_PEAK] = request.measured.device_bytes

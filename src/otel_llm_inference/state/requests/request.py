@@ -12,6 +12,7 @@ from otel_llm_inference.schema.outcomes import UNAUTHORISED, has_run_away, is_cl
 from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.requests.occupancy import Occupancy
+from otel_llm_inference.state.requests.wasted import Wasted
 from otel_llm_inference.state.totals import Totals
 
 MAX_PHASES = 256
@@ -83,6 +84,7 @@ class Request(Struct, eq=False, gc=False):
     compile_waits: tuple[CompileWait, ...] = ()
     holds: tuple[tuple[int, str | None], ...] = ()  # from when its scheduler passed it over for a reason, or no longer
     account: Account | None = None
+    wasted: Wasted | None = None
     trace: Any = None  # a place for the observer's own use, which the state never reads
     _most_computed: int = 0
     _resumed_from: int | None = None
