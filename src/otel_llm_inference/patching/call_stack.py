@@ -25,12 +25,12 @@ def short_path(file: str) -> str:
     return text.shorten_paths(file)[-160:]
 
 
-def capture() -> list[Frame]:
-    """The innermost frames, innermost last."""
+def capture(outside: frozenset[str] = frozenset()) -> list[Frame]:
+    """The innermost frames, innermost last. Those of the packages in `outside` are left out too."""
     frames: list[Frame] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and len(frames) < MAX_FRAMES:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY | outside:
             frames.append(Frame(short_path(frame.f_code.co_filename), frame.f_lineno, frame.f_code.co_qualname[-80:]))
         frame = frame.f_back
     return frames[::-1]

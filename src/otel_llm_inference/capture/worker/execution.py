@@ -7,7 +7,7 @@ from contextvars import Token
 from otel_llm_inference import launch, native
 from otel_llm_inference.capture import place, startup
 from otel_llm_inference.capture.place import Place
-from otel_llm_inference.capture.worker import gpu
+from otel_llm_inference.capture.worker import gpu, thread_pool
 from otel_llm_inference.journal.events import BucketUse, StepExecuted
 from otel_llm_inference.patching import errors
 from otel_llm_inference.patching.hook import Call
@@ -46,6 +46,7 @@ class WorkerSteps(Place):
             self.is_warming = False
             startup.serving()
             gpu.describe(self.engine, self.rank)
+            thread_pool.describe(self.engine)
         self.step += 1
         self.is_open, self.buckets, self.tokens = True, [], tokens
         self.started = self.ended = time.monotonic_ns()

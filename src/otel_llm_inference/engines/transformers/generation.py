@@ -8,16 +8,18 @@ from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture import startup
+from otel_llm_inference.capture.server import blocking
 from otel_llm_inference.engines.transformers import cache_bytes, lanes, sequences
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.lanes import Lane
-from otel_llm_inference.journal.events import CacheBytesChanged, RequestAnswered, RequestMeasured
+from otel_llm_inference.journal.events import CacheBytesChanged, RequestAnswered, RequestMeasured, TokensRepeated
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Call
 
 MEASURE_NANOSECONDS = 250_000_000
 _ABORTS = ("_GenerationCancelled", "KeyboardInterrupt")
 _cache_guard, _rows_guard = guard("transformers.generate.kv_cache"), guard("transformers.generate.sequences")
+_blocking_guard = guard("transformers.generate.blocking_call")
 
 
 def borrow_lane(model: Any) -> Lane:
@@ -52,6 +54,7 @@ class Generation:
         self._token_times: list[int] = []
         self._has_sampled = False
         self._awaited = 0
+        self._repeated_tokens = 0
         self.passes = 0
         self._step: tuple[Call, Iterator[None]] | None = None
         self._requests: list[str] = []
@@ -100,6 +103,8 @@ class Generation:
         sees_whole_prompt = self._config.prefill_chunk_size is None and not self.model.config.is_encoder_decoder
         cached = max(0, self._width - length) if sees_whole_prompt else 0
         prefill = 0 if self._token_times else min(length, self._width)
+        if self._cache is None and self._token_times and length >= self._latest.shape[1]:
+            self._repeated_tokens += (length - 1) * self._rows
         self._begin_step(cached, prefill, prefill * self._rows, (length - prefill) * self._rows, began)
 
     def _begin_step(self, cached: int, prefill_each: int, prefill_tokens: int, decode_tokens: int, began: int) -> None:
@@ -174,6 +179,8 @@ class Generation:
             self._finish(failure, None)
         else:
             sequences.when_on_host(tensors, partial(self._finish, failure))
+        if error is None and len(self._requests) == 1 and self._caller.announced_as is None:
+            _blocking_guard.run(blocking.returned, self._lane.key, self._caller.arrival)
 
     def _tensors(self, result: Any, error: BaseException | None) -> list[Any]:
         whole = self._latest if error is not None else getattr(result, "sequences", result)
@@ -193,6 +200,8 @@ class Generation:
             for request, (tokens, reason), prompt in zip(self._requests, endings, prompts, strict=True):
                 reason = reason if failure is None else "abort" if failure in _ABORTS else "error"
                 last_token = max(self._token_times[:tokens], default=None)
+                if repeated := self._repeated_tokens // count:
+                    launch.record(TokensRepeated(lane.key, request, repeated, self._config.use_cache is not False))
                 launch.record(RequestMeasured(lane.key, request, prompt, tokens, last_token, shares[0], shares[1]))
                 launch.record(
                     RequestAnswered(lane.key, request, reason, tokens, failure if reason == "error" else None)

@@ -9,7 +9,7 @@ from typing import Any
 from otel_llm_inference.capture import input_dump
 from otel_llm_inference.engines.vllm import dump, own_tracing, start
 from otel_llm_inference.engines.vllm.core import disaggregation, scheduler
-from otel_llm_inference.engines.vllm.serving import front_end, responses, server, unseen
+from otel_llm_inference.engines.vllm.serving import blocking, front_end, responses, server, unseen
 from otel_llm_inference.engines.vllm.workers import worker
 from otel_llm_inference.patching.hook import Hook
 from otel_llm_inference.patching.imports import release_of
@@ -21,6 +21,7 @@ HOOKS = [
     *server.HOOKS,
     *unseen.HOOKS,
     *front_end.HOOKS,
+    blocking.hook("vllm.blocking_call", front_end.engine_of),
     *scheduler.HOOKS,
     *worker.HOOKS,
     *disaggregation.HOOKS,

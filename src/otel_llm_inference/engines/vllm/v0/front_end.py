@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from otel_llm_inference import launch
 from otel_llm_inference.capture.front_end import caller_context, since_wall_time, tenant_of
 from otel_llm_inference.capture.server import http
-from otel_llm_inference.engines.vllm.serving import responses
+from otel_llm_inference.engines.vllm.serving import blocking, responses
 from otel_llm_inference.engines.vllm.v0 import scheduler
 from otel_llm_inference.journal.events import RequestAnswered, RequestReceived
 from otel_llm_inference.patching import patcher
@@ -49,6 +49,10 @@ _http_headers: ContextVar[Mapping[str, str] | None] = ContextVar("vllm.v0.header
 def adopt(engine: Any, key: str) -> None:
     _engines[engine] = _Engine(key)
     patcher.apply_to_class_of(engine, ENGINE_HOOKS)
+
+
+def _key_of(engine: Any) -> str | None:
+    return known.key if (known := _engines.get(engine)) else None
 
 
 def adopt_client(client: Any, key: str) -> None:
@@ -169,6 +173,7 @@ ASYNC_ENGINE_HOOKS = [
 ]
 HOOKS = [
     *responses.V0_HOOKS,
+    blocking.hook("vllm.v0.blocking_call", _key_of),
     Hook("vllm.v0.async_engine", "vllm.engine.async_llm_engine:AsyncLLMEngine.__init__", _wrap_asynchronously),
     Hook("vllm.v0.served_engine", "vllm.engine.multiprocessing.engine:MQLLMEngine.__init__", _serve_remote_client),
     Hook(
