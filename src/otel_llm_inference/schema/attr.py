@@ -260,9 +260,7 @@ ACCEPTED_TOKENS = attribute(
     "Those that were accepted. Where the engine counts none, output tokens beyond one for each of its steps.",
 )
 OUTPUT_STEPS = attribute("request.output_steps", "int", "With speculation, the steps that gave it tokens.")
-IS_RUNAWAY = attribute(
-    "request.runaway", "boolean", "Its answer ran to the context limit, and no fixed length was asked."
-)
+IS_RUNAWAY = attribute("request.runaway", "boolean", "It ran to the context limit, and asked for no fixed length.")
 CORRUPTED_STEP = attribute("request.corrupted_step", "int", "The first step in which its logits held NaNs.")
 PRIORITY = attribute("request.priority", "int", "As its client gave it. vLLM's default of 0 is left out.")
 IGNORES_EOS = attribute("request.ignores_eos", "boolean", "The end-of-sequence token does not stop it.")

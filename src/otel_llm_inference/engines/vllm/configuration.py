@@ -44,6 +44,7 @@ _UNUSUAL: dict[str, dict[str, object]] = {
         "stream_interval": 1,
     },
 }
+_DRAFTS_BY_BATCH = "num_speculative_tokens_per_batch_size"  # advice names it only to a release that has it
 _GRAPH_LIMIT = "max_decode_cudagraph_capture_requests"
 
 
@@ -60,6 +61,8 @@ def settings_of(configs: Any) -> dict[str, AttributeValue]:
     graphs = getattr(configs, "compilation_config", None)
     if hasattr(graphs, _GRAPH_LIMIT) and getattr(configs, "use_v2_model_runner", True):
         values[_GRAPH_LIMIT] = getattr(graphs, _GRAPH_LIMIT) or "auto"
+    if hasattr(drafts := getattr(configs, "speculative_config", None), _DRAFTS_BY_BATCH):
+        values[_DRAFTS_BY_BATCH] = str(getattr(drafts, _DRAFTS_BY_BATCH) or "unset")
     if counts_nans():
         values["compute_nans_in_logits"] = True
     return values

@@ -66,6 +66,8 @@ class Advisor:
 
     def advice(self, part: str, request: Request | None = None) -> str:
         """For the time that this request lost in that part."""
+        if remedies.is_due_to_runaways(self.recorded, part, request):
+            return remedies.END_RUNAWAYS
         fix = self.fix(part, request)
         return fix.text if fix else remedies.remedy(self.recorded, part, request) + UNTESTED
 

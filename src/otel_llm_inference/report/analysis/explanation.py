@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.advisor import Advisor
-from otel_llm_inference.report.analysis.findings import frozen_server, slowdowns
+from otel_llm_inference.report.analysis.findings import frozen_server, outputs, slowdowns, speculation
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
@@ -156,6 +156,7 @@ class Explainer:
         self._server_slowdowns = _Timeline(each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
         self._server_stalls = _Timeline(filter(frozen_server.is_servers, recorded.stalls))
         self._compiles = _Timeline(recorded.compiles)
+        self._speculation = speculation.OfRequests(recorded)
         self._has_priorities = priorities.order(recorded.settings) is not None
         self._ignores_priorities = recorded.settings.get("policy") == "fcfs"
 
@@ -166,19 +167,23 @@ class Explainer:
     def why(self, request: Request) -> list[Sentence]:
         """How it ended, what its span says of its time, and then what the rest of the recording adds."""
         said = [Sentence(_ending(request))] if request.error_type or request.finish_reason == "abort" else []
+        said += map(Sentence, outputs.sentences(self.recorded, request))
         if request.parts:
             places = _PLACES_OF_JOINED if request.prefill_half else parts.PARTS
             said += parts.sentences(request.seconds, request.parts, request.causes, places)
             said += map(Sentence, _setbacks(request))
         else:
             said.append(Sentence(_why_unsplit(request)))
+        said += map(Sentence, self._speculation.sentences(request))
         said += map(Sentence, self._incidents(request))
         return said
 
     def advice(self, request: Request) -> str | None:
+        if for_output := outputs.advice(self.recorded, request):
+            return for_output
         part, seconds = parts.largest_loss(request.parts)
         if seconds < request.seconds * MIN_ADVISED_SHARE:
-            return None
+            return self._speculation.advice(request)
         if part == "server" and (found := self._server_stalls.longest_during(request, seconds)):
             return frozen_server.advice(found)
         if part == "slowdown" and (found := self._engine_slowdowns.longest_during(request, seconds)):

@@ -40,6 +40,9 @@ NAMES = (
     "queueing",
     "interference",
     "prefix-cache",
+    "speculation",
+    "runaway-output",
+    "corrupted-output",
     "slo",
 )
 ANY = "any"

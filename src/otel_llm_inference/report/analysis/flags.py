@@ -22,6 +22,11 @@ FLAGS = {
         "adapters": "--max-loras",
         "media": "--limit-mm-per-prompt",
         "logprobs": "--max-logprobs",
+        "speculation": "--speculative-config",
+        "template": "--chat-template",
+        "generation": "--override-generation-config",
+        "dtype": "--dtype",
+        "eager": "--enforce-eager",
         "offload": "--kv-offloading-size",
         "graphs": "--max-cudagraph-capture-size",
         "full batch": "--compilation-config.max_decode_cudagraph_capture_requests",
@@ -44,6 +49,8 @@ FLAGS = {
         "host size": "--hicache-size",
         "decode batch": "--cuda-graph-max-bs-decode",
         "collections": "--gc-threshold",
+        "speculation": "--speculative-algorithm",
+        "template": "--chat-template",
     },
     "transformers": {
         "memory": "max_memory_percent",
@@ -130,6 +137,17 @@ class Flags:
         has_other_connector = "kv_connector" in self._recorded.settings and not self.value("offload")
         # The flag would replace that connector.
         return "" if has_other_connector or self._is_v0 else self.phrase("offload", "in GiB")
+
+    def leaving_out(self, purpose: str) -> str:
+        return (name := self._name(purpose)) and f" (leave out {name})"
+
+    def drafts_up_to(self, batch: int) -> str:
+        """For a scheduler that can choose the number of drafts by the batch's size."""
+        drafts, slots = self._recorded.settings.get("num_speculative_tokens", ""), self._number("slots")
+        if "num_speculative_tokens_per_batch_size" not in self._recorded.settings or not drafts.isdecimal():
+            return ""
+        ranges = f"[[1, {batch}, {drafts}], [{batch + 1}, {max(batch + 1, round(slots or 0))}, 0]]"
+        return f' (in {self._name("speculation")}, set "num_speculative_tokens_per_batch_size": {ranges})'
 
     def fewer_collections(self) -> str:
         """What to do about long garbage collections, as whole sentences."""

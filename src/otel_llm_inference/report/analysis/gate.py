@@ -32,6 +32,8 @@ def _blind_spots(recorded: Recorded, diagnosis: list[Finding], names: set[str]) 
         yield names & {*_ONLY_IN_SPANS, ANY}, "it takes spans to tell, and there are none"
     if not recorded.census.is_all_traced:
         yield names & {"large-holder"}, "it takes every request's span to tell"
+    if "compute_nans_in_logits" not in recorded.settings:
+        yield names & {"corrupted-output"}, "it takes VLLM_COMPUTE_NANS_IN_LOGITS=1 to tell"
     if recorded.metered.unseen_front_ends:
         yield names & {"slow-server"}, "the API server was not seen"
     if any(each.name == "recompile" for each in diagnosis):

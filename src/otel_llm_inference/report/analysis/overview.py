@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from otel_llm_inference.report.analysis.findings import prefixes
+from otel_llm_inference.report.analysis.findings import prefixes, speculation
 from otel_llm_inference.report.model import compiles, startup_time
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes
@@ -31,6 +31,7 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
         "Prefixes": _prefixes,
         "Compiles": _compiles,
         "Steps": _steps,
+        "Drafts": speculation.described,
         "Loop": _loop,
         "Server": _server,
         "Requests": _requests,

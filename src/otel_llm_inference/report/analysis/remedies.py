@@ -12,6 +12,7 @@ from otel_llm_inference.schema.parts import OWN_WORK, PARTS, main_work
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
 _FOR_PREFILLS = ("queue.token_budget", "interference")
 FOR_LEASES = "Check that the proxy passes kv_transfer_params on, and that the decode nodes are up and keep pace."
+END_RUNAWAYS = "End the answers that run to the context limit first, since they take most of the room (runaway-output)."
 _REPLICAS = "Add a replica, or send fewer requests"
 
 
@@ -99,6 +100,26 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
         "queue.grammar": "Use simpler schemas, or the same ones again: compiled grammars are cached.",
         "queue.kv_transfer": "Check the KV connector, and the link to the node or store that it loads from.",
     }.get(part, "Unless something above held the engine up, it is at its limit: add a replica.")
+
+
+def for_runaways(recorded: Recorded) -> str:
+    """If hardly any answer stops, the engine does not know the model's stop token. Otherwise some answers loop."""
+    flags, requests = Flags(recorded), recorded.requests
+    cap = "have clients set max_tokens"
+    if recorded.metered.has_server and (default := flags.phrase("generation", "with max_new_tokens")):
+        cap += f", or cap it in the server{default}"
+    if 4 * sum(each.finish_reason == "stop" for each in requests) > len(recorded.outputs.traced_runaways):
+        return f"Other answers stop, so read these: the model may repeat itself, or reason at length. To bound them, {cap}."
+    return (
+        "Add the model's end-of-turn token to eos_token_id in its generation_config.json, or send it in "
+        f"stop_token_ids, and check that the chat template is the model's own{flags.phrase('template')}. "
+        f"Until then, {cap}."
+    )
+
+
+def is_due_to_runaways(recorded: Recorded, part: str, request: Request | None = None) -> bool:
+    """Whether answers that never stop took the room for which this part waits. They would fill any more, too."""
+    return recorded.outputs.is_mostly_runaway and part != "interference" and is_the_schedulers(recorded, part, request)
 
 
 def _larger_batch(recorded: Recorded) -> str:

@@ -39,13 +39,15 @@ def _job(origin: int, request: Request, priority: int, shared: tuple[int, int], 
     output, left = max(1, request.output_tokens or 0), request.phases[-1].end
     first_token = next((each.start for each in request.phases if each.name == "decode"), left)
     arrival = _exact_seconds(arrived - origin)
+    # An engine also counts the drafts that it accepted past the answer's end.
+    gained = max(0, output - request.output_steps if request.output_steps > 0 else request.accepted_tokens)
     return Job(
         arrival,
         request.input_tokens or 1,
         output,
         priority,
         *shared,
-        accepted_drafts=max(0, request.accepted_tokens) / max(1, output - 1 - request.accepted_tokens),
+        accepted_drafts=gained / max(1, output - 1 - gained),
         to_engine=max(0, _exact_seconds(ready - origin) - arrival),
         to_first_token=max(0, (request.time_to_first_token or 0) - (first_token - request.start) / 1e9),
         to_end=max(0, request.end - left) / 1e9,

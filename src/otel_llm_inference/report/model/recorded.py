@@ -14,6 +14,7 @@ from otel_llm_inference.report.model.figures.census import Census
 from otel_llm_inference.report.model.figures.incidents import Incidents
 from otel_llm_inference.report.model.figures.latency import Latency
 from otel_llm_inference.report.model.figures.metered import Metered
+from otel_llm_inference.report.model.figures.outputs import Outputs
 from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.figures.traffic import Traffic
 from otel_llm_inference.report.model.requests import PHASES, Request, Requests
@@ -75,6 +76,7 @@ class Recorded:
             *(metric.STALL_AGE, metric.KV_RETAINED_AGE, metric.ENGINE_TIME, metric.SERVER_TIME, metric.LOOP_LAG),
             *(metric.REQUEST_LATENCY, metric.REQUEST_SETBACKS, metric.PREFILL_HALF_DURATION, metric.STEP_FAILURES),
             *(metric.FIRST_ARRIVAL, metric.LAST_END, metric.GAP_STEPS, metric.UNSEEN_FRONT_END),
+            *(metric.DRAFT_TOKENS, metric.DECODE_TIME, metric.FAULTY_OUTPUTS),
             *metric.BY_TENANT,
         )
         self.impossible_numbers = 0  # which were left out
@@ -88,6 +90,7 @@ class Recorded:
         self._seen: set[int] = set()
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
         whole += span.STALL, span.CRASH, span.SLOWDOWN, span.COST_MODEL
+        whole += span.SPECULATION, span.CORRUPTED_OUTPUT
         self._spans: dict[str, list[Span]] = {name: [] for name in whole}
         self._descriptions: list[Span] = []
         self._takers: dict[str, Callable[[Span], None]] = {
@@ -260,6 +263,10 @@ class Recorded:
     @cached_property
     def prefix_cache(self) -> PrefixCache | None:
         return prefix_cache.of(self.totals)
+
+    @cached_property
+    def outputs(self) -> Outputs:
+        return Outputs(self.requests, self.spans(span.SPECULATION), self.traffic.tokens("output"), self.totals)
 
     def load_over_time(self, origin: int, length: float) -> dict[str, Any]:
         return over_time.build(self.requests, self.census.is_all_traced, self._gauges, origin, length)

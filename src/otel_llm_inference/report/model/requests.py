@@ -82,7 +82,11 @@ class Request:
     step_seconds: float | None = None  # its share of steps
     caused_queueing: float = 0  # seconds, summed over its victims
     caused_interference: float = 0
+    drafted_tokens: int = 0
     accepted_tokens: int = 0  # of its drafts
+    output_steps: int = 0  # that gave it tokens, if its engine counts drafts
+    is_runaway: bool = False
+    corrupted_step: int | None = None  # the first in which its logits held NaNs
     prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
     prefix_id: str | None = None  # that request's
     lease: Lease | None = None
@@ -241,7 +245,11 @@ class Requests:
             step_seconds=_as_float(known.number(attr.STEP_SECONDS)),
             caused_queueing=known.number(attr.CAUSED["queueing"]) or 0,
             caused_interference=known.number(attr.CAUSED["interference"]) or 0,
+            drafted_tokens=known.integer(attr.DRAFTED_TOKENS) or 0,
             accepted_tokens=known.integer(attr.ACCEPTED_TOKENS) or 0,
+            output_steps=known.integer(attr.OUTPUT_STEPS) or 0,
+            is_runaway=known.get(attr.IS_RUNAWAY) is True,
+            corrupted_step=known.integer(attr.CORRUPTED_STEP),
             prefix_tokens=known.integer(attr.PREFIX_TOKENS),
             prefix_id=known.text(attr.PREFIX_ID),
         )

@@ -14,9 +14,11 @@ from otel_llm_inference.report.analysis.findings import (
     failures,
     late_compiles,
     lost_data,
+    outputs,
     prefixes,
     slow_startup,
     slowdowns,
+    speculation,
     startup,
     waiting,
 )
@@ -52,10 +54,13 @@ _DETECTORS = (
     waiting.queueing,
     waiting.interference,
     waiting.outside_engine,
+    outputs.corrupted_outputs,
+    outputs.runaway_outputs,
+    speculation.speculation,
     lost_data.lost_data,
 )
 # The advice of these says where to look, and promises no gain that a replay could test.
-_TO_LOOK_INTO = {*GRAVEST, "incomplete-data", "expired-lease", "slo"}
+_TO_LOOK_INTO = {*GRAVEST, "incomplete-data", "expired-lease", "corrupted-output", "runaway-output", "slo"}
 _TO_LOOK_INTO |= {name for name in NAMES if name.startswith(("failed-", "slow-"))}
 _WAITS = {"queueing": "queueing", "overload": "queueing", "interference": "interference"}  # that a tenant can cause
 
@@ -88,6 +93,8 @@ def diagnose(advisor: Advisor) -> list[Finding]:
         )
     ranked = [_advised(advisor, each) for each in sorted(found.values(), key=_worst_first)]
     for at, each in enumerate(ranked):
+        if each.advice == remedies.END_RUNAWAYS:
+            continue
         if advisor.no_prediction and each.part and remedies.is_the_schedulers(advisor.recorded, each.part):
             ranked[at] = replace(each, evidence=[*each.evidence, f"No fix could be tested. {advisor.no_prediction}"])
             break
@@ -95,6 +102,8 @@ def diagnose(advisor: Advisor) -> list[Finding]:
 
 
 def _advised(advisor: Advisor, finding: Finding) -> Finding:
+    if finding.part and remedies.is_due_to_runaways(advisor.recorded, finding.part):
+        return replace(finding, advice=remedies.END_RUNAWAYS, plan=None)
     if finding.plan or (finding.name in _TO_LOOK_INTO and not finding.part):
         return finding
     if finding.part and (fix := advisor.fix(finding.part)):
