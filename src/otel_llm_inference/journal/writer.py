@@ -170,7 +170,7 @@ def _plain(value: Any, shortens: bool = True) -> Any:
     if isinstance(value, str):
         exact = text.encodable(str.__str__(value))
         return text.name(exact) if shortens and len(value) > LONGEST_ID else exact
-    if isinstance(value, Event):
+    if isinstance(value, Event | events.ThreadWait):
         return type(value)(*_plain(structs.astuple(value), not isinstance(value, _WITH_LONG_TEXT)))
     if isinstance(value, Mapping):
         return {_plain(key): _plain(each, shortens) for key, each in value.items()}

@@ -364,14 +364,24 @@ HTTP_SECONDS = attribute(
     "request.http_seconds", "double", "Time from its receipt through middleware and parsing. It is part of its TTFT."
 )
 TEMPLATE_SECONDS = attribute("request.chat_template_seconds", "double", "Time to apply its chat template.")
-TOKENIZE_SECONDS = attribute("request.tokenize_seconds", "double", "Time to tokenize its prompt.")
+TOKENIZE_SECONDS = attribute("request.tokenize_seconds", "double", "Time to tokenize its prompt, once it had a thread.")
+MEDIA_LOAD_SECONDS = attribute("request.media_load_seconds", "double", "Time to fetch and decode its media.")
+MEDIA_PREPROCESS_SECONDS = attribute(
+    "request.media_preprocess_seconds", "double", "Time to preprocess its media. In SGLang, to load them too."
+)
+PREPARATION_SECONDS = {
+    "chat_template": TEMPLATE_SECONDS,
+    "tokenize": TOKENIZE_SECONDS,
+    "media_load": MEDIA_LOAD_SECONDS,
+    "media_preprocess": MEDIA_PREPROCESS_SECONDS,
+}
 LAG_BEFORE_SECONDS = attribute(
     "request.event_loop_lag_seconds",
     "double",
-    "A pause of the server's event loop that ended as it was read. Its client may have waited up to that much longer.",
+    "For how much of a pause of the server's event loop it may have lain unread. Its client may have waited that too.",
 )
 SERVER_ACTIVITY = attribute(
-    "server.activity", "string", "What the API server was doing.", "chat_template", "tokenize", "detokenize"
+    "server.activity", "string", "What the API server was doing.", *PREPARATION_SECONDS, "detokenize"
 )
 FIRST_STEP = attribute("request.first_step", "int", "The first and last steps that it was in.")
 LAST_STEP = attribute("request.last_step", "int", "The first and last steps that it was in.")
@@ -634,10 +644,12 @@ LATENCY_KIND = attribute(
 SETBACK = attribute(
     "request.setback",
     "string",
-    "A long wait in the queue, for others' work or in the API server, or KV that did not reach a decode node.",
+    "A long wait in the queue, for others' work, in the API server or for one of its threads, or KV that did not reach "
+    "a decode node.",
     "queueing",
     "interference",
     "server",
+    "preprocessing",
     "failed_transfer",
 )
 BY_LONG_PROMPTS = attribute("request.setback.by_long_prompts", "boolean", "Far longer prompts caused most of it.")

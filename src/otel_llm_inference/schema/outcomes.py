@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from otel_llm_inference.schema.parts import ON_ITS_TOKENS, PARTS
+from otel_llm_inference.schema.parts import IN_SERVER, ON_ITS_TOKENS, PARTS, THREAD_WAITS
 
 UNAUTHORISED = frozenset({401, 403, 407})
 _OVERLOADED = "408", "429"
@@ -17,6 +17,7 @@ WAITS = {
     "queueing": (tuple(part for part in PARTS if part.startswith("queue.")), 5),
     "interference": (("interference",), 1),
     "server": (("server",), 5),
+    "preprocessing": (THREAD_WAITS, 1),
 }
 
 
@@ -32,7 +33,7 @@ def was_abandoned(
 
     Its client may also have waited through `lag_before`, for which the server was held up before it read the request.
     """
-    if [part for part, spent in parts.items() if spent] == ["server"]:
+    if (places := {part for part, spent in parts.items() if spent}) and places.issubset(IN_SERVER):
         return True
     seconds += lag_before
     if seconds < MIN_PATIENCE_SECONDS:

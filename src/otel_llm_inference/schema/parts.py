@@ -20,6 +20,17 @@ PARTS = {
     "preempted": "preempted, and computing its tokens again",
     "compile": "waiting for a compile",
     "slowdown": "in a slowdown of the engine",
+    "tokenizer_wait": "waiting for a tokenizer thread",
+    "media_wait": "waiting for a thread to load or preprocess its media",
+}
+THREAD_WAITS = "tokenizer_wait", "media_wait"
+IN_SERVER = "server", *THREAD_WAITS
+# The API server's own work on a request before the engine has it.
+PREPARATION = {
+    "chat_template": "applying its chat template",
+    "tokenize": "tokenizing its prompt",
+    "media_load": "fetching and decoding its media",
+    "media_preprocess": "preprocessing its media",
 }
 ON_ITS_TOKENS = "prefill", "decode"
 OWN_WORK = "server", *ON_ITS_TOKENS
@@ -31,6 +42,8 @@ DEEDS = {
     "queue.token_budget": "took the token budget",
     "queue.lora": "held a LoRA slot",
     "preempted": "held the blocks that displaced it",
+    "tokenizer_wait": "held a tokenizer thread",
+    "media_wait": "held a media thread",
 }
 DEEDS_OF_MANY = DEEDS | {"queue.batch_slots": "held the slots", "queue.lora": "held the LoRA slots"}
 
@@ -55,6 +68,7 @@ class Delay(NamedTuple):
     """The time that another call cost this request. Most calls have one request, and a few have many."""
 
     id: str  # of its request with the longest prompt. Empty for one of a data-parallel rank on another host
+    # One that held a thread of the API server had no request yet, and goes by its response's id.
     tenant: str | None
     part: str  # in which it cost most
     seconds: float  # in that part
@@ -98,6 +112,13 @@ class Causes(NamedTuple):
     tenants: Sequence[TenantDelay] = ()
     own_call: float = 0  # seconds that the other sequences of its call cost it
     lower_priority: float = 0  # seconds that it waited while requests of lower priority held every slot
+    preparation: tuple[str, float] | None = None  # the activity that took most of its `server` part, with its seconds
+
+
+def main_preparation(activities: Mapping[str, float], parts: Mapping[str, float]) -> tuple[str, float] | None:
+    """The API server's activity that took more than half of a request's `server` part."""
+    half = parts.get("server", 0) / 2
+    return next(((name, activities[name]) for name in PREPARATION if activities.get(name, 0) > half > 0), None)
 
 
 def in_all(delay: Delay | TenantDelay) -> float:
@@ -155,6 +176,9 @@ def sentences(
     else:
         part = max(parts, key=parts.__getitem__)
         yield Sentence(f"It spent {share(parts[part], seconds)} of its time {place(part, causes.calls, places)}.")
+    if part == "server" and causes.preparation:
+        activity, spent = causes.preparation
+        yield Sentence(f"Of that, {duration(spent)} went to {PREPARATION[activity]}.")
     if causes.lower_priority >= seconds * MIN_BLAMED_SHARE > 0:
         yield Sentence(f"Requests of lower priority held every slot for {duration(causes.lower_priority)} of its wait.")
     yield from _culprits(seconds, part, causes)

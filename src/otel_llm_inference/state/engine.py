@@ -8,7 +8,7 @@ from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
 from otel_llm_inference.schema.outcomes import context_limit
-from otel_llm_inference.schema.parts import PARTS
+from otel_llm_inference.schema.parts import PARTS, THREAD_WAITS
 from otel_llm_inference.state.attribution.admission import Admission
 from otel_llm_inference.state.attribution.attribution import Attribution
 from otel_llm_inference.state.freezes import Freezes
@@ -305,7 +305,7 @@ class Engine:
         if account := request.whole_account:
             spent = self.totals.part_nanoseconds
             if not spent:
-                spent.update(dict.fromkeys(PARTS, 0))
+                spent.update({part: 0 for part in PARTS if part not in THREAD_WAITS})
             for part, amount in account.parts.items():
                 spent[part] += round(amount)
 

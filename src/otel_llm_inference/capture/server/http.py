@@ -11,8 +11,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture.front_end import caller_context, tenant_of_rejected
-from otel_llm_inference.capture.server import event_loop
+from otel_llm_inference.capture.front_end import caller_context, tenant_of, tenant_of_rejected
+from otel_llm_inference.capture.server import event_loop, thread_pools
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.journal.events import ReplyBegan, RequestReceived, RequestRejected, ServerReplied, ServerWorked
 from otel_llm_inference.patching import patcher
@@ -26,6 +26,7 @@ _OPERATIONS = {
     "text_completion": ("/completions", "/generate", "/invocations", "/transcriptions", "/translations"),
     "embeddings": ("/embeddings", "/embed", "/pooling", "/classify", "/score", "/rerank"),
 }
+_USE_TOKENIZER = "/tokenize", "/detokenize", "/render"
 _HANG_UP = re.compile("Client ?[Dd]isconnect|disconnected from the client")  # servers raise an error for one
 FindEngine = Callable[[Any], str | None]  # given the application
 _sent_guard = guard("server.sent")
@@ -73,6 +74,7 @@ class Exchange:
         self.cycle = _uvicorn.follow(send)
         self.lag_before = event_loop.watch(engine, serves_http=True).pause_before(self.receipt, self.cycle)
         self.preparation: dict[str, int] = {}
+        self.caller = thread_pools.Caller()
         self.user: object = None  # as its body gives it
         self.has_reached_handler = False  # which is behind any check of its credentials
         self.error_status: int | None = None
@@ -111,6 +113,7 @@ class Exchange:
         event.is_reply_timed = self.cycle is not None and not self._is_over
         event.awaits_status = event.is_reply_timed and not is_unstreamed and not self._last_sent
         self._unreplied.append(event)
+        self.caller.holder.id = self.caller.holder.id or event.client_id or event.request
 
     def begin_reply(self) -> None:
         self._last_sent = time.monotonic_ns()
@@ -122,7 +125,8 @@ class Exchange:
             self._unreplied = []
             requests, has_hung_up = [each.request for each in asked], self._has_hung_up
             ended = time.monotonic_ns() if has_hung_up else self._last_sent
-            launch.record(ServerReplied(asked[0].engine, requests, status, has_failed, ended, has_hung_up))
+            waits = self.caller.waits()
+            launch.record(ServerReplied(asked[0].engine, requests, status, has_failed, ended, has_hung_up, waits))
 
     def end(self) -> None:
         status, self._is_over = self.error_status, True
@@ -130,17 +134,23 @@ class Exchange:
         self.reply(status or 200, has_failed=status is not None and self.cycle is not None)
         if self.first_request is None and (status is not None or self._was_left_waiting):
             self.first_request, headers = "", self.headers()
-            id, context = headers.get("x-request-id"), caller_context(headers)
+            id, context = headers.get("x-request-id") or self.caller.holder.id, caller_context(headers)
             event = RequestRejected(self.engine, id, self.receipt, context, self.operation, status)
             event.tenant, event.lag_before = tenant_of_rejected(self, status or 0), self.lag_before
+            event.thread_waits = self.caller.waits()
             launch.record(event)
+
+    def reach_handler(self, user: object) -> None:
+        self.user, self.has_reached_handler = user, True
+        self.caller.holder.tenant = tenant_of(self)
 
     def leave_http_layer(self) -> None:
         """For a server that does not stamp a request's arrival. The time until now went to middleware and parsing."""
         self.preparation["http"] = time.monotonic_ns() - self.receipt
 
     def worked(self, activity: str, began: int) -> None:
-        nanoseconds = time.monotonic_ns() - began
+        """Waits for a thread, and other activities that lay within this one, are left out."""
+        nanoseconds = self.caller.claim(began, time.monotonic_ns())
         self.preparation[activity] = self.preparation.get(activity, 0) + nanoseconds
         launch.record(ServerWorked(self.engine, activity, nanoseconds))
 
@@ -177,7 +187,15 @@ def resume(call: Call) -> None:
 def note_user(call: Call) -> None:
     """For a method that takes the parsed body first."""
     if (it := exchange.get()) is not None:
-        it.user, it.has_reached_handler = getattr(call.first, "user", None), True
+        it.reach_handler(getattr(call.first, "user", None))
+
+
+def time_work(activity: str) -> Around:
+    """The reader for a call that is all one activity of the server."""
+    if (it := exchange.get()) is not None:
+        began = time.monotonic_ns()
+        yield
+        it.worked(activity, began)
 
 
 def adopt(application: Any, find_engine: FindEngine) -> None:
@@ -197,7 +215,9 @@ def _receive(call: Call) -> None:
     if find_engine is None or scope is None:  # uvicorn calls it with nothing, to see whether it is a factory
         return
     operation = _operation_at(scope["path"]) if scope.get("method") == "POST" else None
-    exchange.set(Exchange(scope, operation, find_engine(call.instance), call.get("send")) if operation else None)
+    exchange.set(it := Exchange(scope, operation, find_engine(call.instance), call.get("send")) if operation else None)
+    path = next((each for each in _USE_TOKENIZER if scope.get("path", "").endswith(each)), None) if it is None else None
+    thread_pools.caller.set(it.caller if it else thread_pools.Caller(path and f"POST {path}"))
     if not operation and scope.get("type") == "http":  # the lines that health checks log can fill a pipe too
         event_loop.watch(find_engine(call.instance), serves_http=True)
     if operation and (task := asyncio.current_task()):

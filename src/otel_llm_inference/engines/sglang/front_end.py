@@ -6,12 +6,13 @@ from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture.front_end import caller_context, tenant_of
-from otel_llm_inference.capture.server import event_loop, http
+from otel_llm_inference.capture.server import event_loop, http, thread_pools
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
 from otel_llm_inference.engines.sglang.watch import HEALTH_CHECK, reason_of
 from otel_llm_inference.journal.events import EngineLost, EngineStopping, RequestReceived
+from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import ById
 from otel_llm_inference.redaction import redacted_name
@@ -30,6 +31,10 @@ def _serve(call: Call) -> None:
         http.adopt(sys.modules["sglang.srt.entrypoints.http_server"].app, lambda application: streams.engine)
         _warmups = WarmupRequests(manager.tokenizer, config.of("parallel").num_dp_ranks)
         event_loop.wait_for_client()  # its start-up ends with a full garbage collection on the loop
+        thread_pools.watch_pool_of("_convert_to_internal_request", "tokenizer_wait")
+        if (processor := getattr(manager, "mm_processor", None)) is not None:
+            thread_pools.watch(getattr(processor, "io_executor", None), "media_wait")
+            patcher.apply_to_class_of(processor, [_MEDIA])
 
 
 def _receive(manager: Any, rid: str) -> None:
@@ -114,6 +119,13 @@ _DETOKENIZER = "sglang.srt.managers.detokenizer_manager:DetokenizerManager"
 _MODULE = "sglang.srt.managers.tokenizer_manager"
 _MANAGER = f"{_MODULE}:TokenizerManager"
 _OPENAI = "sglang.srt.entrypoints.openai.serving_base:OpenAIServingBase"
+_MEDIA = Hook(
+    "sglang.server.media",
+    "process_mm_data_async",
+    lambda _: http.time_work("media_preprocess"),
+    optional=True,
+    awaited=True,
+)
 HOOKS = [
     Hook("sglang.front_end", f"{_MANAGER}.__init__", _build, ("port_args",)),
     Hook("sglang.server", "sglang.srt.entrypoints.http_server:set_global_state", _serve),

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture import front_end, startup
-from otel_llm_inference.capture.server import http
+from otel_llm_inference.capture.server import http, thread_pools
 from otel_llm_inference.engines.transformers import callers, generation, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.results import Results
@@ -51,20 +51,20 @@ def _route(call: Call) -> None:
         operation = "chat" if scope["path"].endswith(("/chat/completions", "/responses")) else None
         exchange, context = http.exchange.get(), front_end.caller_context(headers)
         arrival = exchange.receipt if exchange else time.monotonic_ns()
+        if exchange is not None:
+            exchange.caller.holder.id = id
         callers.from_server.set(Caller(id, arrival, context, None, operation, exchange))
 
 
 def _prepare(call: Call) -> Around:
     """One call applies a chat's template and tokenizes it."""
-    if (exchange := http.exchange.get()) is not None:
-        began = time.monotonic_ns()
-        yield
-        exchange.worked("tokenize", began)
+    thread_pools.watch(getattr(call.instance, "_tokenizer_thread", None), "tokenizer_wait")
+    return http.time_work("tokenize")
 
 
 def _validate(call: Call) -> None:
     if (exchange := http.exchange.get()) is not None and isinstance(call.first, dict):
-        exchange.user, exchange.has_reached_handler = call.first.get("user"), True
+        exchange.reach_handler(call.first.get("user"))
         exchange.leave_http_layer()
         if not (manager := call.instance.model_manager).force_model:
             exchange.engine = _engine_of(manager, call.first.get("model"))

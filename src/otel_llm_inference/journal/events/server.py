@@ -2,10 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec import Struct
+
 from otel_llm_inference.journal.events.base import Event
 
 LOOP_TICK_NS = 100_000_000
 LOOP_RECORD_NS = 20 * LOOP_TICK_NS
+
+
+class ThreadWait(Struct, array_like=True, gc=False):
+    """All the time for which an HTTP request waited for one kind of the server's threads."""
+
+    part: str  # of a request's time
+    nanoseconds: int
+    holders: Sequence[tuple[str, str | None, int]]  # each one's response id, its tenant and its share of that time
 
 
 class OutputsHandedOn(Event, tag=50):
@@ -66,6 +76,7 @@ class RequestRejected(Event, tag=54):
     status: int | None  # none if the client hung up
     tenant: str | None = None
     lag_before: int = 0  # the event loop was held up for so long just before it read the request
+    thread_waits: Sequence[ThreadWait] = ()
 
 
 class ReplyBegan(Event, tag=71):
@@ -84,3 +95,4 @@ class ServerReplied(Event, tag=58):
     has_failed: bool = False  # the server raised an error, maybe after its stream had begun
     ended: int = 0  # when its last byte was sent, or its status if that is all that is known
     has_hung_up: bool = False  # its client left before even the status was sent
+    thread_waits: Sequence[ThreadWait] = ()

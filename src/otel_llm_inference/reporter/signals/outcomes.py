@@ -1,6 +1,6 @@
 """Counts how every request ended, traced or not, so that a report's verdicts do not depend on the sampler."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from otel_llm_inference.reporter.otel.metrics import Metrics, Reading
 from otel_llm_inference.schema import attr, metric, outcomes
@@ -30,15 +30,15 @@ class Outcomes:
         if not is_handed_on and not request.error_type:
             self._count_latencies(engine, request, seconds)
 
-    def left_at_server(self, labels: Labels, arrival: int, end: int) -> None:
+    def left_at_server(self, labels: Labels, arrival: int, end: int, parts: Mapping[str, float]) -> None:
         """Count a request whose client hung up before any engine was asked."""
         seconds = self._extend_period(arrival, end)
         outcome = (attr.LATENCY_KIND, "duration"), (attr.OUTCOME, "abandoned")
         self._metrics.record(metric.REQUEST_LATENCY, (*labels, *outcome), seconds)
-        if outcomes.is_long_wait("server", seconds, seconds):
-            self._metrics.add(
-                metric.REQUEST_SETBACKS, (*labels, (attr.SETBACK, "server"), (attr.BY_LONG_PROMPTS, False))
-            )
+        for kind in outcomes.WAITS:
+            if outcomes.is_long_wait(kind, outcomes.waited(kind, parts), seconds):
+                setback = (attr.SETBACK, kind), (attr.BY_LONG_PROMPTS, False)
+                self._metrics.add(metric.REQUEST_SETBACKS, (*labels, *setback))
 
     def _extend_period(self, arrival: int, end: int) -> float:
         """Return the request's seconds."""

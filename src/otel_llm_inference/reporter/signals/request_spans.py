@@ -175,8 +175,7 @@ def _describe_serving(request: Request) -> dict[str, AttributeValue | None]:
             attr.ENGINE_TIME_TO_FIRST_TOKEN: _seconds(request.queued_at, request.first_token),
             attr.ENGINE_SECONDS: _seconds(request.queued_at, request.finished_at),
             attr.HTTP_SECONDS: _seconds(0, received.preparation.get("http")),
-            attr.TEMPLATE_SECONDS: _seconds(0, received.preparation.get("chat_template")),
-            attr.TOKENIZE_SECONDS: _seconds(0, received.preparation.get("tokenize")),
+            **{key: _seconds(0, received.preparation.get(name)) for name, key in attr.PREPARATION_SECONDS.items()},
             attr.LAG_BEFORE_SECONDS: received.lag_before / 1e9 or None,
             attr.IS_STREAMED: False if received.is_unstreamed and not request.was_refused else None,
         }

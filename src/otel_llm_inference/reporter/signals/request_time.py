@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from otel_llm_inference import text
-from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.journal.events import AttributeValue, ThreadWait
 from otel_llm_inference.schema import attr, parts
 from otel_llm_inference.state.requests.account import MIN_DELAY_NS, Account, Cost
 from otel_llm_inference.state.requests.culprit import Call
@@ -16,6 +16,12 @@ def describe(request: Request, end: int, is_exported: bool) -> dict[str, Attribu
         return {}
     spent = {part: amount // 1000 / 1e6 for part, amount in account.parts.items() if amount >= 1000}
     causes = _causes(account)
+    if request.reply is not None and request.reply.thread_waits:
+        delays = *causes.calls, *_thread_holders(request.reply.thread_waits)
+        causes = causes._replace(calls=sorted(delays, key=parts.in_all, reverse=True))
+    if is_exported and request.received is not None:
+        activities = {name: _seconds(amount) for name, amount in request.received.preparation.items()}
+        causes = causes._replace(preparation=parts.main_preparation(activities, spent))
     known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: seconds for part, seconds in spent.items()}
     if spent and is_exported:
         known[attr.EXPLANATION] = parts.sentence((end - request.arrival) / 1e9, spent, causes)
@@ -33,6 +39,29 @@ def describe(request: Request, end: int, is_exported: bool) -> dict[str, Attribu
         known |= {attr.BY_TENANT_NAMES: names, attr.BY_TENANT_PARTS: delayed_in, attr.BY_TENANT_SECONDS: seconds}
         known[attr.BY_TENANT_OTHER_SECONDS] = elsewhere if any(elsewhere) else None
     return known
+
+
+def parts_at_server(seconds: float, waits: Sequence[ThreadWait]) -> dict[str, float]:
+    """Those of a request that never reached an engine."""
+    spent = {each.part: _seconds(each.nanoseconds) for each in waits}
+    return {"server": max(0.0, seconds - sum(spent.values())), **spent}
+
+
+def describe_at_server(seconds: float, waits: Sequence[ThreadWait]) -> dict[str, AttributeValue]:
+    spent = parts_at_server(seconds, waits)
+    known: dict[str, AttributeValue | None] = {attr.TIME_IN[part]: amount for part, amount in spent.items()}
+    if delays := _thread_holders(waits):
+        known |= _describe_calls(delays) | {attr.EXPLANATION: parts.sentence(seconds, spent, parts.Causes(delays))}
+    return {key: value for key, value in known.items() if value is not None}
+
+
+def _thread_holders(waits: Sequence[ThreadWait]) -> list[parts.Delay]:
+    return [
+        parts.Delay(text.name(id), tenant and text.name(tenant), wait.part, _seconds(share))
+        for wait in waits
+        for id, tenant, share in wait.holders
+        if share >= MIN_DELAY_NS
+    ]
 
 
 def _seconds(nanoseconds: float) -> float:

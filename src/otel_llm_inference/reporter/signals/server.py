@@ -7,6 +7,7 @@ from otel_llm_inference.reporter.otel.metrics import Metrics
 from otel_llm_inference.reporter.otel.span import Span
 from otel_llm_inference.reporter.otel.span_queue import Priority
 from otel_llm_inference.reporter.otel.spans import Spans
+from otel_llm_inference.reporter.signals import request_time
 from otel_llm_inference.reporter.signals.requests import RequestSignals
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.state.engine import Labels
@@ -36,7 +37,8 @@ class Server:
         labels: Labels = (*own, (attr.PROVIDER, engine.seen.name)) if engine else ()
         labels += ((attr.OPERATION, event.operation),)
         if event.status is None:
-            self._outcomes.left_at_server(own, event.arrival, time)
+            spent = request_time.parts_at_server(seconds, event.thread_waits)
+            self._outcomes.left_at_server(own, event.arrival, time, spent)
         else:
             labels += ((attr.ERROR_TYPE, str(event.status)),)
         if engine:
@@ -65,6 +67,6 @@ def _describe(event: events.RequestRejected, span_id: int, seconds: float) -> di
     if event.tenant:
         known[attr.TENANT] = text.name(event.tenant)
     if event.status is None:
-        known |= {attr.FINISH_REASONS: ("abort",), attr.TIME_IN["server"]: seconds}
+        known |= {attr.FINISH_REASONS: ("abort",), **request_time.describe_at_server(seconds, event.thread_waits)}
         known |= {attr.LAG_BEFORE_SECONDS: event.lag_before / 1e9} if event.lag_before else {}
     return known

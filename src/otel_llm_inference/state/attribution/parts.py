@@ -27,6 +27,10 @@ def settle_all(request: Request, account: Account, timeline: Timeline, left: int
     if (stuck := max(stuck, stretches[0].start)) < left:
         _add_time_stuck(request, account, stuck, left)
     _add_time_outside(request, account, end - request.arrival - sum(account.parts.values()))
+    for wait in request.reply.thread_waits if request.reply else ():
+        if waited := min(wait.nanoseconds, account.parts.get("server", 0)):
+            account.parts["server"] -= waited
+            account.add(wait.part, waited)
     # Tokens that were made while the reply's status was held back kept nobody waiting. The server did.
     if held_back := min(request.held_back, account.parts.get("decode", 0)):
         account.parts["decode"] -= held_back
