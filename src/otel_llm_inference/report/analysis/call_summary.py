@@ -65,6 +65,7 @@ def _caused(recorded: Recorded, requests: Sequence[Request]) -> Iterator[str]:
     if steps := sum(each.step_seconds or 0 for each in requests):
         yield f"They took {duration(steps)} of step time."
     own = {it.id for each in requests for it in (each, each.prefill_half) if it}
+    own |= {each.response_id for each in requests if each.response_id}
     victims = (
         (sum(parts.in_all(delay) for delay in each.delayed_by if delay.id in own), each.id)
         for each in recorded.requests

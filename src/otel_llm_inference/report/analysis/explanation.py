@@ -26,7 +26,8 @@ def matching(recorded: Recorded, id: str) -> list[Request]:
         named = (each for each in recorded.requests if prefix + id in _names(each))
         if found := [*named] or [each for each in recorded.requests if id.lower() in _names(each)]:
             return sorted(found, key=lambda each: -each.seconds)
-    return []
+    # One that the server refused goes by its X-Request-Id, though those who waited behind it name its response.
+    return [each for each in recorded.requests if not each.phases and id in [it + each.id for it in RESPONSE_PREFIXES]]
 
 
 def _names(request: Request) -> tuple[str | None, ...]:
@@ -37,7 +38,7 @@ def _names(request: Request) -> tuple[str | None, ...]:
 def timeline(request: Request) -> Iterator[tuple[str, float, float]]:
     """Each phase's name, and its start and length in seconds."""
     phases = [(each.name, each.start, each.end) for each in request.phases]
-    if phases and request.parts.get("server"):
+    if phases and any(map(request.parts.get, parts.IN_SERVER)):
         phases = [
             ("server", request.start, phases[0][1]),
             *phases,
@@ -186,6 +187,8 @@ class Explainer:
             return self._speculation.advice(request)
         if part == "server" and (found := self._server_stalls.longest_during(request, seconds)):
             return frozen_server.advice(found)
+        if part == "server" and request.preparation:
+            return remedies.FOR_PREPARATION[request.preparation[0]]
         if part == "slowdown" and (found := self._engine_slowdowns.longest_during(request, seconds)):
             return slowdowns.advice_for(self._advisor.recorded, found)
         return self._advisor.advice(part, request) if remedies.has_remedy(part) else None

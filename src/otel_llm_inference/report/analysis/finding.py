@@ -28,6 +28,7 @@ NAMES = (
     "expired-lease",
     "failed-transfer",
     "slow-server",
+    "preprocessing",
     "failed-step",
     "failed-command",
     "warmup-gap",

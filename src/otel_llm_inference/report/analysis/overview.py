@@ -19,7 +19,13 @@ _ACTIVITIES = {
     "other": "other",
 }
 _LIMITS = "queue.batch_slots", "queue.kv_blocks", "queue.lora"
-_SERVER_ACTIVITIES = {"chat_template": "chat templates", "tokenize": "tokenizing", "detokenize": "detokenizing"}
+_SERVER_ACTIVITIES = {
+    "chat_template": "chat templates",
+    "tokenize": "tokenizing",
+    "media_load": "loading media",
+    "media_preprocess": "preprocessing media",
+    "detokenize": "detokenizing",
+}
 WHEN = {"warmup": "in warm-up", "serving": "after warm-up", "unknown": "with no warm-up marked"}
 
 

@@ -7,12 +7,18 @@ from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.schema import outcomes
-from otel_llm_inference.schema.parts import OWN_WORK, PARTS, main_work
+from otel_llm_inference.schema.parts import OWN_WORK, PARTS, THREAD_WAITS, main_work
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
 _FOR_PREFILLS = ("queue.token_budget", "interference")
 FOR_LEASES = "Check that the proxy passes kv_transfer_params on, and that the decode nodes are up and keep pace."
 END_RUNAWAYS = "End the answers that run to the context limit first, since they take most of the room (runaway-output)."
+FOR_PREPARATION = {
+    "chat_template": "Send shorter conversations or fewer tools, or use a simpler chat template.",
+    "tokenize": "Send such long prompts as token ids, or split them. One prompt is tokenized on one thread.",
+    "media_load": "Serve the media from a faster or nearer host, or send smaller files.",
+    "media_preprocess": "Send fewer or smaller images, or fewer frames of video.",
+}
 _REPLICAS = "Add a replica, or send fewer requests"
 
 
@@ -93,6 +99,8 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
         return _for_added_work(recorded, work)
     if part in _FOR_PREFILLS:
         return _for_prefills(recorded, part, spent, victims, is_by_long_prompts)
+    if part in THREAD_WAITS:
+        return _for_threads(Flags(recorded), part)
     if part == "queue.lora":
         return f"Allow more adapters in a batch{Flags(recorded).phrase('adapters')}, or route requests by adapter."
     return {
@@ -120,6 +128,18 @@ def for_runaways(recorded: Recorded) -> str:
 def is_due_to_runaways(recorded: Recorded, part: str, request: Request | None = None) -> bool:
     """Whether answers that never stop took the room for which this part waits. They would fill any more, too."""
     return recorded.outputs.is_mostly_runaway and part != "interference" and is_the_schedulers(recorded, part, request)
+
+
+def _for_threads(flags: Flags, part: str) -> str:
+    """vLLM preprocesses media on one thread in each API server, whatever its number of tokenizer threads."""
+    if part == "media_wait":
+        more = flags.phrase("servers") and f"Run more API servers{flags.phrase('servers')}, or have"
+        return f"{more or 'Have'} clients send fewer or smaller images."
+    if threads := flags.phrase("tokenizer threads"):
+        more = f"Allow more tokenizer threads{threads} than long prompts arrive at once, or serve"
+    else:
+        more = flags.phrase("servers") and f"Run more API servers{flags.phrase('servers')}, or serve"
+    return f"{more or 'Serve'} long prompts apart."
 
 
 def _larger_batch(recorded: Recorded) -> str:

@@ -6,6 +6,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.schema import span
+from otel_llm_inference.schema.parts import THREAD_WAITS
 
 
 def time_before_first_token(recorded: Recorded, request: Request) -> dict[str, float]:
@@ -22,7 +23,10 @@ def time_before_first_token(recorded: Recorded, request: Request) -> dict[str, f
 
     # The queue and the prefill end before the first token. The other parts can lie on either side of it.
     most = {part: seconds for part, seconds in request.parts.items() if part.startswith("queue.") or part == "prefill"}
-    most["server"] = left - before((each.start, each.end) for each in request.phases if each.name != "proxy")
+    outside = left - before((each.start, each.end) for each in request.phases if each.name != "proxy")
+    for part in *THREAD_WAITS, "server":
+        most[part] = min(outside, request.parts.get(part, 0))
+        outside -= most[part]
     most["preempted"] = before((each.start, each.end) for each in request.phases if each.name == "preempted")
     most["compile"], most["slowdown"] = of_engine(recorded.compiles), of_engine(recorded.spans(span.SLOWDOWN))
     most["interference"] = left

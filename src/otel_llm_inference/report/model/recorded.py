@@ -196,6 +196,13 @@ class Recorded:
         return {it.id: each for each in self.requests for it in (each, each.prefill_half) if it}
 
     @cached_property
+    def requests_by_response(self) -> dict[str, Request]:
+        """The one with the longest prompt, by the id of each response."""
+        return {
+            each.response_id or each.id: each for each in sorted(self.requests, key=lambda it: it.input_tokens or 0)
+        }
+
+    @cached_property
     def settings(self) -> dict[str, str]:
         """The engines' settings, without those on which they differ."""
         values: dict[str, set[str]] = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Span
 from otel_llm_inference.schema import attr, outcomes, span
-from otel_llm_inference.schema.parts import Causes, Delay, TenantDelay
+from otel_llm_inference.schema.parts import Causes, Delay, TenantDelay, main_preparation
 
 PHASES = {
     span.REQUEST_QUEUE: "queue",
@@ -89,6 +89,7 @@ class Request:
     corrupted_step: int | None = None  # the first in which its logits held NaNs
     prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
     prefix_id: str | None = None  # that request's
+    preparation: tuple[str, float] | None = None  # the activity that took most of its `server` part, with its seconds
     lease: Lease | None = None
     prefill_half: "Request | None" = None
     phases: Sequence[Phase] = ()
@@ -99,7 +100,13 @@ class Request:
 
     @property
     def causes(self) -> Causes:
-        return Causes(self.delayed_by, self.delayed_by_tenants, self.own_call_seconds, self.lower_priority_seconds)
+        return Causes(
+            self.delayed_by,
+            self.delayed_by_tenants,
+            self.own_call_seconds,
+            self.lower_priority_seconds,
+            self.preparation,
+        )
 
     @property
     def interference_seconds(self) -> float | None:
@@ -253,6 +260,8 @@ class Requests:
             prefix_tokens=known.integer(attr.PREFIX_TOKENS),
             prefix_id=known.text(attr.PREFIX_ID),
         )
+        activities = {name: known.number(key) or 0 for name, key in attr.PREPARATION_SECONDS.items()}
+        request.preparation = main_preparation(activities, request.parts)
         self._requests.append((hash((found.trace_id, found.span_id)), request))
 
     def by_arrival(self) -> list[Request]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.finding import Finding, Severity, examples
+from otel_llm_inference.report.analysis.findings import frozen_server
 from otel_llm_inference.report.model.figures.census import Setbacks
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
@@ -129,9 +130,9 @@ def outside_engine(recorded: Recorded) -> Finding | None:
     summary = (
         f"{counted(len(long), 'request')} spent {'up to ' * (len(long) > 1)}{duration(lost(worst))} outside the engine."
     )
-    before = lost(worst) if worst.parts.keys() == {"server"} else 0  # its client left before the engine was asked
+    before = lost(worst) if worst.parts.keys() <= {*parts.IN_SERVER} else 0  # it never reached the engine
     if worst.phases:
-        before = (worst.phases[0].start - worst.start) / 1e9
+        before = (worst.phases[0].start - worst.start) / 1e9 - worst.waited("preprocessing")
     seconds, where, advice = max(
         (before, "before it was queued", "Unless the server was paused, look at middleware, tokenizing and media."),
         (worst.proxy_seconds, "between the prefill and the decode node", "Look at the proxy."),
@@ -141,6 +142,11 @@ def outside_engine(recorded: Recorded) -> Finding | None:
             "Look at middleware, the detokenizer, the server's event loop, and whether clients read their answers.",
         ),
     )
+    if worst.preparation:
+        activity, seconds = worst.preparation
+        where, advice = f"went to {parts.PREPARATION[activity]}", remedies.FOR_PREPARATION[activity]
+    elif any(frozen_server.is_servers(it) and it.start < worst.end and worst.start < it.end for it in recorded.stalls):
+        advice = "Start with the stall above."
     evidence = [f"{shortened(worst.id)} lost most: {duration(seconds)} {where}."]
     severity, waiting = _severity(recorded, "server", found), recorded.traffic.waited("server")
     return Finding("slow-server", severity, summary, evidence, advice, len(long), lost(worst), waiting=waiting)

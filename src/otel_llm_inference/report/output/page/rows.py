@@ -67,6 +67,7 @@ def as_json(advisor: Advisor, requests: Sequence[Request]) -> str:
 def _explanations(advisor: Advisor, requests: Sequence[Request], phrases: _Phrases) -> dict[str, list[Any]]:
     """A sentence that begins with another request is a pair: that one's row, or else its id, and the rest."""
     explainer, rows = explanation.Explainer(advisor), {each.id: at for at, each in enumerate(requests)}
+    rows = {each.response_id: at for at, each in enumerate(requests) if each.response_id} | rows
     return {
         "took": [phrases[explanation.took(each)] for each in requests],
         "facts": [[phrases[fact] for fact in explanation.facts(each)] for each in requests],
