@@ -40,7 +40,6 @@ _PLUMBING = re.compile(rf"<|({_CLIENTS}|huggingface_hub|hf_xet|modelscope|zmq|tq
 _STORAGE_CHANNELS = re.compile(rb"fuse|request_wait_answer|nfs|rpc_wait|p9_|ceph|cifs")  # these sleep interruptibly
 _SOCKET_CHANNELS = re.compile(rb"tcp_|inet_|sk_wait")
 
-_guard = guard("startup.waits")
 _local = threading.local()
 
 
@@ -152,8 +151,12 @@ class _Sampler:
             self._thread.join(SAMPLE_SECONDS)
 
     def _run(self) -> None:
-        while not self._is_done.wait(SAMPLE_SECONDS):
-            _guard.run(self._sample)
+        try:
+            while not self._is_done.wait(SAMPLE_SECONDS):
+                with suppress(RuntimeError):  # a thread began or ended meanwhile
+                    self._sample()
+        except Exception as error:
+            guard("startup.waits").failed(error)
 
     def _sample(self) -> None:
         calls, frames = self.calls[-1:], stack_sampler.frames_of(self._watched, MAX_FRAMES)

@@ -20,6 +20,8 @@ Its options come from the engine's `additional_config`:
     device_fault_at  this step's kernels fault, which the next launch and the wait for this step then raise
     hang_at    in this step the first rank keeps the GIL until the file `go` is in the truth folder
     kill_at    in this step the first rank kills itself
+    load_fault the last rank will `raise` an error, or `kill` itself, while it loads the model
+    memory     the bytes that it has for the KV cache
     truth      a folder in which it writes what the scheduler told it
 """
 
@@ -74,6 +76,11 @@ class RigWorker(WorkerBase):
             slow_grammars(seconds)
 
     def load_model(self, **_):
+        if (fault := self.options.get("load_fault")) and self.rank == self.parallel_config.world_size - 1:
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise KeyError("no weights at https://me:hunter2@store/shard-3") from FileNotFoundError("shard-3")
+
         def rig_backend(graph, inputs):
             self.truth.compiled(inputs[0].shape)
             time.sleep(self.options.get("compile_seconds", COMPILE_SECONDS))
@@ -189,7 +196,7 @@ class RigWorker(WorkerBase):
         self.truth.save()
 
     def determine_available_memory(self):
-        return 1 << 32
+        return self.options.get("memory", 1 << 32)
 
     def get_supported_kv_cache_layouts(self):
         return ["LBHNC"]

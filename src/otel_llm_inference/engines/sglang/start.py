@@ -112,8 +112,8 @@ def _trace(call: Call) -> Around:
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 HOOKS = [
-    Hook("sglang.flags", "sglang.srt.server_args:prepare_server_args", startup.parsing_flags, optional=True),
-    Hook("sglang.config", "sglang.srt.server_args:ServerArgs.resolve_once", _resolve, optional=True),
+    Hook("sglang.engine", "sglang.srt.server_args:prepare_server_args", startup.parsing_flags, optional=True),
+    Hook("sglang.engine", "sglang.srt.server_args:ServerArgs.resolve_once", _resolve, optional=True),
     Hook("sglang.engine", "sglang.srt.entrypoints.engine:Engine._launch_subprocesses", _launch),
     Hook("sglang.watchdog", "sglang.srt.utils.watchdog:SubprocessWatchdog._check_processes", _check_children),
     Hook("sglang.worker", f"{_SCHEDULER}.__init__", _build, ("port_args",)),

@@ -127,7 +127,7 @@ def _shut_down(call: Call) -> None:
 _CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
 _WORKER_PROCESS = "vllm.v1.executor.multiproc_executor:WorkerProc"
 HOOKS = [
-    Hook("vllm.flags", "vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args", _parse_flags, optional=True),
+    Hook("vllm.config", "vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args", _parse_flags, optional=True),
     Hook("vllm.config", "vllm.engine.arg_utils:EngineArgs.create_engine_config", _configure),
     Hook("vllm.server", "vllm.entrypoints.launchers.launcher:setup_server", _server, optional=True),
     Hook("vllm.servers", "vllm.v1.utils:APIServerProcessManager.__init__", _start_servers, optional=True),
@@ -136,8 +136,8 @@ HOOKS = [
     Hook("vllm.client", f"{_CLIENT}.make_client", _part_of_startup),
     Hook("vllm.async_client", f"{_CLIENT}.make_async_mp_client", _part_of_startup, optional=True),
     Hook("vllm.core_launch", "vllm.v1.engine.utils:CoreEngineProcManager.__init__", _part_of_startup, optional=True),
-    Hook("vllm.core.process", "vllm.v1.engine.core:EngineCoreProc.__init__", _core_process, optional=True),
-    Hook("vllm.worker.process", f"{_WORKER_PROCESS}.__init__", _worker_process, optional=True),
+    Hook("vllm.core_launch", "vllm.v1.engine.core:EngineCoreProc.__init__", _core_process, optional=True),
+    Hook("vllm.executor", f"{_WORKER_PROCESS}.__init__", _worker_process, optional=True),
     Hook("vllm.core", "vllm.v1.engine.core:EngineCore.__init__", _core),
     Hook("vllm.core.joined", "vllm.v1.core.sched.scheduler:Scheduler.get_kv_connector", _scheduler_made, optional=True),
     Hook("vllm.core.shutdown", "vllm.v1.engine.core:EngineCore.shutdown", _shut_down),

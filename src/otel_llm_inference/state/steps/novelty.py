@@ -107,4 +107,4 @@ def _described(member: Member, step: Step, precedents: Precedents) -> str:
 
 
 def _earlier(precedents: Precedents) -> str:
-    return f"the {precedents.steps:,} steps before" if precedents.steps > 1 else "the step before"
+    return f"the {precedents.steps:,} steps completed before" if precedents.steps > 1 else "the step completed before"

@@ -102,7 +102,7 @@ def crashes(recorded: Recorded) -> Finding | None:
     summary += f": {f'process {pid}' if pid else 'a process'} {how}."
     evidence = [shortened(each, 500) for each in first.attributes.texts(attr.CRASH_UNUSUAL)]
     if message := first.attributes.text(attr.CRASH_MESSAGE):
-        evidence.insert(min(1, len(evidence)), f"{shortened(error or 'Error')}: {shortened(message, 400)}")
+        evidence.append(f"{shortened(error or 'Error')}: {shortened(message, 400)}")
     evidence += [*_ranks_out(first), *suspects] if suspects else [*_circumstances(first)]
     evidence += [*[f"That is the first of {count:,} crashes."] * (count > 1)]
     return Finding("crash", "error", summary, evidence, " ".join(filter(None, [advice, _black_box(first)])), count)
