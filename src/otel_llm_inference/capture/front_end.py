@@ -1,4 +1,4 @@
-"""Who sent a request, and when: its trace context, its arrival time and its tenant."""
+"""Who sent a request, and when: its trace context, its arrival time, its tenant and its session."""
 
 import hashlib
 from collections.abc import Mapping
@@ -68,6 +68,13 @@ def tenant_of(
     elif kind == "baggage":
         found = baggage.get_baggage(name, W3CBaggagePropagator().extract(headers))
     return text.name(str(found)) if found else None
+
+
+def session_of(exchange: HttpRequest | None, given: object = None) -> str | None:
+    """`given`: the session that the engine has taken from the body or from that header, if it knows of sessions."""
+    header = exchange and exchange.headers().get("x-session-id")
+    found = given if given and given != header else _utf8(header)
+    return text.name(found) if isinstance(found, str) and found else None
 
 
 def tenant_of_rejected(exchange: HttpRequest, status: int) -> str | None:

@@ -254,6 +254,20 @@ PREFIX_TOKENS = attribute(
 )
 PREFIX_ID = attribute("request.shared_prefix.id", "string", "The `request.id` of a request that had those tokens.")
 DRAFTED_TOKENS = attribute("request.drafted_tokens", "int", "Speculative tokens proposed for it, as its engine counts.")
+DIVERGED_AT = attribute(
+    "request.diverged.token", "int", "About where its prompt differs from an earlier one, which it then repeats."
+)
+DIVERGED_FROM = attribute("request.diverged.from", "string", "The `request.id` of that earlier one.")
+SESSION = attribute("gen_ai.conversation.id", "string", "Its `X-Session-ID`, or the `session_id` of its body.")
+PREVIOUS_ID = attribute("request.previous_turn.id", "string", "The `request.id` of its session's request before it.")
+PREVIOUS_TOKENS = attribute("request.previous_turn.input_tokens", "int", "Tokens in that request's prompt.")
+PREVIOUS_SECONDS = attribute("request.previous_turn.seconds", "double", "How much earlier that one was admitted.")
+PREVIOUS_ELSEWHERE = attribute(
+    "request.previous_turn.other_engine", "boolean", "That one ran on another engine or data-parallel rank."
+)
+PREVIOUS_DIFFERS_AT = attribute(
+    "request.previous_turn.differs_at", "int", "About where its prompt leaves that one's, if it does not go on from it."
+)
 ACCEPTED_TOKENS = attribute(
     "request.accepted_draft_tokens",
     "int",
@@ -270,7 +284,10 @@ RESUMED_TOKENS = attribute(
 RECOMPUTED_TOKENS = attribute("request.recomputed_tokens", "int", "Tokens computed again after preemptions.")
 PREEMPTIONS = attribute("request.preemptions", "int", "Times that it was preempted.")
 COMPILE_WAIT_SECONDS = attribute("request.compile_wait_seconds", "double", "Time that its steps spent compiling.")
-_MISSES = "new", "evicted", "partial_block", "in_flight", "reset", "other"
+_MISSES = (
+    *("new", "evicted", "partial_block", "in_flight", "reset", "other"),
+    *("diverged", "other_engine", "large_block", "state_not_kept", "window_not_kept"),
+)
 MISSED_TOKENS = {
     cause: attribute(f"request.missed_tokens.{cause}", "int", "Prefix-cache misses, by cause.") for cause in _MISSES
 }

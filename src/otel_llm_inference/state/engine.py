@@ -15,6 +15,7 @@ from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.indexes import Identity
 from otel_llm_inference.state.kv_cache.cache import NOTHING, Cache, CacheObserver
 from otel_llm_inference.state.kv_cache.prefixes.cache import PrefixCache
+from otel_llm_inference.state.kv_cache.prefixes.peers import Peers
 from otel_llm_inference.state.requests.open_requests import MAX_REQUESTS, OpenRequests
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler
@@ -68,6 +69,7 @@ class Engine:
         identity: Identity,
         open_requests: OpenRequests,
         all_steps: Collection[Steps],
+        peers: Peers,
         diagnosis: Diagnosis,
         freezes: Freezes,
         observer: EngineObserver,
@@ -93,6 +95,7 @@ class Engine:
         self.totals = totals = Totals()
         self.cache = Cache(scheduler, totals, freezes, observer)
         self.prefixes: PrefixCache | None = None
+        self._peers = peers
         self.outputs = Outputs(scheduler, totals, observer)
         self.speculation = Speculation(self.key, totals, observer)
         self.steps = Steps(scheduler, totals, observer)
@@ -132,6 +135,7 @@ class Engine:
         self.slowdowns.close()
         self.speculation.close(self.slowdowns.cost)
         self.cache.forget_holders()
+        self._peers.remove(self.key)
 
     # Steps
 
@@ -250,7 +254,7 @@ class Engine:
         if request.queued is None or not request.is_waiting:
             return
         if self.prefixes is not None:
-            self.prefixes.admitted(request, event, self.steps.size, time)
+            self._peers.admit(self.seen, self.prefixes, request, event, self.steps.size, time)
         tokens_again = request.admit(event, self.totals, time)
         self.attribution.admitted(request, event.step, tokens_again, time)
         self.outputs.expect_first_token(event.request, event.step)
@@ -372,6 +376,7 @@ class Engine:
 
     def _discarded(self, event: events.EngineDiscarded, time: int, pid: int) -> None:
         self.pids.discard(pid)
+        self._peers.remove(self.key)
         self.has_ended |= not self.steps.has_work()  # with work left, its process's end may yet be a crash
 
     def _loop_thread_seen(self, event: events.LoopThreadSeen, time: int, pid: int) -> None:

@@ -11,6 +11,7 @@ from otel_llm_inference.state.crashes import Crashes
 from otel_llm_inference.state.engine import ENGINE_HANDLERS, Engine
 from otel_llm_inference.state.freezes import Freezes
 from otel_llm_inference.state.instance import INSTANCE_HANDLERS, Instance
+from otel_llm_inference.state.kv_cache.prefixes.peers import Peers
 from otel_llm_inference.state.observer import Observer
 from otel_llm_inference.state.preparation import Preparation
 from otel_llm_inference.state.server_loops import ServerLoops
@@ -38,6 +39,7 @@ class Launch:
         self.stalls = Stalls(stall_seconds, self.freezes, observer)
         self.server_loops = ServerLoops(stall_seconds, self.freezes, observer)
         self._crashes = Crashes(observer)
+        self._peers = Peers()
         self._instances: dict[str, Instance] = {}
         self._steps: dict[str, Steps] = {}  # of every engine, since engines of one process slow each other
 
@@ -181,6 +183,7 @@ class Launch:
             instance.identity,
             instance.requests,
             self._steps.values(),
+            self._peers,
             self.diagnosis,
             self.freezes,
             self._observer,

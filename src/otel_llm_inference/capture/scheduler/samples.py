@@ -1,7 +1,7 @@
 """Keyed digests of short windows of a prompt, by which a repeat is recognised wherever in a later prompt it stands.
 
 A block's digest covers all tokens before it, so one changed token changes all later digests. A sample covers only its
-own window. The tokens themselves choose where windows begin, so an insertion moves later samples and does not change them.
+own window. The tokens choose where windows begin, so an insertion moves later samples and does not change them.
 """
 
 import hashlib

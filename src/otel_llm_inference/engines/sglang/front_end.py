@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture.front_end import caller_context, tenant_of
+from otel_llm_inference.capture.front_end import caller_context, session_of, tenant_of
 from otel_llm_inference.capture.server import event_loop, http, thread_pools
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.sglang import config
@@ -47,6 +47,7 @@ def _receive(manager: Any, rid: str) -> None:
         streams.engine, rid, rid, arrival, context, lora=asked.lora_path and redacted_name(asked.lora_path)
     )
     event.tenant = tenant_of(exchange, event.lora, given)
+    event.session = session_of(exchange, getattr(asked, "session_id", None))
     if exchange is not None:  # else its caller takes the outputs when it likes
         event.is_streamed = bool(getattr(asked, "stream", False))  # the others' tokens come here only now and then
         exchange.receive(event, streams)

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from otel_llm_inference.capture import front_end
-from otel_llm_inference.capture.front_end import tenant_of
+from otel_llm_inference.capture.front_end import session_of, tenant_of
 from otel_llm_inference.capture.server.http import Exchange
 from otel_llm_inference.journal.events import RequestReceived
 
@@ -23,7 +23,7 @@ class Caller(NamedTuple):
 
     def asks_for(self, engine: str, request: str) -> RequestReceived:
         event = RequestReceived(engine, request, self.client_id, self.arrival, self.trace_headers, self.operation)
-        event.tenant = tenant_of(self.exchange)
+        event.tenant, event.session = tenant_of(self.exchange), session_of(self.exchange)
         if self.exchange is not None:
             self.exchange.first_request = request
             event.preparation, event.lag_before = self.exchange.preparation, self.exchange.lag_before

@@ -120,7 +120,7 @@ class BlocksHashed(Event, tag=38):
     first: int  # of its blocks
     digests: Sequence[int]
     hit_limit: int | None = None  # the most tokens that it may take from the cache, as when it asks for their logprobs
-    # How far its layers of full attention found the prompt in the cache. It may be 0 if that is no further than the hit.
+    # How far its layers of full attention found the prompt cached. It may be 0 if that is no further than the hit.
     matched_tokens: int | None = None
     samples: Sequence[int] = ()  # of its prompt
 

@@ -26,6 +26,7 @@ class RequestReceived(Event, tag=30):
     is_reply_timed: bool = False  # its server will say when that reply ended
     awaits_status: bool = False  # and when its status was sent, which is yet to happen
     paused: int = 0  # nanoseconds for which its server held it back, because the engine was paused
+    session: str | None = None  # the conversation that its client says it belongs to
 
 
 class RequestAnswered(Event, tag=31):

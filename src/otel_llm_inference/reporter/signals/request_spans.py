@@ -97,6 +97,7 @@ class RequestSpans:
             attr.INCOMPLETE: request.incomplete or None,
             attr.TIME_TO_FIRST_TOKEN: request.first_token and _seconds(request.arrival, request.first_output),
             attr.TENANT: request.tenant and text.name(request.tenant),
+            attr.SESSION: request.session,
             **_describe_serving(request),
             **request_time.describe(request, self._end, is_exported=bool(self.trace)),
         }
@@ -112,6 +113,7 @@ class RequestSpans:
                 attr.PREFIX_ID: request.prefix_id,
                 attr.LOADED_TOKENS: request.loaded_tokens or None,
                 **{attr.MISSED_TOKENS[cause]: tokens for cause, tokens in (request.misses or {}).items()},
+                **_describe_earlier(request),
                 attr.RESUMED_TOKENS: request.resumed_tokens,
                 attr.RECOMPUTED_TOKENS: request.recomputed_tokens,
                 attr.PREEMPTIONS: request.preemptions,
@@ -145,6 +147,21 @@ def _describe_output(engine: Engine, request: Request) -> dict[str, AttributeVal
         known[attr.OUTPUT_STEPS] = None if request.incomplete else request.outputs
     elif not engine.outputs.are_tokens:
         known[attr.ACCEPTED_TOKENS] = request.accepted_tokens or None
+    return known
+
+
+def _describe_earlier(request: Request) -> dict[str, AttributeValue | None]:
+    known: dict[str, AttributeValue | None] = {}
+    if divergence := request.divergence:
+        known |= {attr.DIVERGED_AT: divergence.at, attr.DIVERGED_FROM: divergence.request}
+    if turn := request.previous_turn:
+        known |= {
+            attr.PREVIOUS_ID: turn.request,
+            attr.PREVIOUS_TOKENS: turn.prompt_tokens,
+            attr.PREVIOUS_SECONDS: turn.nanoseconds / 1e9,
+            attr.PREVIOUS_ELSEWHERE: not turn.is_on_same_engine or None,
+            attr.PREVIOUS_DIFFERS_AT: turn.differs_at,
+        }
     return known
 
 

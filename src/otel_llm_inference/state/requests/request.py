@@ -11,6 +11,7 @@ from otel_llm_inference.journal import events
 from otel_llm_inference.schema.outcomes import UNAUTHORISED, has_run_away, is_clients_fault
 from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.compile_wait import CompileWait
+from otel_llm_inference.state.requests.earlier import Divergence, PreviousTurn
 from otel_llm_inference.state.requests.occupancy import Occupancy
 from otel_llm_inference.state.requests.wasted import Wasted
 from otel_llm_inference.state.totals import Totals
@@ -71,6 +72,8 @@ class Request(Struct, eq=False, gc=False):
     misses: Mapping[str, int] | None = None  # prompt tokens, by cause
     prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
     prefix_id: str | None = None  # that request's
+    divergence: Divergence | None = None
+    previous_turn: PreviousTurn | None = None
     resumed_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
@@ -203,6 +206,11 @@ class Request(Struct, eq=False, gc=False):
     @property
     def lora(self) -> str | None:
         return self.received.lora if self.received else None
+
+    @property
+    def session(self) -> str | None:
+        """The conversation that its client says it belongs to."""
+        return self.received.session if self.received else None
 
     @property
     def tenant(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture.front_end import caller_context, since_wall_time, tenant_of
+from otel_llm_inference.capture.front_end import caller_context, session_of, since_wall_time, tenant_of
 from otel_llm_inference.capture.server import event_loop, http
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.vllm.serving import per_batch, responses
@@ -140,6 +140,7 @@ def _received(call: Call) -> Around | None:
     event = RequestReceived(front_end.engine, request_id, response.id, arrival, caller_of(request), response.operation)
     event.group, event.lora = group_of(call), adapter_name(request.lora_request)
     event.tenant = tenant_of(exchange, event.lora, ask.headers if ask else None)
+    event.session = session_of(exchange, getattr(request, "session_id", None))
     if front_end.streams is not None and _OUTPUTS_GUARD.state == _ANSWERS_GUARD.state == "active":
         front_end.streams.open(request_id)
         if exchange is None or exchange.engine != front_end.engine:  # else its receipt has done so

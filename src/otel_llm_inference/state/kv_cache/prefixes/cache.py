@@ -9,34 +9,40 @@ from collections.abc import Sequence
 from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.kv_cache.cache import Cache, CacheObserver
+from otel_llm_inference.state.kv_cache.prefixes.checkpoints import Checkpoints
 from otel_llm_inference.state.kv_cache.prefixes.forgotten import Forgotten
 from otel_llm_inference.state.kv_cache.prefixes.free_queue import FreeQueue, Pool
-from otel_llm_inference.state.kv_cache.prefixes.tree import Node, Tree
+from otel_llm_inference.state.kv_cache.prefixes.misses import (
+    EVICTED,
+    IN_FLIGHT,
+    OTHER,
+    OTHER_ENGINE,
+    RESET,
+    USUAL_CAUSES,
+    Splitter,
+    Stretch,
+)
+from otel_llm_inference.state.kv_cache.prefixes.repeats import Prompt
+from otel_llm_inference.state.kv_cache.prefixes.tree import Node, Tree, walk
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler
 from otel_llm_inference.state.totals import Totals
 
-CAUSES = NEW, EVICTED, PARTIAL_BLOCK, IN_FLIGHT, RESET, OTHER = (
-    "new",
-    "evicted",
-    "partial_block",
-    "in_flight",
-    "reset",
-    "other",
-)
 FACTORS = {"0.5": 0.5, "1": 1, "2": 2, "4": 4, "8": 8, "unlimited": float("inf")}
 _HALF, _REAL = 0, 1
 MAX_NODES, MAX_BLOCKS = 1 << 16, 1 << 21
 NEARLY_FULL = 0.9  # where digests cover several pages, the model is only about as full as the pool
+ROOM_PER_BLOCK = 2  # the pool's blocks that one block of tokens is taken to fill, where layers are of several kinds
 
 
 class _Chain:
     """The digests of one request's blocks, and where it is in the tree."""
 
-    __slots__ = ("copies", "digests", "hit_limit", "last")
+    __slots__ = ("copies", "digests", "hit_limit", "last", "matched_tokens", "samples")
 
-    def __init__(self, digests: array[int], hit_limit: int | None) -> None:
-        self.digests, self.hit_limit = digests, hit_limit
+    def __init__(self, event: events.BlocksHashed) -> None:
+        self.digests, self.samples = array("q", event.digests), event.samples
+        self.hit_limit, self.matched_tokens = event.hit_limit, event.matched_tokens
         self.last: Node | None = None  # while it holds blocks
         self.copies = 0  # blocks that it computes although the cache has them
 
@@ -61,11 +67,13 @@ class PrefixCache:
         self._pools = [Pool(factor) for factor in FACTORS.values()]
         self._queue = FreeQueue(self._pools)
         self._chains: dict[str, _Chain] = {}
+        self._splitter = Splitter(self._size, self._page)
+        self._checkpoints = Checkpoints(described, described.checkpoint) if described.checkpoint else None
         self._reset_order = 0
         # Blocks that admissions have taken since the pool was last recorded: all, the new ones, and the evicted ones.
         self._taken = self._allocated = self._evicted = 0
         self._is_stale = self._has_been_full = False
-        totals.misses.update(dict.fromkeys(CAUSES, 0))
+        totals.misses.update(dict.fromkeys(USUAL_CAUSES, 0))
         totals.hits["device"] += 0
         if self._eviction is not None:
             totals.projected_hits.update(dict.fromkeys(FACTORS, 0))
@@ -74,11 +82,41 @@ class PrefixCache:
     def hashed(self, event: events.BlocksHashed) -> None:
         chain = self._chains.get(event.request)
         if chain is None and not event.first and event.request in self._scheduler.requests:
-            self._chains[event.request] = _Chain(array("q", event.digests), event.hit_limit)
+            self._chains[event.request] = _Chain(event)
         elif chain is not None and event.first <= len(chain.digests):
             chain.digests.extend(event.digests[len(chain.digests) - event.first :])
 
-    def admitted(self, request: Request, event: events.RequestAdmitted, batch_size: int, time: int) -> None:
+    def digests_of(self, id: str) -> array[int]:
+        return chain.digests if (chain := self._chains.get(id)) else array("q")
+
+    def could_replace(self, other: PrefixCache) -> bool:
+        """Whether the other's requests could have been sent here. A prefill engine's cannot go to a decode engine."""
+        return other is not self and (self._size, self._scheduler.roles) == (other._size, other._scheduler.roles)
+
+    def cached_blocks(self, digests: array[int]) -> int:
+        """How many of these, from the first, a request would hit now. It changes nothing."""
+        blocks = 0
+        for node, shared in walk(self._tree.root, digests):
+            kept = min(shared, self._kept_blocks(node))
+            blocks += kept
+            if kept < shared:
+                break
+        return blocks
+
+    def _kept_blocks(self, node: Node) -> int:
+        if node.refs:
+            return 0 if self._is_in_flight(node) else len(node.digests)
+        if self._eviction is None and self._has_been_full:
+            # In whatever order it evicts, and whatever its other layers take, it has the blocks that it freed last.
+            gauge = self._cache.pools["device"]
+            if (self._queue.next_order - node.order) * self._size > gauge.cached * self._page / ROOM_PER_BLOCK:
+                return 0
+        return self._pools[_REAL].holds(node)
+
+    def admitted(
+        self, request: Request, event: events.RequestAdmitted, batch_size: int, elsewhere: int, time: int
+    ) -> None:
+        """`elsewhere` is how many of its blocks another engine has cached."""
         is_first, self._batch_size = request.first_step is None and request.half != "decode", batch_size
         self.settle(time)
         chain, prompt = self._chains.get(request.id), request.prompt_tokens or 0
@@ -96,9 +134,20 @@ class PrefixCache:
             self._queue.take_forgotten(order, max(seen, held - known))
             if is_first and len(chain.digests) >= (prompt - 1) // self._size:
                 request.prefix_tokens, request.prefix_id = known * self._size, path[-1].user if path else None
-                misses, reach = self._look_up(path, known + seen, order, prompt, limit, event)
-                if misses[EVICTED] and self._eviction == "lru":
+                stretches = self._look_up(chain, path, known + seen, order, event)
+                asked = Prompt(text.name(request.id), prompt, chain.digests, chain.samples)
+                misses, request.divergence = self._splitter.split(
+                    asked, stretches, elsewhere, event.cached_tokens, limit
+                )
+                reach = [
+                    min(each, max(limit // self._size, held)) for each in self._reach(path, known + seen, order, held)
+                ]
+                if next(iter(misses), None) == OTHER:  # no size of pool would have helped
+                    reach[_REAL:] = [held] * len(reach[_REAL:])
+                if (misses[EVICTED] or misses[OTHER_ENGINE]) and self._eviction == "lru":
                     self._count_missed_evictions(path, held, limit // self._size, time)
+            if self._checkpoints is not None:
+                self._checkpoints.admitted(chain.digests, prompt, chain.matched_tokens)
             self._hold(chain, path, request.id, limit // self._size)
         self._allocated += allocated
         self._taken += allocated + min(held, unheld - self._pools[_REAL].blocks)
@@ -110,6 +159,8 @@ class PrefixCache:
         chain = self._chains.pop(id, None) if has_ended else self._chains.get(id)
         if chain is None or (last := chain.last) is None:
             return
+        if self._checkpoints is not None:
+            self._checkpoints.left(chain.digests, computed_tokens)
         computed = computed_tokens // self._size
         if len(more := chain.digests[last.end : computed]):
             last = self._lengthen(chain, last, more, text.name(id))
@@ -135,6 +186,10 @@ class PrefixCache:
 
     def pool_changed(self) -> None:
         self._is_stale, self._taken, self._allocated, self._evicted = True, 0, 0, 0
+        if self._eviction is None and (gauge := self._cache.pools.get("device")) is not None:
+            self._has_been_full |= gauge.active + gauge.cached > NEARLY_FULL * (
+                gauge.active + gauge.cached + gauge.free
+            )
 
     def settle(self, time: int) -> None:
         """Each pool evicts what it has no room for. An admission can evict what the next one would have hit."""
@@ -186,15 +241,27 @@ class PrefixCache:
         self._observer.blocks_evicted(self._scheduler.engine, pages, age)
 
     def _look_up(
-        self, path: Sequence[Node], seen: int, order: int, prompt: int, limit: int, event: events.RequestAdmitted
-    ) -> tuple[Counter[str], list[int]]:
-        """The missed tokens by cause, and the blocks that each pool would have hit, of the first `limit` tokens."""
-        size, held = self._size, (event.cached_tokens - event.loaded_tokens) // self._size
-        known, most = path[-1].end if path else 0, (prompt - 1) // size  # the last token is always computed
-        reach = [0, *[held] * (len(self._pools) - 1)]
-        stretches: list[tuple[int, str]] = []  # each cause, up to this block
+        self, chain: _Chain, path: Sequence[Node], seen: int, order: int, event: events.RequestAdmitted
+    ) -> list[Stretch]:
+        """Why each block that has been seen would not be hit. `order` is that of the last, if it has been forgotten."""
+        known, stretches = path[-1].end if path else 0, []
+        absent: list[Stretch] = []
+        if self._checkpoints is not None:
+            hit = event.cached_tokens // self._size
+            absent = self._checkpoints.causes(chain.digests, hit, known, chain.matched_tokens, self._has_been_full)
         for node in path:
-            stretches += self._causes(node)
+            causes = self._causes(node)
+            is_open = absent and causes == [(node.end, OTHER)]
+            stretches += [(min(end, node.end), cause) for end, cause in absent] if is_open else causes
+        if seen > known:
+            is_evicted = self._eviction or (self._checkpoints and self._has_been_full)
+            stretches.append((seen, RESET if order < self._reset_order else EVICTED if is_evicted else OTHER))
+        return stretches
+
+    def _reach(self, path: Sequence[Node], seen: int, order: int, held: int) -> list[int]:
+        """The blocks that each pool would have hit."""
+        known, reach = path[-1].end if path else 0, [0, *[held] * (len(self._pools) - 1)]
+        for node in path:
             for at, pool in enumerate(self._pools):
                 was_in = at == _HALF or node.was_in >> at & 1
                 if node.start <= reach[at]:
@@ -202,32 +269,20 @@ class PrefixCache:
                         reach[at], node.start + (len(node.digests) * was_in if node.refs else pool.holds(node))
                     )
         if seen > known:
-            stretches.append((seen, RESET if order < self._reset_order else EVICTED if self._eviction else OTHER))
             reach = [
                 max(seen, each) if each >= known and order >= pool.oldest else each
                 for each, pool in zip(reach, self._pools, strict=True)
             ]
-        misses, at = Counter[str](), event.cached_tokens
-        page, hittable = self._page, (prompt - 1) // self._page * self._page
-        ends = [(min(end * size, hittable), cause) for end, cause in stretches]
-        if page > 1:
-            ends += [(prompt // page * page * (seen <= most), NEW), (prompt, PARTIAL_BLOCK)]
-        is_all_seen = seen > most or (page < size and at == hittable)
-        ends.append((prompt, PARTIAL_BLOCK if is_all_seen else NEW))
-        if limit < prompt - 1:
-            ends = [*((min(end, limit // page * page), cause) for end, cause in ends), (prompt, OTHER)]
-        for end, cause in ends:
-            if end > at:
-                misses[cause], at = misses[cause] + end - at, end
-        if next(iter(misses), None) == OTHER:  # no size of pool would have helped
-            reach[_REAL:] = [held] * len(reach[_REAL:])
         reach[_HALF], reach[_REAL] = min(reach[_HALF], held), held
-        return misses, [min(each, max(limit // size, held)) for each in reach]
+        return reach
 
-    def _causes(self, node: Node) -> list[tuple[int, str]]:
+    def _is_in_flight(self, node: Node) -> bool:
+        maker = self._scheduler.requests.get(node.maker or "")
+        return maker is not None and maker.phase.name == "prefill"
+
+    def _causes(self, node: Node) -> list[Stretch]:
         if node.refs:
-            maker = self._scheduler.requests.get(node.maker or "")
-            return [(node.end, IN_FLIGHT if maker is not None and maker.phase.name == "prefill" else OTHER)]
+            return [(node.end, IN_FLIGHT if self._is_in_flight(node) else OTHER)]
         if node.order < self._reset_order:
             return [(node.end, RESET)]
         if self._eviction is None:

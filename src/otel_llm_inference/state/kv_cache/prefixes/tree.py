@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Iterator
 
 
 class Node:
@@ -35,12 +36,9 @@ class Tree:
 
     def match(self, below: Node, digests: array[int]) -> list[Node]:
         """The nodes that these go on with. The last is split if they only share its beginning."""
-        path, at = [], 0
-        while at < len(digests) and below.children and (node := below.children.get(digests[at])):
-            shared = _shared(node.digests, digests, at)
-            below, at = node if shared == len(node.digests) else self.split(node, shared), at + shared
-            path.append(below)
-        return path
+        return [
+            each if shared == len(each.digests) else self.split(each, shared) for each, shared in walk(below, digests)
+        ]
 
     def grow(self, parent: Node, digests: array[int], user: str) -> Node:
         node = Node(parent, parent.end, digests, user)
@@ -77,8 +75,21 @@ class Tree:
             self.nodes, self.blocks, leaf.parent = self.nodes - 1, self.blocks - len(leaf.digests), None
 
 
-def _shared(own: array[int], others: array[int], at: int) -> int:
+def walk(below: Node, digests: array[int]) -> Iterator[tuple[Node, int]]:
+    """The nodes that these go on with, and how many blocks of each they have."""
+    at = 0
+    while at < len(digests) and below.children and (node := below.children.get(digests[at])):
+        shared = shared_blocks(node.digests, digests, at)
+        is_whole = shared == len(node.digests)
+        yield node, shared
+        if not is_whole:
+            return
+        below, at = node, at + shared
+
+
+def shared_blocks(own: array[int], others: array[int], at: int = 0) -> int:
+    """With how many of the first digests the others go on, from that one."""
     most = min(len(own), len(others) - at)
-    if own[most - 1] == others[at + most - 1]:
+    if not most or own[most - 1] == others[at + most - 1]:
         return most
     return bisect_left(range(most), True, key=lambda index: own[index] != others[at + index])
