@@ -23,6 +23,7 @@ class Arrival:
     priority: int = 0
     abort_after: int | None = None
     prompt_logprobs: int | None = None
+    cache_salt: str | None = None
     drops_copies: bool = False  # it asks that those which it stores on the host go when it ends
 
 
@@ -42,6 +43,8 @@ class Case:
     spare_blocks: int = 1000  # beyond what the longest request needs
     token_budget: int = 4096
     prefix_caching: bool = True
+    retention: int | None = 0  # --prefix-cache-retention-interval
+    match_unit: int | None = None  # --prefix-match-unit
     policy: str = "fcfs"
     steps_in_flight: int = 1
     draft_tokens: int = 0

@@ -5,7 +5,7 @@ from random import Random
 from typing import NamedTuple
 
 from engines.vllm.cases import Arrival, Case
-from engines.vllm.reporting import reporting
+from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
 
 BLOCK = 16
@@ -16,6 +16,7 @@ class Ask(NamedTuple):
     tokens: int
     follow_ups: tuple = ()  # further turns, each of which goes on from all before it
     prompt_logprobs: int | None = None
+    cache_salt: str | None = None
 
 
 def words(draw, count):
@@ -58,6 +59,11 @@ class Outcome(NamedTuple):
     hits: int
     evictions: int
     ours: dict  # metric -> its series
+    requests: list  # the attributes of their spans
+
+    @property
+    def misses(self):
+        return {cause: tokens for cause, tokens in self.ours["kv_cache.misses"].items() if tokens}
 
     def projected(self, factor):
         return self.ours["kv_cache.projected_hits"][factor] / self.tokens
@@ -66,7 +72,9 @@ class Outcome(NamedTuple):
 def serve(asks, blocks, concurrency, longest=2048, **case):
     """A conversation's next turn comes back after up to 60 other requests."""
     with reporting(ring_bytes=1 << 22, measures_fill=False) as reporter:
-        traffic = Traffic(Case([], block_size=BLOCK, blocks=blocks, longest=longest, **{"token_budget": 2048} | case))
+        traffic = Traffic(
+            Case([], blocks=blocks, longest=longest, **{"block_size": BLOCK, "token_budget": 2048} | case)
+        )
         pool, evictions = traffic.scheduler.kv_cache_manager.block_pool, []
         evict = pool._maybe_evict_cached_block
         pool._maybe_evict_cached_block = lambda block: evictions.append(evict(block))
@@ -74,7 +82,11 @@ def serve(asks, blocks, concurrency, longest=2048, **case):
         while waiting or live:
             while waiting and len(live) < concurrency:
                 live[id := f"r{len(traffic.lives)}"] = ask = waiting.popleft()
-                traffic.add(id, list(ask.prompt), Arrival(max_tokens=ask.tokens, prompt_logprobs=ask.prompt_logprobs))
+                traffic.add(
+                    id,
+                    list(ask.prompt),
+                    Arrival(max_tokens=ask.tokens, prompt_logprobs=ask.prompt_logprobs, cache_salt=ask.cache_salt),
+                )
             traffic.schedule()
             if len(traffic._in_flight) == traffic.case.steps_in_flight:
                 traffic.update()
@@ -91,7 +103,12 @@ def serve(asks, blocks, concurrency, longest=2048, **case):
         }
         ours = {name: reporter.series(name, label) for name, label in labels.items()}
         ours["kv_cache.evictions"] = reporter.value("kv_cache.evictions")
+        requests = [*map(attributes, reporter.spans("request"))]
     lives = traffic.lives.values()
     return Outcome(
-        sum(each.request.num_prompt_tokens for each in lives), sum(each.hits[0] for each in lives), sum(evictions), ours
+        sum(each.request.num_prompt_tokens for each in lives),
+        sum(each.hits[0] for each in lives),
+        sum(evictions),
+        ours,
+        requests,
     )

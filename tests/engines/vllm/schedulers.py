@@ -37,6 +37,8 @@ def _configure(config, case):
     config.model_config.runner_type = "pooling" if case.pooling else "generate"
     config.cache_config.block_size = case.block_size
     config.cache_config.enable_prefix_caching = case.prefix_caching
+    config.cache_config.prefix_cache_retention_interval = case.retention
+    config.cache_config.prefix_match_unit = case.match_unit
     config.cache_config.num_gpu_blocks_override = (
         case.blocks or groups * (MAX_TOKENS // case.block_size + 2) + case.spare_blocks
     )

@@ -79,10 +79,12 @@ class Traffic:
             max_tokens=arrival.max_tokens, stop_token_ids=[STOP_TOKEN], prompt_logprobs=arrival.prompt_logprobs
         )
         parameters = (None, PoolingParams(task="embed")) if self.case.pooling else (sampling, None)
-        hasher = get_request_block_hasher(self.case.block_size, sha256)
+        hasher = get_request_block_hasher(self.case.match_unit or self.case.block_size, sha256)
         order = {"priority": arrival.priority, "arrival_time": len(self.lives)}
         hints = DROP_COPIES if arrival.drops_copies else None
-        request = Request(id, prompt, *parameters, **order, block_hasher=hasher, kv_hints=hints)
+        request = Request(
+            id, prompt, *parameters, **order, block_hasher=hasher, kv_hints=hints, cache_salt=arrival.cache_salt
+        )
         self.lives[id] = Life(request, None if arrival.abort_after is None else arrival.turn + arrival.abort_after)
         self.scheduler.add_request(request)
 

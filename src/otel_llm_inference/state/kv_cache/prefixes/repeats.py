@@ -99,7 +99,7 @@ class Repeats:
         for own, theirs in _matches(prompt, earlier, common):
             start, their_start = prompt.position(own), earlier.position(theirs)
             own_gap, their_gap = start - own_end, their_start - their_end
-            # A changed token spoils samples of both. Samples that only one has come from its being sampled more densely.
+            # A changed token spoils samples of both. If only one has samples between, it is sampled more densely.
             is_unbroken = last is not None and (own == last[0] + 1 or theirs == last[1] + 1)
             if not is_unbroken or abs(own_gap - their_gap) > SAMPLE_STEP:
                 differing, own_differing = differing + max(0, own_gap, their_gap), own_differing + max(0, own_gap)
