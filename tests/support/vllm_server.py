@@ -20,7 +20,7 @@ FROM_RECEIPT = "gen_ai.server.time_to_first_token", "gen_ai.server.request.durat
 
 
 class Server(Launch):
-    def __init__(self, folder, options, *flags, model=None, environment="vllm", is_recorded=False, **more):
+    def __init__(self, folder, options, *flags, model=None, environment="vllm", is_recorded=False, inside=(), **more):
         self.model, self.port = model or model_with_tokenizer(folder)["model"], free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         # The CPU build's `vllm` command cannot find its own version.
@@ -32,7 +32,7 @@ class Server(Launch):
         command += [self.model, "--host", "127.0.0.1", "--port", self.port, "--dtype", "float32"]
         command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
         self.recording = folder / "recording"
-        before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else []
+        before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else inside
         super().__init__(folder, [*before, *command, *flags], environment, **{"launcher": not is_recorded} | more)
 
     def __enter__(self):

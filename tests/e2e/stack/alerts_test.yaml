@@ -151,6 +151,18 @@ tests:
             exp_annotations: {summary: "m on brief is stuck, or was in the last 5 minutes.", runbook: "docs/alerts.md#enginestalled"}
       - {eval_time: 15m, alertname: EngineStalled, exp_alerts: [*long]}
 
+  - name: a server that was killed in its first stall fires, though it never gave an age
+    interval: 30s
+    input_series:
+      - {series: 'llm_inference_stalls_total{host_name="killed", gen_ai_request_model="m", llm_inference_stall_kind="server"}', values: _x20 1}
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: EngineStalled
+        exp_alerts:
+          - exp_labels: {host_name: killed, gen_ai_request_model: m, severity: critical}
+            exp_annotations: {summary: "m on killed is stuck, or was in the last 5 minutes.", runbook: "docs/alerts.md#enginestalled"}
+      - {eval_time: 15m30s, alertname: EngineStalled}
+
   - name: a crash fires though it is the engine's last word, or its only one, and a shutdown does not
     interval: 30s
     input_series:

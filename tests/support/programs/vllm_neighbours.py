@@ -4,8 +4,7 @@ import json
 import sys
 
 from PIL import Image
-from rig_engine import ARGUMENTS
-from rig_neighbours import IMAGE_PIXELS, IMAGE_TOKEN, vision_model
+from rig_engine import ARGUMENTS, IMAGE_PIXELS, IMAGE_TOKEN, vision_model
 from vllm import EngineArgs, LLMEngine, SamplingParams
 
 

@@ -18,6 +18,7 @@ ARGUMENTS = {
     "distributed_executor_backend": "uni",
 }
 OFFLOAD = {"kv_offloading_size": 0.01, "kv_offloading_backend": "native"}
+IMAGE_TOKEN, IMAGE_PIXELS, PATCH_PIXELS = 999, 112, 14
 
 
 def model_with_tokenizer(folder):
@@ -30,3 +31,21 @@ def model_with_tokenizer(folder):
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
     (model / "tokenizer_config.json").write_text(json.dumps(options))
     return {"model": str(model), "skip_tokenizer_init": False}
+
+
+def vision_model(folder):
+    """Engine arguments for a LLaVA round the rig's model. An image becomes 64 tokens."""
+    arguments = model_with_tokenizer(folder)
+    model, side = Path(arguments["model"]), {"height": IMAGE_PIXELS, "width": IMAGE_PIXELS}
+    text = json.loads((model / "config.json").read_text())
+    vision = {"model_type": "clip_vision_model", "image_size": IMAGE_PIXELS, "patch_size": PATCH_PIXELS}
+    config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava", "torch_dtype": "float32"}
+    processor = {"processor_class": "LlavaProcessor", "image_token": f"w{IMAGE_TOKEN}", "patch_size": PATCH_PIXELS}
+    files = {
+        "config": config | {"text_config": text, "vision_config": vision, "image_token_index": IMAGE_TOKEN},
+        "processor_config": processor | {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"},
+        "preprocessor_config": {"image_processor_type": "CLIPImageProcessor", "size": side, "crop_size": side},
+    }
+    for name, content in files.items():
+        (model / f"{name}.json").write_text(json.dumps(content))
+    return arguments

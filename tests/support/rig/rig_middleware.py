@@ -93,3 +93,25 @@ class Breaking:
         await self.app(scope, receive, breaking if text else send)
         if text:
             raise KeyError(text)
+
+
+class SlowPreparation:
+    """It makes the server's threads spend as many seconds on a prompt as it has words `w998`, and one on any image."""
+
+    def __init__(self, app):
+        from vllm.renderers.base import BaseRenderer
+
+        def tokenize(renderer, prompt, *more):
+            time.sleep(prompt["prompt"].count("w998"))
+            return plain_tokenize(renderer, prompt, *more)
+
+        def preprocess(*arguments):
+            time.sleep(1)
+            return plain_preprocess(*arguments)
+
+        self.app = app
+        plain_tokenize, BaseRenderer._tokenize_prompt = BaseRenderer._tokenize_prompt, tokenize
+        plain_preprocess, BaseRenderer._process_mm_uuids = BaseRenderer._process_mm_uuids, preprocess
+
+    async def __call__(self, scope, receive, send):
+        await self.app(scope, receive, send)

@@ -1,4 +1,4 @@
-"""A rig worker whose steps also pay for images and for logprobs, and a vision model for it that has no weights.
+"""A rig worker whose steps also pay for images and for logprobs.
 
 Its options, besides the rig's:
 
@@ -6,33 +6,9 @@ Its options, besides the rig's:
     logprobs_ms  that of each row which asks for logprobs
 """
 
-import json
-from pathlib import Path
-
 import numpy
-from rig_engine import model_with_tokenizer
 from rig_worker import RigWorker
 from vllm.v1.outputs import LogprobsLists
-
-IMAGE_TOKEN, IMAGE_PIXELS, PATCH_PIXELS = 999, 112, 14
-
-
-def vision_model(folder):
-    """Engine arguments for a LLaVA round the rig's model. An image becomes 64 tokens."""
-    arguments = model_with_tokenizer(folder)
-    model, side = Path(arguments["model"]), {"height": IMAGE_PIXELS, "width": IMAGE_PIXELS}
-    text = json.loads((model / "config.json").read_text())
-    vision = {"model_type": "clip_vision_model", "image_size": IMAGE_PIXELS, "patch_size": PATCH_PIXELS}
-    config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava", "torch_dtype": "float32"}
-    processor = {"processor_class": "LlavaProcessor", "image_token": f"w{IMAGE_TOKEN}", "patch_size": PATCH_PIXELS}
-    files = {
-        "config": config | {"text_config": text, "vision_config": vision, "image_token_index": IMAGE_TOKEN},
-        "processor_config": processor | {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"},
-        "preprocessor_config": {"image_processor_type": "CLIPImageProcessor", "size": side, "crop_size": side},
-    }
-    for name, content in files.items():
-        (model / f"{name}.json").write_text(json.dumps(content))
-    return arguments
 
 
 class NeighboursWorker(RigWorker):

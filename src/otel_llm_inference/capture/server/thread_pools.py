@@ -5,7 +5,7 @@ A pool takes its jobs in order, so their submissions and their ends say when eac
 
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -91,7 +91,7 @@ class Pool:
     def __init__(self, part: str, size: int) -> None:
         self._part, self._size = part, size
         self._turns: dict[Caller, _Turn] = {}
-        self._queued: dict[object, Caller] = {}  # by job, in order
+        self._queued: OrderedDict[object, Caller] = OrderedDict()  # by job, in order
         self._running: dict[object, Caller] = {}
         self._ended: deque[_Turn] = deque(maxlen=MAX_ENDED_TURNS)
         self._lock = threading.RLock()
@@ -121,8 +121,8 @@ class Pool:
 
     def _start_next(self, now: int) -> None:
         if self._queued and len(self._running) < self._size:
-            job = next(iter(self._queued))
-            caller = self._running[job] = self._queued.pop(job)
+            job, caller = self._queued.popitem(last=False)
+            self._running[job] = caller
             if not (turn := self._turns[caller]).threads:
                 self._end_wait(caller, turn, now)
             turn.add_threads(1, max(now, turn.changed))

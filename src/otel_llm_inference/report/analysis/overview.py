@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from otel_llm_inference.report.analysis.findings import prefixes, speculation
+from otel_llm_inference.report.analysis.findings import frozen_server, prefixes, speculation
 from otel_llm_inference.report.model import compiles, startup_time
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes
@@ -177,7 +177,8 @@ def _server(recorded: Recorded) -> Iterator[str]:
         )
     spent = recorded.metered.server_seconds
     parts = [f"{words} {duration(spent[name])}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
-    if lag := recorded.metered.max_loop_lag:
+    frozen = (each.seconds for each in recorded.stalls if frozen_server.is_servers(each))  # no timer fired then
+    if lag := max([recorded.metered.max_loop_lag or 0, *frozen]):
         parts.append(f"event loop lag up to {duration(lag)}")
     if parts:
         yield ", ".join(parts)
