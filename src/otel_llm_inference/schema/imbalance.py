@@ -1,6 +1,7 @@
 """When one engine's queue could have gone to another. The reporter and a report judge by the same rules."""
 
-from collections.abc import Iterable, Reversible
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # The parts of a request's time that a peer with room would have spared it.
@@ -32,16 +33,15 @@ def peer_name(index: int | None, rank: int, is_same_engine: bool) -> str:
     return f"rank {rank} of engine {index}" if rank else f"engine {index}"
 
 
-def room_during(rooms: Reversible[Room], waits: Iterable[tuple[int, int]]) -> tuple[int, str]:
+def room_during(rooms: Sequence[Room], waits: Iterable[tuple[int, int]]) -> tuple[int, str]:
     """The nanoseconds of these waits in which a peer had room, and the peer that had it longest.
 
     The rooms are in order of time, and do not overlap.
     """
     by_peer: dict[str, int] = {}
     for start, end in waits:
-        for room in reversed(rooms):
-            if room.end <= start:
+        for at in range(bisect_right(rooms, start, key=lambda room: room.end), len(rooms)):
+            if (room := rooms[at]).start >= end:
                 break
-            if room.start < end:
-                by_peer[room.peer] = by_peer.get(room.peer, 0) + min(end, room.end) - max(start, room.start)
+            by_peer[room.peer] = by_peer.get(room.peer, 0) + min(end, room.end) - max(start, room.start)
     return sum(by_peer.values()), max(by_peer, key=by_peer.__getitem__, default="")

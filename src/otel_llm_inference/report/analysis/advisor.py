@@ -41,6 +41,8 @@ class Advisor:
     @cached_property
     def unchanged(self) -> Plan | None:
         """The run as it was, if a replay reproduces it."""
+        if self.recorded.imbalance.is_main_cause:  # a replay of the busy one would find that it needs a replica
+            return None
         try:
             predictor = Predictor(replayable.of(self.recorded), SEARCHED_REQUESTS)
             targets = goals.Targets(predictor, [each.objective for each in self.judgement.results])

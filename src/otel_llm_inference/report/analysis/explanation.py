@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from otel_llm_inference.report.analysis import remedies
-from otel_llm_inference.report.analysis.advisor import Advisor
-from otel_llm_inference.report.analysis.findings import frozen_server, outputs, slowdowns, speculation
+from otel_llm_inference.report.analysis.advisor import UNTESTED, Advisor
+from otel_llm_inference.report.analysis.findings import frozen_server, outputs, slowdowns, speculation, waste
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
@@ -177,6 +177,7 @@ class Explainer:
             said.append(Sentence(_why_unsplit(request)))
         said += map(Sentence, self._speculation.sentences(request))
         said += map(Sentence, self._incidents(request))
+        said += (Sentence(words) for words, _ in waste.suffered_by(self.recorded, request))
         return said
 
     def advice(self, request: Request) -> str | None:
@@ -184,7 +185,8 @@ class Explainer:
             return for_output
         part, seconds = parts.largest_loss(request.parts)
         if seconds < request.seconds * MIN_ADVISED_SHARE:
-            return self._speculation.advice(request)
+            for_waste = (fix + UNTESTED for _, fix in waste.suffered_by(self.recorded, request) if fix)
+            return self._speculation.advice(request) or next(for_waste, None)
         if part == "server" and (found := self._server_stalls.longest_during(request, seconds)):
             return frozen_server.advice(found)
         if part == "server" and request.preparation:

@@ -52,6 +52,7 @@ FLAGS = {
         "host size": "--hicache-size",
         "decode batch": "--cuda-graph-max-bs-decode",
         "collections": "--gc-threshold",
+        "balancing": "--load-balance-method",
         "speculation": "--speculative-algorithm",
         "template": "--chat-template",
     },

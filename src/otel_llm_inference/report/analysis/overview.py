@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from otel_llm_inference.report.analysis import balancing
 from otel_llm_inference.report.analysis.findings import frozen_server, prefixes, speculation
 from otel_llm_inference.report.model import compiles, startup_time
 from otel_llm_inference.report.model.recorded import Recorded
@@ -42,11 +43,12 @@ def sections(recorded: Recorded) -> list[tuple[str, list[str]]]:
         "Server": _server,
         "Requests": _requests,
         "Time": _time,
+        "Ranks": balancing.by_rank,
     }
     found = []
     for heading, write in writers.items():
         lines = list(dict.fromkeys(write(recorded)))
-        if len(lines) > MAX_LINES:
+        if len(lines) > MAX_LINES and write is not balancing.by_rank:  # which has a limit of its own
             lines[MAX_LINES:] = [f"and {len(lines) - MAX_LINES:,} more"]
         if lines:
             found.append((heading, lines))

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
+from otel_llm_inference.report.analysis import balancing
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.schema import outcomes
+from otel_llm_inference.schema import imbalance, outcomes
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS, THREAD_WAITS, main_work
 
 FOR_BLOCKS = ("queue.kv_blocks", "preempted")
@@ -71,8 +72,20 @@ def has_remedy(part: str) -> bool:
     return part in PARTS and part not in (*OWN_WORK, "compile", "slowdown", "queue.other")
 
 
+def is_due_to_imbalance(recorded: Recorded, part: str, request: Request | None = None) -> bool:
+    """Whether time lost in this part would have been spared by a rank or engine that had room."""
+    if part == "interference":  # the busy one has the other's prefills too
+        is_from_load = interfering_work(recorded, [request] if request else []) in (None, "prefill")
+        return is_from_load and recorded.imbalance.is_main_cause
+    if part == "preempted" and _commonest_cause(recorded, request) in ("failed_load", "pause"):
+        return False
+    return part in (*imbalance.AVOIDABLE, "queue.other") and recorded.imbalance.explains(request)
+
+
 def is_the_schedulers(recorded: Recorded, part: str, request: Request | None = None) -> bool:
     """Whether time lost in this part follows from the limits that a replay models."""
+    if is_due_to_imbalance(recorded, part, request):
+        return False
     if part == "preempted":
         return _commonest_cause(recorded, request) == "memory"
     if part == "interference":
@@ -83,6 +96,8 @@ def is_the_schedulers(recorded: Recorded, part: str, request: Request | None = N
 def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_long_prompts: bool = False) -> str:
     """For that request, or else for all. The metrics may know that long prompts did it where no span shows it."""
     spent, victims = (request.parts, [request]) if request else (recorded.traffic.seconds_by_part, [])
+    if is_due_to_imbalance(recorded, part, request):
+        return balancing.advice(recorded)
     if part == "preempted" and (cause := _commonest_cause(recorded, request)) != "memory":
         if cause == "failed_load":
             return "The KV connector could not load their blocks. Look for its errors in the engine's log."

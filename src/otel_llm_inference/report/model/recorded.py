@@ -8,8 +8,8 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from otel_llm_inference.report.model import compiles, cost_curve, halves, stalls, startup_time, window_edges
-from otel_llm_inference.report.model.figures import over_time, prefix_cache
+from otel_llm_inference.report.model import compiles, cost_curve, halves, replicas, stalls, startup_time, window_edges
+from otel_llm_inference.report.model.figures import over_time, prefix_cache, ranks
 from otel_llm_inference.report.model.figures.census import Census
 from otel_llm_inference.report.model.figures.incidents import Incidents
 from otel_llm_inference.report.model.figures.latency import Latency
@@ -17,6 +17,8 @@ from otel_llm_inference.report.model.figures.metered import Metered
 from otel_llm_inference.report.model.figures.outputs import Outputs
 from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.figures.traffic import Traffic
+from otel_llm_inference.report.model.figures.waste import Waste
+from otel_llm_inference.report.model.imbalance import Imbalance
 from otel_llm_inference.report.model.requests import PHASES, Request, Requests
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, OpenRequests, Point, Span, Step
 from otel_llm_inference.report.model.totals import Totals
@@ -77,6 +79,7 @@ class Recorded:
             *(metric.REQUEST_LATENCY, metric.REQUEST_SETBACKS, metric.PREFILL_HALF_DURATION, metric.STEP_FAILURES),
             *(metric.FIRST_ARRIVAL, metric.LAST_END, metric.GAP_STEPS, metric.UNSEEN_FRONT_END),
             *(metric.DRAFT_TOKENS, metric.DECODE_TIME, metric.FAULTY_OUTPUTS),
+            *(metric.WASTE_TIME, metric.REPEATED_TOKENS),
             *metric.BY_TENANT,
         )
         self.impossible_numbers = 0  # which were left out
@@ -274,6 +277,20 @@ class Recorded:
     @cached_property
     def outputs(self) -> Outputs:
         return Outputs(self.requests, self.spans(span.SPECULATION), self.traffic.tokens("output"), self.totals)
+
+    @cached_property
+    def waste(self) -> Waste:
+        return Waste(self.requests, self.totals)
+
+    @cached_property
+    def ranks(self) -> list[ranks.Rank]:
+        return ranks.of(self.totals)
+
+    @cached_property
+    def imbalance(self) -> Imbalance:
+        models = {key: (each.name, each.model) for key, each in self.engines.items()}
+        found = replicas.of(models, self.ranks, self.descriptions(span.STARTUP), self.metered, self.totals)
+        return Imbalance(self.ranks, self.waste, replicas.uneven(found, self._gauges), self.traffic.seconds_by_part)
 
     def load_over_time(self, origin: int, length: float) -> dict[str, Any]:
         return over_time.build(self.requests, self.census.is_all_traced, self._gauges, origin, length)

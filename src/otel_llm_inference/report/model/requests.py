@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Span
@@ -17,6 +17,8 @@ PHASES = {
     span.REQUEST_KV_TRANSFER: "transfer",
 }
 RESPONSE_PREFIXES = ("", "cmpl-", "chatcmpl-")  # that a server puts before a client's X-Request-Id
+_OF_WASTE = frozenset(attr.OF_WASTE)
+_NO_WASTE = Attributes()  # shared, since most requests have none
 _PART_OF = {key: part for part, key in attr.TIME_IN.items()}
 
 
@@ -95,6 +97,7 @@ class Request:
     phases: Sequence[Phase] = ()
     queued_seconds: float | None = None
     preempted_seconds: float | None = None
+    waste: Attributes = field(default_factory=lambda: _NO_WASTE)  # those of its span's attributes that are about waste
     is_at_edge: bool = False  # of a window, which lacks some of the requests that it shared the engine with
     held_until: int = 0  # for one that arrived before a window: when it was admitted, or else when the window began
 
@@ -130,6 +133,9 @@ class Request:
             return False
         left = min(each.start for each in self.phases if each.name == "proxy")
         return any(each.name == "transfer" and each.end - left > self.lease.seconds * 1e9 for each in self.phases)
+
+    def wasted(self, attribute: str) -> float:
+        return self.waste.number(attribute) or 0
 
     def waited(self, kind: str) -> float:
         if kind == "queueing" and not self.parts:
@@ -262,6 +268,8 @@ class Requests:
         )
         activities = {name: known.number(key) or 0 for name, key in attr.PREPARATION_SECONDS.items()}
         request.preparation = main_preparation(activities, request.parts)
+        if wasted := _OF_WASTE.intersection(known):
+            request.waste = Attributes({key: known[key] for key in wasted})
         self._requests.append((hash((found.trace_id, found.span_id)), request))
 
     def by_arrival(self) -> list[Request]:

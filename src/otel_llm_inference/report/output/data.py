@@ -13,7 +13,7 @@ from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.model import compiles, startup_waits, tenants
 from otel_llm_inference.report.model.distribution import Distribution
-from otel_llm_inference.report.model.figures import latency
+from otel_llm_inference.report.model.figures import latency, ranks
 from otel_llm_inference.report.model.recorded import REPORT_FORMAT, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.startup_time import Startup, imports_of
@@ -61,6 +61,7 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding], judgeme
         "goodput": judgement.goodput and judgement.goodput._asdict(),
         "tenants": _tenants(recorded, judgement),
         "engines": [{field: getattr(each, field) for field in engine_fields} for each in recorded.engines.values()],
+        "ranks": _ranks(recorded),
         "startups": [_startup(each) for each in recorded.startups],
         "compiles": [_compile(each) for each in recorded.compiles],
         "requests": [_request(each) | {"parts": each.parts} | causes(each) for each in recorded.requests],
@@ -108,6 +109,14 @@ def _tenants(recorded: Recorded, judgement: Judgement) -> list[dict[str, Any]]:
             "exact": found.is_exact,
         }
         for row in tenant_table.rows(recorded, found, judgement, MAX_TENANTS)
+    ]
+
+
+def _ranks(recorded: Recorded) -> list[dict[str, Any]]:
+    names, fields = ranks.names(recorded.ranks), [each for each in ranks.Rank._fields if each != "engine"]
+    return [
+        {"name": names[each.engine, each.rank]} | {field: getattr(each, field) for field in fields}
+        for each in recorded.ranks
     ]
 
 

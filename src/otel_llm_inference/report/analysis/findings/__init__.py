@@ -12,6 +12,7 @@ from otel_llm_inference.report.analysis.findings import (
     compiling,
     failed_startup,
     failures,
+    imbalance,
     late_compiles,
     lost_data,
     outputs,
@@ -22,6 +23,7 @@ from otel_llm_inference.report.analysis.findings import (
     speculation,
     startup,
     waiting,
+    waste,
 )
 from otel_llm_inference.report.analysis.findings.missed_objectives import missed
 from otel_llm_inference.report.analysis.findings.open_requests import open_queue
@@ -52,6 +54,10 @@ _DETECTORS = (
     cache.large_holders,
     prefixes.prefix_misses,
     slowdowns.slow_steps,
+    imbalance.imbalance,
+    waste.no_kv_cache,
+    waste.blocking_generate,
+    waste.too_many_threads,
     waiting.queueing,
     waiting.interference,
     waiting.outside_engine,

@@ -37,7 +37,8 @@ def _has_standing_queue(recorded: Recorded) -> bool:
 
 def overload(advisor: Advisor) -> Finding | None:
     recorded = advisor.recorded
-    if not _has_standing_queue(recorded):
+    # With a rank that is not in use, the rate at which requests were served is not the engine's capacity.
+    if not _has_standing_queue(recorded) or recorded.imbalance.is_main_cause:
         return None
     if now := advisor.unchanged:
         arriving, served = now.predictor.arrival_rate, utilisation(now.predictor, {}) and now.capacity

@@ -8,6 +8,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import NamedTuple
 
+from otel_llm_inference.report.analysis import balancing
 from otel_llm_inference.report.analysis.objectives import Objective
 from otel_llm_inference.report.analysis.tuning import search
 from otel_llm_inference.report.analysis.tuning.goals import Targets
@@ -101,6 +102,9 @@ class Answer:
 
 def answer(recorded: Recorded, question: Question) -> Answer:
     """Raises `BadSetting` for a value that the engine would refuse."""
+    # A search would find that the busy one needs a replica, which is there already.
+    if recorded.imbalance.is_main_cause and (question.is_open or question.objectives):
+        return Answer(question, no_prediction=f"{balancing.described(recorded)} {balancing.advice(recorded)}")
     size = SEARCHED_REQUESTS if question.is_open or question.objectives else PREDICTED_REQUESTS
     try:
         predictor = Predictor(replayable.of(recorded), size)
