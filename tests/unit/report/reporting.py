@@ -29,6 +29,16 @@ def data(*paths):
     return json.loads(result.stdout)
 
 
+def findings_by_name(found):
+    return {each["name"]: each for each in found["findings"]}
+
+
+def explained(id, *paths):
+    result = CliRunner().invoke(main, ["explain", "--json", id, *map(str, paths)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)["requests"][0]
+
+
 def words(text):
     return " ".join(text.split())
 
