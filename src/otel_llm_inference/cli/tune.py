@@ -55,6 +55,7 @@ def tune(
       otel-llm-inference tune --last 1h
       otel-llm-inference tune --set max_num_seqs=256 --load 1.5 recordings/20260101-120000
     """
+    from otel_llm_inference.report.analysis import remedies
     from otel_llm_inference.report.analysis.tuning import settings, tuner
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.output import terminal, tuning
@@ -72,7 +73,7 @@ def tune(
         raise click.BadParameter(printable(str(error)), param_hint="--set") from None
     except CannotReport as error:
         raise Failure(str(error)) from error
-    for warning in recorded.warnings:
+    for warning in [*recorded.warnings, *[remedies.END_RUNAWAYS] * recorded.outputs.is_mostly_runaway]:
         click.echo(f"Warning: {printable(warning)}", err=True)
     if as_json:
         json.dump(tuning.as_json(answer), sys.stdout, indent=2)

@@ -131,8 +131,10 @@ def for_runaways(recorded: Recorded) -> str:
     cap = "have clients set max_tokens"
     if recorded.metered.has_server and (default := flags.phrase("generation", "with max_new_tokens")):
         cap += f", or cap it in the server{default}"
+    if 2 * recorded.outputs.corrupted >= recorded.outputs.runaways:
+        return f"Fix the NaNs first (corrupted-output), since such logits never choose a stop token. Until then, {cap}."
     if 4 * sum(each.finish_reason == "stop" for each in requests) > len(recorded.outputs.traced_runaways):
-        return f"Other answers stop, so read these: the model may repeat itself, or reason at length. To bound them, {cap}."
+        return f"Other answers stop, so read these: the model may loop, or reason at length. To bound them, {cap}."
     return (
         "Add the model's end-of-turn token to eos_token_id in its generation_config.json, or send it in "
         f"stop_token_ids, and check that the chat template is the model's own{flags.phrase('template')}. "

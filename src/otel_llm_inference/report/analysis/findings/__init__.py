@@ -110,7 +110,8 @@ def diagnose(advisor: Advisor) -> list[Finding]:
 
 
 def _advised(advisor: Advisor, finding: Finding) -> Finding:
-    if finding.part and remedies.is_due_to_runaways(advisor.recorded, finding.part):
+    part = finding.part or (finding.plan and remedies.FOR_BLOCKS[0])  # a plan may ask for a larger pool
+    if part and remedies.is_due_to_runaways(advisor.recorded, part):
         return replace(finding, advice=remedies.END_RUNAWAYS, plan=None)
     if finding.plan or (finding.name in _TO_LOOK_INTO and not finding.part):
         return finding

@@ -63,7 +63,8 @@ def _first_step(first: Span) -> Iterator[str]:
         for id in corrupted[:MAX_LISTED]
     ]
     more = [f"{hit - len(named):,} more"] if hit > len(named) else []
-    yield f"NaNs began in {'all' if hit == size != 1 else f'{hit:,}'} of them: {listed([*named, *more])}."
+    which = "that request" if size == 1 else f"{'all' if hit == size else f'{hit:,}'} of those requests"
+    yield f"NaNs began in {which}: {listed([*named, *more])}."
     if hit == len(corrupted) and (others := [shortened(id) for id in ids if id not in corrupted]):
         yield f"Also in the batch: {listed(others, MAX_LISTED)}."
 
@@ -82,7 +83,7 @@ def for_corruption(recorded: Recorded) -> str:
         suspects.append("send them with no adapter")
     if not flags.value("eager"):
         suspects.append(f"run without compiled graphs{flags.phrase('eager')}")
-    suspects.append("check the checkpoint's weights for NaNs, and try another GPU")
+    suspects += "download the weights again", "use another GPU"
     again = "Discard those answers, and restart the engine, since NaNs can stay in its prefix cache."
     return f"{again} Then send the same prompts again, with one change at a time: {'; '.join(suspects)}."
 

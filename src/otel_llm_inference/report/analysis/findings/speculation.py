@@ -69,12 +69,14 @@ def _at_batch(drafting: Drafting) -> str:
 def payoff(drafting: Drafting) -> str:
     """Whether it pays, as a clause."""
     if (speedup := drafting.speedup) is None:
-        return "whether it pays is not known, since no step was as small as one without drafts would be"
+        return "whether speculation pays is not known, since no step was as small as one without drafts would be"
     if speedup < LOSING:
-        return f"decoding would be at least {1 / speedup:.2f} times as fast without it{_at_batch(drafting)}"
+        return f"decoding would be at least {1 / speedup:.2f} times as fast without speculation{_at_batch(drafting)}"
     if speedup < PAYING:
-        return f"it gains {f'at most {speedup - 1:.0%}' if speedup >= 1.005 else 'nothing'}{_at_batch(drafting)}"
-    return f"it makes decoding up to {speedup:.1f} times as fast{_at_batch(drafting)}"
+        return (
+            f"speculation gains {f'at most {speedup - 1:.0%}' if speedup >= 1.005 else 'nothing'}{_at_batch(drafting)}"
+        )
+    return f"speculation makes decoding up to {speedup:.1f} times as fast{_at_batch(drafting)}"
 
 
 def described(recorded: Recorded) -> Iterator[str]:
@@ -107,8 +109,8 @@ def _dropped(recorded: Recorded, drop: Drop) -> Finding:
     until = f"until {moment(during.end):%H:%M:%S}" if drop.has_recovered else "on"
     evidence = [
         f"From {moment(during.start):%H:%M:%S} UTC {until}, a step gave a request {during.tokens_a_step:.1f} tokens,"
-        f" down from {before.tokens_a_step:.1f}. {during.accepted:,} of {during.drafted:,} drafted tokens were accepted.",
-        f"Before the drop, {payoff(before)}. During it, {payoff(during)}.",
+        f" down from {before.tokens_a_step:.1f}. Of {during.drafted:,} drafts, {during.accepted:,} were accepted.",
+        f"At the earlier rate, {payoff(before)}. At the lower one, {payoff(during)}.",
     ]
     advice = "Find what changed then, such as the weights, an adapter, the temperature or the kind of prompts."
     if not drop.has_recovered:
@@ -148,7 +150,7 @@ def _losing(recorded: Recorded) -> Finding | None:
         evidence.append(f"In smaller batches, {payoff(together(smaller))}.")
         if by_batch := Flags(recorded).drafts_up_to(round(max(each.batch for each in smaller))):
             advice = f"Speculate only in small batches{by_batch}."
-    summary = f"Speculation does not pay: {payoff(losing)}."
+    summary = f"Drafts cost more than they save: {payoff(losing)}."
     return _finding(recorded, "note" if is_gain else "warning", summary, evidence, advice, losing, lost)
 
 
@@ -161,12 +163,12 @@ def speculation(recorded: Recorded) -> Finding | None:
     advice = f"Check that {_WHAT_DRAFTS_NEED}, or {_turn_off(recorded)}."
     if totals.acceptance < BROKEN:
         summary = f"Nearly every draft was rejected: {totals.accepted:,} of {totals.drafted:,} tokens were accepted."
-        evidence = [f"Speculation cannot pay at that rate: {payoff(drafting)}."] if drafting.speedup else []
+        evidence = [f"At that rate, {payoff(drafting)}."] if drafting.speedup else []
         return _finding(recorded, "warning", summary, evidence, advice, totals, max(0, 1 - (drafting.speedup or 1)))
     if found := _losing(recorded):
         return found
     if (drafting.speedup or PAYING) < PAYING:
-        summary = f"Speculation hardly pays: {payoff(drafting)}."
+        summary = f"Drafts hardly pay: {payoff(drafting)}."
         evidence = [_accepted(drafting), "The drafter's own time is not counted, and may make that a loss."]
         return _finding(recorded, "note", summary, evidence, advice, drafting, 0)
     return None
@@ -190,7 +192,7 @@ class OfRequests:
     def sentences(self, request: Request) -> Iterator[str]:
         if request.drafted_tokens <= 0:
             return
-        line = f"{request.accepted_tokens:,} of its {counted(request.drafted_tokens, 'drafted token')} were accepted"
+        line = f"Of its {counted(request.drafted_tokens, 'drafted token')}, {request.accepted_tokens:,} were accepted"
         if request.output_steps > 1 and request.output_tokens:
             line += f", so a step gave it {(request.output_tokens - 1) / (request.output_steps - 1):.1f} tokens"
         yield f"{line}."
