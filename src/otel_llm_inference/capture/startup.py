@@ -27,7 +27,7 @@ IDS_VARIABLE = "_OTEL_LLM_INFERENCE_STARTUP"
 stage = "unknown"
 _role: dict[str, AttributeValue] = {}
 _root: SpanIds | None = None
-_root_pid = 0  # of the process that began it
+_root_pid = _began = 0  # of the process that began it, and when
 _has_only_dummy_inputs = True
 _first_of_process = True
 _first_request = threading.Lock()
@@ -81,7 +81,7 @@ def begin(engine: str | None = None, has_only_dummy_inputs: bool = True, since: 
 
     The engines that we hook warm up on made-up inputs. A program that uses the API may warm up on real prompts.
     """
-    global _root, _root_pid, _has_only_dummy_inputs, _first_of_process, stage
+    global _root, _root_pid, _began, _has_only_dummy_inputs, _first_of_process, stage
     _has_only_dummy_inputs = has_only_dummy_inputs
     _note_imports()
     _root = _root or inherited()
@@ -90,7 +90,8 @@ def begin(engine: str | None = None, has_only_dummy_inputs: bool = True, since: 
         starts = [since or time.monotonic_ns(), *(start for start, _, _ in _prelude.values())]
         if _first_of_process:
             starts.append(_process_start())
-        launch.record_lasting(StartupBegan(*_root, min(starts)))
+        _began = min(starts)
+        launch.record_lasting(StartupBegan(*_root, _began))
         os.environ[IDS_VARIABLE] = f"{_root.trace_id} {_root.span_id}"
     _first_of_process, stage = False, "warmup"
     while _prelude:
@@ -137,6 +138,12 @@ def _note_error(error: BaseException | None, in_stage: str, rank: int | None = N
 def is_unfinished() -> bool:
     """No engine has yet become ready in this process, or failed to."""
     return _first_of_process or (_root is not None and stage == "warmup")
+
+
+def fail_after_all(error: BaseException) -> None:
+    """The engine became ready, and the server in front of it then failed to start."""
+    begin(since=_began or None)
+    end(None, error)
 
 
 def fail_early(error: BaseException, during: str | None = None) -> None:

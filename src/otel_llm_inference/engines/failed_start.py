@@ -1,4 +1,4 @@
-"""A program that dies on its way to an engine, before any hook could see a start-up fail."""
+"""A program that dies while it starts an engine, at a point where no hook sees that."""
 
 import re
 import traceback
@@ -16,15 +16,18 @@ _STARTERS = {
     r"sglang\.(launch_server|cli\.serve|srt\.server_args) \S+": None,
     r"sglang\.srt\.entrypoints\.engine Engine\.__init__": None,
 }
+# These run once the engine is ready, and before its server takes any request.
+_SERVER_SETUP = r"vllm\.entrypoints\.\S+ (build_app|init_app_state)"
 
 
 def report(uncaught: BaseException) -> None:
     """The program may have wrapped the engine's error in one of its own."""
-    if not startup.is_unfinished():
-        return
     for error in startup_errors.chain(uncaught, is_explicit=True):
         calls = _calls_of(error)
-        for pattern, part in _STARTERS.items():
+        if any(re.fullmatch(_SERVER_SETUP, each) for each in calls):
+            startup.fail_after_all(error)
+            return
+        for pattern, part in _STARTERS.items() if startup.is_unfinished() else ():
             if any(re.fullmatch(pattern, each) for each in calls):
                 startup.fail_early(error, part)
                 return

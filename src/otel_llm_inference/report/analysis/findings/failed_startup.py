@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.model import startup_time, startup_waits
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes, Startup
@@ -16,7 +16,7 @@ _WAS_CUT_SHORT = "unfinished", "KeyboardInterrupt", "SystemExit"
 
 def failed_startups(recorded: Recorded) -> Finding | None:
     if failed := [each for each in recorded.startups if each.root.attributes.text(attr.ERROR_TYPE)]:
-        return _failed(failed[-1], len(failed), recorded.startups[-1] is not failed[-1])
+        return _failed(failed, recorded.startups[-1] is not failed[-1])
     parts = recorded.spans(*startup_time.WORK)
     has_begun = any(each.name not in (span.COMPILE, span.WARMUP, span.WARMUP_PHASE) for each in parts)
     if not has_begun or recorded.startups or recorded.has_work:
@@ -25,8 +25,8 @@ def failed_startups(recorded: Recorded) -> Finding | None:
     return Finding("failed-startup", "error", summary, [*_how_far(parts, None)], _READ_LOG, 1)
 
 
-def _failed(startup: Startup, count: int, was_followed: bool) -> Finding:
-    root, parts, _ = startup
+def _failed(failed: list[Startup], was_followed: bool) -> Finding:
+    root, parts, _ = startup = failed[-1]
     error, pid = shortened(root.attributes[attr.ERROR_TYPE]), root.attributes.integer(attr.PID)
     processes = Processes([*parts, root])
     name = processes.name(root) if pid is not None and processes.are_several else None
@@ -45,9 +45,10 @@ def _failed(startup: Startup, count: int, was_followed: bool) -> Finding:
     evidence += _how_far(parts, pid)
     if error in _WAS_CUT_SHORT:
         evidence += _longest_wait(startup)
+    evidence += _earlier([each.root for each in failed])
     evidence += ["A later start-up succeeded."] * was_followed
     summary = f"The engine never became ready: after {duration(root.seconds)} {cause}."
-    return Finding("failed-startup", "error", summary, evidence, advice, count, root.seconds)
+    return Finding("failed-startup", "error", summary, evidence, advice, len(failed), root.seconds)
 
 
 def _error(root: Span) -> Iterator[str]:
@@ -58,6 +59,14 @@ def _error(root: Span) -> Iterator[str]:
         yield f"It was raised from {_in_one_line(caused_by, 300)}"
     if (file := known.text(attr.FILE)) and (function := known.text(attr.FUNCTION)):
         yield f"It came from {shortened(function, 80)} ({shortened(file, 160)}:{known.integer(attr.LINE)})."
+
+
+def _earlier(roots: list[Span]) -> Iterator[str]:
+    *earlier, last = ((shortened(each.attributes[attr.ERROR_TYPE]), each.message) for each in roots)
+    if earlier:
+        yield f"That is the last of {len(roots):,} start-ups that failed."
+    for error, message in [each for each in dict.fromkeys(earlier) if each != last][:MAX_LISTED]:
+        yield f"An earlier one: {error}: {_in_one_line(message, 200)}"
 
 
 def _in_one_line(message: str, most: int = 600) -> str:
