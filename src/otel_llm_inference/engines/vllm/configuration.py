@@ -26,6 +26,7 @@ _SETTINGS = {
         "kv_cache_memory_bytes",
         "num_gpu_blocks_override",
         "kv_offloading_size",
+        "prefix_match_unit",
     ),
     "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     "speculative_config": ("method", "num_speculative_tokens"),
@@ -43,6 +44,7 @@ _UNUSUAL: dict[str, dict[str, object]] = {
         "async_scheduling_depth": 2,
         "stream_interval": 1,
     },
+    "cache_config": {"prefix_cache_retention_interval": 0},
 }
 _DRAFTS_BY_BATCH = "num_speculative_tokens_per_batch_size"  # advice names it only to a release that has it
 _GRAPH_LIMIT = "max_decode_cudagraph_capture_requests"

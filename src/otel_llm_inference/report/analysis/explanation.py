@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from otel_llm_inference.report.analysis import remedies
+from otel_llm_inference.report.analysis import cache_misses, remedies
 from otel_llm_inference.report.analysis.advisor import UNTESTED, Advisor
-from otel_llm_inference.report.analysis.findings import frozen_server, outputs, slowdowns, speculation, waste
+from otel_llm_inference.report.analysis.findings import frozen_server, outputs, prefixes, slowdowns, speculation, waste
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
@@ -80,6 +80,8 @@ def took(request: Request) -> str:
 def facts(request: Request) -> Iterator[str]:
     if request.tenant:
         yield f"tenant {request.tenant}"
+    if request.session:
+        yield f"session {request.session}"
     if request.priority is not None:
         yield f"priority {request.priority}"
     if request.input_tokens is not None:
@@ -176,6 +178,7 @@ class Explainer:
         else:
             said.append(Sentence(_why_unsplit(request)))
         said += map(Sentence, self._speculation.sentences(request))
+        said += map(Sentence, cache_misses.sentences(request))
         said += map(Sentence, self._incidents(request))
         said += (Sentence(words) for words, _ in waste.suffered_by(self.recorded, request))
         return said
@@ -184,6 +187,9 @@ class Explainer:
         if for_output := outputs.advice(self.recorded, request):
             return for_output
         part, seconds = parts.largest_loss(request.parts)
+        cause, recomputing = cache_misses.costliest(request)
+        if recomputing > max(seconds, request.seconds * MIN_ADVISED_SHARE):
+            return prefixes.advice_for(self.recorded, cause)
         if seconds < request.seconds * MIN_ADVISED_SHARE:
             for_waste = (fix + UNTESTED for _, fix in waste.suffered_by(self.recorded, request) if fix)
             return self._speculation.advice(request) or next(for_waste, None)

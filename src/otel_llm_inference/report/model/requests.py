@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from otel_llm_inference.report.model import reuse
+from otel_llm_inference.report.model.reuse import Reuse, Turn
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, Span
 from otel_llm_inference.schema import attr, outcomes, span
 from otel_llm_inference.schema.parts import Causes, Delay, TenantDelay, main_preparation
@@ -91,6 +93,8 @@ class Request:
     corrupted_step: int | None = None  # the first in which its logits held NaNs
     prefix_tokens: int | None = None  # with which its prompt begins as an earlier request did, cached or not
     prefix_id: str | None = None  # that request's
+    session: str | None = None
+    reuse: Reuse = reuse.NOTHING
     preparation: tuple[str, float] | None = None  # the activity that took most of its `server` part, with its seconds
     lease: Lease | None = None
     prefill_half: "Request | None" = None
@@ -265,6 +269,8 @@ class Requests:
             corrupted_step=known.integer(attr.CORRUPTED_STEP),
             prefix_tokens=known.integer(attr.PREFIX_TOKENS),
             prefix_id=known.text(attr.PREFIX_ID),
+            session=known.text(attr.SESSION),
+            reuse=reuse.of(known),
         )
         activities = {name: known.number(key) or 0 for name, key in attr.PREPARATION_SECONDS.items()}
         request.preparation = main_preparation(activities, request.parts)
@@ -283,7 +289,21 @@ class Requests:
             request.preempted_seconds = _seconds_in("preempted", request.phases)
             if request.preempted_seconds is None and request.preemptions == 0:
                 request.preempted_seconds = 0.0
-        return sorted((request for _, request in self._requests), key=lambda each: (each.start, each.id))
+        requests = sorted((request for _, request in self._requests), key=lambda each: (each.start, each.id))
+        _follow_sessions_across_launches(requests)
+        return requests
+
+
+def _follow_sessions_across_launches(in_order: Sequence[Request]) -> None:
+    """A reporter knows only the turns of its own launch, and a load balancer may have sent the last to a replica."""
+    last: dict[tuple[str | None, str | None, str], Request] = {}
+    for request in in_order:
+        if request.session and request.input_tokens and not request.half:
+            before = last.get(key := (request.model, request.tenant, request.session))
+            if before is not None and before.engine.launch != request.engine.launch:
+                turn = Turn(before.id, before.input_tokens or 0, (request.start - before.start) / 1e9, True, None)
+                request.reuse = request.reuse._replace(previous_turn=turn)
+            last[key] = request
 
 
 def _seconds_in(name: str, phases: Sequence[Phase]) -> float | None:

@@ -1,11 +1,16 @@
 """Prompt tokens that were computed again although an earlier request had them."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
 
-from otel_llm_inference.report.analysis.finding import Finding, Severity
+from otel_llm_inference.report.analysis import cache_misses
+from otel_llm_inference.report.analysis.finding import Finding, Severity, examples
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import counted, duration, share
 from otel_llm_inference.schema import attr, span
 
@@ -15,13 +20,16 @@ MIN_GAIN = 0.02
 ENOUGH = 0.8  # of what the largest pool would gain
 _LOST_TO = {
     "evicted": "eviction",
+    "diverged": "prompts that differ early from an earlier one, and then repeat it",
+    "other_engine": "requests whose prefix was cached on another engine or data-parallel rank",
+    "large_block": "shared prefixes that did not fill a block",
+    "state_not_kept": "prefixes at whose end no Mamba state was kept",
+    "window_not_kept": "prefixes at whose end the sliding window was not kept",
     "in_flight": "prompts that another request was still computing",
     "reset": "resets of the cache",
 }
-_ADVICE = {
-    "in_flight": "More memory would not help. Send the first request with a shared prompt ahead of the others.",
-    "reset": "More memory would not help. Reset the cache, or put the engine to sleep, less often.",
-}
+_ONLY_NOTED = "in_flight", "reset"
+_WITH_FIX = {"diverged": "With the changing part at the end", "other_engine": "With sticky routing"}
 
 
 def points(fraction: float) -> str:
@@ -31,24 +39,73 @@ def points(fraction: float) -> str:
 def prefix_misses(recorded: Recorded) -> Finding | None:
     if (found := recorded.prefix_cache) is None:
         return None
-    cause = max(_LOST_TO, key=lambda each: found.misses.get(each, 0))
-    lost = found.misses.get(cause, 0)
-    if lost < max(MIN_TOKENS, NOTE_SHARE * found.input_tokens):
+    least = max(MIN_TOKENS, NOTE_SHARE * found.input_tokens)
+    causes = [each for each in _LOST_TO if found.misses.get(each, 0) >= least and not _is_first_use(recorded, each)]
+    if not causes:
         return None
+    cause, *others = sorted(causes, key=lambda each: -found.misses[each])
+    lost = found.misses[cause]
     summary = f"The prefix cache's hit rate was {found.hit_rate:.0%}; {points(lost / found.input_tokens)}"
     summary += f" were lost to {_LOST_TO[cause]}."
     evidence = [
-        f"{lost:,} of {counted(found.input_tokens, 'prompt token')} had been seen before, and were computed again."
+        f"{lost:,} of {counted(found.input_tokens, 'prompt token')} had been seen before, and were computed again.",
+        *_evidence(recorded, found, cause),
+        *(f"Another {points(found.misses[each] / found.input_tokens)} went to {_LOST_TO[each]}." for each in others),
     ]
-    if cause == "evicted" and found.mean_idle_seconds is not None:
-        evidence.append(f"A block was evicted after {duration(found.mean_idle_seconds)} unused, on average.")
-    if cause == "evicted" and found.projected_hits:
-        evidence.append(f"GPU hit rate by size of pool: {curve(found)}.")
-    severity: Severity = "warning" if lost >= WARNING_SHARE * found.input_tokens and cause == "evicted" else "note"
+    is_grave = lost >= WARNING_SHARE * found.input_tokens and cause not in _ONLY_NOTED
+    severity: Severity = "warning" if is_grave else "note"
     seconds = recorded.traffic.seconds_by_part.get("prefill", 0) * lost / sum(found.misses.values())
-    advice = _ADVICE.get(cause) or _more_memory(recorded, found)
-    part = "prefill" if cause == "evicted" else None
+    advice, part = advice_for(recorded, cause), "prefill" if cause == "evicted" else None
     return Finding("prefix-cache", severity, summary, evidence, advice, lost, seconds or None, None, seconds, part)
+
+
+def advice_for(recorded: Recorded, cause: str) -> str:
+    found = recorded.prefix_cache
+    if cause == "evicted" and found is not None and found.projected_hits:
+        return _more_memory(recorded, found)
+    return cache_misses.remedy(recorded, cause)
+
+
+def _victims(recorded: Recorded, cause: str) -> list[Request]:
+    """The traced requests that missed for this cause, those that missed most first."""
+    missing = [each for each in recorded.requests if each.reuse.misses.get(cause, 0) >= cache_misses.MIN_TOKENS]
+    return sorted(missing, key=lambda each: -each.reuse.misses[cause])
+
+
+def _is_first_use(recorded: Recorded, cause: str) -> bool:
+    """Each rank computes a shared system prompt once, and a hybrid model twice. Only a short run is ruled by that."""
+    if cause not in ("other_engine", "state_not_kept", "window_not_kept") or not (found := recorded.prefix_cache):
+        return False
+    victims = _victims(recorded, cause)
+    are_all_traced = sum(each.reuse.misses[cause] for each in victims) > found.misses[cause] / 2
+    return are_all_traced and len(victims) <= found.engines
+
+
+def _evidence(recorded: Recorded, found: PrefixCache, cause: str) -> Iterator[str]:
+    victims = _victims(recorded, cause)
+    if cause == "evicted" and found.mean_idle_seconds is not None:
+        yield f"A block was evicted after {duration(found.mean_idle_seconds)} unused, on average."
+    if cause == "evicted" and found.projected_hits:
+        yield f"GPU hit rate by size of pool: {curve(found)}."
+    if cause == "large_block" and (size := cache_misses.block_size(recorded)):
+        yield f"A block has {size:,} tokens, and a hit is a whole number of blocks."
+    if cause == "diverged" and victims:
+        # The one that stands for the most tokens, so that a single early difference does not speak for all.
+        by_place = sorted(victims, key=lambda each: each.reuse.diverged_at or 0)
+        totals = [*accumulate(each.reuse.misses[cause] for each in by_place)]
+        typical = by_place[bisect_left(totals, totals[-1] / 2)]
+        yield (
+            f"They typically differ at about token {typical.reuse.diverged_at or 0:,}, "
+            f"as {typical.id} does from {typical.reuse.diverged_from}."
+        )
+    if cause in _WITH_FIX:
+        then, saved = found.hit_rate_without(cause), share(found.misses[cause], sum(found.misses.values()))
+        yield f"{_WITH_FIX[cause]} the hit rate would be about {then:.0%}, which saves {saved} of the tokens prefilled."
+    if turns := [each for each in victims if each.reuse.previous_turn]:
+        sessions = counted(len({each.session for each in turns}), "session")
+        yield f"It happened to {counted(len(turns), 'later turn')} of {sessions}, such as {turns[0].session}."
+    if cause != "diverged":
+        yield from examples(victims)
 
 
 def curve(found: PrefixCache) -> str:
@@ -58,8 +115,6 @@ def curve(found: PrefixCache) -> str:
 
 
 def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
-    if not found.projected_hits:
-        return f"{Flags(recorded).more_cache()}."
     gains = {each: found.projected(each) - found.hit_rate for each in ("2", "4", "8", "unlimited")}
     pool, offload = _pool_bytes(recorded), Flags(recorded).offload()
     most = f"{found.projected('unlimited'):.0%}"

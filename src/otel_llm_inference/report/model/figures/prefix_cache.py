@@ -15,10 +15,14 @@ class PrefixCache(NamedTuple):
     projected_hits: dict[str, int]  # by factor, the smallest first. Empty where that is not known
     evictions: int | None
     mean_idle_seconds: float | None  # of the evicted blocks
+    engines: int = 1  # that have a cache of their own, counting each data-parallel rank
 
     @property
     def hit_rate(self) -> float:
         return sum(self.hits.values()) / self.input_tokens
+
+    def hit_rate_without(self, cause: str) -> float:
+        return self.hit_rate + self.misses.get(cause, 0) / self.input_tokens
 
     def projected(self, factor: str) -> float:
         return self.projected_hits[factor] / self.input_tokens
@@ -38,6 +42,8 @@ def of(totals: Totals) -> PrefixCache | None:
     curve = {each: round(sums[each]) for each in factors} if is_for_all and sums.keys() >= {*factors} else {}
     evictions = round(totals.sum(metric.KV_EVICTIONS)) if totals.series(metric.KV_EVICTIONS) else None
     timed = totals.samples(metric.KV_EVICTION_IDLE)
-    return PrefixCache(
-        asked, hits, misses, curve, evictions, totals.sum(metric.KV_EVICTION_IDLE) / timed if timed else None
-    )
+    idle = totals.sum(metric.KV_EVICTION_IDLE) / timed if timed else None
+    ranks = {
+        (each.engine, each.attributes.integer(attr.DATA_PARALLEL_RANK)) for each in totals.series(metric.KV_MISSES)
+    }
+    return PrefixCache(asked, hits, misses, curve, evictions, idle, len(ranks))

@@ -102,7 +102,8 @@ class Repeats:
             # A changed token spoils samples of both. If only one has samples between, it is sampled more densely.
             is_unbroken = last is not None and (own == last[0] + 1 or theirs == last[1] + 1)
             if not is_unbroken or abs(own_gap - their_gap) > SAMPLE_STEP:
-                differing, own_differing = differing + max(0, own_gap, their_gap), own_differing + max(0, own_gap)
+                differing += max(0, own_gap, their_gap)
+                own_differing += max(0, own_gap - SAMPLE_TOKENS)  # a gap is about a window longer than what differs
                 own_end = max(own_end, start)
             repeated += max(0, start + SAMPLE_TOKENS - max(own_end, after))
             samples += start >= after
