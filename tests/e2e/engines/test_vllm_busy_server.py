@@ -1,4 +1,4 @@
-"""`vllm serve` whose threads are taken, and which then freezes on a full log pipe: once for a while, and once for good."""
+"""`vllm serve` whose threads are taken, and which then freezes on a full log pipe, for a while and for good."""
 
 import base64
 import json

@@ -99,7 +99,7 @@ class SlowPreparation:
     """It makes the server's threads spend as many seconds on a prompt as it has words `w998`, and one on any image."""
 
     def __init__(self, app):
-        from vllm.renderers.base import BaseRenderer
+        from vllm.renderers.hf import HfRenderer
 
         def tokenize(renderer, prompt, *more):
             time.sleep(prompt["prompt"].count("w998"))
@@ -110,8 +110,8 @@ class SlowPreparation:
             return plain_preprocess(*arguments)
 
         self.app = app
-        plain_tokenize, BaseRenderer._tokenize_prompt = BaseRenderer._tokenize_prompt, tokenize
-        plain_preprocess, BaseRenderer._process_mm_uuids = BaseRenderer._process_mm_uuids, preprocess
+        plain_tokenize, HfRenderer._tokenize_prompt = HfRenderer._tokenize_prompt, tokenize
+        plain_preprocess, HfRenderer._process_mm_uuids = HfRenderer._process_mm_uuids, preprocess
 
     async def __call__(self, scope, receive, send):
         await self.app(scope, receive, send)

@@ -73,6 +73,8 @@ def _tokenize(call: Call) -> Around:
     if (exchange := http.exchange.get()) is not None and (began := _template_began.get()):
         _template_began.set(0)
         exchange.worked("chat_template", began)
+    if thread_pools.caller.get() is not None:  # /tokenize checks no model, and may be the first to take a thread
+        _watch_threads(call.instance)
     return http.time_work("tokenize")
 
 
