@@ -55,7 +55,7 @@ SECOND_RUNS = [
     Run(
         "vllm",
         "no-extension",
-        ("test_exact_counts.py", "test_overrun.py", "test_steady_cost.py", "test_worker_steps.py"),
+        ("test_drafts.py", "test_exact_counts.py", "test_overrun.py", "test_steady_cost.py", "test_worker_steps.py"),
         {"_OTEL_LLM_INFERENCE_NO_EXTENSION": "1"},
     ),
 ]

@@ -73,7 +73,7 @@ def test_priorities_are_recorded_at_an_idle_engine_and_at_a_busy_one():
 
 @pytest.mark.parametrize("in_flight", [1, 2])
 @pytest.mark.parametrize("drafts", [0, 3])
-def test_accepted_drafts_are_those_that_the_scheduler_gave(drafts, in_flight, monkeypatch):
+def test_the_steps_that_drafts_saved_are_those_that_the_scheduler_saved(drafts, in_flight, monkeypatch):
     accepted, update = {}, Traffic.update
 
     def counting(traffic):
@@ -86,7 +86,8 @@ def test_accepted_drafts_are_those_that_the_scheduler_gave(drafts, in_flight, mo
     arrivals = [Arrival(turn=at, own_tokens=5 + at, max_tokens=20 + at) for at in range(12)]
     case = Case(arrivals, spare_blocks=8, token_budget=16, draft_tokens=drafts, steps_in_flight=in_flight)
     traffic, spans = played(case)
-    assert {id: each.get("request.accepted_draft_tokens", 0) for id, each in spans.items()} == accepted
+    outputs = {id: each["gen_ai.usage.output_tokens"] for id, each in spans.items()}
+    assert {id: outputs[id] - each.get("request.output_steps", outputs[id]) for id, each in spans.items()} == accepted
     assert traffic.reached["preemption"]
     assert any(accepted.values()) == bool(drafts)
 

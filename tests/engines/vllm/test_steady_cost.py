@@ -67,6 +67,11 @@ def test_our_python_does_not_grow_with_the_batch(connector, windows, steps_in_fl
     assert many == few
 
 
+def test_to_count_drafts_takes_no_python_with_the_extension():
+    few, many = (steady_step_events(batch, steps_in_flight=2, draft_tokens=1) for batch in (2, 64))
+    assert few == many == 0 if native.extension is not None else many > few
+
+
 def test_a_steady_step_of_the_whole_engine_enters_few_of_our_functions(monkeypatch):
     """None with the extension. The fallback's ceiling includes the journal's and the worker's functions."""
     entered, settings = set(), Settings()
