@@ -58,7 +58,8 @@ PANELS = [
     ).span(3),
     figure(
         "Stuck for",
-        "How long an engine has made no progress, outside compiles. Its `llm_inference.stall` span says where.",
+        "How long an engine or its API server has made no progress, outside compiles. Its `llm_inference.stall` span "
+        "says where.",
         "s",
         f"max({select(metric.STALL_AGE)})",
         {0.001: HARM},

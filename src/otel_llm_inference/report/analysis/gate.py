@@ -35,6 +35,6 @@ def _blind_spots(recorded: Recorded, diagnosis: list[Finding], names: set[str]) 
     if "compute_nans_in_logits" not in recorded.settings:
         yield names & {"corrupted-output"}, "it takes VLLM_COMPUTE_NANS_IN_LOGITS=1 to tell"
     if recorded.metered.unseen_front_ends:
-        yield names & {"slow-server"}, "the API server was not seen"
+        yield names & {"slow-server", "preprocessing"}, "the API server was not seen"
     if any(each.name == "recompile" for each in diagnosis):
         yield names & {"late-compile"}, "a function was compiled again, and no warm-up is marked"
