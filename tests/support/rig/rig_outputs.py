@@ -7,7 +7,8 @@ from rig_worker import RigWorker
 from vllm import envs
 from vllm.v1.outputs import DraftTokenIds
 
-PREDICTABLE, SURPRISING, OVERFLOWING = 10, 11, 12  # most drafts are accepted; none is; NaNs come at position NAN_AT
+PREDICTABLE, MIDDLING, SURPRISING = 10, 11, 12  # most drafts are accepted; one in every other step is; none is
+OVERFLOWING = 13  # its logits have NaNs from the output token NAN_AT on
 END_OF_TURN, TURN_TOKENS = 950, 40  # the model ends its turn with this token after so many, and would then go on
 NAN_AT, NANS = 30, 17
 
@@ -28,7 +29,8 @@ class OutputsWorker(RigWorker):
             prompt, drafts = self.prompts[id], len(output.scheduled_spec_decode_tokens.get(id, ()))
             done = computed + count - drafts - len(prompt)  # its output tokens so far
             if tokens:
-                accepted = 0 if prompt[0] == SURPRISING else max(0, drafts - done % 2)
+                most = {SURPRISING: 0, MIDDLING: done % 3 % 2}.get(prompt[0], drafts - done % 2)
+                accepted = max(0, min(drafts, most))
                 tokens[:] = [END_OF_TURN if done + at + 1 == TURN_TOKENS else 5 for at in range(1 + accepted)]
             nans[id] = NANS * (prompt[0] == OVERFLOWING and done >= NAN_AT)
         if envs.VLLM_COMPUTE_NANS_IN_LOGITS:

@@ -14,6 +14,7 @@ MIN_DRAFTED = 500
 MIN_REQUESTS = 8  # on each side of a drop, since acceptance differs much from one prompt to the next
 MIN_SHARE = 0.05  # of all decoding
 DROP, MIN_SLOWING = 0.5, 1.25  # what is left of the acceptance rate, and how many times the steps an answer then takes
+KEPT_BATCH = 0.95
 BROKEN = 0.05  # an acceptance rate
 LOSING, PAYING = 0.95, 1.1  # speed-ups
 _WHAT_DRAFTS_NEED = "the drafter was trained for this model, and for the adapters, languages and temperature in use"
@@ -25,6 +26,16 @@ class Drop(NamedTuple):
     before: Drafting
     during: Drafting
     has_recovered: bool
+    has_thinned: bool  # the batch became smaller just then
+
+    @property
+    def is_real(self) -> bool:
+        """A batch's predictable requests end first. That the rest accept less is no drop, unless new ones do too."""
+        before, during = self.before, self.during
+        if self.has_thinned and during.requests < during.batch + max(MIN_REQUESTS, during.batch):
+            return False
+        is_enough = during.requests >= MIN_REQUESTS and min(before.drafted, during.drafted) >= MIN_DRAFTED
+        return is_enough and self.slowing >= MIN_SLOWING
 
     @property
     def slowing(self) -> float:
@@ -35,30 +46,28 @@ class Drop(NamedTuple):
         return self.during.decodes * (1 - 1 / self.slowing)
 
 
-def _drops(stretches: Sequence[Drafting]) -> Iterator[Drop]:
-    usual, low = stretches[0], None
+def _runs(stretches: Sequence[Drafting]) -> Iterator[Drop]:
+    """Each run of stretches whose acceptance was far below that of all before it."""
+    usual, low, last_batch, has_thinned = stretches[0], None, stretches[0].batch, False
     for each in stretches[1:]:
         if usual.requests >= MIN_REQUESTS and each.acceptance < DROP * usual.acceptance:
+            has_thinned = has_thinned if low else each.batch < KEPT_BATCH * last_batch
             low = low.then(each) if low else each
             continue
         if low:
-            yield Drop(usual, low, True)
-        # A dip that is too short to report is a part of the usual rate.
-        usual, low = (usual.then(low) if low and low.requests < MIN_REQUESTS else usual).then(each), None
+            yield (drop := Drop(usual, low, True, has_thinned))
+            usual = usual if drop.is_real else usual.then(low)
+        usual, low, last_batch = usual.then(each), None, each.batch
     if low:
-        yield Drop(usual, low, False)
+        yield Drop(usual, low, False, has_thinned)
 
 
 def _worst_drop(recorded: Recorded) -> Drop | None:
     found: list[Drop] = []
     for stretches in recorded.outputs.stretches.values():
         least = MIN_SHARE * sum(each.decodes for each in stretches)
-        found += (
-            drop
-            for drop in _drops([each for each in stretches if each.drafted] or stretches)
-            if drop.during.requests >= MIN_REQUESTS and drop.during.decodes >= least and drop.slowing >= MIN_SLOWING
-            if min(drop.before.drafted, drop.during.drafted) >= MIN_DRAFTED
-        )
+        drafting = [each for each in stretches if each.drafted] or stretches
+        found += (drop for drop in _runs(drafting) if drop.is_real and drop.during.decodes >= least)
     return max(found, key=lambda each: each.lost_decodes, default=None)
 
 
@@ -71,11 +80,10 @@ def payoff(drafting: Drafting) -> str:
     if (speedup := drafting.speedup) is None:
         return "whether speculation pays is not known, since no step was as small as one without drafts would be"
     if speedup < LOSING:
-        return f"decoding would be at least {1 / speedup:.2f} times as fast without speculation{_at_batch(drafting)}"
+        return f"decoding would be about {1 / speedup:.1f} times as fast without speculation{_at_batch(drafting)}"
     if speedup < PAYING:
-        return (
-            f"speculation gains {f'at most {speedup - 1:.0%}' if speedup >= 1.005 else 'nothing'}{_at_batch(drafting)}"
-        )
+        gain = f"at most {speedup - 1:.0%}" if speedup >= 1.005 else "nothing"
+        return f"speculation gains {gain}{_at_batch(drafting)}"
     return f"speculation makes decoding up to {speedup:.1f} times as fast{_at_batch(drafting)}"
 
 
