@@ -34,3 +34,4 @@ def test_it_tells_cpu_time_from_waiting_and_source_from_bytecode(tmp_path):
         seen, on_cpu = json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=tmp_path, env=variables))
         assert seen["on_cpu"] == pytest.approx(on_cpu, rel=0.25)
         assert seen["without_bytecode"] == without_bytecode
+        assert seen["pause_place"] == f"after the import of slow began, and before {tmp_path}/slow.py:7"

@@ -69,6 +69,8 @@ def _note_imports() -> None:
         known: dict[str, AttributeValue] = {key: each / 1e9 for key, each in times.items() if each is not None}
         if imports.without_bytecode is not None:
             known[attr.IMPORTS_WITHOUT_BYTECODE] = round(imports.without_bytecode, 2)
+        if imports.pause:
+            known |= {attr.IMPORTS_PAUSE_SECONDS: imports.pause / 1e9, attr.IMPORTS_PAUSE_PLACE: imports.pause_place}
         _prelude[span.IMPORTS] = imports.start, imports.end, known
 
 

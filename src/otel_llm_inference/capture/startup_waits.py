@@ -6,7 +6,6 @@ and state say on what. The sampler's thread lives only as long as the call that 
 
 import os
 import re
-import sys
 import threading
 import time
 from collections import defaultdict
@@ -15,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from otel_llm_inference.launch import stack_sampler
-from otel_llm_inference.patching import import_clock
+from otel_llm_inference.patching import call_stack, import_clock
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.schema import waits
 
@@ -123,8 +122,7 @@ def _blocked_on(frames: _Frames, before: _Reading, now: _Reading, blocked: int) 
 
 def _place(frames: _Frames) -> str:
     for file, line, function in reversed(frames):
-        is_standard = file.partition("/")[0].removesuffix(".py") in sys.stdlib_module_names
-        if not is_standard and not _PLUMBING.match(file):
+        if not call_stack.is_standard(file) and not _PLUMBING.match(file):
             return f"{function} ({file}:{line})"
     return ""
 

@@ -25,6 +25,11 @@ def short_path(file: str) -> str:
     return text.shorten_paths(file)[-160:]
 
 
+def is_standard(file: str) -> bool:
+    """Whether a shortened path is in the standard library."""
+    return file.startswith("<frozen") or file.partition("/")[0].removesuffix(".py") in sys.stdlib_module_names
+
+
 def capture(outside: frozenset[str] = frozenset()) -> list[Frame]:
     """The innermost frames, innermost last. Those of the packages in `outside` are left out too."""
     frames: list[Frame] = []

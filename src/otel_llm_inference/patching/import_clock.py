@@ -4,14 +4,18 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Collection
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NamedTuple
 
+from otel_llm_inference.patching import call_stack
+
 LOADED = time.monotonic_ns()
 READ_EVERY_NS = 5_000_000
 MAX_CHECKED = 200
+MIN_PAUSE_NS = 200_000_000
 
 
 class Imports(NamedTuple):
@@ -22,6 +26,8 @@ class Imports(NamedTuple):
     on_cpu: int | None  # nanoseconds of the thread that began them
     waiting_for_cpu: int | None
     without_bytecode: float | None  # the share of the modules that Python had to compile
+    pause: int  # the longest time from one import's start to the next one's, if that was long
+    pause_place: str
 
 
 class _ImportClock:
@@ -32,12 +38,15 @@ class _ImportClock:
         self._first: int | None = None
         self._last = self._read_at = self._thread = self._modules_before = 0
         self._wall_time = 0.0
+        self._last_name, self._pause = "", (0, "")
         self._before = self._after = _UNKNOWN
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if self._first is not None:
-            self._last = time.monotonic_ns()
+            before, self._last = self._last, time.monotonic_ns()
+            if (pause := self._last - before) > max(MIN_PAUSE_NS, self._pause[0]):
+                self._pause = pause, f"after the import of {self._last_name} began, and before {_importer()}"
             if self._last - self._read_at > READ_EVERY_NS:
                 self._read_at, self._after = self._last, times_of(self._thread)
         elif name in self._packages:
@@ -48,6 +57,7 @@ class _ImportClock:
                 time.time(),
             )
             self._before = self._after = times_of(self._thread)
+        self._last_name = name
 
     def stop(self) -> Imports | None:
         first, self._first, self._packages = self._first, None, ()
@@ -58,10 +68,19 @@ class _ImportClock:
             for before, after in zip(self._before, self._after, strict=True)
         )
         modules = list(sys.modules.values())[self._modules_before :]
-        return Imports(first, self._last, on_cpu, waiting, _without_bytecode(modules, self._wall_time))
+        return Imports(first, self._last, on_cpu, waiting, _without_bytecode(modules, self._wall_time), *self._pause)
 
 
 _UNKNOWN: tuple[int | None, int | None] = None, None
+
+
+def _importer() -> str:
+    """The line that asks for a module. Whatever took long ran just before it."""
+    for frame, line in traceback.walk_stack(sys._getframe(2)):
+        file = call_stack.short_path(frame.f_code.co_filename)
+        if not call_stack.is_standard(file) and not file.startswith("wrapt/"):
+            return f"{file}:{line}"
+    return "the next"
 
 
 def times_of(thread: int) -> tuple[int | None, int | None]:

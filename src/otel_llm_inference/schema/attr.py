@@ -55,6 +55,10 @@ WAIT_PLACES = attribute("startup.waits.places", "string[]", "For each of those, 
 WAITS = WAIT_KINDS, WAIT_SECONDS, WAIT_PLACES
 IMPORTS_CPU_SECONDS = attribute("imports.cpu_seconds", "double", "Time that the importing thread ran on a CPU.")
 IMPORTS_CPU_WAIT_SECONDS = attribute("imports.cpu_wait_seconds", "double", "Time that it was ready, and had no CPU.")
+IMPORTS_PAUSE_SECONDS = attribute(
+    "imports.pause_seconds", "double", "The longest time in which no import began, if that was over 0.2 s."
+)
+IMPORTS_PAUSE_PLACE = attribute("imports.pause_place", "string", "The import before that time, and the line after it.")
 IMPORTS_WITHOUT_BYTECODE = attribute(
     "imports.without_bytecode", "double", "The share of modules that had no `.pyc` file, from a sample of up to 200."
 )

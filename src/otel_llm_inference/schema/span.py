@@ -41,6 +41,8 @@ IMPORTS = span(
     attr.IMPORTS_CPU_SECONDS,
     attr.IMPORTS_CPU_WAIT_SECONDS,
     attr.IMPORTS_WITHOUT_BYTECODE,
+    attr.IMPORTS_PAUSE_SECONDS,
+    attr.IMPORTS_PAUSE_PLACE,
 )
 ENGINE_CONFIG = span("engine.config", "The engine inspects the model and builds its configuration.", attr.PID, *_TASK)
 WORKER_INIT = span("worker.init", "A worker's code is imported and the worker is built.", *_WHERE, *_TASK)

@@ -57,7 +57,8 @@ def _of_failure(failure: Failure, role: str | None, rank: int | None) -> dict[st
     if caused_by := failure.event.caused_by:
         known[attr.STARTUP_CAUSED_BY] = text.encodable(caused_by)
     if frames:
-        known[attr.FILE], known[attr.LINE], known[attr.FUNCTION] = frames[-1]
+        callers = (each for each in reversed(frames) if not call_stack.is_standard(each[0]))
+        known[attr.FILE], known[attr.LINE], known[attr.FUNCTION] = next(callers, frames[-1])
         known[attr.STACKTRACE] = call_stack.as_traceback([call_stack.Frame(*each) for each in frames])
     return known
 

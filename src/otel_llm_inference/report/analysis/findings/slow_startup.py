@@ -9,7 +9,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import UNEXPLAINED, Processes, Startup
 from otel_llm_inference.report.model.startup_waits import Wait
 from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.wording import duration, listed, share
+from otel_llm_inference.report.wording import duration, listed, share, shortened
 from otel_llm_inference.schema import attr, span, waits
 
 SLOW_SECONDS = 30
@@ -130,6 +130,9 @@ def _imports_evidence(imports: list[Span], processes: Processes) -> Iterator[str
         if name or states:
             line += f" {duration(each.seconds)}{f' ({states})' if states else ''}"
             yield line + (f"; {share(missing, 1)} of the modules had no .pyc file." if missing >= 0.05 else ".")
+        pause = each.attributes.number(attr.IMPORTS_PAUSE_SECONDS) or 0
+        if (place := each.attributes.text(attr.IMPORTS_PAUSE_PLACE)) and pause >= NOTABLE_SHARE * each.seconds:
+            yield f"Of that, {duration(pause)} passed {shortened(place, 300)}."
 
 
 def _imports_advice(imports: list[Span]) -> str:
