@@ -34,6 +34,10 @@ def test_both_commands_name_the_step_that_the_worker_failed_in(tmp_path, executo
     # A worker that has raised may go on to the step after it.
     step = fault.get("kill_at") or list(map(len, run.truth()["batches"])).index(fault["fatal_size"]) + 1
     assert re.search(r"in step (\d+)", blackbox(run.blackbox).stdout)[1] == str(step)
+    crash, top = run.telemetry.span("crash"), blackbox(run.blackbox).stdout.partition("Record:")[0]
+    assert crash["request.ids"][0].startswith("2-")
+    assert f"{crash['request.ids'][0]} was in step {step}, with penalties" in top
+    assert ("FloatingPointError: no kernel for a batch of ... (raised at" in top) == (fault is RAISE)
     again = dumps.replay("vllm", tmp_path / "dump", "--set", f"additional_config={options}").stdout
     assert "Failure: came back." in again
     now = int(re.search(r"In step (\d+) the engine", again)[1])

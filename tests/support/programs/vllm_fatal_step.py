@@ -1,4 +1,7 @@
-"""Three requests, the first of which ends early. Arguments: the executor, `async` or `sync`, the worker's options."""
+"""Three requests, the first of which ends early and the last of which has a penalty.
+
+Arguments: the executor, `async` or `sync`, the worker's options.
+"""
 
 import json
 import sys
@@ -11,4 +14,5 @@ if __name__ == "__main__":
     arguments = ARGUMENTS | {"distributed_executor_backend": executor, "async_scheduling": scheduling == "async"}
     llm = LLM(**arguments, additional_config=json.loads(options))
     sampling = [SamplingParams(max_tokens=most, ignore_eos=True, temperature=0) for most in (10, 50, 50)]
+    sampling[-1].presence_penalty = 0.5
     llm.generate([{"prompt_token_ids": [5 + at] * 20} for at in range(3)], sampling, use_tqdm=False)

@@ -51,6 +51,10 @@ class Expected(NamedTuple):
     absent: Sequence[str] = ()
 
 
+def waited(kind, place, seconds):
+    return {"startup.waits.kinds": [kind], "startup.waits.places": [place], "startup.waits.seconds": [seconds]}
+
+
 def delayed(part, seconds, by="whale"):
     known = {"request.id": f"req-{seconds}", "gen_ai.usage.input_tokens": 20, "request.time.decode": 1.0}
     blame = {"ids": [by], "parts": [part], "seconds": [float(seconds)]} if by else {}
@@ -237,6 +241,20 @@ CASES = {
             ("that lack a CPU", {CPU: 9.0, CPU_WAIT: 30.0}, ["30.0 s", "CPU limit"], ["disk", "pyc"]),
             ("that are blocked", {CPU: 9.0, CPU_WAIT: 1.0, NO_PYC: 1.0}, ["30.0 s", "disk"], ["compileall", "limit"]),
             ("in an older recording", {}, [], ["disk", "pyc"]),
+        ]
+    },
+    **{
+        f"slow-startup whose {phase} had {kind}": (
+            [READY, span(phase, -50, -10, waited(kind, place, 38.0), READY)],
+            Expected("note", 1, 50, ["50.0 s", "40.0 s", "80%"], ["38.0 s", place, *facts], absent),
+        )
+        for phase, kind, place, facts, absent in [
+            ("engine.config", "hub_request", "a.py:1", ["network", "HF_HUB_OFFLINE=1"], ["VLLM_CACHE_ROOT"]),
+            ("engine.config", "subprocess", "vllm/model_executor/models/registry.py:9", ["VLLM_CACHE_ROOT"], ["hub"]),
+            ("model.load", "hub_download", "a.py:1", ["HF_HOME"], ["OFFLINE"]),
+            ("model.load", "disk", "a.py:1", ["local disk"], ["hub"]),
+            ("model.load", "cpu", "a.py:1", ["computing"], ["local disk"]),
+            ("warmup", "cpu_wait", "a.py:1", ["CPU limit"], ["shapes"]),
         ]
     },
     "failed-startup names the process": (
