@@ -33,9 +33,12 @@ def is_standard(file: str) -> bool:
 def capture(outside: frozenset[str] = frozenset()) -> list[Frame]:
     """The innermost frames, innermost last. Those of the packages in `outside` are left out too."""
     frames: list[Frame] = []
+    skipped = _MACHINERY | outside
     frame: FrameType | None = sys._getframe()
     while frame is not None and len(frames) < MAX_FRAMES:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY | outside:
+        # The function that stands in for a traced hook's target has the target's file, and no module.
+        is_ours = frame.f_code.co_qualname == "_call_original"
+        if not is_ours and str(frame.f_globals.get("__name__")).partition(".")[0] not in skipped:
             frames.append(Frame(short_path(frame.f_code.co_filename), frame.f_lineno, frame.f_code.co_qualname[-80:]))
         frame = frame.f_back
     return frames[::-1]

@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from otel_llm_inference import launch
@@ -26,6 +26,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.calls: set[object] = set()  # that have not returned
         self.connections = Connections()
         self.is_server, self.checked = False, -RECHECK_NS
 
@@ -33,9 +34,14 @@ class _Process:
 _process = _Process()
 
 
-def returned(engine: str, began: int) -> None:
-    """Call this when a blocking call with one prompt has returned, before its own client has been answered."""
-    if not _process.lock.acquire(blocking=False):
+def watch(engine_of_lone_prompt: Callable[[], str | None]) -> Iterator[None]:
+    """Goes round a blocking call. The function is asked afterwards, and names the engine if it served one prompt."""
+    began = time.monotonic_ns()
+    _process.calls.add(token := object())
+    yield
+    _process.calls.discard(token)
+    # If calls run side by side, the clients that have no answer yet are being served.
+    if _process.calls or not (engine := engine_of_lone_prompt()) or not _process.lock.acquire(blocking=False):
         return
     try:
         if _is_in_web_server(now := time.monotonic_ns()):

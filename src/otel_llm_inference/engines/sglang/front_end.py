@@ -6,7 +6,7 @@ from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture.front_end import caller_context, session_of, tenant_of
-from otel_llm_inference.capture.server import event_loop, http, thread_pools
+from otel_llm_inference.capture.server import blocking, event_loop, http, thread_pools
 from otel_llm_inference.capture.server.hand_on import Streams
 from otel_llm_inference.engines.sglang import config
 from otel_llm_inference.engines.sglang.warmup_requests import WarmupRequests
@@ -23,6 +23,12 @@ _warmups: WarmupRequests | None = None  # only in a server
 
 def _build(call: Call) -> None:
     _streams.attach(call.instance, Streams(config.introduce(call["port_args"])))
+
+
+def _generate_blocking(call: Call) -> Around:
+    """The result is a list for several prompts, and a generator for a stream."""
+    streams = _streams.get(id(call.instance.tokenizer_manager))
+    return blocking.watch(lambda: streams.engine if streams and isinstance(call.result, dict) else None)
 
 
 def _serve(call: Call) -> None:
@@ -140,6 +146,7 @@ HOOKS = [
     Hook("sglang.request.failed", f"{_MANAGER}._release_req_states_on_failure", _fail),
     Hook("sglang.detokenizer", f"{_DETOKENIZER}.__init__", _build, ("port_args",)),
     Hook("sglang.detokenizer.failed", f"{_DETOKENIZER}.maybe_clear_socket_mapping", _detokenizer_failed),
+    Hook("sglang.blocking_call", "sglang.srt.entrypoints.engine:Engine.generate", _generate_blocking),
     Hook("sglang.shutdown", "sglang.srt.entrypoints.engine:Engine.shutdown", _shut_down),
     Hook("sglang.terminate", f"{_MODULE}:wait_for_schedulers_to_exit", _drained),
     Hook("sglang.lost", f"{_MODULE}:SignalHandler.running_phase_sigquit_handler", _child_failed),

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from otel_llm_inference.capture import place
+from otel_llm_inference.capture.server import blocking
 from otel_llm_inference.engines.transformers import callers
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.generation import Generation
@@ -22,6 +23,7 @@ class _Invocation:
         self.options = options
         self.caller = caller  # none if the call is part of something else, and so no request
         self.generation: Generation | None = None
+        self.engine_of_lone_prompt: str | None = None  # once that has been answered
 
 
 _invocation: ContextVar[_Invocation | None] = ContextVar("otel_llm_inference.transformers.generate", default=None)
@@ -32,7 +34,10 @@ def _generate(call: Call) -> Around:
     here, outer = place.here(), _invocation.get()
     is_part = here.task is not None or here.step is not None or (outer is not None and outer.generation is not None)
     token = _invocation.set(invocation := _Invocation(None if is_part else callers.current(), call.kwargs))
-    yield
+    if is_part:
+        yield
+    else:
+        yield from blocking.watch(lambda: invocation.engine_of_lone_prompt)
     _invocation.reset(token)
     if invocation.generation is not None:  # it failed in its encoder, or before its first token's pass
         invocation.generation.end(None, call.error)
@@ -81,6 +86,7 @@ def _decode(call: Call, has_beams: bool) -> Around:
     yield
     invocation.generation = None
     generation.end(call.result, call.error)
+    invocation.engine_of_lone_prompt = generation.engine_of_lone_prompt
 
 
 def _running() -> Generation | None:

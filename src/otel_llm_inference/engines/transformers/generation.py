@@ -8,7 +8,6 @@ from typing import Any
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture import startup
-from otel_llm_inference.capture.server import blocking
 from otel_llm_inference.engines.transformers import cache_bytes, lanes, sequences
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.lanes import Lane
@@ -19,7 +18,6 @@ from otel_llm_inference.patching.hook import Call
 MEASURE_NANOSECONDS = 250_000_000
 _ABORTS = ("_GenerationCancelled", "KeyboardInterrupt")
 _cache_guard, _rows_guard = guard("transformers.generate.kv_cache"), guard("transformers.generate.sequences")
-_blocking_guard = guard("transformers.generate.blocking_call")
 
 
 def borrow_lane(model: Any) -> Lane:
@@ -63,6 +61,11 @@ class Generation:
     @property
     def is_decoding(self) -> bool:
         return self.criteria is not None
+
+    @property
+    def engine_of_lone_prompt(self) -> str | None:
+        """None for a batch, and under `transformers serve`, whose queue is seen."""
+        return self._lane.key if len(self._requests) == 1 and self._caller.announced_as is None else None
 
     def encode(self, prompts: int, tokens: int, sequences_each: int, max_tokens: int | None) -> None:
         """The encoder's pass is a step of prefill that gives no output. Audio and images are no tokens."""
@@ -179,8 +182,6 @@ class Generation:
             self._finish(failure, None)
         else:
             sequences.when_on_host(tensors, partial(self._finish, failure))
-        if error is None and len(self._requests) == 1 and self._caller.announced_as is None:
-            _blocking_guard.run(blocking.returned, self._lane.key, self._caller.arrival)
 
     def _tensors(self, result: Any, error: BaseException | None) -> list[Any]:
         whole = self._latest if error is not None else getattr(result, "sequences", result)

@@ -1,6 +1,7 @@
 """Whether requests queued at one rank or engine while another had room for them."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from otel_llm_inference.report.model.figures import ranks
@@ -56,13 +57,15 @@ class Imbalance:
         found = max(self._ranks, key=lost, default=None)
         return ranks.names(self._ranks)[found.engine, found.rank] if found else ""
 
-    @property
+    @cached_property
     def peer(self) -> str:
         """The name of one that had room."""
         if self._across > self._within:
             return max(self._between.values(), key=lambda each: each.seconds).rooms[0].peer
-        if traced := self._waste.traced(attr.IMBALANCE_SECONDS):
-            return self.of(traced[0]).peer
+        busiest = self.busiest  # ranks may have taken turns
+        named = (self.of(each).peer for each in self._waste.traced(attr.IMBALANCE_SECONDS))
+        if found := next((each for each in named if each != busiest), None):
+            return found
         idlest = min(self._ranks, key=lambda each: each.step_seconds, default=None)
         return ranks.names(self._ranks)[idlest.engine, idlest.rank] if idlest else ""
 

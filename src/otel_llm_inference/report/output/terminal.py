@@ -99,7 +99,7 @@ def _show_finding(console: Console, finding: Finding, first_with_its_advice: Fin
     show_row(console, label, f"{finding.summary} [{finding.name}]", "bold")
     for line in finding.evidence:
         show_row(console, plain("         -", "dim"), line)
-    is_said = finding.plan and first_with_its_advice is not finding
+    is_said = (finding.plan or first_with_its_advice.name == "imbalance") and first_with_its_advice is not finding
     advice = f"The same as for [{first_with_its_advice.name}]." if is_said else finding.advice
     show_row(console, plain("      Fix:", "green"), advice)
 

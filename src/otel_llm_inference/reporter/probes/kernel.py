@@ -77,11 +77,16 @@ def threads_of(pid: int) -> dict[int, Scheduled]:
 
 
 def allowance_of(pid: int) -> Allowance | None:
-    """OpenMP can bind each thread to a CPU of its own, so the main thread's affinity is not the process's."""
-    cpus: set[int] = set()
+    """OpenMP can bind each thread to a CPU of its own, so the main thread's affinity is not the process's.
+
+    A thread whose CPUs include all of the main thread's was started before that one was confined, and is left out.
+    """
+    masks = {}
     for id in _thread_ids(pid):
         with suppress(OSError):
-            cpus |= os.sched_getaffinity(id)
+            masks[id] = os.sched_getaffinity(id)
+    main = masks.get(pid, set())
+    cpus = main.union(*(each for each in masks.values() if not each > main))
     with suppress(OSError):
         cgroups = [stat.parent for stat in _limited_cgroups(Path(f"/proc/{pid}/cgroup").read_text())]
         quotas = [(cores, each) for each in cgroups if (cores := _quota(each))]

@@ -1,6 +1,5 @@
 """The offline `LLM`, whose calls block, where a program has put it behind a web server."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,10 +9,7 @@ from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
 def _run(call: Call, engine_of: Callable[[Any], str | None]) -> Around:
-    began = time.monotonic_ns()
-    yield
-    if call.error is None and len(call.result) == 1 and (engine := engine_of(call.instance.llm_engine)):
-        blocking.returned(engine, began)
+    return blocking.watch(lambda: engine_of(call.instance.llm_engine) if len(call.result or ()) == 1 else None)
 
 
 def hook(name: str, engine_of: Callable[[Any], str | None]) -> Hook:

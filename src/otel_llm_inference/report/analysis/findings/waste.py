@@ -24,6 +24,8 @@ _CACHE_ADVICE = {
 _BLOCKING_ADVICE = {
     "vllm": "Serve the model with `vllm serve`, or await AsyncLLM.generate() in the handler. Both run the requests of "
     "all clients in one batch, which the offline LLM class cannot.",
+    "sglang": "Serve the model with SGLang's own server, or await Engine.async_generate() in the handler. Both run the "
+    "requests of all clients in one batch.",
     "transformers": "Hand the requests to a continuous batching manager, as `transformers serve` can, so that those of "
     "all clients share a batch.",
 }
