@@ -1,8 +1,8 @@
 """Where does requests' time go, and which tenants take it?"""
 
-from grafana_foundation_sdk.builders import dashboard
+from grafana_foundation_sdk.builders import dashboard, timeseries
 from panels import GPU, HARM, WASTE, Query, chart, jaeger_search, ranking, spread
-from promql import SERVICE, count_in, equals, label, legend, rate, select, total
+from promql import INSTANCE, SERVICE, count_in, equals, label, legend, rate, select, total
 
 from otel_llm_inference.schema import attr, metric, span
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS
@@ -33,6 +33,14 @@ def _in_range(counter: Metric) -> list[Query]:
     ]
 
 
+def _by_rank(state: str, description: str) -> timeseries.Panel:
+    rank, by = label(attr.DATA_PARALLEL_RANK), (INSTANCE, attr.ENGINE_INDEX, attr.DATA_PARALLEL_RANK)
+    # Rank 0 carries no such label.
+    series = f'label_replace({select(metric.REQUEST_ACTIVE, equals(attr.REQUEST_STATE, state))}, "{rank}", "0", "{rank}", "")'
+    query = Query(total(series, *by), "{} engine {} rank {}".format(*map(legend, by)))
+    return chart(f"{state.capitalize()} requests, by rank", description, "none", query).decimals(0).span(12)
+
+
 PANELS = [
     dashboard.Row("Where the time goes"),
     chart(
@@ -50,6 +58,26 @@ PANELS = [
         WASTE,
         "None",
     ),
+    dashboard.Row("Waste"),
+    _by_rank("waiting", "Load is uneven if one has a queue while another has none and runs far fewer."),
+    _by_rank("running", "Read it beside the waiting requests. A rank appears once it has had a request."),
+    ranking(
+        "Time wasted, by kind",
+        "Summed over the requests that ended in the time range shown: queues while another rank had room, clients' "
+        "waits for a blocking call, and more compute threads than cores. `report` gives the evidence and the fix.",
+        "s",
+        Query(total(count_in("$__range", select(metric.WASTE_TIME)), attr.WASTE_KIND), legend(attr.WASTE_KIND)),
+        WASTE,
+        "None",
+    ).span(12),
+    ranking(
+        "Tokens repeated for want of a KV cache",
+        "By transformers' generate(), in the time range shown. Pass use_cache=True.",
+        "short",
+        Query(total(count_in("$__range", select(metric.REPEATED_TOKENS)), attr.MODEL), legend(attr.MODEL)),
+        WASTE,
+        "None",
+    ).span(12),
     dashboard.Row("Tenants"),
     ranking(
         "Delay caused to others",

@@ -75,7 +75,9 @@ def lease(request, seconds):
 
 def serve():
     record(events.QueuesChanged(ENGINE, 2, 0, 1))
+    record(events.ClientsLeftWaiting(ENGINE, 2, 10**9, 10**12, "handler (app.py:1)"))
     admit(["delayed"], 1)
+    record(events.TokensRepeated(ENGINE, "delayed", 10, False))
     step(1, ["delayed"], [], 1, "batch=1", compiles=True)
     finish("delayed")
     admit(["unread"], 2), lease("unread", 0.001)
