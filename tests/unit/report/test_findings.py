@@ -40,6 +40,8 @@ VLLM = {"engine.name": "vllm"}
 WHALE = span("request", 0, 60, VLLM | {"request.id": "whale", "gen_ai.usage.input_tokens": 9000})
 GONE = {"gen_ai.response.finish_reasons": ["abort"], "request.time.queue.kv_blocks": 1.9, "request.time.prefill": 0.1}
 SLOWED = {"step.number": 12, "slowdown.steps": 1, "slowdown.lost_seconds": 1.6, "request.ids": ["req-a"]}
+BESIDE_ROOM = {"imbalance.seconds": 3.0, "imbalance.peer": "rank 1"}
+CROWDED = {"cpu.lost_seconds": 200.0, "cpu.threads": 64, "cpu.processes": 4, "cpu.cores": 8.5, "cpu.limit": "quota"}
 
 
 class Expected(NamedTuple):
@@ -79,6 +81,26 @@ CASES = {
     "queueing": (
         [QUEUED, span("request.queue", 0, 8, parent=QUEUED)],
         Expected("note", 1, 8, ["1", "8.0 s"], ["80%", "req-a"]),
+    ),
+    "imbalance": (
+        [span("request", 0, 4, VLLM | BESIDE_ROOM | {"request.id": "req-i", "request.time.queue.batch_slots": 4.0})],
+        Expected("warning", 1, 3, ["75%", "4.0 s", "1"], ["req-i", "X-data-parallel-rank"], ["replica"]),
+    ),
+    "no-kv-cache in a model that keeps none": (
+        [point("step.repeated_tokens", 5000, {"generate.use_cache": True})],
+        Expected("warning", 1, None, [], ["5,000"], ["use_cache=True"]),
+    ),
+    "no-kv-cache for a few tokens": (
+        [point("step.repeated_tokens", 50, {"generate.use_cache": False})],
+        Expected("note", 1, None, [], ["50", "use_cache=True"]),
+    ),
+    "blocking-generate seen only in metrics": (
+        [point("request.waste_time", 900, VLLM | {"waste.kind": "blocking_call"})],
+        Expected("warning", 1, 900, [], ["vllm serve"]),
+    ),
+    "too-many-threads for the quota that ranks share": (
+        [span("request", 0, 4, CROWDED | {"request.id": "req-c", "request.time.decode": 400.0})],
+        Expected("warning", 1, 200, ["50%"], ["64 threads", "4 workers", "quota", "8.5", "OMP_NUM_THREADS=2"]),
     ),
     "expired-lease seen only in metrics": (
         [point("kv_cache.expired_leases", 4)],
