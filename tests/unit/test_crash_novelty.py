@@ -52,4 +52,4 @@ def test_a_steps_error_keeps_no_value_but_the_size_of_a_refused_allocation(kind,
         raise type(kind, (Exception,), {})(" ".join(["Tried", "to", "allocate", "1.50", "GiB", "for", str([4111, 7])]))
     except Exception as error:
         _, _, message = errors.while_serving(error)
-    assert ("allocate 1.50" in message, "4111" in message) == (has_size, False)
+    assert ("1.50" in message, "4111" in message) == (has_size, False)

@@ -96,8 +96,9 @@ def test_an_engine_that_cannot_be_imported_has_failed_to_start(tmp_path, module,
     """The package is a stand-in for one whose native library is missing."""
     (tmp_path / f"{module}.py").write_text("raise ImportError('libcudart.so.13 is missing; token=hunter2')")
     run(tmp_path, "--out", "out", "--", sys.executable, "-c", f"import {module}")
-    found = [each for each in data(tmp_path / "out")["findings"] if each["name"] == "failed-startup"]
-    assert len(found) == is_start
-    for each in found:
-        assert not missing(said(each), "ImportError", "libcudart.so.13", "imports")
-        assert "hunter2" not in said(each)
+    assert (tmp_path / "out").exists() == is_start
+    if is_start:
+        found = data(tmp_path / "out")["findings"][0]
+        assert found["name"] == "failed-startup"
+        assert not missing(said(found), "ImportError", "libcudart.so.13", "imports")
+        assert "hunter2" not in said(found)
