@@ -31,5 +31,10 @@ def test_a_request_has_its_servers_time_and_its_schedulers(run):
     assert span["request.device_blocks.peak"] == 1
 
 
+def test_a_benchmarks_random_prompts_have_not_diverged(run):
+    """They count up through the vocabulary from random places, so many overlap."""
+    assert not run.telemetry.points("kv_cache.misses", {"miss.cause": "diverged"})
+
+
 def test_there_is_one_startup_and_no_crash(run):
     assert (len(run.telemetry.spans("startup")), run.telemetry.spans("crash")) == (1, [])

@@ -37,3 +37,17 @@ def test_misses_have_their_cause_and_a_larger_pool_gets_what_was_projected(repor
     assert curve["4"] > curve["2"] > curve["1"]
     for factor in 2, 4:
         assert curve[str(factor)] == pytest.approx(serve(reporter, 24 * factor)[0] / asked, abs=0.02)
+
+
+def test_a_prompt_that_repeats_another_after_a_nonce_has_diverged(reporter):
+    draw = Random(1)
+    head, rest = (draw.choices(range(3, VOCABULARY), k=count) for count in (2 * PAGE, 480))
+    manager = tiny_model().init_continuous_batching(greedy(1), batching(num_blocks=200, page_size=PAGE))
+    manager.start()
+    for nonce in [3], [4, 5]:
+        manager.add_request(head + nonce + rest)
+        assert manager.get_result(timeout=600).error is None
+    manager.stop()
+    seen = reporter.read()
+    assert seen.total("kv_cache.misses", {"miss.cause": "diverged"}) == pytest.approx(len(rest), rel=0.2)
+    assert [each.get("request.diverged.token") for each in seen.spans("request")] == [None, len(head)]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from engines.vllm.cases import Arrival, Case
 from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
+from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.analysis.findings.prefixes import prefix_misses
 
 BLOCK = 16
 
@@ -60,6 +62,7 @@ class Outcome(NamedTuple):
     evictions: int
     ours: dict  # metric -> its series
     requests: list  # the attributes of their spans
+    finding: Finding | None  # on the prefix cache
 
     @property
     def misses(self):
@@ -104,6 +107,7 @@ def serve(asks, blocks, concurrency, longest=2048, **case):
         ours = {name: reporter.series(name, label) for name, label in labels.items()}
         ours["kv_cache.evictions"] = reporter.value("kv_cache.evictions")
         requests = [*map(attributes, reporter.spans("request"))]
+        finding = prefix_misses(reporter.recorded())
     lives = traffic.lives.values()
     return Outcome(
         sum(each.request.num_prompt_tokens for each in lives),
@@ -111,4 +115,5 @@ def serve(asks, blocks, concurrency, longest=2048, **case):
         sum(evictions),
         ours,
         requests,
+        finding,
     )

@@ -1,9 +1,16 @@
 """The product in one process: real hooks, journal and reporter, read only when the test says so."""
 
+import json
+import tempfile
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 from otel_llm_inference.engines.vllm.core import scheduler
 from otel_llm_inference.patching import guard, patcher
+from otel_llm_inference.recording import otlp_json
+from otel_llm_inference.report.load.reading import read
 from otel_llm_inference.settings import Settings
 from support.in_memory import InMemoryReporter, journal_here
 
@@ -25,6 +32,16 @@ class Reporter(InMemoryReporter):
 
     def value(self, name):
         return self.series(name).get(())
+
+    def recorded(self):
+        """All that it has sent, as the report reads it."""
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+
+            def write(signal, message):
+                print(json.dumps(otlp_json.from_protobuf(signal, message.SerializeToString())), file=file, flush=True)
+
+            self.export_to(SimpleNamespace(add_spans=partial(write, "traces"), add_metrics=partial(write, "metrics")))
+            return read([Path(file.name)])
 
     def spans(self, name):
         return self.sdk_spans(name)

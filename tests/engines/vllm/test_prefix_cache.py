@@ -2,6 +2,7 @@
 
 import gzip
 import re
+from array import array
 from random import Random
 
 import pytest
@@ -13,7 +14,7 @@ from engines.vllm.prefix_loads import BLOCK, Ask, serve, words
 from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
 from otel_llm_inference.blackbox import record
-from otel_llm_inference.capture.scheduler import digests
+from otel_llm_inference.capture.scheduler import digests, samples
 from otel_llm_inference.state.kv_cache.prefixes import cache, forgotten
 
 pytestmark = pytest.mark.engine
@@ -45,8 +46,7 @@ def test_past_its_memory_the_model_samples(monkeypatch):
 
 
 def misses(asks, blocks=100, concurrency=1, **case):
-    found = serve([Ask(prompt, 1) for prompt in asks], blocks, concurrency, longest=256, **case)
-    return {cause: tokens for cause, tokens in found.ours["kv_cache.misses"].items() if tokens}
+    return serve([Ask(prompt, 1) for prompt in asks], blocks, concurrency, longest=256, **case).misses
 
 
 def test_causes_in_scenes_that_have_one_answer():
@@ -65,10 +65,10 @@ def test_no_pool_would_help_a_request_that_may_not_read_the_cache(blocks):
     assert found.ours["kv_cache.evictions"] == pytest.approx(found.evictions, abs=1)
 
 
-def test_layers_of_several_kinds_get_no_curve_and_no_guess():
+def test_layers_of_several_kinds_get_no_curve():
     found = serve([Ask(prompt, 1) for prompt in (A, B, B[::-1], A)], 36, 1, longest=256, windows=MIXED)
     assert (found.ours["kv_cache.projected_hits"], found.ours["kv_cache.evictions"]) == ({}, None)
-    assert found.ours["kv_cache.misses"]["other"] == 96 - found.hits > 0
+    assert found.ours["kv_cache.misses"]["evicted"] == 96 - found.hits > 0
 
 
 def test_the_cpu_tiers_hits_are_told_apart():
@@ -121,6 +121,8 @@ def test_neither_a_hash_nor_the_key_is_in_the_journal_nor_a_digest_in_a_crash_re
     hashes = [each for life in traffic.lives.values() for each in life.request.block_hashes]
     ours = {str(each).encode() for each in digests.of_hashes(hashes)}
     assert len(ours) == 8 + 13
+    ours |= {str(each).encode() for prompt in (A, B) for each in samples.of_prompt(array("i", prompt))}
+    assert len(ours) > 8 + 13
     assert ours <= set(re.findall(rb"\d+", journal))
     assert not any(secret in journal or secret.hex().encode() in journal for secret in (*hashes, digests.KEY))
     [file] = kept.glob("*.gz")

@@ -77,7 +77,8 @@ def remedy(recorded: Recorded, cause: str) -> str:
         return _for_large_block(recorded)
     if cause == "window_not_kept" and flags.engine == "vllm":
         keep = flags.phrase("retention", "a multiple of the block size, or None for all")
-        return f"Keep a window every so many tokens{keep}. They take room in the pool, so check that `evicted` does not rise."
+        price = "They take room in the pool, so check that `evicted` does not rise."
+        return f"Keep a window every so many tokens{keep}. {price}"
     if cause in ("state_not_kept", "window_not_kept"):
         room = flags.phrase("window share" if cause == "window_not_kept" else "state share")
         more = f" If turns of a conversation miss, give those layers more of the memory{room}." if room else ""
