@@ -44,7 +44,7 @@ def test_the_counts_equal_vllms_own(run):
         ("accepted", "accepted_draft_tokens", accepted),
     ):
         assert run.telemetry.total("speculation.tokens", {"draft.state": state}) == count > 0
-        assert sum(each[f"request.{names[state]}"] for each in requests) == count
+        assert sum(each[f"request.{of_request}"] for each in requests) == count
         assert sum(each[f"speculation.{state}_tokens"] for each in stretches) == count
     assert run.telemetry.total("request.faulty_outputs", {"output.fault": "corrupted"}) == corrupted == 2
 

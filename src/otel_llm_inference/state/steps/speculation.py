@@ -18,6 +18,7 @@ from otel_llm_inference.state.totals import Totals
 STRETCH_NS = 10_000_000_000
 # A sample needs all three, so that chance seldom ends a stretch, and spans stay few.
 SAMPLE_STEPS, SAMPLE_DRAFTS, SAMPLE_NS = 16, 256, 250_000_000
+SAMPLE_DECODES = 2048  # in place of the drafts, where a scheduler gives large batches none
 CHANGE_FACTOR, MIN_CHANGE = 2, 0.15  # of the acceptance rate
 BATCH_FACTOR = 4
 
@@ -83,7 +84,8 @@ class Speculation:
         sample.joined, sample.decodes = sample.joined + joined, sample.decodes + decodes
         if verified is not None:
             sample.drafted, sample.accepted = sample.drafted + verified.drafted, sample.accepted + verified.accepted
-        if sample.steps >= SAMPLE_STEPS and sample.drafted >= SAMPLE_DRAFTS and end - sample.start >= SAMPLE_NS:
+        is_large = sample.drafted >= SAMPLE_DRAFTS or sample.decodes >= SAMPLE_DECODES
+        if is_large and sample.steps >= SAMPLE_STEPS and end - sample.start >= SAMPLE_NS:
             self._open = None
             if self._samples and _differs(sample, self._samples):
                 self.close(cost)
@@ -116,9 +118,9 @@ class Speculation:
 
 
 def _differs(sample: Sample, earlier: Sequence[Sample]) -> bool:
-    rate = sum(each.accepted for each in earlier) / sum(each.drafted for each in earlier)
+    rate = sum(each.accepted for each in earlier) / (sum(each.drafted for each in earlier) or 1)
     batch = sum(each.decodes for each in earlier) / sum(each.steps for each in earlier)
-    low, high = sorted((rate, sample.accepted / sample.drafted))
+    low, high = sorted((rate, sample.accepted / (sample.drafted or 1)))
     smaller, larger = sorted((batch, sample.decodes / sample.steps))
     return high > max(CHANGE_FACTOR * low, low + MIN_CHANGE) or larger > BATCH_FACTOR * smaller
 

@@ -6,6 +6,7 @@ import os
 import time
 
 import rig_sglang_device as device
+import rig_sglang_drafts as drafts
 import rig_sglang_encoder as encoder
 
 PARTS = os.environ.get("RIG_SGLANG", "").split()
@@ -126,6 +127,8 @@ def install():
         device.skip_host_copies(write)
     if "images" in PARTS:
         encoder.install()
+    if "drafts" in PARTS:
+        drafts.install()
     if "graphs" in PARTS:
         device.pretend_graphs()
     if "truth" in PARTS:

@@ -72,7 +72,7 @@ def _worst_drop(recorded: Recorded) -> Drop | None:
 
 
 def _at_batch(drafting: Drafting) -> str:
-    return f" at a batch of {drafting.batch:,.0f}" if drafting.steps else ""
+    return f" at a batch of {drafting.batch:,.0f}" if drafting.decodes else ""
 
 
 def payoff(drafting: Drafting) -> str:
@@ -93,7 +93,7 @@ def described(recorded: Recorded) -> Iterator[str]:
     if totals.drafted:
         line = f"{totals.accepted:,} of {counted(totals.drafted, 'drafted token')} accepted ({totals.acceptance:.0%})"
         yield line + (f", {drafting.tokens_a_step:.1f} tokens a request and step" if drafting.decodes else "")
-        if drafting.steps or drafting.speedup:
+        if drafting.decodes or drafting.speedup:
             yield payoff(drafting)
 
 
@@ -124,7 +124,7 @@ def _dropped(recorded: Recorded, drop: Drop) -> Finding:
     if not drop.has_recovered:
         advice += " If nothing did, restart the engine, since the drafter may be broken."
         advice += f" If acceptance stays this low, {_turn_off(recorded)}." * ((during.speedup or 1) < PAYING)
-    lost = drop.lost_decodes / recorded.outputs.drafting.decodes
+    lost = drop.lost_decodes / recorded.outputs.decoding.decodes
     return _finding(recorded, "warning", summary, evidence, advice, during, lost)
 
 
@@ -140,7 +140,7 @@ def _accepted(drafting: Drafting) -> str:
 def _losing(recorded: Recorded) -> Finding | None:
     if not (stretches := _losing_stretches(recorded)):
         return None
-    losing, whole = together(stretches), recorded.outputs.drafting
+    losing, whole = together(stretches), recorded.outputs.decoding
     lost = (losing.seconds_on - losing.seconds_off) / whole.seconds_on
     if losing.drafted < MIN_DRAFTED or lost < MIN_SHARE:
         return None
@@ -155,7 +155,7 @@ def _losing(recorded: Recorded) -> Finding | None:
     paying = [each for each in recorded.outputs.all_stretches if (each.speedup or 0) >= PAYING]
     smallest = min(each.batch for each in stretches)
     if smaller := [each for each in paying if each.batch < smallest]:
-        evidence.append(f"In smaller batches, {payoff(together(smaller))}.")
+        evidence.append(f"At other times, {payoff(together(smaller))}.")
         if by_batch := Flags(recorded).drafts_up_to(round(max(each.batch for each in smaller))):
             advice = f"Speculate only in small batches{by_batch}."
     summary = f"Drafts cost more than they save: {payoff(losing)}."
@@ -175,7 +175,7 @@ def speculation(recorded: Recorded) -> Finding | None:
         return _finding(recorded, "warning", summary, evidence, advice, totals, max(0, 1 - (drafting.speedup or 1)))
     if found := _losing(recorded):
         return found
-    if (drafting.speedup or PAYING) < PAYING:
+    if (drafting.speedup or PAYING) < PAYING and drafting.drafted >= MIN_DRAFTED:
         summary = f"Drafts hardly pay: {payoff(drafting)}."
         evidence = [_accepted(drafting), "The drafter's own time is not counted, and may make that a loss."]
         return _finding(recorded, "note", summary, evidence, advice, drafting, 0)

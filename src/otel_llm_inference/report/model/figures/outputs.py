@@ -9,6 +9,7 @@ from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric
 
 MANY_RUNAWAY_TOKENS = 0.25  # of all output. From there on they are the load, and a larger engine is no fix
+MIN_DRAFTS_A_DECODE = 0.25
 
 
 class Drafting(NamedTuple):
@@ -19,7 +20,7 @@ class Drafting(NamedTuple):
     seconds_on: float  # of requests' decoding, where the cost model could price it
     seconds_off: float  # the most that the same tokens would take with no drafts
     decodes: int = 0  # one for each decoding request of each step
-    steps: int = 0
+    batch: float = 0  # the mean of decoding requests in a step, as those requests saw it
     requests: int = 0
     first_step: int = 0
     start: int = 0
@@ -35,10 +36,6 @@ class Drafting(NamedTuple):
         return 1 + self.accepted / (self.decodes or 1)
 
     @property
-    def batch(self) -> float:
-        return self.decodes / (self.steps or 1)
-
-    @property
     def speedup(self) -> float | None:
         """An upper bound, since the drafter's own time is on both sides."""
         return self.seconds_off / self.seconds_on if self.seconds_on > 0 and self.seconds_off > 0 else None
@@ -51,8 +48,8 @@ class Drafting(NamedTuple):
             accepted=self.accepted + later.accepted,
             seconds_on=self.seconds_on + later.seconds_on,
             seconds_off=self.seconds_off + later.seconds_off,
-            decodes=self.decodes + later.decodes,
-            steps=self.steps + later.steps,
+            decodes=(decodes := self.decodes + later.decodes),
+            batch=(self.batch * self.decodes + later.batch * later.decodes) / decodes,
             requests=self.requests + new,
             end=later.end,
         )
@@ -78,7 +75,7 @@ def _stretch(found: Span) -> Drafting:
         seconds(attr.SECONDS_WITH_DRAFTS),
         seconds(attr.SECONDS_WITHOUT_DRAFTS),
         count(attr.SPECULATION_DECODES),
-        count(attr.SPECULATION_STEPS),
+        count(attr.SPECULATION_DECODES) / (count(attr.SPECULATION_STEPS) or 1),
         count(attr.SPECULATION_REQUESTS),
         count(attr.STEP_NUMBER),
         found.start,
@@ -100,7 +97,7 @@ class Outputs:
         self.runaway_share = self.runaway_tokens / max(1, output_tokens, self.runaway_tokens)  # of output tokens
         self.stretches: dict[EngineKey, list[Drafting]] = {}  # in order of time
         for each in stretches:
-            if (found := _stretch(each)).steps and found.decodes:
+            if (found := _stretch(each)).decodes:
                 self.stretches.setdefault(each.engine, []).append(found)
         tokens = totals.by(metric.DRAFT_TOKENS, attr.DRAFT_STATE)
         seconds = totals.sums_by(metric.DECODE_TIME, attr.SPECULATION_MODE)
@@ -108,9 +105,12 @@ class Outputs:
             tokens.get("drafted", 0), tokens.get("accepted", 0), seconds.get("on", 0), seconds.get("off", 0)
         )
         self.all_stretches = [each for own in self.stretches.values() for each in own] or [metered]
-        self.drafting = together(self.all_stretches)
+        self.decoding = together(self.all_stretches)
+        # A scheduler may give large batches no drafts, and then speculation is not to be judged by those.
+        used = [each for each in self.all_stretches if each.drafted >= MIN_DRAFTS_A_DECODE * each.decodes]
+        self.drafting = together(used) if used else self.decoding
         # A stretch is sent at its end, so the counters can have more.
-        self.draft_totals = metered if metered.drafted > 0 else self.drafting
+        self.draft_totals = metered if metered.drafted > 0 else self.decoding
 
     @property
     def is_mostly_runaway(self) -> bool:
