@@ -58,6 +58,11 @@ def places(stacks: str) -> list[Frame]:
     return list(dict.fromkeys(busy or [frames[-1] for frames in own if frames]))
 
 
+def is_logging(frame: Frame) -> bool:
+    """vLLM's processes write through a function that puts their name before each line."""
+    return frame.file.endswith("logging/__init__.py") or frame.function == "write_with_prefix"
+
+
 def _threads(stacks: str) -> Iterator[list[Frame]]:
     """Each thread's frames, the innermost last."""
     for thread in stacks.split("\n Thread ")[1:]:

@@ -9,7 +9,7 @@ from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Seve
 from otel_llm_inference.report.analysis.findings import frozen_server
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.model.stalls import has_recovered, places
+from otel_llm_inference.report.model.stalls import has_recovered, is_logging, places
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, shortened
 from otel_llm_inference.schema import attr, span
@@ -140,6 +140,8 @@ def stalls(recorded: Recorded) -> Finding | None:
             else "Read the engine's log."
         )
         advice += " If it is in a collective, another rank has died or is out of step."
+    if not frozen_server.is_servers(worst) and any(map(is_logging, places(stack or "")[:1])):
+        advice = f"It was writing to its log, which may be a full pipe. {frozen_server.FOR_LOG}"
     summary += ", and then went on." if has_recovered(worst) else ", and did not recover."
     evidence += [*_circumstances(worst), *[f"That is the worst of {count:,} stalls."] * (count > 1)]
     seconds = sum(each.seconds for each in recorded.stalls)

@@ -4,7 +4,7 @@ from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr
 
-_FOR_LOG = (
+FOR_LOG = (
     "Whatever starts the server must keep reading its stdout and stderr, or send them to a file. "
     "In a container, check the log driver and whatever collects its logs."
 )
@@ -37,4 +37,4 @@ def evidence(stall: Span) -> list[str]:
 def advice(stall: Span) -> str:
     if _is_stopped(stall):
         return _FOR_STOPPED
-    return _FOR_LOG if stall.attributes.text(attr.WAITING_FOR) == "log" else _FOR_CODE
+    return FOR_LOG if stall.attributes.text(attr.WAITING_FOR) == "log" else _FOR_CODE
