@@ -11,9 +11,13 @@ pytestmark = pytest.mark.engine
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    command = ["otel-llm-inference", "run", "--out", "recording", "--", "python", PROGRAMS / "vllm_bad_starts.py"]
-    launch = Launch(tmp_path_factory.mktemp("starts"), command, "vllm", {"HF_HUB_OFFLINE": None}, launcher=False)
-    return launch.finish()
+    command = ["python", PROGRAMS / "vllm_bad_starts.py"]
+    return Launch(tmp_path_factory.mktemp("starts"), command, "vllm", {"HF_HUB_OFFLINE": None}).finish()
+
+
+@pytest.fixture(autouse=True)
+def _reports_read_the_runs_history(run, monkeypatch):
+    monkeypatch.setenv("OTEL_LLM_INFERENCE_BLACKBOX_DIR", str(run.blackbox))
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +25,8 @@ def starts(run):
     return sorted(run.telemetry.spans("startup"), key=lambda each: each.start)
 
 
-def finding(run, name):
-    [found] = [each for each in data(run.folder / "recording")["findings"] if each["name"] == name]
+def finding(name):
+    [found] = [each for each in data("--last", "1h")["findings"] if each["name"] == name]
     return found
 
 
@@ -49,9 +53,9 @@ def test_a_workers_error_comes_through_two_processes_without_its_password(run, s
     assert "hunter2" not in str([(each.attributes, each.error) for each in run.telemetry.all_spans] + run.log)
 
 
-def test_a_process_that_is_killed_is_the_cause(run, starts):
+def test_a_process_that_is_killed_is_the_cause(starts):
     assert (starts[3]["error.type"], starts[3]["role"]) == ("killed", "engine_core")
-    found = finding(run, "failed-startup")
+    found = finding("failed-startup")
     assert found["count"] == 4
     assert not missing(said(found), "engine core", "killed", "model load", "KeyError", "succeeded")
     assert "root cause" not in said(found)
@@ -63,11 +67,11 @@ def test_time_on_the_hub_is_named_with_its_line_and_gets_the_hubs_advice(run, st
     monkeypatch.setattr(slow_startup, "NOTABLE_SHARE", 0.01)  # the rest of a start-up is long on a loaded host
     on_hub = [
         [each for found in start["waits_by_work"].values() for each in found if each["kind"].startswith("hub_")]
-        for start in data(run.folder / "recording")["startups"]
+        for start in data("--last", "1h")["startups"]
     ]
     assert on_hub[:-1] == [[]] * 4
     assert sum(each["seconds"] for each in on_hub[-1]) == pytest.approx(run.result["hub_seconds"], rel=0.5)
     assert on_hub[-1][0]["place"].split("(")[1].startswith(("vllm/", "transformers/"))
-    found = finding(run, "slow-startup")
+    found = finding("slow-startup")
     assert "HF_HUB_OFFLINE=1" in found["advice"]
     assert "VLLM_CACHE_ROOT" not in found["advice"]
