@@ -111,6 +111,7 @@ def freeze_for_a_while(run, pool):
         run.wait_for(lambda: stalls(run, False), "the stall")
         victims.append(pool.submit(ask, run, "unread"))
         run.wait_for(lambda: run.telemetry.total("stall.age") > STALL_SECONDS + 2, "the stall to grow")
+        run.wait_for(lambda: "FROZEN for at least" in command("blackbox", run.journals), "the journals to show it")
         run.top, run.log_while_frozen = command("top", "--once", run.journals), run.output
     run.took["victim"], run.took["unread"] = (each.result() for each in victims)
     for at in range(5):

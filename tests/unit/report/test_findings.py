@@ -114,6 +114,14 @@ CASES = {
         [delayed("server", 38, by=None)],
         Expected("note", 1, 38, ["1", "38.0 s"], ["detokenizer"]),
     ),
+    "preprocessing": (
+        [delayed("tokenizer_wait", 14, by="cmpl-document")],
+        Expected("warning", 1, 14, ["1", "14.0 s"], ["cmpl-document", "--renderer-num-workers"]),
+    ),
+    "preprocessing of media": (
+        [delayed("media_wait", 3, by="cmpl-album")],
+        Expected("warning", 1, 3, ["1", "3.0 s"], ["cmpl-album", "--api-server-count"], ["--renderer-num-workers"]),
+    ),
     "queueing behind one long prompt": (
         [WHALE, delayed("queue.token_budget", 50), delayed("queue.token_budget", 40)],
         Expected("warning", 2, 50, ["2", "50.0 s"], ["whale", "9,000", "--long-prefill-token-threshold"]),
@@ -481,6 +489,12 @@ CONTRASTS = {
         "compile",
         [LATE | {"compile.preemptions.steps_ago": 0}],
         LATE | {"compile.preemptions.steps_ago": 1},
+    ),
+    "an engine that is stuck in its log": (
+        "advice",
+        "stall",
+        [STUCK | {"code.stacktrace": STACKS}],
+        STUCK | {"code.stacktrace": 'Process 5 (rank 0)\n Thread 0\n  File "logging/__init__.py", line 9 in emit'},
     ),
     "a killed process": ("advice", "crash", [{}, {"error.type": "MemoryError"}], {"error.type": "killed"}),
 }

@@ -59,7 +59,7 @@ def places(stacks: str) -> list[Frame]:
 
 
 def is_logging(frame: Frame) -> bool:
-    """vLLM's processes write through a function that puts their name before each line."""
+    """Earlier releases of vLLM write through a function that puts their name before each line."""
     return frame.file.endswith("logging/__init__.py") or frame.function == "write_with_prefix"
 
 

@@ -133,8 +133,9 @@ class Incidents:
 
     def _readings(self) -> Iterator[Reading]:
         launch, ages = self._launch, dict[str, float]()
-        of_servers = ((each.engine.key, each) for each in launch.server_loops.stalls)
-        for key, stall in *launch.stalls.current.items(), *of_servers:
+        stalls: list[tuple[str, Stall | ServerStall]] = [*launch.stalls.current.items()]
+        stalls += [(each.engine.key, each) for each in launch.server_loops.stalls]
+        for key, stall in stalls:
             ages[key] = max(ages.get(key, 0), self._seconds(stall, launch.time))
         for key, age in ages.items():
             yield metric.STALL_AGE, launch.engines[key].labels, age
@@ -157,7 +158,8 @@ def _describe_step(engine: Engine, step: Step) -> _Description:
 
 
 def _describe_server(stall: ServerStall) -> _Description:
-    known = descriptions.id_list(list(stall.requests)) | {attr.STALL_KIND: "server", attr.PID: stall.pid}
+    known = descriptions.id_list(list(stall.requests))
+    known[attr.STALL_KIND], known[attr.PID] = "server", stall.pid
     if blocked := stall.blocked:
         known |= descriptions.of_frames(blocked.frames) | ({attr.WAITING_FOR: "log"} if blocked.waits_for_log else {})
     return known, f"the event loop of the API server (process {stall.pid}) is {blocked_in_words(blocked)}"

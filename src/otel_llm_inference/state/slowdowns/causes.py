@@ -312,7 +312,7 @@ def of_server(pause: Slowdown, threads: Sequence[Evidence], pid: int) -> Cause:
     """A server's pause is its own doing, unless it was collecting garbage or short of CPU."""
     cause = _first(_RULES_FOR_ANY_PROCESS, _Case(pause, threads, {}))
     if cause is None:
-        return Cause("server", pid, frames=pause.frames)
+        return Cause("server", pid, frames=tuple(pause.frames))
     return Cause("server", pid, was_stopped=True) if cause.was_stopped else cause
 
 

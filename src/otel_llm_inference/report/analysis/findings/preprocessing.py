@@ -36,7 +36,8 @@ def busy_threads(recorded: Recorded) -> Finding | None:
         evidence.append(
             f"{shortened(worst.id)} lost most{'' if recorded.census.is_all_traced else ' of those traced'}: {lost}."
         )
-    advice, seconds, waiting = remedies.remedy(recorded, part), worst and _waited(worst), recorded.traffic.waited(KIND)
+    advice, waiting = remedies.remedy(recorded, part), recorded.traffic.waited(KIND)
+    seconds = _waited(worst) if worst else None
     return Finding(KIND, "warning", summary, evidence, advice, found.requests, seconds, waiting=waiting, part=part)
 
 
