@@ -1,5 +1,6 @@
 """Are requests served well, and can these figures be trusted?"""
 
+import outputs
 from grafana_foundation_sdk.models.common import GraphDrawStyle
 from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, jaeger_search, of_series, ranking, spread
 from promql import INSTANCE, SERVICE, count_in, equals, label, last_in_range, legend, quantile, rate, select, total
@@ -185,6 +186,7 @@ PANELS = [
     .draw_style(GraphDrawStyle.BARS)
     .max_data_points(120)
     .span(12),
+    *outputs.PANELS,
     events(
         "Stalls and crashes",
         "Empty is good. Click a bar for the span, with the step, its requests and the black box's path.",

@@ -98,12 +98,16 @@ def serve():
     while not os.path.exists("go-on"):
         time.sleep(0.05)
     step(4, [], [], 2, "batch=4")  # in a later export: with no zero at its start, a series needs two for a rate
+    record(events.LogitsCorrupted(ENGINE, 4, {"failed": 3}))
+    for number in range(5, 15):  # enough for the cost model to price them
+        record(events.DraftsVerified(ENGINE, 4, 1))
+        step(number, [], [], 2, "batch=4")
     finish(HOLDER), finish("swapped"), finish("failed", "error")
     ordinary = [f"ordinary-{at}" for at in range(ORDINARY)]
-    admit(ordinary, 5)
+    admit(ordinary, 15)
     for at, request in enumerate(ordinary):
         lease(request, 30) if at % 2 else finish(request)
-    admit(["unread-again"], 5), lease("unread-again", 0.001)
+    admit(["unread-again"], 15), lease("unread-again", 0.001)
 
 
 start_up()

@@ -81,6 +81,7 @@ def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_
     assert {title for _, title in grafana.PANELS} - filled <= {
         *("Padding", "Padding waste", "Bucket coverage", "Buckets to add", "Buckets to drop"),
         "Steps at a gap in warm-up",
+        *("Draft acceptance", "Speed-up from speculation", "Runaway and corrupted answers"),
         *("Time wasted, by kind", "Tokens repeated for want of a KV cache"),
         *("Steps without a CUDA graph", "Stuck for", "Stalls and crashes", "Our health: hooks that are not active"),
         *("Device time of a step, by rank", "API server's work", "API server's event loop lag"),
