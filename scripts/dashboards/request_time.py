@@ -35,8 +35,8 @@ def _in_range(counter: Metric) -> list[Query]:
 
 def _by_rank(state: str, description: str) -> timeseries.Panel:
     rank, by = label(attr.DATA_PARALLEL_RANK), (INSTANCE, attr.ENGINE_INDEX, attr.DATA_PARALLEL_RANK)
-    # Rank 0 carries no such label.
-    series = f'label_replace({select(metric.REQUEST_ACTIVE, equals(attr.REQUEST_STATE, state))}, "{rank}", "0", "{rank}", "")'
+    chosen = select(metric.REQUEST_ACTIVE, equals(attr.REQUEST_STATE, state))
+    series = f'label_replace({chosen}, "{rank}", "0", "{rank}", "")'  # rank 0 carries no such label
     query = Query(total(series, *by), "{} engine {} rank {}".format(*map(legend, by)))
     return chart(f"{state.capitalize()} requests, by rank", description, "none", query).decimals(0).span(12)
 

@@ -1,5 +1,7 @@
 """Real `generate()`, wasteful in three ways and then in none. Expected values are the model's and the program's."""
 
+import os
+
 import pytest
 
 from support import recordings
@@ -12,7 +14,8 @@ WASTES = {"no-kv-cache", "blocking-generate", "too-many-threads"}
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    command = ["otel-llm-inference", "run", "--out", "out", "--", "python", PROGRAMS / "transformers_wasteful.py"]
+    program = "taskset", "-c", max(os.sched_getaffinity(0)), "python", PROGRAMS / "transformers_wasteful.py"
+    command = ["otel-llm-inference", "run", "--out", "out", "--", *program]
     folder = tmp_path_factory.mktemp("waste")
     return Launch(folder, command, "transformers", {"PYTHONPATH": RIG}, launcher=False).finish()
 

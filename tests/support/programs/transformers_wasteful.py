@@ -1,10 +1,7 @@
-"""`generate()` with 64 threads on one core, with no cache and behind a web server, and with none of those."""
+"""`generate()` with 64 threads, with no cache and behind a web server, and with none of those."""
 
 import json
-import os
 import time
-
-os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # OpenMP counts its CPUs when torch is imported
 
 import rig_web
 import torch

@@ -1,7 +1,7 @@
 """The clients that wait for an answer from this process, as Linux tells of its own TCP sockets.
 
 Only the kernel sees every such client, since one may be behind a lock, in a blocked event loop's buffer or not yet
-accepted. Nothing is read from a connection, and no descriptor is opened, copied or changed.
+accepted. Nothing is read from a connection, and none of their descriptors is copied or changed.
 """
 
 import ctypes
@@ -72,13 +72,16 @@ def _libc() -> ctypes.PyDLL:
     return ctypes.PyDLL(None)
 
 
+def _descriptors() -> list[int]:
+    try:
+        return [*map(int, os.listdir("/proc/self/fd")[:MAX_DESCRIPTORS])]
+    except OSError:  # the process is out of descriptors, or there is no /proc
+        return []
+
+
 def _own_sockets() -> Iterator[_Socket]:
     libc, info, address, size = _libc(), ctypes.create_string_buffer(_INFO.size), (ctypes.c_char * 4)(), ctypes.c_uint()
-    try:
-        descriptors = [*map(int, os.listdir("/proc/self/fd")[:MAX_DESCRIPTORS])]
-    except OSError:  # the process is out of descriptors, or there is no /proc
-        return
-    for descriptor in descriptors:
+    for descriptor in _descriptors():
         size.value = _INFO.size
         has_failed = libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
         if not has_failed and size.value == _INFO.size:
