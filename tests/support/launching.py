@@ -73,7 +73,9 @@ class Launch:
         self.collector = Collector(protocol, fault)
         self.telemetry = self.collector.telemetry
         programs = programs_of(environment)
-        inherited = {key: value for key, value in os.environ.items() if "OTEL_" not in key}
+        inherited = {
+            key: value for key, value in os.environ.items() if "OTEL_" not in key and "LLM_INFERENCE" not in key
+        }
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)
         chosen = {
             **inherited,

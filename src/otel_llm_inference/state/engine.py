@@ -159,7 +159,7 @@ class Engine:
 
     def _completed(self, event: events.StepCompleted, time: int, pid: int) -> None:
         if self.prefixes is not None:
-            self.prefixes.settle(time)
+            self.prefixes.eviction.settle(time)
         if timed := self.steps.result_arrived(event, time):
             step, start, end, picked_up = timed
             if wait_ended := self.steps.clock.wait_ended:
@@ -385,7 +385,7 @@ class Engine:
     def _pool_changed(self, event: events.PoolChanged, time: int, pid: int) -> None:
         self.cache.pool_changed(event)
         if self.prefixes is not None:
-            self.prefixes.pool_changed()
+            self.prefixes.eviction.pool_changed()
         if self.admission.waiting:
             self.attribution.room_changed(time)
 
@@ -429,7 +429,7 @@ ENGINE_HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None
     events.PrefixCacheDescribed: Engine._prefixes_described,
     events.BlocksHashed: lambda engine, event, *_: engine.prefixes.hashed(event) if engine.prefixes else None,
     events.BlocksEvicted: lambda engine, event, *_: engine.prefixes.evicted(event.blocks) if engine.prefixes else None,
-    events.PrefixCacheReset: lambda engine, *_: engine.prefixes.reset() if engine.prefixes else None,
+    events.PrefixCacheReset: lambda engine, *_: engine.prefixes.eviction.reset() if engine.prefixes else None,
     events.BlockSized: Engine._block_sized,
     events.CacheBytesChanged: Engine._bytes_changed,
     events.BlockTablesDescribed: lambda engine, event, *_: engine.cache.tables_described(event),

@@ -127,7 +127,7 @@ def test_a_state_is_kept_where_a_prompt_ends():
 def test_a_larger_pool_wins_what_a_hybrid_model_had_evicted(windows):
     today, then = (serve(loads.multi_turn(40), blocks, 1, windows=windows) for blocks in (300, ROOMY))
     assert today.misses["evicted"] > today.tokens / 10
-    assert "other" not in today.misses and "evicted" not in then.misses
+    assert (today.misses.get("other"), then.misses.get("evicted")) == (None, None)
     assert today.hits + today.misses["evicted"] == pytest.approx(then.hits, abs=0.04 * today.tokens)
 
 
