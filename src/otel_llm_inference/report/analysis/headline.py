@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from otel_llm_inference.report.analysis import verdict
+from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import Judgement
 from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import Recorded
@@ -19,7 +21,7 @@ class Headline(NamedTuple):
     lines: list[tuple[str, list[str]]]
 
 
-def of(recorded: Recorded, judgement: Judgement) -> Headline:
+def of(recorded: Recorded, findings: list[Finding], judgement: Judgement) -> Headline:
     found = recorded.latency.distributions()
     rows = [
         (
@@ -29,6 +31,7 @@ def of(recorded: Recorded, judgement: Judgement) -> Headline:
         for kind, it in found.items()
     ]
     lines = [("Throughput", list(_throughput(recorded))), ("Objectives", list(_objectives(recorded, judgement)))]
+    lines += verdict.lines(recorded, findings, judgement)
     if any(each.is_rough for each in found.values()):
         lines.insert(0, ("", ["~ is an estimate, from wide buckets or a sample of requests"]))
     return Headline([*(f"p{each}" for each in latency.PERCENTILES), "mean"], rows, [each for each in lines if each[1]])

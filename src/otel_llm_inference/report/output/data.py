@@ -7,8 +7,8 @@ from codecs import StreamWriter
 from typing import Any, TextIO
 
 from otel_llm_inference.log import printable
-from otel_llm_inference.report.analysis import findings as diagnosis
 from otel_llm_inference.report.analysis import tenants as tenant_table
+from otel_llm_inference.report.analysis import verdict
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.model import compiles, startup_waits, tenants
@@ -40,7 +40,8 @@ def write_json(out: TextIO, recorded: Recorded, findings: list[Finding], judgeme
     report = {
         "format": REPORT_FORMAT,
         "version": VERSION,
-        "healthy": diagnosis.is_healthy(findings),
+        "healthy": verdict.is_healthy(findings),
+        "checks": verdict.checks(recorded, findings, judgement)._asdict(),
         "findings": [*map(_finding, findings)],
         "warnings": recorded.warnings,
         "totals": {

@@ -10,8 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from otel_llm_inference.log import printable
-from otel_llm_inference.report.analysis import findings as diagnosis
-from otel_llm_inference.report.analysis import headline, overview, tenants
+from otel_llm_inference.report.analysis import headline, overview, tenants, verdict
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import NO_OBJECTIVES, Judgement
 from otel_llm_inference.report.model.recorded import Recorded
@@ -53,9 +52,9 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def show(console: Console, recorded: Recorded, findings: list[Finding], judgement: Judgement = NO_OBJECTIVES) -> None:
-    style = "bold green" if diagnosis.is_healthy(findings) else "bold"
-    console.print(plain(diagnosis.verdict(recorded, findings), style))
-    _show_headline(console, headline.of(recorded, judgement))
+    style = "bold green" if verdict.is_healthy(findings) else "bold"
+    console.print(plain(verdict.sentence(recorded, findings, judgement), style))
+    _show_headline(console, headline.of(recorded, findings, judgement))
     for finding in findings:
         console.print()
         _show_finding(console, finding, next(each for each in findings if each.advice == finding.advice))

@@ -29,7 +29,6 @@ from otel_llm_inference.report.analysis.findings.missed_objectives import missed
 from otel_llm_inference.report.analysis.findings.open_requests import open_queue
 from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.wording import counted, listed
 
 _DETECTORS = (
     failures.crashes,
@@ -123,25 +122,3 @@ def _advised(advisor: Advisor, finding: Finding) -> Finding:
 def _worst_first(finding: Finding) -> tuple[int, int, float, float]:
     gravity = GRAVEST.index(finding.name) if finding.name in GRAVEST else len(GRAVEST)
     return SEVERITIES.index(finding.severity), gravity, -finding.waiting, -(finding.seconds or 0)
-
-
-def is_healthy(findings: list[Finding]) -> bool:
-    return all(each.severity == "note" for each in findings)
-
-
-def verdict(recorded: Recorded, findings: list[Finding]) -> str:
-    amounts = (recorded.request_count, "request"), (recorded.step_count, "step")
-    work = listed(counted(count, noun) for count, noun in amounts if count)
-    if not is_healthy(findings):
-        problems = counted(sum(each.severity != "note" for each in findings), "problem")
-        return f"{problems} in {work}." if work else f"{problems}."
-    if not recorded.step_count and (running := sum(each.running for each in recorded.still_open.values())):
-        return f"No step ended, though the engine had {counted(running, 'running request')}. It may be hung."
-    if not work and not recorded.steps:
-        return "Nothing went wrong, but no request or step was recorded."
-    # Only what could have been seen is vouched for.
-    was_ready = recorded.startups or recorded.metered.has_compiles
-    absent = ["late compile"] if was_ready and not recorded.compiles_in("unknown") else ["recompile"]
-    absent += ["preemption", "leak"] if recorded.request_count else []
-    healthy = f"Healthy: no {listed([*absent, 'stall'], last=' or ')} in {work or 'the recorded steps'}."
-    return healthy + " The API server was not seen." * bool(recorded.metered.unseen_front_ends)

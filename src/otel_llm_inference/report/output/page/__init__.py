@@ -13,8 +13,7 @@ from markupsafe import Markup
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report import wording
-from otel_llm_inference.report.analysis import findings as diagnosis
-from otel_llm_inference.report.analysis import headline, overview, tenants
+from otel_llm_inference.report.analysis import headline, overview, tenants, verdict
 from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.errors import CannotReport
@@ -73,12 +72,12 @@ def render(advisor: Advisor, findings: list[Finding]) -> str:
         version=__version__,
         engines=list(dict.fromkeys(overview.engines(recorded))),
         began=moment(recorded.first_time).strftime("%Y-%m-%d %H:%M UTC"),
-        verdict=diagnosis.verdict(recorded, findings),
-        is_healthy=diagnosis.is_healthy(findings),
+        verdict=verdict.sentence(recorded, findings, judgement),
+        is_healthy=verdict.is_healthy(findings),
         findings=findings,
         warnings=recorded.warnings,
         overview=overview.sections(recorded),
-        headline=headline.of(recorded, judgement),
+        headline=headline.of(recorded, findings, judgement),
         prefixes=recorded.prefix_cache,
         charts=charts.build(recorded, listed),
         rows=Markup(rows.as_json(advisor, listed)),
