@@ -2,7 +2,7 @@
 
 from otel_llm_inference.report.analysis import verdict
 from otel_llm_inference.report.analysis.finding import NAMES
-from unit.report.reporting import data, missing, point, report, request, section, span, write
+from unit.report.reporting import data, missing, report, request, section, span, write
 
 
 def test_each_finding_about_the_engine_is_in_one_subject():
@@ -32,8 +32,7 @@ def test_a_program_with_only_steps_is_not_checked_for_what_happens_to_requests(t
 
 
 def test_what_a_gate_could_not_see_is_unchecked(tmp_path):
-    pool, nine = point("kv_cache.limit", 100, {"tier": "device"}), point("gen_ai.server.request.duration", 9, count=9)
-    path = write(tmp_path, pool, nine, request("req-a", 0, 1, 3))
-    why = data(path)["checks"]["not_made"]["large cache holders"]
-    result = report("--fail-on", "large-holder", path)
-    assert (result.exit_code, why in " ".join(result.output.split())) == (1, True)
+    path = write(tmp_path, request("req-a", 0, 1, 3))
+    why = data(path)["checks"]["not_made"]["NaN logits"]
+    result = report("--fail-on", "corrupted-output", path)
+    assert (result.exit_code, why in " ".join(result.stderr.split())) == (1, True)
