@@ -3,6 +3,7 @@
 import pytest
 
 from e2e.engines.test_sglang_server import Server, pytestmark  # noqa: F401
+from otel_llm_inference.redaction import HIDDEN
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ def test_the_first_error_is_on_the_startup_span(tmp_path, flags, role):
             failed = server.finish(server.process.wait()).telemetry.span("startup")
         finally:
             server.own_collector.stop()
-    first_line = failed.error.splitlines()[0]
-    assert [line for line in server.output.splitlines() if first_line in line and line not in server.log]
+    words = failed.error.splitlines()[0].partition(HIDDEN)[0]  # the server's key is `test`, which is in its paths
+    assert [line for line in server.output.splitlines() if words in line and "[otel-llm-inference]" not in line]
     assert failed["error.type"] not in ("unfinished", "killed", "EOFError")
     assert failed.get("role") == role
