@@ -182,7 +182,8 @@ def sampled(found: dict[tuple[str, str], float]) -> Iterator[None]:
     if is_outermost := (sampler := getattr(_local, "sampler", None)) is None:
         sampler = _local.sampler = _Sampler()
         sampler.start()
-    sampler.calls.append(seconds := defaultdict(float))
+    seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
+    sampler.calls.append(seconds)
     try:
         yield
     finally:
