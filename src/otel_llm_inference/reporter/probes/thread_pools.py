@@ -77,8 +77,11 @@ class _Watch:
 
     def look(self, worker: Worker, crowding: Crowding | None, time: int) -> None:
         if crowding is None:
-            self.crowding, self._threads, self.due = None, {}, time + LONGEST_GAP_NS
+            self.crowding, self._threads, self.due = None, {}, time + self._gap
+            self._gap = min(LONGEST_GAP_NS, 2 * self._gap)
             return
+        if not self._threads:
+            self._gap = FIRST_GAP_NS
         threads, main = kernel.threads_of(self.pid), self._main.read()
         throttled, self.due = main.throttled if main else self._throttled, time + self._gap
         spent = [now.since(self._threads[id]) for id, now in threads.items() if id in self._threads]
