@@ -27,6 +27,15 @@ def _projection(factor: str) -> Query:
     return Query(share, legend(attr.CAPACITY_FACTOR))
 
 
+def _hit_rate(name: str, cause: str | None = None) -> Query:
+    """Had the misses of that cause been hits. A cause that has never happened has no series, and so no bar."""
+    counters = [_HITS, *([select(metric.KV_MISSES, equals(attr.MISS_CAUSE, cause))] if cause else [])]
+    tokens = " + ".join(total(count_in("$__range", each)) for each in counters)
+    return Query(
+        f'label_replace(({tokens}) / ({total(count_in("$__range", _PROMPTS))} > 0), "fix", "{name}", "", "")', "{{fix}}"
+    )
+
+
 PANELS = [
     dashboard.Row("Prefix cache"),
     chart(
@@ -41,7 +50,9 @@ PANELS = [
     ),
     chart(
         "Misses, by cause",
-        "Share of the prompt tokens that were not cached. A larger pool helps only with `evicted`.",
+        "Share of the prompt tokens that were not cached. A larger pool helps only with `evicted`. `diverged` repeats "
+        "an earlier prompt after an early difference, and `other_engine` was cached on another rank. `large_block`, "
+        "`state_not_kept` and `window_not_kept` are the limits of hybrid and sliding-window models.",
         "percentunit",
         Query(_share_of_prompts(select(metric.KV_MISSES), attr.MISS_CAUSE) + " > 0", legend(attr.MISS_CAUSE)),
         stacked=True,
@@ -55,13 +66,22 @@ PANELS = [
         GPU,
         NO_ANALYSIS,
     ).max(1),
+    ranking(
+        "Hit rate with a fix",
+        "The hit rate that this range's prompts would have had if what changes in them came last, or if each went to "
+        "the rank that had its prefix. A request's span has the token at which it differs, in `request.diverged.token`.",
+        "percentunit",
+        [_hit_rate("today"), _hit_rate("changes last", "diverged"), _hit_rate("sticky routing", "other_engine")],
+        GPU,
+        NO_ANALYSIS,
+    ).max(1),
     chart(
         "Evictions",
         "Cached GPU blocks that were given to other tokens.",
         "suffix: blocks/s",
         Query(total(rate(select(metric.KV_EVICTIONS))), "evicted", fixed(WASTE)),
         empty=NO_ANALYSIS,
-    ).span(12),
+    ),
     chart(
         "Idle time before eviction",
         "How long an unused prefix stays cached. A conversation whose next turn comes later than this misses.",
@@ -69,5 +89,5 @@ PANELS = [
         *(Query(quantile(at / 100, _IDLE), f"p{at}") for at in (50, 5)),
         names=("p50",),
         empty="No eviction in this range",
-    ).span(12),
+    ),
 ]

@@ -303,7 +303,7 @@ def test_a_key_must_fit(fresh):
     world = World(fresh).bind()
     kinds, objects, *rest = world.bindings["bind_scheduler"]
     with pytest.raises(ValueError, match="a key has at most 64 bytes"):
-        fresh.bind_scheduler(kinds, (*objects[:5], b"k" * 200, 255), *rest)
+        fresh.bind_scheduler(kinds, (*objects[:5], b"k" * 200, bytes(768), 255), *rest)
 
 
 def test_what_is_found_by_id_must_be_of_its_class(fresh):

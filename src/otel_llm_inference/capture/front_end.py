@@ -72,7 +72,7 @@ def tenant_of(
 
 def session_of(exchange: HttpRequest | None, given: object = None) -> str | None:
     """`given`: the session that the engine has taken from the body or from that header, if it knows of sessions."""
-    header = exchange and exchange.headers().get("x-session-id")
+    header = exchange.headers().get("x-session-id") if exchange else None
     found = given if given and given != header else _utf8(header)
     return text.name(found) if isinstance(found, str) and found else None
 

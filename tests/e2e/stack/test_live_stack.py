@@ -144,6 +144,7 @@ def test_the_prefix_cache_panels_equal_the_engines_outputs(anywhere):
     curve = [value for ref in "ABCDEF" for value in values("Hit rate with another pool size", ref)]
     assert curve[1:] == pytest.approx([hit_rate] * 5)  # the one prompt that is repeated was still cached
     assert sum(values("Prefix-cache hit rate")) == pytest.approx(hit_rate)
+    assert values("Hit rate with a fix") == pytest.approx([hit_rate])
     assert sum(values("Misses, by cause")) == pytest.approx(1 - hit_rate)
 
 

@@ -165,21 +165,19 @@ class PrefixCache:
     ) -> list[Stretch]:
         """Why each block that has been seen would not be hit. `order` is that of the last, if it has been forgotten."""
         known, stretches = path[-1].end if path else 0, []
-        absent: list[Stretch] = []
+        of_hybrid: list[Stretch] = []
         if self._checkpoints is not None:
-            hit = event.cached_tokens // self._size
-            absent = self._checkpoints.causes(
-                chain.digests, hit, known, chain.matched_tokens, self.eviction.has_been_full
-            )
+            hit, has_been_full = event.cached_tokens // self._size, self.eviction.has_been_full
+            of_hybrid = self._checkpoints.causes(chain.digests, hit, known, chain.matched_tokens, has_been_full)
         for node in path:
             causes = self._causes(node)
-            is_open = absent and causes == [(node.end, OTHER)]
-            stretches += [(min(end, node.end), cause) for end, cause in absent] if is_open else causes
+            if of_hybrid and causes == [(node.end, OTHER)]:
+                causes = [(min(end, node.end), cause) for end, cause in of_hybrid]
+            stretches += causes
         if seen > known:
             is_evicted = self.eviction.policy or (self._checkpoints and self.eviction.has_been_full)
-            stretches.append(
-                (seen, RESET if self.eviction.was_reset_after(order) else EVICTED if is_evicted else OTHER)
-            )
+            cause = RESET if self.eviction.was_reset_after(order) else EVICTED if is_evicted else OTHER
+            stretches.append((seen, cause))
         return stretches
 
     def _is_in_flight(self, node: Node) -> bool:
