@@ -10,6 +10,7 @@ NO_ANALYSIS = "Not reported"
 # KV that came from a prefill node is no cache hit.
 _HITS = select(metric.KV_HITS, f'{label(attr.HIT_SOURCE)}!="transfer"')
 _PROMPTS = select(metric.TOKENS, equals(attr.TOKEN_TYPE, "input"))
+_FIXES = {"today": None, "changes last": "diverged", "sticky routing": "other_engine"}
 _IDLE = rate(select(metric.KV_EVICTION_IDLE, part="_bucket"))
 
 
@@ -27,13 +28,11 @@ def _projection(factor: str) -> Query:
     return Query(share, legend(attr.CAPACITY_FACTOR))
 
 
-def _hit_rate(name: str, cause: str | None = None) -> Query:
+def _hit_rate(fix: str, cause: str | None = None) -> str:
     """Had the misses of that cause been hits. A cause that has never happened has no series, and so no bar."""
     counters = [_HITS, *([select(metric.KV_MISSES, equals(attr.MISS_CAUSE, cause))] if cause else [])]
     tokens = " + ".join(total(count_in("$__range", each)) for each in counters)
-    return Query(
-        f'label_replace(({tokens}) / ({total(count_in("$__range", _PROMPTS))} > 0), "fix", "{name}", "", "")', "{{fix}}"
-    )
+    return f'label_replace(({tokens}) / ({total(count_in("$__range", _PROMPTS))} > 0), "fix", "{fix}", "", "")'
 
 
 PANELS = [
@@ -69,9 +68,9 @@ PANELS = [
     ranking(
         "Hit rate with a fix",
         "The hit rate that this range's prompts would have had if what changes in them came last, or if each went to "
-        "the rank that had its prefix. A request's span has the token at which it differs, in `request.diverged.token`.",
+        "the rank that had its prefix. A request's span says where it differs, in `request.diverged.token`.",
         "percentunit",
-        [_hit_rate("today"), _hit_rate("changes last", "diverged"), _hit_rate("sticky routing", "other_engine")],
+        Query(" or ".join(_hit_rate(fix, cause) for fix, cause in _FIXES.items()), "{{fix}}"),
         GPU,
         NO_ANALYSIS,
     ).max(1),
