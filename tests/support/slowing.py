@@ -102,5 +102,6 @@ def throttle(pid, seconds, share):
         (group / "cgroup.procs").write_text(str(pid))
         time.sleep(seconds)
     finally:
-        (own / "cgroup.procs").write_text(str(pid))
+        for each in (group / "cgroup.procs").read_text().split():  # it may have started others
+            (own / "cgroup.procs").write_text(each)
         group.rmdir()

@@ -1,9 +1,8 @@
 """SGLang's offline engine behind a web server that answers one client at a time."""
 
-from pathlib import Path
-
 import rig_web
 import sglang
+from rig_sglang_engine import ARGUMENTS
 
 
 def answer():
@@ -12,12 +11,7 @@ def answer():
 
 if __name__ == "__main__":
     engine = sglang.Engine(
-        model_path=str(Path(__file__).parents[1] / "rig/model"),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        device="cpu",
-        attention_backend="torch_native",
-        sampling_backend="pytorch",
+        **ARGUMENTS,
         max_total_tokens=1024,
     )
     with rig_web.with_one_thread(answer) as port:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import sglang
+from rig_sglang_engine import ARGUMENTS
 from sglang.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
 
 
@@ -33,13 +34,7 @@ async def play():
 
 if __name__ == "__main__":
     engine = sglang.Engine(
-        model_path=str(Path(__file__).parents[1] / "rig/model"),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        device="cpu",
-        dtype="float32",
-        attention_backend="torch_native",
-        sampling_backend="pytorch",
+        **ARGUMENTS,
         max_total_tokens=4096,
         chunked_prefill_size=128,
         enable_mixed_chunk=True,
