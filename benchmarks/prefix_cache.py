@@ -7,6 +7,7 @@ from random import Random
 
 from running import megabytes, scheduler_results
 
+from otel_llm_inference.capture.scheduler import samples
 from otel_llm_inference.journal import events
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
@@ -19,6 +20,10 @@ def capacity_curve():
     yield from scheduler_results("vllm_reruns.py")
 
 
+def _samples_of_a_prompt(tokens):
+    return samples.of_prompt(Random(0).choices(range(100_000), k=tokens))
+
+
 def _fold(requests, blocks, prefixes):
     """A stand-in for an engine that never hits. Half of each prompt is one of so many prefixes, and the rest is new."""
     launch, draw, seen, repeats = Launch(Observer()), Random(0), bytearray(prefixes), 0
@@ -26,15 +31,19 @@ def _fold(requests, blocks, prefixes):
     for event in described:
         launch.apply(event, 0, 1)
     engine, spent, before = launch.engines["e"], 0.0, megabytes(os.getpid(), "RssAnon")
+    places = [each >> events.SAMPLE_BITS << events.SAMPLE_BITS for each in _samples_of_a_prompt(blocks * BLOCK)]
     for number in range(1, requests + 1):
         shared, id, tokens = Random(prefix := draw.randrange(prefixes)), str(number), blocks * BLOCK + 1
         digests = [each.getrandbits(events.DIGEST_BITS) for each in (shared, draw) for _ in range(blocks // 2)]
+        sampled = [
+            at | (shared if at < places[len(places) // 2] else draw).getrandbits(events.SAMPLE_BITS) for at in places
+        ]
         repeats += blocks // 2 * BLOCK * seen[prefix]
         seen[prefix] = 1
         began = time.process_time()
         for event in (
             events.RequestQueued("e", id, "text_completion", tokens, 1),
-            events.BlocksHashed("e", id, 0, digests),
+            events.BlocksHashed("e", id, 0, digests, samples=sampled),
             events.RequestAdmitted("e", id, number, 0),
             events.PoolChanged("e", "device", 0, 0, 0, POOL),
             events.RequestFinished("e", id, "length", 1, tokens),

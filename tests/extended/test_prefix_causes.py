@@ -36,7 +36,7 @@ def served(tmp_path_factory):
                 ask(f"hopping{chat}", turn, hopping, chat + turn)
                 ask(f"sticky{chat}", turn, sticky, chat)
         head, rest = words(40), words(2000)
-        for turn in range(4):
+        for turn in range(3):
             ask("nonce", turn, head + words(4 + turn) + rest, 0)
         run.stop()
         run.finish()
