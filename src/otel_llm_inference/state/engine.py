@@ -21,10 +21,10 @@ from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler
 from otel_llm_inference.state.slowdowns.detector import Detector
 from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
+from otel_llm_inference.state.speculation import Speculation, SpeculationObserver
 from otel_llm_inference.state.steps.lockstep import Lockstep
 from otel_llm_inference.state.steps.loop_time import LoopTime
 from otel_llm_inference.state.steps.outputs import OutputObserver, Outputs
-from otel_llm_inference.state.steps.speculation import Speculation, SpeculationObserver
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.state.steps.tracker import StepObserver, Steps
 from otel_llm_inference.state.totals import Totals

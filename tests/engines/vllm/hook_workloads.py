@@ -10,6 +10,7 @@ from unittest.mock import MagicMock, patch
 import rig_gpu
 import torch
 from rig_engine import ARGUMENTS, OFFLOAD
+from rig_outputs import OutputsWorker
 from rig_worker import RigWorker
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
@@ -24,6 +25,11 @@ _ENGINES = {
     "native": OFFLOAD,
     "simple": {"kv_transfer_config": _SIMPLE | {"kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 19}}},
     "sliding": {"additional_config": {"windows": [32, 32]}},
+    "drafting": {
+        "worker_cls": f"{__name__}.DraftingWorker",
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 3},
+        "async_scheduling": False,
+    },
     "graphs": {"worker_cls": f"{__name__}.GraphWorker"},
 }
 
@@ -48,6 +54,10 @@ class Runner:
 
 class SleepingWorker(RigWorker):
     sleep = wake_up = extend_kv_cache = RigWorker._nothing
+
+
+class DraftingWorker(SleepingWorker, OutputsWorker):
+    pass
 
 
 class GraphWorker(SleepingWorker, rig_gpu.GraphWorker):
@@ -135,6 +145,11 @@ def sliding(rest):
     return _engine("sliding", rest)
 
 
+def drafting(rest):
+    with patch("vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS", True):
+        return _engine("drafting", rest)
+
+
 def graphs(rest):
     with stubbed_cuda():
         return _engine("graphs", rest)
@@ -189,4 +204,16 @@ def capturing(rest):
     return []
 
 
-WORKLOADS = sliding, native, simple, graphs, configuring, capturing, compiling, lowering, modules, ahead_of_time
+WORKLOADS = (
+    sliding,
+    native,
+    simple,
+    drafting,
+    graphs,
+    configuring,
+    capturing,
+    compiling,
+    lowering,
+    modules,
+    ahead_of_time,
+)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from vllm import envs
 from vllm.config import CacheConfig, CompilationConfig, SchedulerConfig, VllmConfig
-from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from otel_llm_inference.engines.vllm import configuration
@@ -20,7 +20,8 @@ from support import advised_flags
 
 @pytest.fixture(scope="module")
 def parser():
-    return EngineArgs.add_cli_args(FlexibleArgumentParser())
+    """That of `vllm serve`, which has the engine's flags and the API server's."""
+    return make_arg_parser(FlexibleArgumentParser())
 
 
 def flags_with(**configs):

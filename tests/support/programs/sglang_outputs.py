@@ -2,10 +2,10 @@
 
 import json
 import sys
-from pathlib import Path
 
 import sglang
 from rig_sglang_drafts import SURPRISING
+from rig_sglang_engine import ARGUMENTS
 
 CONTEXT, PROMPT_TOKENS = 512, 20
 answers = {}
@@ -19,12 +19,7 @@ def generate(name, count, first=10, **sampling):
 
 if __name__ == "__main__":
     engine = sglang.Engine(
-        model_path=str(Path(__file__).parents[1] / "rig/model"),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        device="cpu",
-        attention_backend="torch_native",
-        sampling_backend="pytorch",
+        **ARGUMENTS,
         max_total_tokens=8192,
         context_length=CONTEXT,
         speculative_algorithm="NGRAM",

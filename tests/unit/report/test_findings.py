@@ -74,6 +74,25 @@ def prefixes(hits, evicted, curve):
 
 
 CASES = {
+    "speculation": (
+        [
+            point("speculation.tokens", 9000, {"draft.state": "drafted"}),
+            point("speculation.tokens", 12, {"draft.state": "accepted"}),
+        ],
+        Expected("warning", 8988, None, ["12", "9,000"], []),
+    ),
+    "runaway-output": (
+        [
+            point("request.faulty_outputs", 30, {"output.fault": "runaway"}),
+            point("tokens", 60_000, {"token.type": "runaway"}),
+            point("tokens", 600_000, {"token.type": "output"}),
+        ],
+        Expected("note", 30, None, ["30"], ["60,000", "10%", "eos_token_id"]),
+    ),
+    "corrupted-output": (
+        [point("request.faulty_outputs", 3, {"output.fault": "corrupted"})],
+        Expected("error", 3, None, ["3"], []),
+    ),
     "slow-step": (
         [span("step", at, at + length, {"step.number": at}) for at, length in enumerate([0.25, 0.25, 6], 1)],
         Expected("warning", 1, 6, ["1", "6.0 s", "250 ms"], ["3", "OTEL_LLM_INFERENCE_STALL_SECONDS=1"]),

@@ -58,21 +58,6 @@ def test_a_loss_that_other_batches_win_back_does_not_advise_turning_speculation_
     assert "turn speculation off" not in found["advice"]
 
 
-def test_metrics_alone_show_all_three(tmp_path):
-    points = [
-        point("speculation.tokens", 9000, {"draft.state": "drafted"}),
-        point("speculation.tokens", 12, {"draft.state": "accepted"}),
-        point("request.faulty_outputs", 30, {"output.fault": "runaway"}),
-        point("request.faulty_outputs", 3, {"output.fault": "corrupted"}),
-        point("tokens", 60_000, {"token.type": "runaway"}),
-        point("tokens", 80_000, {"token.type": "output"}),
-    ]
-    found = {each["name"]: each for each in data(write(tmp_path, *points))["findings"]}
-    assert not missing(found["speculation"]["summary"], "12", "9,000")
-    assert not missing(said(found["runaway-output"]), "30", "60,000", "75%")
-    assert (found["corrupted-output"]["severity"], found["corrupted-output"]["count"]) == ("error", 3)
-
-
 @pytest.mark.parametrize(
     ("stopped", "nans", "severity", "advice"),
     [

@@ -95,9 +95,9 @@ class Watch(paging.PagingRecorder):
         """From the counters that SGLang gives each client. One of a step's tokens for a request is not a draft."""
         drafted = accepted = 0
         for request in batch.reqs:
-            if request.spec_verify_ct and self.requests.get(id := request.rid) is request and id not in self.own:
+            id, now = request.rid, (request.spec_verify_ct * (self.drafts - 1), request.spec_num_correct_drafts)
+            if now[0] and self.requests.get(id) is request and id not in self.own:
                 before = self.draft_counts.get(id, (0, 0))
-                now = request.spec_verify_ct * (self.drafts - 1), request.spec_num_correct_drafts
                 self.draft_counts[id] = now
                 drafted, accepted = drafted + now[0] - before[0], accepted + now[1] - before[1]
         if drafted > 0:

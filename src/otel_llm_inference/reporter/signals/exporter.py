@@ -32,8 +32,8 @@ from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.server_loops import ServerStall
 from otel_llm_inference.state.slowdowns.causes import Cause
 from otel_llm_inference.state.slowdowns.slowdown import Slowdown
+from otel_llm_inference.state.speculation import Stretch
 from otel_llm_inference.state.stalls import Stall
-from otel_llm_inference.state.steps.speculation import Stretch
 from otel_llm_inference.state.steps.step import Step
 
 

@@ -8,7 +8,7 @@ from otel_llm_inference.reporter.otel.spans import Spans
 from otel_llm_inference.reporter.signals import descriptions
 from otel_llm_inference.schema import attr, span
 from otel_llm_inference.state.engine import Engine
-from otel_llm_inference.state.steps.speculation import Stretch
+from otel_llm_inference.state.speculation import Stretch
 from otel_llm_inference.state.steps.step import Step
 
 CORRUPTION_EVERY_NS = 10_000_000_000  # a broken model corrupts every new request, and their own spans say so
