@@ -49,7 +49,7 @@ def _misled(hook, fault, called):
     def after(state, instance, first, result, error):
         hook.reader.after(state, instance, shown(first, "other arguments"), shown(result, "another result"), error)
 
-    return replace(hook, reader=Hot(before, hook.reader.after and after))
+    return replace(hook, reader=replace(hook.reader, before=before, after=hook.reader.after and after))
 
 
 @contextmanager
