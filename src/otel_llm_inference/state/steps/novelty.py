@@ -56,8 +56,8 @@ def _oddness(member: Member) -> tuple[bool, bool, bool, int, bool]:
 
 
 def _arrival(step: Step, request: Request | None, has_joined: bool) -> str:
-    if request is None:
-        return ""
+    if request is None or request.first_step is None:  # its arrival was not seen
+        return "new" if has_joined else ""
     if request.first_step == step.number:
         return "new"
     return "resumed" if has_joined and request.preemptions else ""
@@ -88,7 +88,7 @@ def in_words(step: Step, members: list[Member], precedents: Precedents) -> list[
     if not precedents.steps:
         return lines
     if members and not unusual:
-        lines.append(f"No request was new in step {step.number:,}, and none had an unusual sampling option.")
+        lines.append(f"No request was new in step {step.number:,}, or in its prefill.")
     sizes = ("tokens", step.tokens, precedents.most_tokens), ("requests", step.workload.rows, precedents.most_requests)
     if records := [(f"{now:,} {unit}", f"{most:,}") for unit, now, most in sizes if now > most]:
         had, before = map(text.listed, zip(*records, strict=True))
