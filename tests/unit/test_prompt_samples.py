@@ -10,7 +10,8 @@ import pytest
 
 from otel_llm_inference import native
 from otel_llm_inference.capture.scheduler import digests, samples
-from otel_llm_inference.launch import digest_key
+from otel_llm_inference.journal.heartbeat import Heartbeat
+from otel_llm_inference.launch import digest_key, reporter_process
 from otel_llm_inference.state.kv_cache.prefixes import repeats
 from otel_llm_inference.state.kv_cache.prefixes.repeats import Prompt, Repeats
 
@@ -58,6 +59,14 @@ def test_processes_agree_only_if_they_have_inherited_one_key():
 
     assert theirs(os.environ) == theirs(os.environ | {native.OFF_VARIABLE: "1"}) == ours
     assert set(ours).isdisjoint(theirs({name: it for name, it in os.environ.items() if name != digest_key.VARIABLE}))
+
+
+def test_a_reporter_process_does_not_inherit_the_key(tmp_path, monkeypatch):
+    program = "import os, sys; open(sys.argv[1] + '/names', 'w').write(' '.join(os.environ))"
+    monkeypatch.setattr(reporter_process, "_PROGRAM", program)
+    Heartbeat.create(tmp_path)
+    reporter_process.ReporterProcess(tmp_path).start()
+    assert os.environ.keys() - set((tmp_path / "names").read_text().split()) == {digest_key.VARIABLE}
 
 
 def test_a_long_prompt_has_few_samples(tables):
