@@ -12,7 +12,7 @@ from otel_llm_inference.schema.parts import PARTS, THREAD_WAITS, Delay
 
 KIND = "preprocessing"
 MAX_CULPRITS = 4
-MIN_CULPRITS_SHARE = 0.05
+MIN_CULPRITS_SHARE = 0.1  # under an even load, each holds a thread for a little
 
 
 def _waited(request: Request) -> float:
