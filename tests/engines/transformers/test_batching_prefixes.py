@@ -7,6 +7,8 @@ import pytest
 from rig_transformers import VOCABULARY, batching, greedy, tiny_model
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
+from otel_llm_inference.capture.scheduler import samples
+
 PAGE = 8
 
 
@@ -39,8 +41,9 @@ def test_misses_have_their_cause_and_a_larger_pool_gets_what_was_projected(repor
         assert curve[str(factor)] == pytest.approx(serve(reporter, 24 * factor)[0] / asked, abs=0.02)
 
 
-def test_a_prompt_that_repeats_another_after_a_nonce_has_diverged(reporter):
+def test_a_prompt_that_repeats_another_after_a_nonce_has_diverged(reporter, monkeypatch):
     draw = Random(1)
+    monkeypatch.setattr(samples, "TABLES", draw.randbytes(len(samples.TABLES)))
     head, rest = (draw.choices(range(3, VOCABULARY), k=count) for count in (2 * PAGE, 480))
     manager = tiny_model().init_continuous_batching(greedy(1), batching(num_blocks=200, page_size=PAGE))
     manager.start()
