@@ -48,7 +48,9 @@ static int add_to_request(View *view, PyObject *id, long long drafted, long long
         drafted += PyLong_AsLongLong(PyTuple_GET_ITEM(before, 0));
         if (!PyErr_Occurred()) accepted += PyLong_AsLongLong(PyTuple_GET_ITEM(before, 1));
     }
-    OWNED counts = PyErr_Occurred() ? NULL : Py_BuildValue("LL", drafted, accepted);
+    OWNED all_drafted = PyLong_FromLongLong(drafted);
+    OWNED all_accepted = PyLong_FromLongLong(accepted);
+    OWNED counts = TUPLE(all_drafted, all_accepted);
     return counts == NULL ? -1 : PyDict_SetItem(GET(watch, draft_counts), id, counts);
 }
 

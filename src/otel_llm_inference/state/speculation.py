@@ -68,6 +68,7 @@ class Speculation:
         self._verified: events.DraftsVerified | None = None  # of the step that completes next
         self._samples: list[Sample] = []
         self._open: Sample | None = None
+        self._joined = 0  # requests, since the last step that decoded
 
     def verified(self, event: events.DraftsVerified) -> None:
         self.is_on, self._verified = True, event
@@ -76,9 +77,10 @@ class Speculation:
 
     def step_completed(self, step: Step, start: int, end: int, cost: CostModel) -> None:
         verified, self._verified, work = self._verified, None, step.workload
+        self._joined += len(step.scheduled.joined)
         if (decodes := work.rows - work.prefill_rows) <= 0:
             return
-        joined = len(step.scheduled.joined)
+        joined, self._joined = min(self._joined, work.rows), 0
         sample = self._open = self._open or Sample(step.number, start, work.rows - joined, work)
         sample.work, sample.end, sample.steps = work, end, sample.steps + 1
         sample.joined, sample.decodes = sample.joined + joined, sample.decodes + decodes

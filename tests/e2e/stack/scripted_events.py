@@ -38,7 +38,7 @@ def start_up():
     record(events.StartupEnded(root.trace_id, ENGINE, None))
 
 
-def step(number, joined, left, size, bucket, compiles=False):
+def step(number, joined, left, size, bucket, compiles=False, seconds=0):
     start = now()
     record(
         events.StepScheduled(
@@ -47,6 +47,7 @@ def step(number, joined, left, size, bucket, compiles=False):
     )
     if compiles:
         compile_graph(ids.of_step(ENGINE, number), "serving", number, "limit")
+    time.sleep(seconds)
     record(events.StepExecuted(ENGINE, number, 0, start, now(), None, [("decode", bucket, 4, 1)]))
     record(events.StepCompleted(ENGINE, number, size))
     record(events.StepTimedOnDevice(ENGINE, number, 0, 10**6))
@@ -99,15 +100,15 @@ def serve():
         time.sleep(0.05)
     step(4, [], [], 2, "batch=4")  # in a later export: with no zero at its start, a series needs two for a rate
     record(events.LogitsCorrupted(ENGINE, 4, {"failed": 3}))
-    for number in range(5, 15):  # enough for the cost model to price them
+    for number in range(5, 25):  # enough for the cost model to price them
         record(events.DraftsVerified(ENGINE, 4, 1))
-        step(number, [], [], 2, "batch=4")
+        step(number, [], [], 2, "batch=4", seconds=0.01)
     finish(HOLDER), finish("swapped"), finish("failed", "error")
     ordinary = [f"ordinary-{at}" for at in range(ORDINARY)]
-    admit(ordinary, 15)
+    admit(ordinary, 25)
     for at, request in enumerate(ordinary):
         lease(request, 30) if at % 2 else finish(request)
-    admit(["unread-again"], 15), lease("unread-again", 0.001)
+    admit(["unread-again"], 25), lease("unread-again", 0.001)
 
 
 start_up()

@@ -26,7 +26,7 @@ class Drop(NamedTuple):
     before: Drafting
     during: Drafting
     has_recovered: bool
-    has_thinned: bool  # the batch became smaller just then
+    has_thinned: bool  # the batch was smaller throughout than just before
 
     @property
     def is_real(self) -> bool:
@@ -48,16 +48,16 @@ class Drop(NamedTuple):
 
 def _runs(stretches: Sequence[Drafting]) -> Iterator[Drop]:
     """Each run of stretches whose acceptance was far below that of all before it."""
-    usual, low, last_batch, has_thinned = stretches[0], None, stretches[0].batch, False
+    usual, low, last_batch, has_thinned = stretches[0], None, stretches[0].batch, True
     for each in stretches[1:]:
         if usual.requests >= MIN_REQUESTS and each.acceptance < DROP * usual.acceptance:
-            has_thinned = has_thinned if low else each.batch < KEPT_BATCH * last_batch
+            has_thinned &= each.batch < KEPT_BATCH * last_batch
             low = low.then(each) if low else each
             continue
         if low:
             yield (drop := Drop(usual, low, True, has_thinned))
             usual = usual if drop.is_real else usual.then(low)
-        usual, low, last_batch = usual.then(each), None, each.batch
+        usual, low, last_batch, has_thinned = usual.then(each), None, each.batch, True
     if low:
         yield Drop(usual, low, False, has_thinned)
 
@@ -78,7 +78,7 @@ def _at_batch(drafting: Drafting) -> str:
 def payoff(drafting: Drafting) -> str:
     """Whether it pays, as a clause."""
     if (speedup := drafting.speedup) is None:
-        return "whether speculation pays is not known, since no step was as small as one without drafts would be"
+        return "whether speculation pays is not known, since too few steps were as small as one without drafts"
     if speedup < LOSING:
         return f"decoding would be about {1 / speedup:.1f} times as fast without speculation{_at_batch(drafting)}"
     if speedup < PAYING:
