@@ -52,7 +52,7 @@ def note_prelude(name: str) -> Iterator[None]:
 def configuring(call: Call) -> Around:
     """A reader for the call that builds an engine's configuration, which is where most mistakes are refused."""
     yield from note_prelude(span.ENGINE_CONFIG)
-    if isinstance(call.error, Exception):
+    if call.error is not None:
         fail_early(call.error, span.ENGINE_CONFIG)
 
 
