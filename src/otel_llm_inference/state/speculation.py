@@ -4,6 +4,7 @@ Steps are gathered into stretches of like acceptance and batch size. The cost mo
 """
 
 from collections.abc import Sequence
+from math import ceil
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -150,6 +151,6 @@ def step_times(work: Workload, cost: CostModel) -> tuple[int, int] | None:
     plain = replace(work, decode_tokens=work.rows, extras=extras, padding=0, graph="", is_eager=False)
     now, then, curve = cost.expect(work), cost.expect(plain), cost.curve
     # Below its smallest step the curve is taken to be flat, which holds only within a tile.
-    if not (now and then and curve) or curve.tokens[0] > max(TILE, plain.padded_tokens):
+    if not (now and then and curve) or curve.tokens[0] > TILE * ceil(plain.padded_tokens / TILE):
         return None
     return now.usual, min(now.usual, then.usual)
