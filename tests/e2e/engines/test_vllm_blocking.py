@@ -1,7 +1,5 @@
 """Real vLLM's offline `LLM` behind web servers. Expected values are the clients'."""
 
-import os
-
 import pytest
 
 from support.launching import PROGRAMS, Launch
@@ -14,7 +12,7 @@ CROWDED = "/loop", "/lock", "backlog"
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     command = ["otel-llm-inference", "run", "--out", "out", "--", "python", PROGRAMS / "vllm_behind_web_server.py"]
-    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "OMP_NUM_THREADS": 2 * os.cpu_count()}
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
     return Launch(tmp_path_factory.mktemp("blocking"), command, "vllm", variables, launcher=False).finish()
 
 
@@ -46,4 +44,5 @@ def test_explain_says_that_its_client_waited_longer(run):
 
 
 def test_more_threads_than_cores_cost_nothing_where_the_device_does_the_work(run):
+    assert run.result["threads"] > run.result["cores"]
     assert "too-many-threads" not in findings_by_name(data(run.folder / "out"))

@@ -1,13 +1,16 @@
 """The offline `LLM` in a plain loop, and then behind web servers with one client or with four."""
 
 import json
+import os
 
 import rig_web
+import torch
 from rig_engine import ARGUMENTS
 from rig_phases import Phases
 from vllm import LLM, SamplingParams
 
 llm = LLM(**ARGUMENTS, additional_config={"step_ms": 10})
+torch.set_num_threads(2 * os.cpu_count())  # which the rig's worker, like a GPU's, has no work for
 phases, waited = Phases(), {}
 
 
@@ -28,4 +31,7 @@ with rig_web.with_fastapi(answer) as port, rig_web.connect(port) as idle:
             waited[path] = rig_web.load(port, path, clients=4, each=4)
 with rig_web.with_one_thread(answer) as port, phases.of("backlog"):
     waited["backlog"] = rig_web.load(port, "/", clients=4, each=4)
-print("RESULT", json.dumps({"phases": phases, "waited": waited}))
+print(
+    "RESULT",
+    json.dumps({"phases": phases, "waited": waited, "threads": torch.get_num_threads(), "cores": os.cpu_count()}),
+)
