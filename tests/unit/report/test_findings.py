@@ -541,7 +541,7 @@ def test_all_together_come_worst_first_and_have_the_public_names(tmp_path):
     severities = [each["severity"] for each in findings]
     assert severities == sorted(severities, key=["error", "warning", "note"].index)
     without_a_crash = ["failed-step", "failed-command", "overload"]  # they are tested on real runs
-    without_a_crash += ["imbalance", "too-many-threads"]  # each must be a large share of all time
+    without_a_crash += ["imbalance"]  # it must account for most of the queueing
     assert sorted([each["name"] for each in findings] + without_a_crash) == sorted(NAMES)
     assert report("--slo", "duration.p50=1ms", path).exit_code == 0
     assert (tmp_path / "made-up.report.html").read_text().count('<article class="finding') == len(findings)
