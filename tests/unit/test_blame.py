@@ -51,7 +51,7 @@ def about(seconds):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_RETIRED", 8)
+    monkeypatch.setattr(ledger, "THIN_AFTER", 2)
     draw, blame, live, victims = Random(seed), Blame(QUEUEING), [], []
     books = roster.Roster([blame])
     for time in range(1, 600):
@@ -74,6 +74,48 @@ def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monke
         shares, whole = blame.since(mark, start, books.join(None, "victim", None, None, start)), by_call.total()
         assert shares.calls == [(each, pytest.approx(amount / whole)) for each, amount in by_call.most_common(3)]
         assert dict(shares.tenants) == pytest.approx({each: it / whole for each, it in by_tenant.items() if each})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_batch_has_few_contenders_and_its_victims_name_the_right_ones(seed):
+    """Each prefill takes one step or two, and a few come again long afterwards, as after a preemption."""
+    draw, blame, live, unfinished, victims = Random(seed), Blame(QUEUEING), [], [], []
+    books = roster.Roster([blame])
+    for time in range(1, 200):
+        new = [Culprit("", books.join(None, f"{time}-{at}", None, None, time)) for at in range(16)]
+        victims += [(blame.mark(), time, Counter())] if time % 9 == 0 else []
+        weights = {each: draw.uniform(1, 1000) for each in (*new, *unfinished, *draw.sample(live, bool(live)))}
+        blame.charge(weights, sum(weights.values()), 1)
+        for *_, by_call in victims:
+            by_call.update({each.call: weight for each, weight in weights.items()})
+        live, unfinished = live + unfinished + new[1:], new[:1]
+        while len(live) > 1024:
+            books.leave(live.pop(draw.randrange(len(live))).call, time + 0.5)
+        for mark, start, by_call in draw.sample(victims, min(2, len(victims))):
+            named = blame.since(mark, start, books.join(None, "victim", None, None, start)).calls
+            assert named == [(each, pytest.approx(it / by_call.total())) for each, it in by_call.most_common(3)]
+    assert len(blame.calls.charged) > 1024
+    assert len(blame.calls._contenders) + len(blame.calls._retired) < 200
+
+
+def test_a_request_that_ends_during_the_victims_first_step_is_not_blamed_for_its_own_earlier_prefill():
+    """With asynchronous scheduling, that step has started by the time that the scheduler hears of the end."""
+    engine = Paced()
+    engine.join("bystander")
+    engine.run(20)
+    engine.join("innocent", 4000)
+    engine.run(seconds=0.32, prefills={"innocent": 4000})
+    engine.run(5)
+    engine.join("victim")
+    first_step = engine.launch(0.001, prefills={"victim": 10})
+    engine.leave("innocent")
+    engine.wait(0.019)
+    engine.pick_up(first_step)
+    engine.join("guilty", 400)
+    engine.run(seconds=0.06, prefills={"guilty": 400})
+    engine.run(5)
+    span = engine.result().span("request", {"request.id": "victim"})
+    assert (span["request.delayed_by.ids"], span["request.delayed_by.seconds"]) == (["guilty"], [about(0.04)])
 
 
 def test_a_call_of_many_inputs_is_one_culprit_named_by_its_longest_prompt():

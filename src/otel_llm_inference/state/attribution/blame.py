@@ -23,14 +23,16 @@ class Blame:
     def charge(self, weights: Mapping[Culprit, float], nanoseconds: float, victims: int) -> None:
         """Share one step's delay among its culprits, by their weights."""
         if nanoseconds > 0 and (whole := sum(weights.values())):
-            calls, tenants, kind, each = self.calls.charged, self.tenants.charged, self._counts_as, nanoseconds / whole
+            calls, tenants, kind, each = [], [], self._counts_as, nanoseconds / whole
             for culprit, weight in weights.items():
                 call, amount = culprit.call, weight * each
                 culprit.caused[kind] += amount * victims
-                calls[call] = calls.get(call, 0.0) + amount
-                if (tenant := call.tenant) is not None:
-                    tenants[tenant] = tenants.get(tenant, 0.0) + amount
+                calls.append((call, amount))
+                if call.tenant is not None:
+                    tenants.append((call.tenant, amount))
             self.total += nanoseconds
+            self.calls.charge(calls, self.total)
+            self.tenants.charge(tenants, self.total)
 
     def mark(self, waiting: int = 0) -> Mark:
         """At the end of a long queue, a mark that is a moment old is as good as a new one."""
@@ -48,15 +50,11 @@ class Blame:
         own = min(own, own_call) if victim.sequences > 1 else own_call
         if (whole := self.total - mark.total - own) < 1:
             return None
-        calls = self.calls.largest(mark.calls, start)
-        calls.pop(victim, None)
-        shares = Shares(
-            [(call, min(1, amount / whole)) for call, amount in calls.items() if amount >= 1][:MAX_CULPRITS],
-            (),
-            min(1, (own_call - own) / whole),
-        )
-        if self.tenants.charged or self.tenants.has_retired:
-            tenants = self.tenants.largest(mark.tenants, start)
+        calls = self.calls.largest(mark.calls, mark.total, start).items()
+        others = [(call, min(1, amount / whole)) for call, amount in calls if amount >= 1 and call is not victim]
+        shares = Shares(others[:MAX_CULPRITS], (), min(1, (own_call - own) / whole))
+        if not self.tenants.is_empty:
+            tenants = {**self.tenants.largest(mark.tenants, mark.total, start)}
             if (sender := victim.tenant) is not None and sender in tenants:
                 tenants[sender] -= own_call
             shares.tenants = [(tenant, min(1, amount / whole)) for tenant, amount in tenants.items() if amount >= 1]
