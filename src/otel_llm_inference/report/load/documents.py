@@ -14,8 +14,11 @@ MAX_IN_ALL = 2 << 30  # characters, after decompression
 MAX_IN_DOCUMENT = 64 << 20
 _CHUNK = 1 << 20
 _LONGEST_READ = 8 << 20
+# An object takes some 70 bytes of memory however short its text. Telemetry's shortest is `{"intValue":"1"},`.
+_MIN_OBJECT_CHARACTERS, _SPARE_OBJECTS = 16, 1_000_000
 # Joining files with `cat` leaves byte-order marks between documents.
-_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+# An empty export says nothing, and millions of them would take minutes one by one.
+_UP_TO_DOCUMENT = re.compile(r"(?:[\s\ufeff]++|\{\})*+(?=.)", re.DOTALL)
 _UNDECODED_BYTE = re.compile(r"\\x([89a-f][0-9a-f])")
 _BEGUN_WORD = re.compile(r"[-+.\w\\]{0,8}")
 _NEXT_DOCUMENT = re.compile(r'\n\ufeff?(?=[{\[])|(?=\{"resource(?:Spans|Metrics|Logs)")')
@@ -59,9 +62,9 @@ class Documents:
     def _parse(self, path: Path, stream: TextIO) -> Iterator[tuple[int, object]]:
         text, at, line, has_ended, is_skipping = "", 0, 1, False, False
         while True:
-            found = (_NEXT_DOCUMENT if is_skipping else _NOT_BLANK).search(text, at)
+            found = _NEXT_DOCUMENT.search(text, at) if is_skipping else _UP_TO_DOCUMENT.match(text, at)
             if found:
-                start, is_skipping = found.end() if is_skipping else found.start(), False
+                start, is_skipping = found.end(), False
             else:
                 start = max(at, len(text) - _LONGEST_OPENING) if is_skipping else len(text)
             line, at = line + text.count("\n", at, start), start
@@ -83,6 +86,7 @@ class Documents:
                 _check_size(path, line, len(text) - at)
                 more = self._read(path, stream, max(_CHUNK, len(text) - at))
                 text, at, has_ended = text[at:] + more, 0, not more
+                _check_density(path, line, text)
 
     def _document(self, text: str, start: int, line: int, has_ended: bool) -> tuple[object, int] | None:
         """With its end. None if more text is needed."""
@@ -141,4 +145,14 @@ def _check_size(path: Path, line: int, size: int) -> None:
         raise CannotReport(
             f"{path}, line {line}: one JSON document is over the limit of {MAX_IN_DOCUMENT >> 20} MiB. "
             "Put each export on a line of its own."
+        )
+
+
+def _check_density(path: Path, line: int, text: str) -> None:
+    """It is done before parsing, which is what takes the memory. A short text is not worth the counting."""
+    most = _SPARE_OBJECTS + len(text) // _MIN_OBJECT_CHARACTERS
+    if len(text) > 2 * most and text.count("{") + text.count("[") > most:
+        raise CannotReport(
+            f"{path}, line {line}: the JSON from here on has over a million objects "
+            "with next to nothing in them, so it is not telemetry."
         )
