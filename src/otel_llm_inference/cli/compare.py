@@ -11,6 +11,7 @@ from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.cli.slo import objectives_of
 from otel_llm_inference.cli.source import Scope, launch_option
 from otel_llm_inference.log import printable
+from otel_llm_inference.report.gc_pause import without_collections
 
 if TYPE_CHECKING:
     from otel_llm_inference.report.model.recorded import Recorded
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 @launch_option
 @click.argument("a")
 @click.argument("b")
+@without_collections()
 def compare(
     as_json: bool,
     fail_on_regression: bool,
@@ -83,9 +85,9 @@ def _read(name: str, launches: tuple[str, ...]) -> "Recorded":
     from otel_llm_inference.report.load import reading, window
 
     if ".." not in name or "/" in name or Path(name).exists():
-        return reading.read([Path(name)])
+        return reading.read([Path(name)], has_details=False)
     try:
         scope = Scope(window.of_range(name), launches)
     except ValueError as error:
         raise click.UsageError(printable(str(error))) from None
-    return scope.read(())
+    return scope.read((), has_details=False)

@@ -45,11 +45,11 @@ class Scope(NamedTuple):
         say(found.notes)
         return found
 
-    def read(self, paths: Sequence[Path]) -> "Recorded":
+    def read(self, paths: Sequence[Path], has_details: bool = True) -> "Recorded":
         from otel_llm_inference.report.load import history, reading
 
         self._check(paths)
-        recorded = reading.read(paths, self.window) if paths else history.read(self.chosen())
+        recorded = reading.read(paths, self.window, has_details) if paths else history.read(self.chosen(), has_details)
         still_open = (each for each in recorded.still_open.values() if each.running or each.waiting)
         say([f"Requests still open at its end are left out: {each}." for each in still_open])
         return recorded

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.report.analysis import findings, noise, objectives
-from otel_llm_inference.report.analysis.finding import GRAVEST
 from otel_llm_inference.report.analysis.findings import lost_data
 from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORSE
 from otel_llm_inference.report.analysis.objectives import Judgement, Objective
@@ -159,10 +158,7 @@ def _others(a: Recorded, b: Recorded) -> Iterator[Row]:
         _by_margin(*counts, max(1, 3 * math.sqrt(sum(counts)))),
         gates=False,
     )
-    first, second = (
-        sum(each.count for each in findings.detect(it) if each.name in GRAVEST and each.severity == "error")
-        for it in (a, b)
-    )
+    first, second = (sum(each.count for each in findings.gravest(it) if each.severity == "error") for it in (a, b))
     yield Row("incidents", "Crashes, stalls and leaks", "count", first, second, _by_margin(first, second, 1))
 
 

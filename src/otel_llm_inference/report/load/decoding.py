@@ -1,10 +1,10 @@
 """Reads our own spans and metric points out of exports, and into a `Recorded`. Other scopes are passed over."""
 
-import math
 from collections.abc import Container, Iterator
 from operator import attrgetter, le
 
-from otel_llm_inference.report.load import otlp
+from otel_llm_inference.report.load import numbers, otlp
+from otel_llm_inference.report.load.numbers import HUGE
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import PHASES
 from otel_llm_inference.report.model.telemetry import Attributes, Point, Span
@@ -12,20 +12,9 @@ from otel_llm_inference.schema import attr, metric, registry
 
 _NONE = Attributes()
 _DELTA = (1, "1", "AGGREGATION_TEMPORALITY_DELTA")
-_int_value = attrgetter("int_value")
-# OTLP allows NaN and infinities. No figure of ours is one, and JSON could not carry it on.
-_HUGE = float(1 << 63)
+_int_value, _double_value = attrgetter("int_value"), attrgetter("double_value")
+_ids = attrgetter("trace_id", "span_id")
 _MAX_CLOCK_STEP_SECONDS = 4e9
-_NUMBER_TYPES: dict[str, set[type]] = {"int": {int}, "double": {int, float}}
-# An engine may use -1 for "none" in these. Every other number is a count or a length of time.
-_SIGNED = {
-    *(attr.CLOCK_STEP, attr.ENGINE_INDEX, attr.DATA_PARALLEL_RANK, attr.RANK, attr.LINE, attr.MAX_TOKENS),
-    *(attr.STEP_NUMBER, attr.FIRST_STEP, attr.LAST_STEP, attr.TIMELINE_SECONDS, attr.DELAYED_BY_RANKS),
-    *(attr.PRIORITY, attr.PROMPT_LENGTHS),
-}
-_TYPES = {name: _NUMBER_TYPES.get(each.type.removesuffix("[]")) for name, each in registry.ATTRIBUTES.items()}
-_ARRAYS = {name: types for name, types in _TYPES.items() if types and registry.ATTRIBUTES[name].type.endswith("[]")}
-_NUMBERS = {name: types for name, types in _TYPES.items() if types and name not in _ARRAYS}
 
 
 class Decoder:
@@ -38,12 +27,13 @@ class Decoder:
     def add(self, export: otlp.Export) -> None:
         for found in self._spans(export, self.recorded.span_names, PHASES):
             self.recorded.add_span(found)
-        self.recorded.counted_spans.update(_identities(export))
+        self.recorded.note_counted_spans(_identities(export))
         for point in self._points(export, self.recorded.totals):
             self.recorded.add_point(point)
 
     def _spans(self, export: otlp.Export, names: Container[str], timed_only: Container[str]) -> Iterator[Span]:
         for launch, scoped in _our_scopes(export.resource_spans):
+            usual_shift = None  # of the spans that tell of no step
             for span in scoped.spans:
                 if span.name not in names:
                     continue
@@ -51,19 +41,32 @@ class Decoder:
                 if not start or not end:
                     raise otlp.Malformed(f"a {span.name} span has no startTimeUnixNano or no endTimeUnixNano")
                 if span.name in timed_only:
-                    attributes = _NONE
-                    step = next((_value(each.value) for each in span.attributes if each.key == attr.CLOCK_STEP), None)
+                    attributes, step = _NONE, None
+                    for each in span.attributes:
+                        if each.key == attr.CLOCK_STEP:
+                            step = _value(each.value)
                 else:
-                    attributes = self.sound(_attributes(span.attributes))
+                    attributes = self.sound(attributes_of(span.attributes))
                     step = attributes.get(attr.CLOCK_STEP)
-                self.recorded.impossible_numbers += end < start
-                shift = self.shift(launch, self._step(step))
-                ids, times = (
-                    (span.trace_id, span.span_id, span.parent_span_id),
-                    (start - shift, max(start, end) - shift),
-                )
+                if end < start:
+                    self.recorded.impossible_numbers += 1
+                    end = start
+                if step is not None or usual_shift is None:
+                    shift = self.shift(launch, self._step(step))
+                    usual_shift = self.shift(launch, 0)
+                else:
+                    shift = usual_shift
                 yield Span(
-                    span.name, launch, *ids, *times, attributes, span.status.message, span.dropped_attributes_count > 0
+                    span.name,
+                    launch,
+                    span.trace_id,
+                    span.span_id,
+                    span.parent_span_id,
+                    start - shift,
+                    end - shift,
+                    attributes,
+                    span.status.message,
+                    span.dropped_attributes_count > 0,
                 )
 
     def _points(self, export: otlp.Export, names: Container[str]) -> Iterator[Point]:
@@ -77,20 +80,20 @@ class Decoder:
                     is_delta = data.aggregation_temporality in _DELTA
                     for it in data.data_points:
                         step = self._steps.get((launch, it.time_unix_nano), 0)
-                        if found := self.point(each.name, launch, it, is_delta, _attributes(it.attributes), step):
+                        if found := self.point(each.name, launch, it, is_delta, attributes_of(it.attributes), step):
                             yield found
 
     def point(
         self, name: str, launch: int, point: otlp.Point, is_delta: bool, labels: Attributes, step: int
     ) -> Point | None:
         value, bounds, counts = point.as_int or point.as_double or point.sum, point.explicit_bounds, point.bucket_counts
-        if not 0 <= value < _HUGE:
+        if not 0 <= value < HUGE:
             self.recorded.impossible_numbers += 1
             return None
         if (bounds or counts) and not (
             len(bounds) + 1 == len(counts)
             and sum(counts) == point.count
-            and all(map(le, (0, *bounds), (*bounds, _HUGE)))
+            and all(map(le, (0, *bounds), (*bounds, HUGE)))
         ):
             self.recorded.impossible_numbers += 1
             bounds, counts = (), ()
@@ -116,28 +119,17 @@ class Decoder:
         return step - self.recorded.first_clock_steps.setdefault(launch, step)
 
     def sound(self, attributes: Attributes) -> Attributes:
-        bad = [
-            key
-            for key in attributes.keys() & _NUMBERS.keys()
-            if type(value := attributes[key]) not in _NUMBERS[key]
-            or not (-_HUGE if key in _SIGNED else 0) <= value <= _HUGE
-        ]
-        for key in attributes.keys() & _ARRAYS.keys():
-            values = attributes[key]
-            is_typed = type(values) is tuple and _ARRAYS[key].issuperset(map(type, values))
-            if not is_typed or (min(values, default=0) < 0 and key not in _SIGNED) or not math.isfinite(sum(values)):
-                bad.append(key)
-        for key in bad:
+        for key in numbers.impossible(attributes):
             del attributes[key]
-        self.recorded.impossible_numbers += len(bad)
+            self.recorded.impossible_numbers += 1
         return attributes
 
 
 def _extremes(point: otlp.Point, bounds: tuple[float, ...], counts: tuple[int, ...]) -> tuple[float, float]:
-    if point.min is not None and point.max is not None and 0 <= point.min <= point.max < _HUGE:
+    if point.min is not None and point.max is not None and 0 <= point.min <= point.max < HUGE:
         return point.min, point.max
     if not (used := [at for at, count in enumerate(counts) if count]):
-        return 0, point.max if point.max is not None and 0 < point.max < _HUGE else 0
+        return 0, point.max if point.max is not None and 0 < point.max < HUGE else 0
     edges = 0, *bounds, max((point.sum, *bounds[-1:]))  # no sample is larger than the sum
     return edges[used[0]], edges[used[-1] + 1]
 
@@ -145,8 +137,8 @@ def _extremes(point: otlp.Point, bounds: tuple[float, ...], counts: tuple[int, .
 def _identities(export: otlp.Export) -> Iterator[int]:
     """Of all our spans whose reporter counts them and marks its end."""
     for _, scoped in _our_scopes(export.resource_spans):
-        if _attributes(scoped.scope.attributes).get(registry.MARKS_END_KEY):
-            yield from (hash((span.trace_id, span.span_id)) for span in scoped.spans)
+        if attributes_of(scoped.scope.attributes).get(registry.MARKS_END_KEY):
+            yield from map(hash, map(_ids, scoped.spans))
 
 
 def _our_scopes(resources: tuple[otlp.OfResource, ...]) -> Iterator[tuple[int, otlp.OfScope]]:
@@ -154,26 +146,39 @@ def _our_scopes(resources: tuple[otlp.OfResource, ...]) -> Iterator[tuple[int, o
         for scoped in (*of_resource.scope_spans, *of_resource.scope_metrics):
             if scoped.scope.name != registry.SCOPE:
                 continue
-            if (version := _attributes(scoped.scope.attributes).integer(registry.VERSION_KEY) or 0) > registry.VERSION:
+            if (
+                version := attributes_of(scoped.scope.attributes).integer(registry.VERSION_KEY) or 0
+            ) > registry.VERSION:
                 raise otlp.TooNew(
                     f"this was recorded with schema version {version}, and this release reads up to "
                     f"{registry.VERSION}. Upgrade otel-llm-inference"
                 )
-            yield hash(frozenset(_attributes(of_resource.resource.attributes).items())), scoped
+            yield hash(frozenset(attributes_of(of_resource.resource.attributes).items())), scoped
 
 
-def _attributes(pairs: tuple[otlp.Pair, ...]) -> Attributes:
-    return Attributes({pair.key: (it := pair.value).string_value or it.int_value or _value(it) for pair in pairs})
+def attributes_of(pairs: tuple[otlp.Pair, ...]) -> Attributes:
+    """The usual values are taken without a call."""
+    found = Attributes()
+    for pair in pairs:
+        it = pair.value
+        found[pair.key] = (
+            it.string_value
+            or it.int_value
+            or (number if (number := it.double_value) and 0.0 < number < HUGE else _value(it))
+        )
+    return found
 
 
 def _value(value: otlp.Value) -> object:
     if value.int_value is not None:
         return value.int_value
     if value.double_value is not None:
-        return value.double_value if abs(value.double_value) < _HUGE else None
+        return value.double_value if abs(value.double_value) < HUGE else None
     if value.array_value is not None:
         values = value.array_value.values
         if values and values[0].int_value is not None and None not in (whole := tuple(map(_int_value, values))):
             return whole
+        if None not in (fractions := tuple(map(_double_value, values))) and sum(map(abs, fractions)) < HUGE:
+            return fractions
         return tuple([each.string_value or _value(each) for each in values])
     return value.bool_value if value.string_value is None else value.string_value

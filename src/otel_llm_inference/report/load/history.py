@@ -181,9 +181,9 @@ def _others(launches: Sequence[Launch], window: Window) -> Iterator[str]:
 
 
 @without_collections()
-def read(chosen: Chosen) -> Recorded:
+def read(chosen: Chosen, has_details: bool = True) -> Recorded:
     memory.check_room_for(sum(each.request_count for _, stretch in chosen.parts for each in stretch.places))
-    decoder = Decoder(recorded := Recorded())
+    decoder = Decoder(recorded := Recorded(has_details))
     for index, stretch in chosen.parts:
         StretchReader(decoder, index, stretch).read()
     recorded.unread_deaths = chosen.unread_deaths

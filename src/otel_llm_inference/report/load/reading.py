@@ -31,8 +31,8 @@ class _Faults(NamedTuple):
 
 
 @without_collections()
-def read(paths: Sequence[Path], window: Window = WHOLE) -> Recorded:
-    recorded, documents, found = Recorded(), Documents(otlp.from_line), files.find(paths)
+def read(paths: Sequence[Path], window: Window = WHOLE, has_details: bool = True) -> Recorded:
+    recorded, documents, found = Recorded(has_details), Documents(otlp.from_line), files.find(paths)
     decoder, faults = Decoder(recorded), {}
     segments = [*filter(files.is_stored, found)]
     if window != WHOLE and not segments:

@@ -140,18 +140,15 @@ class StretchReader:
             self._recorded.add_span(each)
 
     def _spans(self, batches: Sequence[Spans], clock_step: int) -> Iterator[Span]:
-        names, sound, shift = (
-            self._recorded.span_names,
-            self._decoder.sound,
-            self._decoder.shift(self._launch, clock_step),
-        )
+        names, sound, launch = self._recorded.span_names, self._decoder.sound, self._launch
+        shift = self._decoder.shift(launch, clock_step)
         for batch in batches:
             for each in batch.spans:
                 if each.name in names:
                     known = _NONE if each.name in PHASES else sound(Attributes(batch.attributes(each)))
-                    ids = each.trace_id, each.span_id, each.parent_id
-                    times = each.start - shift, max(each.start, each.end) - shift
-                    yield Span(each.name, self._launch, *ids, *times, known, each.error or "")
+                    start, error = each.start - shift, each.error or ""
+                    end = each.end - shift if each.end > each.start else start
+                    yield Span(each.name, launch, each.trace_id, each.span_id, each.parent_id, start, end, known, error)
 
     def _describe(self, stalled_at: int | None) -> None:
         """Adds what the engines said of themselves at any time, and a stall that went on into the window."""

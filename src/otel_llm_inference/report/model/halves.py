@@ -53,7 +53,7 @@ def _whole(first: Request, second: Request) -> Request:
             Phase(first.end + shift, second.start, "proxy"),
             *second.phases,
         ],
-        timeline_seconds=type(second.timeline_seconds)("d", (before + each for each in second.timeline_seconds)),
+        timeline_seconds=[before + each for each in second.timeline_seconds],
         queued_seconds=total("queued_seconds"),
         compile_wait_seconds=total("compile_wait_seconds"),
         lease=first.lease,

@@ -1,8 +1,9 @@
 """What the files say about their engines, gathered from exports that come in any order."""
 
 import sys
+from array import array
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -19,7 +20,8 @@ from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.figures.traffic import Traffic
 from otel_llm_inference.report.model.figures.waste import Waste
 from otel_llm_inference.report.model.imbalance import Imbalance
-from otel_llm_inference.report.model.requests import PHASES, Request, Requests
+from otel_llm_inference.report.model.request_spans import Requests
+from otel_llm_inference.report.model.requests import PHASES, Request
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, OpenRequests, Point, Span, Step
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
@@ -51,13 +53,15 @@ class Engine:
 class Recorded:
     """All that a recording holds. Add every span and point, and call `finish`, before reading from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_details: bool = True) -> None:
+        """Without details, requests have only their own sizes, times and outcomes, in half of the memory."""
         self.warnings: list[str] = []
         self.damage: list[str] = []  # the warnings that mean a loss of telemetry
         self.is_excerpt = False  # some of it is traces that were picked out of a store
         self.is_stored = False  # it comes from a reporter's own files, and not through a collector
         self.unread_deaths: Sequence[str] = ()  # the names of other launches that died in its window
-        self.counted_spans: set[int] = set()
+        self.counted_spans = 0  # that came from reporters which count theirs, each taken once
+        self.has_spans = False
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
         self._gauges = over_time.Gauges([], [], [])
@@ -88,9 +92,10 @@ class Recorded:
         self.window_starts: dict[int, int] = {}  # by launch, where a window cuts it
         self.read_with_lead_in: Callable[[], Recorded | None] = lambda: None
         self.still_open: dict[int, OpenRequests] = {}  # by launch
-        self._requests = Requests()
+        self._requests = Requests(has_details)
         self._stall_ages: list[Point] = []
         self._seen: set[int] = set()
+        self._counted = array("q")
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
         whole += span.STALL, span.CRASH, span.SLOWDOWN, span.COST_MODEL
         whole += span.SPECULATION, span.CORRUPTED_OUTPUT
@@ -129,14 +134,18 @@ class Recorded:
     def add_span(self, found: Span) -> None:
         # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
         identity = hash((found.trace_id, found.span_id, found.start))
-        if identity not in self._seen and found.name in self._takers:
+        if identity not in self._seen and (take := self._takers.get(found.name)):
             self._seen.add(identity)
-            self.cut_spans += found.is_cut
+            if found.is_cut:
+                self.cut_spans += 1
             if found.start < self.first_time:
                 self.first_time = found.start
             if found.attributes:
                 self._note_engine(found)
-            self._takers[found.name](found)
+            take(found)
+
+    def note_counted_spans(self, identities: Iterable[int]) -> None:
+        self._counted.extend(identities)
 
     def add_description(self, found: Span) -> None:
         """A span that says what an engine is like, from any time. It is not among the things that happened."""
@@ -149,6 +158,10 @@ class Recorded:
         return sorted(found, key=lambda each: (each.start, each.end))
 
     def finish(self) -> None:
+        self.has_spans = bool(self._seen)
+        self._seen.clear()
+        self.counted_spans = len(set(self._counted))
+        del self._counted[:]
         self.totals.finish()
         for timed in self.steps, *self._gauges:
             timed.sort(key=itemgetter(0))
@@ -223,10 +236,6 @@ class Recorded:
         for each in self.spans(span.PREEMPTION):
             causes.setdefault(each.attributes.text(attr.REQUEST_ID), Counter())[_preemption_cause(each)] += 1
         return causes
-
-    @property
-    def has_spans(self) -> bool:
-        return bool(self._seen)
 
     @property
     def may_be_sample(self) -> bool:

@@ -32,7 +32,7 @@ NOTHING = Reuse({})
 
 
 def of(known: Attributes) -> Reuse:
-    misses = {_CAUSE_OF[key]: tokens for key in known if key in _CAUSE_OF and (tokens := known.integer(key) or 0) > 0}
+    misses = {_CAUSE_OF[key]: known[key] for key in filter(_CAUSE_OF.__contains__, known) if known[key] > 0}
     turn = None
     if previous := known.text(attr.PREVIOUS_ID):
         tokens, seconds = known.integer(attr.PREVIOUS_TOKENS) or 0, known.number(attr.PREVIOUS_SECONDS) or 0

@@ -1,6 +1,7 @@
 """Our own spans and metric points, as the report holds them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -10,6 +11,8 @@ from otel_llm_inference.schema import attr
 
 class Attributes(dict[str, Any]):
     """The attributes of a span or a point. A value of the wrong type reads as absent."""
+
+    __slots__ = ()
 
     def text(self, key: str) -> str | None:
         value = self.get(key)
@@ -44,6 +47,10 @@ class EngineKey(NamedTuple):
     number: int | None
 
 
+# Every request and step has a key, and they share a few.
+_engine_key = lru_cache(1024)(EngineKey)
+
+
 class Span(Struct, gc=False):
     """One of our spans. Its times are in nanoseconds since the epoch."""
 
@@ -69,7 +76,7 @@ class Span(Struct, gc=False):
 
     @property
     def engine(self) -> EngineKey:
-        return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
+        return _engine_key(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +98,7 @@ class Point:
 
     @property
     def engine(self) -> EngineKey:
-        return EngineKey(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
+        return _engine_key(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
 
 
 class Step(NamedTuple):

@@ -78,6 +78,12 @@ def detect(recorded: Recorded) -> list[Finding]:
     return [found for detector in _DETECTORS if (found := detector(recorded))]
 
 
+def gravest(recorded: Recorded) -> list[Finding]:
+    """Those that are named in `GRAVEST`. They need no details of the requests."""
+    detectors = failures.crashes, failed_startup.failed_startups, failures.stalls, cache.leaks
+    return [found for detector in detectors if (found := detector(recorded))]
+
+
 @without_collections()
 def diagnose(advisor: Advisor) -> list[Finding]:
     found = {each.name: each for each in detect(advisor.recorded)}

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -35,6 +35,7 @@ def default_path(inputs: Sequence[Path]) -> Path | None:
     return first.with_name(f"{Path(first.name.removesuffix('.gz')).stem}.report.html") if is_on_disk else None
 
 
+@without_collections()
 def write(path: Path, advisor: Advisor, findings: list[Finding]) -> None:
     """The page is for its owner alone, as the recording is, and replaces only an earlier page."""
     try:
@@ -43,7 +44,8 @@ def write(path: Path, advisor: Advisor, findings: list[Finding]) -> None:
         with tempfile.TemporaryDirectory(prefix=".report-", dir=path.parent) as folder:
             draft = Path(folder, "page")
             draft.touch(0o600)
-            draft.write_text(render(advisor, findings), "utf-8")
+            with draft.open("w", encoding="utf-8") as file:
+                file.writelines(_pieces(advisor, findings))
             os.replace(draft, path)
     except OSError as error:
         raise CannotReport(f"{path} cannot be written: {error.strerror}. Give --html another file.") from error
@@ -57,8 +59,7 @@ def _is_page(path: Path) -> bool:
     return not head or _SIGNATURE in head
 
 
-@without_collections()
-def render(advisor: Advisor, findings: list[Finding]) -> str:
+def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
     recorded, judgement = advisor.recorded, advisor.judgement
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
@@ -68,7 +69,7 @@ def render(advisor: Advisor, findings: list[Finding]) -> str:
     script = f"/*!\n{_asset('uplot/LICENSE')}\n*/\n{_asset('uplot/uPlot.iife.min.js')}\n"
     script += "\n".join(_asset(name) for name in ("common.js", "requests.js", "charts.js", "page.js"))
     listed = rows.chosen(recorded)
-    return environment.from_string(_asset("page.html")).render(
+    return environment.from_string(_asset("page.html")).generate(
         version=__version__,
         engines=list(dict.fromkeys(overview.engines(recorded))),
         began=moment(recorded.first_time).strftime("%Y-%m-%d %H:%M UTC"),
@@ -80,7 +81,7 @@ def render(advisor: Advisor, findings: list[Finding]) -> str:
         headline=headline.of(recorded, findings, judgement),
         prefixes=recorded.prefix_cache,
         charts=charts.build(recorded, listed),
-        rows=Markup(rows.as_json(advisor, listed)),
+        rows=map(Markup, rows.as_json(advisor, listed)),
         waterfalls=waterfall.build(recorded),
         startup_count=len(recorded.startups),
         requests=tables.requests(recorded, listed),

@@ -1,7 +1,9 @@
 """Every request, as the page's script needs it to search, plot and explain."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +17,8 @@ from otel_llm_inference.report.model.requests import COLUMNS, Request
 from otel_llm_inference.schema import parts
 
 MAX_REQUESTS = 200_000
+_AT_ONCE = 500  # requests
+_Column = Callable[[Sequence[Request]], list[Any]]
 _TEXTS = ("id", "response_id", "trace_id", "tenant", "outcome")
 _NUMBERS = tuple(column.field for column in COLUMNS)
 _PLACE = {part: at for at, part in enumerate(parts.PARTS)}
@@ -35,57 +39,73 @@ def chosen(recorded: Recorded) -> list[Request]:
     return sorted(kept, key=lambda each: each.start)
 
 
-def as_json(advisor: Advisor, requests: Sequence[Request]) -> str:
-    """A list for each field. Times are seconds from the recording's first. It is safe inside a script element."""
-    recorded = advisor.recorded
-    columns: dict[str, list[Any]] = {name: [_text(getattr(each, name)) for each in requests] for name in _TEXTS}
-    columns |= {name: _shortened(map(attrgetter(name), requests)) for name in _NUMBERS}
-    columns["start"] = [round((each.start - recorded.first_time) / 1e9, 4) for each in requests]
-    columns["incomplete"] = [int(each.incomplete) for each in requests]
-    columns["parts"] = [
-        [it for part, seconds in each.parts.items() for it in (_PLACE[part], seconds * 1e5 // 1 / 1e5)]
-        for each in requests
-    ]
-    columns["timeline"] = [
-        [
-            [name, start * 1e5 // 1 / 1e5, seconds * 1e5 // 1 / 1e5]
-            for name, start, seconds in explanation.timeline(each)
-        ]
-        for each in requests
-    ]
-    phrases = _Phrases()
-    columns |= _explanations(advisor, requests, phrases)
-    data = {
-        "origin": recorded.first_time / 1e9,
-        "columns": columns,
-        "parts": list(parts.PARTS.items()),
-        "phrases": [*map(printable, phrases)],
-    }
-    return msgspec.json.encode(data).decode().replace("<", "\\u003c")
+def as_json(advisor: Advisor, requests: Sequence[Request]) -> Iterator[str]:
+    """A list for each field. Times are seconds from the recording's first. It is safe inside a script element.
+
+    It comes in pieces, since all of it as Python's lists would take as much memory as the requests.
+    """
+    origin, phrases = advisor.recorded.first_time, _Phrases()
+    yield f'{{"origin":{_json(origin / 1e9)},"columns":{{'
+    for place, (name, column) in enumerate((_figures(origin) | _explanations(advisor, requests, phrases)).items()):
+        yield f'{"," * bool(place)}"{name}":['
+        for at in range(0, len(requests), _AT_ONCE):
+            yield "," * bool(at) + _json(column(requests[at : at + _AT_ONCE]))[1:-1]
+        yield "]"
+    yield f'}},"parts":{_json([*parts.PARTS.items()])},"phrases":{_json([*map(printable, phrases)])}}}'
 
 
-def _explanations(advisor: Advisor, requests: Sequence[Request], phrases: _Phrases) -> dict[str, list[Any]]:
-    """A sentence that begins with another request is a pair: that one's row, or else its id, and the rest."""
-    explainer, rows = explanation.Explainer(advisor), {each.id: at for at, each in enumerate(requests)}
-    rows = {each.response_id: at for at, each in enumerate(requests) if each.response_id} | rows
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode().replace("<", "\\u003c")
+
+
+def _figures(origin: int) -> dict[str, _Column]:
     return {
-        "took": [phrases[explanation.took(each)] for each in requests],
-        "facts": [[phrases[fact] for fact in explanation.facts(each)] for each in requests],
-        "why": [
+        **{name: partial(_texts, name) for name in _TEXTS},
+        **{name: partial(_shortened, name) for name in _NUMBERS},
+        "start": lambda some: [round((each.start - origin) / 1e9, 4) for each in some],
+        "incomplete": lambda some: [int(each.incomplete) for each in some],
+        "parts": lambda some: [
+            [it for part, seconds in each.parts.items() for it in (_PLACE[part], seconds * 1e5 // 1.0 / 1e5)]
+            for each in some
+        ],
+        "timeline": lambda some: [
+            [
+                (name, start * 1e5 // 1.0 / 1e5, seconds * 1e5 // 1.0 / 1e5)
+                for name, start, seconds in explanation.timeline(each)
+            ]
+            for each in some
+        ],
+    }
+
+
+def _explanations(advisor: Advisor, requests: Sequence[Request], phrases: _Phrases) -> dict[str, _Column]:
+    """A sentence that begins with another request is a pair: that one's row, or else its id, and the rest."""
+    explainer = explanation.Explainer(advisor)
+    rows: dict[str | None, int] = {}
+    for field in "response_id", "id":
+        rows.update(zip(map(attrgetter(field), requests), count()))
+    return {
+        "took": lambda some: [phrases[explanation.took(each)] for each in some],
+        "facts": lambda some: [[*map(phrases.__getitem__, explanation.facts(each))] for each in some],
+        "why": lambda some: [
             [
                 (rows[culprit] if culprit in rows else _text(culprit), phrases[words]) if culprit else phrases[words]
                 for words, culprit in explainer.why(each)
             ]
-            for each in requests
+            for each in some
         ],
-        "advice": [(advice := explainer.advice(each)) and phrases[advice] for each in requests],
+        "advice": lambda some: [(advice := explainer.advice(each)) and phrases[advice] for each in some],
     }
 
 
-def _text(value: str | None) -> str | None:
-    return value and printable(value[:256])
+def _text(value: str) -> str:
+    return printable(value[:256])
 
 
-def _shortened(values: Iterable[float | None]) -> list[float | None]:
+def _texts(field: str, requests: Sequence[Request]) -> list[str | None]:
+    return [each and _text(each) for each in map(attrgetter(field), requests)]
+
+
+def _shortened(field: str, requests: Sequence[Request]) -> list[float | None]:
     """Cut to five decimals. Here and above, `round` or a call for each value would be several times slower."""
-    return [each * 1e5 // 1 / 1e5 if type(each) is float else each for each in values]
+    return [each * 1e5 // 1.0 / 1e5 if type(each) is float else each for each in map(attrgetter(field), requests)]
