@@ -19,7 +19,7 @@ from otel_llm_inference.state.kv_cache.prefixes.peers import Peers
 from otel_llm_inference.state.requests.open_requests import MAX_REQUESTS, OpenRequests
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler
-from otel_llm_inference.state.slowdowns.detector import Detector
+from otel_llm_inference.state.slowdowns.detector import Detector, Verdict
 from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
 from otel_llm_inference.state.speculation import Speculation, SpeculationObserver
 from otel_llm_inference.state.steps.lockstep import Lockstep
@@ -36,6 +36,9 @@ Labels = tuple[tuple[str, str | int], ...]
 
 class EngineObserver(StepObserver, OutputObserver, SpeculationObserver, CacheObserver):
     """The notices of an engine and its parts. Each `engine` is an engine's key."""
+
+    # Without them, no step is judged slow and the prefix cache is not modelled, which saves much of the fold's time.
+    wants_causes = True
 
     def step_scheduled(self, engine: str, step: Step) -> None: ...
 
@@ -166,7 +169,10 @@ class Engine:
                 self.loop.waited_in_launch(wait_ended)
             self.loop.completed(step.end, event.awaited, event.arrived, time)
             company = self.lockstep.completed(step, start, end) if self.lockstep.has_peers else None
-            verdict = self.slowdowns.judge(step, max(start, step.device_free), end, picked_up)
+            if self._observer.wants_causes:
+                verdict = self.slowdowns.judge(step, max(start, step.device_free), end, picked_up)
+            else:
+                verdict = Verdict(start, end, 0, 0, False, False)
             self.attribution.completed(step, verdict, company)
             if self.speculation.is_on:
                 self.speculation.step_completed(step, start, end, self.slowdowns.cost)
@@ -390,7 +396,8 @@ class Engine:
             self.attribution.room_changed(time)
 
     def _prefixes_described(self, event: events.PrefixCacheDescribed, time: int, pid: int) -> None:
-        self.prefixes = self.prefixes or PrefixCache(event, self.scheduler, self.cache, self.totals, self._observer)
+        if self.prefixes is None and self._observer.wants_causes:
+            self.prefixes = PrefixCache(event, self.scheduler, self.cache, self.totals, self._observer)
 
     def _limits_described(self, event: events.LimitsDescribed, time: int, pid: int) -> None:
         self.admission.limits = event
