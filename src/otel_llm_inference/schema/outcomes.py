@@ -1,10 +1,12 @@
 """How a request's end is judged. The reporter counts by these rules, and a report applies them to spans."""
 
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 
 from otel_llm_inference.schema.parts import IN_SERVER, ON_ITS_TOKENS, PARTS, THREAD_WAITS
 
 UNAUTHORISED = frozenset({401, 403, 407})
+_ZEROS = repeat(0)
 _OVERLOADED = "408", "429"
 MIN_PATIENCE_SECONDS = 0.2
 MAX_PARTIAL_BLOCK = 128  # tokens; some connectors send only whole blocks
@@ -43,7 +45,7 @@ def was_abandoned(
 
 
 def waited(kind: str, parts: Mapping[str, float]) -> float:
-    return sum(parts.get(each, 0) for each in WAITS[kind][0])
+    return sum(map(parts.get, WAITS[kind][0], _ZEROS))
 
 
 def is_long_wait(kind: str, waited: float, seconds: float) -> bool:
