@@ -11,10 +11,11 @@ from otel_llm_inference.journal import layout
 from otel_llm_inference.journal.events import Event, LastingEvent
 
 RECORDS_AT_ONCE = 64  # few enough to stay in the processor's cache until they are folded
+KINDS = frozenset({*Event.__subclasses__(), *LastingEvent.__subclasses__()} - {LastingEvent})
 if TYPE_CHECKING:
     _AnyEvent = Event
 else:
-    _AnyEvent = Union[tuple({*Event.__subclasses__(), *LastingEvent.__subclasses__()} - {LastingEvent})]  # noqa: UP007
+    _AnyEvent = Union[tuple(KINDS)]  # noqa: UP007
 
 
 class Unreadable(Event):
@@ -50,11 +51,14 @@ def decode(unframed: bytes) -> list[Record]:
 def batches(
     data: bytes, position: int, pid: int, decode: Callable[[bytes], list[Record]] = decode
 ) -> Iterator[list[Record]]:
+    return filter(None, map(decode, unframed_batches(data, position, pid)))
+
+
+def unframed_batches(data: bytes, position: int, pid: int) -> Iterator[bytes]:
     at = 0
     while at < len(data):
         unframed, at = native.choose(layout.unframe)(data, position, at, RECORDS_AT_ONCE, pid)
-        if records := decode(unframed):
-            yield records
+        yield unframed
 
 
 def mark_gaps(records: list[Record], expected: int) -> tuple[list[Record], int]:

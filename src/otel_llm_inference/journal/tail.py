@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -100,6 +101,11 @@ class PassiveReader:
 
     def read_new(self) -> list[Record]:
         """The first call gives all that the ring still has."""
+        lasting, batches = self.read_undecoded()
+        return lasting + self.decoded(batches)
+
+    def read_undecoded(self) -> tuple[list[Record], list[bytes]]:
+        """The new lasting records, and the ring's in batches for `decoded`."""
         with open(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             words = header(file.read(layout.HEADER_BYTES))
             layout.check_header(words)
@@ -108,6 +114,11 @@ class PassiveReader:
             lasting = file.read(min(self._lasting - start, layout.LASTING_BYTES))
             position, data = ring_bytes(file, words, words[layout.RING_HEAD_WORD] - self._ring)
             self._ring = words[layout.RING_HEAD_WORD]
-        if rest := list(chain.from_iterable(records.batches(data, position, pid))):
-            _, self._next_sequence = records.mark_gaps(rest, self._next_sequence)
-        return [*chain.from_iterable(records.batches(lasting, start, pid)), *rest]
+        batches = [*records.unframed_batches(data, position, pid)]
+        return [*chain.from_iterable(records.batches(lasting, start, pid))], batches
+
+    def decoded(self, batches: Iterable[bytes]) -> list[Record]:
+        """Batches that were left out before these count as a gap."""
+        if found := [*chain.from_iterable(map(records.decode, batches))]:
+            _, self._next_sequence = records.mark_gaps(found, self._next_sequence)
+        return found
