@@ -186,6 +186,17 @@ def test_a_backlog_outlasts_the_ring():
         assert read(reader) == ([numbered(at) for at in range(1000)], 0)
 
 
+def test_a_long_backlog_is_held_in_a_fraction_of_its_size(monkeypatch):
+    monkeypatch.setattr("otel_llm_inference.journal.reader.PLAIN_BACKLOG_BYTES", 1 << 16)
+    written = [numbered(at, f"cmpl-{at:032x}") for at in range(20_000)]
+    with journal(1 << 16) as (writer, reader):
+        for at in range(0, len(written), 200):
+            writer.append(written[at : at + 200])
+            reader.drain()
+        assert reader.backlog_bytes < writer.header[layout.RING_HEAD_WORD] / 4
+        assert (read(reader), reader.backlog_bytes) == ((written, 0), 0)
+
+
 @seeded
 @given(st.lists(st.tuples(st.sampled_from(["remove", "empty", "halve"]), st.integers(0, 12)), min_size=1, max_size=6))
 def test_a_renewed_journal_loses_nothing_that_was_written_after_its_fault(faults):

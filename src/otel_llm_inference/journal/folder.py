@@ -11,6 +11,7 @@ from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.log import logger
 
 DRAIN_SECONDS = 0.1
+BURST_DRAIN_SECONDS = 0.01  # while a ring fills at more than a lap in two seconds
 MAX_BACKLOG_BYTES = 48 << 20  # past this, the rings are left to be overrun
 
 
@@ -39,9 +40,12 @@ class Journals:
         threading.Thread(target=self._keep_draining, name="otel-llm-inference journals", daemon=True).start()
 
     def _keep_draining(self) -> None:
-        while not self._closed.wait(DRAIN_SECONDS):
+        seconds, laps = BURST_DRAIN_SECONDS, 0.0
+        while not self._closed.wait(seconds):
             if sum(reader.backlog_bytes for reader in self.readers) < MAX_BACKLOG_BYTES:
                 self.drain()
+            before, laps = laps, sum(reader.laps for reader in self.readers)
+            seconds = BURST_DRAIN_SECONDS if laps - before > seconds / 2 else DRAIN_SECONDS
 
     def drain(self) -> None:
         for reader in self.readers:

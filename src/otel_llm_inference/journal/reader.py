@@ -3,6 +3,7 @@
 import fcntl
 import os
 import threading
+import zlib
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from otel_llm_inference.journal import layout, records, tail
 from otel_llm_inference.journal.records import RECORDS_AT_ONCE, Record
 from otel_llm_inference.journal.storage import File, Header, read_ring
 
+# A longer backlog is compressed, so that a burst neither fills it nor takes much memory.
+PLAIN_BACKLOG_BYTES = 4 << 20
 _time = attrgetter("time")
 
 
@@ -29,7 +32,7 @@ class JournalReader:
         self._lasting_cursor = 0
         self._ring_cursor = 0
         self._next_sequence = 1
-        self._backlog: deque[tuple[int, bytes]] = deque()  # with their positions
+        self._backlog: deque[tuple[int, bytes, bool]] = deque()  # with their positions, and whether compressed
         self._lasting: deque[Record] = deque()
         self._decoding: Iterator[list[Record]] = iter(())
         self._decoded: list[Record] = []
@@ -61,6 +64,11 @@ class JournalReader:
                 self._follow_renewal()
                 self._copy_new()
 
+    @property
+    def laps(self) -> float:
+        """How much has been drained so far, in sizes of the ring."""
+        return self._ring_cursor / self._ring_bytes
+
     def _follow_renewal(self) -> bool:
         """Go on in the file that now has the journal's name, if that is a new one."""
         with suppress(OSError, ValueError):
@@ -85,8 +93,11 @@ class JournalReader:
                 self._lasting += batch
         if head > self._ring_cursor:
             position, self._ring_cursor = max(self._ring_cursor, head - self._ring_bytes), head
-            self._backlog.append((position, read_ring(self._file.read, self._ring_bytes, position, head)))
-            self.backlog_bytes += head - position
+            data = read_ring(self._file.read, self._ring_bytes, position, head)
+            if is_compressed := self.backlog_bytes > PLAIN_BACKLOG_BYTES:
+                data = zlib.compress(data, zlib.Z_BEST_SPEED)
+            self._backlog.append((position, data, is_compressed))
+            self.backlog_bytes += len(data)
 
     def _ask_for_snapshot(self) -> None:
         with self._draining:
@@ -120,9 +131,9 @@ class JournalReader:
             if not self._backlog:
                 return False
             with self._draining:
-                position, data = self._backlog.popleft()
+                position, data, is_compressed = self._backlog.popleft()
                 self.backlog_bytes -= len(data)
-            self._decoding = records.batches(data, position, self.pid)
+            self._decoding = records.batches(zlib.decompress(data) if is_compressed else data, position, self.pid)
         self._decoded += found
         after_gaps, self._next_sequence = records.mark_gaps(found, self._next_sequence)
         for record in after_gaps:
