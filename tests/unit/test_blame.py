@@ -56,7 +56,7 @@ def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monke
     books = roster.Roster([blame])
     for time in range(1, 600):
         tenant = draw.choice(["red", "green", "blue", "grey", None])
-        call = books.join(None, str(time), None, tenant, time)
+        call = books.join(None, str(time), None, tenant)
         call.live = call.sequences = draw.choice([1, 1, 3])
         live += [Culprit(f"{time}-{at}", call) for at in range(call.sequences)]
         if draw.random() < 0.05:
@@ -71,7 +71,7 @@ def test_blame_equals_a_direct_count_however_much_has_been_forgotten(seed, monke
             books.leave(live.pop(draw.randrange(len(live))).call, time + 0.5)
     assert len(blame.calls._retired) < 100
     for mark, start, by_call, by_tenant in victims:
-        shares, whole = blame.since(mark, start, books.join(None, "victim", None, None, start)), by_call.total()
+        shares, whole = blame.since(mark, start, books.join(None, "victim", None, None)), by_call.total()
         assert shares.calls == [(each, pytest.approx(amount / whole)) for each, amount in by_call.most_common(3)]
         assert dict(shares.tenants) == pytest.approx({each: it / whole for each, it in by_tenant.items() if each})
 
@@ -82,7 +82,7 @@ def test_a_large_batch_has_few_contenders_and_its_victims_name_the_right_ones(se
     draw, blame, live, unfinished, victims = Random(seed), Blame(QUEUEING), [], [], []
     books = roster.Roster([blame])
     for time in range(1, 200):
-        new = [Culprit("", books.join(None, f"{time}-{at}", None, None, time)) for at in range(16)]
+        new = [Culprit("", books.join(None, f"{time}-{at}", None, None)) for at in range(16)]
         victims += [(blame.mark(), time, Counter())] if time % 9 == 0 else []
         weights = {each: draw.uniform(1, 1000) for each in (*new, *unfinished, *draw.sample(live, bool(live)))}
         blame.charge(weights, sum(weights.values()), 1)
@@ -92,7 +92,7 @@ def test_a_large_batch_has_few_contenders_and_its_victims_name_the_right_ones(se
         while len(live) > 1024:
             books.leave(live.pop(draw.randrange(len(live))).call, time + 0.5)
         for mark, start, by_call in draw.sample(victims, min(2, len(victims))):
-            named = blame.since(mark, start, books.join(None, "victim", None, None, start)).calls
+            named = blame.since(mark, start, books.join(None, "victim", None, None)).calls
             assert named == [(each, pytest.approx(it / by_call.total())) for each, it in by_call.most_common(3)]
     assert len(blame.calls.charged) > 1024
     assert len(blame.calls._contenders) + len(blame.calls._retired) < 200

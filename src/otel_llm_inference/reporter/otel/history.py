@@ -23,6 +23,7 @@ INTERVAL_SECONDS = 2.0
 IDLE_SECONDS = 60.0  # between the chunks of an engine with nothing new
 MAX_WAITING_SPANS = 80_000
 MAX_CHUNK_SPANS = 2_000  # a backlog is written in parts, which a cap can remove and a lookup can skip
+EARLY_WRITE_SPANS = 8_000  # so many do not wait, since each of their requests holds several kilobytes
 _ROOM_FOR_INCIDENTS = 5_000  # spans, beyond that
 _MAX_DESCRIPTIONS = 2_000
 _WARNING_SECONDS = 600
@@ -51,7 +52,7 @@ class History:
         self._values: list[Series] = []
         self.written_at, self._warned_at = 0.0, -float("inf")
         self._has_ended = False
-        self._writing, self._stop = threading.Lock(), threading.Event()
+        self._writing, self._stop, self._wake = threading.Lock(), threading.Event(), threading.Event()
         metrics.delivered[self] = 0
 
     def start(self) -> None:
@@ -71,6 +72,8 @@ class History:
             else:
                 self._waiting.append((count, build))
                 self._waiting_spans += count
+                if self._waiting_spans - count <= EARLY_WRITE_SPANS < self._waiting_spans:
+                    self._wake.set()
 
     def flush(self) -> None:
         with self._writing:
@@ -80,6 +83,7 @@ class History:
     def close(self, has_ended: bool) -> None:
         with self._writing:
             self._stop.set()
+            self._wake.set()
             self._has_ended = has_ended
             self._write()
             self._folder.close()
@@ -88,12 +92,14 @@ class History:
         with self._writing:  # a reporter that replaces another has not seen the engines start
             for each in self._folder.earlier_preambles():
                 self._preamble = replace(self._preamble, inherited=each.inherited or each.descriptions)
-        while not self._stop.wait(INTERVAL_SECONDS):
+        while not self._stop.is_set():
+            self._wake.wait(INTERVAL_SECONDS)
+            self._wake.clear()
             if self._is_due():
                 self.flush()
 
     def _is_due(self) -> bool:
-        return not self.is_held_back or self._waiting_spans > self.max_waiting_spans / 2
+        return not self.is_held_back or self._waiting_spans > EARLY_WRITE_SPANS
 
     def _is_wanted(self) -> bool:
         return True

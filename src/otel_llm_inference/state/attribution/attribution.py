@@ -50,8 +50,7 @@ class Attribution:
 
     def open(self, request: Request, time: int) -> None:
         """The request is on its way to this engine's queue, or in it."""
-        request.account = Account(self._roster.enrol(request, time))
-        self._begin_waiting(request.account, QUEUED, request.sent or time)
+        request.account = Account(self._roster.enrol(request), [self._wait(QUEUED, request.sent or time)])
 
     def rerouted(self, request: Request, time: int) -> None:
         """It was on its way here, but another engine has got it."""
@@ -75,7 +74,7 @@ class Attribution:
         if (account := request.account) is not None and account.stretches:
             self._charges.take_shares(request, account)
             start = max(time, account.stretches[-1].start)
-            self._begin_waiting(account, PREEMPTED if is_for_memory else QUEUED, start)
+            account.stretches.append(self._wait(PREEMPTED if is_for_memory else QUEUED, start))
 
     def parked(self, request: Request, time: int) -> None:
         """Its prefill stands half done until there are blocks for more."""
@@ -109,8 +108,8 @@ class Attribution:
             stuck = self._stuck_since(left) if request.finished_at is None else left
             parts.settle_all(request, account, self._timeline, left, stuck, end)
 
-    def _begin_waiting(self, account: Account, kind: str, start: int) -> None:
-        account.stretches.append(Stretch(kind, start, self._charges.marks_for_waiting()))
+    def _wait(self, kind: str, start: int) -> Stretch:
+        return Stretch(kind, start, self._charges.marks_for_waiting())
 
     def _begin_running(self, request: Request, account: Account, start: int) -> None:
         """Its wait lasts until its first step can start, which is well after it was scheduled if another is running."""

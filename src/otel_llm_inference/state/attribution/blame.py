@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from otel_llm_inference.state.attribution.ledger import Ledger
 from otel_llm_inference.state.requests.account import MAX_CULPRITS, Mark, Shares
-from otel_llm_inference.state.requests.culprit import Call, Culprit, Tenant
+from otel_llm_inference.state.requests.culprit import QUEUEING, Call, Culprit, Tenant
 
 INTERFERENCE, LORA = "interference", "lora"  # the kinds of delay that are not a scheduler's limits
 SHARED_MARKS = 64  # about so many copies serve a queue of any length
@@ -17,16 +17,19 @@ class Blame:
         self.total = 0.0
         self.calls: Ledger[Call] = Ledger()
         self.tenants: Ledger[Tenant] = Ledger()
-        self._counts_as = counts_as  # a place in `Culprit.caused`
+        self._is_queueing = counts_as == QUEUEING
         self._mark, self._uses = Mark(0, {}, {}), 0
 
     def charge(self, weights: Mapping[Culprit, float], nanoseconds: float, victims: int) -> None:
         """Share one step's delay among its culprits, by their weights."""
         if nanoseconds > 0 and (whole := sum(weights.values())):
-            calls, tenants, kind, each = [], [], self._counts_as, nanoseconds / whole
+            calls, tenants, is_queueing, each = [], [], self._is_queueing, nanoseconds / whole
             for culprit, weight in weights.items():
                 call, amount = culprit.call, weight * each
-                culprit.caused[kind] += amount * victims
+                if is_queueing:
+                    culprit.queueing += amount * victims
+                else:
+                    culprit.interference += amount * victims
                 calls.append((call, amount))
                 if call.tenant is not None:
                     tenants.append((call.tenant, amount))

@@ -8,7 +8,7 @@ from otel_llm_inference.state.attribution.blame import INTERFERENCE, LORA, Blame
 from otel_llm_inference.state.attribution.roster import Roster
 from otel_llm_inference.state.attribution.slot_holders import SlotHolders
 from otel_llm_inference.state.kv_cache.cache import Cache
-from otel_llm_inference.state.requests.account import RUNNING, Account, Mark
+from otel_llm_inference.state.requests.account import NOT_YET, RUNNING, Account, Mark
 from otel_llm_inference.state.requests.culprit import INTERFERING, QUEUEING, Culprit
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.scheduler import Scheduler
@@ -30,16 +30,21 @@ class Charges:
         self._for_options = {each: Blame(INTERFERING) for each in SAMPLING_OPTIONS}
         self._blames = self.in_batch, *self.in_queue.values(), *self._for_options.values()
         self.roster, self._slot_holders = Roster(self._blames), SlotHolders(self._scheduler)
+        self._waiting_marks: Mapping[str, Mark] = {}  # the last, which most of a burst can share
 
     def forget_retired(self) -> None:
         for blame in self._blames:
             blame.forget_retired()
+        self._waiting_marks = {}
 
     # A victim's stretches
 
-    def marks_for_waiting(self) -> dict[str, Mark]:
+    def marks_for_waiting(self) -> Mapping[str, Mark]:
         waiting = self._admission.waiting
-        return {reason: blame.mark(waiting) for reason, blame in self.in_queue.items()}
+        marks = {reason: blame.mark(waiting) for reason, blame in self.in_queue.items()}
+        if marks != self._waiting_marks:
+            self._waiting_marks = marks
+        return self._waiting_marks
 
     def marks_for_running(self, request: Request) -> dict[str, Mark]:
         own = options_in(request.sampling)  # what those add is its own time, whoever else asks for them
@@ -56,12 +61,12 @@ class Charges:
                     continue
                 own = stretch.own_prefill if blame is self.in_batch else 0
                 if shares := blame.since(mark, stretch.start, account.culprit.call, own):
-                    stretch.shares[reason] = shares
+                    stretch.shares = {**stretch.shares, reason: shares}
                     if reason in self._for_options:
-                        stretch.options[reason] = blame.total - mark.total
+                        stretch.options = {**stretch.options, reason: blame.total - mark.total}
                     elif reason == BATCH_SLOTS:
                         shares.lower_priority = self._slot_holders.share_below(request, mark.total, blame.total)
-            stretch.marks = {}
+            stretch.marks = NOT_YET
 
     # A step's culprits
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from otel_llm_inference.state.attribution.blame import Blame
 from otel_llm_inference.state.attribution.roster import Roster
 from otel_llm_inference.state.attribution.timeline import Interval, Timeline
-from otel_llm_inference.state.requests.culprit import INTERFERING, Call, Culprit
+from otel_llm_inference.state.requests.culprit import Call, Culprit
 from otel_llm_inference.state.requests.request import Request
 from otel_llm_inference.state.slowdowns.detector import Detector
 from otel_llm_inference.state.steps.lockstep import SatOut
@@ -98,12 +98,12 @@ class OtherRanks:
                 call.rank, call.work, call.sequences = share.rank, theirs.work, theirs.sequences
                 call.note_prompt(theirs.id, theirs.prompt_tokens)
         if not found:
-            found[culprit := self._unseen.setdefault(share.rank, Culprit("", Call("", 0)))] = 1
+            found[culprit := self._unseen.setdefault(share.rank, Culprit("", Call("")))] = 1
             culprit.call.rank = share.rank
         return found
 
     def _join(self, theirs: Call) -> Call:
-        known = theirs, theirs.id, theirs.response_id, theirs.tenant.name if theirs.tenant else None, theirs.since
+        known = theirs, theirs.id, theirs.response_id, theirs.tenant.name if theirs.tenant else None
         if theirs.sequences > 1 and theirs not in self._unfinished:
             self._unfinished[theirs] = self._roster.join(*known)
         return self._roster.join(*known)
@@ -113,7 +113,7 @@ class OtherRanks:
         for own, (culprit, request) in list(self._prefilling.items()):
             if request.first_token is not None or own.has_ended:
                 del self._prefilling[own]
-                own.caused[INTERFERING] += culprit.caused[INTERFERING]
+                own.interference += culprit.interference
                 self._roster.leave(culprit.call, time)
         for theirs in [each for each in self._unfinished if not each.live]:
             self._roster.leave(self._unfinished.pop(theirs), time)

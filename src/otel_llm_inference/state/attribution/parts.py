@@ -23,7 +23,7 @@ def settle_all(request: Request, account: Account, timeline: Timeline, left: int
         until = min(stretches[at].start, stuck) if at < len(stretches) else stuck
         settle(account, stretch, max(stretch.start, until), timeline, request.holds)
     account.step_time += account.culprit.sampling_time
-    account.caused = tuple(account.culprit.caused)
+    account.caused = account.culprit.queueing, account.culprit.interference
     if (stuck := max(stuck, stretches[0].start)) < left:
         _add_time_stuck(request, account, stuck, left)
     _add_time_outside(request, account, end - request.arrival - sum(account.parts.values()))
@@ -38,6 +38,7 @@ def settle_all(request: Request, account: Account, timeline: Timeline, left: int
 
 
 def settle(account: Account, stretch: Stretch, end: int, timeline: Timeline, holds: Holds) -> None:
+    account.open_books()
     if stretch.kind == RUNNING:
         _settle_running(account, stretch, end, timeline)
     else:

@@ -25,16 +25,16 @@ class Roster:
         self._tenants: dict[str, Tenant] = {}
         self._idle: dict[Tenant, None] = {}  # the longest idle first
 
-    def enrol(self, request: Request, time: int) -> Culprit:
-        call = self.join(_call_key(request), request.id, request.client_id, request.tenant, time)
+    def enrol(self, request: Request) -> Culprit:
+        call = self.join(_call_key(request), request.id, request.client_id, request.tenant)
         call.sequences += 1
         call.note_prompt(request.id, request.prompt_tokens)
         return Culprit(request.id, call)
 
-    def join(self, key: object, id: str, response_id: str | None, tenant: str | None, time: int) -> Call:
+    def join(self, key: object, id: str, response_id: str | None, tenant: str | None) -> Call:
         """The call with this key, which is new if the key is none. Each `join` needs its `leave`."""
         if (call := self._calls.get(key := key and (key, tenant))) is None:
-            call = Call(id, time, response_id, self._tenant(tenant, time) if tenant else None)
+            call = Call(id, response_id, self._tenant(tenant) if tenant else None)
             if key:
                 self._calls[key], call.key = call, key
         call.live += 1
@@ -55,9 +55,9 @@ class Roster:
             if not tenant.live:
                 self._rest(tenant, time)
 
-    def _tenant(self, name: str, time: int) -> Tenant:
+    def _tenant(self, name: str) -> Tenant:
         if (tenant := self._tenants.get(name)) is None:
-            tenant = self._tenants[name] = Tenant(name, time)
+            tenant = self._tenants[name] = Tenant(name)
         self._idle.pop(tenant, None)
         tenant.live += 1
         return tenant

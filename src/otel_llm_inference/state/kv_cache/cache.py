@@ -179,7 +179,7 @@ class Cache:
             else:
                 self.holders.pop(id, None)
             if (request := requests.get(id)) is not None:
-                request.occupancy.change(time, holding)
+                request.occupy(time, holding)
 
     def request_finished(self, id: str, request: Request | None, time: int) -> None:
         if blocks := self.holders.pop(id, NOTHING)[0]:

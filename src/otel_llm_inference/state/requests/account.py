@@ -1,7 +1,8 @@
 """What a request carries so that its time can be explained. The `attribution` package fills it in."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -10,10 +11,12 @@ from otel_llm_inference.state.requests.culprit import Call, Culprit, Tenant
 QUEUED, PREEMPTED, RUNNING = "queued", "preempted", "running"
 MAX_CULPRITS = 3  # that are named for one request
 MIN_DELAY_NS = 1_000_000
+# In place of a table that a request needs only later, since a queue can be very long.
+NOT_YET: Any = MappingProxyType({})
 _Who = TypeVar("_Who")
 
 
-class Mark(Struct, gc=False):
+class Mark(Struct, eq=False, gc=False):
     """How much each call and tenant had been charged for one kind of delay when a stretch began."""
 
     total: float
@@ -43,40 +46,32 @@ class Stretch(Struct, gc=False):
 
     kind: str
     start: int
-    marks: dict[str, Mark] = {}  # by kind of delay, while it lasts
-    shares: dict[str, Shares] = {}  # of each, once it has ended
-    options: dict[str, float] = {}  # what each sampling option that it did not ask for added to its steps
+    marks: Mapping[str, Mark] = NOT_YET  # by kind of delay, while it lasts
+    shares: Mapping[str, Shares] = NOT_YET  # of each, once it has ended
+    options: Mapping[str, float] = NOT_YET  # what each sampling option that it did not ask for added to its steps
     prefill_end: int = 0
     prefill_tokens: int = 0
     own_prefill: float = 0  # its own share of what prefills added to its steps
     tokens_again: int = 0  # that it had computed before a preemption
 
 
-class Account:
+class Account(Struct, eq=False, gc=False):
     """One request's stretches and, once those are settled, its parts and the delays that others caused it."""
 
-    __slots__ = (
-        "_calls",
-        "_tenants",
-        "caused",
-        "culprit",
-        "lower_priority",
-        "own_call",
-        "parts",
-        "step_time",
-        "stretches",
-    )
+    culprit: Culprit  # this request itself
+    stretches: list[Stretch]
+    parts: dict[str, float] = NOT_YET  # nanoseconds
+    step_time: float = 0.0  # its share of the steps that it was in
+    caused: Sequence[float] = (0, 0)  # the queueing and interference that its culprit had when it closed
+    own_call: float = 0.0  # what the other sequences of its call cost it
+    lower_priority: float = 0.0  # its wait while requests of lower priority held every slot
+    _calls: dict[Call, dict[str, float]] = NOT_YET  # what each cost it, by part
+    _tenants: dict[str, dict[str, float]] = NOT_YET
 
-    def __init__(self, culprit: Culprit) -> None:
-        self.culprit = culprit  # this request itself
-        self.stretches: list[Stretch] = []
-        self.parts: dict[str, float] = {}  # nanoseconds
-        self.step_time = 0.0  # its share of the steps that it was in
-        self.caused: Sequence[float] = (0, 0)  # as its culprit had when it closed
-        self.own_call = 0.0  # what the other sequences of its call cost it
-        self.lower_priority = 0.0  # its wait while requests of lower priority held every slot
-        self._calls: dict[Call, dict[str, float]] = {}  # what each cost it, by part
-        self._tenants: dict[str, dict[str, float]] = {}
+    def open_books(self) -> None:
+        """This comes before anything is added to it."""
+        if self.parts is NOT_YET:
+            self.parts, self._calls, self._tenants = {}, {}, {}
 
     def add(self, part: str, nanoseconds: float) -> None:
         if nanoseconds > 0:

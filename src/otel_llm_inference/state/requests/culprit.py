@@ -2,43 +2,35 @@
 
 from collections.abc import Mapping
 
-QUEUEING, INTERFERING = range(2)  # the places in `Culprit.caused`
+from msgspec import Struct
+
+QUEUEING, INTERFERING = range(2)  # which of a culprit's sums a delay counts in
 
 
-class Party:
+class Party(Struct, eq=False, gc=False, kw_only=True):
     """One that is charged for delays. It outlives its requests, which may end long before their victims do."""
 
-    __slots__ = ("live", "since", "until")
-
-    def __init__(self, since: int) -> None:
-        self.since = since
-        self.until: int | None = None  # when it could last delay anyone
-        self.live = 0  # its requests that still can
+    until: int | None = None  # when it could last delay anyone
+    live: int = 0  # its requests that still can
 
 
 class Tenant(Party):
     """A tenant, from its first request until it has been idle for long enough to be forgotten."""
 
-    __slots__ = ("name",)
-
-    def __init__(self, name: str, since: int) -> None:
-        super().__init__(since)
-        self.name = name
+    name: str
 
 
 class Call(Party):
     """All the sequences of one response, such as the inputs of a batch or the samples of a prompt. Most have one."""
 
-    __slots__ = ("id", "key", "prompt_tokens", "rank", "response_id", "sequences", "tenant", "work")
-
-    def __init__(self, id: str, since: int, response_id: str | None = None, tenant: Tenant | None = None) -> None:
-        super().__init__(since)
-        self.id, self.response_id, self.tenant = id, response_id, tenant  # the id of its longest prompt's request
-        self.key: object = None  # by which its later sequences find it
-        self.sequences = 0
-        self.prompt_tokens: int | None = None
-        self.rank: int | None = None  # its data-parallel rank, where it is a culprit in another rank's books
-        self.work: dict[str, float] = {}  # the nanoseconds that it added to steps, by kind of work
+    id: str  # of its longest prompt's request
+    response_id: str | None = None
+    tenant: Tenant | None = None
+    key: object = None  # by which its later sequences find it
+    sequences: int = 0
+    prompt_tokens: int | None = None
+    rank: int | None = None  # its data-parallel rank, where it is a culprit in another rank's books
+    work: dict[str, float] = {}  # the nanoseconds that it added to steps, by kind of work
 
     def note_prompt(self, id: str, tokens: int | None) -> None:
         if (tokens or 0) > (self.prompt_tokens or 0):
@@ -53,13 +45,12 @@ class Call(Party):
         return max(self.work, key=self.work.__getitem__, default="prefill")
 
 
-class Culprit:
+class Culprit(Struct, eq=False, gc=False):
     """A request as one that may delay others."""
 
-    __slots__ = ("call", "caused", "has_ended", "id", "sampling_time")
-
-    def __init__(self, id: str, call: Call) -> None:
-        self.id, self.call = id, call
-        self.has_ended = False
-        self.caused = [0.0, 0.0]  # nanoseconds of queueing and of interference, summed over its victims
-        self.sampling_time = 0.0  # what its sampling options added to steps after its prefill
+    id: str
+    call: Call
+    has_ended: bool = False
+    queueing: float = 0.0  # the nanoseconds that it caused, summed over its victims
+    interference: float = 0.0  # likewise
+    sampling_time: float = 0.0  # what its sampling options added to steps after its prefill

@@ -1,19 +1,20 @@
 """The blocks that one request has held over time."""
 
+from msgspec import Struct
+
 Holding = tuple[int, int, int]  # device, shared and host blocks
 MAX_POINTS = 48
 
 
-class Occupancy:
+class Occupancy(Struct, gc=False):
     """One request's blocks over time: the peaks and the area exactly, and a few dozen points for a chart."""
 
-    __slots__ = ("_block_ns", "device_peak", "holdings", "host_peak", "shared_peak", "times")
-
-    def __init__(self) -> None:
-        self.times: list[int] = []
-        self.holdings: list[Holding] = []
-        self.device_peak = self.shared_peak = self.host_peak = 0
-        self._block_ns = 0
+    times: list[int] = []
+    holdings: list[Holding] = []
+    device_peak: int = 0
+    shared_peak: int = 0
+    host_peak: int = 0
+    _block_ns: int = 0
 
     def change(self, time: int, holding: Holding) -> None:
         if self.times:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from sys import intern
 from typing import Any
 
 from msgspec import Struct, field
@@ -12,12 +13,14 @@ from otel_llm_inference.schema.outcomes import UNAUTHORISED, has_run_away, is_cl
 from otel_llm_inference.state.requests.account import Account
 from otel_llm_inference.state.requests.compile_wait import CompileWait
 from otel_llm_inference.state.requests.earlier import Divergence, PreviousTurn
-from otel_llm_inference.state.requests.occupancy import Occupancy
+from otel_llm_inference.state.requests.occupancy import Holding, Occupancy
 from otel_llm_inference.state.requests.wasted import Wasted
 from otel_llm_inference.state.totals import Totals
 
 MAX_PHASES = 256
 QUEUE, PREFILL, DECODE, PREEMPTED = "queue", "prefill", "decode", "preempted"
+_NO_BLOCKS = Occupancy()  # shared by all that have held none, as is the next
+_NO_PREPARATION: Mapping[str, int] = {}
 
 
 class Phase(Struct, gc=False):
@@ -81,8 +84,8 @@ class Request(Struct, eq=False, gc=False):
     is_runaway: bool = False  # known once it closes
     incomplete: bool = False  # some of its events were in a gap
     is_closed: bool = False
-    occupancy: Occupancy = field(default_factory=Occupancy)
-    earlier_phases: list[Phase] = []
+    occupancy: Occupancy = field(default_factory=lambda: _NO_BLOCKS)
+    earlier_phases: tuple[Phase, ...] = ()
     omitted_phases: int = 0
     compile_waits: tuple[CompileWait, ...] = ()
     holds: tuple[tuple[int, str | None], ...] = ()  # from when its scheduler passed it over for a reason, or no longer
@@ -100,11 +103,15 @@ class Request(Struct, eq=False, gc=False):
         ended, self.phase = self.phase, phase
         ended.end = phase.start
         if len(self.earlier_phases) < MAX_PHASES:
-            self.earlier_phases.append(ended)
+            self.earlier_phases += (ended,)
         else:
             self.omitted_phases += 1
 
     def receive(self, event: events.RequestReceived, time: int, pid: int) -> None:
+        # A long queue is mostly these events, so they keep no second copy of anything.
+        event.engine, event.request, event.preparation = self.engine, self.id, event.preparation or _NO_PREPARATION
+        if event.client_id == self.id:
+            event.client_id = self.id
         self.client_id, self.operation = event.client_id, event.operation
         self.trace_headers, self.received, self.sent = event.trace_headers, event, time
         self.awaits_status = event.awaits_status
@@ -129,6 +136,9 @@ class Request(Struct, eq=False, gc=False):
             self.first_output, self.is_first_token_due = None, False
 
     def queue(self, event: events.RequestQueued, time: int) -> None:
+        event.request, event.operation = self.id, intern(event.operation)
+        if event.engine == self.engine:
+            event.engine = self.engine
         self.engine, self.queued, self.prompt_tokens = event.engine, event, event.prompt_tokens
         self.operation, self.queued_at = self.operation or event.operation, time
 
@@ -155,6 +165,11 @@ class Request(Struct, eq=False, gc=False):
         else:
             totals.tokens["input"] += self.prompt_tokens or 0
             totals.tokens["cached"] += event.cached_tokens
+
+    def occupy(self, time: int, holding: Holding) -> None:
+        if self.occupancy is _NO_BLOCKS:
+            self.occupancy = Occupancy()
+        self.occupancy.change(time, holding)
 
     def hold(self, reason: str | None, time: int) -> None:
         if len(self.holds) < MAX_PHASES + (reason is None):
