@@ -8,6 +8,7 @@ import history
 import own_costs
 import prefix_cache
 import report_scale
+import reporter_scale
 import slowdowns
 import tuning
 
@@ -38,12 +39,17 @@ PARTS = [
     prefix_cache.prefix_model,
     own_costs.reporter,
     own_costs.overload,
+    reporter_scale.large_batches,
+    reporter_scale.long_queue,
+    reporter_scale.long_prompts,
     own_costs.import_cost,
     own_costs.soak,
     history.history,
     history.history_on_stand_in,
     report_scale.run_cost,
     report_scale.report,
+    report_scale.empty_objects,
+    report_scale.eight_engines,
 ]
 
 by_name = {part.__name__: part for part in PARTS}

@@ -41,15 +41,15 @@ def reporter():
     yield "Reporter's CPU time for each traced request", f"{cores / 200 * 1e3:.2f} ms"
 
 
-def _counted(run, requests):
-    counted, traced = run.telemetry.samples("gen_ai.server.request.duration"), run.spans["llm_inference.request"]
-    return f"{counted:,} of {requests:,} counted, {traced:,} traced, dropped: {_losses(run)}"
+def counted(run, requests):
+    timed, traced = run.telemetry.samples("gen_ai.server.request.duration"), run.spans["llm_inference.request"]
+    return f"{timed:,} of {requests:,} counted, {traced:,} traced, dropped: {_losses(run)}"
 
 
 def overload():
     cores, peak, run, sent = _under_load(2000, 20)
     label = f"Reporter at {sent['requests'] / sent['seconds']:,.0f} requests a second"
-    yield label, f"{cores:.2f} core, {peak:.0f} MB, {_counted(run, sent['requests'])}"
+    yield label, f"{cores:.2f} core, {peak:.0f} MB, {counted(run, sent['requests'])}"
     with launched(PROGRAMS / "burst.py") as run:
         pid, peak = run.reporter(), 0
         with suppress(OSError):
@@ -60,7 +60,7 @@ def overload():
         tokens = {kind: run.telemetry.total("tokens", {"token.type": kind}) for kind in ("input", "output")}
         are_exact = (tokens | {"steps": run.telemetry.samples("step.duration")}).items() <= run.result.items()
         figure = f"{peak:.0f} MB, tokens and steps {'exact' if are_exact else 'WRONG'}"
-        yield "A burst of 20,000 queued requests", f"{figure}, {_counted(run, run.result['requests'])}"
+        yield "A burst of 20,000 queued requests", f"{figure}, {counted(run, run.result['requests'])}"
 
 
 def _launch_seconds(programs):
@@ -97,5 +97,5 @@ def soak():
     names = "engine's memory, MB", "reporter's memory, MB", "journals, MB", "series"
     for name, first, last in zip(names, readings[0], readings[-1], strict=True):
         yield f"Soak, after a tenth and at the end: {name}", f"{first:.0f}, {last:.0f}"
-    counted = run.telemetry.samples("gen_ai.server.request.duration")
-    yield "Soak: requests counted", f"{counted:,} of {total:,}, dropped: {_losses(run)}"
+    timed = run.telemetry.samples("gen_ai.server.request.duration")
+    yield "Soak: requests counted", f"{timed:,} of {total:,}, dropped: {_losses(run)}"
