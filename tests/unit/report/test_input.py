@@ -25,6 +25,7 @@ FORMS = {
     "pretty": "\n".join(json.dumps(json.loads(line), indent=2) for line in LINES).encode(),
     "array": b"[" + b",\n".join(LINES) + b"]",
     "reversed": b"\n".join(reversed(LINES)),
+    "among empty exports": b"{}{} {}\n" * 9999 + b"\n{}".join(LINES) + b"{}",
     "twice": WHOLE * 2,
     "other services": FOREIGN + b'\n{}\n{"resourceLogs":[]}\n' + WHOLE,
 }
@@ -192,3 +193,17 @@ def test_attributes_of_any_type_and_size_still_give_a_report(file):
         result = report("--json", "--html", file.with_suffix(".html"), file)
         assert result.exit_code == 0
         assert len(json.loads(result.stdout, parse_constant=pytest.fail)["requests"]) == 6
+
+
+@pytest.mark.parametrize("around", [b"[%b{}]", b'{"resourceSpans":[%b{}]}', b'{"other":[%b{}]}'])
+@pytest.mark.parametrize("empty", [b"{},", b"[],", b"{},\n"])
+def test_millions_of_empty_objects_are_refused_before_they_are_parsed(file, around, empty):
+    file.write_bytes(around % (empty * 6_000_000))
+    result = report(file)
+    assert (result.exit_code, "line 1: the JSON from here on has over a million" in result.stderr) == (2, True)
+
+
+def test_the_densest_telemetry_is_not_taken_for_empty_objects(file, expected):
+    values = b'{"intValue":"1"},' * 1_500_000
+    file.write_bytes(b'{"resourceLogs":[{"values":[%b{}]}]}\n' % values + WHOLE)
+    assert data(file) == expected

@@ -48,7 +48,7 @@ def is_due_to_few(recorded: Recorded, *parts: str, victims: Sequence[Request] = 
 
 
 def interfering_work(recorded: Recorded, victims: Sequence[Request] = ()) -> str | None:
-    return main_work(delay for request in victims or recorded.requests for delay in request.delayed_by)
+    return main_work(it for each in victims for it in each.delayed_by) if victims else recorded.interfering_work
 
 
 def _is_due_to_leases(recorded: Recorded, victims: Sequence[Request]) -> bool:

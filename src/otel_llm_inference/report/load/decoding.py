@@ -27,7 +27,8 @@ class Decoder:
     def add(self, export: otlp.Export) -> None:
         for found in self._spans(export, self.recorded.span_names, PHASES):
             self.recorded.add_span(found)
-        self.recorded.note_counted_spans(_identities(export))
+        for identity in _identities(export):
+            self.recorded.counted_spans.add(identity)
         for point in self._points(export, self.recorded.totals):
             self.recorded.add_point(point)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from otel_llm_inference.report.errors import CannotReport
 
-BYTES_A_REQUEST = 8_000  # a little more than the benchmark `history` measures
+BYTES_A_REQUEST = 5_000  # a little more than the benchmark `history` measures
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # By the controllers that a line of membership names: the files of the limit and the use, and the prefix in memory.stat.
 _VERSIONS = {

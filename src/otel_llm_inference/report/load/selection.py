@@ -15,7 +15,7 @@ from otel_llm_inference.store import contents, segment
 from otel_llm_inference.store.contents import Chunk, Damaged, Preamble, Series, Spans
 from otel_llm_inference.store.segment import Place
 
-_AT_ONCE = 256  # chunks
+_AT_ONCE = 32  # chunks
 
 
 class Stretch(NamedTuple):

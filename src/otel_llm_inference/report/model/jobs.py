@@ -1,5 +1,6 @@
 """Recorded requests as the jobs of a replay, and whether their clients waited for answers."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from statistics import median
@@ -88,8 +89,7 @@ def is_closed_loop(requests: Sequence[Request]) -> bool:
     the requests are enough to tell, since clients that have finished leave the rest of a closed loop below its peak.
     """
     starts, ends = sorted(each.start for each in requests), sorted(each.end for each in requests)
-    changes = sorted([*((time, 1) for time in starts), *((time, -1) for time in ends)])
-    clients = max(accumulate(change for _, change in changes), default=0)
+    clients = max(0, max((begun - bisect_right(ends, time) for begun, time in enumerate(starts, 1)), default=0))
     lags = sorted(start - end for start, end in zip(starts[clients:], ends, strict=False))
     if len(lags) < max(5, len(starts) / 10):
         return False

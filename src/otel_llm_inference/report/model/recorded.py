@@ -1,12 +1,11 @@
 """What the files say about their engines, gathered from exports that come in any order."""
 
 import sys
-from array import array
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from otel_llm_inference.report.model import compiles, cost_curve, halves, replicas, stalls, startup_time, window_edges
@@ -19,12 +18,14 @@ from otel_llm_inference.report.model.figures.outputs import Outputs
 from otel_llm_inference.report.model.figures.prefix_cache import PrefixCache
 from otel_llm_inference.report.model.figures.traffic import Traffic
 from otel_llm_inference.report.model.figures.waste import Waste
+from otel_llm_inference.report.model.identities import Identities
 from otel_llm_inference.report.model.imbalance import Imbalance
 from otel_llm_inference.report.model.request_spans import Requests
 from otel_llm_inference.report.model.requests import PHASES, Request
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey, OpenRequests, Point, Span, Step
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema.parts import main_work
 from otel_llm_inference.state.cost.curve import Curve
 
 REPORT_FORMAT = "otel-llm-inference.report"
@@ -60,8 +61,7 @@ class Recorded:
         self.is_excerpt = False  # some of it is traces that were picked out of a store
         self.is_stored = False  # it comes from a reporter's own files, and not through a collector
         self.unread_deaths: Sequence[str] = ()  # the names of other launches that died in its window
-        self.counted_spans = 0  # that came from reporters which count theirs, each taken once
-        self.has_spans = False
+        self.counted_spans = Identities()
         self.engines: dict[EngineKey, Engine] = {}
         self.steps: list[Step] = []
         self._gauges = over_time.Gauges([], [], [])
@@ -92,10 +92,10 @@ class Recorded:
         self.window_starts: dict[int, int] = {}  # by launch, where a window cuts it
         self.read_with_lead_in: Callable[[], Recorded | None] = lambda: None
         self.still_open: dict[int, OpenRequests] = {}  # by launch
+        self._has_details = has_details
         self._requests = Requests(has_details)
         self._stall_ages: list[Point] = []
-        self._seen: set[int] = set()
-        self._counted = array("q")
+        self._seen = Identities()
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
         whole += span.STALL, span.CRASH, span.SLOWDOWN, span.COST_MODEL
         whole += span.SPECULATION, span.CORRUPTED_OUTPUT
@@ -103,6 +103,7 @@ class Recorded:
         self._descriptions: list[Span] = []
         self._takers: dict[str, Callable[[Span], None]] = {
             **dict.fromkeys(self._spans, self._keep),
+            span.PREEMPTION: self._add_preemption,
             span.STEP: self._add_step,
             span.REQUEST: self._requests.add,
             span.REQUEST_KV_LEASE: self._requests.add_lease,
@@ -133,9 +134,8 @@ class Recorded:
 
     def add_span(self, found: Span) -> None:
         # An exporter that retries sends a span twice, and so does a file that is there plain and zipped.
-        identity = hash((found.trace_id, found.span_id, found.start))
-        if identity not in self._seen and (take := self._takers.get(found.name)):
-            self._seen.add(identity)
+        take = self._takers.get(found.name)
+        if take and self._seen.add(hash((found.trace_id, found.span_id, found.start))):
             if found.is_cut:
                 self.cut_spans += 1
             if found.start < self.first_time:
@@ -143,9 +143,6 @@ class Recorded:
             if found.attributes:
                 self._note_engine(found)
             take(found)
-
-    def note_counted_spans(self, identities: Iterable[int]) -> None:
-        self._counted.extend(identities)
 
     def add_description(self, found: Span) -> None:
         """A span that says what an engine is like, from any time. It is not among the things that happened."""
@@ -158,12 +155,9 @@ class Recorded:
         return sorted(found, key=lambda each: (each.start, each.end))
 
     def finish(self) -> None:
-        self.has_spans = bool(self._seen)
-        self._seen.clear()
-        self.counted_spans = len(set(self._counted))
-        del self._counted[:]
         self.totals.finish()
-        for timed in self.steps, *self._gauges:
+        self.steps.sort(key=attrgetter("start"))
+        for timed in self._gauges:
             timed.sort(key=itemgetter(0))
         for spans in self._spans.values():
             spans.sort(key=lambda each: (each.start, each.end))
@@ -219,6 +213,10 @@ class Recorded:
         }
 
     @cached_property
+    def interfering_work(self) -> str | None:
+        return main_work(delay for each in self.requests for delay in each.delayed_by)
+
+    @cached_property
     def settings(self) -> dict[str, str]:
         """The engines' settings, without those on which they differ."""
         values: dict[str, set[str]] = {}
@@ -236,6 +234,10 @@ class Recorded:
         for each in self.spans(span.PREEMPTION):
             causes.setdefault(each.attributes.text(attr.REQUEST_ID), Counter())[_preemption_cause(each)] += 1
         return causes
+
+    @property
+    def has_spans(self) -> bool:
+        return bool(self._seen)
 
     @property
     def may_be_sample(self) -> bool:
@@ -332,6 +334,11 @@ class Recorded:
         )
         self._spans[found.name].append(found)
 
+    def _add_preemption(self, found: Span) -> None:
+        """There can be one for every request, and nothing names them."""
+        found.name, found.trace_id, found.span_id, found.parent_id = span.PREEMPTION, "", "", ""
+        self._keep(found)
+
     def _add_step(self, found: Span) -> None:
         number = found.attributes.integer
         if attr.ERROR_TYPE in found.attributes:
@@ -340,7 +347,7 @@ class Recorded:
         work = number(attr.BATCH_SIZE), kind, number(attr.BATCH_TOKENS) or 0
         is_typical = found.attributes.text(attr.STEP_KEPT) in ("sample", "all")
         self.steps.append(Step(found.start, found.seconds, number(attr.STEP_NUMBER), *work, is_typical, found.engine))
-        if (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
+        if self._has_details and (blocks := number(attr.ACTIVE_BLOCKS)) is not None:
             self._gauges.active_blocks.append((found.end, found.engine, blocks))
 
 

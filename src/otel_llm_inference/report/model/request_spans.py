@@ -32,12 +32,13 @@ class Requests:
 
     def add_phase(self, found: Span) -> None:
         phases = self._phases.setdefault(hash((found.trace_id, found.parent_id)), [])
-        phases.append(Phase(found.start, found.end, PHASES[found.name]))
+        start = phases[-1].end if phases and phases[-1].end == found.start else found.start  # one object for both
+        phases.append(Phase(start, found.end, PHASES[found.name]))
 
     def add(self, found: Span) -> None:
         request = _request(found)
         if self._has_details:
-            _add_details(request, found.attributes)
+            _add_details(request, found)
         self._requests.append(request)
         self._keys.append(hash((found.trace_id, found.span_id)))
 
@@ -87,7 +88,6 @@ def _request(found: Span) -> Request:
         known.text(attr.REQUEST_ID) or "",
         _shared(get(attr.MODEL)),
         found.engine,
-        found.trace_id,
         found.start,
         found.seconds,
         get(attr.INPUT_TOKENS),
@@ -108,9 +108,10 @@ def _request(found: Span) -> Request:
     )
 
 
-def _add_details(request: Request, known: Attributes) -> None:
+def _add_details(request: Request, found: Span) -> None:
     """What it held, whom it met, and what else only an explanation or a finding needs."""
-    get = known.get
+    known, get = found.attributes, found.attributes.get
+    request.id, request.trace_id = intern(request.id), found.trace_id  # others name it
     request.response_id = known.text(attr.RESPONSE_ID)
     request.tenant = _shared(get(attr.TENANT))
     request.device_blocks_peak = get(attr.DEVICE_BLOCKS_PEAK)
@@ -120,9 +121,9 @@ def _add_details(request: Request, known: Attributes) -> None:
     if seconds := get(attr.TIMELINE_SECONDS):
         request.timeline_seconds = array("d", seconds)
     if blocks := get(attr.TIMELINE_DEVICE):
-        request.timeline_device = array("q", blocks)
+        request.timeline_device = _compact(blocks)
     if blocks := get(attr.TIMELINE_HOST):
-        request.timeline_host = array("q", blocks)
+        request.timeline_host = _compact(blocks)
     if attr.DELAYED_BY_IDS in known:
         request.delayed_by = _delays(known)
     if attr.BY_TENANT_NAMES in known:
@@ -143,8 +144,8 @@ def _add_details(request: Request, known: Attributes) -> None:
     request.is_runaway = get(attr.IS_RUNAWAY) is True
     request.corrupted_step = get(attr.CORRUPTED_STEP)
     request.prefix_tokens = get(attr.PREFIX_TOKENS)
-    request.prefix_id = known.text(attr.PREFIX_ID)
-    request.session = known.text(attr.SESSION)
+    request.prefix_id = _shared(get(attr.PREFIX_ID))
+    request.session = _shared(get(attr.SESSION))
     request.reuse = reuse.of(known)
     if "server" in request.parts:
         activities = {name: known[key] for name, key in attr.PREPARATION_SECONDS.items() if key in known}
@@ -179,10 +180,17 @@ def _tenant_delays(known: Attributes) -> tuple[TenantDelay, ...]:
     return tuple(map(TenantDelay, names, parts, known.get(attr.BY_TENANT_SECONDS, ()), elsewhere))
 
 
+def _compact(counts: Sequence[int]) -> Sequence[int]:
+    try:
+        return array("I", counts)
+    except OverflowError:
+        return counts
+
+
 def _shared(text: object) -> str | None:
     """One copy of a text that many requests have."""
     return intern(text) if type(text) is str else None
 
 
 def _as_float(number: float | None) -> float | None:
-    return None if number is None else float(number)
+    return None if number is None else float(number) or 0.0  # one object for all the zeros

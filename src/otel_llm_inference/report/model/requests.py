@@ -46,7 +46,6 @@ class Request:
     id: str
     model: str | None
     engine: EngineKey
-    trace_id: str
     start: int
     seconds: float
     input_tokens: int | None
@@ -64,6 +63,7 @@ class Request:
     parts: dict[str, float]
     half: str | None  # prefill or decode, or both once they are joined
     prefill_id: str | None
+    trace_id: str = ""
     response_id: str | None = None
     tenant: str | None = None
     device_blocks_peak: int | None = None
@@ -122,7 +122,7 @@ class Request:
     def outcome(self) -> str | None:
         """None if it succeeded."""
         return self.error_type or (
-            "aborted" if self.finish_reason == "abort" else "unread" if self.was_unread else None
+            "aborted" if self.finish_reason == "abort" else "unread" if self.lease and self.was_unread else None
         )
 
     @property
@@ -168,7 +168,10 @@ class Request:
     @property
     def admitted_at(self) -> int | None:
         """When it was first scheduled."""
-        return next((each.start for each in self.phases if each.name == "prefill"), None)
+        for each in self.phases:
+            if each.name == "prefill":
+                return each.start
+        return None
 
     @property
     def end(self) -> int:

@@ -101,7 +101,7 @@ class Point:
         return _engine_key(self.launch, self.attributes.integer(attr.ENGINE_INDEX))
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True, gc=False):
     """One traced step of an engine."""
 
     start: int

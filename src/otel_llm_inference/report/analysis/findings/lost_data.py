@@ -139,7 +139,7 @@ def _untraced(recorded: Recorded) -> Iterator[_Loss]:
 def _spans_not_here(recorded: Recorded) -> Iterator[_Loss]:
     """Whatever took them: a collector's queue or filter, a rotated file, or the size cap."""
     sent = recorded.metered.spans_sent
-    if (absent := sent - recorded.counted_spans) > 0:
+    if (absent := sent - len(recorded.counted_spans)) > 0:
         is_explained = recorded.damage or "recording_cap" in recorded.metered.dropped
         advice = "" if is_explained else "Give all the traces files, and check that the collector drops no span."
         yield _Loss(f"the files lack {counted(absent, 'span')} of the {sent:,} sent", absent, advice)

@@ -36,12 +36,16 @@ class Traffic:
         """`since` is when a window begins. Its requests may have arrived long before."""
         self._requests, self._steps, self._census, self._totals = requests, steps, census, totals
         self._clock_steps, self._since = clock_steps, since
+        self._traced_tokens: dict[str, int] = {}
         self.step_count = max(totals.samples(metric.STEP_REQUESTS), totals.samples(metric.STEP_DURATION))
 
     def tokens(self, kind: str) -> int:
         if counted := self._totals.by(metric.TOKENS, attr.TOKEN_TYPE):
             return counted.get(kind, 0)
-        return sum(getattr(each, f"{kind}_tokens") or 0 for each in self._requests if each.phases)
+        if kind not in self._traced_tokens:
+            field = f"{kind}_tokens"
+            self._traced_tokens[kind] = sum(getattr(each, field) or 0 for each in self._requests if each.phases)
+        return self._traced_tokens[kind]
 
     @cached_property
     def hit_rate(self) -> float | None:

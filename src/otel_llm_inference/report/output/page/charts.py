@@ -26,12 +26,9 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
         "crash": recorded.spans(span.CRASH),
         "preemption": recorded.spans(span.PREEMPTION),
     }
-    lasting = [(each.start, each.seconds) for each in recorded.requests] + [
-        (each.start, each.seconds) for each in recorded.steps
-    ]
-    lasting += [(each.start, each.seconds) for spans in events.values() for each in spans]
-    origin = min(start for start, _ in lasting)
-    length = max(1e-3, *((start - origin) / 1e9 + seconds for start, seconds in lasting))
+    lasting: list[Sequence[Request | Step | Span]] = [recorded.requests, recorded.steps, *events.values()]
+    origin = min(each.start for kind in lasting for each in kind)
+    length = max(1e-3, max((each.start - origin) / 1e9 + each.seconds for kind in lasting for each in kind))
     pool = sum(each.device_blocks or 0 for each in recorded.engines.values())
     notes: list[str] = []
     if len(engines := {each.engine for each in recorded.requests}) > 1:
