@@ -72,6 +72,8 @@ class History:
 class _Histories(Observer):
     """The observer that keeps each engine's history."""
 
+    wants_causes = False
+
     def __init__(self, first_wanted: dict[str, int], epochs: dict[int, int]) -> None:
         self._first_wanted, self._epochs = first_wanted, epochs
         self.by_engine: dict[str, History] = {}

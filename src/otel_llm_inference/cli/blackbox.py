@@ -6,11 +6,13 @@ import click
 
 from otel_llm_inference.cli.failure import Failure
 from otel_llm_inference.log import printable
+from otel_llm_inference.report.gc_pause import without_collections
 
 
 @click.command()
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path))
 @click.option("--steps", type=click.IntRange(1, 500), default=3, show_default=True, help="How many steps to print.")
+@without_collections()
 def blackbox(folder: Path | None, steps: int) -> None:
     """Print a crashed or stalled engine's last steps, KV layout and settings.
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from otel_llm_inference.log import printable
+from otel_llm_inference.report.gc_pause import without_collections
 
 REFRESH_SECONDS = 1
 
@@ -45,7 +46,8 @@ def top(once: bool, as_json: bool, folder: Path | None) -> None:
         engines = snapshot.of_host(host, now)["engines"]
         return view.render(engines, lines, console.width) if engines else plain(nothing)
 
-    host.update(time.monotonic_ns())  # the first reading takes a while, and is out of date when it ends
+    with without_collections():
+        host.update(time.monotonic_ns())  # the first reading takes a while, and is out of date when it ends
     if as_json:
         host.update(now := time.monotonic_ns())
         click.echo(json.dumps(found := snapshot.of_host(host, now), indent=2))

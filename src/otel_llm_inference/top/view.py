@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.text import Text
 
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.output.terminal import plain
@@ -14,6 +15,7 @@ BAR_CELLS = 30
 HEAD_LINES = 10
 MIN_ID_CELLS = 12
 LONG_SECONDS = 2  # in one step, or between two
+_WORDS = "state", "tenant", "waiting_for"
 _COLUMNS = {
     "state": ("State", ""),
     "age_seconds": ("Age", "s"),
@@ -77,19 +79,22 @@ def _requests(requests: Sequence[Mapping[str, Any]], rows: int | None, width: in
     fields = [name for name in _COLUMNS if any(each[name] is not None for each in shown)]
     cells = {name: [_COLUMNS[name][0], *(_cell(each[name], _COLUMNS[name][1]) for each in shown)] for name in fields}
     room = max(MIN_ID_CELLS, width - sum(max(map(len, column)) + 2 for column in cells.values()))
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column("Request", no_wrap=True)
-    for name, column in cells.items():
-        table.add_column(
-            column[0], justify="left" if name in ("state", "tenant", "waiting_for") else "right", no_wrap=True
-        )
-    for at, each in enumerate(shown, 1):
-        row = shortened_id(printable(each["id"]), room), *(column[at] for column in cells.values())
-        table.add_row(*map(plain, row), style="yellow" * bool(each["waiting_for"]))
-    yield table
+    ids = ["Request", *(shortened_id(printable(each["id"]), room) for each in shown)]
+    columns = [_padded(ids, True), *(_padded(column, name in _WORDS) for name, column in cells.items())]
+    styles = ["dim", *("yellow" * bool(each["waiting_for"]) for each in shown)]
+    # Rich's own table takes half a millisecond for each row.
+    table = Text("\n", no_wrap=True, overflow="ellipsis")
+    yield table.join(map(plain, map("  ".join, zip(*columns, strict=True)), styles))
     if len(shown) < len(requests):
         yield plain(f"and {len(requests) - len(shown):,} more", "dim")
 
 
 def _cell(value: str | float | None, unit: str) -> str:
     return shortened_id(printable(value), 14) if isinstance(value, str) else figure(value, unit)
+
+
+def _padded(column: Sequence[str], is_left_aligned: bool) -> list[str]:
+    lengths = [*map(cell_len, column)]
+    width = max(lengths)
+    gaps = (" " * (width - each) for each in lengths)
+    return [text + gap if is_left_aligned else gap + text for text, gap in zip(column, gaps, strict=True)]

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from otel_llm_inference.settings import Settings
 from otel_llm_inference.state import merging
 from otel_llm_inference.state.launch import Launch
 from otel_llm_inference.state.observer import Observer
+from otel_llm_inference.top import skimming
 
 SAMPLE_NS, WINDOW_NS = 250_000_000, 5_000_000_000
 HOLD_BACK_NS = 20_000_000  # another process may still be writing a record of that time
@@ -28,11 +30,17 @@ class Sample(NamedTuple):
     activities: Counter[str]
 
 
+class _Viewer(Observer):
+    """An observer for one who only reads the state."""
+
+    wants_causes = False
+
+
 class WatchedLaunch:
     """The state of one running launch, folded from journals that are only read."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.launch = folder, Launch(Observer())
+        self.folder, self.launch = folder, Launch(_Viewer())
         self.samples: dict[str, deque[Sample]] = {}
         self._readers: dict[Path, PassiveReader] = {}
         self._pids: dict[Path, int] = {}
@@ -40,11 +48,15 @@ class WatchedLaunch:
 
     def update(self, now: int) -> None:
         paths, until = set(self.folder.glob(f"*{layout.SUFFIX}")), now - HOLD_BACK_NS
-        self._backlog.add(record for path in paths for record in self._read(path))
+        read = [(path, self._read(path)) for path in paths] if self._readers else self._skim(paths, until)
+        self._pids |= {path: records[0].pid for path, records in read if records}
+        self._backlog.add(record for _, records in read for record in records)
         while self._backlog.records and (first := self._backlog.records[0].time) <= until:
             self._sample(first)
             for records, _ in merging.slices([self._backlog], min(until, first + SAMPLE_NS)):
                 self.launch.feed(records)
+        if self.launch.time + SAMPLE_NS < until - WINDOW_NS:  # or the rates would reach back to its last work
+            self._sample(until - WINDOW_NS)
         for path in self._readers.keys() - paths:  # the reporter removes the journal of a process that has ended
             if not any(each.pid == self._pids.get(path) for each in self._backlog.records):
                 self._process_ended(path, until)
@@ -52,10 +64,18 @@ class WatchedLaunch:
 
     def _read(self, path: Path) -> list[Record]:
         with suppress(OSError, ValueError):  # it has just gone, or has no header yet
-            if records := self._readers.setdefault(path, PassiveReader(path)).read_new():
-                self._pids[path] = records[0].pid
-                return records
+            return self._reader(path).read_new()
         return []
+
+    def _skim(self, paths: Iterable[Path], until: int) -> list[tuple[Path, list[Record]]]:
+        journals = {}
+        for path in paths:
+            with suppress(OSError, ValueError):
+                journals[path] = skimming.SkimmedJournal(self._reader(path), until - WINDOW_NS - SAMPLE_NS)
+        return [*zip(journals, skimming.needed([*journals.values()]), strict=True)]
+
+    def _reader(self, path: Path) -> PassiveReader:
+        return self._readers.setdefault(path, PassiveReader(path))
 
     def _process_ended(self, path: Path, time: int) -> None:
         del self._readers[path]
