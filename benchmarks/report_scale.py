@@ -1,7 +1,4 @@
-"""What `run` costs for each request, and how long `report` takes on a large recording, with how much memory.
-
-That recording is the sample's real requests, steps and preemptions, repeated with new ids and later times.
-"""
+"""What `run` costs for each request, and what the commands that read take on large inputs."""
 
 import json
 import os
@@ -10,55 +7,18 @@ import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager
-from itertools import islice
 from pathlib import Path
 
+from large_recordings import CHATS, REQUESTS, write_json, write_stored
 from running import PROGRAMS, cpu_seconds
 
 from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.store import recording_cap
 from support.launching import wait_until
 
-SAMPLE = Path(__file__).resolve().parents[1] / "tests/samples/recording-v1/traces-000001.jsonl"
-REPEATED = ("llm_inference.request", "llm_inference.step", "llm_inference.preemption")
-SECONDS_APART = 0.3
-REQUESTS = 100_000
 COMMAND = Path(sys.executable).with_name("otel-llm-inference")
-SPANS_IN_EXPORT = 512  # as the SDK sends
-
-
-def copy_of(span: dict, number: int, seconds_apart: float) -> dict:
-    ids = {key: f"{number:06x}{span[key][6:]}" for key in ("traceId", "spanId", "parentSpanId") if key in span}
-    shift = round(number * seconds_apart * 1e9)
-    times = {key: str(int(span[key]) + shift) for key in ("startTimeUnixNano", "endTimeUnixNano")}
-    attributes = [
-        {"key": each["key"], "value": {"stringValue": f"{number}-{each['value']['stringValue']}"}}
-        if each["key"] == "llm_inference.request.id"
-        else each
-        for each in span.get("attributes", ())
-    ]
-    return span | ids | times | {"attributes": attributes}
-
-
-def write_recording(path: Path, requests: int, sample: Path = SAMPLE, seconds_apart: float = SECONDS_APART) -> int:
-    text = sample.read_text()
-    ours = [
-        (of_resource["resource"], scoped)
-        for line in text.splitlines()
-        for of_resource in json.loads(line)["resourceSpans"]
-        for scoped in of_resource["scopeSpans"]
-        if scoped["scope"]["name"] == "otel_llm_inference"
-    ]
-    spans = [span for _, scoped in ours for span in scoped["spans"] if span["name"].startswith(REPEATED)]
-    in_each = sum(span["name"] == REPEATED[0] for span in spans)
-    copies = -(-requests // in_each)
-    with open(path, "w") as file:
-        file.write(text)
-        copied = (copy_of(span, number, seconds_apart) for number in range(1, copies) for span in spans)
-        while batch := [*islice(copied, SPANS_IN_EXPORT)]:
-            export = {"resource": ours[0][0], "scopeSpans": [{"scope": ours[0][1]["scope"], "spans": batch}]}
-            print(json.dumps({"resourceSpans": [export]}, separators=(",", ":")), file=file)
-    return copies * in_each
+CHATS_SECONDS = 40
+ENGINES, STEPS_TO_FILL = 8, 12_000
 
 
 @contextmanager
@@ -88,16 +48,56 @@ def run_cost():
     yield "A recording's size for each request", f"{size:,.0f} bytes"
 
 
+def _cost(expected: str, *arguments) -> str:
+    """The CPU time and peak memory of a whole command, which must print the expected words."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([COMMAND, *arguments], **pipes) as process:
+        printed, usage = process.stdout.read(), os.wait4(process.pid, 0)[2]
+    if expected not in " ".join(printed.split()):
+        sys.exit(f"`{arguments[0]}` does not say {expected!r}:\n{printed}")
+    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1e3:,.0f} MB"
+
+
+def _large_recordings(folder: Path):
+    """Each with its number of requests and its description."""
+    with _running(folder, 2083, REQUESTS // 2083) as process:
+        pass
+    yield folder / "out", process.result["requests"], "that `run` recorded of the stand-in"
+    count = write_json(traces := folder / "traces.jsonl", REQUESTS, CHATS, CHATS_SECONDS)
+    (stored := folder / "stored").mkdir()
+    write_stored(stored, traces)
+    yield stored, count, "of chats, in .sqlite files"
+    yield traces, count, f"of chats, in {traces.stat().st_size / 1e6:,.0f} MB of JSON"
+    count = write_json(traces, REQUESTS)
+    yield traces, count, f"with steps and preemptions, in {traces.stat().st_size / 1e6:,.0f} MB of JSON"
+
+
 def report():
     with tempfile.TemporaryDirectory() as temporary:
-        recording, page, printed = (Path(temporary, name) for name in ("traces.jsonl", "report.html", "printed.txt"))
-        count = write_recording(recording, REQUESTS)
-        began = time.monotonic()
-        with printed.open("w") as output:
-            command = [COMMAND, "report", recording.parent]
-            usage = os.wait4(subprocess.Popen(command, stdout=output).pid, 0)[2]
-        seconds = time.monotonic() - began
-        if f"{count:,} requests" not in printed.read_text():
-            sys.exit(f"The report does not count {count:,} requests:\n{printed.read_text()}")
-        label = f"`report` on {count:,} requests in {recording.stat().st_size / 1e6:,.0f} MB of JSON"
-        yield label, f"{seconds:.0f} s, {usage.ru_maxrss / 1e3:,.0f} MB, a page of {page.stat().st_size / 1e3:,.0f} KB"
+        for path, count, words in _large_recordings(Path(temporary)):
+            yield f"`report` on {count:,} requests {words}", _cost(f"{count:,} requests", "report", path)
+            yield "`compare` on two such recordings", _cost("TTFT p95", "compare", path, path)
+
+
+def empty_objects():
+    with tempfile.TemporaryDirectory() as temporary:
+        with open(path := Path(temporary, "empty.json"), "w") as file:
+            file.writelines(["[", *["{}," * 100_000] * 200, "{}]"])
+        yield "`report` on a document of 60 MB of `{}`", _cost("not telemetry", "report", path)
+
+
+def eight_engines():
+    with tempfile.TemporaryDirectory() as temporary:
+        program = [sys.executable, PROGRAMS / "full_journals.py", str(ENGINES), str(STEPS_TO_FILL)]
+        command, variables = [COMMAND, "run", "--out", f"{temporary}/out", "--", *program], {"TMPDIR": temporary}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+            process.stdout.readline()
+            # Each engine is a launch. Together they stand for the ranks of one, whose folder has all their journals.
+            (launch := Path(temporary, "launch")).mkdir()
+            for each in {path.resolve() for path in Path(temporary).rglob("*.journal")}:
+                os.link(each, launch / each.name)
+            time.sleep(6)  # they ran far faster than an engine, so the last 5 s would be most of their journals
+            yield f"`top --once` on {ENGINES} full journals", _cost("64 running", "top", "--once", launch)
+            yield "`blackbox` on them", _cost("batch of 64", "blackbox", launch)
+            process.communicate()

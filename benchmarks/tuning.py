@@ -16,7 +16,7 @@ from itertools import permutations, product
 from pathlib import Path
 from typing import NamedTuple
 
-import report_scale
+import large_recordings
 from click.testing import CliRunner
 from cost_model import gpus
 from msgspec.structs import replace
@@ -179,7 +179,9 @@ def tuning_speed():
         (traces,) = (large := Path(shutil.copytree(runs.recording(setups[0]), Path(temporary, "large")))).glob(
             "traces*"
         )
-        count = report_scale.write_recording(traces, report_scale.REQUESTS, traces, runs.seen(setups[0])["seconds"] + 1)
+        count = large_recordings.write_json(
+            traces, large_recordings.REQUESTS, traces, runs.seen(setups[0])["seconds"] + 1
+        )
         to_read, recorded = _cpu_seconds(reading.read, [large])
         yield (
             f"A search on {count:,} requests",
