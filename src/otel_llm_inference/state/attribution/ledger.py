@@ -46,7 +46,9 @@ class Ledger(Generic[_Party]):
         self._contenders: dict[_Party, _Entry[_Party]] = {}  # of those
         self._clock = 0.0
         self._thin_at = THIN_AFTER
-        self.forget_retired()
+        self._retired: list[_Entry[_Party]] = []  # the contenders that have retired, in that order
+        self._ranking: dict[_Party, float] = {}  # the last, and what it was asked for
+        self._ranked_for: tuple[float, int] | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -96,9 +98,7 @@ class Ledger(Generic[_Party]):
 
     def forget_retired(self) -> None:
         """For when nobody is left whom they could have delayed."""
-        self._retired: list[_Entry[_Party]] = []
-        self._ranking: dict[_Party, float] = {}
-        self._ranked_for: tuple[float, int] | None = None
+        self._retired, self._ranking, self._ranked_for = [], {}, None
 
     def _thin(self) -> None:
         beaten = set(self._beaten())
