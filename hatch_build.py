@@ -1,4 +1,4 @@
-"""Compiles the optional C extension. Where that fails, the package is built without it."""
+"""Compiles the optional C extension. Where that fails, the package is built without it, unless it is required."""
 
 import os
 import shutil
@@ -10,6 +10,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from setuptools import Distribution, Extension
 
 MODULE = "otel_llm_inference.native._speedups"
+# An installer hides a build's warnings, so a wheel that is meant for others must fail instead.
+REQUIRED_VARIABLE = "_OTEL_LLM_INFERENCE_REQUIRE_EXTENSION"
 # It runs on cold caches, where the larger code of -O3 is slower. Sums of an engine's numbers may wrap.
 FLAGS = ["-O2", "-fwrapv", "-fvisibility=hidden", "-fno-plt"]
 
@@ -26,6 +28,9 @@ class ExtensionHook(BuildHookInterface):
         try:
             command.run()
         except Exception as error:
+            if os.environ.get(REQUIRED_VARIABLE):
+                shutil.rmtree(self._folder)
+                self.app.abort(f"{REQUIRED_VARIABLE} is set, and the C extension could not be built: {error}")
             self.app.display_warning(f"The C extension is left out, and its slower Python twin will be used: {error}")
             if version == "editable":  # one from older sources would not fit
                 (sources / built.name).unlink(missing_ok=True)
