@@ -88,6 +88,15 @@ def only(allowed: Mapping[str, _Check], given: Mapping[str, Any]) -> dict[str, A
     return {name: value for name, value in given.items() if name in allowed and allowed[name](value)}
 
 
+def _is_absent(path: Path) -> bool:
+    """It raises if the path cannot be looked up, for which `Path.exists` gives False since Python 3.14."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False
+
+
 def model(name: str) -> str:
     """A name makes an engine download files and load them, so the dump's may only pick what is here already.
 
@@ -101,7 +110,7 @@ def model(name: str) -> str:
             if any(folder.glob("*.py")):
                 raise CannotReplay(f"the dump's model, {name[:200]}, has Python code in it. {advice} if you trust it")
             return name
-        if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+        if _HUB_NAME.fullmatch(name) and _is_absent(Path(name)):
             return name
     except (OSError, ValueError):
         pass
