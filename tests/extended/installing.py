@@ -7,6 +7,7 @@ import subprocess
 
 from support.launching import CHECKOUT, PATIENCE_SECONDS, QUIET
 
+PROJECT = CHECKOUT / "pyproject.toml"
 _environments = runpy.run_path(str(CHECKOUT / "scripts/environments.py"))
 
 
@@ -18,8 +19,16 @@ def call(*command, folder=None, variables=None, check=True):
     return done
 
 
-def uv(*arguments, **options):
-    return call(_environments["uv_program"](), *arguments, variables=_environments["uv_variables"](), **options)
+def uv(*arguments, variables=None, **options):
+    variables = _environments["uv_variables"]() | (variables or {})
+    return call(_environments["uv_program"](), *arguments, variables=variables, **options)
+
+
+def built_for(python, folder, variables=None):
+    """uv builds the sdist, and the wheel from that."""
+    uv("build", "--python", python, "--out-dir", folder, CHECKOUT, variables=variables)
+    [wheel] = folder.glob("*.whl")
+    return wheel
 
 
 def pins(text):

@@ -9,21 +9,13 @@ import tomllib
 import pytest
 from packaging.version import Version
 
-from extended.installing import Environment, call, pins, uv
+from extended.installing import PROJECT, Environment, built_for, call, pins, uv
 from support.launching import CHECKOUT, PROGRAMS, RIG, programs_of
 from support.recordings import spans
 
 pytestmark = pytest.mark.engine
-PROJECT = CHECKOUT / "pyproject.toml"
 STACK = ["docker-compose.yml", "collector-config", "dashboards", "kubernetes", "server-config"]
 CORE = ["unit", "e2e/api", "e2e/faults", "e2e/recording"]
-
-
-def built_for(python, folder):
-    """uv builds the sdist, and the wheel from that."""
-    uv("build", "--python", python, "--out-dir", folder, CHECKOUT)
-    [wheel] = folder.glob("*.whl")
-    return wheel
 
 
 @pytest.fixture(scope="module")
