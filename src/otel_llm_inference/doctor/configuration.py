@@ -46,7 +46,8 @@ def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str,
     yield from folders.checks(chosen)
     if native.extension is None:
         text = "The C extension is not in use. The signals are the same, but each step costs the engine more."
-        yield Check("note", text, "Install again where there are a C compiler and Python's headers.")
+        fix = "Install again with a C compiler and Python's headers, or from a wheel that was built with them."
+        yield Check("note", text, fix)
     else:
         yield Check("ok", "the C extension is in use")
     sampler, ratio = os.environ.get("OTEL_TRACES_SAMPLER", ""), os.environ.get("OTEL_TRACES_SAMPLER_ARG", "")
