@@ -31,8 +31,11 @@ def test_a_change_in_acceptance_ends_a_stretch_and_each_counts_its_own_requests(
     ]
 
 
-def priced(batch, prompt):
-    gpu = SimulatedGpu(draft_tokens=4, slots=256).run([Job(f"r{at}", 0, prompt, 150) for at in range(batch)])
+def priced(batch, earlier=()):
+    """After earlier bursts of these sizes."""
+    sizes = enumerate([*earlier, batch])
+    jobs = [Job(f"r{burst}-{at}", 30 * burst, 20, 150) for burst, size in sizes for at in range(size)]
+    gpu = SimulatedGpu(draft_tokens=4, slots=256).run(jobs)
     work = next(each.workload for each in gpu.seen.steps.values() if each.workload.decode_tokens == 5 * batch)
     truth = [gpu.curve.seconds([(tokens, work.context / batch)] * batch) * 1e9 for tokens in (5, 1)]
     return step_times(work, gpu.engine.slowdowns.cost), truth
@@ -40,9 +43,9 @@ def priced(batch, prompt):
 
 @pytest.mark.parametrize("batch", [4, 200])
 def test_a_batch_is_priced_with_and_without_its_drafts(batch):
-    ours, truth = priced(batch, prompt=100)
+    ours, truth = priced(batch, earlier=[2, 16, 50])
     assert ours == pytest.approx(truth, rel=0.1)
 
 
 def test_there_is_no_price_far_below_the_smallest_step():
-    assert priced(200, prompt=20)[0] is None
+    assert priced(200)[0] is None
