@@ -27,6 +27,7 @@ FILES = {
     f"{FOLDER}/test_exact_counts.py": "def test_exact(): pass",
     f"{FOLDER}/test_steady_cost.py": "def test_steady(): pass",
     f"{FOLDER}/test_worker_steps.py": "",
+    f"{FOLDER}/test_drafts.py": "",
     f"{FOLDER}/test_overrun.py": f"import os\ndef test_on(): {EXTENSION_IS_ON}",
     f"{FOLDER}/test_once.py": "import pytest\ndef test_skips(): pytest.skip('not today')\ndef test_passes(): pass",
 }

@@ -44,9 +44,9 @@ def compile_graph(parent, start, stage, step, shape):
 
 
 def serve():
-    peaks = {f"small-{blocks}": blocks for blocks in range(1, 7)} | {LARGE_REQUEST: 9}
+    peaks = {f"small-{blocks}": blocks for blocks in range(1, 7)} | {LARGE_REQUEST: 19}
     requests = list(peaks)
-    record(events.PoolChanged(ENGINE, "device", 30, 0, 34, 0))
+    record(events.PoolChanged(ENGINE, "device", 40, 0, 24, 0))
     record(events.QueuesChanged(ENGINE, len(requests), 0))
     for request in requests:
         record(events.RequestQueued(ENGINE, request, "text_completion", 10, 2))
@@ -60,7 +60,7 @@ def serve():
         record(events.StepExecuted(ENGINE, number, 0, start, time.monotonic_ns(), None))
         record(events.StepCompleted(ENGINE, number, len(requests)))
         time.sleep(1.5)  # several chunks, whose metrics must not be added together
-    record(events.RequestPreempted(ENGINE, LARGE_REQUEST, 3, "recompute", 11, 9, None, None))
+    record(events.RequestPreempted(ENGINE, LARGE_REQUEST, 3, "recompute", 11, 19, None, None))
     for request in requests:
         if request == LARGE_REQUEST and "kill" in sys.argv:
             os.kill(os.getpid(), signal.SIGKILL)

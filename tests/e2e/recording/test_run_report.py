@@ -93,7 +93,7 @@ def test_it_says_where_it_records_before_the_command_starts(result):
 def test_outsiders_text_is_escaped(result):
     assert "\x1b" not in result.stderr
     assert r"tiny\x1b[31m" in result.stderr
-    assert not missing(shown(result.stderr)["large-holder"][1], r"large\x1b[2J\nforged", "9")
+    assert not missing(shown(result.stderr)["large-holder"][1], r"large\x1b[2J\nforged", "19")
 
 
 def test_recording_names_its_schema_version(result, folder):
