@@ -198,6 +198,11 @@ def describe_error(error: BaseException | None, in_stage: str) -> tuple[str, str
     return None if error is None else _described(error, in_stage)
 
 
+def message_of(error: BaseException) -> str:
+    """What may be said of an error that is raised now."""
+    return _described(error, stage)[1]
+
+
 def _described(error: BaseException, in_stage: str) -> tuple[str, str]:
     """An error's type and message. The message is whole only while an engine starts, before any request."""
     is_before_requests = _root is not None and in_stage == "warmup" and _has_only_dummy_inputs

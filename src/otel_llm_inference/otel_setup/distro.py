@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry.instrumentation.distro import BaseDistro
 
-from otel_llm_inference.otel_setup import sdk_setup, standard_variables
+from otel_llm_inference.otel_setup import engine_errors, sdk_setup, standard_variables
 
 
 class LLMInferenceDistro(BaseDistro):
@@ -35,3 +35,4 @@ class LLMInferenceConfigurator:
             _OTelSDKConfigurator().configure(**kwargs)  # type: ignore[no-untyped-call]
         else:
             program_sdk.set_up(**kwargs)
+        engine_errors.install()

@@ -2,7 +2,8 @@
 
 import logging
 
-from otel_llm_inference.otel_setup import destinations
+from otel_llm_inference.capture import startup
+from otel_llm_inference.otel_setup import destinations, engine_errors
 from otel_llm_inference.patching.hook import Around, Call, Hook
 
 
@@ -22,6 +23,8 @@ def _start_tracing(call: Call) -> Around:
     if call.error is None:
         relay(call["otlp_traces_endpoint"], call.result)
 
+
+engine_errors.message_of = startup.message_of
 
 HOOKS = [
     Hook("vllm.tracing", "vllm.tracing.otel:init_otel_tracer", _start_tracing, ("otlp_traces_endpoint",), optional=True)
