@@ -13,6 +13,7 @@ from otel_llm_inference.patching import errors
 from otel_llm_inference.redaction import redacted, redacted_name
 
 SIGNED = "https://me:hunter2@store/model?X-Amz-Signature=hunter2&Expires=1"
+INDUCTORS = {"__name__": "torch._inductor.runtime.compile_tasks.c7x"}
 
 
 @pytest.mark.parametrize(
@@ -111,6 +112,8 @@ def raised(function, *arguments):
         (lambda prompt: {}[prompt], ""),
         (lambda prompt: getattr(sys, prompt), ""),
         (lambda prompt: exec(f"raise ValueError({prompt!r})"), ""),
+        (lambda prompt: ({}[int(prompt[-4:])], "4111"), ""),
+        (lambda prompt: exec(compile(f"raise ValueError({prompt!r})", "/tmp/generated.py", "exec"), INDUCTORS), ""),
         (lambda prompt: {}["block_ids"], "'block_ids' "),
         (lambda prompt: prompt.block_ids, "str has no attribute block_ids "),
     ],
@@ -130,3 +133,14 @@ def test_a_message_is_whole_only_before_any_request(monkeypatch, is_starting, ha
     monkeypatch.setattr(startup, "_has_only_dummy_inputs", has_only_dummy_inputs)
     kind, message = startup.describe_error(raised(too_long, "71001 Bearer hunter2"), stage)
     assert (kind, "71001" in message, "hunter2" in message) == ("ValueError", is_whole, False)
+
+
+def test_a_prompt_that_is_written_in_the_calling_script_is_left_out():
+    def refuse(prompt):
+        raise ValueError(f"too long: {prompt}")
+
+    script = compile("refuse('my card is 4111')", "/app/script.py", "exec")
+    message = errors.message_without_values(
+        raised(lambda _: exec(script, {"__name__": "__main__", "refuse": refuse}), "")
+    )
+    assert message.startswith("too long: ... (raised at")
