@@ -3,7 +3,6 @@
 import pytest
 
 from otel_llm_inference.report.analysis.findings import slow_startup
-from otel_llm_inference.schema import registry
 from support.launching import PROGRAMS, Launch
 from unit.report.reporting import data, missing, said
 
@@ -51,14 +50,21 @@ def test_a_workers_error_comes_through_two_processes_without_its_password(run, s
     assert failed.error == "'no weights at https://***@store/shard-3'"
     assert failed["startup.caused_by"] == "FileNotFoundError: shard-3"
     assert failed["code.function.name"] == "RigWorker.load_model"
-    ours = [each for each in run.telemetry.all_spans if each.scope == registry.SCOPE]  # vLLM words its own spans
-    assert "hunter2" not in str([(each.attributes, each.error) for each in ours] + run.log)
+    assert "hunter2" not in str(run.log)
+
+
+def test_vllms_own_spans_keep_the_error_without_its_password(run):
+    said = {each.error for each in run.telemetry.all_spans if each.scope.startswith("vllm.")}
+    assert "KeyError: 'no weights at https://***@store/shard-3'" in said
+    sent = b"".join(each.body for each in run.collector.received)
+    assert b"in load_model\nKeyError: 'no weights at https://***@store/shard-3'" in sent
+    assert b"hunter2" not in sent
 
 
 def test_a_process_that_is_killed_is_the_cause(starts):
     assert (starts[3]["error.type"], starts[3]["role"]) == ("killed", "engine_core")
     found = finding("failed-startup")
-    assert found["count"] == 4
+    assert (found["count"], found["severity"]) == (4, "note")  # the program caught each, and went on
     assert not missing(said(found), "engine core", "killed", "model load", "KeyError", "succeeded")
     assert "root cause" not in said(found)
 

@@ -311,7 +311,7 @@ CASES = {
             STOPPED := span("startup", 0, 8, {"error.type": "KeyboardInterrupt"}),
             span("engine.config", 1, 8, waited("hub_request", "a.py:1", 6.0), STOPPED),
         ],
-        Expected("error", 1, 8, ["8.0 s"], ["6.0 s", "model hub's", "a.py:1"]),
+        Expected("note", 1, 8, ["8.0 s"], ["6.0 s", "model hub's", "a.py:1"]),
     ),
     "failed-startup names the process": (
         [

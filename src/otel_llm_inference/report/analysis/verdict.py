@@ -8,6 +8,7 @@ from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.analysis.objectives import Judgement
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed
+from otel_llm_inference.schema import attr
 
 
 class Checks(NamedTuple):
@@ -92,6 +93,8 @@ def sentence(recorded: Recorded, findings: list[Finding], judgement: Judgement) 
     if not recorded.step_count and (running := sum(each.running for each in recorded.still_open.values())):
         return f"No step ended, though the engine had {counted(running, 'running request')}. It may be hung."
     if not work and not recorded.steps:
+        if recorded.startups and attr.ERROR_TYPE in recorded.startups[-1].root.attributes:
+            return "The engine was stopped before it was ready."
         return "Nothing went wrong, but no request or step was recorded."
     # Only what could have been seen is vouched for.
     was_ready = recorded.startups or recorded.metered.has_compiles

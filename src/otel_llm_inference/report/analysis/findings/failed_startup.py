@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity
+from otel_llm_inference.report.analysis.findings.slow_startup import SLOW_SECONDS
 from otel_llm_inference.report.model import startup_time, startup_waits
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes, Startup
@@ -11,12 +12,19 @@ from otel_llm_inference.report.wording import duration, shortened
 from otel_llm_inference.schema import attr, span
 
 _READ_LOG = "Read the engine's own log from that point. The page's waterfall shows how far start-up got."
-_WAS_CUT_SHORT = "unfinished", "KeyboardInterrupt", "SystemExit"
+_WAS_CUT_SHORT = "unfinished", "SystemExit"
+_TERMINATED = "terminated"  # vLLM turns SIGTERM into a KeyboardInterrupt with this message
 
 
 def failed_startups(recorded: Recorded) -> Finding | None:
     if failed := [each for each in recorded.startups if each.root.attributes.text(attr.ERROR_TYPE)]:
-        return _failed(failed, recorded.startups[-1] is not failed[-1])
+        broken = [each for each in failed if each.root.attributes[attr.ERROR_TYPE] != "KeyboardInterrupt"]
+        ready = [each.root for each in recorded.startups if attr.ERROR_TYPE not in each.root.attributes]
+        lasting = [each for each in broken if not _was_retried(each.root, ready)]
+        chosen = lasting or broken or failed
+        found = _failed(chosen, is_retried=not lasting) if broken else _stopped(chosen)
+        found.evidence.extend(["A later start-up succeeded."] * any(each.end > chosen[-1].root.end for each in ready))
+        return found
     parts = recorded.spans(*startup_time.WORK)
     has_begun = any(each.name not in (span.COMPILE, span.WARMUP, span.WARMUP_PHASE) for each in parts)
     if not has_begun or recorded.startups or recorded.has_work:
@@ -25,7 +33,26 @@ def failed_startups(recorded: Recorded) -> Finding | None:
     return Finding("failed-startup", "error", summary, [*_how_far(parts, None)], _READ_LOG, 1)
 
 
-def _failed(failed: list[Startup], was_followed: bool) -> Finding:
+def _was_retried(failed: Span, ready: list[Span]) -> bool:
+    """The program caught the error, and went on to start an engine."""
+    return any(each.launch == failed.launch and each.start >= failed.end for each in ready)
+
+
+def _stopped(stopped: list[Startup]) -> Finding:
+    """Whoever presses Ctrl-C knows why. A SIGTERM that comes late, or again and again, is more likely a probe's."""
+    terminated = [each for each in stopped if each.root.message == _TERMINATED]
+    root, parts, _ = startup = (terminated or stopped)[-1]
+    is_suspect = len(terminated) > 1 or any(each.root.seconds >= SLOW_SECONDS for each in terminated)
+    summary = f"Start-up was stopped by {'SIGTERM' if terminated else 'Ctrl-C'} after {duration(root.seconds)}."
+    evidence = [*_how_far(parts, None), *_longest_wait(startup)]
+    evidence += [f"{len(stopped):,} start-ups were stopped before they were ready."] * (len(stopped) > 1)
+    advice = "If it was stopped for being slow, the page's waterfall shows where the time went."
+    advice += " If a probe or a supervisor sent the signal, let that wait longer." * bool(terminated)
+    severity: Severity = "warning" if is_suspect else "note"
+    return Finding("failed-startup", severity, summary, evidence, advice, len(stopped), root.seconds)
+
+
+def _failed(failed: list[Startup], is_retried: bool) -> Finding:
     root, parts, _ = startup = failed[-1]
     error, pid = shortened(root.attributes[attr.ERROR_TYPE]), root.attributes.integer(attr.PID)
     processes = Processes([*parts, root])
@@ -46,9 +73,10 @@ def _failed(failed: list[Startup], was_followed: bool) -> Finding:
     if error in _WAS_CUT_SHORT:
         evidence += _longest_wait(startup)
     evidence += _earlier([each.root for each in failed])
-    evidence += ["A later start-up succeeded."] * was_followed
-    summary = f"The engine never became ready: after {duration(root.seconds)} {cause}."
-    return Finding("failed-startup", "error", summary, evidence, advice, len(failed), root.seconds)
+    what = "A start-up failed, and the program went on" if is_retried else "The engine never became ready"
+    summary = f"{what}: after {duration(root.seconds)} {cause}."
+    severity: Severity = "note" if is_retried else "error"
+    return Finding("failed-startup", severity, summary, evidence, advice, len(failed), root.seconds)
 
 
 def _error(root: Span) -> Iterator[str]:
