@@ -83,7 +83,7 @@ def test_startup_counts_parallel_ranks_and_nested_phases_once(result, folder):
 
 def test_each_request_has_a_row_with_its_blocks(result):
     rows = re.findall(r"^(?:small|large)\S+ +(?:[\d.<]+ m?s +){2}(\d+) ", result.stderr, re.MULTILINE)
-    assert sorted(rows) == [*"1234569"]
+    assert sorted(rows, key=int) == [*"123456", "19"]
 
 
 def test_it_says_where_it_records_before_the_command_starts(result):
