@@ -12,7 +12,7 @@ import torch
 from rig_engine import ARGUMENTS, OFFLOAD
 from rig_outputs import OutputsWorker
 from rig_worker import RigWorker
-from vllm import SamplingParams
+from vllm import LLM, RequestOutput, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
@@ -123,6 +123,7 @@ def _engine(kind, rest):
         for round in range(3):
             tokens.append(_generate(engine, round, rest))
             rest("idle", engine.engine_core.engine_core.scheduler)
+        LLM._run_engine(MagicMock(llm_engine=engine), RequestOutput, use_tqdm=False)
         engine.reset_prefix_cache(reset_connector=kind == "simple")
         engine.engine_core.engine_core.scheduler.kv_cache_manager.evict_blocks({1})
         engine.engine_core.engine_core.scheduler._handle_invalid_blocks({1})

@@ -6,6 +6,7 @@ from dataclasses import replace
 from otel_llm_inference.engines.vllm import dump
 from otel_llm_inference.engines.vllm.core import results, scheduler
 from otel_llm_inference.engines.vllm.kv_cache import cache, pool
+from otel_llm_inference.engines.vllm.serving import server
 from otel_llm_inference.engines.vllm.v0 import front_end as v0_front_end
 from otel_llm_inference.engines.vllm.v0 import scheduler as v0_scheduler
 from otel_llm_inference.engines.vllm.v0 import worker as v0_worker
@@ -57,9 +58,12 @@ _APPLIED_BY = {
     },
     "vllm.v0.async_engine": {"vllm.engine.async_llm_engine:AsyncLLMEngine": v0_front_end.ASYNC_ENGINE_HOOKS},
 }
+# The same, where the hooks name their own classes.
+_ADDED_BY = {"vllm.server.body": server.MEDIA_HOOKS}
 
 
 def applied_by(hooks: Sequence[Hook]) -> Iterator[Hook]:
     for first in hooks:
+        yield from _ADDED_BY.get(first.name, ())
         for stock_class, table in _APPLIED_BY.get(first.name, {}).items():
             yield from (replace(hook, target=f"{stock_class}.{hook.target}") for hook in table)

@@ -53,7 +53,7 @@ def _watch_threads(renderer: Any) -> None:
         loaders = getattr(sys.modules.get("vllm.multimodal.media.connector"), "global_thread_pool", None)
         thread_pools.watch(loaders, "media_wait")
         thread_pools.watch(getattr(renderer, "_mm_executor", None), "media_wait")
-        patcher.apply_on_import(_MEDIA_HOOKS)
+        patcher.apply_on_import(MEDIA_HOOKS)
 
 
 def _load_media(call: Call) -> Around | None:
@@ -95,7 +95,7 @@ _HANDLER = "vllm.entrypoints.serve.exception_handling.handlers.exception:excepti
 _SERVING = "vllm.entrypoints.serve.engine.serving:BaseServing"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 _TRACKER = "vllm.renderers.chat_utils.item_tracker:AsyncMultiModalItemTracker"
-_MEDIA_HOOKS = [
+MEDIA_HOOKS = [
     Hook("vllm.server.media_load", f"{_TRACKER}.resolve_items", _load_media, optional=True, awaited=True),
     Hook(
         "vllm.server.media_preprocess",
