@@ -16,7 +16,8 @@ pipeline, labels, is_stuck = (
     sys.argv[1] == "stuck",
 )
 if is_stuck:
-    pipeline.metrics.add(metric.STALLS, (*labels, (attr.STALL_KIND, "step")))
+    for kind in "step", "server":
+        pipeline.metrics.add(metric.STALLS, (*labels, (attr.STALL_KIND, kind)))
     pipeline.metrics.observe(lambda: [(metric.STALL_AGE, labels, 42.0)])
 for number in range(10):  # so many that sampling cannot keep them all by chance
     own, now = ids.child_of(ids.of_step("stuck", number)), time.monotonic_ns()
