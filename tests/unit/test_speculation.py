@@ -31,6 +31,13 @@ def test_a_change_in_acceptance_ends_a_stretch_and_each_counts_its_own_requests(
     ]
 
 
+def test_a_stretch_is_sent_soon_after_the_engine_falls_idle():
+    fold = Paced()
+    serve(fold, "a", 2)
+    fold.wait(1.5)
+    assert [each["speculation.accepted_tokens"] for each in fold.read().spans("speculation")] == [96]
+
+
 def priced(batch, earlier=()):
     """After earlier bursts of these sizes."""
     sizes = enumerate([*earlier, batch])

@@ -17,6 +17,7 @@ from otel_llm_inference.state.steps.workload import Workload
 from otel_llm_inference.state.totals import Totals
 
 STRETCH_NS = 10_000_000_000
+IDLE_NS = 1_000_000_000  # a window of the history has the stretches that were sent in it, so none waits for later work
 # A sample needs all three, so that chance seldom ends a stretch, and spans stay few.
 SAMPLE_STEPS, SAMPLE_DRAFTS, SAMPLE_NS = 16, 256, 250_000_000
 SAMPLE_DECODES = 2048  # in place of the drafts, where a scheduler gives large batches none
@@ -95,7 +96,9 @@ class Speculation:
             self._samples.append(sample)
 
     def tick(self, time: int, cost: CostModel) -> None:
-        if (first := self._samples[0] if self._samples else self._open) and time - first.start >= STRETCH_NS:
+        first = self._samples[0] if self._samples else self._open
+        is_idle = self._samples and time - (self._open or self._samples[-1]).end >= IDLE_NS
+        if is_idle or (first and time - first.start >= STRETCH_NS):
             self.close(cost)
 
     def close(self, cost: CostModel) -> None:
