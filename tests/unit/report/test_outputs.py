@@ -79,3 +79,11 @@ def test_the_advice_for_runaway_answers_follows_their_cause(tmp_path, stopped, n
 def test_a_gate_on_nans_fails_if_nothing_counted_them(tmp_path, settings, code):
     path = write(tmp_path, span("startup", 0, 1, {"engine.settings": settings}), answer("one", "stop"))
     assert report("--fail-on", "corrupted-output", path).exit_code == code
+
+
+def test_a_servers_long_ids_leave_room_for_the_lengths_of_a_corrupted_request(tmp_path):
+    id = "chatcmpl-aa12fa9aa975dbf3-a44f7d3d"
+    known = {"corrupted.requests": 1, "corrupted.ids": [id], "request.ids": [id], "step.number": 7}
+    known |= {"request.prompt_tokens": [2000], "request.generated_tokens": [900]}
+    found = finding(tmp_path, "corrupted-output", span("corrupted_output", 0, 1, known))
+    assert f"{id} (2,000 prompt and 900 output tokens)." in said(found)

@@ -62,9 +62,9 @@ def _first_step(first: Span) -> Iterator[str]:
         shortened(id) + (f" ({rows[id][0]:,} prompt and {rows[id][1]:,} output tokens)" if id in rows else "")
         for id in corrupted[:MAX_LISTED]
     ]
-    more = [f"{hit - len(named):,} more"] if hit > len(named) else []
+    more = f" and {hit - len(named):,} more" if hit > len(named) else ""
     which = "that request" if size == 1 else f"{'all' if hit == size else f'{hit:,}'} of those requests"
-    yield f"NaNs began in {which}: {listed([*named, *more])}."
+    yield f"NaNs began in {which}: {', '.join(named)}{more}."
     if hit == len(corrupted) and (others := [shortened(id) for id in ids if id not in corrupted]):
         yield f"Also in the batch: {listed(others, MAX_LISTED)}."
 
