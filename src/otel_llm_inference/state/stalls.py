@@ -28,6 +28,7 @@ class Stalls:
 
     def __init__(self, seconds: int, freezes: Freezes, observer: StallObserver) -> None:
         self.current: dict[str, Stall] = {}  # by engine
+        self.are_sought = seconds > 0
         self._limit = seconds * 10**9
         self._freezes = freezes
         self._observer = observer

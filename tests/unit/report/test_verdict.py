@@ -1,8 +1,11 @@
 """What "Healthy" says that it was checked against."""
 
+import pytest
+
 from otel_llm_inference.report.analysis import verdict
 from otel_llm_inference.report.analysis.finding import NAMES
-from unit.report.reporting import data, missing, report, request, section, span, write
+from support.folding import Fold
+from unit.report.reporting import data, missing, point, report, request, section, span, write
 
 
 def test_each_finding_about_the_engine_is_in_one_subject():
@@ -27,7 +30,7 @@ def test_latency_is_vouched_for_only_against_an_objective(tmp_path):
 
 def test_a_program_with_only_steps_is_not_checked_for_what_happens_to_requests(tmp_path):
     checks = data(write(tmp_path, span("step", 0, 1, {"step.number": 1})))["checks"]
-    assert checks["made"] == ["crashes and stalls", "compiles", "slow and failed steps"]
+    assert checks["made"] == ["crashes", "stalls", "compiles", "slow and failed steps"]
     assert list(checks["not_made"]) == ["requests"]
 
 
@@ -36,3 +39,31 @@ def test_what_a_gate_could_not_see_is_unchecked(tmp_path):
     why = data(path)["checks"]["not_made"]["NaN logits"]
     result = report("--fail-on", "corrupted-output", path)
     assert (result.exit_code, why in " ".join(result.stderr.split())) == (1, True)
+
+
+def test_data_parallel_ranks_are_checked_for_uneven_load(tmp_path):
+    def made(ranks):
+        zeros = [point("crashes", 0, {"engine.data_parallel_rank": rank}) for rank in range(ranks)]
+        return data(write(tmp_path, request("req-a", 0, 1, 3), *zeros))["checks"]["made"]
+
+    assert ["uneven load" in made(ranks) for ranks in (1, 2)] == [False, True]
+
+
+@pytest.mark.parametrize("seconds", [0, 30])
+def test_stalls_are_vouched_for_only_if_they_were_looked_for(tmp_path, seconds):
+    counted = Fold(stall_seconds=seconds).read().points("stalls")
+    path = write(tmp_path, request("req-a", 0, 1, 3), point("crashes", 0), *(point("stalls", 0) for _ in counted))
+    text = report(path).stdout
+    assert ("stall" in text.splitlines()[0], "STALL_SECONDS" in section(text, "Unchecked")) == (
+        seconds > 0,
+        not seconds,
+    )
+    assert ("STALL_SECONDS" in report("--fail-on", "stall", path).stderr) == (not seconds)
+
+
+@pytest.mark.parametrize("is_analysed", [False, True])
+def test_a_prefix_cache_that_is_not_analysed_is_unchecked(tmp_path, is_analysed):
+    pool = span("kv_cache.init", 0, 1, {"kv_cache.blocks": 100})
+    misses = [point("kv_cache.misses", 50, {"miss.cause": "new"})] * is_analysed
+    checks = data(write(tmp_path, pool, request("req-a", 0, 1, 3), *misses))["checks"]
+    assert "prefix-cache misses" in checks["made" if is_analysed else "not_made"]

@@ -24,6 +24,10 @@ def of(recorded: Recorded, findings: list[Finding]) -> Iterator[BlindSpot]:
         yield BlindSpot({*_ONLY_IN_SPANS, ANY}, "it takes spans to tell, and there are none")
     if not recorded.census.is_all_traced:
         yield BlindSpot({"large-holder", "overload"}, "it takes every request's span to tell")
+    if recorded.incidents.is_blind_to_stalls:
+        yield BlindSpot({"stall"}, "OTEL_LLM_INFERENCE_STALL_SECONDS is 0")
+    if not recorded.metered.has_miss_causes:
+        yield BlindSpot({"prefix-cache"}, "it takes prefix caching, its analysis and the metrics to tell")
     if "compute_nans_in_logits" not in recorded.settings:
         yield BlindSpot({"corrupted-output"}, "it takes vLLM with VLLM_COMPUTE_NANS_IN_LOGITS=1 to tell")
     if recorded.metered.unseen_front_ends:

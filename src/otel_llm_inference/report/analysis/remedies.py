@@ -115,7 +115,7 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
     if part in _FOR_PREFILLS:
         return _for_prefills(recorded, part, spent, victims, is_by_long_prompts)
     if part in THREAD_WAITS:
-        return _for_threads(Flags(recorded), part)
+        return _for_threads(Flags(recorded), part, _is_due_to_many(part, victims or recorded.requests))
     if part == "queue.lora":
         return f"Allow more adapters in a batch{Flags(recorded).phrase('adapters')}, or route requests by adapter."
     return {
@@ -147,11 +147,23 @@ def is_due_to_runaways(recorded: Recorded, part: str, request: Request | None = 
     return recorded.outputs.is_mostly_runaway and part != "interference" and is_the_schedulers(recorded, part, request)
 
 
-def _for_threads(flags: Flags, part: str) -> str:
+def _is_due_to_many(part: str, victims: Sequence[Request]) -> bool:
+    """Each names the few that held the threads longest, and those account for little of its wait."""
+    named = sum(each.seconds for request in victims for each in request.delayed_by if each.part == part)
+    return 0 < named < sum(request.parts.get(part, 0) for request in victims) / 4
+
+
+def _for_threads(flags: Flags, part: str, is_due_to_many: bool) -> str:
     """vLLM preprocesses media on one thread in each API server, whatever its number of tokenizer threads."""
     if part == "media_wait":
         more = flags.phrase("servers") and f"Run more API servers{flags.phrase('servers')}, or have"
         return f"{more or 'Have'} clients send fewer or smaller images."
+    if is_due_to_many:
+        more = (
+            flags.phrase("servers") and f"If the host has idle cores, run more API servers{flags.phrase('servers')}. "
+        )
+        rest = "Otherwise give" if more else "Give"
+        return f"More prompts came than the API server can tokenize. {more}{rest} it more cores, or add a replica."
     if threads := flags.phrase("tokenizer threads"):
         more = f"Allow more tokenizer threads{threads} than long prompts arrive at once, or serve"
     else:

@@ -39,17 +39,18 @@ def _has_steps(recorded: Recorded) -> bool:
 
 
 SUBJECTS = (
-    _Subject("crashes and stalls", "crash stall"),
+    _Subject("crashes", "crash"),
+    _Subject("stalls", "stall"),
     _Subject("start-up", "failed-startup slow-startup compile-cache-miss", lambda recorded: recorded.startups),
     _Subject("compiles", "late-compile eager-fallback recompile recompile-limit warmup-gap unused-bucket"),
     _Subject("slow and failed steps", "slow-step failed-step", _has_steps),
     _Subject("failed requests", "failed-request abandoned-request", _has_requests),
     _Subject("queueing and interference", "queueing interference", _has_requests),
     _Subject("overload", "overload", lambda recorded: recorded.metered.has_server),
-    _Subject("uneven load", "imbalance", lambda recorded: len(recorded.engines) > 1),
+    _Subject("uneven load", "imbalance", lambda recorded: max(len(recorded.engines), len(recorded.ranks)) > 1),
     _Subject("preemptions and leaks", "preemption leak", _has_pool),
     _Subject("large cache holders", "large-holder", _has_pool),
-    _Subject("prefix-cache misses", "prefix-cache", lambda recorded: recorded.prefix_cache),
+    _Subject("prefix-cache misses", "prefix-cache", lambda recorded: recorded.prefix_cache or _has_pool(recorded)),
     _Subject("KV transfers", "expired-lease failed-transfer", lambda recorded: recorded.metered.has_roles),
     _Subject("the API server", "slow-server preprocessing", lambda recorded: recorded.metered.has_server),
     _Subject("wasted work", "no-kv-cache blocking-generate too-many-threads speculation runaway-output", _has_requests),
@@ -100,6 +101,7 @@ def sentence(recorded: Recorded, findings: list[Finding], judgement: Judgement) 
     was_ready = recorded.startups or recorded.metered.has_compiles
     absent = ["late compile"] if was_ready and not recorded.compiles_in("unknown") else ["recompile"]
     absent += ["preemption", "leak"] if recorded.request_count else []
-    healthy = f"Healthy: no {listed([*absent, 'stall'], last=' or ')} in {work or 'the recorded steps'}."
+    absent += [] if recorded.incidents.is_blind_to_stalls else ["stall"]
+    healthy = f"Healthy: no {listed(absent, last=' or ')} in {work or 'the recorded steps'}."
     latency = "Every objective was met." if judgement.results else "Latency was not judged."
     return f"{healthy} {latency}" + " The API server was not seen." * bool(recorded.metered.unseen_front_ends)

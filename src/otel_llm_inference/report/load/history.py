@@ -155,8 +155,9 @@ class History:
             if stretches:
                 _say_what(found, launch, window, stretches[0])
         if not found.parts:
-            cause = "was idle then, or its reporter could not write"
-            raise CannotReport(f"The history has nothing from those times. Launch {chosen[-1]} {cause}.")
+            cause = "was idle or frozen then, or its reporter could not write"
+            hint = "A freeze is kept under the time when it ended or became a stall, so try a later end."
+            raise CannotReport(f"The history has nothing from those times. Launch {chosen[-1]} {cause}. {hint}")
         found.notes.extend(_others(others := [each for each in there if each not in chosen], window))
         # With no start given, the question is about one launch, and not about a time on this host.
         return found._replace(unread_deaths=[each.name for each in others if window.since and each.died_in(window)])

@@ -40,7 +40,7 @@ class Incidents:
         metrics.observe(self._readings)
 
     def start_at_zero(self, engine: Engine) -> None:
-        for kind in "step", "starved":
+        for kind in ("step", "starved") if self._launch.stalls.are_sought else ():  # a zero would vouch for the engine
             self._metrics.add(metric.STALLS, engine.labelled((attr.STALL_KIND, kind)), 0)
         self._metrics.add(metric.STALL_AGE, engine.labels, 0.0)
         self._metrics.add(metric.CRASHES, engine.labels, 0)

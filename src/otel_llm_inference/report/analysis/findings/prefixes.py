@@ -52,7 +52,9 @@ def prefix_misses(recorded: Recorded) -> Finding | None:
         *_evidence(recorded, found, cause),
         *(f"Another {points(found.misses[each] / found.input_tokens)} went to {_LOST_TO[each]}." for each in others),
     ]
-    is_grave = lost >= WARNING_SHARE * found.input_tokens and cause not in _ONLY_NOTED
+    # A prompt that changes once, as its date does at midnight, rules only a quiet server's figures.
+    is_passing = cause in _ONLY_NOTED or (cause == "diverged" and _is_once_for_each_engine(recorded, found, cause))
+    is_grave = lost >= WARNING_SHARE * found.input_tokens and not is_passing
     severity: Severity = "warning" if is_grave else "note"
     seconds = recorded.traffic.seconds_by_part.get("prefill", 0) * lost / sum(found.misses.values())
     advice, part = advice_for(recorded, cause), "prefill" if cause == "evicted" else None
@@ -76,6 +78,10 @@ def _is_first_use(recorded: Recorded, cause: str) -> bool:
     """Each rank computes a shared system prompt once, and a hybrid model twice. Only a short run is ruled by that."""
     if cause not in ("other_engine", "state_not_kept", "window_not_kept") or not (found := recorded.prefix_cache):
         return False
+    return _is_once_for_each_engine(recorded, found, cause)
+
+
+def _is_once_for_each_engine(recorded: Recorded, found: PrefixCache, cause: str) -> bool:
     victims = _victims(recorded, cause)
     are_all_traced = sum(each.reuse.misses[cause] for each in victims) > found.misses[cause] / 2
     return are_all_traced and len(victims) <= found.engines

@@ -4,8 +4,10 @@ import statistics
 from collections import Counter
 
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity, examples
+from otel_llm_inference.report.analysis.findings import frozen_server
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.stalls import Frame, is_logging
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
 from otel_llm_inference.schema import attr, span
@@ -43,6 +45,7 @@ _CAUSES = {
     ),
 }
 _STOPPED = "a stopped process", "Find what stopped that process: SIGSTOP, a debugger or a profiler."
+_LOGGING = "a blocked write to the log", f"{frozen_server.FOR_LOG} If the log is a file already, check its disk."
 
 
 def slow_steps(recorded: Recorded) -> Finding | None:
@@ -67,9 +70,11 @@ def _not_over(recorded: Recorded) -> Finding | None:
 def _from_slowdowns(recorded: Recorded) -> Finding | None:
     found = [*filter(has_own_cause, recorded.incidents.slowdowns)]
     by_cause: Counter[tuple[str, str]] = Counter()
-    for name, was_stopped, lost in recorded.incidents.slowdown_losses():
+    for each in found:
+        by_cause[_words(each)] += round(_lost(each) * 1e9)
+    for name, lost in recorded.incidents.untraced_slowdowns().items():
         if name in _CAUSES:
-            by_cause[_STOPPED if was_stopped else _CAUSES[name]] += round(lost * 1e9)
+            by_cause[_CAUSES[name]] += round(lost * 1e9)
     if (seconds := by_cause.total() / 1e9) < NOTE_SECONDS:
         return None
     (cause, advice), most = _main_cause(by_cause, len(recorded.engines))
@@ -107,7 +112,16 @@ def _lost(slowdown: Span) -> float:
 
 
 def _words(slowdown: Span) -> tuple[str, str]:
-    return _STOPPED if slowdown.attributes.get(attr.WAS_STOPPED) is True else _CAUSES[_cause(slowdown)]
+    if slowdown.attributes.get(attr.WAS_STOPPED) is True:
+        return _STOPPED
+    return _LOGGING if _waited_for_log(slowdown) else _CAUSES[_cause(slowdown)]
+
+
+def _waited_for_log(slowdown: Span) -> bool:
+    """Many slow steps that are seen there may only log too much."""
+    known = slowdown.attributes
+    is_pause = _cause(slowdown) in ("server", "host") and (known.integer(attr.SLOWDOWN_STEPS) or 0) <= 1
+    return is_pause and is_logging(Frame(known.text(attr.FILE) or "", "", known.text(attr.FUNCTION) or ""))
 
 
 def advice_for(recorded: Recorded, slowdown: Span) -> str:

@@ -65,19 +65,19 @@ class Incidents:
         stalls = (each for each in self._stalls if each.engine == slowdown.engine)
         return any(min(each.end, slowdown.end) - max(each.start, slowdown.start) > half for each in stalls)
 
-    def slowdown_losses(self) -> list[tuple[str, bool, float]]:
-        """Each loss's cause, whether a process was stopped, and its seconds. Only spans can leave the stalls out."""
-        if not self._spans[span.SLOWDOWN] and not self._stalls:
-            by_cause = self._totals.sums_by(metric.SLOWDOWN_TIME, attr.SLOWDOWN_CAUSE)
-            return [(cause, False, seconds) for cause, seconds in by_cause.items() if seconds]
-        return [
-            (
-                each.attributes.text(attr.SLOWDOWN_CAUSE) or "unknown",
-                each.attributes.get(attr.WAS_STOPPED) is True,
-                each.attributes.number(attr.LOST_SECONDS) or 0,
-            )
-            for each in self.slowdowns
-        ]
+    def untraced_slowdowns(self) -> dict[str, float]:
+        """Seconds by cause, where there are only metrics. Only spans can leave the stalls out."""
+        if self._spans[span.SLOWDOWN] or self._stalls:
+            return {}
+        return {
+            cause: it for cause, it in self._totals.sums_by(metric.SLOWDOWN_TIME, attr.SLOWDOWN_CAUSE).items() if it
+        }
+
+    @property
+    def is_blind_to_stalls(self) -> bool:
+        """Both counters start at 0, but that of stalls does so only if they are looked for."""
+        has_zero = bool(self._totals.series(metric.CRASHES)) and not self._totals.sum(metric.CRASHES)
+        return has_zero and not self._totals.series(metric.STALLS)
 
     def compiles(self, stage: str) -> int:
         traced = sum(compiles.stage(each) == stage for each in self._compiles)

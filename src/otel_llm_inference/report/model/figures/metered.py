@@ -44,6 +44,7 @@ class Metered:
             {each.attributes.text(attr.FRONT_END) or "" for each in totals.series(metric.UNSEEN_FRONT_END)}
         )
         self.has_server = bool(totals.series(metric.LOOP_LAG) or self.unseen_front_ends)
+        self.has_miss_causes = bool(totals.series(metric.KV_MISSES))
         self.has_roles = bool(totals.series(metric.ENGINE_ROLE))
         self.exit_codes = [round(each.value) for each in totals.series(metric.EXIT_CODE)]
         self.tokens_by_type = totals.by(metric.TOKENS, attr.TOKEN_TYPE)
