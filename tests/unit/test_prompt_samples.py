@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from otel_llm_inference import native
+from otel_llm_inference import native, redaction
 from otel_llm_inference.capture.scheduler import digests, samples
 from otel_llm_inference.journal.heartbeat import Heartbeat
 from otel_llm_inference.launch import digest_key, reporter_process
@@ -59,6 +59,11 @@ def test_processes_agree_only_if_they_have_inherited_one_key():
 
     assert theirs(os.environ) == theirs(os.environ | {native.OFF_VARIABLE: "1"}) == ours
     assert set(ours).isdisjoint(theirs({name: it for name, it in os.environ.items() if name != digest_key.VARIABLE}))
+
+
+def test_an_error_that_quotes_the_environment_loses_the_key():
+    secret = os.environ[digest_key.VARIABLE]
+    assert redaction.redacted(f"cannot start with {secret}") == f"cannot start with {redaction.HIDDEN}"
 
 
 def test_a_reporter_process_does_not_inherit_the_key(tmp_path, monkeypatch):
