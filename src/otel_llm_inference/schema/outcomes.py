@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from otel_llm_inference.schema.parts import IN_SERVER, ON_ITS_TOKENS, PARTS, THREAD_WAITS
 
 UNAUTHORISED = frozenset({401, 403, 407})
+STOPPED = "KeyboardInterrupt"  # the error of a start-up that Ctrl-C or SIGTERM has ended
 _OVERLOADED = "408", "429"
 MIN_PATIENCE_SECONDS = 0.2
 MAX_PARTIAL_BLOCK = 128  # tokens; some connectors send only whole blocks

@@ -138,3 +138,13 @@ def test_a_step_of_the_wall_clock_loses_no_request_and_changes_no_length(tmp_pat
     assert (ids(whole), whole["totals"]["steps"], whole["findings"]) == (["after", "before"], 40, [])
     assert whole["throughput"]["seconds"] < time.monotonic() - began
     assert ids(run.shell.json("report", "--since", "90m", "--until", now(time.time() + step / 2))) == [earlier]
+
+
+def test_a_restart_that_failed_is_not_hidden_by_the_healthy_launch_before_it(tmp_path):
+    run = Toy(tmp_path, "serve()").finish()
+    Toy(tmp_path, "with engine.warmup(): raise MemoryError").finish(1, healthy=False)
+    for window in [], ["--last", "1h"]:
+        said = Shell(run.blackbox)("report", *window).said
+        assert "failed to start" in said
+        assert "[incomplete-data]" in said
+        assert "Healthy" not in said

@@ -17,7 +17,7 @@ from otel_llm_inference.report.load.stored import StretchReader
 from otel_llm_inference.report.load.window import Window
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import counted, listed, moment, shortened
-from otel_llm_inference.schema import attr, metric
+from otel_llm_inference.schema import attr, metric, outcomes, span
 from otel_llm_inference.store import folder
 
 _LIVE_SECONDS = 15  # a reporter writes or touches its newest file every two seconds
@@ -57,11 +57,24 @@ class Launch:
             return True
         return any(each.since < window.until and window.since < each.until for each in self.places)
 
+    @property
+    def failed_to_start(self) -> bool:
+        """Its last start-up ended in an error, and not by a signal to stop."""
+        preamble = self.index.preamble(self.places[-1])
+        errors = [
+            (each.end, dict(batch.attributes(each)).get(attr.ERROR_TYPE))
+            for batch in (preamble.batches if preamble else ())
+            for each in batch.spans
+            if each.name == span.STARTUP
+        ]
+        return bool(errors) and max(errors, key=lambda each: each[0])[1] not in (None, outcomes.STOPPED)
+
     def died_in(self, window: Window) -> bool:
-        """Its engine crashed, or it was killed with its reporter."""
+        """Its engine crashed or failed to start, or it was killed with its reporter."""
         if self.is_live or not window.since < (last := self.places[-1]).until <= window.until:
             return False
-        return not self.has_ended or any(each.value for each in self.index.series(last, metric.CRASHES.name))
+        crashes = self.index.series(last, metric.CRASHES.name)
+        return not self.has_ended or any(each.value for each in crashes) or self.failed_to_start
 
     def __str__(self) -> str:
         facts = []
@@ -74,6 +87,7 @@ class Launch:
             if self.may_be_live
             else f"{'ended' if self.has_ended else 'last seen'} {_when(self.places[-1].until)} UTC"
         )
+        state = f"failed to start, {state}" if self.failed_to_start else state
         return f"{self.name} ({', '.join([*facts[:4], state])})"
 
 
@@ -159,8 +173,13 @@ class History:
             hint = "A freeze is kept under the time when it ended or became a stall, so try a later end."
             raise CannotReport(f"The history has nothing from those times. Launch {chosen[-1]} {cause}. {hint}")
         found.notes.extend(_others(others := [each for each in there if each not in chosen], window))
-        # With no start given, the question is about one launch, and not about a time on this host.
-        return found._replace(unread_deaths=[each.name for each in others if window.since and each.died_in(window)])
+        died = [each for each in others if each.died_in(window)]
+        # With no start given, the question is about one launch, and whether the one that took its place has started.
+        if not window.since:
+            newest, read = there[-1], chosen[-1]
+            is_successor = not read.may_be_live and read.places[-1].until < newest.places[-1].until
+            died = [each for each in died if each is newest and is_successor and each.failed_to_start]
+        return found._replace(unread_deaths=[each.name for each in died])
 
 
 def _say_what(found: Chosen, launch: Launch, window: Window, first: Stretch) -> None:

@@ -9,7 +9,7 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes, Startup
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import duration, shortened
-from otel_llm_inference.schema import attr, span
+from otel_llm_inference.schema import attr, outcomes, span
 
 _READ_LOG = "Read the engine's own log from that point. The page's waterfall shows how far start-up got."
 _WAS_CUT_SHORT = "unfinished", "SystemExit"
@@ -18,7 +18,7 @@ _TERMINATED = "terminated"  # vLLM turns SIGTERM into a KeyboardInterrupt with t
 
 def failed_startups(recorded: Recorded) -> Finding | None:
     if failed := [each for each in recorded.startups if each.root.attributes.text(attr.ERROR_TYPE)]:
-        broken = [each for each in failed if each.root.attributes[attr.ERROR_TYPE] != "KeyboardInterrupt"]
+        broken = [each for each in failed if each.root.attributes[attr.ERROR_TYPE] != outcomes.STOPPED]
         ready = [each.root for each in recorded.startups if attr.ERROR_TYPE not in each.root.attributes]
         lasting = [each for each in broken if not _was_retried(each.root, ready)]
         chosen = lasting or broken or failed
