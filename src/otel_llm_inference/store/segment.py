@@ -62,7 +62,7 @@ class Writer:
         path.touch(0o600, exist_ok=False)  # SQLite gives its journal the same mode
         self.path = path
         try:
-            self._database = sqlite3.connect(path, _WAIT_SECONDS, check_same_thread=False)
+            self._database = sqlite3.connect(path, timeout=_WAIT_SECONDS, check_same_thread=False)
             self._database.executescript(_SCHEMA)
         except sqlite3.Error:
             path.unlink()
@@ -84,7 +84,9 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
     """Open for writing where that is allowed, since a commit that a kill cut short must be rolled back."""
     path = copies.plain(path)
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", _WAIT_SECONDS, uri=True)) as database:
+        with closing(
+            sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", timeout=_WAIT_SECONDS, uri=True)
+        ) as database:
             database.execute("PRAGMA trusted_schema = OFF")
             application, version = (
                 database.execute(f"PRAGMA {it}").fetchone()[0] for it in ("application_id", "user_version")
