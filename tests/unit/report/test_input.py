@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from otel_llm_inference.report.load import documents, otlp
+from otel_llm_inference.report.load import documents, otlp, reading
 from unit.report.reporting import RECORDING, data, missing, report
 
 LINES = [line for file in sorted(RECORDING.iterdir()) for line in file.read_bytes().splitlines()]
@@ -196,14 +196,36 @@ def test_attributes_of_any_type_and_size_still_give_a_report(file):
 
 
 @pytest.mark.parametrize("around", [b"[%b{}]", b'{"resourceSpans":[%b{}]}', b'{"other":[%b{}]}'])
-@pytest.mark.parametrize("empty", [b"{},", b"[],", b"{},\n"])
-def test_millions_of_empty_objects_are_refused_before_they_are_parsed(file, around, empty):
+@pytest.mark.parametrize("empty", [b"{},", b"[],", b"{},\n", b"0,", b"1.5,", b'"",', b'"ab",', b'{"":{}},'])
+def test_millions_of_empty_values_are_refused_before_they_are_parsed(file, around, empty):
     file.write_bytes(around % (empty * 6_000_000))
     result = report(file)
     assert (result.exit_code, "line 1: the JSON from here on has over a million" in result.stderr) == (2, True)
 
 
-def test_the_densest_telemetry_is_not_taken_for_empty_objects(file, expected):
-    values = b'{"intValue":"1"},' * 1_500_000
-    file.write_bytes(b'{"resourceLogs":[{"values":[%b{}]}]}\n' % values + WHOLE)
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [
+        (b'{"intValue":"1"},', 1_500_000),
+        (b'{"count":"1","sum":1,"scale":0,"positive":{"offset":0,"bucketCounts":[%b"1"]}},' % (b'"0",' * 319), 5000),
+        (b'{"stringValue":"\\"%b"},' % (b"[1,2]," * 5000), 500),
+    ],
+    ids=["attributes", "buckets", "JSON in strings"],
+)
+def test_the_densest_telemetry_is_not_taken_for_empty_values(file, expected, value, count):
+    file.write_bytes(b'{"resourceLogs":[{"values":[%b{}]}]}\n' % (value * count) + WHOLE)
     assert data(file) == expected
+
+
+def test_what_comes_before_millions_of_empty_values_is_read(file, expected):
+    file.write_bytes(b"\n".join([*LINES, b"[%b{}]" % (b"{}," * 2_000_000)]))
+    found = data(file)
+    assert found["requests"] == expected["requests"]
+    assert f"line {len(LINES) + 1}: the JSON from here on" in found["warnings"][0]
+
+
+def test_a_benchmarks_millions_of_times_beside_a_recording_are_no_loss_of_telemetry(file):
+    file.write_bytes(WHOLE)
+    (other := file.with_name("bench.json")).write_bytes(b'{"itls":[%b0]}' % (b"0.01," * 2_000_000))
+    recorded = reading.read([file, other])
+    assert (recorded.damage, len(recorded.warnings)) == ([], 1)

@@ -15,7 +15,10 @@ MAX_IN_DOCUMENT = 64 << 20
 _CHUNK = 1 << 20
 _LONGEST_READ = 8 << 20
 # An object takes some 70 bytes of memory however short its text. Telemetry's shortest is `{"intValue":"1"},`.
-_MIN_OBJECT_CHARACTERS, _SPARE_OBJECTS = 16, 1_000_000
+_MIN_OBJECT_CHARACTERS, _SPARE_VALUES = 16, 1_000_000
+_MAX_VALUES_PER_KEY = 100  # telemetry's only lists of bare values are a histogram's buckets
+_TOO_DENSE = "the JSON from here on has over a million values with next to nothing in them, so it is not telemetry"
+_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 # Joining files with `cat` leaves byte-order marks between documents.
 # An empty export says nothing, and millions of them would take minutes one by one.
 _UP_TO_DOCUMENT = re.compile(r"(?:[\s\ufeff]++|\{\})*+(?=.)", re.DOTALL)
@@ -60,7 +63,7 @@ class Documents:
             raise CannotReport(f"{path}: {cause}.") from error
 
     def _parse(self, path: Path, stream: TextIO) -> Iterator[tuple[int, object]]:
-        text, at, line, has_ended, is_skipping = "", 0, 1, False, False
+        text, at, line, has_ended, is_skipping, is_dense = "", 0, 1, False, False, False
         while True:
             found = _NEXT_DOCUMENT.search(text, at) if is_skipping else _UP_TO_DOCUMENT.match(text, at)
             if found:
@@ -80,13 +83,18 @@ class Documents:
                 yield line, document
                 is_one_line = text.find("\n", at, end) < 0  # which is far quicker than counting
                 line, at = line if is_one_line else line + text.count("\n", at, end), end
+            elif is_dense:
+                yield line, Skipped(_TOO_DENSE, text[at : at + 100])
+                return
             elif has_ended:
                 return
             else:
                 _check_size(path, line, len(text) - at)
                 more = self._read(path, stream, max(_CHUNK, len(text) - at))
                 text, at, has_ended = text[at:] + more, 0, not more
-                _check_density(path, line, text)
+                # Parsing is what takes the memory. The start is kept, for the sound documents that may come first.
+                if is_dense := _is_dense(text):
+                    text, has_ended = text[: 2 * _CHUNK], False
 
     def _document(self, text: str, start: int, line: int, has_ended: bool) -> tuple[object, int] | None:
         """With its end. None if more text is needed."""
@@ -148,11 +156,12 @@ def _check_size(path: Path, line: int, size: int) -> None:
         )
 
 
-def _check_density(path: Path, line: int, text: str) -> None:
-    """It is done before parsing, which is what takes the memory. A short text is not worth the counting."""
-    most = _SPARE_OBJECTS + len(text) // _MIN_OBJECT_CHARACTERS
-    if len(text) > 2 * most and text.count("{") + text.count("[") > most:
-        raise CannotReport(
-            f"{path}, line {line}: the JSON from here on has over a million objects "
-            "with next to nothing in them, so it is not telemetry."
-        )
+def _is_dense(text: str) -> bool:
+    """Whether it has far more values than telemetry of its length. What is inside strings does not count."""
+    most_objects = _SPARE_VALUES + len(text) // _MIN_OBJECT_CHARACTERS
+
+    def has_too_many(it: str) -> bool:
+        most_values = _SPARE_VALUES + _MAX_VALUES_PER_KEY * it.count(":")
+        return it.count("{") + it.count("[") > most_objects or it.count(",") > most_values
+
+    return len(text) > 2 * _CHUNK and has_too_many(text) and has_too_many(_STRING.sub("", text))
