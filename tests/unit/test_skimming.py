@@ -102,12 +102,46 @@ def test_blocks_that_an_ended_request_has_kept_are_still_shown(tmp_path):
     for number in range(1, 500):
         recorded += [[events.StepScheduled("e", number, 0, [], [], 0, 0)], [events.StepCompleted("e", number, 0)]]
         recorded += [[events.Snapshot("e", [], {}, held)]] * (number % 100 == 0)
-    with closing(JournalWriter(tmp_path, layout.RING_OFFSET + (1 << 20))) as writer:
+    write_journal(tmp_path, recorded)
+    [engine] = Views(tmp_path, time.monotonic_ns() + LATER_NS).skimmed
+    assert engine["retained_blocks"] == 7
+
+
+def test_a_leak_after_the_steps_that_were_left_out_is_still_shown_once_the_engine_is_idle(tmp_path):
+    recorded = [[events.QueuesChanged("e", 1, 0)]]
+    for number in range(1, 500):
+        recorded += [[events.StepScheduled("e", number, 0, [], [], 0, 0)], [events.StepCompleted("e", number, 0)]]
+        recorded += [[events.Snapshot("e", [])]] * (number % 100 == 0)
+    recorded += [
+        [events.RequestQueued("e", "leaky", "chat", 9, None), events.BlocksChanged("e", counts={"leaky": (7, 0, 0)})],
+        [events.RequestFinished("e", "leaky", "stop", 1, 9), events.QueuesChanged("e", 0, 0)],
+    ]
+    write_journal(tmp_path, recorded)
+    views = Views(tmp_path, time.monotonic_ns() + LATER_NS)
+    assert views.steps["skimmed"] < views.steps["whole"]
+    assert views.skimmed[0]["retained_blocks"] == views.whole[0]["retained_blocks"] == 7
+
+
+def test_rates_do_not_reach_back_over_a_lull_that_a_new_request_has_ended(monkeypatch):
+    monkeypatch.setattr(native, "extension", None)  # whose clock cannot be set
+    now = time.monotonic_ns()
+    with patch.object(time, "monotonic_ns", lambda: now), journal_here(settings.Settings()) as writer:
+        engine = Engine("toy", model="none")
+        now += LATER_NS
+        engine.add_request("early", prompt_tokens=40)
+        with engine.step(prefill={"early": 40}):
+            pass
+        now += LATER_NS
+        engine.add_request("late", prompt_tokens=9)
+        [shown] = Views(writer.path.parent, now + 10**9).skimmed
+    assert (len(shown["requests"]), shown["prefill_tokens_per_second"]) == (2, 0)
+
+
+def write_journal(folder, recorded):
+    with closing(JournalWriter(folder, layout.RING_OFFSET + (1 << 20))) as writer:
         writer.append_lasting(events.EngineSeen("e", "e", "toy", "1", "model"))
         for each in recorded:
             writer.append(each)
-        [engine] = Views(tmp_path, time.monotonic_ns() + LATER_NS).skimmed
-    assert engine["retained_blocks"] == 7
 
 
 def with_snapshots(recorded):

@@ -371,6 +371,13 @@ class Engine:
             self.steps.restore_batch(snapshot.batch)
             self.cache.restore(snapshot.blocks, time)
 
+    def restore_as_idle(self, time: int) -> None:
+        """Where a snapshot has put the blocks right since the gap, those still held are leases or leaks, and stay."""
+        if self._awaits_snapshot:
+            self.restore(events.Snapshot(self.key, ()), time)
+        else:
+            self.steps.restore_batch(())
+
     # Descriptions and gauges
 
     def _described(self, event: events.EngineDescribed, time: int, pid: int) -> None:

@@ -1,6 +1,6 @@
 """A front end with its engines. It joins the two views of each request, and closes it when both have ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from otel_llm_inference.journal import events
@@ -171,13 +171,17 @@ class Instance:
     def _queues_changed(self, engine: Engine, event: events.QueuesChanged, time: int, pid: int) -> None:
         engine.queues_changed(event, time, pid)
         if engine.may_have_missed_ends and event.is_empty:  # an idle engine has no next step in which to say so
-            self._snapshot(engine, events.Snapshot(engine.key, (), live=()), time, pid)
+            self._end_all_but(engine, (), time)
+            engine.restore_as_idle(time)
 
     def _snapshot(self, engine: Engine, event: events.Snapshot, time: int, pid: int) -> None:
         if event.live is not None:
-            for request in engine.forget_all_but(set(event.live), time):  # the front end may yet say how they ended
-                self._end(request, time)
+            self._end_all_but(engine, event.live, time)
         engine.restore(event, time)
+
+    def _end_all_but(self, engine: Engine, live: Iterable[str], time: int) -> None:
+        for request in engine.forget_all_but(set(live), time):  # the front end may yet say how they ended
+            self._end(request, time)
 
     def _ranks_synced(self, engine: Engine, event: events.RanksSynced, time: int, pid: int) -> None:
         engine.lockstep.synced(event, self._passes, time)

@@ -45,6 +45,7 @@ class WatchedLaunch:
         self._readers: dict[Path, PassiveReader] = {}
         self._pids: dict[Path, int] = {}
         self._backlog = merging.Backlog()
+        self._sampled_at = 0
 
     def update(self, now: int) -> None:
         paths, until = set(self.folder.glob(f"*{layout.SUFFIX}")), now - HOLD_BACK_NS
@@ -52,11 +53,11 @@ class WatchedLaunch:
         self._pids |= {path: records[0].pid for path, records in read if records}
         self._backlog.add(record for _, records in read for record in records)
         while self._backlog.records and (first := self._backlog.records[0].time) <= until:
+            self._start_window(until, first)
             self._sample(first)
             for records, _ in merging.slices([self._backlog], min(until, first + SAMPLE_NS)):
                 self.launch.feed(records)
-        if self.launch.time + SAMPLE_NS < until - WINDOW_NS:  # or the rates would reach back to its last work
-            self._sample(until - WINDOW_NS)
+        self._start_window(until, until)
         for path in self._readers.keys() - paths:  # the reporter removes the journal of a process that has ended
             if not any(each.pid == self._pids.get(path) for each in self._backlog.records):
                 self._process_ended(path, until)
@@ -82,8 +83,13 @@ class WatchedLaunch:
         if (pid := self._pids.pop(path, None)) is not None and pid not in self._pids.values():
             self.launch.process_ended(pid, time)
 
+    def _start_window(self, until: int, next_sample: int) -> None:
+        """A window that starts in a lull needs a sample there, or the rates would reach back to the work before it."""
+        if self._sampled_at + SAMPLE_NS < until - WINDOW_NS < next_sample:
+            self._sample(until - WINDOW_NS)
+
     def _sample(self, time: int) -> None:
-        launch = self.launch
+        launch, self._sampled_at = self.launch, time
         launch.tick(time)
         for index in list(launch.turnover.indexes.vacant):  # there are no series here to go on with
             launch.turnover.indexes.retire(index)
