@@ -126,9 +126,8 @@ def _at_scale(real, shell):
     wall, cpu, _ = zip(*(_timed(shell, "explain", id) for id in last_ids[:: count // 10]), strict=True)
     figure = f"{statistics.median(wall):.2f} s, of which {statistics.median(cpu):.2f} s on a CPU"
     yield f"`explain ID` among {SEARCHED:,} requests", figure
-    for command in "report", "tune":
-        _, cpu, megabytes = _timed(shell, command, "--last", "1h")
-        yield f"`{command}` on all of them", f"{cpu:.0f} s on a CPU, {megabytes:,.0f} MB"
+    _, cpu, megabytes = _timed(shell, "tune", "--last", "1h")
+    yield "`tune` on all of them", f"{cpu:.0f} s on a CPU, {megabytes:,.0f} MB"
 
 
 def _requests(batches):
