@@ -6,7 +6,20 @@ from typing import NamedTuple
 import pytest
 
 from otel_llm_inference.report.analysis.finding import NAMES
-from unit.report.reporting import data, figures, missing, point, report, request, said, section, shown, span, write
+from unit.report.reporting import (
+    data,
+    explained,
+    figures,
+    missing,
+    point,
+    report,
+    request,
+    said,
+    section,
+    shown,
+    span,
+    write,
+)
 
 LATE = {"stage": "serving", "compile.kind": "dynamo", "code.function.name": "forward", "step.number": 7}
 MISS = {"compile.miss.dimension": "x.shape[1]", "compile.miss.size": 3, "compile.miss.warmed_sizes": [2, 4]}
@@ -553,6 +566,12 @@ def test_a_long_request_that_had_ended_is_not_blamed_for_preemptions(tmp_path):
     for end, blamed in (9, []), (16, ["large-holder"]):
         findings = data(write(tmp_path, request("long", 0, end, 40), *small, preempted))["findings"]
         assert [each["name"] for each in findings] == ["preemption", *blamed]
+
+
+def test_a_request_that_mostly_queued_is_still_told_how_to_end_its_waste(tmp_path):
+    spent = {"request.id": "req-c", "request.time.decode": 1.0, "request.time.queue.batch_slots": 3.0}
+    advice = explained("req-c", write(tmp_path, span("request", 0, 4, CROWDED | spent)))["advice"]
+    assert not missing(advice, "larger batch", "OMP_NUM_THREADS=2")
 
 
 def test_a_healthy_run_says_so_in_a_line(tmp_path):

@@ -184,6 +184,11 @@ class Explainer:
         return said
 
     def advice(self, request: Request) -> str | None:
+        """Waste is in every step, so its fix helps whatever else the request lost time to."""
+        for_waste = (fix + UNTESTED for _, fix in waste.suffered_by(self.recorded, request) if fix)
+        return " ".join(filter(None, [self._for_largest_loss(request), *for_waste])) or None
+
+    def _for_largest_loss(self, request: Request) -> str | None:
         if for_output := outputs.advice(self.recorded, request):
             return for_output
         part, seconds = parts.largest_loss(request.parts)
@@ -191,8 +196,7 @@ class Explainer:
         if recomputing > max(seconds, request.seconds * MIN_ADVISED_SHARE):
             return prefixes.advice_for(self.recorded, cause)
         if seconds < request.seconds * MIN_ADVISED_SHARE:
-            for_waste = (fix + UNTESTED for _, fix in waste.suffered_by(self.recorded, request) if fix)
-            return self._speculation.advice(request) or next(for_waste, None)
+            return self._speculation.advice(request)
         if part == "server" and (found := self._server_stalls.longest_during(request, seconds)):
             return frozen_server.advice(found)
         if part == "server" and request.preparation:
