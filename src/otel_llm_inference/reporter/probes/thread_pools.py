@@ -90,7 +90,9 @@ class _Watch:
                 return
             share = lost_share(worker, spent, throttled - self._throttled)
             self.crowding = crowding._replace(lost_share=share) if share >= MIN_LOST_SHARE else None
-            self._gap = 2 * FIRST_GAP_NS if self.crowding else min(LONGEST_GAP_NS, 2 * self._gap)
+            # Requests are charged this share until the next look, even if the program has taken the advice meanwhile.
+            self._gap = FIRST_GAP_NS if self.crowding else min(LONGEST_GAP_NS, 2 * self._gap)
+            self.due = min(self.due, time + self._gap)
         self._threads, self._throttled = threads, throttled
 
 
