@@ -32,7 +32,8 @@ def spin(seconds):
 
 
 def keep_the_gil(seconds):
-    rows, end = [{"at": at} for at in range(300_000)], time.monotonic() + seconds
+    """Each call outlasts several steps, since an asynchronous device hides a wait that is shorter than one."""
+    rows, end = [{"at": at} for at in range(300_000)] * 4, time.monotonic() + seconds
     while time.monotonic() < end:
         json.dumps(rows)
 
