@@ -78,5 +78,5 @@ int is_guard_running(PyObject *guard);
 
 extern PyTypeObject RingType, MethodType;
 extern PyMethodDef ring_functions[], method_functions[], scheduler_functions[], worker_functions[], dump_functions[],
-    server_functions[], gc_functions[], digest_functions[], paging_functions[], result_functions[];
+    server_functions[], gc_functions[], digest_functions[], paging_functions[], result_functions[], table_functions[];
 #define READER(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL}
