@@ -17,7 +17,10 @@ from pathlib import Path
 TELEMETRY = re.compile(r"/otel_llm_inference/|/opentelemetry/|/vllm/tracing/|do_tracing")
 ENGINE = re.compile(r"-packages/(vllm|sglang|transformers|torch)/|/(rig|programs)/")
 # Frames below these are the engine's own work. Any other call that we make into the engine is our cost.
-WRAPPER = re.compile(r"\.(method|watch) \(.*/otel_llm_inference/patching/|/vllm/tracing/|/opentelemetry/")
+WRAPPER = re.compile(r"/vllm/tracing/|/opentelemetry/")
+# These call only our own code and what they stand for, which may be a library's function, such as a pool's `submit`.
+OUR_WRAPPER = re.compile(r"(\.(method|watch) \(.*/otel_llm_inference/patching/|Exchange\._complete \()")
+WATCHDOG = "the watchdog, which samples stacks during a slowdown"
 _SCHEDULERS = "schedule|update_from_output|add_request|_free_request|touch|append_n|prepend_n"
 CALL_SITE = re.compile(
     rf"(scheduler|self|pool|queue)\.({_SCHEDULERS})\(|return func\(\*args|output_processor\.process_outputs\("
@@ -36,10 +39,12 @@ def is_call_site(frame):
 
 def owner(stack):
     """What a sample is charged to. A library's time goes to whoever called it."""
+    if "/otel_llm_inference/launch/watchdog.py" in stack:
+        return WATCHDOG
     is_in_engine, inner = False, ""
     for frame in reversed(stack.split(";")):
         if TELEMETRY.search(frame):
-            if is_in_engine and WRAPPER.search(frame):
+            if (is_in_engine and WRAPPER.search(frame)) or (inner and OUR_WRAPPER.search(frame)):
                 return None
             return re.sub(r"\(.*?(otel_llm_inference|-packages)/(?!.*otel_llm_inference/)|:\d+", "", frame).rstrip(")")
         if is_call_site(frame):
@@ -66,11 +71,12 @@ def in_words(label, frames, samples, plain=None):
     """`plain`: the profile of the same load without us, whose calling lines are taken off. Ours goes to stderr."""
     print(label, *[f"  {part:.2%} {frame}" for frame, part in frames.items()][:25], sep="\n", file=sys.stderr)
     charged = sum(frames.values())
+    note = f"; {part:.1%} is {WATCHDOG}" if (part := frames.get(WATCHDOG, 0)) >= 0.001 else ""
     if plain is None:
-        return f"GIL share: {label}", f"{charged:.1%} ± {margin(charged, samples):.1%}"
+        return f"GIL share: {label}", f"{charged:.1%} ± {margin(charged, samples):.1%}{note}"
     own = sum(plain[0].values())
     both = math.hypot(margin(charged, samples), margin(own, plain[1]))
-    return f"GIL share: {label}", f"{charged - own:.1%} ± {both:.1%}: {charged:.1%} less {own:.1%} without us"
+    return f"GIL share: {label}", f"{charged - own:.1%} ± {both:.1%}: {charged:.1%} less {own:.1%} without us{note}"
 
 
 def sample(folder, pid, seconds):
