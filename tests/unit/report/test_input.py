@@ -229,3 +229,23 @@ def test_a_benchmarks_millions_of_times_beside_a_recording_are_no_loss_of_teleme
     (other := file.with_name("bench.json")).write_bytes(b'{"itls":[%b0]}' % (b"0.01," * 2_000_000))
     recorded = reading.read([file, other])
     assert (recorded.damage, len(recorded.warnings)) == ([], 1)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_long_document_of_something_else_is_skipped_unparsed_and_what_follows_is_read(file, expected, indent):
+    other = json.dumps([{"name": "n" * 200, "value": 1.5}] * 100_000, indent=indent)
+    file.write_bytes(other.encode() + b"\n" + WHOLE)
+    found = data(file)
+    assert found["requests"] == expected["requests"]
+    assert ["line 1: the JSON that starts here has no spans or metrics" in each for each in found["warnings"]] == [True]
+
+
+def test_our_own_long_outputs_beside_a_recording_are_ignored(file, expected):
+    file.write_bytes(WHOLE)
+    report(file, "--perfetto", trace := file.with_name("trace.json"))
+    opening, *events, ending = trace.read_text().splitlines()
+    trace.write_text("\n".join([opening, *events * (20_000_000 // len("".join(events))), ending]))
+    saved = file.with_name("report.json")
+    saved.write_text(json.dumps(expected | {"requests": expected["requests"] * 4000}, indent=2))
+    assert min(trace.stat().st_size, saved.stat().st_size) > 20_000_000
+    assert reading.read([file, trace, saved]).warnings == []

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from otel_llm_inference.report.errors import CannotReport, Fatal
-from otel_llm_inference.report.load import files
+from otel_llm_inference.report.load import files, otlp
 
 MAX_IN_ALL = 2 << 30  # characters, after decompression
 MAX_IN_DOCUMENT = 64 << 20
@@ -18,6 +18,10 @@ _LONGEST_READ = 8 << 20
 _MIN_OBJECT_CHARACTERS, _SPARE_VALUES = 16, 1_000_000
 _MAX_VALUES_PER_KEY = 100  # telemetry's only lists of bare values are a histogram's buckets
 _TOO_DENSE = "the JSON from here on has over a million values with next to nothing in them, so it is not telemetry"
+# Parsing takes ten times the text's memory, so a long document must soon show a key of OTLP's, Jaeger's or Tempo's.
+_MAX_FOREIGN = 4 << 20
+_TELEMETRY_KEY = re.compile('"(?:{})"'.format("|".join([*otlp.EXPORT_FIELDS, "spans", "batches"])))
+_FOREIGN = f"the JSON that starts here has no spans or metrics in its first {_MAX_FOREIGN >> 20} MiB"
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 # Joining files with `cat` leaves byte-order marks between documents.
 # An empty export says nothing, and millions of them would take minutes one by one.
@@ -25,6 +29,7 @@ _UP_TO_DOCUMENT = re.compile(r"(?:[\s\ufeff]++|\{\})*+(?=.)", re.DOTALL)
 _UNDECODED_BYTE = re.compile(r"\\x([89a-f][0-9a-f])")
 _BEGUN_WORD = re.compile(r"[-+.\w\\]{0,8}")
 _NEXT_DOCUMENT = re.compile(r'\n\ufeff?(?=[{\[])|(?=\{"resource(?:Spans|Metrics|Logs)")')
+_NEXT_EXPORT = re.compile(r'(?=\{\s{0,6}"resource(?:Spans|Metrics|Logs)")')
 _LONGEST_OPENING = 24
 _DECODER = json.JSONDecoder()
 
@@ -63,19 +68,20 @@ class Documents:
             raise CannotReport(f"{path}: {cause}.") from error
 
     def _parse(self, path: Path, stream: TextIO) -> Iterator[tuple[int, object]]:
-        text, at, line, has_ended, is_skipping, is_dense = "", 0, 1, False, False, False
+        text, at, line, has_ended, is_dense = "", 0, 1, False, False
+        skipping_to: re.Pattern[str] | None = None
         while True:
-            found = _NEXT_DOCUMENT.search(text, at) if is_skipping else _UP_TO_DOCUMENT.match(text, at)
+            found = skipping_to.search(text, at) if skipping_to else _UP_TO_DOCUMENT.match(text, at)
             if found:
-                start, is_skipping = found.end(), False
+                start, skipping_to = found.end(), None
             else:
-                start = max(at, len(text) - _LONGEST_OPENING) if is_skipping else len(text)
+                start = max(at, len(text) - _LONGEST_OPENING) if skipping_to else len(text)
             line, at = line + text.count("\n", at, start), start
             try:
                 decoded = self._document(text, at, line, has_ended) if found else None
             except _Fault as fault:
                 yield fault.line, Skipped(fault.cause, text[at : at + 100])
-                at, is_skipping = at + 1, True
+                at, skipping_to = at + 1, _NEXT_DOCUMENT
                 continue
             if decoded:
                 document, end = decoded
@@ -88,6 +94,9 @@ class Documents:
                 return
             elif has_ended:
                 return
+            elif len(text) - at > _MAX_FOREIGN and not _TELEMETRY_KEY.search(text, at):
+                yield line, Skipped(_FOREIGN, text[at : at + 100])
+                at, skipping_to = at + 1, _NEXT_EXPORT  # its own lines may begin with a brace
             else:
                 _check_size(path, line, len(text) - at)
                 more = self._read(path, stream, max(_CHUNK, len(text) - at))

@@ -1,5 +1,6 @@
 """Reads a recording's files. What cannot be read is skipped, and named."""
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from otel_llm_inference.report.wording import moment
 MAX_NAMED = 3  # faults of one file
 MAX_IN_A_ROW = 1000
 OUR_FORMATS = "otel-llm-inference."
+_OUR_OPENING = re.compile(rf'\{{\s*"(?:traceEvents"|format": "{re.escape(OUR_FORMATS)})')
 
 
 class _Faults(NamedTuple):
@@ -109,10 +111,8 @@ def _read_file(file: Path, documents: Documents, decoder: Decoder) -> _Faults:
     number, in_a_row, is_telemetry = 0, 0, files.is_segment(file)
     try:
         for line, document in documents.of(file):
-            if isinstance(document, dict) and (
-                str(document.get("format")).startswith(OUR_FORMATS) or "traceEvents" in document
-            ):
-                continue  # the output of --json, saved in the recording's folder
+            if _is_our_output(document):
+                continue
             place = f"{file}, line {line}" if line else str(file)
             try:
                 _add(document, decoder)
@@ -131,6 +131,15 @@ def _read_file(file: Path, documents: Documents, decoder: Decoder) -> _Faults:
     except CannotReport as error:  # what it holds is not known
         return _Faults([*messages, str(error)], number + 1, True)
     return _Faults(messages, number, is_telemetry)
+
+
+def _is_our_output(document: object) -> bool:
+    """That of --json or --perfetto, which may be saved in the recording's folder. A long one is not parsed."""
+    if isinstance(document, Skipped):
+        return bool(_OUR_OPENING.match(document.opening))
+    return isinstance(document, dict) and (
+        str(document.get("format")).startswith(OUR_FORMATS) or "traceEvents" in document
+    )
 
 
 def _add(document: object, decoder: Decoder) -> None:
