@@ -11,12 +11,15 @@ from typing import Any
 
 from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
 from otel_llm_inference.journal.events import BlocksChanged, BlockTable
+from otel_llm_inference.native import choose
 
 MAX_SLICE_IDS = 1024  # in a snapshot or a slice, which are work that the engine does not do itself
 MAX_CHANGE_IDS = 65536  # in the record of tables that the engine has just changed
+MAX_END_IDS = 8  # that are compared at the end of a table, before the engine is asked again which have settled
 
 Table = Sequence[Sequence[Any]]  # the engine's own blocks of one request, for each group of layers
-_NOTHING = slice(0)
+_Copy = tuple[list[int] | None, slice, list[int]]  # a table, its end, and the blocks that were there
+_NO_COPY: _Copy = None, slice(0), []
 Gains = dict[Any, list[int] | None]  # the blocks that a table has gained at its end, or None for any other change
 
 
@@ -80,6 +83,19 @@ class TableLister:
         return tables, sizes
 
 
+def changed_tables(tables: dict[Any, list[int]], copies: dict[Any, _Copy]) -> list[Any]:
+    """The keys of the tables that have gone, and then of those that differ from their copies."""
+    changed = [*(copies.keys() - tables.keys())]
+    if tables:  # these run in C, with no Python for a table that has not changed
+        copied, spans, ends = zip(*map(copies.get, tables, repeat(_NO_COPY)), strict=True)
+        are_new, differ = map(is_not, tables.values(), copied), map(ne, map(getitem, tables.values(), spans), ends)
+        changed += compress(tables, map(or_, are_new, differ))
+    return changed
+
+
+_changed_tables = choose(changed_tables)
+
+
 class TableChanges:
     """The changes to the block tables of an engine that does not report them.
 
@@ -88,27 +104,28 @@ class TableChanges:
 
     def __init__(self) -> None:
         self.tables: dict[Any, list[int]] = {}  # the engine's own lists
-        self._spans: dict[Any, slice] = {}
-        self._ends: dict[Any, list[int]] = {}
+        self._copies: dict[Any, _Copy] = {}
 
-    def find(self, tables: Mapping[Any, list[int]], settled: Callable[[Any, int], int]) -> Gains:
+    def find(self, tables: dict[Any, list[int]], settled: Callable[[Any, int], int]) -> Gains:
         """`settled(key, start)` says how many of a table's first blocks the engine will not exchange in place.
 
         That is known to be at least `start`.
         """
-        gains: Gains = dict.fromkeys(self.tables.keys() - tables.keys())
-        for key in gains:
-            del self.tables[key], self._spans[key], self._ends[key]
-        # These run in C, with no Python for a table that has not changed.
-        are_new = map(is_not, tables.values(), map(self.tables.get, tables))
-        ends = map(getitem, tables.values(), map(self._spans.get, tables, repeat(_NOTHING)))
-        for key in list(compress(tables, map(or_, are_new, map(ne, ends, map(self._ends.get, tables))))):
-            table, start, gains[key] = tables[key], 0, None
-            if table is self.tables.get(key):
-                start, before = self._spans[key].start, self._ends[key]
-                if table[start : start + len(before)] == before:
-                    gains[key] = table[start + len(before) :]
+        gains: Gains = {}
+        for key in _changed_tables(tables, self._copies):
+            gains[key], start = None, 0
+            if (table := tables.get(key)) is None:
+                del self.tables[key], self._copies[key]
+                continue
+            copied, span, before = self._copies.get(key, _NO_COPY)
+            if table is copied:
+                start, end = span.start, table[span]
+                if end[: len(before)] == before:
+                    gains[key] = end[len(before) :]
+                    if len(end) <= MAX_END_IDS:
+                        self._copies[key] = table, span, end
+                        continue
             # One settled block is compared too, so that a table which shrinks is noticed.
             start = max(0, min(settled(key, start), len(table)) - 1)
-            self.tables[key], self._spans[key], self._ends[key] = table, slice(start, None), table[start:]
+            self.tables[key], self._copies[key] = table, (table, slice(start, None), table[start:])
         return gains

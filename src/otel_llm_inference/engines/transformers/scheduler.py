@@ -5,19 +5,21 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from typing import Any
 
-from otel_llm_inference.capture.place import Place
 from otel_llm_inference.capture.scheduler import digests, samples
+from otel_llm_inference.capture.worker import execution
 from otel_llm_inference.engines.transformers.batch import Batch, host_side, output_tokens, prompt_tokens
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.engines.transformers.tables import Tables
 from otel_llm_inference.journal.events import PrefixCacheDescribed, PrefixCacheReset, RequestAnswered
+from otel_llm_inference.native import choose
 from otel_llm_inference.patching.guard import guard
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import Hot
 
+_enter, _leave = choose(execution.enter_step), choose(execution.leave_step)
 # The cache's classes change more than the rest, so its figures may fail alone.
 _cache_guard = guard("transformers.batching.kv_cache")
 _prefix_guard = guard("transformers.batching.prefixes")
@@ -40,6 +42,7 @@ class _Watch:
         self.tables: Tables | None = None
         self.block_tokens: int | None = None  # if digests are wanted
         self.live: dict[str, Any] = {}
+        self.has_odd_ids = False  # a program may give ids that are not strings
         self.prefilling: set[str] = set()
         self.coming_back: set[str] = set()  # preempted, and about to be queued again
         self.maybe_finished: dict[str, str | None] = {}  # with the error's type, if it failed
@@ -70,6 +73,7 @@ class _Watch:
 
     def queue(self, state: Any) -> None:
         id = str(state.request_id)
+        self.has_odd_ids |= id is not state.request_id
         if id in self.coming_back:
             self.coming_back.remove(id)
         else:
@@ -80,21 +84,30 @@ class _Watch:
             self.prefilling.add(id)
 
     def schedule(self, batch: Batch) -> None:
-        for id, entry in batch.among(set(batch.requests) - self.recorder.batch):
-            _prefix_guard.run(self._record_hashes, id, entry.state, False)
-            self.recorder.admitted(id, entry.state.position_offset - entry.query_length, prompt_tokens(entry.state))
-            if self.tables is not None:
-                self.tables.left_host(id, is_restored=True)
-        prefills = {}
-        for id, entry in batch.among(self.prefilling):
-            prefills[id] = entry.query_length
-            if entry.has_new_token:
-                self.prefilling.remove(id)
+        recorder, prefills = self.recorder, {}
+        if unusual := {*batch.requests} - recorder.batch | self.prefilling.intersection(batch.requests):
+            batch.doubt(unusual)
+        for id, entry in batch.in_doubt.items():
+            if id not in recorder.batch:
+                self._admit(id, entry)
+            if id in self.prefilling:
+                prefills[id] = entry.query_length
+                if entry.has_new_token:
+                    self.prefilling.remove(id)
         self.in_flight.append(batch)
         prefill_tokens = sum(prefills.values())
-        self.recorder.step_scheduled(
-            batch.requests, prefill_tokens, batch.tokens - prefill_tokens, self.began, prefills
-        )
+        recorder.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens, self.began, prefills)
+
+    def _admit(self, id: str, entry: Any) -> None:
+        _prefix_guard.run(self._record_hashes, id, entry.state, False)
+        self.recorder.admitted(id, entry.state.position_offset - entry.query_length, prompt_tokens(entry.state))
+        if self.tables is not None:
+            self.tables.left_host(id, is_restored=True)
+
+    def may_leave(self, id: str) -> None:
+        """With asynchronous batching it can be in a step that has yet to complete."""
+        for batch in self.in_flight:
+            batch.doubt({id})
 
     def abandon_steps(self) -> None:
         """These failed, or ran ahead for requests that have since ended."""
@@ -140,8 +153,8 @@ class _Watch:
         self.session.forget(id)
 
 
-_InStep = tuple[_Watch, Token[Place]]
-_InUpdate = tuple[_Watch, Batch | None, list[int], bool]
+_InStep = tuple[_Watch, Any]
+_InUpdate = tuple[_Watch, Batch | None, dict[str, int], bool]
 _current: ContextVar[_Watch | None] = ContextVar("otel_llm_inference.transformers.watch", default=None)
 
 
@@ -167,10 +180,10 @@ def _attached() -> _Watch | None:
 def _prepare(processor: Any, _: Any) -> _Watch | None:
     if (watch := _current.get()) is None:
         return None
-    watch.session.ready(None)
-    if not watch.session.is_driver:
-        return None
     if watch.processor is None:
+        watch.session.ready(None)
+        if not watch.session.is_driver:
+            return None
         watch.adopt(processor)
     watch.began = time.monotonic_ns()
     return watch
@@ -178,7 +191,7 @@ def _prepare(processor: Any, _: Any) -> _Watch | None:
 
 def _prepared(watch: _Watch, processor: Any, _: Any, has_batch: Any, error: BaseException | None) -> None:
     if has_batch:
-        watch.schedule(Batch(processor))
+        watch.schedule(Batch(processor, watch.has_odd_ids))
     elif not processor.has_pending_requests():
         watch.abandon_steps()
     watch.review()
@@ -188,16 +201,15 @@ def _step(processor: Any, _: Any) -> _InStep | None:
     if (watch := _attached()) is None or not watch.in_flight:
         return None
     batch, lane = watch.in_flight[-1], watch.lane
-    lane.steps.begin()
-    token = lane.steps.enter()
+    entered = _enter(lane.steps, 0)
     if batch.bucket is not None:
         lane.buckets[batch.family].chosen(batch.bucket, None, batch.bucket[0] - batch.tokens)
-    return watch, token
+    return watch, entered
 
 
 def _stepped(state: _InStep, processor: Any, _: Any, result: Any, error: BaseException | None) -> None:
-    watch, token = state
-    watch.lane.steps.leave(token, True, error)
+    watch, entered = state
+    _leave(watch.lane.steps, entered, error)
 
 
 def _update(processor: Any, _: Any) -> _InUpdate | None:
@@ -207,17 +219,21 @@ def _update(processor: Any, _: Any) -> _InUpdate | None:
     entries = host_side(processor.inputs_and_outputs).requests_in_batch
     # With asynchronous batching this is the step before the one that has just been launched.
     batch = watch.in_flight.popleft() if watch.in_flight and watch.in_flight[0].entries is entries else None
-    return watch, batch, batch.output_lengths() if batch else [], bool(processor.scheduler._requests_to_fork)
+    return watch, batch, batch.output_lengths() if batch else {}, bool(processor.scheduler._requests_to_fork)
 
 
 def _updated(before: _InUpdate, processor: Any, _: Any, result: Any, error: BaseException | None) -> None:
     watch, batch, lengths, forks = before
     if batch is not None:
-        watch.recorder.step_completed(*batch.outcome(lengths), watch.arrived, watch.awaited)
+        silent = batch.without_output(lengths, error is not None)
+        watch.recorder.step_completed(len(batch.requests) - len(silent), silent, watch.arrived, watch.awaited)
     for id, state in processor.scheduler.active_requests.items() if forks else ():
         if str(id) not in watch.live:
             watch.queue(state)
-    watch.review()
+    if forks or watch.maybe_finished:
+        watch.review()
+    else:  # the scheduler is called next, and its review finds any block that was exchanged for a cached one
+        watch.recorder.flush()
 
 
 def _await_device(ios: Any, _: Any) -> None:
@@ -233,6 +249,7 @@ def _result_arrived(_: int, ios: Any, first: Any, result: Any, error: BaseExcept
 
 def _pause(call: Call) -> Around:
     if watch := _attached():
+        watch.review()
         watch.report_queues(is_paused=True)
         yield
         watch.report_queues()
@@ -245,7 +262,8 @@ def _add(scheduler: Any, state: Any) -> None:
 
 def _may_end(scheduler: Any, request: Any) -> None:
     if watch := _attached():
-        watch.maybe_finished.setdefault(str(request), None)
+        watch.maybe_finished.setdefault(id := str(request), None)
+        watch.may_leave(id)
 
 
 def _fail(call: Call) -> None:
@@ -253,6 +271,7 @@ def _fail(call: Call) -> None:
         id, error_type = str(call["state"].request_id), type(call["error"]).__name__
         if id in watch.live:
             watch.maybe_finished[id] = error_type
+            watch.may_leave(id)
         elif watch.session.is_driver:  # it never reached the scheduler
             watch.session.answered(id, "error", 0, error_type)
             watch.session.forget(id)
@@ -271,6 +290,7 @@ def _preempt(call: Call) -> Around:
             str(state.request_id), "swap" if is_swapped else "recompute", state.position_offset, held
         )
         watch.coming_back.add(str(state.request_id))
+        watch.may_leave(str(state.request_id))
         if is_swapped and tables is not None:
             _cache_guard.run(tables.swapped_out, state.request_id)
 

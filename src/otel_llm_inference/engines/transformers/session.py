@@ -31,6 +31,8 @@ class Session:
 
     @property
     def lane(self) -> Lane:
+        if (lane := self._lane) is not None:
+            return lane
         with self._lock:
             if self._lane is None:
                 self._lane = lanes.borrow(self._model, self._kind, as_one_engine=False)

@@ -1,12 +1,16 @@
 """The parts of a start-up: the model, the cache, the host pool and each warm-up batch."""
 
+from typing import Any
+
 from otel_llm_inference import launch
 from otel_llm_inference.capture import place, startup
+from otel_llm_inference.capture.place import Task
 from otel_llm_inference.capture.worker import shapes, warmup
 from otel_llm_inference.engines.transformers import batch, session, tables
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.journal.events import BlockSized
 from otel_llm_inference.patching.hook import Around, Call, Hook
+from otel_llm_inference.patching.hot import Hot
 from otel_llm_inference.schema import attr, span
 
 
@@ -82,11 +86,13 @@ def _warm_one_batch(call: Call) -> Around:
         whole.error = whole.error or task.error
 
 
-def _compute(call: Call) -> Around:
+def _compute(runner: Any, model: Any) -> Task | None:
+    return warmup.open_task()
+
+
+def _computed(task: Task, runner: Any, model: Any, result: Any, error: BaseException | None) -> None:
     """The engine's warm-up catches what this raises."""
-    if task := warmup.open_task():
-        yield
-        task.error = call.error
+    task.error = error
 
 
 _PACKAGE = "transformers.generation.continuous_batching"
@@ -107,5 +113,5 @@ HOOKS = [
     ),
     Hook("transformers.batching.warmup", f"{_RUNNER}.warmup", _warm_up),
     Hook("transformers.batching.phase", f"{_RUNNER}.run_one_warmup", _warm_one_batch, ("num_q_tokens", "max_kv_read")),
-    Hook("transformers.batching.compute", f"{_RUNNER}.compute_batch", _compute),
+    Hook("transformers.batching.compute", f"{_RUNNER}.compute_batch", Hot(_compute, _computed)),
 ]

@@ -6,7 +6,7 @@ their numbers of layers do. Everything is counted in the largest size that divid
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import repeat, takewhile
 from operator import attrgetter, mul, sub
@@ -31,10 +31,7 @@ class _Group:
         self.weight: int = allocator.bytes_per_block // unit
         self.changes = TableChanges()
 
-    def refresh(self) -> Gains:
-        return self.changes.find(self.allocator.block_table, self._settled)
-
-    def _settled(self, request: Any, start: int) -> int:
+    def settled(self, request: Any, start: int) -> int:
         """A block that fills up is hashed, and may then be exchanged for an equal cached one."""
         table = self.allocator.block_table[request]
         if not self.allocator.use_block_sharing:
@@ -96,13 +93,14 @@ class Tables:
         return self._lister.snapshot(self._keys, dict(self._on_host))
 
     def report(self) -> None:
-        recorder, groups = self._lane.recorder, self._groups.values()
-        gains = [group.refresh() for group in groups]
+        recorder, gains, cached = self._lane.recorder, [], 0
+        for group in self._groups.values():
+            gains.append(group.changes.find(group.allocator.block_table, group.settled))
+            cached += len(group.allocator.ledger.cached_blocks) * group.weight
         if any(gains) or self._changed_on_host:
             recorder.blocks(self._change(gains))
-            self._changed_on_host.clear()
-        self._lister.list_slice()
-        cached = sum(len(group.allocator.ledger.cached_blocks) * group.weight for group in groups)
+        if recorder.owed_tables:
+            self._lister.list_slice()
         used, free, reserved = self._pool(self._cache.pool)
         recorder.pool("device", used - cached, cached, free, reserved)
         recorder.fill(used > cached, self._empty_blocks)
@@ -112,22 +110,34 @@ class Tables:
             recorder.moved(self._lane.to_host, self._lane.to_device)
 
     def _change(self, gains: list[Gains]) -> BlocksChanged:
-        replaced = {key for each in gains for key, blocks in each.items() if blocks is None}
-        grown = {str(key): [each.get(key) or () for each in gains] for key in set().union(*gains) - replaced}
-        for key in replaced:
-            if any(key in group.changes.tables for group in self._groups.values()):
-                self._keys[str(key)] = key
-            else:
-                self._keys.pop(str(key), None)
-        tables, sizes = self._lister.changed(map(str, replaced))
-        on_host = {id: self._on_host.get(id, 0) for id in self._changed_on_host}
-        return BlocksChanged(self._lane.key, grown, tables, on_host=on_host, sizes=sizes)
+        grown: dict[str, list[Sequence[int]]] = {}
+        replaced: dict[str, Any] = {}
+        for at, each in enumerate(gains):
+            for key, blocks in each.items():
+                if blocks is None:
+                    replaced[str(key)] = key
+                else:
+                    grown.setdefault(str(key), [()] * len(gains))[at] = blocks
+        for id, key in replaced.items():
+            grown.pop(id, None)
+            self._keys.pop(id, None)
+            for group in self._groups.values():
+                if key in group.changes.tables:
+                    self._keys[id] = key
+        change = BlocksChanged(self._lane.key, grown)
+        if replaced:
+            change.tables, change.sizes = self._lister.changed(replaced)
+        if self._changed_on_host:
+            change.on_host = {id: self._on_host.get(id, 0) for id in self._changed_on_host}
+            self._changed_on_host.clear()
+        return change
 
     def _empty_blocks(self) -> float:
         return sum(group.empty_blocks(self._scheduler.active_requests) for group in self._groups.values())
 
     def _pool(self, pool: Any) -> tuple[int, int, int]:
         """Used, free and reserved blocks. A pool lends sectors to the groups, which cut them into blocks."""
-        loose = sum(pool.count_free_blocks(group.allocator.index) * group.weight for group in self._groups.values())
-        free = pool.num_free_sectors * self._sector + loose
+        free = pool.num_free_sectors * self._sector
+        for group in self._groups.values():
+            free += pool.count_free_blocks(group.allocator.index) * group.weight
         return pool.num_sectors * self._sector - free, free, pool.num_reserved_sectors * self._sector
