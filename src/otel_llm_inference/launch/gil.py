@@ -4,7 +4,6 @@ import resource
 import sys
 import threading
 import time
-from contextlib import suppress
 
 from otel_llm_inference.journal.events import GilHeld
 from otel_llm_inference.launch import stack_sampler
@@ -31,8 +30,8 @@ class GilWatch:
             return None
         since, switches, before = self._time, self._switches, self._on_cpu
         self._time, self._switches = time.monotonic_ns(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-        threads = {each.native_id: each for each in threading.enumerate() if each.native_id}
-        self._on_cpu = {id: _on_cpu(id) for id in threads if id != threading.get_native_id()}
+        own, threads = threading.get_native_id(), {each.native_id or 0: each for each in threading.enumerate()}
+        self._on_cpu = {id: _on_cpu(id) for id in threads if id and id != own}
         waited = round((self._switches - switches - FREE_SWITCHES) * sys.getswitchinterval() * 1e9)
         if not since or waited <= 0 or not (is_asked or (stack_sampler.loop_threads and waited >= LONG_WAIT_NS)):
             return None
@@ -47,6 +46,7 @@ class GilWatch:
 
 def _on_cpu(native_id: int) -> int:
     """The clock's id is made as Linux defines it: `pthread_getcpuclockid` can crash on a thread that has ended."""
-    with suppress(OSError, OverflowError):
+    try:
         return time.clock_gettime_ns(~native_id << 3 | 6)
-    return 0
+    except (OSError, OverflowError):
+        return 0
