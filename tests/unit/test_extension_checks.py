@@ -114,6 +114,7 @@ class World:
         self.output = Holder(num_scheduled_tokens={"q": 1, "r": 8}, total_num_scheduled_tokens=9)
         vars(self.output).update(scheduled_new_reqs=[self.new], scheduled_cached_reqs=self.running)
         self.output.scheduled_spec_decode_tokens, self.output.scheduled_encoder_inputs = {}, {}
+        self.blocks = [1, 2]
         self.answer = Holder(request_id="r", new_token_ids=[5])
 
     def _make_ours(self):
@@ -175,6 +176,7 @@ class World:
         yield "decode", (self.paged, ["r"], 1, 0)
         yield "complete", (self.paged, 0, None, True)
         yield "report", (self.paged, False, False, (1, 2, 3))
+        yield "changed_tables", ({"r": self.blocks, "s": []}, {"r": (self.blocks, slice(1, None), [2]), "gone": None})
         yield "collecting", ("stop", {})
         yield "chained", (b"x" * 16, 8, 0, b"key", 255)
         yield "sample_windows", (array("i", [7] * 5000), 0, b"key", bytes(768))
@@ -267,9 +269,20 @@ def test_any_argument_may_be_anything(fresh):
     assert {"enter_step", "handed_on", "chained", "put_message"} <= failed
 
 
+def test_any_part_of_a_tables_copy_may_be_anything(fresh):
+    table, outcomes = [1, 2], set()
+    for value in [*odd_values(), slice(None), slice(-1, None), slice(9, None), slice(2**70, None), [1.0], [2]]:
+        for copy in [value, *replacements((table, slice(1, None), [2]), value)]:
+            try:
+                outcomes.add(len(fresh.changed_tables({"r": table}, {"r": copy})))
+            except (TypeError, OverflowError):
+                outcomes.add("refused")
+    assert outcomes == {0, 1, "refused"}
+
+
 def test_a_reader_that_is_not_bound_raises(fresh):
     world = World(fresh)
-    unbound = {"worker_in_step", "chained", "sample_windows", "put_message"}
+    unbound = {"worker_in_step", "changed_tables", "chained", "sample_windows", "put_message"}
     assert {name for name, _ in World(fresh).calls()} - {*world.play()} == unbound
 
 

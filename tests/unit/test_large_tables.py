@@ -1,14 +1,16 @@
 """Long block tables. An engine on the public API holds more blocks than its journal has room to name."""
 
 from functools import partial
+from random import Random
 
 import pytest
 
 from otel_llm_inference import Engine, launch
 from otel_llm_inference.blackbox import history
 from otel_llm_inference.capture.scheduler import scheduling
-from otel_llm_inference.capture.scheduler.table_listing import TableChanges
+from otel_llm_inference.capture.scheduler.table_listing import MAX_END_IDS, TableChanges, changed_tables
 from otel_llm_inference.journal import events, layout, tail
+from otel_llm_inference.native import choose
 from otel_llm_inference.settings import Settings
 from support.in_memory import InMemoryReporter, journal_here
 
@@ -125,3 +127,23 @@ def test_finding_a_change_looks_only_at_the_end_of_a_table():
     assert find(tables) == {"a": None}
     assert find({}) == {"a": None}
     assert Table.copied < 40
+
+
+def test_a_growing_table_keeps_a_short_end_and_the_extension_finds_the_same_changes():
+    random, changes, tables, seen = Random(0), TableChanges(), {}, {}
+    for _ in range(3000):
+        key, block = random.randrange(6), random.randrange(1000, 1003)
+        table, choice = tables.setdefault(key, []), random.random()
+        if choice < 0.8:
+            table.append(block)
+        elif choice < 0.96:
+            table[-1:] = [block] if choice < 0.92 else []
+        elif choice < 0.98:
+            tables[key] = table[:]
+        else:
+            del tables[key]
+        assert choose(changed_tables)(tables, changes._copies) == changed_tables(tables, changes._copies)
+        for key, gained in changes.find(tables, lambda key, start: len(tables[key]) - 1).items():
+            seen[key] = tables.get(key, [])[:] if gained is None else seen[key] + gained
+        assert all(seen[key] == tables.get(key, []) for key in seen)
+        assert all(len(end) <= MAX_END_IDS for *_, end in changes._copies.values())

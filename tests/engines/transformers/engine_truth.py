@@ -5,7 +5,10 @@ from collections import Counter, defaultdict
 from unittest.mock import patch
 
 from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.offloading_manager import OffloadingManager
+
+from otel_llm_inference.capture.scheduler.scheduling import SchedulerRecorder
 
 
 def _by(seen, name, *keys):
@@ -16,10 +19,16 @@ def _nonzero(counts):
     return {key: value for key, value in counts.items() if value}
 
 
+def _host_side(processor):
+    ios = processor.inputs_and_outputs
+    return ios.io_pairs[ios.current_pair].host_io if processor.use_async_batching else ios
+
+
 class Truth:
     def __init__(self, reporter):
         self._reporter = reporter
         self.steps = []  # each one's requests and tokens
+        self.outcomes = []  # as recorded: how many got a token from each step, and who did not
         self.preemptions = Counter()
         self.moved = Counter()
         self.peaks = defaultdict(Counter)
@@ -43,7 +52,30 @@ class Truth:
                 self.resets_while_decoding += not swapped and bool(before[request].generated_tokens)
             return result
 
+        update, complete, completed = ContinuousBatchProcessor.update_batch, SchedulerRecorder.step_completed, []
+
+        def noted_completion(recorder, tokens, without_output, *times):
+            completed.append((tokens, sorted(without_output)))
+            complete(recorder, tokens, without_output, *times)
+
+        def checked_update(processor):
+            states = [each.state for each in _host_side(processor).requests_in_batch]
+            before = [len(each.generated_tokens) for each in states]
+            completed.clear()
+            try:
+                update(processor)
+            finally:
+                gains = {
+                    str(it.request_id): len(it.generated_tokens) - had for it, had in zip(states, before, strict=True)
+                }
+                expected = sum(gains.values()), sorted(id for id, gain in gains.items() if not gain)
+                self.outcomes += completed
+                if completed not in ([], [expected]):
+                    self.differences.append((len(self.steps), completed[:], expected))
+
         self._patches = [
+            patch.object(ContinuousBatchProcessor, "update_batch", checked_update),
+            patch.object(SchedulerRecorder, "step_completed", noted_completion),
             patch.object(ContinuousBatchingManager, "_generation_step", checked_step),
             patch.object(OffloadingManager, "offload_requests", counted_offload),
         ]
@@ -56,9 +88,8 @@ class Truth:
             each.stop()
 
     def _compare(self, processor):
-        ios = processor.inputs_and_outputs
-        io = ios.io_pairs[ios.current_pair].host_io if processor.use_async_batching else ios
-        self.steps.append((sorted(each.state.request_id for each in io.requests_in_batch), io.total_seqlen_q))
+        io = _host_side(processor)
+        self.steps.append((sorted(str(each.state.request_id) for each in io.requests_in_batch), io.total_seqlen_q))
         expected, seen = self._count(processor), self._reporter.read()
         reported = {
             "holdings": _by(seen, "kv_cache.request.usage", "request.id", "tier"),

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 from rig_transformers import batching, gibibytes, greedy, prompts, stand_in_streams, tiny_model, unpinned
 from transformers import CompileConfig
-from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.generation.continuous_batching import ContinuousBatchingManager, RequestState
 
 from engines.transformers.engine_truth import Truth
 from otel_llm_inference import launch
@@ -55,6 +55,7 @@ def test_figures_equal_the_engines_at_every_step(reporter, case):
     assert truth.differences[:1] == []
     assert {mode for _, mode in truth.preemptions} == modes
     assert bool(truth.most_shared) == (case in ("shared prefix in chunks", "forks"))
+    assert len(truth.outcomes) >= len(truth.steps) - 1  # the last can have run ahead
     seen = reporter.read()
     assert [(sorted(step["request.ids"]), step["batch.tokens"]) for step in seen.spans("step")] == truth.steps
     assert (
@@ -118,6 +119,22 @@ def test_a_request_cancelled_on_the_host_gives_its_blocks_back(reporter):
     assert truth.differences[:1] == []
     aborted = reporter.read().spans("request", {"gen_ai.response.finish_reasons": ["abort"]})
     assert [each["request.id"] for each in aborted] == cancelled != []
+
+
+def test_a_step_gives_no_token_to_a_request_that_wants_none_or_that_a_failed_update_has_not_reached(reporter):
+    append = RequestState.update_and_check_completion
+
+    def failing(state, *token):
+        assert (state.request_id, len(state.generated_tokens)) != (2, 2)
+        return append(state, *token)
+
+    with patch.object(RequestState, "update_and_check_completion", failing), Truth(reporter) as truth:
+        manager = tiny_model().init_continuous_batching(greedy(9), batching(num_blocks=64))
+        for id, tokens in ("none", 0), (1, 9), (2, 9), ("last", 9):
+            manager.add_request([3, 4], request_id=id, max_new_tokens=tokens)
+        manager.start()
+        manager.stop()
+    assert truth.outcomes == [(3, ["none"]), (3, []), (1, ["2", "last"])]
 
 
 def test_a_failed_step_fails_running_and_waiting_requests(reporter):
