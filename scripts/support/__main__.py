@@ -24,7 +24,8 @@ def regenerate() -> None:
     hooks = ",\n".join(map(json.dumps, contract.signatures()))
     lines = ",\n".join(f"{json.dumps(release)}: {json.dumps(states)}" for release, states in releases.items())
     page.CHECKED.write_text(f'{{"hooks": [\n{hooks}\n], "releases": {{\n{lines}\n}}}}\n')
-    page.PAGE.write_text(page.render(contract.hook_names()))
+    for path, text in page.render(contract.hook_names()).items():
+        (page.CHECKOUT / path).write_text(text)
 
 
 def _folder(subject: str) -> Path:
@@ -64,7 +65,7 @@ def check(subject: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser("python scripts/support", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("page", help="check the releases in engines.toml, and write checked.json and docs/support.md")
+    commands.add_parser("page", help="check the releases in engines.toml, and write checked.json and the two pages")
     checking = commands.add_parser("check", help="exit 1 if a required hook is missing")
     checking.add_argument(
         "subjects",

@@ -1,18 +1,28 @@
-"""Renders docs/support.md from what was run (engines.toml) and what the source check found (checked.json)."""
+"""Renders the support page and the list of hooks, from what was run (engines.toml) and checked (checked.json)."""
 
 import json
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 HERE = Path(__file__).parent
-PAGE = HERE.parents[1] / "docs/support.md"
+CHECKOUT = HERE.parents[1]
 CHECKED = HERE / "checked.json"
 RECORDED = tomllib.loads((HERE / "engines.toml").read_text())
 _HOW = {"run": "Run", "stand_in": "Stand-in", "source": "Source only"}
+
+
+class Feature(NamedTuple):
+    """One row of engines.toml, with what the source check found of its hooks."""
+
+    row: dict
+    absent_from: str  # the releases that lack all of it
+    absent_hooks: dict[str, list[str]]  # for other releases, the hooks that they lack
+    unchecked: list[str]  # the hooks whose targets the source does not show
 
 
 def expand(patterns: list[str]) -> list[str]:
@@ -36,10 +46,11 @@ def _ranges(chosen: list[str], releases: list[str]) -> str:
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs)
 
 
-def _missing(row: dict, checkable: list[str], found: dict[str, set[str]]) -> Iterator[tuple[str, str]]:
-    """Releases, and what they lack: the row's whole feature, or some of its hooks."""
+def _feature(row: dict, found: dict[str, set[str]], tried: set[str]) -> Feature:
+    names, releases = expand(row["hooks"]), list(found)
+    checkable = [name for name in names if name in tried]
     wholly, partly = [], defaultdict(list)
-    first = list(found).index(row["readable_from"]) if "readable_from" in row else 0
+    first = releases.index(row["readable_from"]) if "readable_from" in row else 0
     for at, (release, there) in enumerate(found.items()):
         absent = [name for name in checkable if name not in there]
         if at < first or (checkable and absent == checkable):
@@ -49,60 +60,78 @@ def _missing(row: dict, checkable: list[str], found: dict[str, set[str]]) -> Ite
         else:
             for name in absent:
                 partly[name].append(release)
-    if wholly:
-        yield _ranges(wholly, list(found)), row["what"]
     together = defaultdict(list)
-    for name, releases in partly.items():
-        together[_ranges(releases, list(found))].append(name)
-    yield from ((releases, _folded(lacking)) for releases, lacking in together.items())
+    for name, lacking in partly.items():
+        together[_ranges(lacking, releases)].append(name)
+    return Feature(row, _ranges(wholly, releases), together, [name for name in names if found and name not in tried])
+
+
+def _features(engine: dict, checked: dict, others: list[str]) -> list[Feature]:
+    states = {each: checked["releases"][f"{engine['distribution']} {each}"] for each in engine.get("releases", ())}
+    found = {release: set(each.get("found", ())) for release, each in states.items()}
+    tried = {name for each in states.values() for names in each.values() for name in names}
+    rows = [*engine["rows"], *([{"what": "Other features", "hooks": others}] if others else [])]
+    return [_feature(row, found, tried) for row in rows]
 
 
 def _evidence(row: dict) -> str:
     given = {words: row[how] for how, words in _HOW.items() if how in row}
     said = (f"{words}: {each if isinstance(each, str) else ', '.join(each)}" for words, each in given.items())
-    return ". ".join(said) or _HOW["source"]
+    return "<br>".join(said) or _HOW["source"]
 
 
-def _section(engine: dict, checked: dict, others: list[str]) -> Iterator[str]:
-    """Features with the same evidence share a line, and so do those that the same releases lack."""
-    states = {each: checked["releases"][f"{engine['distribution']} {each}"] for each in engine.get("releases", ())}
-    found = {release: set(each.get("found", ())) for release, each in states.items()}
-    tried = {name for each in states.values() for names in each.values() for name in names}
-    features, missing, unchecked = defaultdict(list), defaultdict(list), []
-    for row in [*engine["rows"], *([{"what": _folded(others), "hooks": others}] if others else [])]:
-        features[_evidence(row)].append(row["what"] + "†" * ("device" in row))
-        if found:
-            names = expand(row["hooks"])
-            unchecked += [name for name in names if name not in tried]
-            for releases, what in _missing(row, [name for name in names if name in tried], found):
-                missing[releases].append(what)
+def _in_words(hooks: list[str]) -> str:
+    return "; ".join(dict.fromkeys(RECORDED["purposes"].get(name, "a part of it") for name in hooks))
+
+
+def _lacking(feature: Feature, as_hooks: bool) -> str:
+    by_hook = {**feature.absent_hooks, **feature.row.get("missing", {})}
+    lines = [f"{feature.absent_from}: all of it"] if feature.absent_from else []
+    lines += [f"{releases}: {(_folded if as_hooks else _in_words)(hooks)}" for releases, hooks in by_hook.items()]
+    return "<br>".join(lines)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A column that is empty in every row is left out."""
+    columns = [(heading, "---", *cells) for heading, *cells in zip(headings, *rows, strict=True) if any(cells)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in zip(*columns, strict=True))
+
+
+def _support_section(engine: dict, features: list[Feature]) -> Iterator[str]:
     yield f"## {engine['title']}\n"
-    if found:
-        yield f"Checked: {', '.join(found)}.\n"
-    yield from (f"- **{evidence}.** {'. '.join(whats)}." for evidence, whats in features.items())
-    yield from (f"- **Missing:** {row['missing']}." for row in engine["rows"] if "missing" in row)
-    if unchecked:
-        yield f"- **Not checkable in source:** {_folded(unchecked)}."
-    if len(missing) > 1:
-        yield "\n| Releases | Missing |\n| --- | --- |"
-        for releases in sorted(missing, key=lambda each: [list(found).index(r) for r in re.split(", | to ", each)]):
-            yield f"| {releases} | {'. '.join(missing[releases])} |"
-        yield ""
-    else:
-        yield from (f"- **Missing in {releases}.** {'. '.join(whats)}." for releases, whats in missing.items())
-    yield engine["notes"]
+    if releases := engine.get("releases"):
+        yield f"We checked the source of {', '.join(releases)}.\n"
+    rows = [(it.row["what"] + "†" * ("device" in it.row), _evidence(it.row), _lacking(it, False)) for it in features]
+    yield _table(("Feature", "How we tested it", "What some releases lack"), rows)
+    if engine["notes"]:
+        yield engine["notes"]
 
 
-def render(hook_names: set[str]) -> str:
-    """A hook that engines.toml does not name yet goes under the engine with the longest fitting prefix."""
+def _hooks_section(engine: dict, features: list[Feature]) -> Iterator[str]:
+    yield f"## {engine['title']}\n"
+    rows = [(it.row["what"], _folded(expand(it.row["hooks"])), _lacking(it, True)) for it in features]
+    yield _table(("Feature", "Hooks", "What some releases lack"), rows)
+    if unchecked := [name for each in features for name in each.unchecked]:
+        yield f"The source check cannot find the targets of {_folded(unchecked)}.\n"
+
+
+def render(hook_names: set[str]) -> dict[str, str]:
+    """The text of each page, by its path in the checkout.
+
+    A hook that engines.toml does not name yet goes under the engine with the longest fitting prefix.
+    """
     checked, engines = json.loads(CHECKED.read_text()), RECORDED["engines"]
     named = {name for engine in engines for row in engine["rows"] for name in expand(row["hooks"])}
-    if gone := named - hook_names:
+    if gone := (named | RECORDED["purposes"].keys()) - hook_names:
         raise ValueError(f"engines.toml names hooks that do not exist: {', '.join(sorted(gone))}")
     others = defaultdict(list)
     for name in sorted(hook_names - named):
         if not (prefixes := [engine["prefix"] for engine in engines if name.startswith(engine["prefix"])]):
             raise ValueError(f"engines.toml has no engine for the hook {name}")
         others[max(prefixes, key=len)].append(name)
-    sections = (line for engine in engines for line in _section(engine, checked, others[engine["prefix"]]))
-    return "\n".join([RECORDED["introduction"], *sections, RECORDED["ending"]])
+    support, hooks = [RECORDED["introduction"]], [RECORDED["hooks_introduction"]]
+    for engine in engines:
+        features = _features(engine, checked, others[engine["prefix"]])
+        support += _support_section(engine, features)
+        hooks += _hooks_section(engine, features)
+    return {"docs/support.md": "\n".join([*support, RECORDED["ending"]]), "docs/internals/hooks.md": "\n".join(hooks)}

@@ -22,8 +22,15 @@ def test_the_recorded_check_is_of_todays_hooks(today):
     assert json.loads((SCRIPT / "checked.json").read_text())["hooks"] == today[0], ADVICE
 
 
-def test_the_page_is_current(today):
-    assert (CHECKOUT / "docs/support.md").read_text() == today[1], ADVICE
+@pytest.mark.parametrize("page", ["docs/support.md", "docs/internals/hooks.md"])
+def test_the_page_is_current(today, page):
+    assert (CHECKOUT / page).read_text() == today[1][page], ADVICE
+
+
+def test_the_support_page_speaks_of_features_and_not_of_hooks(today):
+    page, hooks = today[1]["docs/support.md"], {each.split()[0] for each in today[0]}
+    assert [name for name in hooks if f"`{name}`" in page] == []
+    assert "a part of it" not in page, "say in the `purposes` of engines.toml what that hook is for"
 
 
 @pytest.mark.parametrize(
