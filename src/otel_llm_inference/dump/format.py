@@ -1,4 +1,4 @@
-"""The records of an input dump: one JSON object a line. docs/input-dump.md says what each field means."""
+"""The records of an input dump: one JSON object a line. docs/internals/dump-format.md describes each field."""
 
 import json
 from collections.abc import Callable
