@@ -51,7 +51,7 @@ def test_the_median_error_with_two_percent_of_noise(runs, name):
 def test_an_image_is_its_own_requests_prefill_and_its_culprits_work():
     jobs = [*chat(3, 20, images=0.3), Job("victim", 30, 100, 100), Job("photo", 30.5, 2100, 5, image_tokens=2000)]
     seen = SimulatedGpu().run(jobs).seen
-    photo, (culprit, (part, lost, _)) = seen.requests["photo"].account, seen.requests["victim"].account.delayed_by()[0]
+    photo, (culprit, (part, lost, _)) = seen.requests["photo"].account, seen.requests["victim"].account.delayed_by[0]
     text_seconds, image_seconds = CURVES["8b"].seconds([(2100, 0)]), 0.018 * 2 + 6.4e-9 * 2000**2
     assert photo.parts["prefill"] / SECOND == pytest.approx(text_seconds + image_seconds, rel=0.1)
     assert (culprit.id, part) == ("photo", "interference")
@@ -64,10 +64,8 @@ def test_logprobs_delay_the_others_and_not_the_samples_that_ask_for_them(runs):
     [(worst, lost)] = gpu.true_interference.most_common(1)
     victim, scorer = gpu.seen.requests[worst].account, gpu.seen.requests["scorer-0"].account
     assert victim.parts["interference"] == pytest.approx(lost, rel=0.1)
-    assert {(each.id[:6], each.main_work) for each, _ in victim.delayed_by()} == {("scorer", "logprobs")}
-    assert not any(
-        each.id.startswith("scorer") and cost.nanoseconds > SECOND / 10 for each, cost in scorer.delayed_by()
-    )
+    assert {(each.id[:6], each.main_work) for each, _ in victim.delayed_by} == {("scorer", "logprobs")}
+    assert not any(each.id.startswith("scorer") and cost.nanoseconds > SECOND / 10 for each, cost in scorer.delayed_by)
     assert scorer.parts["decode"] > 59 * 8 * 0.012 * SECOND
 
 

@@ -65,7 +65,7 @@ class Outcomes:
         parts = _parts(request)
         for kind in outcomes.WAITS:
             if request.account and outcomes.is_long_wait(kind, outcomes.waited(kind, parts), seconds):
-                costs = request.account.delayed_by()
+                costs = request.account.delayed_by
                 delays = ((cost.part, cost.nanoseconds / 1e9, who.prompt_tokens) for who, cost in costs)
                 is_blamed = outcomes.is_by_long_prompts(kind, parts, request.input_tokens, delays)
                 self._count_setback(engine, kind, is_blamed)

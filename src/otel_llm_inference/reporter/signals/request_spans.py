@@ -39,7 +39,8 @@ class RequestSpans:
     )
 
     def __init__(self, engine: Engine, request: Request, trace: Sampled, end: int) -> None:
-        self._engine, self._request, self.trace, self._end = engine, request, trace, end
+        self._engine, self.trace, self._end = engine, trace, end
+        self._request: Request | None = request
         self._phases: Sequence[Phase] = ()
         self._built: list[Span] = []
         self._waits = [(wait, times) for wait in request.compile_waits if (times := wait.until(end))]
@@ -52,14 +53,17 @@ class RequestSpans:
         self.omitted = request.omitted_phases + max(0, len(self._waits) - MAX_PHASES)
 
     def __call__(self) -> list[Span]:
-        self._built = self._built or self._build()  # once, for the history and all exporters
+        """They are built once, for the history and all exporters, and then the request is no longer kept."""
+        if (request := self._request) is not None:
+            self._built = self._build(request)
+            self._request = None
         return self._built
 
-    def _build(self) -> list[Span]:
-        request, end, trace = self._request, self._end, self.trace
+    def _build(self, request: Request) -> list[Span]:
+        end, trace = self._end, self.trace
         (trace_id, own), parent_id, state, links = trace.ids, trace.parent_id, trace.state, trace.links
         start, error = request.arrival, request.error_type
-        known = self._attributes()
+        known = self._attributes(request)
         spans = [Span(span.REQUEST, trace_id, own, parent_id, start, max(start, end), known, error, links, state)]
         for phase in self._phases:
             stop = max(phase.start, min(phase.end or request.finished_at or end, end))
@@ -79,8 +83,8 @@ class RequestSpans:
             )
         return spans
 
-    def _attributes(self) -> Attributes:
-        engine, request = self._engine, self._request
+    def _attributes(self, request: Request) -> Attributes:
+        engine = self._engine
         reason = None if request.is_session and request.answered is None else request.reason
         known: dict[str, AttributeValue | None] = {
             **engine.attributes,

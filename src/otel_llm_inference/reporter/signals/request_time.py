@@ -70,10 +70,10 @@ def _seconds(nanoseconds: float) -> float:
 
 def _causes(account: Account) -> parts.Causes:
     return parts.Causes(
-        [_delay(call, cost) for call, cost in account.delayed_by()],
+        [_delay(call, cost) for call, cost in account.delayed_by],
         [
             parts.TenantDelay(text.name(name), cost.part, _seconds(cost.nanoseconds), _seconds(cost.elsewhere))
-            for name, cost in account.delayed_by_tenants()
+            for name, cost in account.delayed_by_tenants
         ],
         _seconds(account.own_call) if account.own_call >= MIN_DELAY_NS else 0,
         _seconds(account.lower_priority) if account.lower_priority >= MIN_DELAY_NS else 0,

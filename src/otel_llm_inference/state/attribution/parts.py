@@ -35,6 +35,7 @@ def settle_all(request: Request, account: Account, timeline: Timeline, left: int
     if held_back := min(request.held_back, account.parts.get("decode", 0)):
         account.parts["decode"] -= held_back
         account.add("server", held_back)
+    account.close_books(may_reopen=request.queued is None)  # a scheduler may yet hear of it
 
 
 def settle(account: Account, stretch: Stretch, end: int, timeline: Timeline, holds: Holds) -> None:

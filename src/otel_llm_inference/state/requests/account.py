@@ -65,13 +65,15 @@ class Account(Struct, eq=False, gc=False):
     caused: Sequence[float] = (0, 0)  # the queueing and interference that its culprit had when it closed
     own_call: float = 0.0  # what the other sequences of its call cost it
     lower_priority: float = 0.0  # its wait while requests of lower priority held every slot
+    delayed_by: Sequence[tuple[Call, Cost]] = ()  # the other calls that cost it most, once it has closed
+    delayed_by_tenants: Sequence[tuple[str, Cost]] = ()
     _calls: dict[Call, dict[str, float]] = NOT_YET  # what each cost it, by part
     _tenants: dict[str, dict[str, float]] = NOT_YET
 
     def open_books(self) -> None:
         """This comes before anything is added to it."""
-        if self.parts is NOT_YET:
-            self.parts, self._calls, self._tenants = {}, {}, {}
+        if self._calls is NOT_YET:
+            self.parts, self._calls, self._tenants = {**self.parts}, {}, {}
 
     def add(self, part: str, nanoseconds: float) -> None:
         if nanoseconds > 0:
@@ -90,12 +92,11 @@ class Account(Struct, eq=False, gc=False):
         self.own_call += shares.own_call * nanoseconds
         self.lower_priority += shares.lower_priority * nanoseconds
 
-    def delayed_by(self) -> list[tuple[Call, Cost]]:
-        """The other calls that cost it most."""
-        return _costliest(self._calls)
-
-    def delayed_by_tenants(self) -> list[tuple[str, Cost]]:
-        return _costliest(self._tenants)
+    def close_books(self, may_reopen: bool) -> None:
+        """Name its culprits. What the others cost it takes kilobytes, and its spans may wait long to be sent."""
+        self.delayed_by, self.delayed_by_tenants = _costliest(self._calls), _costliest(self._tenants)
+        if not may_reopen:
+            self._calls = self._tenants = NOT_YET
 
 
 def _costliest(costs: Mapping[_Who, Mapping[str, float]]) -> list[tuple[_Who, Cost]]:
