@@ -16,7 +16,9 @@ from otel_llm_inference.journal.events import (
     LastingEvent,
     RequestFinished,
     RequestQueued,
+    ServerReplied,
     TaskEnded,
+    ThreadWait,
 )
 from otel_llm_inference.journal.reader import JournalReader
 from otel_llm_inference.journal.records import Unreadable
@@ -238,3 +240,10 @@ def test_only_its_owner_can_read_a_journal():
 def test_no_kind_of_event_is_left_to_the_slow_encoder(kind):
     with journal() as (writer, _):
         assert writer.ring.append([kind(*[0] * len(kind.__struct_fields__))])
+
+
+def test_nor_is_a_wait_for_a_thread():
+    replied = ServerReplied("e", ["r"], 200, thread_waits=[ThreadWait("p", 9, [("id", None, 4)])])
+    with journal() as (writer, reader):
+        assert writer.ring.append([replied])
+        assert read(reader) == ([replied], 0)

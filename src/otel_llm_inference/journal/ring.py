@@ -10,7 +10,7 @@ import msgspec
 
 from otel_llm_inference import native
 from otel_llm_inference.journal import layout
-from otel_llm_inference.journal.events import Event
+from otel_llm_inference.journal.events import Event, ThreadWait
 from otel_llm_inference.journal.storage import OUR_OFFSET, File, Header, lseek, pread, pwrite
 
 encode = msgspec.json.Encoder().encode
@@ -19,6 +19,7 @@ if native.extension is not None:
     for kind in Event.__subclasses__():
         if isinstance(tag := kind.__struct_config__.tag, int):
             native.extension.describe_event(kind, tag, kind.__struct_fields__)
+    native.extension.describe_event(ThreadWait, -1, ThreadWait.__struct_fields__)
 
 
 class Ring:

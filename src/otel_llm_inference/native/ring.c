@@ -22,7 +22,8 @@ typedef struct {
 } Ring;
 
 typedef struct {
-    uint8_t tag, fields;
+    int16_t tag;  /* negative for a part of an event, which has none */
+    uint8_t fields;
     uint16_t offsets[MAX_FIELDS];
 } Layout;
 
@@ -110,9 +111,10 @@ int put_value(PyObject *value, Py_ssize_t longest, int depth) {
     for (int kind = 0; kind < kind_count; kind++) {
         if (kinds[kind] != Py_TYPE(value)) continue;
         const Layout *layout = &layouts[kind];
-        if (!put("[", 1) || !put_integer(layout->tag)) return 0;
+        if (!put("[", 1) || (layout->tag >= 0 && !put_integer(layout->tag))) return 0;
         for (int at = 0; at < layout->fields; at++)
-            if (!put(",", 1) || !put_value(SLOT(value, layout->offsets[at]), longest, depth + 1)) return 0;
+            if (((at || layout->tag >= 0) && !put(",", 1)) || !put_value(SLOT(value, layout->offsets[at]), longest, depth + 1))
+                return 0;
         return put("]", 1);
     }
     return 0;
@@ -294,8 +296,8 @@ static PyObject *unframe(PyObject *module, PyObject *args) {
 /* An event that is not described is encoded by Python. */
 static PyObject *describe_event(PyObject *module, PyObject *args) {
     PyObject *kind, *fields;
-    unsigned char tag;
-    if (!PyArg_ParseTuple(args, "O!bO!", &PyType_Type, &kind, &tag, &PyTuple_Type, &fields)) return NULL;
+    short tag;
+    if (!PyArg_ParseTuple(args, "O!hO!", &PyType_Type, &kind, &tag, &PyTuple_Type, &fields)) return NULL;
     if (kind_count == MAX_KINDS || PyTuple_GET_SIZE(fields) > MAX_FIELDS) Py_RETURN_NONE;
     Layout layout = {tag, (uint8_t)PyTuple_GET_SIZE(fields)};
     for (int at = 0; at < layout.fields; at++) {
