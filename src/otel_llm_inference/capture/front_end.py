@@ -47,6 +47,8 @@ class HttpRequest(Protocol):
 
     def headers(self) -> dict[str, str]: ...
 
+    def header(self, name: bytes) -> str | None: ...
+
 
 def tenant_of(
     exchange: HttpRequest | None, lora: str | None = None, given: Mapping[str, str] | None = None
@@ -55,24 +57,31 @@ def tenant_of(
     if (source := launch.settings.tenant) == "off":
         return None
     kind, _, name = source.partition(":")
-    headers = {key.lower(): value for key, value in (given or {}).items()} | (exchange.headers() if exchange else {})
-    found: object = lora
-    if kind == "user":
+    if kind == "lora":
+        found: object = lora
+    elif kind == "user":
         found = exchange and exchange.user
-    elif kind == "api_key":
-        found = _digest(next((headers[each] for each in _KEY_HEADERS if headers.get(each)), None))
-    elif kind == "header":
-        found = (
-            _digest(headers.get(name.lower())) if name.lower() in _SECRET_HEADERS else _utf8(headers.get(name.lower()))
-        )
-    elif kind == "baggage":
-        found = baggage.get_baggage(name, W3CBaggagePropagator().extract(headers))
+    else:
+        headers = exchange.headers() if exchange else {}
+        if given:
+            headers = {key.lower(): value for key, value in given.items()} | headers
+        found = _tenant_in(headers, kind, name)
     return text.name(str(found)) if found else None
+
+
+def _tenant_in(headers: Mapping[str, str], kind: str, name: str) -> object:
+    if kind == "api_key":
+        return _digest(next(filter(None, map(headers.get, _KEY_HEADERS)), None))
+    if kind == "header":
+        return (_digest if name.lower() in _SECRET_HEADERS else _utf8)(headers.get(name.lower()))
+    return baggage.get_baggage(name, W3CBaggagePropagator().extract(headers))
 
 
 def session_of(exchange: HttpRequest | None, given: object = None) -> str | None:
     """`given`: the session that the engine has taken from the body or from that header, if it knows of sessions."""
-    header = exchange.headers().get("x-session-id") if exchange else None
+    header = exchange.header(b"x-session-id") if exchange else None
+    if not (given or header):
+        return None
     found = given if given and given != header else _utf8(header)
     return text.name(found) if isinstance(found, str) and found else None
 

@@ -171,6 +171,13 @@ class Exchange:
         """Of a header that is repeated, the first value counts, as it does in the server's check of a key."""
         return {name.decode("latin-1"): value.decode("latin-1") for name, value in list(self.scope["headers"])[::-1]}
 
+    def header(self, name: bytes) -> str | None:
+        """One of them, without the cost of decoding the others."""
+        for each, value in self.scope["headers"]:
+            if each == name:
+                return str(value, "latin-1")
+        return None
+
 
 exchange: ContextVar[Exchange | None] = ContextVar("otel_llm_inference.exchange", default=None)
 _applications: ById[FindEngine] = ById()

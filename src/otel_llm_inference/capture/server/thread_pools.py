@@ -15,8 +15,8 @@ from typing import Any
 from otel_llm_inference.journal.events import ThreadWait
 from otel_llm_inference.patching import patcher
 from otel_llm_inference.patching.guard import guard
-from otel_llm_inference.patching.hook import Around, Call, Hook
-from otel_llm_inference.patching.hot import ById
+from otel_llm_inference.patching.hook import Hook
+from otel_llm_inference.patching.hot import ById, Hot
 
 MIN_NS = 10_000_000  # of a wait that is recorded, and of a turn that can be blamed once it is over
 MAX_ENDED_TURNS = 256
@@ -41,8 +41,10 @@ class Caller:
         self._explained: deque[tuple[int, int]] = deque(maxlen=MAX_STRETCHES)
 
     def waited(self, part: str, start: int, end: int, shares: Counter[Holder]) -> None:
-        nanoseconds, earlier = self._waits.get(part, (0, Counter()))
-        self._waits[part] = nanoseconds + end - start, Counter(dict((earlier + shares).most_common(MAX_STRETCHES)))
+        nanoseconds, earlier = self._waits.get(part, (0, None))
+        if earlier or len(shares) > MAX_STRETCHES:
+            shares = Counter(dict(((earlier or Counter()) + shares).most_common(MAX_STRETCHES)))
+        self._waits[part] = nanoseconds + end - start, shares
         self._explained.append((start, end))
 
     def claim(self, start: int, end: int) -> int:
@@ -132,8 +134,8 @@ class Pool:
         if now - (start := turn.changed) >= MIN_NS:
             shares: Counter[Holder] = Counter()
             for other in {*self._ended, *(self._turns[each] for each in self._running.values())}:
-                if other.holder is not turn.holder and (held := other.held_between(start, now)):
-                    shares[other.holder] += held // self._size
+                if other.holder is not turn.holder and (held := other.held_between(start, now) // self._size):
+                    shares[other.holder] += held
             caller.waited(self._part, start, now, shares)
 
 
@@ -156,20 +158,21 @@ def watch_pool_of(function: str, part: str) -> None:
     patcher.apply_to_class(ThreadPoolExecutor, [_SUBMIT])
 
 
-def _submit(call: Call) -> Around:
-    if _parts_by_function and (part := _parts_by_function.get(getattr(call.first, "__name__", ""))):
-        watch(call.instance, part)
-    if (pool := _pools.get(id(call.instance))) is None:
-        return
-    now = time.monotonic_ns()
-    yield
-    if call.error is None:
-        pool.submitted(job := object(), caller.get() or Caller(), now)
-        call.result.add_done_callback(partial(_end, pool, job))
+def _submit(executor: object, function: object) -> tuple[Pool, int] | None:
+    if _parts_by_function and (part := _parts_by_function.get(getattr(function, "__name__", ""))):
+        watch(executor, part)
+    return None if (pool := _pools.get(id(executor))) is None else (pool, time.monotonic_ns())
+
+
+def _submitted(state: tuple[Pool, int], executor: object, _: object, future: Any, error: BaseException | None) -> None:
+    if error is None:
+        pool, began = state
+        pool.submitted(job := object(), caller.get() or Caller(), began)
+        future.add_done_callback(partial(_end, pool, job))
 
 
 def _end(pool: Pool, job: object, future: Any) -> None:
     _guard.run(pool.ended, job, time.monotonic_ns())
 
 
-_SUBMIT = Hook(_guard.name, "submit", _submit)
+_SUBMIT = Hook(_guard.name, "submit", Hot(_submit, _submitted))

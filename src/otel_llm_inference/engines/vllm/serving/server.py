@@ -40,7 +40,8 @@ def _response_id(handler: Any, body: Any, exchange: http.Exchange) -> str | None
     if exchange.scope["path"].endswith("/responses"):
         return given
     prefix = getattr(handler, "request_id_prefix", None) or _RESPONSE_PREFIXES.get(exchange.operation)
-    base = exchange.headers().get("x-request-id", given)
+    if (base := exchange.header(b"x-request-id")) is None:
+        base = given
     return f"{prefix}-{base}" if prefix and base else None
 
 
