@@ -84,8 +84,8 @@ class _Watch:
             self.prefilling.add(id)
 
     def schedule(self, batch: Batch) -> None:
-        recorder, prefills = self.recorder, {}
-        if unusual := {*batch.requests} - recorder.batch | self.prefilling.intersection(batch.requests):
+        recorder, members, prefills = self.recorder, {*batch.requests}, {}
+        if unusual := (members - recorder.batch) | (members & self.prefilling):
             batch.doubt(unusual)
         for id, entry in batch.in_doubt.items():
             if id not in recorder.batch:
@@ -96,7 +96,7 @@ class _Watch:
                     self.prefilling.remove(id)
         self.in_flight.append(batch)
         prefill_tokens = sum(prefills.values())
-        recorder.step_scheduled(batch.requests, prefill_tokens, batch.tokens - prefill_tokens, self.began, prefills)
+        recorder.step_scheduled(members, prefill_tokens, batch.tokens - prefill_tokens, self.began, prefills)
 
     def _admit(self, id: str, entry: Any) -> None:
         _prefix_guard.run(self._record_hashes, id, entry.state, False)
@@ -237,7 +237,7 @@ def _updated(before: _InUpdate, processor: Any, _: Any, result: Any, error: Base
 
 
 def _await_device(ios: Any, _: Any) -> None:
-    if watch := _attached():
+    if watch := _current.get():
         watch.awaited = time.monotonic_ns()
 
 

@@ -87,7 +87,7 @@ def _warm_one_batch(call: Call) -> Around:
 
 
 def _compute(runner: Any, model: Any) -> Task | None:
-    return warmup.open_task()
+    return place.current.get().task and warmup.open_task()
 
 
 def _computed(task: Task, runner: Any, model: Any, result: Any, error: BaseException | None) -> None:
