@@ -38,6 +38,7 @@ class Watch(paging.PagingRecorder):
         self.own: set[str] = set()  # live health checks and warm-up requests, whose tokens no client gets
         self.host = getattr(scheduler.tree_cache, "full_kv_pool_host", None)
         self.is_hybrid = scheduler.is_hybrid_swa or scheduler.is_hybrid_ssm
+        self.has_slots = type(scheduler.token_to_kv_pool_allocator).__name__ == "TokenToKVPoolAllocator"
         self.capacity = scheduler.pool_stats_observer.get_pool_stats().full_capacity
         self.digest_tokens = size = -(-DIGEST_TOKENS // self.page) * self.page
         eviction = "leaves" if config.of("memory").radix_eviction_policy == "lru" and not self.is_hybrid else None
@@ -129,7 +130,9 @@ class Watch(paging.PagingRecorder):
             stats = scheduler.pool_stats_observer.get_pool_stats()
             free, cached = stats.full_available_size, stats.full_evictable_size
         else:  # the same figures, in far fewer calls
-            free, cached = scheduler.token_to_kv_pool_allocator.available_size(), scheduler.tree_cache.evictable_size()
+            slots, cached = scheduler.token_to_kv_pool_allocator, scheduler.tree_cache.evictable_size()
+            # Its own method takes `len` of both tensors, which runs Python in torch.
+            free = slots.free_pages.numel() + slots.release_pages.numel() if self.has_slots else slots.available_size()
         if self.host is not None:
             self.host_pool(self.host.logical_size, self.host.available_size())
         return (self.capacity - free - cached) // page, cached // page, free // page
