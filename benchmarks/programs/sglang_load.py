@@ -38,5 +38,6 @@ if __name__ == "__main__":
         max_running_requests=512,
         page_size=int(sys.argv[1]),
     )
+    engine.loop.run_until_complete(keep_full(8, 1))  # the first requests are slow, and leave the scheduler idle
     scheduler = engine.get_all_child_pids()[0]
     rounds.serve_orders(lambda **order: engine.loop.run_until_complete(keep_full(**order)), scheduler)
