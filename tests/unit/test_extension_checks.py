@@ -20,6 +20,7 @@ from otel_llm_inference.engines.vllm import dump
 from otel_llm_inference.engines.vllm.core.watch import Watch
 from otel_llm_inference.engines.vllm.kv_cache.cache import CacheWatch
 from otel_llm_inference.engines.vllm.kv_cache.pool import PoolCount
+from otel_llm_inference.engines.vllm.workers.graphs import Graphs
 from otel_llm_inference.patching.guard import Guard
 from otel_llm_inference.settings import Settings
 from support.in_memory import journal_here
@@ -77,6 +78,7 @@ class World:
                 (twin,) * 5,
             ),
             "bind_results": (Watch, self.by_id(self.watch), 86, (twin,) * 2),
+            "bind_runner": (Graphs, self.by_id(self.graphs), (twin,) * 2),
             "bind_paging": (paging.PagingRecorder, tuple(range(4)), (twin,) * 3),
             "bind_server": (Streams, {key: self.streams}, 1, twin, self.record),
             "bind_dump": (
@@ -97,7 +99,7 @@ class World:
         self.sampling = Holder(top_k=1, ignore_eos=False, min_tokens=0)
         self.request = Holder(request_id="r", num_prompt_tokens=8, num_tokens=8, num_computed_tokens=8, max_tokens=1)
         vars(self.request).update(num_output_tokens=1, block_hashes=[b"a", b"b"], pooling_params=None, resumable=False)
-        self.request.priority = 0
+        self.request.priority, self.request.kv_transfer_params = 0, None
         vars(self.request).update(cache_salt=None, lora_request=None, mm_features=[], shared_prefix_boundary=0)
         vars(self.request).update(
             prompt_token_ids=array("i", [1] * 99), sampling_params=self.sampling, get_finished_reason=str
@@ -107,10 +109,11 @@ class World:
         self.result.num_nans_in_logits = {"r": 0}
         self.drafted = Holder(scheduled_spec_decode_tokens={"r": [6, 7, 8]})
         self.block = Holder(block_id=3, ref_cnt=0, block_hash=b"a")
-        self.scheduler = Holder(running=[1], requests={"q": 1})
+        self.scheduler = Holder(running=[1], requests={"q": 1}, failed_recving_kv_req_ids=set())
+        self.size = Holder(cg_mode=Ellipsis, num_reqs=2, num_tokens=16)
         self.scheduler.worker = self.scheduler
         self.new = Holder(req_id="r", block_ids=([1, 2],), num_computed_tokens=0)
-        self.running = Holder(req_ids=["q"], new_block_ids=[([4],)], num_computed_tokens=[1])
+        self.running = Holder(req_ids=["q"], new_block_ids=[([4],)], num_computed_tokens=[1], resumed_req_ids=set())
         self.output = Holder(num_scheduled_tokens={"q": 1, "r": 8}, total_num_scheduled_tokens=9)
         vars(self.output).update(scheduled_new_reqs=[self.new], scheduled_cached_reqs=self.running)
         self.output.scheduled_spec_decode_tokens, self.output.scheduled_encoder_inputs = {}, {}
@@ -123,6 +126,8 @@ class World:
         self.pool = made(PoolCount, is_cached=bytearray(8), cached=0, suspects=[], usable=7, reserved=1)
         self.pool.queue = Holder(num_free_blocks=4)
         self.cache = made(CacheWatch, pool=self.pool, freed=[], holders={"q"}, first_table={"q": [], "r": []})
+        self.cache.has_connector, self.cache.host = True, None
+        self.graphs = made(Graphs, uses={(id(Ellipsis), 2, 16): ("full", "batch=2 tokens=16")})
         self.watch = made(Watch, cache=self.cache, ended=[], prefilling=set(), needs_review=False, passed_over=())
         SchedulerRecorder.__init__(self.watch, "engine")
         self.watch.hashing, self.watch.next_fill, self.watch.live = (4, 1), 2**62, 1
@@ -153,6 +158,8 @@ class World:
         yield "scheduled", (0, scheduler, None, output, None)
         yield "dump_step", (self.dumping, scheduler, None, output, None)
         yield "begin_step", (scheduler, output)
+        yield "warm_batch", (scheduler, output)
+        yield "graph_chosen", (0, scheduler, (2, 9), (self.size, None), None)
         yield "executed", (True, scheduler, output, None, None)
         yield "resume_step", (scheduler, None)
         yield "worker_in_step", ()
@@ -207,8 +214,8 @@ def attributes_of(holder):
     return [*getattr(holder, "__dict__", ()), *slots]
 
 
-OURS = "watch cache pool guard steps streams paged sender dump dumping"
-ENGINES = "request block scheduler new running output answer sampling result drafted"
+OURS = "watch cache pool guard steps streams paged sender dump dumping graphs"
+ENGINES = "request block scheduler new running output answer sampling result drafted size"
 
 
 @pytest.mark.parametrize("owner", [*OURS.split(), *ENGINES.split()])
@@ -326,7 +333,7 @@ def test_what_is_found_by_id_must_be_of_its_class(fresh):
     for table in (each for each in tables if type(each) is dict):
         table[id(world.scheduler)] = object()
     assert {"begin_step", "resume_step", "await_output"} <= {*world.bind().play()}
-    assert len(world.handed_over) == 13  # the other readers that look one up, and the two that end a step
+    assert len(world.handed_over) == 15  # the other readers that look one up, two that end a step, and the warm-up's
 
 
 def test_a_method_needs_a_guard_and_survives_a_damaged_one(fresh):

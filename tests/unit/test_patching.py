@@ -273,3 +273,15 @@ def test_a_failure_does_not_quote_an_outsider(load, hook, caplog):
         load().Engine().step("\x1b[2J secret")
     assert [record.getMessage().count("RuntimeError: cannot read ... (raised") for record in caplog.records] == [1, 1]
     assert "[2J" not in caplog.text
+
+
+@pytest.mark.parametrize("is_wrapped_already", [False, True])
+def test_a_hot_function_of_a_module_is_read_as_a_method_of_its_first_argument(load, is_wrapped_already):
+    toy, seen = load(), []
+    toy.add = toy.start = lambda first, second, third: first + second + third
+    if is_wrapped_already:
+        toy.start = wrapt.FunctionWrapper(toy.add, lambda wrapped, _, args, kwargs: wrapped(*args, **kwargs))
+    reader = Hot(None, lambda _, *given: seen.append(given), takes_pair=True, is_unbound=True)
+    patcher.apply_on_import([Hook("toy.unbound", "toy:start", reader)])
+    assert (toy.start(1, 2, third=3), seen) == (6, [(1, (2, 3), 6, None)])
+    assert is_wrapped_already or pickle.loads(pickle.dumps(toy.start)) is toy.start

@@ -128,7 +128,7 @@ PyMODINIT_FUNC PyInit__speedups(void) {
         return NULL;
     PyMethodDef *tables[] = {
         method_functions, scheduler_functions, worker_functions, dump_functions, server_functions, gc_functions,
-        digest_functions, paging_functions, result_functions, table_functions,
+        digest_functions, paging_functions, result_functions, runner_functions, table_functions,
     };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(tables); at++)
         if (PyModule_AddFunctions(module, tables[at]) < 0) return NULL;

@@ -73,10 +73,13 @@ int end_record_in_journal(uint64_t events);
 int append_to_journal(PyObject *events);
 uint64_t journal_epoch(void);
 
+/* The worker whose step this thread is in, or None. */
+PyObject *worker_in_step(PyObject *module, PyObject *unused);
+
 int is_guard_active(PyObject *guard);
 int is_guard_running(PyObject *guard);
 
 extern PyTypeObject RingType, MethodType;
 extern PyMethodDef ring_functions[], method_functions[], scheduler_functions[], worker_functions[], dump_functions[],
-    server_functions[], gc_functions[], digest_functions[], paging_functions[], result_functions[], table_functions[];
+    server_functions[], gc_functions[], digest_functions[], paging_functions[], result_functions[], runner_functions[], table_functions[];
 #define READER(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL}

@@ -1,4 +1,5 @@
 /* The ordinary calls into a vLLM scheduler: requests arrive, are admitted, grow and end, and nothing else happens.
+   With a KV connector, that means too that no request waits for blocks to be loaded or keeps them for a store.
 
    Each reader first checks that this is so, and if not hands the call to its twin in engines/vllm/core/per_step.py.
    Both work on the same Python objects. Here an event is a tuple of its tag and its fields, which is written alike. */
@@ -12,7 +13,8 @@
     X(watch, prefilling, &PySet_Type) X(watch, needs_review, NULL) X(watch, passed_over, NULL) X(watch, held, NULL) \
     X(watch, hashing, NULL) X(watch, plain_options, NULL) X(watch, draft_counts, &PyDict_Type) \
     X(cache, pool, NULL) X(cache, freed, &PyList_Type) X(cache, holders, &PySet_Type) \
-    X(cache, first_table, &PyDict_Type) X(pool, is_cached, &PyByteArray_Type) X(pool, cached, &PyLong_Type) \
+    X(cache, first_table, &PyDict_Type) X(cache, has_connector, NULL) X(cache, host, NULL) \
+    X(pool, is_cached, &PyByteArray_Type) X(pool, cached, &PyLong_Type) \
     X(pool, suspects, &PyList_Type) X(pool, queue, NULL) X(pool, usable, &PyLong_Type) X(pool, reserved, NULL)
 #define NAMES(X) \
     X(num_scheduled_tokens) X(total_num_scheduled_tokens) X(scheduled_new_reqs) X(scheduled_cached_reqs) X(req_id) \
@@ -21,7 +23,8 @@
     X(pooling_params) X(resumable) X(priority) X(block_id) X(block_hash) X(ref_cnt) X(review) X(device) \
     X(queues) X(text_completion) X(note_held) X(block_hashes) X(skip_reading_prefix_cache) X(prefix_cache_hit_limit) \
     X(prompt_token_ids) X(cache_salt) X(lora_request) X(prompt_embeds) X(mm_features) X(shared_prefix_boundary) X(sample) \
-    X(sampling_params) X(scheduled_encoder_inputs) X(note_encoded) X(ignore_eos) X(min_tokens)
+    X(sampling_params) X(scheduled_encoder_inputs) X(note_encoded) X(ignore_eos) X(min_tokens) X(read_host) \
+    X(failed_recving_kv_req_ids) X(resumed_req_ids) X(loaded_tokens) X(kv_transfer_params)
 #include "bound.h"
 enum { MAX_KEYED_BYTES = 128 };
 
@@ -56,13 +59,34 @@ static int read_hashing(View *view, Py_ssize_t *size, Py_ssize_t *stride) {
     return *size > 0 && (*stride = PyLong_AsSsize_t(PyTuple_GET_ITEM(hashing, 1))) > 0;
 }
 
+/* It is None if this release has no such attribute. */
+static PyObject *attribute_or_none(PyObject *request, PyObject *name) {
+    PyObject *value = attribute(request, name);
+    PyErr_Clear();
+    return value == NULL ? Py_NewRef(Py_None) : value;
+}
+
+static int has_connector(View *view) { return GET(cache, has_connector) != Py_False; }
+
 /* `gained` is how many more requests hold blocks than at the last call. It loads the cache and the pool. */
-static int is_ordinary(View *view, Py_ssize_t gained) {
+static int is_ordinary(View *view, PyObject *scheduler, Py_ssize_t gained) {
     Py_ssize_t size, stride;
     return GET(watch, needs_review) == Py_False && LOAD(cache, GET(watch, cache)) && LOAD(pool, GET(cache, pool))
         && PyDict_GET_SIZE(GET(cache, first_table)) == PySet_GET_SIZE(GET(cache, holders)) + gained
         && monotonic_ns() < NUMBER(watch, next_fill) && (long long)journal_epoch() == NUMBER(watch, epoch)
-        && (!gained || GET(watch, hashing) == Py_None || read_hashing(view, &size, &stride));
+        && (!gained || GET(watch, hashing) == Py_None || read_hashing(view, &size, &stride))
+        && (!has_connector(view) || !length(ATTRIBUTE(scheduler, failed_recving_kv_req_ids)));
+}
+
+/* A request holds its blocks from the start of a load, so the count of holders does not show that it joins a batch. */
+static int joins_after_load(View *view, PyObject *output, PyObject *tables) {
+    if (!has_connector(view)) return 0;
+    PyObject *id;
+    for (Py_ssize_t position = 0; PyDict_Next(tables, &position, &id, NULL);)
+        if (PySet_Contains(GET(cache, holders), id)) return 1;
+    OWNED running = ATTRIBUTE(output, scheduled_cached_reqs);
+    /* Newer releases list a resumed request among the new ones. */
+    return running == NULL || (PyObject_HasAttr(running, names.resumed_req_ids) && length(ATTRIBUTE(running, resumed_req_ids)));
 }
 
 /* The review has found that every request is either running or waiting. Returns how many run. */
@@ -105,10 +129,16 @@ static int count_pool(View *view) {
     return add_event(view, names.device, EVENT(pool, names.device, active, cached, free, GET(pool, reserved)));
 }
 
-static int blocks_changed(View *view, PyObject *grown, PyObject *tables) {
-    if (PyDict_GET_SIZE(grown) || PyDict_GET_SIZE(tables) || PyList_GET_SIZE(GET(cache, freed))) {
+/* `output` is that of the step that has just been scheduled, or None after a step's result. */
+static int blocks_changed(View *view, PyObject *output, PyObject *grown, PyObject *tables) {
+    OWNED on_host = GET(cache, host) == Py_None ? NULL
+        : CALL_METHOD(names.read_host, OBJECT(cache), output, output == Py_None ? empty : tables);
+    Py_ssize_t copied = on_host == NULL ? 0 : PyObject_Size(on_host);
+    if (PyErr_Occurred()) return -1;
+    if (PyDict_GET_SIZE(grown) || PyDict_GET_SIZE(tables) || PyList_GET_SIZE(GET(cache, freed)) || copied) {
         OWNED freed = PyList_AsTuple(GET(cache, freed));
-        if (RECORD(blocks, grown, tables, freed) < 0 || clear(GET(cache, freed)) < 0) return -1;
+        int result = copied ? RECORD(blocks, grown, tables, freed, on_host) : RECORD(blocks, grown, tables, freed);
+        if (result < 0 || clear(GET(cache, freed)) < 0) return -1;
     } else if (!PyList_GET_SIZE(GET(pool, suspects)))
         return 0;
     return count_pool(view);
@@ -146,13 +176,6 @@ static int read_tables(View *view, PyObject *output, PyObject *admitted, PyObjec
         if (allocated(view, tables, id, table, &room) < 0) return -1;
     }
     return 0;
-}
-
-/* It is None if this release has no such attribute. */
-static PyObject *attribute_or_none(PyObject *request, PyObject *name) {
-    PyObject *value = attribute(request, name);
-    PyErr_Clear();
-    return value == NULL ? Py_NewRef(Py_None) : value;
 }
 
 /* `prefixes._hit_limit`. */
@@ -235,7 +258,10 @@ static long long admit(View *view, PyObject *scheduler, PyObject *tokens, PyObje
         OWNED step = PyLong_FromLongLong(NUMBER(watch, scheduled_steps) + 1);
         OWNED cached = PyLong_FromLongLong(computed - count);
         OWNED prompt = ATTRIBUTE(request, num_prompt_tokens);
-        if (PyErr_Occurred() || record_hashes(view, request, id, 0) < 0 || RECORD(admitted, id, step, cached, prompt) < 0) return -1;
+        if (PyErr_Occurred() || record_hashes(view, request, id, 0) < 0) return -1;
+        OWNED fetched = has_connector(view) && computed > count ? CALL_METHOD(names.loaded_tokens, OBJECT(watch), request, cached) : NULL;
+        if ((fetched == NULL ? RECORD(admitted, id, step, cached, prompt) : RECORD(admitted, id, step, cached, prompt, fetched)) < 0)
+            return -1;
     }
     return PyErr_Occurred() ? -1 : prefill;
 }
@@ -287,14 +313,14 @@ static PyObject *scheduled(PyObject *module, PyObject *const *args, Py_ssize_t c
     OWNED tables = PyDict_New();
     OWNED prefills = PyDict_New();
     if (PyErr_Occurred() || total <= 0 || !PyDict_Check(tokens) || !PyList_Check(admitted)
-        || !LOAD(watch, watch) || !is_ordinary(view, PyList_GET_SIZE(admitted)) || PyList_GET_SIZE(GET(watch, ended))
-        || read_tables(view, output, admitted, grown, tables) < 0)
+        || !LOAD(watch, watch) || !is_ordinary(view, scheduler, PyList_GET_SIZE(admitted)) || PyList_GET_SIZE(GET(watch, ended))
+        || read_tables(view, output, admitted, grown, tables) < 0 || joins_after_load(view, output, tables))
         return hand_over(twins.scheduled, args, count);
     int stands = 0;
     long long prefill = admit(view, scheduler, tokens, tables, prefills, &stands);
     if (PyErr_Occurred() || step_scheduled(view, tokens, prefill, total, args[0], prefills) < 0
         || (PyDict_GET_SIZE(prefills) && note_encoded(view, scheduler, output) < 0)
-        || blocks_changed(view, grown, tables) < 0 || (PyDict_GET_SIZE(tables) && count_queues(view, scheduler) < 0)
+        || blocks_changed(view, output, grown, tables) < 0 || (PyDict_GET_SIZE(tables) && count_queues(view, scheduler) < 0)
         || note_held(view, scheduler, output, stands) < 0) {
         Py_XSETREF(SLOT(watch, slots[SLOT_watch_needs_review].offset), Py_NewRef(Py_True));
         return NULL;
@@ -376,7 +402,7 @@ static int record_ends(View *view) {
         if (end == NULL || record_hashes(view, request, id, 1) < 0) return -1;
         if (PyList_Append(ends, end) < 0 || PyDict_SetItem(tables, id, empty) < 0) return -1;
     }
-    if (PyErr_Occurred() || blocks_changed(view, grown, tables) < 0) return -1;
+    if (PyErr_Occurred() || blocks_changed(view, Py_None, grown, tables) < 0) return -1;
     PyObject *id;
     for (Py_ssize_t position = 0; PyDict_Next(tables, &position, &id, NULL);)
         if (PySet_Discard(GET(cache, holders), id) < 0 || PySet_Discard(GET(watch, batch), id) < 0
@@ -394,11 +420,12 @@ static PyObject *updated(PyObject *module, PyObject *const *args, Py_ssize_t cou
     if (!LOAD(watch, watch) || args[4] != Py_None || step_completed(view, args[2], args[3], args[0]) < 0)
         return hand_over(twins.updated, args, count);
     Py_ssize_t ended = PyList_GET_SIZE(GET(watch, ended));
-    if (is_ordinary(view, -ended)) {
-        if (!ended && !PyList_GET_SIZE(GET(pool, suspects)) && !PyList_GET_SIZE(GET(cache, freed))) return flush(view);
+    if (is_ordinary(view, scheduler, -ended)) {
+        int has_changed = ended || PyList_GET_SIZE(GET(pool, suspects)) || PyList_GET_SIZE(GET(cache, freed));
+        if (!has_changed && GET(cache, host) == Py_None) return flush(view);
         /* With none left running, only the engine can say whether it rests. */
         if (length(ATTRIBUTE(scheduler, requests)) == NUMBER(watch, live) - ended && record_ends(view) == 0
-            && count_queues(view, scheduler) > 0)
+            && (!has_changed || count_queues(view, scheduler) > 0))
             return flush(view);
     }
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
@@ -436,9 +463,10 @@ static PyObject *added(PyObject *module, PyObject *const *args, Py_ssize_t count
     OWNED sampling = ATTRIBUTE(request, sampling_params);
     OWNED ignores_eos = ATTRIBUTE(sampling, ignore_eos);
     OWNED fewest = ATTRIBUTE(sampling, min_tokens);
+    OWNED transfer = ATTRIBUTE(request, kv_transfer_params);
     int is_ranked = PyErr_Occurred() || PyObject_IsTrue(priority) != 0;
-    if (pooling != Py_None || is_session != Py_False || is_ranked || !PyBool_Check(ignores_eos) || !PyLong_CheckExact(fewest)
-        || !samples_plainly(view, sampling))
+    if (pooling != Py_None || transfer != Py_None || is_session != Py_False || is_ranked || !PyBool_Check(ignores_eos)
+        || !PyLong_CheckExact(fewest) || !samples_plainly(view, sampling))
         return hand_over(twins.added, args, count);
     if (RECORD(queued, id, names.text_completion, prompt, most, Py_False, Py_None, ignores_eos, fewest) < 0
         || ADD(watch, live, 1) < 0)

@@ -151,7 +151,7 @@ static PyObject *sampled(PyObject *module, PyObject *const *args, Py_ssize_t cou
 }
 
 /* In place of the context variable that the twins set. */
-static PyObject *worker_in_step(PyObject *module, PyObject *_) {
+PyObject *worker_in_step(PyObject *module, PyObject *_) {
     return Py_NewRef(last.inside == PyThreadState_Get() && last.steps != NULL ? last.steps : Py_None);
 }
 

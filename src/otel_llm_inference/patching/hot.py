@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, TypeVar
 
 from otel_llm_inference import native
@@ -33,31 +34,32 @@ class Hot:
     before: Callable[[Any, Any], Any] | None  # (instance, first) -> a state for `after`, or None to skip it
     after: Callable[[Any, Any, Any, Any, BaseException | None], None] | None = None  # (state, ..., result, error)
     takes_pair: bool = False  # `first` is then a tuple of the first two arguments
+    is_unbound: bool = False  # the target is a module's function, whose first argument stands for the instance
 
     def __call__(self, call: Call) -> Around:
-        """As an ordinary reader, for a target that is not a plain function on a class."""
-        first = call.first if call.args or call.kwargs else None
-        if self.takes_pair:
-            first = (*call.args, *call.kwargs.values())[:2]
-        state = time.monotonic_ns() if self.before is None else self.before(call.instance, first)
+        """As an ordinary reader, for a target that is not a plain function."""
+        given = (*call.args, *call.kwargs.values())
+        instance, given = (given[0], given[1:]) if self.is_unbound else (call.instance, given)
+        first = given[:2] if self.takes_pair else next(iter(given), None)
+        state = time.monotonic_ns() if self.before is None else self.before(instance, first)
         if state is not None and self.after is not None:
             yield
-            self.after(state, call.instance, first, call.result, call.error)
+            self.after(state, instance, first, call.result, call.error)
 
 
 class HotMethod(Slot):
     """A method that has been replaced by a cheap wrapper, which calls a `Hot` reader."""
 
     @staticmethod
-    def suits(owner: object, name: str, original: Any, reader: Hot) -> bool:
+    def suits(owner: Any, name: str, original: Any, reader: Hot) -> bool:
         """dill and cloudpickle send a class of the program's own by value, and would take our closure with it."""
-        if not (isinstance(owner, type) and is_function(original)):
+        if not (isinstance(owner, ModuleType if reader.is_unbound else type) and is_function(original)):
             return False
-        is_imported = owner.__module__ != "__main__" and is_found_by_name(owner)
+        is_imported = reader.is_unbound or (owner.__module__ != "__main__" and is_found_by_name(owner))
         return is_imported or (native.has(reader.before or reader.after) and _is_named_for(owner, name, original))
 
     def __init__(
-        self, owner: type, name: str, original: Any, reader: Hot, guard: Guard, only: list[type] | None
+        self, owner: type | ModuleType, name: str, original: Any, reader: Hot, guard: Guard, only: list[type] | None
     ) -> None:
         before, after, takes_pair = reader.before, reader.after, reader.takes_pair
 
@@ -68,7 +70,7 @@ class HotMethod(Slot):
             state = result = error = None
             # The class check keeps a call from being seen twice when a base class is hooked as well.
             if not guard.stopped and (only is None or type(instance) in only):
-                first = args[0] if args else next(iter(kwargs.values()), None)
+                first = args[0] if args else next(iter(kwargs.values())) if kwargs else None
                 if takes_pair:
                     first = (*args, *kwargs.values())[:2]
                 try:
@@ -79,10 +81,10 @@ class HotMethod(Slot):
                     guard.failed(failure)
             try:
                 # Without a star, the interpreter makes the call in place and does not re-enter itself.
-                if len(args) == 1 and not kwargs:
-                    result = original(instance, args[0])
-                else:
+                if kwargs or len(args) > 1:
                     result = original(instance, *args, **kwargs)
+                else:
+                    result = original(instance, args[0]) if args else original(instance)
                 return result
             except BaseException as raised:
                 error = raised
@@ -102,7 +104,7 @@ class HotMethod(Slot):
             guard.stopped = True
 
         # Pickle looks a function up by these, and the original may be inherited.
-        method.__module__, method.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        method.__module__, method.__qualname__ = _full_name(owner, name)
         if native.has(before or after):  # then no Python need run at all
             looks_like = original if _is_named_for(owner, name, original) else method
             proxy = native.extension.Method(looks_like, original, before, after, guard, only, takes_pair)
@@ -111,8 +113,12 @@ class HotMethod(Slot):
             super().__init__(owner, name, method, stop_reading)
 
 
-def _is_named_for(owner: type, name: str, function: Any) -> bool:
-    return (function.__module__, function.__qualname__) == (owner.__module__, f"{owner.__qualname__}.{name}")
+def _full_name(owner: type | ModuleType, name: str) -> tuple[str, str]:
+    return (owner.__module__, f"{owner.__qualname__}.{name}") if isinstance(owner, type) else (owner.__name__, name)
+
+
+def _is_named_for(owner: type | ModuleType, name: str, function: Any) -> bool:
+    return (function.__module__, function.__qualname__) == _full_name(owner, name)
 
 
 class ById(dict[int, _T]):

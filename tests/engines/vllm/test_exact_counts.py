@@ -9,6 +9,8 @@ from vllm.v1.request import RequestStatus
 
 from engines.vllm.cases import FULL, MAMBA, MIXED, SLIDING, Arrival, Case, cases, seeded
 from engines.vllm.comparison import check_cache, check_counters, check_traces
+from engines.vllm.foreign_connector import ForeignConnector
+from engines.vllm.made_up_worker import MadeUpWorker
 from engines.vllm.reporting import attributes, reporting
 from engines.vllm.traffic import Traffic
 from otel_llm_inference.engines.vllm.kv_cache import cache
@@ -53,15 +55,10 @@ def play_and_check(case, measures_fill=True):
     )
 
 
-@pytest.mark.parametrize(
-    ("scenario", "measures_fill"),
-    [
-        *((name, True) for name in SCENARIOS),
-        *((name, False) for name in ("full attention", "windows", "mamba", "pooling")),
-    ],
-)
+@pytest.mark.parametrize("measures_fill", [True, False])
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_figures_equal_a_direct_count(scenario, measures_fill):
-    """Where the fill is due, or there is a connector, no call takes the short way."""
+    """Where the fill is due, no call takes the short way."""
     drawn, situations = SCENARIOS[scenario]
     reached = Counter()
 
@@ -143,3 +140,24 @@ def test_without_a_host_tier_the_start_up_trace_says_why(options, reason):
         assert reason in found["kv_cache.host_tier.absent"]
         assert "kv_cache.host_blocks" not in found
         assert reporter.series("kv_cache.limit", "tier").keys() == {"device"}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_tokens_that_are_loaded_beside_a_steady_batch_are_not_local_hits(monkeypatch, is_async):
+    """With the asynchronous load, one request joins the batch in each step in which the next one takes its blocks."""
+    monkeypatch.setattr(ForeignConnector, "get_num_new_matched_tokens", lambda *_: (4, is_async))
+    if not is_async:
+        monkeypatch.setattr(ForeignConnector, "update_state_after_alloc", lambda *_: None)
+    monkeypatch.setattr(MadeUpWorker, "_transfer", lambda _, orders: KVConnectorOutput(orders.sends, {*orders.loads}))
+    with reporting(measures_fill=False) as reporter:
+        traffic = Traffic(Case([Arrival()], connector="foreign", block_size=4, copy_delay=0))
+        for number in range(8):
+            if number < 6:
+                traffic.add(f"r{number}", [5 + number] * 12, Arrival(max_tokens=40))
+            for call in traffic.schedule, traffic.update:
+                call()
+                reporter.read()
+                check_cache(traffic, reporter)
+        assert {source: count for source, count in reporter.series("kv_cache.hits", "hit.source").items() if count} == {
+            "external": 6 * 4
+        }

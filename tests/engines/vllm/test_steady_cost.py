@@ -45,7 +45,8 @@ def traced_events(work):
 
 
 def steady_step_events(batch, **options):
-    arrivals = [Arrival(common_tokens=16, own_tokens=17, max_tokens=20)] * batch
+    loads_nothing = options.get("connector") == "foreign"  # that connector loads each prompt of an odd length
+    arrivals = [Arrival(common_tokens=16, own_tokens=17 + loads_nothing, max_tokens=20)] * batch
     with reporting(measures_fill=False):
         traffic = Traffic(Case(arrivals, block_size=16, **options))
         calls = traffic.play()
@@ -57,13 +58,13 @@ def steady_step_events(batch, **options):
     return events
 
 
-@pytest.mark.parametrize("connector", [None, "native", "simple"])
+@pytest.mark.parametrize("connector", [None, "foreign", "native", "simple"])
 @pytest.mark.parametrize(("windows", "steps_in_flight"), [(FULL, 1), (FULL, 2), (MIXED, 2)])
 def test_our_python_does_not_grow_with_the_batch(connector, windows, steps_in_flight):
     options = {"connector": connector, "windows": windows, "steps_in_flight": steps_in_flight}
     few, many = steady_step_events(2, **options), steady_step_events(64, **options)
     print(f"{few} events")
-    assert few > 0 or (native.extension is not None and connector is None)
+    assert (few == 0) == (native.extension is not None and connector in (None, "foreign"))
     assert many == few
 
 

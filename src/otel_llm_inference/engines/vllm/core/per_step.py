@@ -36,7 +36,7 @@ def watch_of(scheduler: Any) -> Watch:
 
 def _is_steady(watch: Watch) -> bool:
     """Nothing has changed that the call's own result does not show."""
-    if watch.needs_review or watch.ended or (cache := watch.cache) is None:
+    if watch.needs_review or watch.ended or (cache := watch.cache) is None or cache.has_connector:
         return False
     if cache.freed or cache.pool.suspects or len(cache.first_table) != len(cache.holders):
         return False

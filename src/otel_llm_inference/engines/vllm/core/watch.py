@@ -127,6 +127,8 @@ class Watch(SchedulerRecorder):
         """For the extension, which samples only the plainest prompts itself."""
         return _prefix_guard.run(prefixes.sample, request) or []
 
+    loaded_tokens = staticmethod(prefixes.loaded_tokens)  # for the extension too
+
     def _record_hashes(self, request: Any, is_output: bool) -> None:
         if self.hashing is not None:
             _prefix_guard.run(prefixes.record, self, request, *self.hashing, is_output)

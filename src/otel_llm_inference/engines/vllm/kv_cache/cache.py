@@ -40,11 +40,8 @@ class CacheWatch:
     """What is recorded of one scheduler's KV cache."""
 
     __slots__ = (
-        "_appends",
         "_block_sizes",
-        "_counted",
         "_failed_loads",
-        "_has_connector",
         "_lister",
         "_null",
         "_nulls_lead",
@@ -54,6 +51,7 @@ class CacheWatch:
         "_tables",
         "first_table",
         "freed",
+        "has_connector",
         "holders",
         "host",
         "is_plain",
@@ -67,22 +65,18 @@ class CacheWatch:
             scheduler.kv_cache_manager.block_pool,
             scheduler.kv_cache_manager.coordinator.single_type_managers,
         )
-        self._counted = [each.block_pool is pool for each in managers]
-        managers = list(compress(managers, self._counted))
+        counted = [each.block_pool is pool for each in managers]
+        managers = list(compress(managers, counted))
         kinds = {type(each).__name__ for each in managers}
         self._tables: list[dict[str, list[Any]]] = [each.req_to_blocks for each in managers]
         self.first_table = self._tables[0]
         self._block_sizes = [each.block_size for each in managers] if kinds <= _POSITIONAL else None
-        self._null, self._appends, self._slides = (
-            pool.null_block,
-            kinds <= _APPENDING,
-            kinds != {"FullAttentionManager"},
-        )
+        self._null, self._slides = pool.null_block, kinds != {"FullAttentionManager"}
         self._nulls_lead = [type(each).__name__ in _POSITIONAL for each in managers]
         self._lister = TableLister(recorder, self._table, self._held_ids, self._sizes)
-        self._has_connector = getattr(scheduler, "connector", True) is not None
-        # Only the scheduler's output, and what our hooks see, changes its tables.
-        self.is_plain = self._appends and all(self._counted) and not self._has_connector
+        self.has_connector = getattr(scheduler, "connector", True) is not None
+        # The scheduler's output, and what our hooks see, shows each change to a running request's tables.
+        self.is_plain = kinds <= _APPENDING and all(counted)
         self.holders: set[str] = set()
         self._failed_loads: set[str] = set()
         self.stale: set[str] = set()  # requests whose tables are to be read whole
@@ -110,13 +104,13 @@ class CacheWatch:
             for new in output.scheduled_new_reqs:
                 tables[new.req_id] = new.block_ids
             holders.update(tables)
-        on_host = self._read_host(output, tables) if self.host is not None else {}
+        on_host = self.read_host(output, tables) if self.host is not None else {}
         freed = self.freed.copy()
         self.freed.clear()
         if not self.is_plain:
-            if not (self._appends and all(self._counted)):
-                self.stale.update(grown, tables, dict(freed))
-                grown = {}
+            self.stale.update(grown, tables, dict(freed))
+            grown = {}
+        if self.has_connector:
             # In one step, and in no batch, these may give up their blocks and get others for another try.
             self.stale |= self._failed_loads
             self._failed_loads = set(getattr(scheduler, "failed_recving_kv_req_ids", ()))
@@ -137,10 +131,15 @@ class CacheWatch:
         self._recorder.pool("device", *self.pool.count())
         self._recorder.fill(bool(holders), self._empty_blocks)
 
+    def read_host(self, output: Any, joined: Iterable[str]) -> dict[str, int]:
+        """Record the host's pool, and return the counts of copies that have changed. There must be a `host`."""
+        assert self.host is not None
+        return _host_guard.run(self.host.read, self._recorder, self._requests, joined, output) or {}
+
     @property
     def has_work_left(self) -> bool:
         """The next call must come to `read`, whatever the scheduler does in it."""
-        return bool(self.stale or self._recorder.owed_tables or self.pool.unswept)
+        return bool(self.stale or self._failed_loads or self._recorder.owed_tables or self.pool.unswept)
 
     def snapshot(self) -> BlocksChanged:
         on_host = {id: count for id, count in self.host.counts.items() if count} if self.host else {}
@@ -160,7 +159,7 @@ class CacheWatch:
             self._note_holder(request)
         # A request also gains blocks outside any batch, for a load, and keeps them after its end, for a store.
         first, holders = self.first_table, self.holders
-        if len(first) != len(holders) or (self._has_connector and first.keys() != holders):
+        if len(first) != len(holders) or (self.has_connector and first.keys() != holders):
             for request in holders ^ set().union(*self._tables):
                 self._note_holder(request)
                 whole.add(request)
@@ -190,17 +189,6 @@ class CacheWatch:
             len(blocks) - bisect_left(blocks, True, key=is_real) if nulls_lead else sum(map(is_not, blocks, nulls))
             for blocks, nulls_lead in zip(table, self._nulls_lead, strict=False)
         ]
-
-    def _read_host(self, output: Any, joined: Iterable[str]) -> dict[str, int]:
-        def read(host: HostCopies) -> dict[str, int]:
-            host.follow(self._requests, joined, output and output.kv_connector_metadata)
-            changed = host.refresh()
-            self._recorder.pool("host", *host.tier.count())
-            self._recorder.moved(host.to_host, host.to_device)
-            return {id: host.counts.get(id, 0) for id in changed}
-
-        assert self.host is not None
-        return _host_guard.run(read, self.host) or {}
 
     def _empty_blocks(self) -> float | None:
         """A shared block is always full, so the empty slots of different requests never overlap."""

@@ -1,56 +1,21 @@
-"""CUDA graphs as buckets: a compile for each captured size, and the size that each step runs in."""
+"""The hooks on CUDA graphs: a compile for each captured size, and the size that each step runs in."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
-from weakref import WeakKeyDictionary
 
 from otel_llm_inference.capture import place
-from otel_llm_inference.capture.worker import buckets, compiles, warmup
+from otel_llm_inference.capture.worker import compiles, warmup
 from otel_llm_inference.capture.worker.buckets import Bucket, Buckets
 from otel_llm_inference.capture.worker.compiles import Compile
+from otel_llm_inference.engines.vllm.workers import per_step
+from otel_llm_inference.engines.vllm.workers.graphs import Graphs, by_owner, graphs_of
 from otel_llm_inference.journal.events import AttributeValue
+from otel_llm_inference.native import choose
 from otel_llm_inference.patching.hook import Around, Call, Hook, Reader
+from otel_llm_inference.patching.hot import Hot
 from otel_llm_inference.schema import attr
-
-
-class _Graphs:
-    """A full graph is for one number of requests. A piecewise one takes any."""
-
-    def __init__(self) -> None:
-        self._full = Buckets("full", ("batch", "tokens"))
-        self._piecewise = Buckets("piecewise", ("tokens",))
-
-    def locate(self, is_full: bool, requests: int | None, tokens: int) -> tuple[Buckets, Bucket]:
-        return (self._full, (requests or 0, tokens)) if is_full else (self._piecewise, (tokens,))
-
-    def declare(self, mode: Any, sizes: Iterable[Any]) -> None:
-        located = [self.locate(mode.name == "FULL", size.num_reqs, size.num_tokens) for size in sizes]
-        if located:
-            located[0][0].declare(bucket for _, bucket in located)
-
-    def check_coverage(self, max_requests: int, max_tokens: int) -> None:
-        """Long prefills run without a graph by design, so only the largest decode batch is checked."""
-        if any(tokens >= max_tokens for (tokens,) in self._piecewise.warmed):
-            return
-        if not self._full.warmed:
-            self._piecewise.check_coverage({"tokens": max_tokens})
-        elif max(self._full.warmed)[0] < max_requests:
-            self._full.check_coverage({"batch": max_requests})
-        else:
-            self._full.check_coverage({"tokens": max_tokens})
-
-    def chosen(self, mode: Any, size: Any, tokens: int) -> None:
-        if mode.name == "NONE":
-            buckets.no_graph()
-        else:
-            family, bucket = self.locate(mode.name == "FULL", size.num_reqs, size.num_tokens)
-            family.chosen(bucket, size.num_reqs, size.num_tokens - tokens)
-
-
-_graphs: WeakKeyDictionary[Any, _Graphs] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -68,7 +33,7 @@ def _capturing(family: Buckets, bucket: Bucket, is_draft: bool = False) -> Itera
 class _CaptureLoop:
     """The newer runner has no call for each size, so one lasts until the next one's inputs are prepared."""
 
-    def __init__(self, graphs: _Graphs, is_draft: bool) -> None:
+    def __init__(self, graphs: Graphs, is_draft: bool) -> None:
         self._graphs = graphs
         self._is_draft = is_draft
         self._stack = ExitStack()
@@ -92,10 +57,10 @@ _loop: ContextVar[_CaptureLoop | None] = ContextVar("vllm.capture_loop", default
 
 
 def _capture_all(call: Call) -> Around:
-    manager, graphs = call.instance, _Graphs()
+    manager, graphs = call.instance, Graphs()
     is_draft = all(kind.__name__ != "ModelCudaGraphManager" for kind in type(manager).__mro__)
     if not is_draft:
-        _graphs[manager] = graphs
+        by_owner.attach(manager, graphs)
         for mode, sizes in manager._capture_descs.items():
             graphs.declare(mode, sizes)
     token = _loop.set(loop := _CaptureLoop(graphs, is_draft))
@@ -114,21 +79,13 @@ def _prepare_size(call: Call) -> None:
         loop.turn_to(bool(call.get("full_cudagraph")), call["num_reqs"], call["num_tokens"])
 
 
-def _dispatch(call: Call) -> Around:
-    # A draft model dispatches later in the same step.
-    if place.here().buckets == [] and call.first is not None and (graphs := _graphs.get(call.first)):
-        yield
-        if call.error is None:
-            graphs.chosen(call.result[0].cg_mode, call.result[0], call["num_tokens"])
-
-
 def _capture_mode(call: Call) -> None:
-    graphs = _graphs.setdefault(call.instance, _Graphs())
+    graphs = graphs_of(call.instance)
     graphs.declare(call["cudagraph_runtime_mode"], call["batch_descriptors"])
 
 
 def _capture_size(call: Call) -> Around:
-    graphs, size = _graphs.setdefault(call.instance, _Graphs()), call["desc"]
+    graphs, size = graphs_of(call.instance), call["desc"]
     if task := warmup.open_task():
         warmup.note_batch(task, size.num_reqs, size.num_tokens)
     is_full = call["cudagraph_runtime_mode"].name == "FULL"
@@ -139,13 +96,13 @@ def _capture_size(call: Call) -> Around:
 
 def _check_coverage(call: Call) -> Around:
     yield
-    if call.error is None and (graphs := _graphs.get(call.instance)):
+    if call.error is None and (graphs := by_owner.get(id(call.instance))):
         requests = call.instance.max_num_reqs
         graphs.check_coverage(requests, requests * call.instance.uniform_decode_query_len)
 
 
 def _pad(call: Call) -> Around:
-    if place.here().buckets == [] and (graphs := _graphs.get(call.instance)):
+    if place.here().buckets == [] and (graphs := by_owner.get(id(call.instance))):
         yield
         if call.error is None:
             graphs.chosen(call.result[0], call.result[1], call["num_tokens"])
@@ -155,12 +112,13 @@ def _optional(name: str, target: str, reader: Reader, *needs: str) -> Hook:
     return Hook(f"vllm.cuda_graph.{name}", f"vllm.v1.worker.{target}", reader, needs, optional=True)
 
 
+_DISPATCH = Hot(None, choose(per_step.graph_chosen), takes_pair=True, is_unbound=True)
 _OLDER = "gpu_model_runner:GPUModelRunner"
 _MODE = "cudagraph_runtime_mode"
 HOOKS = [
     _optional("capture", "gpu.cudagraph_utils:CudaGraphManager.capture", _capture_all),
     _optional("size", "gpu.cudagraph_utils:prepare_inputs_to_capture", _prepare_size, "num_reqs", "num_tokens"),
-    _optional("dispatch", "gpu.dp_utils:dispatch_cg_and_sync_dp", _dispatch, "num_tokens"),
+    _optional("dispatch", "gpu.dp_utils:dispatch_cg_and_sync_dp", _DISPATCH, "num_tokens"),
     _optional("older.declare", f"{_OLDER}._capture_cudagraphs", _capture_mode, "batch_descriptors", _MODE),
     _optional("older.size", f"{_OLDER}._warmup_and_capture", _capture_size, "desc", _MODE),
     _optional("older.coverage", f"{_OLDER}.capture_model", _check_coverage),
