@@ -16,6 +16,7 @@ import engines
 
 PARTS = [
     engines.gil_share,
+    engines.features,
     engines.without_extension,
     engines.hook_time,
     engines.large_pool,

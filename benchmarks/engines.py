@@ -17,15 +17,15 @@ IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
 
 
 @cache
-def _calls_alone(batch):
+def _calls_alone(batch, *features):
     """The lines that call hooked methods, in an engine without us."""
-    with loaded("vllm_load.py", environment="vllm", launcher=False) as engine:
+    with loaded("vllm_load.py", *features, environment="vllm", launcher=False) as engine:
         return gil.profile(engine, batch, 60)
 
 
-def _share(label, engine, batch, seconds=60, pid=None, is_net=False):
+def _share(label, engine, batch, seconds=60, pid=None, is_net=False, features=()):
     frames, samples = gil.profile(engine, batch, seconds, pid)
-    return gil.in_words(f"{label}, batch {batch}", frames, samples, _calls_alone(batch) if is_net else None)
+    return gil.in_words(f"{label}, batch {batch}", frames, samples, _calls_alone(batch, *features) if is_net else None)
 
 
 def _ratio(rounds, name, key):
@@ -48,10 +48,16 @@ def _beside_a_twin(label, ours, batch, seconds, *arguments, environment):
 
 
 def gil_share():
-    with loaded("vllm_load.py", environment="vllm") as engine:
+    with loaded("vllm_load.py", "runner", environment="vllm") as engine:
         for batch in 64, 256:
-            yield _share("vLLM core", engine, batch, 90, is_net=True)
+            yield _share("vLLM core, with a model runner's hooks", engine, batch, 90, is_net=True, features=["runner"])
         yield _share("vLLM front end", engine, 256, 30, engine.run.process.pid)
+
+
+def features():
+    for feature in "offload", "nixl", "decode_node", "preemptions", "speculation", "lora":
+        with loaded("vllm_load.py", feature, environment="vllm") as engine:
+            yield _share(f"vLLM core, {feature}", engine, 64, 60, is_net=True, features=[feature])
 
 
 def without_extension():

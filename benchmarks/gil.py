@@ -24,17 +24,17 @@ WATCHDOG = "the watchdog, which samples stacks during a slowdown"
 _SCHEDULERS = "schedule|update_from_output|add_request|_free_request|touch|append_n|prepend_n"
 CALL_SITE = re.compile(
     rf"(scheduler|self|pool|queue)\.({_SCHEDULERS})\(|return func\(\*args|output_processor\.process_outputs\("
+    r"|model_runner\.execute_model\(|dp_utils\.dispatch"
 )
-HOOKED = re.compile(rf"(\w+\.)?({_SCHEDULERS}|execute_model|sample_tokens|process_outputs) \(")
+_CALLERS = "-packages/vllm/v1/(?:engine/(?:core|async_llm|llm_engine)|core/.*|serial_utils)|/vllm_features"
+HOOKED = re.compile(rf"(\w+\.)?({_SCHEDULERS}|execute_model|sample_tokens|process_outputs|dispatch_cg_and_sync_dp) \(")
 NATIVE = "at the call in "
 
 
 @cache
 def is_call_site(frame):
-    found = re.search(
-        r"\((.*-packages/vllm/v1/(engine/(?:core|async_llm|llm_engine)|core/.*|serial_utils)\.py):(\d+)\)$", frame
-    )
-    return bool(found and CALL_SITE.search(linecache.getline(found[1], int(found[3]))))
+    found = re.search(rf"\((.*(?:{_CALLERS})\.py):(\d+)\)$", frame)
+    return bool(found and CALL_SITE.search(linecache.getline(found[1], int(found[2]))))
 
 
 def owner(stack):

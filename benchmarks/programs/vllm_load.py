@@ -1,5 +1,9 @@
-"""vLLM under load: the model-free rig at 10 ms a step, or with the argument `model`, SmolLM2 on the CPU."""
+"""vLLM under load: the model-free rig at 10 ms a step, or with the argument `model`, SmolLM2 on the CPU.
 
+Other arguments name features in `vllm_features`.
+"""
+
+import itertools
 import os
 import sys
 
@@ -26,8 +30,9 @@ def run_round(batch, seconds):
 
     def add(tokens):
         name, prompt = rounds.new_request()
-        sampling = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
-        engine.add_request(name, {"prompt_token_ids": prompt}, sampling)
+        extra = vllm_features.from_prefill_node(name) if "decode_node" in sys.argv else None
+        sampling = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, extra_args=extra)
+        engine.add_request(name, {"prompt_token_ids": prompt}, sampling, lora_request=next(adapters))
         live.add(name)
 
     for tokens in rounds.first_lengths(batch):
@@ -43,9 +48,11 @@ def run_round(batch, seconds):
 
 
 if __name__ == "__main__":
+    adapters = itertools.repeat(None)
     if "model" in sys.argv:
         arguments = MODEL
     else:
+        import vllm_features
         from rig_engine import ARGUMENTS
 
         arguments = ARGUMENTS | {
@@ -53,6 +60,10 @@ if __name__ == "__main__":
             "num_gpu_blocks_override": 8192,
             "additional_config": {"step_ms": 10},
         }
+        for feature in vllm_features.ARGUMENTS.keys() & sys.argv:
+            arguments |= vllm_features.ARGUMENTS[feature]
+        if "lora" in sys.argv:
+            adapters = itertools.cycle(vllm_features.ADAPTERS)
     if "own-tracing" in sys.argv:
         arguments |= {"otlp_traces_endpoint": os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] + "/v1/traces"}
     engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
