@@ -4,6 +4,9 @@ import random
 
 import pytest
 
+from otel_llm_inference.report.analysis.advisor import Advisor
+from otel_llm_inference.report.analysis.explanation import Explainer
+from otel_llm_inference.report.load import reading
 from unit.report.reporting import data, missing, point, report, said, span, write
 
 
@@ -73,6 +76,15 @@ def test_the_advice_for_runaway_answers_follows_their_cause(tmp_path, stopped, n
     found = finding(tmp_path, "runaway-output", *answers, points)
     assert found["severity"] == severity
     assert advice in found["advice"]
+
+
+def test_the_advice_for_one_runaway_answer_does_not_go_through_all_the_others(tmp_path):
+    """The page asks it for each of them, and with an unknown stop token that is every request."""
+    recorded = reading.read([write(tmp_path, *(answer(f"long{at}", runaway=True) for at in range(4)))])
+    explainer, (first, second, *_) = Explainer(Advisor(recorded)), recorded.requests
+    assert "eos_token_id" in (advice := explainer.advice(first))
+    recorded.requests = None
+    assert explainer.advice(second) == advice
 
 
 @pytest.mark.parametrize(("settings", "code"), [(["compute_nans_in_logits=True"], 0), (["dtype=auto"], 1)])

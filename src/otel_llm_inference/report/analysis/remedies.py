@@ -127,13 +127,13 @@ def remedy(recorded: Recorded, part: str, request: Request | None = None, is_by_
 
 def for_runaways(recorded: Recorded) -> str:
     """If hardly any answer stops, the engine does not know the model's stop token. Otherwise some answers loop."""
-    flags, requests = Flags(recorded), recorded.requests
+    flags = Flags(recorded)
     cap = "have clients set max_tokens"
     if recorded.metered.has_server and (default := flags.phrase("generation", "with max_new_tokens")):
         cap += f", or cap it in the server{default}"
     if 2 * recorded.outputs.corrupted >= recorded.outputs.runaways:
         return f"Fix the NaNs first (corrupted-output), since such logits never choose a stop token. Until then, {cap}."
-    if 4 * sum(each.finish_reason == "stop" for each in requests) > len(recorded.outputs.traced_runaways):
+    if 4 * recorded.outputs.traced_stops > len(recorded.outputs.traced_runaways):
         return f"Other answers stop, so read these: the model may loop, or reason at length. To bound them, {cap}."
     return (
         "Add the model's end-of-turn token to eos_token_id in its generation_config.json, or send it in "

@@ -89,6 +89,7 @@ class Outputs:
     def __init__(self, requests: list[Request], stretches: list[Span], output_tokens: int, totals: Totals) -> None:
         faults = totals.by(metric.FAULTY_OUTPUTS, attr.OUTPUT_FAULT)
         self.traced_runaways = [each for each in requests if each.is_runaway]
+        self.traced_stops = sum(each.finish_reason == "stop" for each in requests)
         self.traced_corrupted = [each for each in requests if each.corrupted_step is not None]
         self.runaways = max(faults.get("runaway", 0), len(self.traced_runaways))
         self.corrupted = max(faults.get("corrupted", 0), len(self.traced_corrupted))
