@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from otel_llm_inference.text import duration, share
 
 PARTS = {
@@ -64,7 +66,7 @@ WORK = {
 }
 
 
-class Delay(NamedTuple):
+class Delay(Struct, frozen=True, gc=False):
     """The time that another call cost this request. Most calls have one request, and a few have many."""
 
     id: str  # of its request with the longest prompt. Empty for one of a data-parallel rank on another host

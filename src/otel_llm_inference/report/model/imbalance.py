@@ -24,6 +24,9 @@ class Wait(NamedTuple):
     peer: str  # empty if no span names it
 
 
+_NO_WAIT = Wait(0, "")
+
+
 class Imbalance:
     """The uneven load of one recording: within each launch as its reporter saw it, and between launches."""
 
@@ -70,6 +73,8 @@ class Imbalance:
         return ranks.names(self._ranks)[idlest.engine, idlest.rank] if idlest else ""
 
     def of(self, request: Request) -> Wait:
+        if not (request.waste or self._between):
+            return _NO_WAIT
         found = Wait(request.wasted(attr.IMBALANCE_SECONDS), request.waste.text(attr.IMBALANCE_PEER) or "")
         if uneven := self._between.get(request.engine):
             waits = ((each.start, each.end) for each in request.phases if each.name in ("queue", "preempted"))

@@ -95,7 +95,8 @@ class Recorded:
         self._has_details = has_details
         self._requests = Requests(has_details)
         self._stall_ages: list[Point] = []
-        self._seen = Identities()
+        self._seen = Identities()  # until all is read
+        self.has_spans = False
         whole = (span.STARTUP, *startup_time.WORK, span.COMPILE_RUNNING, span.PREEMPTION, span.KV_CACHE_RETAINED)
         whole += span.STALL, span.CRASH, span.SLOWDOWN, span.COST_MODEL
         whole += span.SPECULATION, span.CORRUPTED_OUTPUT
@@ -155,6 +156,7 @@ class Recorded:
         return sorted(found, key=lambda each: (each.start, each.end))
 
     def finish(self) -> None:
+        self.has_spans, self._seen = bool(self._seen), Identities()
         self.totals.finish()
         self.steps.sort(key=attrgetter("start"))
         for timed in self._gauges:
@@ -234,10 +236,6 @@ class Recorded:
         for each in self.spans(span.PREEMPTION):
             causes.setdefault(each.attributes.text(attr.REQUEST_ID), Counter())[_preemption_cause(each)] += 1
         return causes
-
-    @property
-    def has_spans(self) -> bool:
-        return bool(self._seen)
 
     @property
     def may_be_sample(self) -> bool:

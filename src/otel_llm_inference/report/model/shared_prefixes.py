@@ -22,8 +22,8 @@ def of(requests: Sequence[Request]) -> list[tuple[int, int]]:
         if named < len(requests):  # what it found in the cache came from there
             found[at] = NO_ONE, 0
     firsts = list(range(nodes))
-    for tokens, *pair in sorted(links, reverse=True):
-        earlier, later = sorted(_first_of_group(firsts, each) for each in pair)
+    for tokens, at, named in sorted(links, reverse=True):
+        earlier, later = sorted((_first_of_group(firsts, at), _first_of_group(firsts, named)))
         firsts[later] = earlier
         if earlier < later < len(requests):
             source = requests[earlier]

@@ -6,6 +6,8 @@ import math
 from codecs import StreamWriter
 from typing import Any, TextIO
 
+from msgspec.structs import asdict
+
 from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis import tenants as tenant_table
 from otel_llm_inference.report.analysis import verdict
@@ -83,7 +85,7 @@ def write_csv(out: StreamWriter, recorded: Recorded) -> None:
 def causes(request: Request) -> dict[str, Any]:
     """Who took a request's time, as the report and the explanation both give it."""
     return {
-        "delayed_by": [each._asdict() for each in request.delayed_by],
+        "delayed_by": [*map(asdict, request.delayed_by)],
         "delayed_by_tenants": [each._asdict() for each in request.delayed_by_tenants],
         "own_call_seconds": request.own_call_seconds,
         "priority": request.priority,

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import astuple
+
 from otel_llm_inference import text
 from otel_llm_inference.journal.events import AttributeValue, ThreadWait
 from otel_llm_inference.schema import attr, parts
@@ -95,7 +97,8 @@ def _delay(call: Call, cost: Cost) -> parts.Delay:
 
 
 def _describe_calls(delays: Sequence[parts.Delay]) -> dict[str, AttributeValue | None]:
-    ids, tenants, delayed_in, seconds, ranks, work, elsewhere, sequences, responses = zip(*delays, strict=True)
+    columns = zip(*map(astuple, delays), strict=True)
+    ids, tenants, delayed_in, seconds, ranks, work, elsewhere, sequences, responses = columns
     known: dict[str, AttributeValue | None] = {
         attr.DELAYED_BY_IDS: ids,
         attr.DELAYED_BY_PARTS: delayed_in,

@@ -69,8 +69,8 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
             prompt = (
                 f", with a prompt of {counted(found.input_tokens, 'token')}," if found and found.input_tokens else ""
             )
-            who = Delay(shortened(id), tenant and shortened(tenant), parts[0], seconds, rank, work)
-            who = who._replace(sequences=call.sequences, response_id=call.response_id and shortened(call.response_id))
+            id, tenant, response = shortened(id), tenant and shortened(tenant), shortened(call.response_id or "")
+            who = Delay(id, tenant, parts[0], seconds, rank, work, sequences=call.sequences, response_id=response)
             yield f"{who.who}{prompt} {who.deed}: {duration(seconds)} of their {duration(lost)}."
 
 
