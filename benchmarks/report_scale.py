@@ -81,9 +81,10 @@ def report():
 
 def empty_objects():
     with tempfile.TemporaryDirectory() as temporary:
-        with open(path := Path(temporary, "empty.json"), "w") as file:
-            file.writelines(["[", *["{}," * 100_000] * 200, "{}]"])
-        yield "`report` on a document of 60 MB of `{}`", _cost("not telemetry", "report", path)
+        for each, refusal in ("{}", "not telemetry"), ('{"a":[]}', "not telemetry"), ('{"name":"abcdef"}', "no spans"):
+            with open(path := Path(temporary, "other.json"), "w") as file:
+                file.writelines(["[", *[f"{each}," * (300_000 // (len(each) + 1))] * 200, "{}]"])
+            yield f"`report` on a document of 60 MB of `{each}`", _cost(refusal, "report", path)
 
 
 def eight_engines():
