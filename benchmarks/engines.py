@@ -93,6 +93,8 @@ def input_dump():
 def alternatives():
     """In one process, since a reporter thread and vLLM's own tracing both work in the front end."""
     own = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
+    with loaded("vllm_load.py", environment="vllm", variables=IN_ONE_PROCESS, launcher=False) as engine:
+        plain = gil.profile(engine, 64, 60)
     for label, arguments, variables, launcher in [
         ("ours", [], {}, True),
         ("our thread mode", [], {"OTEL_LLM_INFERENCE_REPORTER": "thread"}, True),
@@ -100,7 +102,7 @@ def alternatives():
     ]:
         options = {"environment": "vllm", "variables": IN_ONE_PROCESS | variables, "launcher": launcher}
         with loaded("vllm_load.py", *arguments, **options) as engine:
-            yield _share(f"vLLM in one process, {label}", engine, 64, 30)
+            yield gil.in_words(f"vLLM in one process, {label}, batch 64", *gil.profile(engine, 64, 60), plain)
 
 
 def transformers():
