@@ -28,6 +28,12 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# It names a file that an engine's Python runs first. The tests set it to quick_start.py, and the benchmarks do not.
+QUICK_START = "TESTS_QUICK_START"
+USUAL_START = {QUICK_START: None}
+# Unless it is told to fork, `vllm serve` spawns its processes, and each imports vLLM again.
+FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+_RUN_FIRST = f"import os; (file := os.environ.get('{QUICK_START}')) and __import__('runpy').run_path(file)\n"
 
 
 @cache
@@ -36,7 +42,12 @@ def programs_of(environment):
     if environment is None:
         return Path(sys.executable).parent
     script = CHECKOUT / "scripts/environments.py"
-    return Path(subprocess.check_output([sys.executable, script, environment], text=True).strip(), "bin")
+    home = Path(subprocess.check_output([sys.executable, script, environment], text=True).strip())
+    # A sitecustomize.py would not do, since the launcher puts its own in front.
+    [packages] = home.glob("lib/*/site-packages")
+    if not (hook := packages / "tests-quick-start.pth").exists():
+        hook.write_text(_RUN_FIRST)
+    return home / "bin"
 
 
 def free_port():

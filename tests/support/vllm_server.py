@@ -1,13 +1,14 @@
 """`vllm serve` in front of the rig's worker, and its clients."""
 
 import json
+import os
 import re
 import subprocess
 import time
 import urllib.error
 import urllib.request
 
-from support.launching import PATIENCE_SECONDS, QUIET, RIG, Launch, free_port, programs_of
+from support.launching import PATIENCE_SECONDS, QUICK_START, QUIET, RIG, Launch, free_port, programs_of
 from support.rig.rig_engine import model_with_tokenizer
 
 THEIRS = {
@@ -54,7 +55,7 @@ class Server(Launch):
         command = [programs_of("vllm") / "vllm", "bench", "serve", "--base-url", self.url, "--model", self.model]
         command += ["--random-input-len", 200, "--random-output-len", 40, "--ignore-eos", "--num-prompts", prompts]
         command += ["--save-result", "--result-dir", self.folder, "--result-filename", "bench.json"]
-        variables = QUIET | {"PYTHONPATH": RIG, "HF_HUB_OFFLINE": "1"}
+        variables = QUIET | {"PYTHONPATH": RIG, "HF_HUB_OFFLINE": "1", QUICK_START: os.environ.get(QUICK_START, "")}
         subprocess.run(
             [*map(str, [*command, "--request-rate", rate, *flags])], env=variables, check=True, capture_output=True
         )

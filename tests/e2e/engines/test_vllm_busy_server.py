@@ -17,7 +17,7 @@ from click.testing import CliRunner
 from otel_llm_inference.cli import main
 from otel_llm_inference.report.analysis.findings import detect
 from otel_llm_inference.reporter.probes.stacks import is_stopped
-from support.launching import wait_until
+from support.launching import FORKED, wait_until
 from support.recordings import recorded_by
 from support.rig.rig_engine import IMAGE_TOKEN, vision_model
 from support.vllm_server import Server
@@ -135,7 +135,7 @@ def run(tmp_path_factory):
     flags = "--renderer-num-workers", 2, "--middleware", "rig_middleware.SlowPreparation", "--chat-template", TEMPLATE
     flags += "--worker-cls", "rig_neighbours.NeighboursWorker"
     pace = {"step_ms": 5, "token_us": 0, "image_ms": 0, "logprobs_ms": 0}
-    variables = {"OTEL_LLM_INFERENCE_STALL_SECONDS": STALL_SECONDS}
+    variables = FORKED | {"OTEL_LLM_INFERENCE_STALL_SECONDS": STALL_SECONDS}
     model = vision_model(folder)["model"]
     with (
         ThreadPoolExecutor(3) as pool,

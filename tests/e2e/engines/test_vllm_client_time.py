@@ -11,6 +11,7 @@ from http.client import IncompleteRead
 
 import pytest
 
+from support.launching import FORKED
 from support.vllm_server import THEIRS, Server
 
 pytestmark = pytest.mark.engine
@@ -138,7 +139,7 @@ def run(tmp_path_factory):
     flags += "--middleware", "rig_middleware.Blocking", "--middleware", "rig_middleware.Waiting"
     flags += "--middleware", "rig_middleware.Breaking", "--middleware", "rig_middleware.Meddling"
     pace, variables = {"step_ms": 20, "token_us": 200, "is_async": True}, {"OTEL_LLM_INFERENCE_TENANT": "api_key"}
-    with Server(tmp_path_factory.mktemp("client"), pace, *flags, variables=variables) as run:
+    with Server(tmp_path_factory.mktemp("client"), pace, *flags, variables=FORKED | variables) as run:
         run.bench(80, 10)
         run.histograms = run.both_histograms()
         run.paused = paused(run)

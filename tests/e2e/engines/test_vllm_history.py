@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.launching import wait_until
+from support.launching import FORKED, wait_until
 from support.on_the_host import NOT_SAMPLED, Shell, findings, ids, now, unpacked
 from support.vllm_server import Server
 
@@ -28,7 +28,7 @@ OLD_SLOTS, NEW_SLOTS = 2, 64
 
 def server(folder, name, slots):
     (own := folder / name).mkdir()
-    variables = NOT_SAMPLED | {"OTEL_LLM_INFERENCE_BLACKBOX_DIR": folder / "blackbox"}
+    variables = FORKED | NOT_SAMPLED | {"OTEL_LLM_INFERENCE_BLACKBOX_DIR": folder / "blackbox"}
     variables["OTEL_LLM_INFERENCE_HISTORY_MEGABYTES"] = CAP >> 20
     flags = "--max-num-seqs", slots, "--served-model-name", "rig"
     return Server(own, {"step_ms": 10}, *flags, variables=variables, fault="down")

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from otel_llm_inference.cli import main
 from support import recordings
+from support.launching import FORKED
 from support.rig.rig_phases import Phases
 from support.vllm_server import Server
 from unit.report.reporting import data, explained, findings_by_name, missing, report, said, section
@@ -32,7 +33,8 @@ def send(server, name, **headers):
 def run(tmp_path_factory):
     flags = "--data-parallel-size", 2, "--api-server-count", 1, "--max-num-seqs", 4
     flags += "--distributed-executor-backend", "uni"
-    with Server(tmp_path_factory.mktemp("ranks"), {"step_ms": 20}, *flags, is_recorded=True) as server:
+    folder = tmp_path_factory.mktemp("ranks")
+    with Server(folder, {"step_ms": 20}, *flags, is_recorded=True, variables=FORKED) as server:
         server.phases = Phases()
         with server.phases.of("pinned"):
             server.waited = send(server, "pinned", **{"X-data-parallel-rank": "1"})

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.launching import PROGRAMS, Launch
+from support.launching import PROGRAMS, USUAL_START, Launch
 
 pytestmark = pytest.mark.engine
 
@@ -16,7 +16,7 @@ def launch(folder, **options):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     variables = {"OTEL_LLM_INFERENCE_LOG_REQUESTS": "true", "OTEL_LLM_INFERENCE_TOP_REQUESTS": "3"}
-    return launch(tmp_path_factory.mktemp("instrumented"), variables=variables)
+    return launch(tmp_path_factory.mktemp("instrumented"), variables=USUAL_START | variables)
 
 
 @pytest.fixture(scope="module")

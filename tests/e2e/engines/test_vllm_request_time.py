@@ -15,6 +15,7 @@ from otel_llm_inference.cli import main
 from otel_llm_inference.report.load import reading
 from otel_llm_inference.schema import attr
 from support import slowing
+from support.launching import FORKED
 from support.recordings import metrics_alone
 from support.vllm_server import Server
 from unit.report.reporting import data, missing, words
@@ -99,7 +100,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     options = {"step_ms": STEP * 1e3, "token_us": TOKEN * 1e6, "is_async": True, "orders": str(folder)}
     options["grammar_seconds"] = HELD_SECONDS
-    variables = {"OTEL_LLM_INFERENCE_TENANT": "header:X-Team", "OTEL_LLM_INFERENCE_STALL_SECONDS": 2}
+    variables = FORKED | {"OTEL_LLM_INFERENCE_TENANT": "header:X-Team", "OTEL_LLM_INFERENCE_STALL_SECONDS": 2}
     with (
         Server(folder, options, *FLAGS, is_recorded=True, variables=variables) as server,
         ThreadPoolExecutor(ANTS + 1) as pool,

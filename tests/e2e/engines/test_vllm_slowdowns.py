@@ -5,6 +5,7 @@ import time
 import pytest
 
 from support import slowing
+from support.launching import FORKED
 from support.vllm_server import Server
 
 pytestmark = pytest.mark.engine
@@ -15,9 +16,8 @@ STEP_MS = 40
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slowed")
     options = {"step_ms": STEP_MS, "token_us": 50, "is_async": True, "orders": str(folder)}
-    with Server(
-        folder, options, "--middleware", "rig_middleware.Blocking", variables={"OTEL_LLM_INFERENCE_TENANT": "user"}
-    ) as server:
+    variables = FORKED | {"OTEL_LLM_INFERENCE_TENANT": "user"}
+    with Server(folder, options, "--middleware", "rig_middleware.Blocking", variables=variables) as server:
         faults = {
             "device": lambda: slowing.in_worker(server, "device", 12, 150),
             "host": lambda: slowing.in_worker(server, "host", 1, 1500),

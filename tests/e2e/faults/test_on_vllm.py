@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 
 from e2e.faults.toy import processes_naming, records_in
-from support.launching import PROGRAMS, RIG, Launch, free_port, programs_of, wait_until
+from support.launching import PROGRAMS, RIG, USUAL_START, Launch, free_port, programs_of, wait_until
 from support.rig.rig_engine import model_with_tokenizer
 
 pytestmark = pytest.mark.engine
@@ -133,7 +133,7 @@ class TestScript:
     @classmethod
     def run(cls, tmp_path_factory):
         command, variables = ["python", PROGRAMS / "vllm_interrupted.py"], {"OTEL_LLM_INFERENCE_LOG_REQUESTS": "true"}
-        with Launch(tmp_path_factory.mktemp("script"), command, "vllm", variables) as run:
+        with Launch(tmp_path_factory.mktemp("script"), command, "vllm", USUAL_START | variables) as run:
             run.wait_for(lambda: len(run.telemetry.spans("request")) == 6, "the first answers")
             run.wait_for(lambda: run.telemetry.total("tokens", {"token.type": "output"}) > 6 * 5, "the long request")
             os.killpg(run.process.pid, signal.SIGINT)
