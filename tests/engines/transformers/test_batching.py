@@ -100,6 +100,11 @@ def test_a_manager_for_each_batch_is_one_engine_and_its_cache_is_freed(reporter)
     assert (seen.samples("gen_ai.server.time_to_first_token"), seen.samples("inter_token_latency")) == (6, 12)
 
 
+def test_a_model_that_was_made_from_a_configuration_is_named_for_its_class(reporter):
+    tiny_model().generate_batch(prompts(1, 5), greedy(2), batching())
+    assert reporter.read().span("request")["gen_ai.request.model"] == "LlamaForCausalLM"
+
+
 def test_a_request_cancelled_on_the_host_gives_its_blocks_back(reporter):
     step, cancelled = ContinuousBatchingManager._generation_step, []
 

@@ -56,7 +56,8 @@ def serve_as(key: str) -> None:
 
 def borrow(model: Any, kind: Hashable, as_one_engine: bool) -> Lane:
     global _agreed_key
-    name = str(getattr(model.config, "name_or_path", "") or type(model).__name__)
+    # A manager's model comes as a weak proxy, which `type` does not see through.
+    name = str(getattr(model.config, "name_or_path", "") or model.__class__.__name__)
     with _lock:
         if len(_models) < MAX_MODELS:
             _models.add(name)
