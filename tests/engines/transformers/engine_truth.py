@@ -32,9 +32,10 @@ class Truth:
         self.preemptions = Counter()
         self.moved = Counter()
         self.peaks = defaultdict(Counter)
-        self.most_shared = self.resets_while_decoding = 0
+        self.most_shared = self.resets_while_decoding = self.recomputed = 0
         self.differences = []
         self._on_host = {}
+        self._reached = Counter()  # the furthest position of each request in any batch
 
     def __enter__(self):
         step, offload = ContinuousBatchingManager._generation_step, OffloadingManager.offload_requests
@@ -90,6 +91,10 @@ class Truth:
     def _compare(self, processor):
         io = _host_side(processor)
         self.steps.append((sorted(str(each.state.request_id) for each in io.requests_in_batch), io.total_seqlen_q))
+        for each in io.requests_in_batch:
+            id, end = each.state.request_id, each.state.position_offset
+            self.recomputed += max(0, min(end, self._reached[id]) - (end - each.query_length))
+            self._reached[id] = max(end, self._reached[id])
         expected, seen = self._count(processor), self._reporter.read()
         reported = {
             "holdings": _by(seen, "kv_cache.request.usage", "request.id", "tier"),

@@ -74,6 +74,7 @@ def test_figures_equal_the_engines_at_every_step(reporter, case):
         assert request.get("request.host_blocks.peak", 0) == truth.peaks[id]["host"]
     outputs = sum(len(result.generated_tokens) for result in results.values())
     assert seen.total("tokens", {"token.type": "output"}) == outputs
+    assert seen.total("tokens", {"token.type": "recomputed"}) == truth.recomputed
     assert seen.samples("gen_ai.server.time_to_first_token") == len(results)
     assert seen.total("kv_cache.usage", {"kv_cache.state": "active"}) == seen.total("kv_cache.retained") == 0
     assert bool(seen.points("kv_cache.limit", {"tier": "host"})) == ("cpu_offload_space" in settings)
@@ -103,6 +104,12 @@ def test_a_manager_for_each_batch_is_one_engine_and_its_cache_is_freed(reporter)
 def test_a_model_that_was_made_from_a_configuration_is_named_for_its_class(reporter):
     tiny_model().generate_batch(prompts(1, 5), greedy(2), batching())
     assert reporter.read().span("request")["gen_ai.request.model"] == "LlamaForCausalLM"
+
+
+def test_a_request_that_is_preempted_before_its_first_step_loses_no_tokens(reporter):
+    """A prefix hit makes it active, and moves its position, although there are no blocks for the rest."""
+    tiny_model().generate_batch(prompts(2, 64, common=17), greedy(4), batching())
+    assert {each["preemption.tokens_lost"] for each in reporter.read().spans("preemption")} == {0}
 
 
 def test_a_request_cancelled_on_the_host_gives_its_blocks_back(reporter):

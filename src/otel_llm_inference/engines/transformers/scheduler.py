@@ -44,6 +44,7 @@ class _Watch:
         self.live: dict[str, Any] = {}
         self.has_odd_ids = False  # a program may give ids that are not strings
         self.prefilling: set[str] = set()
+        self.unstarted: set[str] = set()  # in no batch yet, though a prefix hit may have moved their positions
         self.coming_back: set[str] = set()  # preempted, and about to be queued again
         self.maybe_finished: dict[str, str | None] = {}  # with the error's type, if it failed
         self.in_flight: deque[Batch] = deque()
@@ -82,6 +83,7 @@ class _Watch:
         self.live[id] = state
         if not state.is_cpu_offloaded:
             self.prefilling.add(id)
+            self.unstarted.add(id)
 
     def schedule(self, batch: Batch) -> None:
         recorder, members, prefills = self.recorder, {*batch.requests}, {}
@@ -99,6 +101,7 @@ class _Watch:
         recorder.step_scheduled(members, prefill_tokens, batch.tokens - prefill_tokens, self.began, prefills)
 
     def _admit(self, id: str, entry: Any) -> None:
+        self.unstarted.discard(id)
         _prefix_guard.run(self._record_hashes, id, entry.state, False)
         self.recorder.admitted(id, entry.state.position_offset - entry.query_length, prompt_tokens(entry.state))
         if self.tables is not None:
@@ -144,6 +147,7 @@ class _Watch:
     def _finish(self, id: str, error_type: str | None) -> None:
         state = self.live.pop(id)
         self.prefilling.discard(id)
+        self.unstarted.discard(id)
         reason = "error" if error_type else _finish_reason(state)
         tokens = output_tokens(state)
         self.recorder.unwritten.append(RequestAnswered(self.lane.key, id, reason, tokens, error_type))
@@ -285,12 +289,11 @@ def _preempt(call: Call) -> Around:
     held = _cache_guard.run(tables.held_before, call["victim_block_tables"]) if tables is not None else None
     yield
     for state in call["victims"] if call.error is None else ():
-        is_swapped = state.request_id in call.result
-        watch.recorder.preempted(
-            str(state.request_id), "swap" if is_swapped else "recompute", state.position_offset, held
-        )
-        watch.coming_back.add(str(state.request_id))
-        watch.may_leave(str(state.request_id))
+        id, is_swapped = str(state.request_id), state.request_id in call.result
+        computed = 0 if id in watch.unstarted else state.position_offset
+        watch.recorder.preempted(id, "swap" if is_swapped else "recompute", computed, held)
+        watch.coming_back.add(id)
+        watch.may_leave(id)
         if is_swapped and tables is not None:
             _cache_guard.run(tables.swapped_out, state.request_id)
 
