@@ -13,6 +13,9 @@ from otel_llm_inference.state.server_loops import blocked_in_words
 from otel_llm_inference.state.steps.step import Step
 from otel_llm_inference.text import duration
 
+_BLOCKS = {"device": "KV blocks", "host": "CPU blocks"}
+_BLOCK_STATES = {"active": "in use", "cached": "in the prefix cache", "free": "free", "reserved": "reserved"}
+
 
 def render(record: Record, steps: int, is_running: bool = False) -> str:
     return "\n".join(map(printable, _lines(record, steps, is_running)))
@@ -48,8 +51,8 @@ def _engine(past: History, is_running: bool) -> Iterator[str]:
         text = ", ".join(f"{name}={value}" for name, value in values.items())
         yield from textwrap.wrap(text, 110, initial_indent=f"{topic.capitalize():<10}", subsequent_indent=" " * 10)
     for tier, pool in engine.cache.pools.items():
-        states = (f"{getattr(pool, state)} {state}" for state in ("active", "cached", "free", "reserved"))
-        yield f"Pool      {tier}: {', '.join(states)}"
+        states = (f"{getattr(pool, state)} {words}" for state, words in _BLOCK_STATES.items())
+        yield f"Pool      {_BLOCKS.get(tier, tier)}: {', '.join(states)}"
     if queues := engine.scheduler.queues:
         swapped = "" if queues.swapped is None else f", {queues.swapped} swapped"
         yield f"Requests  {queues.running} running, {queues.waiting} waiting{swapped}"
@@ -111,7 +114,7 @@ def _step(step: PastStep, past: History, is_running: bool) -> Iterator[str]:
     if not step.rows:
         return
     generated = "generated" if engine.outputs.are_tokens else "generated, at least"
-    columns = ["prompt", generated, *(f"{tier} blocks" for tier in ("device", "host") if tier in engine.cache.pools)]
+    columns = ["prompt tokens", generated, *(words for tier, words in _BLOCKS.items() if tier in engine.cache.pools)]
     yield f"  {'  '.join(columns)}  request"
     for member in past.members(step):
         row, notes = step.rows[member.id], ", ".join(filter(None, [member.arrival, *member.work]))

@@ -49,12 +49,12 @@ def checks(chosen: settings.Settings, complaints: list[str], given: Mapping[str,
         fix = "Install again with a C compiler and Python's headers, or from a wheel that was built with them."
         yield Check("note", text, fix)
     else:
-        yield Check("ok", "the C extension is in use")
+        yield Check("ok", "the C extension is in use, which lowers our cost to each step")
     sampler, ratio = os.environ.get("OTEL_TRACES_SAMPLER", ""), os.environ.get("OTEL_TRACES_SAMPLER_ARG", "")
     if sampler.endswith("always_off") or (sampler.endswith("ratio") and re.fullmatch(r"0\.?0*", ratio.strip())):
         text = "The sampler starts no request trace. Metrics, start-up and compiles are still sent."
         yield Check("note", text, "Unset OTEL_TRACES_SAMPLER to see requests.")
-    yield Check("ok", "in force:")
+    yield Check("ok", "these settings are in force:")
     ours = {name: getattr(chosen, setting.name) for name, setting in settings.VARIABLES.items()}
     standard = {name: value for name, value in sorted(os.environ.items()) if name.startswith("OTEL_")}
     for name, value in (sdk_setup.DEFAULTS | standard | ours).items():

@@ -27,7 +27,7 @@ def _can_be_written(path: Path) -> bool:
 
 def _journals(chosen: Settings) -> Check:
     if _can_be_written(path := location.of_journals(chosen).absolute()):
-        return Check("ok", f"journals go to {path}")
+        return Check("ok", f"the engine's events are written to journals in {path}")
     fix = f"Set {PREFIX}{'JOURNAL' if chosen.journal_dir else 'BLACKBOX'}_DIR to a folder that can."
     return Check("problem", f"The folder for journals, {path}, cannot be written.", fix)
 
@@ -40,7 +40,8 @@ def _history(chosen: Settings) -> Check:
     if obstacle := _obstacle(path, [path] if chosen.blackbox_dir else [path.parent, path]):
         fix = f"Set {PREFIX}BLACKBOX_DIR to a folder that this user can write, on a disk with room."
         return Check("problem", f"The history cannot be kept in {path}: {obstacle}.", fix)
-    return Check("ok", f"the history is in {path}: up to {chosen.history_megabytes:,} MB and {chosen.history_hours} h")
+    limits = f"up to {chosen.history_megabytes:,} MB and {chosen.history_hours} hours of requests"
+    return Check("ok", f"the history is in {path}, and keeps {limits}")
 
 
 def _obstacle(path: Path, private: list[Path]) -> str | None:

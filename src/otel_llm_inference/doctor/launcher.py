@@ -12,6 +12,7 @@ from otel_llm_inference.otel_setup import injected_sdk, sdk_setup
 from otel_llm_inference.recording.command import LAUNCHER
 
 OUR_NAME = "llm_inference"
+_ROLES = {"distro": "takes OpenTelemetry's defaults from", "configurator": "sets up the OpenTelemetry SDK with"}
 _DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 
 
@@ -21,7 +22,8 @@ def checks() -> Iterator[Check]:
     if injected := injected_sdk.folders(sys.path):
         yield from map(_injected, injected)
     elif (start_up := find_spec("opentelemetry.instrumentation.auto_instrumentation")) and start_up.origin:
-        yield Check("detail", f"where the command cannot be changed, set PYTHONPATH={os.path.dirname(start_up.origin)}")
+        folder = os.path.dirname(start_up.origin)
+        yield Check("detail", f"if you cannot put it in front of the engine's command, set PYTHONPATH={folder}")
     yield _instrumentor()
     distro, check = _winner("distro", "OTEL_PYTHON_DISTRO")
     yield check
@@ -41,7 +43,7 @@ def _on_path() -> Check:
     if beside and not (found and os.path.samefile(found, beside)):
         text = f"{LAUNCHER} on PATH is {found}, of another environment" if found else f"{LAUNCHER} is not on PATH"
         return Check("note", f"{text}; `run` finds the right one.", f"To call it yourself, use {beside}.")
-    return Check("ok", f"{found}")
+    return Check("ok", f"the launcher is {found}")
 
 
 def _injected(folder: str) -> Check:
@@ -60,7 +62,7 @@ def _instrumentor() -> Check:
         return Check("problem", f"{_DISABLED} turns our instrumentor off.", f"Take {min(off)} out of it.")
     if OUR_NAME not in entry_points(group="opentelemetry_instrumentor").names:
         return Check("problem", "Our instrumentor is not registered.", "Install otel-llm-inference with pip or uv.")
-    return Check("ok", f"instrumentor: {OUR_NAME}")
+    return Check("ok", f"it loads our instrumentor, {OUR_NAME}, which hooks the engine")
 
 
 def _winner(role: str, variable: str) -> tuple[EntryPoint | None, Check]:
@@ -71,7 +73,7 @@ def _winner(role: str, variable: str) -> tuple[EntryPoint | None, Check]:
     if winner is None:
         text = f"{variable} is {wanted!r}, which is not installed" if wanted is not None else f"No {role} is installed"
         return None, Check("problem", f"{text}.", f"Set {variable} to one of: {', '.join(names) or OUR_NAME}.")
-    text = f"{role}: {winner.name}"
+    text = f"it {_ROLES[role]} the {role} {winner.name}"
     if losers := [name for name in names if name != winner.name]:
         text += f", ahead of {', '.join(losers)} " + (f"by {variable}" if wanted else "by the order of installation")
     if winner.name == OUR_NAME:

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from otel_llm_inference.log import printable
+from otel_llm_inference.report import labels
 from otel_llm_inference.report.output.terminal import plain
 from otel_llm_inference.report.wording import duration, figure, rate, share, shortened, shortened_id
 
@@ -21,7 +22,7 @@ _COLUMNS = {
     "age_seconds": ("Age", "s"),
     "prompt_tokens": ("Prompt", ""),
     "output_tokens": ("Output", ""),
-    "blocks": ("Blocks", ""),
+    "blocks": ("KV blocks", ""),
     "tenant": ("Tenant", ""),
     "waiting_for": ("Waits for", ""),
 }
@@ -39,7 +40,7 @@ def _engine(engine: Mapping[str, Any], rows: int | None, width: int) -> Iterator
     seconds, activity = engine["activity_seconds"] or 0, engine["activity"]
     doing = f"step {engine['step']:,}" if activity == "step" else activity
     is_long = seconds >= LONG_SECONDS
-    loop = ", ".join(f"{name} {part:.0%}" for name, part in engine["loop"].items() if part >= 0.005)
+    loop = labels.shares(engine["loop"], labels.ACTIVITIES, 1)
     yield (
         plain("Loop       ", "dim")
         + plain(doing + f" for {duration(seconds)}" * is_long, "bold red" * is_long)
@@ -51,7 +52,7 @@ def _engine(engine: Mapping[str, Any], rows: int | None, width: int) -> Iterator
     for tier, pool in engine["pool"].items():
         retained = engine["retained_blocks"] * (tier == "device")
         held = plain(f"; finished requests hold {retained:,}" * bool(retained), "yellow")
-        yield plain(f"{'CPU' if tier == 'host' else 'GPU'} blocks ", "dim") + plain(_pool(pool)) + held
+        yield plain("CPU blocks " if tier == "host" else "KV blocks  ", "dim") + plain(_pool(pool)) + held
     tokens = f"{rate(engine['output_tokens_per_second'])} output, {rate(engine['prefill_tokens_per_second'])} prefill"
     yield plain("Tokens/s   ", "dim") + plain(tokens)
     if engine["running"] is not None:
@@ -59,7 +60,7 @@ def _engine(engine: Mapping[str, Any], rows: int | None, width: int) -> Iterator
     if engine["requests"]:
         yield from _requests(engine["requests"], rows, width)
     if unlisted := engine["unlisted_requests"]:
-        yield plain(f"{unlisted:,} more have waited since before the journal's oldest record", "yellow")
+        yield plain(f"{unlisted:,} more have waited since before the oldest event that is still on record", "yellow")
     yield plain("")
 
 
@@ -67,7 +68,8 @@ def _pool(pool: Mapping[str, int]) -> str:
     whole = sum(pool.values())
     active, cached = (round(BAR_CELLS * pool[state] / (whole or 1)) for state in ("active", "cached"))
     bar = ("#" * active + "." * cached).ljust(BAR_CELLS)[:BAR_CELLS]
-    return f"[{bar}] {pool['active']:,} of {whole:,} in use ({share(pool['active'], whole)}), {pool['cached']:,} cached"
+    in_use = f"{pool['active']:,} of {whole:,} in use ({share(pool['active'], whole)})"
+    return f"[{bar}] {in_use}, {pool['cached']:,} more in the prefix cache"
 
 
 def _requests(requests: Sequence[Mapping[str, Any]], rows: int | None, width: int) -> Iterator[RenderableType]:
@@ -75,7 +77,10 @@ def _requests(requests: Sequence[Mapping[str, Any]], rows: int | None, width: in
     if rows is not None:  # the oldest of both kinds
         running = running[: max(rows // 2, rows - len(waiting))]
         waiting = waiting[: rows - len(running)]
-    shown = [*running, *waiting]
+    shown = [
+        *running,
+        *({**it, "waiting_for": labels.WAITS.get(it["waiting_for"], it["waiting_for"])} for it in waiting),
+    ]
     fields = [name for name in _COLUMNS if any(each[name] is not None for each in shown)]
     cells = {name: [_COLUMNS[name][0], *(_cell(each[name], _COLUMNS[name][1]) for each in shown)] for name in fields}
     room = max(MIN_ID_CELLS, width - sum(max(map(len, column)) + 2 for column in cells.values()))

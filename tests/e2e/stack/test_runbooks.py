@@ -21,7 +21,7 @@ SHOWN = {
     "CompileAfterWarmup": r"\[eager-fallback\] - f, in step 1",
     "HighTimeToFirstToken": r"delayed took .* TTFT",
     "PreemptionStorm": r"\[preemption\].* took 2 blocks from swapped",
-    "KVCacheExhausted": r"GPU blocks .* holder",
+    "KVCacheExhausted": r"KV blocks .* in use .* holder",
     "KVCacheLeak": r"\[leak\].* leaky",
     "KVLeasesExpiring": r"\[expired-lease\].* unread",
     "EngineSlowedDown": r"\[slow-step\]",

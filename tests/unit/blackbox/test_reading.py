@@ -61,7 +61,7 @@ def test_a_record_with_version_2_journals_opens_whole():
     assert not any(isinstance(event, Unreadable) for event in recorded)
     text = show(sample, "--steps", "100").output
     assert re.findall(r"^Step (\d+)", text, re.MULTILINE) == [str(number) for number in range(1, 41)]
-    assert "6 active" in text
+    assert "KV blocks: 6 in use" in text
     assert re.findall(r"^ +(\d+) +\d+ +(\d+) +(\d)-", text.rpartition("\nStep ")[2], re.MULTILINE) == [
         ("75", "4", "2"),
         ("75", "4", "3"),

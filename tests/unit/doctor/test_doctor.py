@@ -77,7 +77,7 @@ def test_a_sound_set_up(doctor, protocol):
     code, text = doctor(**{ENDPOINT: collector.endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol})
     collector.stop()
     assert code == 0, text
-    for part in "triton 3.1:", "distro: llm_inference", "configurator: llm_inference", "TOP_REQUESTS=32 (default)":
+    for part in "triton 3.1:", "distro llm_inference", "configurator llm_inference", "TOP_REQUESTS=32 (default)":
         assert part in text
     (span,) = collector.telemetry.spans("otel-llm-inference doctor")
     assert f"accepted a test span, in trace {span.trace_id}" in text
@@ -201,13 +201,13 @@ def test_offline_nothing_arrives(doctor, protocol):
         code, text = doctor("--offline", OTEL_EXPORTER_OTLP_PROTOCOL=protocol, **{ENDPOINT: endpoint})
         assert not select.select([listener], [], [], 0)[0]
     assert code == 0, text
-    for part in "triton 3.1:", "distro: llm_inference", "journals go to", "no test span was sent":
+    for part in "triton 3.1:", "distro llm_inference", "written to journals in", "no test span was sent":
         assert part in text
 
 
 def test_it_says_where_the_history_is_or_why_there_is_none(doctor, tmp_path):
     history = tmp_path / "box/history"
-    assert f"the history is in {history}: up to 256 MB" in doctor("--offline")[1]
+    assert f"the history is in {history}, and keeps up to 256 MB" in doctor("--offline")[1]
     code, text = doctor("--offline", OTEL_LLM_INFERENCE_HISTORY_MEGABYTES="0")
     assert (code, "The history is off" in text, history.exists()) == (0, True, False)
     code, text = doctor("--offline", OTEL_LLM_INFERENCE_BLACKBOX_DIR=f"{__file__}/box")
@@ -242,7 +242,7 @@ def test_another_distro_wins_and_its_defaults_are_shown(doctor, tmp_path):
     install(tmp_path, files)
     code, text = doctor()
     assert code == 0
-    assert "distro: rival, ahead of llm_inference" in text
+    assert "distro rival, ahead of llm_inference" in text
     assert "OTEL_BSP_SCHEDULE_DELAY=7" in text
 
 

@@ -65,7 +65,7 @@ def missing(text, *facts):
 
 def section(text, heading):
     """The terminal's text beside a heading."""
-    (found,) = re.findall(rf"^{heading}  +(.*(?:\n +.*)*)", text, re.MULTILINE)
+    (found,) = re.findall(rf"^{heading:<10} +(.*(?:\n +.*)*)", text, re.MULTILINE)
     return words(found)
 
 

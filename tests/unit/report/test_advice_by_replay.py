@@ -91,5 +91,7 @@ def test_each_objective_is_explained_by_its_own_side_of_the_first_token(tmp_path
     phases = ("queue", 0, 0.9), ("prefill", 0.9, 1), ("decode", 1, 10)
     path = write(tmp_path, whole, *(span(f"request.{name}", *times, parent=whole) for name, *times in phases))
     before, after = data(path, "--slo", "ttft.p95=500ms,tpot.p95=50ms")["findings"][0]["evidence"][:2]
-    assert before.endswith("before the first token: queue.kv_blocks 90%, prefill 10%.")
-    assert after.endswith("after the first token: interference 89%, decode 11%.")
+    assert before.endswith("before the first token, they spent 90% waiting for KV blocks, 10% in their own prefill.")
+    assert after.endswith(
+        "after the first token, they spent 89% held up by other requests (estimated), 11% in their own decode."
+    )

@@ -110,7 +110,7 @@ def test_objectives_are_shown_for_both_runs_and_only_the_second_can_fail_them(tr
         "b": {"measured": 0.2, "met": True},
     }
     assert (result.exit_code, found["goodput"]["a"]["share"], found["goodput"]["b"]["share"]) == (0, 0, 1)
-    assert "ttft.p95=600ms: missed (2.00 s) -> met (200 ms)" in section(compare(*wanted, *traded).stdout, "SLO")
+    assert "ttft.p95=600ms: missed (2.00 s) -> met (200 ms)" in section(compare(*wanted, *traded).stdout, "Objectives")
     back = compare(*wanted, *reversed(traded))
     assert (back.exit_code, back.stderr) == (1, "Failed on: ttft.p95=600ms\n")
     assert compare("--fail-on-regression", *wanted, *traded).exit_code == 1

@@ -38,4 +38,4 @@ def test_an_unread_prefill_is_not_a_quick_success(tmp_path):
     found = data(path, "--slo", "duration.p95=10s")
     assert (found["latency"]["duration"]["mean"], found["goodput"]["share"]) == (2, 0.5)
     assert "slo" in {each["name"] for each in found["findings"]}
-    assert "1 unread" in report(path).stdout
+    assert "1 never read by a decode node" in report(path).stdout

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from otel_llm_inference.report import labels
 from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
@@ -55,8 +56,7 @@ def _time(requests: Sequence[Request]) -> Iterator[str]:
     for each in requests:
         spent.update(each.parts)
     if whole := sum(spent.values()):
-        ranked = parts.largest_first(spent)
-        yield ", ".join(f"{part} {share(seconds, whole)}" for part, seconds in ranked if seconds >= whole / 200)
+        yield f"They spent {labels.time_by_part(spent)}."
     if (own := sum(each.own_call_seconds for each in requests)) >= whole * parts.MIN_BLAMED_SHARE > 0:
         yield f"They lost {share(own, whole)} of their time to each other."
 

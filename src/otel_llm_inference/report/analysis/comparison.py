@@ -116,7 +116,7 @@ def _step_times(a: Recorded, b: Recorded) -> Iterator[Row]:
             medians = statistics.median(first), statistics.median(second)
             yield Row(
                 f"{kind}_step",
-                f"{kind.capitalize()} step, equal work",
+                f"{kind.capitalize()} step of equal size",
                 "s",
                 *medians,
                 noise.of_samples(first, second, 50),

@@ -17,6 +17,13 @@ from otel_llm_inference.schema import attr, parts, priorities, span
 from otel_llm_inference.schema.parts import Sentence
 
 MIN_ADVISED_SHARE = 0.25  # of a request's time, lost in one part
+MIN_SHOWN_SHARE = 0.005  # of a request's time, for a part to be listed
+_ESTIMATES = {
+    **dict.fromkeys(("queue.kv_blocks", "queue.batch_slots", "queue.token_budget"), "the reason that it queued"),
+    "interference": "the interference",
+    "preempted": "the time to recompute",
+    "slowdown": "the slowdown",
+}
 _PLACES_OF_JOINED = parts.PARTS | {"server": "outside the two engines"}
 
 
@@ -55,7 +62,7 @@ def _halves(request: Request) -> Iterator[str]:
     elif request.half == "decode":
         yield "This is its decode half. Give the prefill node's recording too for what came before."
     if request.prefill_half:
-        yield f"Of its time in `server`, {duration(request.proxy_seconds)} was between the two nodes."
+        yield f"Of its time outside the engines, {duration(request.proxy_seconds)} was between the two nodes."
     if request.has_setback("failed_transfer"):
         again = counted(request.recomputed_tokens or 0, "token")
         yield f"Its KV did not arrive, so the decode node computed {again} again."
@@ -93,6 +100,15 @@ def facts(request: Request) -> Iterator[str]:
         yield f"TTFT {duration(request.time_to_first_token)}"
 
 
+def estimates(request: Request) -> Iterator[str]:
+    """What its explanation gives that no clock measured."""
+    shown = [part for part, seconds in request.parts.items() if seconds >= request.seconds * MIN_SHOWN_SHARE]
+    yield from dict.fromkeys(_ESTIMATES[part] for part in shown if part in _ESTIMATES)
+    costs = [*map(parts.in_all, request.delayed_by), *map(parts.in_all, request.delayed_by_tenants)]
+    if max(costs, default=0) >= request.seconds * parts.MIN_BLAMED_SHARE > 0:
+        yield "the time that each other request cost it"
+
+
 def _ending(request: Request) -> str:
     if request.error_type == "unfinished":
         return "It had not finished when the engine's process ended."
@@ -120,7 +136,8 @@ def _setbacks(request: Request) -> Iterator[str]:
         yield from _halves(request)
     if request.preemptions:
         again = counted(request.recomputed_tokens or 0, "token")
-        yield f"It was preempted {counted(request.preemptions, 'time')}, and computed {again} again."
+        times = "once" if request.preemptions == 1 else f"{request.preemptions:,} times"
+        yield f"It was preempted {times}, and computed {again} again."
 
 
 def _overlap(found: Span, request: Request) -> float:

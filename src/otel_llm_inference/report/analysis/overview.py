@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from otel_llm_inference.report import labels
 from otel_llm_inference.report.analysis import balancing
 from otel_llm_inference.report.analysis.findings import frozen_server, prefixes, speculation
 from otel_llm_inference.report.model import compiles, startup_time
@@ -12,20 +13,21 @@ from otel_llm_inference.report.wording import counted, duration, listed, share, 
 from otel_llm_inference.schema import attr, parts
 
 MAX_LINES = 4
-_ACTIVITIES = {
-    "device_wait": "waiting for the device",
-    "launching": "in the workers' calls",
-    "scheduling": "scheduling",
-    "outputs": "outputs",
-    "other": "other",
-}
 _LIMITS = "queue.batch_slots", "queue.kv_blocks", "queue.lora"
 _SERVER_ACTIVITIES = {
-    "chat_template": "chat templates",
+    "chat_template": "applying chat templates",
     "tokenize": "tokenizing",
     "media_load": "loading media",
     "media_preprocess": "preprocessing media",
     "detokenize": "detokenizing",
+}
+# Each follows a count of tokens.
+_TOKENS = {
+    "cached": "input tokens came from the prefix cache",
+    "transferred": "input tokens came from a prefill node",
+    "recomputed": "tokens were computed again after a preemption",
+    "resumed": "tokens were still cached after a preemption",
+    "runaway": "output tokens were in answers that never stopped",
 }
 WHEN = {"warmup": "in warm-up", "serving": "after warm-up", "unknown": "with no warm-up marked"}
 
@@ -76,14 +78,14 @@ def _startups(recorded: Recorded) -> Iterator[str]:
         root, parts, seconds_by_work = startup
         ending = "not ready after" if attr.ERROR_TYPE in root.attributes else "ready in"
         large = [
-            f"{work.replace(': ', ' ')} {duration(seconds)}"
+            f"{startup_time.in_words(work)} {duration(seconds)}"
             for work, seconds in seconds_by_work.items()
             if seconds >= root.seconds / 50
         ]
         yield f"{ending} {duration(root.seconds)}: {', '.join(large)}"
         processes, imports = Processes(parts), startup_time.imports_of(startup)
         if processes.are_several and imports:
-            yield "imports: " + listed(
+            yield "imports by process: " + listed(
                 (f"{processes.name(each)} {duration(each.seconds)}" for each in imports), 4, ", "
             )
 
@@ -92,28 +94,29 @@ def _pools(recorded: Recorded) -> Iterator[str]:
     for engine in recorded.engines.values():
         if not engine.device_blocks:
             continue
-        line = counted(engine.device_blocks, "GPU block")
+        line = counted(engine.device_blocks, "block")
         line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
         if engine.layout and (bytes := engine.layout.attributes.integer(attr.KV_BYTES)):
-            line += f", {size(bytes)} a rank"
-        yield f"{line}; {counted(engine.host_blocks, 'CPU block')}" if engine.host_blocks else line
+            line += f", {size(bytes)} on each rank"
+        yield f"{line}; {counted(engine.host_blocks, 'block')} of CPU offload" if engine.host_blocks else line
         if engine.layout and (shapes := engine.layout.attributes.texts(attr.KV_LAYOUT)):
-            yield shortened(", ".join(shapes), 200)
+            yield "tensors: " + shortened(", ".join(shapes), 200)
 
 
 def _prefixes(recorded: Recorded) -> Iterator[str]:
     if (found := recorded.prefix_cache) is None:
         return
-    tiers = {"device": "GPU", "host": "CPU"}
-    hits = [f"{tiers.get(source, source)} {share(tokens, found.input_tokens)}" for source, tokens in found.hits.items()]
-    misses = [f"{cause} {share(tokens, found.input_tokens)}" for cause, tokens in parts.largest_first(found.misses)]
-    yield f"hits: {', '.join(hits) or 'none'}; misses: {', '.join(misses) or 'none'}"
+    line = f"{share(sum(found.hits.values()), found.input_tokens)} of prompt tokens hit the prefix cache"
+    if found.hits.keys() - {"device"} and (sources := labels.shares(found.hits, labels.HITS, found.input_tokens)):
+        line += f" ({sources})"
+    misses = labels.shares(found.misses, labels.MISSES, found.input_tokens)
+    yield f"{line}; {misses}" if misses else line
     if not found.projected_hits:
-        yield "what other pool sizes would hit is not known for this kind of cache"
+        yield "the hit rate of another size cannot be predicted for this kind of cache"
     elif found.projected("unlimited") - found.hit_rate < 0.02:
-        yield "more memory would not raise the hit rate"
+        yield "a larger KV cache is not predicted to raise the hit rate"
     else:
-        yield f"by size of pool: {prefixes.curve(found)}"
+        yield f"predicted hit rate by size of the KV cache: {prefixes.curve(found)}"
 
 
 def _compiles(recorded: Recorded) -> Iterator[str]:
@@ -131,29 +134,31 @@ def _steps(recorded: Recorded) -> Iterator[str]:
     metered = recorded.metered
     if not recorded.step_count:
         return
-    parts = [counted(recorded.step_count, "step")]
+    line, means = counted(recorded.step_count, "step"), []
+    if tokens := _token_counts(metered.tokens_by_phase | {"padding": metered.padding_tokens}):
+        line += f" computed {tokens}"
+    yield line
     if metered.mean_batch_size is not None:
-        parts.append(f"mean batch {metered.mean_batch_size:,.1f}")
+        means.append(f"had {metered.mean_batch_size:,.1f} requests")
     if metered.mean_step_seconds is not None:
-        parts.append(f"mean time {duration(metered.mean_step_seconds)}")
-    tokens = metered.tokens_by_phase | {"padding": metered.padding_tokens}
-    yield _with_tokens(", ".join(parts), tokens)
+        means.append(f"took {duration(metered.mean_step_seconds)}")
+    if means:
+        yield f"on average, a step {listed(means)}"
     # A pause that is too short to be a stall is lost in the mean.
     crashed = {each.start for each in recorded.failed_steps}
     ended = (each for each in recorded.steps if each.start not in crashed)
     if (slowest := max(ended, key=lambda each: each.seconds, default=None)) and slowest.number is not None:
         work = {"compile": ", with a compile", "prefill": ", with prefill"}.get(slowest.kind, "")
-        yield f"the slowest traced: step {slowest.number:,}, {duration(slowest.seconds)}{work}"
+        yield f"the slowest traced step, number {slowest.number:,}, took {duration(slowest.seconds)}{work}"
 
 
 def _loop(recorded: Recorded) -> Iterator[str]:
     spent = recorded.metered.engine_seconds
-    if "device_wait" not in spent or not (busy := sum(spent.get(name, 0) for name in _ACTIVITIES)):
+    at_work = {name: spent.get(name, 0) for name in labels.ACTIVITIES}
+    if "device_wait" not in spent or not (busy := sum(at_work.values())):
         return
-    parts = [
-        f"{words} {share(spent[name], busy)}" for name, words in _ACTIVITIES.items() if spent.get(name, 0) >= busy / 200
-    ]
-    yield f"busy for {duration(busy)}, idle for {duration(spent.get('idle', 0))}: {', '.join(parts)}"
+    yield f"the engine was busy for {duration(busy)} and idle for {duration(spent.get('idle', 0))}"
+    yield f"while busy, it spent {labels.shares(at_work, labels.ACTIVITIES, busy)}"
     # A worker may compute inside its own call, so time there tells neither way.
     on_host = busy - spent["device_wait"] - spent.get("launching", 0)
     if max(spent["device_wait"], on_host) > busy / 2:
@@ -178,31 +183,34 @@ def _server(recorded: Recorded) -> Iterator[str]:
             "and streaming; requests that the server refused, HTTP statuses, tenants and callers' traces are absent"
         )
     spent = recorded.metered.server_seconds
-    parts = [f"{words} {duration(spent[name])}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
+    work = [f"{duration(spent[name])} {words}" for name, words in _SERVER_ACTIVITIES.items() if spent.get(name)]
+    parts = [f"in all, the API server spent {listed(work)}"] if work else []
     frozen = (each.seconds for each in recorded.stalls if frozen_server.is_servers(each))  # no timer fired then
     if lag := max([recorded.metered.max_loop_lag or 0, *frozen]):
-        parts.append(f"event loop lag up to {duration(lag)}")
+        parts.append(f"the event loop lagged by up to {duration(lag)}")
     if parts:
-        yield ", ".join(parts)
+        yield "; ".join(parts)
 
 
 def _requests(recorded: Recorded) -> Iterator[str]:
     if count := recorded.request_count:
         line = counted(count, "request")
         census = recorded.census
-        for outcome, some in ("aborted", census.aborted), ("unread", census.unread):
+        for outcome, some in ("aborted", census.aborted), ("never read by a decode node", census.unread):
             if some:
                 line += f", {'at least ' * bool(census.unknown)}{some:,} {outcome}"
         line += f", {len(recorded.requests):,} of them traced" if census.untraced else ""
-        yield _with_tokens(line, recorded.metered.tokens_by_type)
+        tokens = recorded.metered.tokens_by_type
+        totals = _token_counts({kind: count for kind, count in tokens.items() if kind not in _TOKENS})
+        yield f"{line}, with {totals}" if totals else line
+        if among := [f"{tokens[kind]:,} {words}" for kind, words in _TOKENS.items() if tokens.get(kind)]:
+            yield "; ".join(among)
 
 
 def _time(recorded: Recorded) -> Iterator[str]:
-    if whole := sum(recorded.traffic.seconds_by_part.values()):
-        ranked = parts.largest_first(recorded.traffic.seconds_by_part)
-        yield ", ".join(f"{part} {share(seconds, whole)}" for part, seconds in ranked if seconds >= whole / 200)
+    if spent := labels.time_by_part(recorded.traffic.seconds_by_part):
+        yield f"of their time, requests spent {spent}"
 
 
-def _with_tokens(line: str, tokens: dict[str, int]) -> str:
-    counts = [f"{count:,} {shortened(kind)}" for kind, count in tokens.items() if count]
-    return f"{line}; tokens: {', '.join(counts)}" if counts else line
+def _token_counts(tokens: dict[str, int]) -> str:
+    return listed(counted(count, f"{kind} token") for kind, count in tokens.items() if count)

@@ -94,6 +94,8 @@ def _notes(found: Tenants, listed: Sequence[Row], judgement: Judgement) -> Itera
         which = counted(smaller, "smaller tenant") if smaller else ""
         which = "smaller tenants" if found.source == "counters" and not found.is_exact else which
         yield f"The last row has {which and f'{which}, and any '}requests that named no tenant."
+    if found.has_times:
+        yield "Step time and the delays are estimated."
     if found.source == "sampled spans":
         yield "These are only the requests that were traced."
     elif not found.is_exact:

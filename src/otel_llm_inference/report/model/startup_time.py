@@ -68,6 +68,11 @@ def label(work: Span) -> str:
     return f"{WORK[work.name]}: {phase}" if phase in registry.ATTRIBUTES[attr.PHASE].values else WORK[work.name]
 
 
+def in_words(work: str) -> str:
+    """A key of `seconds_by_work`, as a sentence names it."""
+    return "time between the phases" if work == UNEXPLAINED else work.replace(": ", " for ")
+
+
 def _share_out(root: Span, stretches: list[_Stretch]) -> dict[str, float]:
     whole = _Stretch(len(WORK), UNEXPLAINED, root.start, root.end)
     edges = sorted(

@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
+from otel_llm_inference.report import labels
 from otel_llm_inference.report.analysis.comparison import Comparison, Row
 from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORSE
 from otel_llm_inference.report.analysis.objectives import Result
@@ -68,16 +69,20 @@ def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
             line = f"{row.label:<27}{_figure(row.a, row.unit):>10}{_figure(row.b, row.unit):>10}{_change(row):>10}"
             console.print(plain(line) + plain(words and f"  {words}", style), soft_wrap=True)
     whole = max(map(sum, zip(*found.parts.values(), strict=True)), default=0)
-    moved = [f"{part} {precise(a)} -> {precise(b)}" for part, (a, b) in found.parts.items() if abs(b - a) >= whole / 50]
+    moved = [
+        f"requests spent {precise(a)} -> {precise(b)} {labels.PARTS.get(part, part)}"
+        for part, (a, b) in found.parts.items()
+        if abs(b - a) >= whole / 50
+    ]
     settings = [
         f"{shortened(name)}: {shortened(a or 'unset')} -> {shortened(b or 'unset')}"
         for name, (a, b) in found.settings.items()
     ]
     console.print()
-    show_sections(console, [("SLO", list(_objectives(found)))])
+    show_sections(console, [("Objectives", list(_objectives(found)))])
     if found.parts:
         show_sections(console, [("Mean time", moved[:4] or ["no part of a request's time moved"])])
-    show_sections(console, [("Settings", settings or ["none of those recorded differ"])])
+    show_sections(console, [("Settings", settings or ["the recorded settings are the same"])])
 
 
 def _objectives(found: Comparison) -> Iterator[str]:
@@ -109,4 +114,4 @@ def _change(row: Row) -> str:
         return ""
     if row.unit == "share":
         return f"{(row.b - row.a) * 100:+.1f} pt"
-    return f"{row.b - row.a:+,.0f}" if row.unit == "count" else f"{row.b / row.a - 1:+.0%}" if row.a else ""
+    return f"{row.b - row.a:+,.0f}" if row.unit == "count" else f"{row.b / row.a - 1:+z.0%}" if row.a else ""

@@ -28,8 +28,12 @@ _HEADINGS = {
     "preempted_seconds": "Pre-\nempted",
     "interference_seconds": "Lost to\nothers",
     "compile_wait_seconds": "Lost to\ncompiles",
-    "device_blocks_peak": "GPU\nblocks",
+    "device_blocks_peak": "KV\nblocks",
     "host_blocks_peak": "CPU\nblocks",
+}
+_LEGEND = {
+    "device_blocks_peak": "Blocks are the most that a request held at once.",
+    "interference_seconds": '"Lost to others" estimates the time that other requests added to its steps.',
 }
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
@@ -149,8 +153,9 @@ def _show_requests(console: Console, recorded: Recorded) -> None:
         outcome = f" ({shortened(request.outcome, 24)})" if request.outcome else ""
         table.add_row(plain(shortened_id(request.id, 48) + outcome, "red" if request.outcome else ""), *cells)
     console.print(table)
+    for legend in filter(None, (_LEGEND.get(each.field) for each in columns)):
+        console.print(plain(legend, "dim"))
     traced = "" if recorded.census.is_all_traced else " traced"
     which = f"The {MAX_ROWS} slowest of {len(recorded.requests):,}{traced} requests; `report --csv` gives all. "
-    console.print(
-        plain(which * (len(recorded.requests) > MAX_ROWS) + "`otel-llm-inference explain ID` says why.", "dim")
-    )
+    more = "`otel-llm-inference explain ID` explains a request."
+    console.print(plain(which * (len(recorded.requests) > MAX_ROWS) + more, "dim"))

@@ -21,6 +21,9 @@ FORMAT, VERSION = "otel-llm-inference.tuning", 1
 _ROWS = (TTFT, 50), (TTFT, 95), (TPOT, 50), (TPOT, 95), (ITL, 99), (DURATION, 50), (DURATION, 95)
 _WIDTHS = 10, 11, 8, 14, 9
 _MAX_TRADES = 8
+_LEGEND = (
+    '"recorded" was measured. "replayed" simulates the same run, so "error" shows how far to trust the simulation.'
+)
 
 
 def show(console: Console, answer: Answer) -> None:
@@ -31,6 +34,7 @@ def show(console: Console, answer: Answer) -> None:
     if answer.predictor:
         console.print()
         _show_lines(console, _table(answer.predictor, plan))
+        console.print(plain(_LEGEND, "dim"))
         console.print()
         show_row(console, plain("Replayed", "dim"), _stretch(answer.predictor))
     if plan:
@@ -95,7 +99,7 @@ def _table(predictor: Predictor, plan: Plan | None) -> Iterator[str]:
 
 def _cells(values: list[float], words: Callable[[float], str]) -> list[str]:
     """Each figure, and after each but the first how it differs from the one before."""
-    cells = [words(values[0]) if values[0] else ""]
+    cells = [words(values[0]) if values[0] else "-"]
     for old, new in pairwise(values):
         cells += [words(new), _change(old, new) if old else ""]
     return cells
@@ -125,7 +129,7 @@ def _objectives(plan: Plan) -> Iterator[str]:
     for each in plan.targets.objectives:
         value = plan.targets.expected(plan.outcome, each)
         how = " allowing for the replay's error" * (value != plan.outcome.percentile(each.kind, each.percent))
-        yield f"{each.text}: {'met' if value <= each.seconds else 'MISSED'}, {precise(value)}{how}"
+        yield f"{each.text}: {'met' if value <= each.seconds else 'MISSED'}, with a predicted {precise(value)}{how}"
 
 
 def _closest(answer: Answer, trial: Trial, targets: Targets) -> str:
@@ -133,30 +137,30 @@ def _closest(answer: Answer, trial: Trial, targets: Targets) -> str:
         f"{it.kind.label} p{it.percent:g} {precise(targets.expected(trial.outcome, it))}" for it in targets.objectives
     )
     on = "one engine" if answer.question.replicas == 1 else f"{answer.question.replicas} replicas"
-    return f"on {on}, with {as_flags(trial.changes) or 'no change'}: {', '.join(found)}"
+    return f"on {on}, with {as_flags(trial.changes) or 'no change'}, the prediction is {', '.join(found)}"
 
 
 def _headroom(plan: Plan) -> Iterator[str]:
     if found := plan.headroom:
         limit = f"{found.load:.2f} times the recorded load"
         yield (
-            f"they are met at {limit}, and more cannot be predicted"
+            f"the objectives are predicted to hold at {limit}, and more cannot be predicted"
             if found.is_at_least
-            else f"they are met up to {limit}"
+            else f"the objectives are predicted to hold up to {limit}"
         )
     elif plan.targets.objectives:
-        yield "none: they are missed even when the engine is nearly idle"
+        yield "none: the objectives would be missed even when the engine is nearly idle"
 
 
 def _capacity(plan: Plan) -> Iterator[str]:
     if plan.capacity and not plan.predictor.source.is_offline:
         arriving = rate(plan.predictor.arrival_rate * plan.load)
         on = f" on {plan.replicas} replicas" * (plan.replicas > 1)
-        yield f"{arriving} requests/s arrive, and at most {rate(plan.capacity)} can be served{on}"
+        yield f"{arriving} requests/s arrive, and the predicted capacity{on} is {rate(plan.capacity)} requests/s"
 
 
 def _trade(trials: list[Trial], where: str) -> Iterator[str]:
-    yield f"{'Trade':<11}{'TTFT p95':>9}{'TPOT p95':>11}{'Requests/s':>12}  {where} with"
+    yield f"{'Trade-offs':<11}{'TTFT p95':>9}{'TPOT p95':>11}{'Requests/s':>12}   predicted{where} with"
     for trial in trials[:_MAX_TRADES]:
         ttft, tpot = (precise(trial.outcome.percentile(kind, 95)) for kind in (TTFT, TPOT))
         served = rate(trial.outcome.throughput.requests_per_second)

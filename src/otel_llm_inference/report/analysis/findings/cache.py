@@ -99,7 +99,7 @@ def large_holders(recorded: Recorded) -> Finding | None:
     traced = "" if recorded.census.is_all_traced else " traced"
     unshared = ", not counting shared ones" * any(each.shared_blocks_peak for each in holders)
     summary = f"The largest{traced} cache holder{' when blocks ran out' * is_short}, {shortened(largest[0].id)},"
-    summary += f" peaked at {counted(peak, 'GPU block')}{of_pool}; the{traced} median is {median:,}{unshared}."
+    summary += f" peaked at {counted(peak, 'KV block')}{of_pool}; the{traced} median is {median:,}{unshared}."
     evidence = [_holding(each) for each in largest]
     if is_crowding:
         whose = f"{len(few):,} of the {len(holders):,}{traced} requests that were there then"
@@ -151,7 +151,7 @@ def leaks(recorded: Recorded) -> Finding | None:
         f"{shortened(each.attributes.text(attr.REQUEST_ID) or '?', 40)} ({n:,})"
         for each, n in zip(owners, blocks, strict=True)
     )
-    what = f"{counted(len(owners), 'finished request')} kept {counted(sum(blocks), 'GPU block')}"
+    what = f"{counted(len(owners), 'finished request')} kept {counted(sum(blocks), 'KV block')}"
     evidence = [f"Owners, with their blocks: {listed(names, MAX_LISTED)}."]
     if not held:
         summary = f"{what} for up to {duration(max(each.seconds for each in owners))} before letting go."
@@ -166,7 +166,7 @@ def leaks(recorded: Recorded) -> Finding | None:
 def _untraced_leak(recorded: Recorded) -> Finding | None:
     if (seconds := recorded.incidents.untraced_leak_seconds) <= LEAK_SECONDS:
         return None
-    summary = f"A finished request kept its GPU blocks for at least {duration(seconds)}."
+    summary = f"A finished request kept its KV blocks for at least {duration(seconds)}."
     advice = "Include the traces in the report to see whose they are, and whether they were released."
     return Finding("leak", "warning", summary, ["Only the metrics show it."], advice, 1)
 

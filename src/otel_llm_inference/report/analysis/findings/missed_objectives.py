@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from otel_llm_inference.report import labels
 from otel_llm_inference.report.analysis import advisor as advising
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.advisor import Advisor
@@ -14,7 +15,7 @@ from otel_llm_inference.report.model.figures.latency import KINDS
 from otel_llm_inference.report.model.first_token import time_before_first_token
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.report.wording import counted, duration, listed, precise, share, shortened
+from otel_llm_inference.report.wording import counted, duration, precise, shortened
 from otel_llm_inference.schema import parts
 
 _MAX_SPLIT = 500  # requests whose time is split at the first token, spread evenly over those that went over
@@ -66,9 +67,8 @@ def _went_over(recorded: Recorded, objective: Objective, over: Sequence[Request]
     kind, noun = objective.kind, "request" if recorded.census.is_all_traced else "traced request"
     worst = max(over, key=lambda each: (kind.of_request and kind.of_request(each)) or 0)
     line = f"{counted(len(over), noun)} went over the limit for {kind.label}, and {shortened(worst.id)} by most."
-    whole = spent.total()
-    largest = [f"{part} {share(each, whole)}" for part, each in parts.largest_first(spent)[:3] if each >= whole / 200]
-    return line + (f" Their time{_WHEN.get(kind, '')}: {listed(largest, last=', ')}." if largest else "")
+    largest = labels.time_by_part(spent, most=3)
+    return line + (f" Of their time{_WHEN.get(kind, '')}, they spent {largest}." if largest else "")
 
 
 def _why_missed(result: Result) -> str:

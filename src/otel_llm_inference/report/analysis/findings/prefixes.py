@@ -33,7 +33,7 @@ _WITH_FIX = {"diverged": "With the changing part at the end", "other_engine": "W
 
 
 def points(fraction: float) -> str:
-    return counted(round(fraction * 100), "point")
+    return counted(round(fraction * 100), "percentage point")
 
 
 def prefix_misses(recorded: Recorded) -> Finding | None:
@@ -92,7 +92,7 @@ def _evidence(recorded: Recorded, found: PrefixCache, cause: str) -> Iterator[st
     if cause == "evicted" and found.mean_idle_seconds is not None:
         yield f"A block was evicted after {duration(found.mean_idle_seconds)} unused, on average."
     if cause == "evicted" and found.projected_hits:
-        yield f"GPU hit rate by size of pool: {curve(found)}."
+        yield f"Predicted hit rate by size of the KV cache: {curve(found)}."
     if cause == "large_block" and (size := cache_misses.block_size(recorded)):
         yield f"A block has {size:,} tokens, and a hit is a whole number of blocks."
     if cause == "diverged" and victims:
@@ -115,9 +115,8 @@ def _evidence(recorded: Recorded, found: PrefixCache, cause: str) -> Iterator[st
 
 
 def curve(found: PrefixCache) -> str:
-    return ", ".join(
-        f"{each}{'x' * (each != 'unlimited')} {found.projected(each):.0%}" for each in found.projected_hits
-    )
+    sizes = {"1": "at this size", "unlimited": "with no limit"}
+    return ", ".join(f"{found.projected(each):.0%} {sizes.get(each, f'at {each}x')}" for each in found.projected_hits)
 
 
 def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
@@ -136,7 +135,8 @@ def _more_memory(recorded: Recorded, found: PrefixCache) -> str:
     # A CPU tier has a copy of what is on the GPU, so it must be as large as the whole.
     instead = f", or {in_gib(pool * int(factor))} of CPU offload in all{offload}," if pool and offload else ""
     then, saved = found.projected(factor), share(gains[factor], 1 - found.hit_rate)
-    advice = f"{factor} times the pool{instead} would give {then:.0%} and save about {saved} of prefill time."
+    advice = f"{factor} times the pool{instead} would give a predicted hit rate of {then:.0%}, and save about {saved}"
+    advice += " of prefill time."
     return advice + f" Far more would give up to {most}." * (gains[factor] < gains["unlimited"] / 2)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.model import startup_time, startup_waits
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.model.startup_time import UNEXPLAINED, Processes, Startup
+from otel_llm_inference.report.model.startup_time import UNEXPLAINED, Processes, Startup, in_words
 from otel_llm_inference.report.model.startup_waits import Wait
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import duration, listed, share, shortened
@@ -35,7 +35,7 @@ _FOR_WAIT = {
     waits.HUB_DOWNLOAD: "Download the model beforehand, or keep HF_HOME between starts.",
     waits.NETWORK: "See which server that line talks to, and keep a local copy of what it fetches.",
     waits.DISK: "Keep the files that are read there on a faster, local disk.",
-    waits.CPU_WAIT: "It was ready to run and had no CPU. Raise the CPU limit, or start fewer at once.",
+    waits.CPU_WAIT: "The engine had to wait for a CPU. Raise the CPU limit, or start fewer engines at once.",
 }
 _PROFILE = "PYTHONPROFILEIMPORTTIME=1 shows which imports"
 _IMPORTS_ADVICE = {
@@ -46,7 +46,8 @@ _IMPORTS_ADVICE = {
     startup_time.OFF_CPU: f"It mostly waited, for a CPU, for files or in the program's own code. {_PROFILE} are slow.",
 }
 _NO_BYTECODE_ADVICE = (
-    "Python compiled source. Put .pyc files in the image: python -m compileall, or uv's --compile-bytecode."
+    "Python had to compile the modules' source. Put .pyc files in the image, with python -m compileall or uv's "
+    "--compile-bytecode."
 )
 
 
@@ -60,12 +61,12 @@ def slow_startup(recorded: Recorded) -> Finding | None:
     waited = startup_waits.by_work(slowest)
     evidence = [*_imports_evidence(startup_time.imports_of(slowest), Processes(parts))] if largest == _IMPORTS else []
     evidence += _waits_evidence(slowest, waited)
-    if rest := [f"{work} {duration(time)}" for work, time in others[:4] if time >= root.seconds / 50]:
+    if rest := [f"{in_words(work)} {duration(time)}" for work, time in others[:4] if time >= root.seconds / 50]:
         evidence.append(f"The other parts: {listed(rest)}.")
     return Finding(
         "slow-startup",
         "note",
-        f"Start-up took {duration(root.seconds)}; the largest part was {_named(largest)}, "
+        f"Start-up took {duration(root.seconds)}; the largest part was {in_words(largest)}, "
         f"at {duration(seconds)} ({share(seconds, root.seconds)}).",
         evidence,
         _advice(slowest, waited),
@@ -74,15 +75,11 @@ def slow_startup(recorded: Recorded) -> Finding | None:
     )
 
 
-def _named(work: str) -> str:
-    return work.replace(": ", " for ")
-
-
 def _waits_evidence(startup: Startup, waited: Mapping[str, list[Wait]]) -> Iterator[str]:
     for work, seconds in list(startup.seconds_by_work.items())[:MAX_LISTED]:
         notable = [each for each in waited.get(work, ()) if each.seconds >= NOTABLE_SHARE * seconds]
         if notable and seconds >= startup.root.seconds / 10:
-            where = "Between the phases" if work == UNEXPLAINED else f"In {_named(work)}"
+            where = "Between the phases" if work == UNEXPLAINED else f"In {in_words(work)}"
             yield f"{where}: {'; '.join(each.with_place for each in notable[:MAX_LISTED])}."
 
 
@@ -122,7 +119,7 @@ def _for_work(work: str, wait: Wait) -> str:
 def _imports_evidence(imports: list[Span], processes: Processes) -> Iterator[str]:
     for each in imports[:MAX_LISTED]:
         name = processes.name(each) if processes.are_several else None
-        line = f"{name[0].upper()}{name[1:]}: imports took" if name else "They took"
+        line = f"{name[0].upper()}{name[1:]}: imports took" if name else "The imports took"
         states, missing = (
             startup_time.imports_in_words(each),
             each.attributes.number(attr.IMPORTS_WITHOUT_BYTECODE) or 0,

@@ -92,9 +92,9 @@ def described(recorded: Recorded) -> Iterator[str]:
     totals, drafting = recorded.outputs.draft_totals, recorded.outputs.drafting
     if totals.drafted:
         line = f"{totals.accepted:,} of {counted(totals.drafted, 'drafted token')} accepted ({totals.acceptance:.0%})"
-        yield line + (f", {drafting.tokens_a_step:.1f} tokens a request and step" if drafting.decodes else "")
+        yield line + (f", so a step gave a request {drafting.tokens_a_step:.1f} tokens" if drafting.decodes else "")
         if drafting.decodes or drafting.speedup:
-            yield payoff(drafting)
+            yield "by the cost model, " * bool(drafting.speedup) + payoff(drafting)
 
 
 def _turn_off(recorded: Recorded) -> str:

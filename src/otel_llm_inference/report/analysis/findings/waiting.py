@@ -71,7 +71,8 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
             )
             id, tenant, response = shortened(id), tenant and shortened(tenant), shortened(call.response_id or "")
             who = Delay(id, tenant, parts[0], seconds, rank, work, sequences=call.sequences, response_id=response)
-            yield f"{who.who}{prompt} {who.deed}: {duration(seconds)} of their {duration(lost)}."
+            cost = f"which cost others an estimated {duration(seconds)} of the {duration(lost)} that they lost"
+            yield f"{who.who}{prompt} {who.deed}, {cost}."
 
 
 def queueing(recorded: Recorded) -> Finding | None:
@@ -105,7 +106,7 @@ def interference(recorded: Recorded) -> Finding | None:
     worst, waiting = max(hit, key=lost), recorded.traffic.waited("interference")
     work = remedies.interfering_work(recorded, hit)
     summary = f"Other requests' {WORK[work].noun if work else 'work'} held up {counted(len(hit), 'request')}"
-    summary += f" for {'up to ' * (len(hit) > 1)}{duration(lost(worst))}."
+    summary += f" for {'up to ' * (len(hit) > 1)}an estimated {duration(lost(worst))}."
     evidence = [
         *_blame(recorded, ["interference"]),
         f"{shortened(worst.id)} lost most: {share(lost(worst), worst.seconds)} of its {duration(worst.seconds)}.",

@@ -15,7 +15,7 @@ _NO_BACKLOG, _CLEARED_BACKLOG, _SURE_BACKLOG = 0.02, 0.05, 0.5
 
 
 def described(arriving: float, served: float) -> str:
-    return f"{rate(arriving)} requests/s arrived, and this engine can serve {rate(served)} with these settings."
+    return f"{rate(arriving)} requests/s arrived, and this engine's predicted capacity is {rate(served)} requests/s."
 
 
 def is_burst(requests: int, arriving: float) -> bool:
