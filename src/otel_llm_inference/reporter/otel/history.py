@@ -92,11 +92,12 @@ class History:
         with self._writing:  # a reporter that replaces another has not seen the engines start
             for each in self._folder.earlier_preambles():
                 self._preamble = replace(self._preamble, inherited=each.inherited or each.descriptions)
+        # The first write does not wait, since a command only waits for the launches that it can find.
         while not self._stop.is_set():
-            self._wake.wait(INTERVAL_SECONDS)
-            self._wake.clear()
             if self._is_due():
                 self.flush()
+            self._wake.wait(INTERVAL_SECONDS)
+            self._wake.clear()
 
     def _is_due(self) -> bool:
         return not self.is_held_back or self._waiting_spans > EARLY_WRITE_SPANS
