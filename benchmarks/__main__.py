@@ -1,4 +1,4 @@
-"""Prints the table in docs/performance.md, and profiles to stderr. Arguments choose parts of it."""
+"""Prints the figures in docs/performance.md and docs/accuracy.md, and profiles to stderr. Arguments choose parts of it."""
 
 import sys
 
