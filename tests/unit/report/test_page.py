@@ -1,13 +1,9 @@
 """The page, in headless Chromium."""
 
 import json
-import os
-import shutil
-from contextlib import contextmanager
 
 import pytest
 from click.testing import CliRunner
-from playwright.sync_api import sync_playwright
 
 from otel_llm_inference.cli import main
 from otel_llm_inference.recording import otlp_json
@@ -21,7 +17,6 @@ from unit.report.reporting import (
     figures,
     missing,
     point,
-    report,
     request,
     section,
     span,
@@ -35,33 +30,6 @@ PAINTED = """(canvas) => {
   const pixels = new Uint32Array(canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer);
   return pixels.filter((pixel) => pixel >>> 24 === 255).length / pixels.length;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if program is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("There is no chromium on PATH.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    @contextmanager
-    def open_page(source, **options):
-        path, troubles, fetched = tmp_path / "page.html", [], []
-        assert report("--html", path, source).exit_code == 0
-        with browser.new_context(offline=True, **options) as context:
-            page = context.new_page()
-            for event in "pageerror", "console", "dialog":
-                page.on(event, lambda what: troubles.append(str(what)))
-            page.on("request", lambda sent: fetched.append(sent.url))
-            page.goto(path.as_uri())
-            yield page
-        assert (troubles, fetched) == ([], [path.as_uri()])
-
-    return open_page
 
 
 def brightness(page):
