@@ -95,3 +95,9 @@ def test_each_objective_is_explained_by_its_own_side_of_the_first_token(tmp_path
     assert after.endswith(
         "after the first token, they spent 89% held up by other requests (estimated), 11% in their own decode."
     )
+
+
+def test_a_queue_that_cost_next_to_nothing_is_no_finding_though_the_plan_would_end_it():
+    requests = data(TUNING / "chats")["requests"]
+    assert sum(each["queued_seconds"] for each in requests) < 0.02 * sum(each["seconds"] for each in requests)
+    assert findings("chats").keys() == {"prefix-cache", "interference"}

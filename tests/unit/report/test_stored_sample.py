@@ -66,3 +66,13 @@ def test_without_its_end_mark_it_is_unfinished(tmp_path):
     marks.write_text(marks.read_text().splitlines(keepends=True)[0])
     found = {each["name"]: each["summary"] for each in data(marks.parent)["findings"]}
     assert "unfinished" in found["incomplete-data"]
+
+
+def test_a_request_that_waited_for_both_compiles_gets_their_time_and_their_fix(sample):
+    """Request 5 was preempted during the second, so only the first was in one of its own steps."""
+    finding = sample["findings"][0]
+    said = " ".join(CliRunner().invoke(main, ["explain", "0-b5c9676e", str(STORED)]).stdout.split())
+    assert not missing(said, finding["advice"], "The longest of the compiles was of tiny_model")
+    table = CliRunner().invoke(main, ["report", str(STORED)]).stdout.splitlines()
+    [row] = [line for line in table if line.startswith("5-915f345e")]
+    assert row.endswith(f"{finding['seconds'] * 1000:.0f} ms")

@@ -7,7 +7,15 @@ from itertools import accumulate
 
 from otel_llm_inference.report.analysis import cache_misses, remedies
 from otel_llm_inference.report.analysis.advisor import UNTESTED, Advisor
-from otel_llm_inference.report.analysis.findings import frozen_server, outputs, prefixes, slowdowns, speculation, waste
+from otel_llm_inference.report.analysis.findings import (
+    frozen_server,
+    late_compiles,
+    outputs,
+    prefixes,
+    slowdowns,
+    speculation,
+    waste,
+)
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
@@ -18,6 +26,7 @@ from otel_llm_inference.schema.parts import Sentence
 
 MIN_ADVISED_SHARE = 0.25  # of a request's time, lost in one part
 MIN_SHOWN_SHARE = 0.005  # of a request's time, for a part to be listed
+_WHOLE = 0.9  # of a wait, for one incident to pass for all of it
 _ESTIMATES = {
     **dict.fromkeys(("queue.kv_blocks", "queue.batch_slots", "queue.token_budget"), "the reason that it queued"),
     "interference": "the interference",
@@ -156,13 +165,15 @@ class _Timeline:
             for engine, spans in by_engine.items()
         }
 
+    def during(self, request: Request) -> list[Span]:
+        if request.engine not in self._engines:
+            return []
+        spans, starts, latest_ends = self._engines[request.engine]
+        return spans[bisect_right(latest_ends, request.start) : bisect_left(starts, request.end)]
+
     def longest_during(self, request: Request, seconds: float) -> Span | None:
         """The span that overlaps the request most, if that is at least a tenth of these seconds."""
-        if request.engine not in self._engines:
-            return None
-        spans, starts, latest_ends = self._engines[request.engine]
-        during = spans[bisect_right(latest_ends, request.start) : bisect_left(starts, request.end)]
-        found = max(during, key=lambda each: _overlap(each, request), default=None)
+        found = max(self.during(request), key=lambda each: _overlap(each, request), default=None)
         return found if found and _overlap(found, request) >= seconds / 10 > 0 else None
 
 
@@ -176,6 +187,7 @@ class Explainer:
         self._server_slowdowns = _Timeline(each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
         self._server_stalls = _Timeline(filter(frozen_server.is_servers, recorded.stalls))
         self._compiles = _Timeline(recorded.compiles)
+        self._for_compiles: dict[tuple[int, int], str | None] = {}  # by the ids of the first and the last
         self._speculation = speculation.OfRequests(recorded)
         self._has_priorities = priorities.order(recorded.settings) is not None
         self._ignores_priorities = recorded.settings.get("policy") == "fcfs"
@@ -220,6 +232,11 @@ class Explainer:
             return remedies.FOR_PREPARATION[request.preparation[0]]
         if part == "slowdown" and (found := self._engine_slowdowns.longest_during(request, seconds)):
             return slowdowns.advice_for(self._advisor.recorded, found)
+        if part == "compile" and (during := self._compiles.during(request)):
+            if (key := (id(during[0]), id(during[-1]))) not in self._for_compiles:
+                advice = late_compiles.advice_for(during)
+                self._for_compiles[key] = advice and advice + UNTESTED
+            return self._for_compiles[key]
         return self._advisor.advice(part, request) if remedies.has_remedy(part) else None
 
     def _incidents(self, request: Request) -> Iterator[str]:
@@ -236,7 +253,8 @@ class Explainer:
             yield slowdowns.describe(found)
         lost = request.parts.get("compile", 0)
         if lost >= least and (found := self._compiles.longest_during(request, lost)):
-            yield f"The compile was of {shortened(compiles.subject(found), 80)}, and took {duration(found.seconds)}."
+            which = "compile" if _overlap(found, request) >= _WHOLE * lost else "longest of the compiles"
+            yield f"The {which} was of {shortened(compiles.subject(found), 80)}, and took {duration(found.seconds)}."
         if (queued := request.queued_seconds or 0) >= least:
             yield from self._order(request, queued)
 

@@ -177,6 +177,11 @@ class Request:
     def end(self) -> int:
         return self.start + round(self.seconds * 1e9)
 
+    @property
+    def compile_seconds(self) -> float | None:
+        """Its wait for compiles, in its own steps or behind others'. The oldest recordings have only the first."""
+        return self.parts.get("compile", self.compile_wait_seconds)
+
 
 class Column(NamedTuple):
     """A figure in the table of requests."""
@@ -197,7 +202,7 @@ COLUMNS = (
     Column("queued_seconds", "Queued", "s"),
     Column("preempted_seconds", "Preempted", "s"),
     Column("interference_seconds", "Lost to others", "s"),
-    Column("compile_wait_seconds", "Lost to compiles", "s"),
+    Column("compile_seconds", "Lost to compiles", "s"),
 )
 
 

@@ -27,7 +27,7 @@ _HEADINGS = {
     "queued_seconds": "Queued",
     "preempted_seconds": "Pre-\nempted",
     "interference_seconds": "Lost to\nothers",
-    "compile_wait_seconds": "Lost to\ncompiles",
+    "compile_seconds": "Lost to\ncompiles",
     "device_blocks_peak": "KV\nblocks",
     "host_blocks_peak": "CPU\nblocks",
 }

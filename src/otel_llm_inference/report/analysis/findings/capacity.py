@@ -16,6 +16,7 @@ from otel_llm_inference.schema.parts import PARTS
 
 NOTICEABLE_SECONDS = 0.25  # of a wait for the first token
 _MIN_SEARCHED_SHARE = 0.05  # of requests' time. Where the scheduler cost them less, there is nothing to search for
+_MIN_NAMED_SHARE = 0.01  # of requests' time, for a finding on the queue
 _LARGE_GAINS = {TTFT: 0.5, TPOT: 0.75, DURATION: 0.75}  # what is left of the p95
 
 
@@ -78,9 +79,14 @@ def winnable(advisor: Advisor) -> Finding | None:
         return None
     is_large = _has_standing_queue(recorded) or (plan and _wins_much(plan))
     spent = recorded.traffic.seconds_by_part
-    for name, part, lost in ("queueing", _main_limit(recorded), queued), ("interference", "interference", 0.0):
+    if queued < _MIN_NAMED_SHARE * whole and not _has_noticeable_waits(recorded):
+        queued = 0  # the plan may end this wait too, but its gain comes from elsewhere
+    for name, part, lost in (
+        ("queueing", _main_limit(recorded), queued),
+        ("interference", "interference", spent.get("interference")),
+    ):
         is_raised = not plan or _has_standing_queue(recorded) or ((fix := advisor.fix(part)) and fix.plan is plan)
-        if (lost := lost or spent.get(part, 0)) and is_raised:
+        if lost and is_raised:
             summary = f"Requests spent {share(lost, whole)} of their time {PARTS[part]}"
             summary += f", {duration(lost / recorded.request_count)} each on average."
             advice = remedies.remedy(recorded, part)
@@ -102,6 +108,10 @@ def _is_worth_a_search(recorded: Recorded) -> bool:
     (queued, whole), spent = _queued(recorded), recorded.traffic.seconds_by_part
     if queued + spent.get("interference", 0) + spent.get("preempted", 0) >= _MIN_SEARCHED_SHARE * whole > 0:
         return True
+    return _has_noticeable_waits(recorded)
+
+
+def _has_noticeable_waits(recorded: Recorded) -> bool:
     return percentile(sorted(map(queued_at_limits, recorded.requests)), 95) >= NOTICEABLE_SECONDS
 
 

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.analysis.findings import compile_causes
@@ -39,6 +39,12 @@ def late_compiles(recorded: Recorded) -> Finding | None:
     evidence, waiting = [*_by_cause(causes), *_evidence(late, count)], seconds * _mean_waiting(late)
     advice = _advice(late, causes)
     return Finding("late-compile", "warning", f"{summary}.", evidence, advice, count, seconds, waiting=waiting)
+
+
+def advice_for(found: Sequence[Span]) -> str | None:
+    """For a request that waited for these."""
+    late = [each for each in found if compiles.stage(each) == "serving" and not compiles.is_refused(each)]
+    return _advice(late, compile_causes.causes(late)) if late else None
 
 
 def _mean_waiting(late: list[Span]) -> float:
