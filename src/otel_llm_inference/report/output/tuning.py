@@ -1,6 +1,6 @@
 """What `tune` found, in a terminal and as JSON."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -21,9 +21,7 @@ FORMAT, VERSION = "otel-llm-inference.tuning", 1
 _ROWS = (TTFT, 50), (TTFT, 95), (TPOT, 50), (TPOT, 95), (ITL, 99), (DURATION, 50), (DURATION, 95)
 _WIDTHS = 10, 11, 8, 14, 9
 _MAX_TRADES = 8
-_LEGEND = (
-    '"recorded" was measured. "replayed" simulates the same run, so "error" shows how far to trust the simulation.'
-)
+LEGEND = '"recorded" was measured. "replayed" simulates the same run, so "error" shows how far to trust the simulation.'
 
 
 def show(console: Console, answer: Answer) -> None:
@@ -33,22 +31,27 @@ def show(console: Console, answer: Answer) -> None:
         console.print(plain(f"{'Flags':<11}", "green") + plain(as_flags(plan.changes)), soft_wrap=True)
     if answer.predictor:
         console.print()
-        _show_lines(console, _table(answer.predictor, plan))
-        console.print(plain(_LEGEND, "dim"))
+        _show_lines(console, (_line(*row) for row in table(answer.predictor, plan)))
+        console.print(plain(LEGEND, "dim"))
         console.print()
-        show_row(console, plain("Replayed", "dim"), _stretch(answer.predictor))
+        show_row(console, plain("Replayed", "dim"), stretch(answer.predictor))
     if plan:
         closest = [_closest(answer, answer.closest, plan.targets)] if answer.closest else []
-        sections = [
-            ("Objectives", [*_objectives(plan)]),
-            ("Headroom", [*_headroom(plan)]),
-            ("Capacity", [*_capacity(plan)]),
-            ("Closest", closest),
-        ]
-        show_sections(console, [*sections, *(("Caution", [each]) for each in plan.cautions())])
+        show_sections(console, sections(plan, closest))
     if len(answer.trade) > 1:
         console.print()
         _show_lines(console, _trade(answer.trade, " on one engine" * bool(plan and plan.replicas > 1)))
+
+
+def sections(plan: Plan, closest: Sequence[str] = ()) -> list[tuple[str, list[str]]]:
+    """What follows the table, as headings with their lines. A heading may have none."""
+    return [
+        ("Objectives", [*_objectives(plan)]),
+        ("Headroom", [*_headroom(plan)]),
+        ("Capacity", [*_capacity(plan)]),
+        ("Closest", [*closest]),
+        *(("Caution", [each]) for each in plan.cautions()),
+    ]
 
 
 def _show_lines(console: Console, lines: Iterator[str]) -> None:
@@ -87,14 +90,15 @@ def _overload(predictor: Predictor) -> str:
     return overload.described(predictor.arrival_rate, served) + " " if served else ""
 
 
-def _table(predictor: Predictor, plan: Plan | None) -> Iterator[str]:
+def table(predictor: Predictor, plan: Plan | None) -> Iterator[tuple[str, list[str]]]:
+    """Each row's label and cells. The first row has the headings."""
     runs = [predictor.recorded, predictor.backtest]
     runs += [plan.outcome] if plan and plan.outcome is not predictor.backtest else []
-    yield _line("", ["recorded", "replayed", "error", "predicted", "change"][: 2 * len(runs) - 1])
+    yield "", ["recorded", "replayed", "error", "predicted", "change"][: 2 * len(runs) - 1]
     for kind, percent in _ROWS:
         if predictor.backtest.count(kind):
-            yield _line(f"{kind.label} p{percent}", _cells([each.percentile(kind, percent) for each in runs], precise))
-    yield _line("Requests/s", _cells([each.throughput.requests_per_second for each in runs], rate))
+            yield f"{kind.label} p{percent}", _cells([each.percentile(kind, percent) for each in runs], precise)
+    yield "Requests/s", _cells([each.throughput.requests_per_second for each in runs], rate)
 
 
 def _cells(values: list[float], words: Callable[[float], str]) -> list[str]:
@@ -113,7 +117,7 @@ def _change(old: float, new: float) -> str:
     return f"{round(100 * (new / old - 1)):+,}%" if new < 10 * old else f"x{new / old:,.0f}"
 
 
-def _stretch(predictor: Predictor) -> str:
+def stretch(predictor: Predictor) -> str:
     source, requests = predictor.source, predictor.requests
     text, first, last = counted(len(requests), "request"), moment(requests[0].start), moment(requests[-1].start)
     if len(requests) < (total := sum(each.is_measured for each in source.scenario.jobs)):

@@ -18,7 +18,7 @@ from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.gc_pause import without_collections
-from otel_llm_inference.report.output.page import charts, rows, tables, waterfall
+from otel_llm_inference.report.output.page import charts, load_chart, predictions, rows, tables, waterfall
 from otel_llm_inference.report.wording import moment
 from otel_llm_inference.version import __version__
 
@@ -62,14 +62,19 @@ def _is_page(path: Path) -> bool:
 def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
     recorded, judgement = advisor.recorded, advisor.judgement
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
     )
     environment.filters |= {"duration": wording.duration, "figure": wording.figure, "printable": printable}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = f"/*!\n{_asset('uplot/LICENSE')}\n*/\n{_asset('uplot/uPlot.iife.min.js')}\n"
     script += "\n".join(_asset(name) for name in ("common.js", "requests.js", "charts.js", "page.js"))
     listed = rows.chosen(recorded)
-    return environment.from_string(_asset("page.html")).generate(
+    return environment.get_template("page.html").generate(
         version=__version__,
         engines=list(dict.fromkeys(overview.engines(recorded))),
         began=moment(recorded.first_time).strftime("%Y-%m-%d %H:%M UTC"),
@@ -86,9 +91,11 @@ def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
         startup_count=len(recorded.startups),
         requests=tables.requests(recorded, listed),
         tenants=tenants.table(recorded, judgement, tables.FIRST_ROWS),
+        predictions=predictions.build(advisor, findings),
+        frame=load_chart,
         rest=tenants.REST,
         compiles=tables.compiles(recorded),
-        style=Markup(_asset("uplot/uPlot.min.css") + _asset("page.css")),
+        style=Markup(_asset("uplot/uPlot.min.css") + _asset("page.css") + _asset("predictions.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
