@@ -5,7 +5,7 @@ import pytest
 from otel_llm_inference.report.analysis import verdict
 from otel_llm_inference.report.analysis.finding import NAMES
 from support.folding import Fold
-from unit.report.reporting import data, missing, point, report, request, section, span, write
+from unit.report.reporting import SAMPLES, data, missing, point, report, request, section, span, write
 
 
 def test_each_finding_about_the_engine_is_in_one_subject():
@@ -26,6 +26,12 @@ def test_latency_is_vouched_for_only_against_an_objective(tmp_path):
     assert "duration.p95=700s" in section(text, "Checked")
     assert "latency" not in section(text, "Unchecked")
     assert not {"Healthy:", "Checked"} & set(report("--slo", "duration.p95=1s", path).stdout.split())
+
+
+def test_an_engine_with_no_pool_is_not_said_to_be_free_of_preemptions_and_leaks(tmp_path):
+    without, with_pool = write(tmp_path, request("req-a", 0, 1, 3)), SAMPLES / "tuning" / "healthy"
+    said = [report(path, "--html", tmp_path / "page.html").stdout.splitlines()[0] for path in (without, with_pool)]
+    assert [("Healthy" in each, "preemption, leak" in each) for each in said] == [(True, False), (True, True)]
 
 
 def test_a_program_with_only_steps_is_not_checked_for_what_happens_to_requests(tmp_path):

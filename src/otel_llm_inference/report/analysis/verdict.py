@@ -38,6 +38,7 @@ def _has_steps(recorded: Recorded) -> bool:
     return bool(recorded.step_count or recorded.steps)
 
 
+_POOL = "preemptions and leaks"
 SUBJECTS = (
     _Subject("crashes", "crash"),
     _Subject("stalls", "stall"),
@@ -48,7 +49,7 @@ SUBJECTS = (
     _Subject("queueing and interference", "queueing interference", _has_requests),
     _Subject("overload", "overload", lambda recorded: recorded.metered.has_server),
     _Subject("uneven load", "imbalance", lambda recorded: max(len(recorded.engines), len(recorded.ranks)) > 1),
-    _Subject("preemptions and leaks", "preemption leak", _has_pool),
+    _Subject(_POOL, "preemption leak", _has_pool),
     _Subject("large cache holders", "large-holder", _has_pool),
     _Subject("prefix-cache misses", "prefix-cache", lambda recorded: recorded.prefix_cache or _has_pool(recorded)),
     _Subject("KV transfers", "expired-lease failed-transfer", lambda recorded: recorded.metered.has_roles),
@@ -100,7 +101,7 @@ def sentence(recorded: Recorded, findings: list[Finding], judgement: Judgement) 
     # Only what could have been seen is vouched for.
     was_ready = recorded.startups or recorded.metered.has_compiles
     absent = ["late compile"] if was_ready and not recorded.compiles_in("unknown") else ["recompile"]
-    absent += ["preemption", "leak"] if recorded.request_count else []
+    absent += ["preemption", "leak"] if _POOL in checks(recorded, findings, judgement).made else []
     absent += [] if recorded.incidents.is_blind_to_stalls else ["stall"]
     healthy = f"Healthy: no {listed(absent, last=' or ')} in {work or 'the recorded steps'}."
     latency = "Every objective was met." if judgement.results else "Latency was not judged."
