@@ -9,7 +9,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from otel_llm_inference.report.model import compiles, cost_curve, halves, replicas, stalls, startup_time, window_edges
-from otel_llm_inference.report.model.figures import over_time, prefix_cache, ranks
+from otel_llm_inference.report.model.figures import over_time, prefix_cache, ranks, throughput
 from otel_llm_inference.report.model.figures.census import Census
 from otel_llm_inference.report.model.figures.incidents import Incidents
 from otel_llm_inference.report.model.figures.latency import Latency
@@ -302,7 +302,17 @@ class Recorded:
         return Imbalance(self.ranks, self.waste, replicas.uneven(found, self._gauges), self.traffic.seconds_by_part)
 
     def load_over_time(self, origin: int, length: float) -> dict[str, Any]:
-        return over_time.build(self.requests, self.census.is_all_traced, self._gauges, origin, length)
+        pauses = throughput.pauses(self.steps, [*self.compiles, *self.stalls, *self.spans(span.SLOWDOWN)])
+        return over_time.build(self.requests, self.census.is_all_traced, self._gauges, pauses, origin, length)
+
+    @property
+    def pool_readings(self) -> Sequence[tuple[int, EngineKey, int]]:
+        """Each engine's own count of its device blocks in use, from steps and metrics, in order of time."""
+        return self._gauges.active_blocks
+
+    @property
+    def memory_preemptions(self) -> list[Span]:
+        return [each for each in self.spans(span.PREEMPTION) if _preemption_cause(each) == "memory"]
 
     @property
     def request_count(self) -> int:

@@ -116,7 +116,7 @@ def _add_details(request: Request, found: Span) -> None:
     request.tenant = _shared(get(attr.TENANT))
     request.device_blocks_peak = get(attr.DEVICE_BLOCKS_PEAK)
     request.host_blocks_peak = get(attr.HOST_BLOCKS_PEAK)
-    request.shared_blocks_peak = get(attr.SHARED_BLOCKS_PEAK, 0)
+    request.shared_blocks_peak = get(attr.SHARED_BLOCKS_PEAK)
     request.block_seconds = _as_float(get(attr.BLOCK_SECONDS))
     if seconds := get(attr.TIMELINE_SECONDS):
         request.timeline_seconds = array("d", seconds)

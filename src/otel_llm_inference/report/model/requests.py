@@ -68,7 +68,7 @@ class Request:
     tenant: str | None = None
     device_blocks_peak: int | None = None
     host_blocks_peak: int | None = None
-    shared_blocks_peak: int = 0
+    shared_blocks_peak: int | None = None
     block_seconds: float | None = None
     timeline_seconds: Sequence[float] = ()
     timeline_device: Sequence[int] = ()

@@ -110,7 +110,7 @@ def large_holders(recorded: Recorded) -> Finding | None:
 
 
 def _unshared(request: Request) -> int:
-    return max(1, (request.device_blocks_peak or 0) - request.shared_blocks_peak)
+    return max(1, (request.device_blocks_peak or 0) - (request.shared_blocks_peak or 0))
 
 
 def _unshared_block_seconds(request: Request) -> float:

@@ -1,9 +1,10 @@
-"""The queue, the throughput and the pool over time, each as a value for every one of a few hundred intervals."""
+"""The queue and the throughput over time, each as a value for every one of a few hundred intervals."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from otel_llm_inference.report.model.figures import throughput
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import EngineKey
 
@@ -19,7 +20,14 @@ class Gauges(NamedTuple):
     running_requests: list[tuple[int, EngineKey, int]]
 
 
-def build(requests: list[Request], is_all_traced: bool, gauges: Gauges, origin: int, length: float) -> dict[str, Any]:
+def build(
+    requests: list[Request],
+    is_all_traced: bool,
+    gauges: Gauges,
+    pauses: Iterable[throughput.Pause],
+    origin: int,
+    length: float,
+) -> dict[str, Any]:
     width = length / INTERVALS * 1e9
 
     def mean(stretches: Iterable[tuple[int, int, float]]) -> list[float]:
@@ -56,18 +64,10 @@ def build(requests: list[Request], is_all_traced: bool, gauges: Gauges, origin: 
     def in_phases(*names: str) -> list[float] | None:
         return mean((it.start, it.end, 1) for it in phases if it.name in names) if phases else None
 
+    edges = [origin + round(width * at) for at in range(INTERVALS + 1)]
     return {
         "times": [round(length * at / INTERVALS, 6) for at in range(INTERVALS)],
         "waiting": in_phases("queue", "preempted") if is_all_traced else sampled(gauges.waiting_requests),
         "running": in_phases("prefill", "decode") if is_all_traced else sampled(gauges.running_requests),
-        "output": mean(_outputs(requests)) if phases else None,
-        "active": sampled(gauges.active_blocks),
+        "output": throughput.between(edges, requests, pauses) if phases else None,
     }
-
-
-def _outputs(requests: list[Request]) -> Iterable[tuple[int, int, float]]:
-    """A request's tokens are spread evenly over its time in decode."""
-    for request in requests:
-        decoding = [each for each in request.phases if each.name == "decode"] or request.phases[-1:]
-        if nanoseconds := sum(each.end - each.start for each in decoding):
-            yield from ((each.start, each.end, (request.output_tokens or 0) / nanoseconds * 1e9) for each in decoding)

@@ -72,7 +72,7 @@ def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
     environment.filters |= {"duration": wording.duration, "figure": wording.figure, "printable": printable}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = f"/*!\n{_asset('uplot/LICENSE')}\n*/\n{_asset('uplot/uPlot.iife.min.js')}\n"
-    script += "\n".join(_asset(name) for name in ("common.js", "requests.js", "charts.js", "page.js"))
+    script += "\n".join(_asset(name) for name in ("common.js", "requests.js", "charts.js", "holders.js", "page.js"))
     listed = rows.chosen(recorded)
     return environment.get_template("page.html").generate(
         version=__version__,

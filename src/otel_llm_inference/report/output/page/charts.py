@@ -8,7 +8,7 @@ from otel_llm_inference.report.analysis.findings import slowdowns
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import Span, Step
-from otel_llm_inference.report.output.page import holders
+from otel_llm_inference.report.output.page import holders, pool
 from otel_llm_inference.report.output.page.holders import MAX_TIMES
 from otel_llm_inference.report.wording import duration, shortened
 from otel_llm_inference.schema import attr, span
@@ -29,7 +29,7 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
     lasting: list[Sequence[Request | Step | Span]] = [recorded.requests, recorded.steps, *events.values()]
     origin = min(each.start for kind in lasting for each in kind)
     length = max(1e-3, max((each.start - origin) / 1e9 + each.seconds for kind in lasting for each in kind))
-    pool = sum(each.device_blocks or 0 for each in recorded.engines.values())
+    pool_size = sum(each.device_blocks or 0 for each in recorded.engines.values())
     notes: list[str] = []
     if len(engines := {each.engine for each in recorded.requests}) > 1:
         notes.append(f"The charts show {len(engines)} engines together.")
@@ -37,12 +37,15 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
         traced = f"Only {len(recorded.requests):,} of {recorded.request_count:,} requests were traced"
         notes.append(f"{traced}, so waiting and running requests come from the metrics, and throughput is not charted.")
     elif recorded.requests:
-        notes.append("Throughput spreads each request's tokens evenly over its decode.")
+        notes.append("Throughput spreads each request's tokens evenly over its decode, except where the engine paused.")
+    held = holders.read(recorded, origin, length, notes)
+    if active := pool.peaks(recorded, held, origin, length):
+        notes.append("Between the engine's own counts, the pool is estimated from its holders and its preemptions.")
     return {
         "origin": origin / 1e9,
         "length": length,
-        "load": recorded.load_over_time(origin, length) | {"limit": pool or None},
-        **holders.build(recorded, listed, origin, length, notes),
+        "load": recorded.load_over_time(origin, length) | {"active": active, "limit": pool_size or None},
+        **holders.build(recorded, held, listed),
         "steps": _steps(recorded, origin, length, notes),
         "marks": [mark for kind, spans in events.items() for mark in _marks(kind, spans, origin, length, notes)],
         "notes": notes,

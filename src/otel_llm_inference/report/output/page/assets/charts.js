@@ -5,7 +5,11 @@ const STEP_KINDS = ["decode", "prefill", "compile"];
 const FONT = `11px ${getComputedStyle(document.body).fontFamily}`;
 const WHOLE_NUMBERS = { incrs: [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power)) };
 const TIME_STEPS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400];
+const CLICK_PIXELS = 5; // a hand that moves less than this has clicked, and not dragged
+const DOUBLE_CLICK_MS = 500;
 const plots = [];
+const resetButton = document.getElementById("reset-zoom");
+let pendingClick;
 
 // A canvas cannot read light-dark(), so an element is asked what the variable comes to.
 function colour(variable) {
@@ -14,7 +18,7 @@ function colour(variable) {
 }
 
 const moment = (seconds) => clock(data.origin + seconds, 3);
-const bandVariable = (index) => (data.ranks.length ? `rank-${index}` : `series-${index % 10}`);
+const isZoomed = ({ scales: { x } }) => x.min > 0 || x.max < data.length;
 
 // Bands go under the data, so that they do not tint it. Lines and flags go over it.
 function drawMarks(plot, isUnderData) {
@@ -69,9 +73,8 @@ function showTooltip(plot, describe) {
   const time = plot.posToVal(left, "x"), reach = plot.posToVal(left + 4, "x") - time;
   const marks = data.marks.filter((mark) => mark.start - reach <= time && time <= mark.end + reach);
   const lines = [...describe(time, plot), ...marks.slice(0, 4).map((mark) => [mark.label, mark.kind])];
-  tooltip.replaceChildren(...lines.map(([text, variable]) => {
-    const line = document.createElement("div");
-    line.textContent = text;
+  tooltip.replaceChildren(...lines.map(([text, variable, isPointedAt]) => {
+    const line = element("div", "", isPointedAt ? element("b", "", text) : text);
     if (variable) {
       line.prepend(document.createElement("i"));
       line.firstChild.style.background = `var(--${variable})`;
@@ -99,7 +102,13 @@ function addPlot(target, columns, { height, series, scale, axis, describe, after
     height,
     padding: [12, 36, 0, 0],
     legend: { show: false },
-    cursor: { y: false, points: { show: false }, sync: { key: "time" }, bind: { dblclick: () => resetZoom } },
+    cursor: {
+      y: false,
+      points: { show: false },
+      sync: { key: "time" },
+      drag: { dist: CLICK_PIXELS, click: () => {} },
+      bind: { dblclick: () => resetZoom },
+    },
     scales: { x: { time: false, min: 0, max: data.length, range: (_, min, max) => [min, max] }, y: scale },
     axes: [
       { ...look, size: 24, gap: 4, splits: clockTicks, values: labels },
@@ -110,18 +119,46 @@ function addPlot(target, columns, { height, series, scale, axis, describe, after
       drawAxes: [(self) => drawMarks(self, true)],
       draw: [afterDraw, (self) => drawMarks(self, false)],
       setCursor: [(self) => showTooltip(self, describe)],
+      setScale: [(self) => { resetButton.disabled = !isZoomed(self); }],
     },
   }, columns, target);
   plot.over.addEventListener("mouseleave", () => { tooltip.hidden = true; });
-  if (rowAt) {
-    plot.over.style.cursor = "pointer";
-    plot.over.addEventListener("click", () => { const row = rowAt(plot); if (row >= 0) explain(row); });
-  }
+  if (rowAt) openOnClick(plot, rowAt);
   plots.push(plot);
 }
 
+// While the charts are zoomed, a click may be the first of a double-click, so it waits to see.
+function openOnClick(plot, rowAt) {
+  let pressedAt = 0;
+  plot.over.style.cursor = "pointer";
+  plot.over.addEventListener("mousedown", (event) => {
+    pressedAt = event.clientX;
+    clearTimeout(pendingClick);
+  });
+  plot.over.addEventListener("click", (event) => {
+    const row = rowAt(plot);
+    if (row < 0 || event.detail > 1 || Math.abs(event.clientX - pressedAt) >= CLICK_PIXELS) return;
+    if (isZoomed(plot)) pendingClick = setTimeout(() => explain(row), DOUBLE_CLICK_MS);
+    else explain(row);
+  });
+}
+
+function zoomTo(min, max) {
+  for (const plot of plots) plot.setScale("x", { min, max });
+}
+
 function resetZoom() {
-  for (const plot of plots) plot.setScale("x", { min: 0, max: data.length });
+  zoomTo(0, data.length);
+}
+
+// The place of the point that is nearest to the mouse on the screen, or -1 if none is within reach.
+function nearestPoint(plot, eachPoint) {
+  let [best, nearest] = [-1, 12 ** 2];
+  eachPoint((x, y, place) => {
+    const distance = (x - plot.cursor.left) ** 2 + (y - plot.cursor.top) ** 2;
+    if (distance < nearest) [best, nearest] = [place, distance];
+  });
+  return best;
 }
 
 function logScale(values) {
@@ -151,14 +188,7 @@ function addLatency(target) {
       });
     }
   }
-  function rowAt(plot) {
-    let [best, nearest] = [-1, 12 ** 2];
-    eachPoint(plot, false, (x, y, row) => {
-      const distance = (x - plot.cursor.left) ** 2 + (y - plot.cursor.top) ** 2;
-      if (distance < nearest) [best, nearest] = [row, distance];
-    });
-    return best;
-  }
+  const rowAt = (plot) => nearestPoint(plot, (visit) => eachPoint(plot, false, visit));
   addPlot(target, [[0, data.length], [null, null]], {
     height: 190,
     series: [{}],
@@ -198,35 +228,6 @@ function addLoad(target) {
   });
 }
 
-function addCache(target, tier, height) {
-  // Each band is drawn from zero up to its running total, the tallest first, so that the lower ones cover it.
-  let total = data.times.map(() => 0);
-  const stacked = tier.blocks.map((blocks) => (total = total.map((sum, at) => sum + blocks[at])));
-  const peak = Math.max(1, ...total);
-  const top = tier.limit && tier.limit < 2.5 * peak ? Math.max(peak, tier.limit) : peak;
-  const paths = uPlot.paths.stepped({ align: 1 });
-  const series = stacked.map((_, index) => ({ fill: colour(bandVariable(index)), width: 0, paths, points: { show: false } }));
-  const momentAt = (time) => Math.max(0, data.times.findLastIndex((each) => each <= time));
-  addPlot(target, [data.times, ...stacked.toReversed()], {
-    height,
-    series: series.reverse(),
-    scale: { range: () => [0, top * 1.04] },
-    axis: WHOLE_NUMBERS,
-    afterDraw: (plot) => drawLimit(plot, tier.limit),
-    rowAt(plot) {
-      const at = momentAt(plot.posToVal(plot.cursor.left, "x")), blocks = plot.posToVal(plot.cursor.top, "y");
-      return data.ranks.length ? tier.largest[at][0]?.[0] : data.holders[stacked.findIndex((each) => each[at] >= blocks)];
-    },
-    describe(time) {
-      const at = momentAt(time), band = (row, rank) => (data.ranks.length ? [0, 1, 1, 2, 2][rank] : data.holders.indexOf(row));
-      return [
-        [`${moment(time)}: ${count(total[at])} ${tier.name} blocks`],
-        ...tier.largest[at].map(([row, blocks], rank) => [`${rows.id[row] ?? "a request"}: ${count(blocks)}`, bandVariable(band(row, rank))]),
-      ];
-    },
-  });
-}
-
 function addSteps(target) {
   const steps = data.steps.map(([time, seconds, kind, number, batch]) => ({ time, seconds, kind, number, batch }));
   const columns = STEP_KINDS.map((kind) => steps.map((step) => (step.kind === kind ? step.seconds : null)));
@@ -238,8 +239,9 @@ function addSteps(target) {
       points: { show: true, size, width: 0, space: 0, fill: colour(kind) },
     })),
     ...logScale(steps.map((step) => step.seconds)),
-    describe(time) {
-      const step = steps.reduce((best, each) => (Math.abs(each.time - time) < Math.abs(best.time - time) ? each : best));
+    describe(time, plot) {
+      const step = steps[nearestPoint(plot, (visit) => steps.forEach((each, at) => visit(plot.valToPos(each.time, "x"), plot.valToPos(each.seconds, "y"), at)))];
+      if (!step) return [[moment(time)]];
       const batch = step.batch === null ? "" : `, batch of ${step.batch}`;
       return [[`Step ${step.number ?? ""} at ${moment(step.time)}: ${duration(step.seconds)}${batch}`, step.kind]];
     },
@@ -247,10 +249,17 @@ function addSteps(target) {
 }
 
 function drawCharts() {
+  const zoom = plots.length && isZoomed(plots[0]) ? [plots[0].scales.x.min, plots[0].scales.x.max] : null;
   for (const plot of plots.splice(0)) plot.destroy();
   for (const target of document.querySelectorAll(".chart")) {
     const { tier, lines } = target.dataset;
     if (tier) addCache(target, data.tiers[tier], tier === "0" ? 190 : 110);
     else (lines ? addLoad : target.id === "steps" ? addSteps : addLatency)(target);
   }
+  if (zoom) zoomTo(...zoom);
+}
+
+if (resetButton) {
+  resetButton.hidden = false;
+  resetButton.addEventListener("click", resetZoom);
 }
