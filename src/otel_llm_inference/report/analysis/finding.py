@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 from otel_llm_inference.report.wording import listed
 
 if TYPE_CHECKING:
     from otel_llm_inference.report.analysis.tuning.tuner import Plan
     from otel_llm_inference.report.model.requests import Request
+    from otel_llm_inference.report.model.telemetry import Span
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -70,6 +71,21 @@ class Finding:
     plan: "Plan | None" = None  # what the advice is predicted to do, if a replay tested it
 
 
+class About(str):
+    """A line of a finding, with the requests that it names or the span that has their ids.
+
+    The text alone cannot tell the page what to link to, since it cuts long ids short and clients reuse ids.
+    """
+
+    subjects: "tuple[Request | Span, ...]"
+
+    def __new__(cls, line: str, *subjects: "Request | Span") -> Self:
+        made = super().__new__(cls, line)
+        made.subjects = subjects
+        return made
+
+
 def examples(requests: Sequence["Request"]) -> list[str]:
     """A line of evidence, if there are any."""
-    return [f"Among them: {listed(each.id for each in requests[:MAX_LISTED])}."] if requests else []
+    some = requests[:MAX_LISTED]
+    return [About(f"Among them: {listed(each.id for each in some)}.", *some)] if some else []

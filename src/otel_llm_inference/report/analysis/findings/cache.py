@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
 from otel_llm_inference.report.analysis import remedies
-from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, examples
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, About, Finding, examples
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request, largest_first
 from otel_llm_inference.report.model.telemetry import Span
@@ -61,7 +61,7 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
         if (engine := recorded.engines.get(events[0].engine)) and engine.device_blocks:
             line += f"; the pool has {counted(engine.device_blocks, 'block')}"
             line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
-        yield f"{line}."
+        yield About(f"{line}.", events[0])
     modes = recorded.incidents.preemptions_by_mode
     causes = recorded.preemption_causes
     if others := [f"{causes[cause]:,} {words}" for cause, words in _NOT_FOR_MEMORY.items() if causes[cause]]:
@@ -71,7 +71,7 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
         yield f"{swaps:,} swapped the request's blocks to the CPU, which loses no work{dropped}."
     most = max(victims, key=lambda each: each.preemptions or 0, default=None)
     if most and (most.preemptions or 0) > 1:
-        yield f"{shortened(most.id)} was preempted {most.preemptions:,} times."
+        yield About(f"{shortened(most.id)} was preempted {most.preemptions:,} times.", most)
 
 
 def large_holders(recorded: Recorded) -> Finding | None:
@@ -106,7 +106,7 @@ def large_holders(recorded: Recorded) -> Finding | None:
         evidence.append(f"{whose} held {share(sum(few), held)} of their block-seconds.")
     harm = "A few long requests crowd out the rest" if is_crowding else "Two such requests would fill the pool"
     advice = f"{harm}: cap prompt and output length, or serve them apart."
-    return Finding("large-holder", "note", summary, evidence, advice, len(outsized))
+    return Finding("large-holder", "note", About(summary, largest[0]), evidence, advice, len(outsized))
 
 
 def _unshared(request: Request) -> int:
@@ -134,7 +134,9 @@ def _holding(request: Request) -> str:
     line = f"{shortened(request.id)}: {counted(request.device_blocks_peak or 0, 'block')}"
     if request.input_tokens is not None and request.output_tokens is not None:
         line += f" for {request.input_tokens:,} prompt and {request.output_tokens:,} output tokens"
-    return f"{line}, {request.block_seconds:,.1f} block-seconds." if request.block_seconds else f"{line}."
+    return About(
+        f"{line}, {request.block_seconds:,.1f} block-seconds." if request.block_seconds else f"{line}.", request
+    )
 
 
 def leaks(recorded: Recorded) -> Finding | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.report.analysis import remedies
-from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity, examples
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, About, Finding, Severity, examples
 from otel_llm_inference.report.analysis.findings import frozen_server
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
@@ -48,7 +48,7 @@ def _suspects(crash: Span) -> Iterator[str]:
 def _circumstances(found: Span) -> Iterator[str]:
     yield from _ranks_out(found)
     if ids := found.attributes.texts(attr.REQUEST_IDS):
-        yield f"Requests: {listed(ids[:4], last=', ')}{', ...' if _batch(found) > 4 else '.'}"
+        yield About(f"Requests: {listed(ids[:4], last=', ')}{', ...' if _batch(found) > 4 else '.'}", found)
 
 
 def _black_box(found: Span) -> str | None:
@@ -161,7 +161,7 @@ def _why_starved(stall: Span) -> tuple[list[str], str]:
     who, reason = shortened(known.text(attr.REQUEST_ID) or "?"), known.text(attr.WAITING_FOR)
     if reason == "grammar":
         advice = "Simplify that request's schema or grammar, or send it once at start-up: compiled grammars are cached."
-        return [f"{who} was waiting for its structured-output grammar to compile."], advice
+        return [About(f"{who} was waiting for its structured-output grammar to compile.", stall)], advice
     if reason == "kv_transfer":
         advice = "Check the KV connector's log, and that the node or store that it loads from is up and can be reached."
         return [f"{who} was waiting for a KV connector to load its cache."], advice

@@ -1,7 +1,7 @@
 """One rank or engine had a queue while another had room."""
 
 from otel_llm_inference.report.analysis import balancing
-from otel_llm_inference.report.analysis.finding import Finding, Severity
+from otel_llm_inference.report.analysis.finding import About, Finding, Severity
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import duration, share, shortened
 from otel_llm_inference.schema.parts import NOTABLE_SHARE
@@ -20,10 +20,11 @@ def imbalance(recorded: Recorded) -> Finding | None:
         f"That is {share(found.seconds, whole)} of requests' time. One has room when it has no queue, and runs at "
         "most half as many requests."
     ]
-    waits = [(wait, each.id) for each in recorded.requests if (wait := found.of(each)).seconds]
+    waits = [(wait, each) for each in recorded.requests if (wait := found.of(each)).seconds]
     if waits:
-        worst, id = max(waits)
-        evidence.append(f"{shortened(id)} lost most: {duration(worst.seconds)} while {shortened(worst.peer)} had room.")
+        worst, request = max(waits, key=lambda each: (each[0], each[1].id))
+        line = f"{shortened(request.id)} lost most: {duration(worst.seconds)} while {shortened(worst.peer)} had room."
+        evidence.append(About(line, request))
     severity: Severity = "warning" if is_grave else "note"
     summary, advice = balancing.described(recorded), balancing.advice(recorded)
     # It is the cause of the queue, so it comes before the findings on that.

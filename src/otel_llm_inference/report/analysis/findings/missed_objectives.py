@@ -9,7 +9,7 @@ from otel_llm_inference.report import labels
 from otel_llm_inference.report.analysis import advisor as advising
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.advisor import Advisor
-from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.analysis.finding import About, Finding
 from otel_llm_inference.report.analysis.objectives import Objective, Result
 from otel_llm_inference.report.model.figures.latency import KINDS
 from otel_llm_inference.report.model.first_token import time_before_first_token
@@ -68,7 +68,7 @@ def _went_over(recorded: Recorded, objective: Objective, over: Sequence[Request]
     worst = max(over, key=lambda each: (kind.of_request and kind.of_request(each)) or 0)
     line = f"{counted(len(over), noun)} went over the limit for {kind.label}, and {shortened(worst.id)} by most."
     largest = labels.time_by_part(spent, most=3)
-    return line + (f" Of their time{_WHEN.get(kind, '')}, they spent {largest}." if largest else "")
+    return About(line + (f" Of their time{_WHEN.get(kind, '')}, they spent {largest}." if largest else ""), worst)
 
 
 def _why_missed(result: Result) -> str:

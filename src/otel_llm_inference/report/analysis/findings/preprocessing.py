@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from otel_llm_inference.report.analysis import remedies
-from otel_llm_inference.report.analysis.finding import Finding
+from otel_llm_inference.report.analysis.finding import About, Finding
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import counted, duration, share, shortened
@@ -33,9 +33,8 @@ def busy_threads(recorded: Recorded) -> Finding | None:
     evidence = [*_culprits(recorded, part, traced[part])]
     if worst:
         lost = f"{share(_waited(worst), worst.seconds)} of its {duration(worst.seconds)}"
-        evidence.append(
-            f"{shortened(worst.id)} lost most{'' if recorded.census.is_all_traced else ' of those traced'}: {lost}."
-        )
+        among = "" if recorded.census.is_all_traced else " of those traced"
+        evidence.append(About(f"{shortened(worst.id)} lost most{among}: {lost}.", worst))
     advice, waiting = remedies.remedy(recorded, part), recorded.traffic.waited(KIND)
     seconds = _waited(worst) if worst else None
     return Finding(KIND, "warning", summary, evidence, advice, found.requests, seconds, waiting=waiting, part=part)

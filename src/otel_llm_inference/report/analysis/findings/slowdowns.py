@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 
-from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding, Severity, examples
+from otel_llm_inference.report.analysis.finding import MAX_LISTED, About, Finding, Severity, examples
 from otel_llm_inference.report.analysis.findings import frozen_server
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
@@ -154,7 +154,8 @@ def describe(slowdown: Span) -> str:
     if ids := known.texts(attr.REQUEST_IDS):
         others = slowdown.requests_named - 1
         line += f". It held up {shortened(ids[0], 48)}" + (f" and {others:,} more" if others else "")
-    return line + (". That pace stayed, and is now expected." if known.get(attr.IS_NEW_NORMAL) is True else ".")
+    line += ". That pace stayed, and is now expected." if known.get(attr.IS_NEW_NORMAL) is True else "."
+    return About(line, slowdown)
 
 
 def _from_steps(recorded: Recorded) -> Finding | None:

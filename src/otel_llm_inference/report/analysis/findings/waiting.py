@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from otel_llm_inference.report.analysis import remedies
-from otel_llm_inference.report.analysis.finding import Finding, Severity, examples
+from otel_llm_inference.report.analysis.finding import About, Finding, Severity, examples
 from otel_llm_inference.report.analysis.findings import frozen_server
 from otel_llm_inference.report.model.figures.census import Setbacks
 from otel_llm_inference.report.model.recorded import Recorded
@@ -49,7 +49,9 @@ def _from_sample(recorded: Recorded, kind: str, found: Setbacks) -> Finding:
     summary = f"{count} spent {duration(least)} or more {_WHERE[kind]}."
     evidence = [f"In all, requests spent {duration(spent[part])} {PARTS[part]}."] if part in spent else []
     if worst := max(found.traced, key=lambda each: each.waited(kind), default=None):
-        evidence.append(f"Of those traced, {shortened(worst.id)} lost most: {duration(worst.waited(kind))}.")
+        evidence.append(
+            About(f"Of those traced, {shortened(worst.id)} lost most: {duration(worst.waited(kind))}.", worst)
+        )
     if kind == "server":
         advice = "Look at middleware, tokenizing, the server's event loop, and whether clients read their answers."
     else:
@@ -72,7 +74,8 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
             id, tenant, response = shortened(id), tenant and shortened(tenant), shortened(call.response_id or "")
             who = Delay(id, tenant, parts[0], seconds, rank, work, sequences=call.sequences, response_id=response)
             cost = f"which cost others an estimated {duration(seconds)} of the {duration(lost)} that they lost"
-            yield f"{who.who}{prompt} {who.deed}, {cost}."
+            namesakes = [each for each in recorded.requests if each.id == call.id]
+            yield About(f"{who.who}{prompt} {who.deed}, {cost}.", *namesakes * (len(namesakes) == 1))
 
 
 def queueing(recorded: Recorded) -> Finding | None:
@@ -86,9 +89,10 @@ def queueing(recorded: Recorded) -> Finding | None:
     summary = f"{counted(len(long), 'request')} queued for {'up to ' * (len(long) > 1)}{duration(_queued(longest))}"
     summary += "." if part == "queue.other" else f", mostly {PARTS[part]}."
     whole = sum(each.seconds for each in recorded.requests)
+    in_all = f"In all, {share(queued, whole)} of requests' time was queued."
     evidence = [
         *_blame(recorded, [part]),
-        f"{shortened(longest.id)} waited longest. In all, {share(queued, whole)} of requests' time was queued.",
+        About(f"{shortened(longest.id)} waited longest. {in_all}", longest),
     ]
     severity, advice = _severity(recorded, "queueing", found), remedies.remedy(recorded, part)
     return Finding("queueing", severity, summary, evidence, advice, len(long), _queued(longest), None, queued, part)
@@ -109,7 +113,10 @@ def interference(recorded: Recorded) -> Finding | None:
     summary += f" for {'up to ' * (len(hit) > 1)}an estimated {duration(lost(worst))}."
     evidence = [
         *_blame(recorded, ["interference"]),
-        f"{shortened(worst.id)} lost most: {share(lost(worst), worst.seconds)} of its {duration(worst.seconds)}.",
+        About(
+            f"{shortened(worst.id)} lost most: {share(lost(worst), worst.seconds)} of its {duration(worst.seconds)}.",
+            worst,
+        ),
     ]
     severity = _severity(recorded, "interference", found)
     advice = remedies.remedy(recorded, "interference")
@@ -148,7 +155,7 @@ def outside_engine(recorded: Recorded) -> Finding | None:
         where, advice = f"went to {parts.PREPARATION[activity]}", remedies.FOR_PREPARATION[activity]
     elif any(frozen_server.is_servers(it) and it.start < worst.end and worst.start < it.end for it in recorded.stalls):
         advice = "Start with the stall above."
-    evidence = [f"{shortened(worst.id)} lost most: {duration(seconds)} {where}."]
+    evidence: list[str] = [About(f"{shortened(worst.id)} lost most: {duration(seconds)} {where}.", worst)]
     severity, waiting = _severity(recorded, "server", found), recorded.traffic.waited("server")
     return Finding("slow-server", severity, summary, evidence, advice, len(long), lost(worst), waiting=waiting)
 

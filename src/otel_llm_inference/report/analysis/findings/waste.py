@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from otel_llm_inference.report.analysis.finding import Finding, Severity
+from otel_llm_inference.report.analysis.finding import About, Finding, Severity
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
@@ -45,7 +45,7 @@ def no_kv_cache(recorded: Recorded) -> Finding | None:
     if traced:
         most = counted(round(traced[0].wasted(attr.REPEATED_TOKENS)), "token")
         gave = counted(traced[0].output_tokens or 0, "output token")
-        evidence.append(f"{shortened(traced[0].id)} repeated most: {most} for {gave}.")
+        evidence.append(About(f"{shortened(traced[0].id)} repeated most: {most} for {gave}.", traced[0]))
     severity: Severity = "warning" if tokens >= max(MIN_REPEATED_TOKENS, NOTABLE_SHARE * computed) else "note"
     waiting = sum(each.parts.get("decode", 0) for each in traced)
     return Finding(
