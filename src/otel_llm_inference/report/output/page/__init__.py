@@ -19,6 +19,7 @@ from otel_llm_inference.report.analysis.finding import Finding
 from otel_llm_inference.report.errors import CannotReport
 from otel_llm_inference.report.gc_pause import without_collections
 from otel_llm_inference.report.output.page import charts, load_chart, predictions, rows, tables, waterfall
+from otel_llm_inference.report.output.page.links import Links
 from otel_llm_inference.report.wording import moment
 from otel_llm_inference.version import __version__
 
@@ -72,8 +73,21 @@ def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
     environment.filters |= {"duration": wording.duration, "figure": wording.figure, "printable": printable}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = f"/*!\n{_asset('uplot/LICENSE')}\n*/\n{_asset('uplot/uPlot.iife.min.js')}\n"
-    script += "\n".join(_asset(name) for name in ("common.js", "requests.js", "charts.js", "holders.js", "page.js"))
+    script += "\n".join(
+        _asset(name)
+        for name in (
+            "common.js",
+            "address.js",
+            "requests.js",
+            "table.js",
+            "panel.js",
+            "charts.js",
+            "holders.js",
+            "page.js",
+        )
+    )
     listed = rows.chosen(recorded)
+    links = Links(listed)
     return environment.get_template("page.html").generate(
         version=__version__,
         engines=list(dict.fromkeys(overview.engines(recorded))),
@@ -81,12 +95,14 @@ def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
         verdict=verdict.sentence(recorded, findings, judgement),
         is_healthy=verdict.is_healthy(findings),
         findings=findings,
+        named_in=links.named_in,
+        crash_times=tables.crash_times(recorded),
         warnings=recorded.warnings,
         overview=overview.sections(recorded),
         headline=headline.of(recorded, findings, judgement),
         prefixes=recorded.prefix_cache,
         charts=charts.build(recorded, listed),
-        rows=map(Markup, rows.as_json(advisor, listed)),
+        rows=map(Markup, rows.as_json(advisor, listed, links)),
         waterfalls=waterfall.build(recorded),
         startup_count=len(recorded.startups),
         requests=tables.requests(recorded, listed),
@@ -94,8 +110,10 @@ def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
         predictions=predictions.build(advisor, findings),
         frame=load_chart,
         rest=tenants.REST,
-        compiles=tables.compiles(recorded),
-        style=Markup(_asset("uplot/uPlot.min.css") + _asset("page.css") + _asset("predictions.css")),
+        compiles=tables.compiles(recorded, links),
+        style=Markup(
+            _asset("uplot/uPlot.min.css") + _asset("page.css") + _asset("requests.css") + _asset("predictions.css")
+        ),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +13,7 @@ from otel_llm_inference.report.analysis import explanation
 from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import COLUMNS, Request
+from otel_llm_inference.report.output.page.links import Links
 from otel_llm_inference.schema import parts
 
 MAX_REQUESTS = 200_000
@@ -39,14 +39,17 @@ def chosen(recorded: Recorded) -> list[Request]:
     return sorted(kept, key=lambda each: each.start)
 
 
-def as_json(advisor: Advisor, requests: Sequence[Request]) -> Iterator[str]:
+def as_json(advisor: Advisor, requests: Sequence[Request], links: Links) -> Iterator[str]:
     """A list for each field. Times are seconds from the recording's first. It is safe inside a script element.
 
     It comes in pieces, since all of it as Python's lists would take as much memory as the requests.
     """
     origin, phrases = advisor.recorded.first_time, _Phrases()
+    columns = _figures(origin) | _explanations(advisor, requests, links, phrases)
+    if len(engines := links.engines) > 1:
+        columns["engine"] = lambda some: [engines[each.engine] for each in some]
     yield f'{{"origin":{_json(origin / 1e9)},"columns":{{'
-    for place, (name, column) in enumerate((_figures(origin) | _explanations(advisor, requests, phrases)).items()):
+    for place, (name, column) in enumerate(columns.items()):
         yield f'{"," * bool(place)}"{name}":['
         for at in range(0, len(requests), _AT_ONCE):
             yield "," * bool(at) + _json(column(requests[at : at + _AT_ONCE]))[1:-1]
@@ -78,18 +81,20 @@ def _figures(origin: int) -> dict[str, _Column]:
     }
 
 
-def _explanations(advisor: Advisor, requests: Sequence[Request], phrases: _Phrases) -> dict[str, _Column]:
+def _explanations(advisor: Advisor, requests: Sequence[Request], links: Links, phrases: _Phrases) -> dict[str, _Column]:
     """A sentence that begins with another request is a pair: that one's row, or else its id, and the rest."""
     explainer = explanation.Explainer(advisor)
-    rows: dict[str | None, int] = {}
-    for field in "response_id", "id":
-        rows.update(zip(map(attrgetter(field), requests), count()))
+
+    def who(culprit: str, victim: Request) -> int | str:
+        row = links.beside(culprit, victim)
+        return row if row is not None and requests[row].id == culprit else _text(culprit)
+
     return {
         "took": lambda some: [phrases[explanation.took(each)] for each in some],
         "facts": lambda some: [[*map(phrases.__getitem__, explanation.facts(each))] for each in some],
         "why": lambda some: [
             [
-                (rows[culprit] if culprit in rows else _text(culprit), phrases[words]) if culprit else phrases[words]
+                (who(culprit, each), phrases[words]) if culprit else phrases[words]
                 for words, culprit in explainer.why(each)
             ]
             for each in some

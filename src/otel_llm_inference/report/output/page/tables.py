@@ -1,4 +1,4 @@
-"""The requests and compiles that the page lists, when there are too many to list all."""
+"""The requests, compiles and crashes that the page lists, when there are too many to list all."""
 
 import heapq
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ from otel_llm_inference.report.model import compiles as compile_spans
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Column, Request, known_columns
 from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.wording import listed, shortened
-from otel_llm_inference.schema import attr
+from otel_llm_inference.report.output.page.links import Links
+from otel_llm_inference.report.wording import duration, listed, moment, shortened
+from otel_llm_inference.schema import attr, span
 
 FIRST_ROWS = 100
 MAX_COMPILES = 100
@@ -23,6 +24,7 @@ class RequestTable(NamedTuple):
 
     columns: list[Column]
     rows: list[Request]
+    has_tenants: bool
     note: str | None
 
 
@@ -36,6 +38,9 @@ class CompileEntry(NamedTuple):
     seconds: float
     inputs: str
     details: list[tuple[str, str]]
+    victims: list[tuple[str, int | None]]  # the ids in its step, each with its row if the page has that request
+    unnamed: int  # in its step, whose ids did not fit in the span
+    place: tuple[float, float, int | None]  # its start, end and engine, as the requests' columns give theirs
 
 
 class CompileList(NamedTuple):
@@ -52,10 +57,21 @@ def requests(recorded: Recorded, listed: list[Request]) -> RequestTable:
         note = f"The page has the {len(listed):,} slowest or failed. report --csv has all {len(recorded.requests):,}."
     elif len(listed) < recorded.request_count:
         note = f"Only {len(listed):,} of {recorded.request_count:,} requests were traced."
-    return RequestTable(known_columns(listed), heapq.nlargest(FIRST_ROWS, listed, key=attrgetter("seconds")), note)
+    slowest = heapq.nlargest(FIRST_ROWS, listed, key=attrgetter("seconds"))
+    return RequestTable(known_columns(listed), slowest, any(each.tenant for each in listed), note)
 
 
-def compiles(recorded: Recorded) -> CompileList:
+def crash_times(recorded: Recorded) -> str | None:
+    """A line for the finding, by which to look up the crashes in other logs."""
+    if not (crashes := recorded.spans(span.CRASH)):
+        return None
+    times = [f"{moment(each.start):%Y-%m-%d %H:%M:%S.%f}"[:-3] + " UTC" for each in crashes]
+    if len(times) > 1:
+        return f"The crashes were at {listed(times)}."
+    return f"It crashed at {times[0]}, {duration((crashes[0].start - recorded.first_time) / 1e9)} into the recording."
+
+
+def compiles(recorded: Recorded, links: Links) -> CompileList:
     def is_early(compile: Span) -> bool:
         return compile_spans.stage(compile) == "warmup"
 
@@ -63,10 +79,11 @@ def compiles(recorded: Recorded) -> CompileList:
     note = None
     if len(chosen) < len(recorded.compiles):
         note = f"The {len(chosen)} slowest of {len(recorded.compiles):,}, late ones first. report --json has all."
-    return CompileList([_entry(each) for each in sorted(chosen, key=lambda each: (is_early(each), each.start))], note)
+    chosen.sort(key=lambda each: (is_early(each), each.start))
+    return CompileList([_entry(each, recorded.first_time, links) for each in chosen], note)
 
 
-def _entry(compile: Span) -> CompileEntry:
+def _entry(compile: Span, origin: int, links: Links) -> CompileEntry:
     stage, step = compile_spans.stage(compile), compile.attributes.integer(attr.STEP_NUMBER)
     return CompileEntry(
         shortened(compile_spans.subject(compile), 80),
@@ -76,6 +93,9 @@ def _entry(compile: Span) -> CompileEntry:
         compile.seconds,
         shortened(", ".join(compile.attributes.texts(attr.COMPILE_INPUTS)), 200),
         [(heading, text[-_LONGEST_TEXT:]) for heading, text in _details(compile) if text],
+        [(id[:256], links.beside(id, compile)) for id in compile.attributes.texts(attr.REQUEST_IDS)],
+        compile.attributes.integer(attr.REQUEST_IDS_OMITTED) or 0,
+        ((compile.start - origin) / 1e9, (compile.end - origin) / 1e9, links.engines.get(compile.engine)),
     )
 
 
@@ -94,5 +114,4 @@ def _details(compile: Span) -> Iterator[tuple[str, str | None]]:
     lines = [f"{word} {known[key]}" for word, key in keys.items() if key in known]
     yield "Cache", "\n".join([*lines, *known.texts(attr.CACHE_KEY_PARTS)])
     yield "Source", (file := known.text(attr.FILE)) and f"{file}:{known.integer(attr.LINE) or '?'}"
-    yield "Requests", listed(known.texts(attr.REQUEST_IDS), 12, ", ")
     yield "Stack", known.text(attr.STACKTRACE)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from otel_llm_inference.report.model import compiles, startup_time, startup_waits
@@ -56,8 +56,30 @@ def _waterfall(startup: Startup) -> Waterfall:
     has_ranks = len({each.attributes.integer(attr.RANK) for each in startup.parts} - {None}) > 1
     processes = Processes(startup.parts)
     rows = [_row(root, parts, shown[:index], has_ranks, processes) for index, parts in enumerate(shown)]
+    if seconds := startup.seconds_by_work.get(startup_time.UNEXPLAINED):
+        words = startup_time.in_words(startup_time.UNEXPLAINED)
+        rows.append(Row("unexplained", words, 0, "unexplained", _bars(root, _gaps(startup)), seconds))
     known = root.attributes
     return Waterfall(known.text(attr.MODEL), root.seconds, known.text(attr.ERROR_TYPE), rows, len(groups) - len(shown))
+
+
+def _gaps(startup: Startup) -> Iterator[tuple[int, int]]:
+    """The times in which no part was under way in any process."""
+    reached = startup.root.start
+    for part in startup.parts:
+        if part.start > reached:
+            yield reached, part.start
+        reached = max(reached, part.end)
+    if reached < startup.root.end:
+        yield reached, startup.root.end
+
+
+def _bars(root: Span, times: Iterable[tuple[int, int]]) -> list[tuple[float, float]]:
+    whole, bars = max(1, root.end - root.start), []
+    for edges in heapq.nlargest(MAX_BARS, times, key=lambda each: each[1] - each[0]):
+        start, end = (min(max(time - root.start, 0), whole) * 100 / whole for time in edges)
+        bars.append((round(start, 2), round(end - start, 2)))
+    return bars
 
 
 def _process(part: Span) -> int | None:
@@ -65,16 +87,12 @@ def _process(part: Span) -> int | None:
 
 
 def _row(root: Span, parts: list[Span], earlier: list[list[Span]], has_ranks: bool, processes: Processes) -> Row:
-    first, whole = parts[0], max(1, root.end - root.start)
+    first, bars = parts[0], _bars(root, ((each.start, each.end) for each in parts))
     # By time and process: the chain of parents runs through the engine's own spans, which are not read.
     depth = sum(
         any(_process(each) == _process(first) and each.start <= first.start <= first.end <= each.end for each in above)
         for above in earlier
     )
-    bars = []
-    for part in heapq.nlargest(MAX_BARS, parts, key=lambda each: each.seconds):
-        start, end = (min(max(time - root.start, 0), whole) * 100 / whole for time in (part.start, part.end))
-        bars.append((round(start, 2), round(end - start, 2)))
     details = list(_details(first)) if len(parts) == 1 else [f"{len(parts):,} times"]
     process = processes.name(first) if processes.are_several else None
     if process and (first.name == span.IMPORTS or not process.startswith("process")):

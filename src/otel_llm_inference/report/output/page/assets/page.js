@@ -15,15 +15,13 @@ prefersDark.addEventListener("change", drawCharts);
 addEventListener("resize", () => {
   for (const plot of plots) plot.setSize({ width: plot.root.parentElement.clientWidth, height: plot.height });
 });
-addEventListener("keydown", (event) => { if (event.key === "Escape") panel.close(); });
-panel.querySelector("button").addEventListener("click", () => panel.close());
-for (const heading of headings) heading.addEventListener("click", () => sortBy(heading));
 for (const line of document.querySelectorAll(".finding h3, .finding li")) linkIds(line);
-if (search) {
-  search.hidden = false;
-  search.addEventListener("input", showRows);
-  showRows();
-}
+for (const details of document.querySelectorAll("#compiles details")) details.addEventListener("toggle", () => linkVictims(details));
+document.querySelectorAll("#compiles details[open]").forEach(linkVictims);
+if (requestsCard) startTable();
+startPanel();
 document.addEventListener("toggle", showInnermostFrames, true);
 showInnermostFrames();
 drawCharts();
+addEventListener("hashchange", followAddress);
+followAddress();

@@ -1,94 +1,74 @@
-// The table of requests, and the explanation of one. A request is its place in each of the columns.
+// The requests, and the links to them. A request is a row: its place in each of the columns.
 const book = readJson("request-data"), rows = book.columns;
-const SHOWN_ROWS = 100;
-const rowOf = new Map([rows.response_id, rows.id].flatMap((ids) => ids.map((id, row) => [id, row])));
-const panel = document.getElementById("explanation"), search = document.getElementById("search");
-const headings = [...document.querySelectorAll("#requests th")];
-let sorted = null;
-
-function linkTo(id, text = id, row = rowOf.get(id)) {
-  if (row === undefined) return element("code", "", text);
-  const link = element("a", "request", text);
-  link.href = "#";
-  link.addEventListener("click", (event) => { event.preventDefault(); explain(row); });
-  return link;
-}
-
-function bar(label, left, width, kind, seconds, title = "") {
-  const fill = element("i", `part ${kind.split(".")[0]}`);
-  Object.assign(fill.style, { left: `${100 * left}%`, width: `${100 * Math.min(width, 1 - left)}%` });
-  const line = element("div", "span", element("span", "label", label), element("span", "track", fill), element("span", "number", duration(seconds)));
-  line.title = title;
-  return line;
-}
-
 // Every sentence comes whole from book.phrases, so that the page says what `explain` says.
 const phrase = (number) => book.phrases[number];
 
-function sentence(entry) {
-  if (!Array.isArray(entry)) return element("li", "", phrase(entry));
-  const [who, rest] = entry;
-  return element("li", "", typeof who === "number" ? linkTo(rows.id[who], rows.id[who], who) : linkTo(who), phrase(rest));
+// Clients choose ids, so one id can be that of many requests.
+const rowsById = new Map();
+rows.id.forEach((id, row) => { rowsById.get(id)?.push(row) ?? rowsById.set(id, [row]); });
+const rowsWhere = (test) => [...rows.id.keys()].filter(test);
+let otherIds = null;
+
+function rowsNamed(id) {
+  if (rowsById.has(id)) return rowsById.get(id);
+  otherIds ??= new Set(rows.response_id.concat(rows.trace_id));
+  return id && otherIds.has(id) ? rowsWhere((row) => rows.response_id[row] === id || rows.trace_id[row] === id) : [];
 }
 
-function explain(row) {
-  const whole = rows.seconds[row] || 1e-9, flat = rows.parts[row], parts = [], advice = rows.advice[row];
-  for (let at = 0; at < flat.length; at += 2) parts.push([...book.parts[flat[at]], flat[at + 1]]);
-  parts.sort((a, b) => b[2] - a[2]);
-  const facts = [`arrived ${clock(book.origin + rows.start[row], 3)} UTC`, ...rows.facts[row].map(phrase), `trace ${rows.trace_id[row]}`];
-  panel.querySelector("div").replaceChildren(
-    element("h2", "", element("code", "", rows.id[row]), " ", phrase(rows.took[row]), " ", ...badges(row)),
-    element("p", "muted", facts.join(" \u00b7 ")),
-    element("ul", "why", ...rows.why[row].map(sentence)),
-    advice === null ? "" : element("p", "advice", element("b", "", "Fix: "), phrase(advice)),
-    rows.timeline[row].length ? element("h4", "", "Timeline") : "",
-    ...rows.timeline[row].slice(0, 24).map(([name, start, seconds]) => bar(name, start / whole, seconds / whole, name, seconds)),
-    parts.length ? element("h4", "", "Where its time went") : "",
-    ...parts.filter((part) => part[2] >= whole / 200).map(([name, words, seconds]) => bar(name, 0, seconds / whole, name, seconds, words)),
-  );
-  if (!panel.open) panel.show();
+function addressOf(row) {
+  const namesakes = rowsById.get(rows.id[row]);
+  return { request: rows.id[row], nth: namesakes.length > 1 ? namesakes.indexOf(row) + 1 : "" };
 }
 
-function badges(row) {
-  const words = [[rows.outcome[row]?.replace(/^\d+$/, "HTTP $&"), "error"], [rows.incomplete[row] && "incomplete", "note"]];
-  return words.filter(([text]) => text).flatMap(([text, tone]) => [" ", element("span", `badge ${tone}`, text.slice(0, 40))]);
+function linkToRow(row, text = rows.id[row]) {
+  const link = addressLink("request", text, addressOf(row), () => explain(row));
+  if (text !== rows.id[row]) link.title = rows.id[row];
+  return link;
 }
 
-function showRows() {
-  const heading = headings.find((each) => each.hasAttribute("aria-sort")), values = rows[heading.dataset.field];
-  const sign = heading.getAttribute("aria-sort") === "descending" ? -1 : 1;
-  const compare = heading.cellIndex ? (a, b) => (a ?? -1) - (b ?? -1) : new Intl.Collator("en", { numeric: true }).compare;
-  sorted ??= [...values.keys()].sort((a, b) => sign * compare(values[a], values[b]));
-  const wanted = search.value.trim(), texts = [rows.id, rows.response_id, rows.trace_id, rows.tenant, rows.outcome];
-  const found = wanted ? sorted.filter((row) => texts.some((column) => column[row]?.includes(wanted))) : sorted;
-  heading.closest("table").tBodies[0].replaceChildren(...found.slice(0, SHOWN_ROWS).map((row) => {
-    const cells = headings.slice(1).map(({ dataset: { field, unit } }) => {
-      const value = rows[field][row];
-      return element("td", value ? "" : "muted", value === null ? "-" : unit && value ? duration(value) : count(value));
-    });
-    const line = element("tr", "", element("td", "", linkTo(rows.id[row], rows.id[row], row), ...badges(row)), ...cells);
-    line.addEventListener("click", () => explain(row));
-    return line;
-  }));
-  const tally = document.getElementById("found"), [matching, shown] = tally.children;
-  [matching.textContent, shown.textContent] = [count(found.length), count(Math.min(found.length, SHOWN_ROWS))];
-  tally.hidden = false;
-}
-
-function sortBy(heading) {
-  const wasSorted = heading.getAttribute("aria-sort");
-  const descending = wasSorted ? wasSorted === "ascending" : heading.cellIndex > 0;
-  for (const each of headings) each.removeAttribute("aria-sort");
-  heading.setAttribute("aria-sort", descending ? "descending" : "ascending");
-  sorted = null;
-  showRows();
+// Where an id can mean several requests, the link lists them all and does not guess.
+function linkToId(id, found = rowsNamed(id)) {
+  if (found.length < 2) return found.length ? linkToRow(found[0], id) : element("code", "", id);
+  const link = linkToTable("request", id, { search: id });
+  link.title = `List the ${count(found.length)} requests that this id can mean`;
+  return link;
 }
 
 // A finding cuts a long id short. An id of digits alone could be any figure, and is left as text.
 function linkIds(line) {
+  const known = JSON.parse(line.dataset.rows ?? "[]");
   line.replaceChildren(...line.textContent.split(/(\s+)/).flatMap((word) => {
     const [, id, end] = word.match(/^(.*?)((?:\.\.\.)?[.,:;]?)$/s);
-    const row = end.startsWith("...") && id.length > 20 ? rows.id.findIndex((each) => each.startsWith(id)) : rowOf.get(id);
-    return row >= 0 && !/^[\d.,]*$/.test(id) ? [linkTo(id, id, row), end] : [word];
+    if (/^[\s\d.,]*$/.test(id)) return [word];
+    const found = end.startsWith("...") && id.length > 20 ? rowsWhere((row) => rows.id[row].startsWith(id)) : rowsNamed(id);
+    const at = known.findIndex((row) => found.includes(row));
+    return found.length ? [linkToId(id, at < 0 ? found : known.splice(at, 1)), end] : [word];
   }));
+}
+
+// A step can have hundreds of requests, so the links are made only once its compile is opened.
+function linkVictims(details) {
+  for (const id of details.querySelectorAll(".victims code:not(.seen)")) {
+    id.classList.add("seen");
+    id.replaceChildren(id.dataset.row ? linkToRow(Number(id.dataset.row), id.textContent) : linkToId(id.textContent));
+  }
+  const all = details.querySelector(".all-victims:empty"), waited = all ? rowsWhere(waitedFor(details.dataset.number)).length : 0;
+  if (waited) all.append(linkToTable("", `List all that waited for it, in its step or behind it (${count(waited)})`, { compile: details.dataset.number }));
+}
+
+function waitedFor(number) {
+  const details = [...document.querySelectorAll("#compiles details")].find((each) => each.dataset.number === number);
+  if (!details) return () => false;
+  const [start, end, engine] = JSON.parse(details.dataset.when);
+  const inStep = new Set([...details.querySelectorAll(".victims [data-row]")].map((id) => Number(id.dataset.row)));
+  return (row) => inStep.has(row) || (
+    rows.compile_seconds[row] > 0 && (rows.engine?.[row] ?? 0) === engine && rows.start[row] < end && rows.start[row] + rows.seconds[row] > start
+  );
+}
+
+const outcomeInWords = (outcome) => outcome.replace(/^\d+$/, "HTTP $&").slice(0, 40);
+
+function badges(row) {
+  const words = [[rows.outcome[row] && outcomeInWords(rows.outcome[row]), "error"], [rows.incomplete[row] && "incomplete", "note"]];
+  return words.filter(([text]) => text).flatMap(([text, tone]) => [" ", element("span", `badge ${tone}`, text)]);
 }

@@ -1,0 +1,56 @@
+"""Which of the page's requests an id means. Clients choose ids, so one id can be that of many requests."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+from otel_llm_inference.report.analysis.finding import About
+from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.model.telemetry import Span
+from otel_llm_inference.schema import attr
+
+_MAX_CANDIDATES = 16  # that had one id at one time
+
+
+class Links:
+    """The row of a request, which is its place among those that the page has, in order of arrival."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+        self.engines = {key: at for at, key in enumerate(dict.fromkeys(each.engine for each in requests))}
+        self._first: dict[str, int] = {}
+        later: defaultdict[str, list[int]] = defaultdict(list)
+        for row, request in enumerate(requests):
+            if self._first.setdefault(request.id, row) != row:
+                later[request.id].append(row)
+            if request.prefill_half:
+                self._first.setdefault(request.prefill_half.id, row)
+        self._reused = {id: [self._first[id], *rows] for id, rows in later.items()}
+        self._latest_ends = {
+            id: [*accumulate((requests[row].end for row in rows), max)] for id, rows in self._reused.items()
+        }
+
+    def beside(self, id: str, other: Request | Span) -> int | None:
+        """The request that had this id during another request or a span. None if that leaves a doubt."""
+        if (rows := self._reused.get(id)) is None:
+            return self._first.get(id)
+        first = bisect_left(self._latest_ends[id], other.start)
+        begun = [row for row in rows[first : first + _MAX_CANDIDATES] if self._requests[row].start <= other.end]
+        if len(begun) == _MAX_CANDIDATES:
+            return None
+        found = [row for row in begun if (it := self._requests[row]).end >= other.start and it is not other]
+        found = [row for row in found if self._requests[row].engine == other.engine] or found
+        return found[0] if len(found) == 1 else None
+
+    def named_in(self, line: str) -> list[int]:
+        """The requests that a line of a finding is known to be about, in its order."""
+        found: list[int | None] = []
+        for each in line.subjects if isinstance(line, About) else ():
+            if isinstance(each, Span):
+                ids = [each.attributes.text(attr.REQUEST_ID) or "", *each.attributes.texts(attr.REQUEST_IDS)]
+                found += [self.beside(id, each) for id in ids]
+            else:
+                rows = self._reused.get(each.id) or [self._first.get(each.id)]
+                found += [row for row in rows if row is not None and self._requests[row] is each]
+        return [row for row in found if row is not None]
