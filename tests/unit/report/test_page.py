@@ -66,7 +66,7 @@ def test_it_has_every_part(opened):
             assert part in compile
         # In the first step, six prompts of 40 to 65 tokens hold blocks of 32.
         tooltip = hover(page, GPU, 0.06)
-        assert not missing(tooltip, "13", "GPU", "367 ms")
+        assert not missing(tooltip, "13", "KV", "367 ms")
         assert ["3"] in [figures(line) for line in tooltip.splitlines() if "5-821c149a" in line]
         assert "1" in figures(hover(page, "#steps", 0.01))
 
@@ -115,7 +115,7 @@ def test_among_many_requests_each_can_be_found_and_holders_are_ranked(opened, tm
     with opened(write(tmp_path, *requests)) as page:
         assert page.inner_text("#requests td") == "slowest"
         assert "2,001" in page.inner_text("#found")
-        assert not missing(hover(page, GPU, 0.52), "139", "GPU", "slowest", "99")
+        assert not missing(hover(page, GPU, 0.52), "139", "KV", "slowest", "99")
         page.fill("#search", "r1987")
         assert page.locator("#requests td:first-child").all_inner_texts() == ["r1987"]
 
