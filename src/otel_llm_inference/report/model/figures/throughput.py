@@ -1,10 +1,11 @@
-"""Output tokens a second over time. No record has each token's time, so they are spread over the time that steps ran."""
+"""Output tokens a second. No record has each token's time, so they are spread over the time in which steps ran."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from statistics import median_low
+from typing import NamedTuple
 
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import EngineKey, Span, Step
@@ -13,33 +14,40 @@ from otel_llm_inference.schema import attr, span
 LONG_STEP_FACTOR = 4  # times its engine's median step
 # Shorter steps in the sample stand for untraced neighbours like them, so a pause for each would be a false dip.
 LONG_SAMPLED_STEP_SECONDS = 0.25
-Pause = tuple[EngineKey, int, int]
+
+
+class Pause(NamedTuple):
+    """A time in which an engine gave no tokens, or gave them more slowly."""
+
+    engine: EngineKey
+    start: int
+    end: int
+    pace: float = 0  # as a share of the usual
 
 
 class _RunningTime:
-    """One engine's clock, which stands still in its pauses."""
+    """One engine's clock, which runs at the pace of its slowest current pause."""
 
-    def __init__(self, pauses: Iterable[tuple[int, int]], origin: int) -> None:
-        self._origin = origin
-        self._starts: list[int] = []
-        self._ends: list[int] = []
-        for start, end in sorted(pauses):
-            if self._ends and start <= self._ends[-1]:
-                self._ends[-1] = max(self._ends[-1], end)
-            elif start < end:
-                self._starts.append(start)
-                self._ends.append(end)
-        self._paused = [0, *accumulate(end - start for start, end in zip(self._starts, self._ends, strict=True))]
+    def __init__(self, paused: Iterable[Pause], origin: int) -> None:
+        changes = sorted((time, each.pace, it) for each in paused for time, it in ((each.start, 1), (each.end, -1)))
+        self._times = [min(origin, changes[0][0]) if changes else origin]
+        self._readings, self._paces = [0.0], [1.0]
+        current: Counter[float] = Counter()
+        for time, pace, change in changes:
+            self._readings.append(self.at(time))
+            self._times.append(time)
+            current[pace] += change
+            if not current[pace]:
+                del current[pace]
+            self._paces.append(min(current, default=1.0))
 
-    def at(self, time: int) -> int:
-        begun = bisect_right(self._starts, time)
-        if begun and time < self._ends[begun - 1]:
-            time = self._ends[begun - 1]
-        return time - self._origin - self._paused[begun]
+    def at(self, time: int) -> float:
+        last = (bisect_right(self._times, time) or 1) - 1
+        return self._readings[last] + (time - self._times[last]) * self._paces[last]
 
 
 def pauses(steps: Sequence[Step], incidents: Iterable[Span]) -> Iterator[Pause]:
-    """The times in which an engine gave no token: in a long step, and in these compiles, stalls and slowdowns."""
+    """Those of long steps, and of these compiles, stalls and slowdowns."""
     by_engine: defaultdict[EngineKey, list[Step]] = defaultdict(list)
     for step in steps:
         by_engine[step.engine].append(step)
@@ -48,28 +56,31 @@ def pauses(steps: Sequence[Step], incidents: Iterable[Span]) -> Iterator[Pause]:
         for each in own:
             stands_out = not each.is_typical or each.seconds >= LONG_SAMPLED_STEP_SECONDS
             if stands_out and each.seconds > LONG_STEP_FACTOR * usual:
-                yield engine, each.start, each.start + round((each.seconds - usual) * 1e9)
+                yield Pause(engine, each.start, each.start + round((each.seconds - usual) * 1e9))
     for found in incidents:
         known = found.attributes
         if found.name == span.SLOWDOWN:
-            if known.integer(attr.SLOWDOWN_STEPS) == 1:
-                lost = min(found.seconds, known.number(attr.LOST_SECONDS) or 0)
-                yield found.engine, found.start, found.start + round(lost * 1e9)
+            # A pause of the API server has no steps.
+            slow_steps, lost = known.integer(attr.SLOWDOWN_STEPS), known.number(attr.LOST_SECONDS) or 0
+            if slow_steps == 1:
+                yield Pause(found.engine, found.start, found.start + round(min(lost, found.seconds) * 1e9))
+            elif slow_steps and 0 < lost < found.seconds:
+                yield Pause(found.engine, found.start, found.end, 1 - lost / found.seconds)
         elif found.name == span.STALL:
             if known.text(attr.STALL_KIND) != "server":
-                yield found.engine, found.start, found.end
+                yield Pause(found.engine, found.start, found.end)
         elif attr.STEP_NUMBER in known:  # any other compile held up no step
-            yield found.engine, found.start, found.end
+            yield Pause(found.engine, found.start, found.end)
 
 
 def between(edges: Sequence[int], requests: Iterable[Request], paused: Iterable[Pause]) -> list[float]:
     """The rate from each of these times until the next."""
-    by_engine: defaultdict[EngineKey, tuple[list[Request], list[tuple[int, int]]]] = defaultdict(lambda: ([], []))
+    by_engine: defaultdict[EngineKey, tuple[list[Request], list[Pause]]] = defaultdict(lambda: ([], []))
     for request in requests:
         if request.output_tokens and request.phases:
             by_engine[request.engine][0].append(request)
-    for engine, start, end in paused:
-        by_engine[engine][1].append((start, end))
+    for pause in paused:
+        by_engine[pause.engine][1].append(pause)
     engines = [_tokens_until(edges, own, _RunningTime(stops, edges[0])) for own, stops in by_engine.values()]
     totals = [sum(each[at] for each in engines) for at in range(len(edges))]
     width = (edges[-1] - edges[0]) / (len(edges) - 1) / 1e9

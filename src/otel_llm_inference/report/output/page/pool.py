@@ -1,12 +1,13 @@
 """The most KV blocks in use in each interval, with a shared block counted once.
 
 An engine's count is recorded only about twice a second, and after a preemption has made room. Between those readings
-the line runs straight, but within the bounds that the requests' own records set, and those keep their peaks.
+it is estimated from the requests' own records, which keep their peaks but cannot say which blocks are the same.
 """
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 
 from otel_llm_inference.report.model.figures.over_time import INTERVALS
 from otel_llm_inference.report.model.recorded import Recorded
@@ -50,22 +51,32 @@ class _Line:
     ) -> None:
         self._readings, self._times, self._bounds, self._is_complete = readings, times, bounds, is_complete
 
-    def at(self, time: float, blocks: int | None = None) -> int:
-        """The nearest figure to `blocks`, or else to the straight line, that the requests' records allow."""
-        after = bisect_right(self._readings, time, key=lambda each: each[0])
+    def at(self, time: float, wanted: int | None = None) -> int:
+        """An estimate, or else the nearest figure to `wanted` that the requests' records allow."""
+        after = bisect_right(self._readings, time, key=itemgetter(0))
         around = self._readings[max(0, after - 1) : after + 1]
-        if blocks is None:
-            (start, first), (end, last) = around[0], around[-1]
-            blocks = round(first + (last - first) * (time - start) / (end - start)) if start < end else first
         fewest, most = self._bounds_at(time)
+        blocks = _straight(around, time) if wanted is None else wanted
         if self._is_complete:
+            bounded = [(when, count, *self._bounds_at(when)) for when, count in around]
             # Blocks that have leaked, or are kept for a transfer, are in the readings and in no request's record.
-            unlisted = min(count - self._bounds_at(when)[1] for when, count in around)
-            blocks = min(blocks, most + max(0, unlisted))
-        return max(blocks, fewest)
+            unlisted = max(0, min(count - high for _, count, _, high in bounded))
+            # How much requests share changes more slowly than how much they hold.
+            shares = [
+                (when, (count - unlisted - low) / (high - low)) for when, count, low, high in bounded if low < high
+            ]
+            if wanted is None and (shares or fewest == most):
+                blocks = unlisted + fewest + (most - fewest) * (_straight(shares, time) if shares else 0)
+            blocks = min(blocks, most + unlisted)
+        return max(round(blocks), fewest)
 
     def _bounds_at(self, time: float) -> _Bounds:
         return self._bounds[max(0, bisect_right(self._times, time) - 1)]
+
+
+def _straight(points: Sequence[tuple[float, float]], time: float) -> float:
+    (start, first), (end, last) = points[0], points[-1]
+    return first + (last - first) * (time - start) / (end - start) if start < end else first
 
 
 def _bounds(held: Holdings) -> defaultdict[EngineKey, list[_Bounds]]:
