@@ -86,7 +86,7 @@ def _from_slowdowns(recorded: Recorded) -> Finding | None:
         WARNING_SECONDS, WARNING_SHARE * recorded.metered.seconds_in_steps
     )
     severity: Severity = "warning" if is_grave else "note"
-    evidence = [describe(each) for each in found[:MAX_LISTED]]
+    evidence: list[str] = [About(describe(each), each) for each in found[:MAX_LISTED]]
     stack = next((each.attributes.text(attr.STACKTRACE) for each in found if _words(each)[0] == cause), None)
     waiting = sum(_lost(each) * max(1, each.requests_named) for each in found)
     return Finding("slow-step", severity, summary, evidence, advice, len(found) or 1, seconds, stack, waiting)
@@ -154,8 +154,7 @@ def describe(slowdown: Span) -> str:
     if ids := known.texts(attr.REQUEST_IDS):
         others = slowdown.requests_named - 1
         line += f". It held up {shortened(ids[0], 48)}" + (f" and {others:,} more" if others else "")
-    line += ". That pace stayed, and is now expected." if known.get(attr.IS_NEW_NORMAL) is True else "."
-    return About(line, slowdown)
+    return line + (". That pace stayed, and is now expected." if known.get(attr.IS_NEW_NORMAL) is True else ".")
 
 
 def _from_steps(recorded: Recorded) -> Finding | None:

@@ -74,8 +74,10 @@ def _blame(recorded: Recorded, parts: Sequence[str]) -> Iterator[str]:
             id, tenant, response = shortened(id), tenant and shortened(tenant), shortened(call.response_id or "")
             who = Delay(id, tenant, parts[0], seconds, rank, work, sequences=call.sequences, response_id=response)
             cost = f"which cost others an estimated {duration(seconds)} of the {duration(lost)} that they lost"
+            line = f"{who.who}{prompt} {who.deed}, {cost}."
             namesakes = [each for each in recorded.requests if each.id == call.id]
-            yield About(f"{who.who}{prompt} {who.deed}, {cost}.", *namesakes * (len(namesakes) == 1))
+            # Blame is summed by id, so that of a reused id is not one request's.
+            yield About(line, *namesakes) if len(namesakes) == 1 else line
 
 
 def queueing(recorded: Recorded) -> Finding | None:
