@@ -9,10 +9,11 @@ import kv_cache
 import promql
 import request_time
 import serving
+from colours import HARM
 from grafana_foundation_sdk.builders import dashboard, prometheus
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as model
-from panels import HARM, PROMETHEUS
+from panels import PROMETHEUS
 
 from otel_llm_inference.schema import attr, metric
 
@@ -57,6 +58,8 @@ def render(name: str) -> str:
     for number, panel in enumerate(subject.PANELS, 1):
         (board.with_row if isinstance(panel, dashboard.Row) else board.with_panel)(panel.id(number))
     built = board.build()
+    for variable in built.templating.list_val:
+        variable.auto = variable.auto_min = variable.auto_count = None  # the SDK's defaults are not in the schema
     for control in *built.links, *built.annotations.list_val:
         control.placement = None  # the SDK's default hides them in a menu
     return json.dumps(built, cls=JSONEncoder, indent=1, sort_keys=True) + "\n"

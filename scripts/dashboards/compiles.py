@@ -1,7 +1,8 @@
 """Does anything compile after warm-up, and what did warm-up cost?"""
 
+from colours import GPU, HARM, REST, WASTE, named, of_values
 from grafana_foundation_sdk.models.common import GraphDrawStyle
-from panels import GPU, HARM, REST, WASTE, Query, chart, events, figure, fixed, jaeger_search, ranking
+from panels import Query, chart, events, figure, fixed, jaeger_search, ranking, with_service
 from promql import (
     INSTANCE,
     SERVICE,
@@ -85,7 +86,7 @@ PANELS = [
         Query(
             total(count_in("$__interval", select(metric.COMPILES, LATE)), SERVICE, attr.STAGE, attr.COMPILE_KIND)
             + " > 0",
-            legend(attr.COMPILE_KIND),
+            with_service(attr.COMPILE_KIND),
             {**fixed(HARM), **COMPILES_IN_JAEGER},
         ),
         empty="None in this range",
@@ -101,7 +102,7 @@ PANELS = [
             legend(attr.STAGE),
             exemplars=True,
         ),
-        names=("warmup", "serving"),
+        colours=named("warmup", "serving"),
         empty="None in this range",
     )
     .draw_style(GraphDrawStyle.POINTS)
@@ -113,7 +114,7 @@ PANELS = [
         "s",
         Query(
             f"sort_desc(max by ({SERVICE}, {_PHASE}) ({_BY_PHASE}))",
-            legend(attr.PHASE),
+            with_service(attr.PHASE),
             jaeger_search("Start-ups in Jaeger", span.STARTUP, {}),
         ),
         REST,
@@ -129,7 +130,7 @@ PANELS = [
                     last_in_range(select(metric.COMPILE_DURATION, part="_sum")), SERVICE, attr.STAGE, attr.COMPILE_KIND
                 )
             ),
-            legend(attr.STAGE, attr.COMPILE_KIND),
+            with_service(attr.STAGE, attr.COMPILE_KIND),
             COMPILES_IN_JAEGER,
         ),
         REST,
@@ -148,7 +149,7 @@ PANELS = [
         ),
         GPU,
         NO_BUCKETS,
-        names=("used", "unused", "missed"),
+        colours=named("used", "unused", "missed"),
     ),
     ranking(
         "Buckets to add",
@@ -184,19 +185,20 @@ PANELS = [
         "Share of the computed tokens that were only padding.",
         "percentunit",
         Query(_padding_share(rate(select(metric.PADDING_TOKENS)), rate(select(metric.STEP_TOKENS))), "padding"),
-        names=("padding",),
+        colours=named("padding"),
         empty=NO_BUCKETS,
     ).span(12),
     events(
         "Steps without a CUDA graph",
         "Steps that fitted no captured graph. Long prefills run without one by design.",
-        Query(total(count_in("$__interval", select(metric.STEPS_WITHOUT_GRAPH))), "steps"),
+        Query(total(count_in("$__interval", select(metric.STEPS_WITHOUT_GRAPH))), "steps", fixed(REST)),
         empty="None",
     ).span(12),
     events(
         "Steps at a gap in warm-up",
         "Steps whose decode batch was near the largest bucket, or beyond it, where the scheduler may send more.",
         Query(total(count_in("$__interval", select(metric.GAP_STEPS)), attr.GAP_REACH), legend(attr.GAP_REACH)),
+        colours=of_values(attr.GAP_REACH),
         empty="None",
     ).span(24),
 ]

@@ -1,6 +1,7 @@
 """The serving dashboard's panels about answers: speculation, and those that ran away or were corrupted."""
 
-from panels import GPU, Query, chart, events, fixed
+from colours import GPU, of_values
+from panels import Query, chart, events, fixed
 from promql import count_in, equals, legend, select, total
 
 from otel_llm_inference.schema import attr, metric
@@ -37,6 +38,7 @@ PANELS = [
             f"{total(count_in('$__interval', select(metric.FAULTY_OUTPUTS)), attr.OUTPUT_FAULT)} > 0",
             legend(attr.OUTPUT_FAULT),
         ),
+        colours=of_values(attr.OUTPUT_FAULT),
         empty="None in this range",
     ).span(8),
 ]

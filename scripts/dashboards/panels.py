@@ -1,4 +1,4 @@
-"""The kinds of panel, the colours and the links that all dashboards share."""
+"""The kinds of panel and the links that all dashboards share."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import promql
+from colours import named
 from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
@@ -14,22 +15,6 @@ from otel_llm_inference.schema.registry import Metric
 
 PROMETHEUS = options.DataSourceRef("prometheus", "prometheus")
 JAEGER = "http://localhost:16686"
-
-# Blue is the GPU at work and purple the CPU. Green is room to spare, orange is waiting or waste, red is harm.
-GPU, CPU, ROOM, WASTE, HARM, REST = "blue", "purple", "green", "orange", "red", "#8e8e8e"
-COLOURS = {
-    **dict.fromkeys(("GPU", "to GPU", "active", "running", "used", "decode", "output", "p50"), GPU),
-    **dict.fromkeys(("CPU", "to CPU", "swapped", "swap"), CPU),
-    **dict.fromkeys(("cached", "resumed", "prefill", "input"), "super-light-blue"),
-    **dict.fromkeys(("waiting", "unused", "padding"), WASTE),
-    **dict.fromkeys(("serving", "missed", "recompute", "recomputed", "failed", "stopped", "missing"), HARM),
-    **dict.fromkeys(("reserved", "warmup"), REST),
-    "device": GPU,
-    "host": CPU,
-    "free": ROOM,
-    "p95": "light-blue",
-    "p99": "super-light-blue",
-}
 
 Style = Mapping[str, object]
 
@@ -52,6 +37,11 @@ def line(colour: str, dashed: bool = False) -> Style:
 def of_series(attribute: str) -> str:
     """A label's value, in a link's title."""
     return "${__field.labels." + promql.label(attribute) + "}"
+
+
+def with_service(*attributes: str) -> str:
+    """The legend of a query that keeps services apart, as it must if it links to Jaeger."""
+    return f"{promql.legend(*attributes)} ({promql.legend(promql.SERVICE)})"
 
 
 def jaeger_search(title: str, operation: str | None, tags: Mapping[str, str]) -> Style:
@@ -92,9 +82,17 @@ def _fill(panel: Any, title: str, description: str, unit: str, queries: Sequence
     return panel
 
 
-def _colour(panel: Any, names: Sequence[str]) -> Any:
-    for name in names:
-        panel.override_by_name(name, _properties(fixed(COLOURS[name])))
+def _colour(panel: Any, colours: Mapping[str, str] | None) -> Any:
+    for name, colour in (colours or {}).items():
+        # The name may have its service after it.
+        panel.override_by_regexp(rf"/^{re.escape(name)}( \(.*\))?$/", _properties(fixed(colour)))
+    return panel
+
+
+def in_words(panel: Any, words: Mapping[str, str]) -> Any:
+    """Shows these words in place of the series' names. Overrides by name that come later would no longer match."""
+    for name, text in words.items():
+        panel.override_by_name(name, _properties({"displayName": text}))
     return panel
 
 
@@ -118,19 +116,18 @@ def chart(
     description: str,
     unit: str,
     *queries: Query,
-    names: Sequence[str] = (),
+    colours: Mapping[str, str] | None = None,
     stacked: bool = False,
     empty: str = "No data",
 ) -> timeseries.Panel:
     panel = timeseries.Panel().span(8).height(8).no_value(empty).line_width(1).fill_opacity(60 if stacked else 0)
     panel.legend(common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST))
     panel.tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING))
-    # By name, so that a request keeps its colour while others come and go.
-    panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC_BY_NAME))
+    panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC))
     if stacked:
         panel.stacking(common.StackingConfig().mode(options.StackingMode.NORMAL))
         panel.line_interpolation(options.LineInterpolation.STEP_AFTER).show_points(options.VisibilityMode.NEVER)
-    return _colour(_fill(panel, title, description, unit, queries, instant=False), names)
+    return _colour(_fill(panel, title, description, unit, queries, instant=False), colours)
 
 
 def events(title: str, description: str, *queries: Query, **settings: Any) -> timeseries.Panel:
@@ -143,7 +140,7 @@ def spread(title: str, description: str, unit: str, histogram: Metric, *matchers
     """Percentiles, with exemplars. Grafana fetches those for only the first query on a metric."""
     buckets = promql.rate(promql.select(histogram, *matchers, part="_bucket"))
     queries = [Query(promql.quantile(at / 100, buckets), f"p{at}", exemplars=at == 99) for at in (99, 95, 50)]
-    return chart(title, description, unit, *queries, names=[query.legend for query in queries])
+    return chart(title, description, unit, *queries, colours=named(*(query.legend for query in queries)))
 
 
 def ranking(
@@ -153,7 +150,7 @@ def ranking(
     bars: Query | list[Query],
     colour: str,
     empty: str,
-    names: Sequence[str] = (),
+    colours: Mapping[str, str] | None = None,
 ) -> bargauge.Panel:
     queries = bars if isinstance(bars, list) else [bars]
     panel = bargauge.Panel().span(8).height(8).no_value(empty).reduce_options(_last_value())
@@ -163,4 +160,4 @@ def ranking(
     panel.name_placement(options.BarGaugeNamePlacement.LEFT)
     # Without a display name, a lone bar is drawn with no name at all.
     panel.display_name(re.sub(r"\{\{(\w+)\}\}", r"${__field.labels.\1}", queries[0].legend))
-    return _colour(_fill(panel, title, description, unit, queries, instant=True), names)
+    return _colour(_fill(panel, title, description, unit, queries, instant=True), colours)

@@ -1,7 +1,8 @@
 """The KV cache dashboard's row on the prefix cache: what hits, why the rest misses, and would a larger pool help?"""
 
+from colours import GPU, WASTE, named, of_values
 from grafana_foundation_sdk.builders import dashboard
-from panels import GPU, WASTE, Query, chart, fixed, ranking
+from panels import Query, chart, fixed, ranking
 from promql import INSTANCE, count_in, equals, label, legend, quantile, rate, select, total
 
 from otel_llm_inference.schema import attr, metric, registry
@@ -39,11 +40,11 @@ PANELS = [
     dashboard.Row("Prefix cache"),
     chart(
         "Prefix-cache hit rate",
-        "Share of the prompt tokens that were cached: on the GPU (`device`), in the CPU tier (`host`), or by LMCache "
-        "or another connector (`external`).",
+        "Share of the prompt tokens that were cached: in the KV pool (`device`), in the CPU tier (`host`), or by "
+        "LMCache or another connector (`external`).",
         "percentunit",
         Query(_share_of_prompts(_HITS, attr.HIT_SOURCE), legend(attr.HIT_SOURCE)),
-        names=("device", "host"),
+        colours=named("device", "host", "external"),
         stacked=True,
         empty=NO_ANALYSIS,
     ),
@@ -54,12 +55,13 @@ PANELS = [
         "`state_not_kept` and `window_not_kept` are the limits of hybrid and sliding-window models.",
         "percentunit",
         Query(_share_of_prompts(select(metric.KV_MISSES), attr.MISS_CAUSE) + " > 0", legend(attr.MISS_CAUSE)),
+        colours=of_values(attr.MISS_CAUSE),
         stacked=True,
         empty=NO_ANALYSIS,
     ),
     ranking(
         "Hit rate with another pool size",
-        "The GPU hit rate that this range's prompts would have had, with so many times today's pool.",
+        "The hit rate on the device that this range's prompts would have had, with so many times today's pool.",
         "percentunit",
         [*map(_projection, registry.ATTRIBUTES[attr.CAPACITY_FACTOR].values)],
         GPU,
@@ -76,8 +78,8 @@ PANELS = [
     ).max(1),
     chart(
         "Evictions",
-        "Cached GPU blocks that were given to other tokens.",
-        "suffix: blocks/s",
+        "Cached KV blocks that were given to other tokens.",
+        "suffix:blocks/s",
         Query(total(rate(select(metric.KV_EVICTIONS))), "evicted", fixed(WASTE)),
         empty=NO_ANALYSIS,
     ),
@@ -86,7 +88,7 @@ PANELS = [
         "How long an unused prefix stays cached. A conversation whose next turn comes later than this misses.",
         "s",
         *(Query(quantile(at / 100, _IDLE), f"p{at}") for at in (50, 5)),
-        names=("p50",),
+        colours=named("p50", "p5"),
         empty="No eviction in this range",
     ),
 ]

@@ -1,7 +1,8 @@
 """Where does requests' time go, and which tenants take it?"""
 
+from colours import GPU, HARM, WASTE, named, of_values
 from grafana_foundation_sdk.builders import dashboard, timeseries
-from panels import GPU, HARM, WASTE, Query, chart, jaeger_search, ranking, spread
+from panels import Query, chart, in_words, jaeger_search, ranking, spread, with_service
 from promql import INSTANCE, SERVICE, count_in, equals, label, legend, rate, select, total
 
 from otel_llm_inference.schema import attr, metric, span
@@ -28,8 +29,8 @@ def _in_range(counter: Metric) -> list[Query]:
         count_in("$__range", select(counter, f'{label(attr.TENANT)}{test}"{attr.OTHER}"')) for test in ("!=", "=")
     )
     return [
-        Query(f"sort_desc({total(named, SERVICE, attr.TENANT)})", legend(attr.TENANT), link),
-        Query(total(rest, attr.TENANT), legend(attr.TENANT)),
+        Query(f"sort_desc({total(named, SERVICE, attr.TENANT)})", with_service(attr.TENANT), link),
+        Query(total(rest, attr.TENANT), legend(attr.TENANT), {"displayName": attr.OTHER}),
     ]
 
 
@@ -41,23 +42,27 @@ def _by_rank(state: str, description: str) -> timeseries.Panel:
     return chart(f"{state.capitalize()} requests, by rank", description, "none", query).decimals(0).span(12)
 
 
+_BY_PART = chart(
+    "A request's time, by part",
+    "The mean of the requests that end in each interval. The parts add up to their duration.",
+    "s",
+    Query(f"{total(_TIME, attr.PART)} / on () group_left () ({_ENDED} > 0) > 0", legend(attr.PART)),
+    colours=of_values(attr.PART),
+    stacked=True,
+).span(16)
+_LOST_BY_PART = ranking(
+    "Time lost, by part",
+    "Summed over the requests that ended in the time range shown. Their own prefill and decode are left out.",
+    "s",
+    Query(f"sort_desc({total(count_in('$__range', _LOST), attr.PART)} > 0)", legend(attr.PART)),
+    WASTE,
+    "None",
+)
+
 PANELS = [
     dashboard.Row("Where the time goes"),
-    chart(
-        "A request's time, by part",
-        "The mean of the requests that end in each interval. The parts add up to their duration.",
-        "s",
-        Query(f"{total(_TIME, attr.PART)} / on () group_left () ({_ENDED} > 0) > 0", legend(attr.PART)),
-        stacked=True,
-    ).span(16),
-    ranking(
-        "Time lost, by part",
-        "Summed over the requests that ended in the time range shown. Their own prefill and decode are left out.",
-        "s",
-        Query(f"sort_desc({total(count_in('$__range', _LOST), attr.PART)} > 0)", legend(attr.PART)),
-        WASTE,
-        "None",
-    ),
+    in_words(_BY_PART, PARTS),
+    in_words(_LOST_BY_PART, PARTS),
     dashboard.Row("Waste"),
     _by_rank("waiting", "Load is uneven if one has a queue while another has none and runs far fewer."),
     _by_rank("running", "Read it beside the waiting requests. A rank appears once it has had a request."),
@@ -112,13 +117,15 @@ PANELS = [
         empty=_NO_TENANTS,
     ).span(12),
     chart(
-        "GPU blocks held",
+        "KV blocks held",
         "The mean, counted when a request ends.",
         "none",
         _by_tenant(metric.TENANT_BLOCK_SECONDS),
         stacked=True,
         empty=_NO_TENANTS,
-    ).span(12),
+    )
+    .decimals(1)
+    .span(12),
     dashboard.Row("Disaggregated prefill"),
     spread(
         "Time on a prefill node",
@@ -132,6 +139,7 @@ PANELS = [
         "reqps",
         Query(_HALVES, "all"),
         Query(total(rate(select(metric.KV_EXPIRED_LEASES))), "unread"),
+        colours=named("all", "unread"),
         empty="No prefill node",
     ).span(12),
 ]

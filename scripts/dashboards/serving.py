@@ -1,8 +1,9 @@
 """Are requests served well, and can these figures be trusted?"""
 
 import outputs
+from colours import GPU, HARM, WASTE, named, of_values
 from grafana_foundation_sdk.models.common import GraphDrawStyle
-from panels import GPU, HARM, WASTE, Query, chart, events, figure, fixed, jaeger_search, of_series, ranking, spread
+from panels import Query, chart, events, figure, fixed, jaeger_search, of_series, ranking, spread, with_service
 from promql import INSTANCE, SERVICE, count_in, equals, label, last_in_range, legend, quantile, rate, select, total
 
 from otel_llm_inference.schema import attr, metric, span
@@ -40,7 +41,7 @@ PANELS = [
     figure(
         "Output now",
         "Tokens generated each second.",
-        "suffix: tokens/s",
+        "suffix:tokens/s",
         total(rate(select(metric.TOKENS, equals(attr.TOKEN_TYPE, "output")))),
     ).decimals(0),
     figure(
@@ -89,15 +90,15 @@ PANELS = [
         "Requests in the scheduler, by state.",
         "none",
         Query(total(select(metric.REQUEST_ACTIVE), attr.REQUEST_STATE), legend(attr.REQUEST_STATE)),
-        names=("running", "waiting", "swapped"),
+        colours=named("running", "waiting", "swapped"),
         stacked=True,
     ).decimals(0),
     chart(
         "Throughput",
         "Tokens computed each second. Prefill includes what is computed again after a preemption.",
-        "suffix: tokens/s",
+        "suffix:tokens/s",
         Query(total(rate(select(metric.STEP_TOKENS)), attr.PHASE), legend(attr.PHASE)),
-        names=("prefill", "decode"),
+        colours=named("prefill", "decode"),
         stacked=True,
     ),
     spread(
@@ -127,7 +128,7 @@ PANELS = [
         "reqps",
         Query(total(rate(_FINISHED)), "all", fixed(GPU)),
         Query(total(rate(_FAILED)), "failed"),
-        names=("failed",),
+        colours=named("failed"),
     ),
     chart(
         "Device or host?",
@@ -135,6 +136,7 @@ PANELS = [
         "that waits for its own step inside its call shows as `launching`.",
         "percentunit",
         Query(f"{total(_LOOP, attr.ACTIVITY)} / on () group_left () ({total(_LOOP)} > 0)", legend(attr.ACTIVITY)),
+        colours=of_values(attr.ACTIVITY),
         stacked=True,
     ).span(12),
     chart(
@@ -152,6 +154,7 @@ PANELS = [
         "Seconds spent each second. Requests are tokenized side by side, so this can pass 100%.",
         "percentunit",
         Query(total(rate(select(metric.SERVER_TIME)), attr.SERVER_ACTIVITY), legend(attr.SERVER_ACTIVITY)),
+        colours=of_values(attr.SERVER_ACTIVITY),
         stacked=True,
     ).span(12),
     chart(
@@ -173,13 +176,14 @@ PANELS = [
         "s",
         Query(
             f"{total(count_in('$__interval', select(metric.SLOWDOWN_TIME)), SERVICE, attr.SLOWDOWN_CAUSE)} > 0",
-            legend(attr.SLOWDOWN_CAUSE),
+            with_service(attr.SLOWDOWN_CAUSE),
             jaeger_search(
                 f"Slowdowns by {of_series(attr.SLOWDOWN_CAUSE)} in Jaeger",
                 span.SLOWDOWN,
                 {attr.SLOWDOWN_CAUSE: attr.SLOWDOWN_CAUSE},
             ),
         ),
+        colours=of_values(attr.SLOWDOWN_CAUSE),
         stacked=True,
         empty="None in this range",
     )

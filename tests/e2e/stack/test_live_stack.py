@@ -22,7 +22,7 @@ from unit.report.reporting import data
 
 pytestmark = pytest.mark.engine
 
-LEAD = "kv-cache", "GPU blocks by request"
+LEAD = "kv-cache", "KV blocks by request"
 LARGEST = "kv-cache", "Largest holders in range"
 [ALERTS] = yaml.safe_load((CHECKOUT / "server-config/prometheus/alerts.yaml").read_text())["groups"]
 
@@ -86,7 +86,7 @@ def test_real_vllm_alone_fills_all_panels_but_those_that_need_buckets_a_fault_a_
         *("Steps without a CUDA graph", "Stuck for", "Stalls and crashes", "Our health: hooks that are not active"),
         *("Device time of a step, by rank", "API server's work", "API server's event loop lag"),
         *("Time lost in slowdowns", "Delay caused to others", "Time lost", "Tokens"),
-        *("Share of an engine's time", "GPU blocks held", "Time on a prefill node", "Prefills, and those unread"),
+        *("Share of an engine's time", "KV blocks held", "Time on a prefill node", "Prefills, and those unread"),
     }
 
 
@@ -132,6 +132,15 @@ def test_the_figures_equal_the_engines(anywhere):
     assert figure("kv-cache", "Preemptions in range") == sum(anywhere.truth["preemptions"].values()) > 0
     assert figure("compiles", "Compiles after warm-up") == sum(each["step"] > 0 for each in anywhere.truth["compiles"])
     assert figure("serving", "Broken hooks") == 0
+
+
+def test_a_full_pool_shows_though_other_engines_have_room(anywhere):
+    def in_use(**chosen):
+        return anywhere.stack.value(grafana.query("kv-cache", "KV pool in use", **chosen), anywhere.moment)
+
+    held = sum(anywhere.halted["held"].values()) + 1  # vLLM reserves one block
+    assert in_use(instance=anywhere.instance) == pytest.approx(held / anywhere.halted["limit"])
+    assert in_use() == in_use(instance=anywhere.instance) > in_use(instance="twin")
 
 
 def test_the_prefix_cache_panels_equal_the_engines_outputs(anywhere):
