@@ -178,6 +178,7 @@ def in_terminal(source):
         ("vllm-preemptions-and-compiles", 1, ["It was preempted", "which cost it"]),
         ("vllm-preemptions-and-compiles", 0.5, ["It had not finished"]),  # its processes end under load
         ("vllm-paced", 1, ["It spent"]),
+        ("vllm-serve-every-wait", 1, ["It held up"]),
         ("scripted-leases", 1, ["node kept"]),
     ],
 )

@@ -29,7 +29,7 @@ def victim(id, start, culprit):
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    late = {"stage": "serving", "request.ids": [*IN_STEP, "untraced"], "request.ids.omitted": 3}
+    late = {"stage": "serving", "request.ids": [*IN_STEP, "untraced", "early"], "request.ids.omitted": 3}
     source = write(
         folder,
         *map(bench, range(300)),
@@ -130,7 +130,7 @@ def test_search_and_filters_list_what_was_asked_for(page):
     ]
     page.get_by_label("Outcome").select_option("preempted")
     assert ids(page) == ["bench-8"]
-    page.get_by_label("Outcome").select_option("succeeded")
+    page.get_by_label("Outcome").select_option("completed")
     page.get_by_label("Tenant", exact=True).select_option("team-1")
     page.reload()
     assert (ids(page), page.get_by_label("Tenant", exact=True).input_value()) == (team, "team-1")
@@ -176,6 +176,7 @@ def test_a_crash_has_its_time_and_a_compile_all_its_victims(page):
     assert crash.locator("li").first.inner_text() == (
         "It crashed at 2027-01-15 08:00:50.250 UTC, 50.2 s into the recording."
     )
+    # The only "early" that was traced came long after the compile.
     assert page.locator(".victims a").all_inner_texts() == IN_STEP
     assert not missing(page.inner_text("#compiles details"), "untraced", "3")
     page.locator(".victims a").last.click()

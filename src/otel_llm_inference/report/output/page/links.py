@@ -34,8 +34,12 @@ class Links:
     def beside(self, id: str, other: Request | Span) -> int | None:
         """The request that had this id during another request or a span. None if that leaves a doubt."""
         if (rows := self._reused.get(id)) is None:
-            return self._first.get(id)
-        first = bisect_left(self._latest_ends[id], other.start)
+            row = self._first.get(id)
+            if row is None or isinstance(other, Request):  # a culprit's blocks can outlast it
+                return row
+            rows, first = [row], 0  # but a span may name an untraced request of the same id
+        else:
+            first = bisect_left(self._latest_ends[id], other.start)
         begun = [row for row in rows[first : first + _MAX_CANDIDATES] if self._requests[row].start <= other.end]
         if len(begun) == _MAX_CANDIDATES:
             return None

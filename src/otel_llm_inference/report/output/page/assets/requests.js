@@ -48,9 +48,9 @@ function linkIds(line) {
 
 // A step can have hundreds of requests, so the links are made only once its compile is opened.
 function linkVictims(details) {
-  for (const id of details.querySelectorAll(".victims code:not(.seen)")) {
-    id.classList.add("seen");
-    id.replaceChildren(id.dataset.row ? linkToRow(Number(id.dataset.row), id.textContent) : linkToId(id.textContent));
+  for (const id of details.querySelectorAll(".victims code:not(:has(a))")) {
+    if (id.dataset.row) id.replaceChildren(linkToRow(Number(id.dataset.row), id.textContent));
+    else if (rowsNamed(id.textContent).length > 1) id.replaceChildren(linkToId(id.textContent));
   }
   const all = details.querySelector(".all-victims:empty"), waited = all ? rowsWhere(waitedFor(details.dataset.number)).length : 0;
   if (waited) all.append(linkToTable("", `List all that waited for it, in its step or behind it (${count(waited)})`, { compile: details.dataset.number }));

@@ -5,7 +5,7 @@ const requestsCard = document.getElementById("requests"), search = document.getE
 const headings = [...document.querySelectorAll("#requests th")];
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 const OUTCOMES = new Map([
-  ["succeeded", (row) => !rows.outcome[row]],
+  ["completed", (row) => !rows.outcome[row]],
   ["failed", (row) => rows.outcome[row] && !["aborted", "unread"].includes(rows.outcome[row])],
   ["preempted", (row) => rows.preemptions[row] > 0],
   ["incomplete", (row) => rows.incomplete[row]],
@@ -76,7 +76,7 @@ function filterRows() {
 function cellOf(row, { field, unit }) {
   const value = rows[field][row];
   if (field === "id") return element("td", "", linkToRow(row));
-  if (field === "outcome") return element("td", "text muted", value ? "" : "succeeded", ...badges(row));
+  if (field === "outcome") return element("td", "text muted", value ? "" : "completed", ...badges(row));
   if (field === "tenant") return element("td", value ? "text tenant" : "text muted", value || "-");
   return element("td", value ? "" : "muted", value === null ? "-" : unit && value ? duration(value) : count(value));
 }
