@@ -81,7 +81,14 @@ def test_where_no_setting_is_enough_it_gives_the_fewest_replicas():
     assert p95(found["closest"], TTFT) > 0.6 > p95(found["predicted"], TTFT)
     enough, fewer = (answer("overloaded", *SLO, "--replicas", found["replicas"] - each) for each in (0, 2))
     assert (enough["meets_objectives"], fewer["meets_objectives"]) == (True, False)
-    assert not missing(tune("overloaded", *SLO).stdout, "No setting", f"{found['replicas']} replicas")
+    assert not missing(tune("overloaded", *SLO).stdout, "No setting meets", f"{found['replicas']} replicas")
+
+
+def test_it_says_when_settings_that_it_cannot_predict_may_spare_replicas():
+    printed = tune("short-of-slots", *SLO, "--load", 8).stdout
+    assert not missing(printed, "No setting that this recording can predict", "Fewer replicas", "--max-num-seqs 48")
+    refused = answer("short-of-slots", "--load", 8, *pinned({"max_num_seqs": 48, "max_num_batched_tokens": 256}))
+    assert refused["predicted"] is None
 
 
 def test_no_number_of_replicas_shortens_a_prefill():

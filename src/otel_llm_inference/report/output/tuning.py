@@ -67,6 +67,8 @@ def _verdict(answer: Answer) -> str:
     load = "" if plan.load == 1 else f" at {plan.load:g} times the load"
     on = "" if question.replicas == 1 else f" on {question.replicas} replicas"
     no_setting = f"With {as_flags(question.changes)}, no setting" if question.changes else "No setting"
+    if plan.out_of_reach:
+        no_setting += " that this recording can predict"
     if answer.closest and plan.replicas == question.replicas:
         return f"{no_setting} meets the objectives{load}{on}, and nor do {search.MAX_REPLICAS} replicas."
     if answer.closest:

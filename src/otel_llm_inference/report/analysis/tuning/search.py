@@ -154,6 +154,18 @@ class Search:
             return self._shrunk(lambda it: targets.are_met(it) and targets.shortfall(it) <= least + 0.01)
         return self._shrunk(lambda outcome: targets.shortfall(outcome) <= least + 0.05)
 
+    def out_of_reach(self) -> Changes | None:
+        """The next larger setting after the trial that came nearest, if the recording cannot predict it."""
+        best = min(self._trials, key=lambda each: self._targets.shortfall(each.outcome))
+        for name, (_, values) in self._ladders.items():
+            for value in values[self._place(best.changes, name) + 1 :][:1]:
+                if self._can_matter(best, changes := {**best.changes, name: value}):
+                    try:
+                        self._predictor.predict(changes, self._load, self._replicas)
+                    except NotReplayable:
+                        return changes
+        return None
+
     def _best_of_pairs(self, best: Trial, cost: Cost) -> Trial:
         """Two settings may help only together, as when more slots cost TPOT and a smaller step wins it back."""
         moves = (

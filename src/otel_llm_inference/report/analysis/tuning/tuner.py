@@ -21,7 +21,7 @@ from otel_llm_inference.report.analysis.tuning.overload import (
 )
 from otel_llm_inference.report.analysis.tuning.predictor import PREDICTED_REQUESTS, SEARCHED_REQUESTS, Predictor
 from otel_llm_inference.report.analysis.tuning.search import Headroom, Search, Trial
-from otel_llm_inference.report.analysis.tuning.settings import Changes
+from otel_llm_inference.report.analysis.tuning.settings import Changes, as_flags
 from otel_llm_inference.report.model import replayable
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.replayable import NotReplayable
@@ -51,6 +51,7 @@ class Plan:
     replicas: int
     outcome: Outcome
     targets: Targets
+    out_of_reach: Changes | None = None  # settings that might need fewer replicas, but have no prediction
 
     @cached_property
     def headroom(self) -> Headroom | None:
@@ -69,6 +70,11 @@ class Plan:
 
     def cautions(self) -> Iterator[str]:
         predictor = self.predictor
+        if self.out_of_reach:
+            yield (
+                "Fewer replicas may be enough: the recorded steps are too small to predict how they would do with "
+                f"{as_flags(self.out_of_reach)}. Record the engine with that under load, and ask again."
+            )
         yield from predictor.cautions(self.changes, self.load, self.replicas)
         if self.is_narrow:
             yield "The objectives are met by less than the prediction's margin of error."
@@ -125,13 +131,15 @@ def solve(predictor: Predictor, question: Question) -> Answer:
     except NotReplayable as error:
         found.no_prediction = str(error)
         return found
+    out_of_reach = None
     if question.is_open:
         replicas, trial = balanced(predictor, targets, looking)
         found.trade = looking.trade()
     elif not targets.are_met((trial := looking.meeting()).outcome):
         found.closest = trial  # which is no advice, since it may give up anything to come a little nearer
         replicas, trial = _with_more_replicas(predictor, question, targets, trial.changes) or (replicas, looking.start)
-    found.plan = Plan(predictor, trial.changes, load, replicas, trial.outcome, targets)
+        out_of_reach = looking.out_of_reach() if replicas > question.replicas else None
+    found.plan = Plan(predictor, trial.changes, load, replicas, trial.outcome, targets, out_of_reach)
     return found
 
 
