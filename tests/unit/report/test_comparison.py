@@ -68,6 +68,12 @@ def test_a_queue_that_grows_with_fewer_slots_fails_the_gate(tmp_path):
     assert (result.exit_code, found["cautions"]) == (1, [])
 
 
+def test_a_gain_is_said_before_the_table(tmp_path):
+    few, more = (recorded(tmp_path / str(slots), queued(1, slots, slots=slots)) for slots in (3, 8))
+    assert "B is better than A in TTFT p50" in compare(few, more).stdout.partition("\nA ")[0]
+    assert "B is better" not in compare(more, few).stdout
+
+
 def test_the_bursts_of_a_repeated_load_do_not_hide_a_smaller_rise(tmp_path):
     before, after = recorded(tmp_path / "a", queued(1, 0)), recorded(tmp_path / "b", queued(1, 1), lambda it: 1.4 * it)
     assert verdicts(before, after)["time_to_first_token.p50"] == "worse"

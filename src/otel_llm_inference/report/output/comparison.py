@@ -60,6 +60,8 @@ def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
         console.print(plain("B shows no clear regression from A. Where it is slower, longer runs would tell.", "bold"))
     else:
         console.print(plain("B shows no regression from A.", "bold green"))
+    if gains := [each.label for each in found.rows if each.verdict == BETTER and each.gates]:
+        console.print(plain(f"B is better than A in {listed(gains, 4)}.", "bold green"))
     show_sections(console, [("A", [names[0]]), ("B", [names[1]]), ("Caution", found.cautions)])
     console.print()
     console.print(plain(f"{'':<27}{'A':>10}{'B':>10}{'change':>10}", "dim"))
