@@ -68,7 +68,9 @@ def test_it_has_every_part(opened):
         tooltip = hover(page, GPU, 0.06)
         assert not missing(tooltip, "13", "KV", "367 ms")
         assert ["3"] in [figures(line) for line in tooltip.splitlines() if "5-821c149a" in line]
-        assert "1" in figures(hover(page, "#steps", 0.01))
+        x, y = page.evaluate("['x', 'y'].map((axis, at) => plots.at(-1).valToPos(data.steps[0][at], axis))")
+        page.locator("#steps .u-over").hover(position={"x": x, "y": y})
+        assert "1" in figures(page.inner_text("#tooltip"))
 
 
 def test_zoom_moves_every_chart_and_resets(opened):
