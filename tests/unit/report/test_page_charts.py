@@ -18,6 +18,8 @@ POSITION = """([chart, time, value]) => {
   const plot = plots.find((each) => each.root.parentElement.matches(chart));
   return [plot.valToPos(time, "x"), plot.valToPos(value, "y")];
 }"""
+ON_PAPER = "addEventListener('beforeprint', () => { window.printed = plots[0].axes[0].stroke(); })"
+LIGHT_LABELS, DARK_LABELS = "rgb(95, 104, 119)", "rgb(152, 162, 179)"
 RANGES = "plots.map((plot) => plot.scales.x.max - plot.scales.x.min)"
 
 
@@ -81,6 +83,9 @@ def test_real_vllm_has_a_full_pool_at_each_preemption_and_no_output_in_a_compile
         assert "28 blocks in use" in tooltip(page, POOL, 1.0, 10)
         assert tooltip(page, THROUGHPUT, 1.0, 500).splitlines()[1:] == ["0 output tokens/s", "Late compile, 386 ms"]
         assert "shared block counts for each" not in page.inner_text("#timeline")
+        page.emulate_media(media="print")
+        page.evaluate("document.body.style.width = '760px'")
+        assert page.locator("#requests .scroll").evaluate("(box) => box.scrollWidth <= box.clientWidth")
 
 
 def test_real_sglang_has_a_full_pool_at_its_retraction(tmp_path):
@@ -172,6 +177,10 @@ def test_the_mouse_finds_each_holder_in_its_band_and_zooms(opened, tmp_path):
         page.click("#reset-zoom")
         page.wait_for_function(f"() => {RANGES}.every((range) => range === 10)")
         assert page.is_disabled("#reset-zoom")
+
+        page.evaluate(ON_PAPER)
+        page.pdf()
+        assert page.evaluate("[printed, plots[0].axes[0].stroke()]") == [LIGHT_LABELS, DARK_LABELS]
 
         # The charts were drawn for a wide screen, and paper gives the script no time to draw them again.
         page.emulate_media(media="print")

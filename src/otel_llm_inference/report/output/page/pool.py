@@ -19,8 +19,8 @@ _Bounds = tuple[int, int]  # the fewest and the most blocks that an engine's req
 
 def peaks(recorded: Recorded, held: Holdings, origin: int, length: float) -> list[int] | None:
     readings: defaultdict[EngineKey, list[tuple[float, int]]] = defaultdict(list)
-    for time, engine, blocks in recorded.pool_readings:
-        readings[engine].append(((time - origin) / 1e9, blocks))
+    for nanoseconds, engine, blocks in recorded.pool_readings:
+        readings[engine].append(((nanoseconds - origin) / 1e9, blocks))
     if not readings:
         return None
     bounds, total = _bounds(held), [0] * INTERVALS

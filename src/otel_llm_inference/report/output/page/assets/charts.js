@@ -18,7 +18,8 @@ function colour(variable) {
 }
 
 const moment = (seconds) => clock(data.origin + seconds, 3);
-const isZoomed = ({ scales: { x } }) => x.min > 0 || x.max < data.length;
+// A new chart has no scale until it is first drawn.
+const isZoomed = ({ scales: { x } }) => x.max !== null && (x.min > 0 || x.max < data.length);
 
 // Bands go under the data, so that they do not tint it. Lines and flags go over it.
 function drawMarks(plot, isUnderData) {
@@ -258,6 +259,18 @@ function drawCharts() {
   }
   if (zoom) zoomTo(...zoom);
 }
+
+// Paper is white, and a canvas keeps the colours that it was drawn in.
+addEventListener("beforeprint", () => {
+  const root = document.documentElement.dataset, { theme } = root;
+  root.theme = "light";
+  drawCharts();
+  addEventListener("afterprint", () => {
+    if (theme) root.theme = theme;
+    else delete root.theme;
+    drawCharts();
+  }, { once: true });
+});
 
 if (resetButton) {
   resetButton.hidden = false;
