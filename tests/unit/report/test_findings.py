@@ -576,7 +576,7 @@ def test_a_request_that_mostly_queued_is_still_told_how_to_end_its_waste(tmp_pat
 
 def test_a_healthy_run_says_so_in_a_line(tmp_path):
     routine = point("dropped", 9, {"dropped.reason": "rate_cap"}), point("compiles", 0, {"stage": "serving"})
-    routine += (point("kv_cache.retained.age", 0.1),)
+    routine += point("kv_cache.retained.age", 0.1), point("kv_cache.limit", 100, {"tier": "device"})
     path = write(tmp_path, span("startup", -5, 0), request("req-a", 0, 1, 3), *routine)
     result = report("--fail-on", "any", path)
     assert (result.exit_code, shown(result.stdout)) == (0, {})
