@@ -13,6 +13,9 @@ from otel_llm_inference.report.output import tuning
 from otel_llm_inference.report.output.page import load_chart
 from otel_llm_inference.report.wording import listed
 
+# To prepare a replay takes about a tenth of a report's time, which is seconds for a larger recording than this.
+MAX_UNASKED_REQUESTS = 20_000
+_UNASKED = "A recording this large is charted against load only if it has a tested fix, or if you give `--slo`."
 _OFFLINE = "The engine ran as a library, with no API server, so there is no chart of latency against load."
 
 
@@ -37,6 +40,9 @@ class Predictions(NamedTuple):
 def build(advisor: Advisor, findings: list[Finding]) -> Predictions | None:
     if not advisor.recorded.requests:
         return None
+    is_asked = advisor.judgement.results or advisor.no_prediction or any(each.plan for each in findings)
+    if not is_asked and len(advisor.recorded.requests) > MAX_UNASKED_REQUESTS:
+        return Predictions(_UNASKED)
     if not (now := advisor.unchanged):
         why = advisor.no_prediction or tuner.answer(advisor.recorded, tuner.Question()).no_prediction
         return Predictions(f"No prediction. {why}")
@@ -60,7 +66,7 @@ def _fixes(findings: list[Finding]) -> Iterator[tuple[Plan, list[Finding]]]:
 
 
 def _title(plan: Plan, advised: list[Finding]) -> str:
-    """A fix for the KV cache names no number of blocks, since only the operator knows where the memory can come from."""
+    """The fix for a small KV cache names no number of blocks, so its title must not."""
     action = effects.action(plan)
     if any(action in each.advice for each in advised):
         return action
