@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.browser import visit
+from support.browser import drag, point_in, visit
 from unit.report.reporting import missing, report, request, span, write
 
 pytestmark = pytest.mark.engine
@@ -85,12 +85,28 @@ def test_back_a_reload_and_a_copied_link_restore_what_was_chosen(page, path):
     assert opened_request(page) == "bench-290 took 3.9 s"
 
 
+def test_the_zoom_survives_a_reload_and_back_undoes_it(page, path):
+    shown = "plots.map(({ scales: { x } }) => [x.min, x.max].map(Math.round))"
+    whole = page.evaluate(shown)
+    drag(page, point_in(page, ".u-over", 200, 40), point_in(page, ".u-over", 400, 40))
+    page.wait_for_url(lambda url: "zoom=" in url)
+    zoomed = page.evaluate(shown)
+    page.reload()
+    assert page.evaluate(shown) == zoomed != whole
+    page.click("#reset-zoom")
+    page.wait_for_url(lambda url: "zoom=" not in url)
+    for expected in zoomed, whole:
+        page.go_back()
+        assert page.evaluate(shown) == expected
+    assert page.url == path.as_uri()
+
+
 def test_outsiders_text_stays_text_in_the_address(page, path):
     page.locator("#tenants").get_by_role("link", name=AWKWARD).click()
     page.click("#requests td a")
     page.reload()
     assert (ids(page), opened_request(page)) == ([AWKWARD], f"{AWKWARD} took 500 ms")
-    names = "request", "nth", "search", "outcome", "tenant", "compile", "sort", "order", "page"
+    names = "request", "nth", "search", "outcome", "tenant", "compile", "sort", "order", "page", "zoom"
     for text in '<img src=x>"]', "__proto__", "%E0%A4%A", "-1":
         page.goto(path.as_uri() + "#" + "&".join(f"{name}={text}" for name in names))
         assert "No request on this page has this id." in page.inner_text("#explanation")
@@ -169,6 +185,11 @@ def test_closing_the_panel_gives_the_focus_back(page):
     page.click("#explanation .why a")
     page.keyboard.press("Escape")
     assert (focused(page), page.input_value("#search")) == ("early", "early")
+    x, y = page.evaluate("[plots[0].valToPos(40, 'x'), plots[0].valToPos(0.8, 'y')]")
+    page.mouse.click(*point_in(page, "#latencies .u-over", x, y))
+    assert opened_request(page) == "again took 800 ms"
+    page.keyboard.press("Escape")
+    assert focused(page) == "latencies"
 
 
 def test_a_crash_has_its_time_and_a_compile_all_its_victims(page):

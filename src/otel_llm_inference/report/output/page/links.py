@@ -1,6 +1,6 @@
 """Which of the page's requests an id means. Clients choose ids, so one id can be that of many requests."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
@@ -27,24 +27,25 @@ class Links:
             if request.prefill_half:
                 self._first.setdefault(request.prefill_half.id, row)
         self._reused = {id: [self._first[id], *rows] for id, rows in later.items()}
+        self._starts = {id: [requests[row].start for row in rows] for id, rows in self._reused.items()}
         self._latest_ends = {
             id: [*accumulate((requests[row].end for row in rows), max)] for id, rows in self._reused.items()
         }
 
     def beside(self, id: str, other: Request | Span) -> int | None:
         """The request that had this id during another request or a span. None if that leaves a doubt."""
-        if (rows := self._reused.get(id)) is None:
+        if id not in self._reused:
+            # A culprit's blocks can outlast it. But a span at another time means an untraced request of that id.
             row = self._first.get(id)
-            if row is None or isinstance(other, Request):  # a culprit's blocks can outlast it
-                return row
-            rows, first = [row], 0  # but a span may name an untraced request of the same id
-        else:
-            first = bisect_left(self._latest_ends[id], other.start)
-        begun = [row for row in rows[first : first + _MAX_CANDIDATES] if self._requests[row].start <= other.end]
-        if len(begun) == _MAX_CANDIDATES:
-            return None
-        found = [row for row in begun if (it := self._requests[row]).end >= other.start and it is not other]
-        found = [row for row in found if self._requests[row].engine == other.engine] or found
+            return row if row is None or isinstance(other, Request) else self._only([row], other)
+        first, last = bisect_left(self._latest_ends[id], other.start), bisect_right(self._starts[id], other.end)
+        return self._only(self._reused[id][first:last], other) if last - first <= _MAX_CANDIDATES else None
+
+    def _only(self, rows: list[int], other: Request | Span) -> int | None:
+        start, end, requests = other.start, other.end, self._requests
+        found = [row for row in rows if (it := requests[row]) is not other and it.start <= end and it.end >= start]
+        if len(found) > 1:
+            found = [row for row in found if requests[row].engine == other.engine]
         return found[0] if len(found) == 1 else None
 
     def named_in(self, line: str) -> list[int]:

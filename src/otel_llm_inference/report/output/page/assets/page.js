@@ -3,6 +3,23 @@ function showInnermostFrames() {
   for (const stack of document.querySelectorAll("details pre.stack")) stack.scrollTop ||= stack.scrollHeight;
 }
 
+// The address has the zoom as two times, in seconds from the charts' left edge.
+function keepZoomInAddress() {
+  const zoom = () => (isZoomed(plots[0]) ? ["min", "max"].map((edge) => Number(plots[0].scales.x[edge].toFixed(6))).join("_") : "");
+  watchAddress(["zoom"], () => {
+    const [from, to] = chosen("zoom").split("_").map(Number), [min, max] = [Math.max(from, 0), Math.min(to, data.length)];
+    if (min < max) zoomTo(min, max);
+    else resetZoom();
+  });
+  // A chart takes its new scale only after the event that set it.
+  for (const gesture of ["mouseup", "click", "dblclick"]) {
+    addEventListener(gesture, () => {
+      const before = zoom();
+      setTimeout(() => { if (zoom() !== before) choose({ zoom: zoom() }); });
+    }, true);
+  }
+}
+
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const themeButton = document.getElementById("theme");
 themeButton.hidden = false;
@@ -23,5 +40,6 @@ startPanel();
 document.addEventListener("toggle", showInnermostFrames, true);
 showInnermostFrames();
 drawCharts();
-addEventListener("hashchange", followAddress);
+if (plots.length) keepZoomInAddress();
+addEventListener("popstate", followAddress);
 followAddress();
