@@ -55,7 +55,7 @@ class Links:
             if isinstance(each, Span):
                 ids = [each.attributes.text(attr.REQUEST_ID) or "", *each.attributes.texts(attr.REQUEST_IDS)]
                 found += [self.beside(id, each) for id in ids]
-            else:
-                rows = self._reused.get(each.id) or [self._first.get(each.id)]
-                found += [row for row in rows if row is not None and self._requests[row] is each]
+            elif each.id in self._first:
+                rows = self._reused.get(each.id) or [self._first[each.id]]
+                found += [row for row in rows if self._requests[row] is each]
         return [row for row in found if row is not None]
