@@ -12,7 +12,7 @@ from support.launching import CHECKOUT
 
 PROGRAM, SAMPLES = "otel-llm-inference", "tests/samples"
 JOBS = "paged.md", "objectives.md", "slow-start.md"
-PAGES = {page.name: page.read_text() for page in sorted(CHECKOUT.glob("docs/*.md"))}
+PAGES = {page.name: page.read_text() for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
 EXAMPLES = [
     pytest.param(command, shown, id=f"{name}: {command}")
     for name, text in PAGES.items()

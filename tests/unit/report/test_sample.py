@@ -78,7 +78,7 @@ def test_the_json_of_version_1_only_gains_fields(sample):
     [("explanation-v1", ["explain", "chat-tides"]), ("comparison-v1", ["compare", str(RECORDING)])],
 )
 def test_a_recording_with_parts_gives_what_it_gave(name, arguments):
-    """It is `scripts/demo`'s, with paths made relative and the host renamed."""
+    """It is that of `scripts/demo transformers`, with paths made relative and the host renamed."""
     printed = CliRunner().invoke(main, [*arguments, "--json", str(SAMPLES / "recording-with-parts")]).stdout
     assert_still_holds(json.loads((SAMPLES / f"{name}.json").read_text()), json.loads(printed))
 
