@@ -1,4 +1,4 @@
-"""Prints the figures in docs/performance.md and docs/accuracy.md, and profiles to stderr. Arguments choose parts of it."""
+"""Prints the figures in docs/performance.md and accuracy.md, and profiles to stderr. Arguments choose parts."""
 
 import sys
 
