@@ -152,6 +152,16 @@ def test_search_and_filters_list_what_was_asked_for(page):
     assert (ids(page), page.get_by_label("Tenant", exact=True).input_value()) == (team, "team-1")
 
 
+def test_the_id_that_a_client_sent_finds_its_request(browser, tmp_path):
+    served = [
+        request(f"cmpl-bench-{at}-0-ad2dedf1", 0, at, 2, {"gen_ai.response.id": f"cmpl-bench-{at}"}) for at in (2, 26)
+    ]
+    assert report("--html", tmp_path / "page.html", write(tmp_path, *served)).exit_code == 0
+    with visit(browser, tmp_path / "page.html", "#search=Bench-2&request=bench-2") as page:
+        assert ids(page) == ["cmpl-bench-2-0-ad2dedf1", "cmpl-bench-26-0-ad2dedf1"]
+        assert opened_request(page).startswith("cmpl-bench-2-0-ad2dedf1 took")
+
+
 def test_a_link_opens_the_request_that_was_meant_and_never_guesses(page):
     _, cut, reused = page.locator(".finding li", has_text="Among them").get_by_role("link").all()
     cut.click()

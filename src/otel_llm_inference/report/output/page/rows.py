@@ -12,7 +12,7 @@ from otel_llm_inference.log import printable
 from otel_llm_inference.report.analysis import explanation
 from otel_llm_inference.report.analysis.advisor import Advisor
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.model.requests import COLUMNS, Request
+from otel_llm_inference.report.model.requests import COLUMNS, RESPONSE_PREFIXES, Request
 from otel_llm_inference.report.output.page.links import Links
 from otel_llm_inference.schema import parts
 
@@ -48,7 +48,7 @@ def as_json(advisor: Advisor, requests: Sequence[Request], links: Links) -> Iter
     columns = _figures(origin) | _explanations(advisor, requests, links, phrases)
     if len(engines := links.engines) > 1:
         columns["engine"] = lambda some: [engines[each.engine] for each in some]
-    yield f'{{"origin":{_json(origin / 1e9)},"columns":{{'
+    yield f'{{"origin":{_json(origin / 1e9)},"response_prefixes":{_json(RESPONSE_PREFIXES)},"columns":{{'
     for place, (name, column) in enumerate(columns.items()):
         yield f'{"," * bool(place)}"{name}":['
         for at in range(0, len(requests), _AT_ONCE):

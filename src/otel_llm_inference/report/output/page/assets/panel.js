@@ -52,7 +52,7 @@ function whyNoRequest(id, found) {
 }
 
 function showPanel() {
-  const id = chosen("request"), found = id ? rowsNamed(id) : [], lastRow = openRow;
+  const id = chosen("request"), found = id ? rowsAskedFor(id) : [], lastRow = openRow;
   openRow = found[(chosen("nth") || (found.length === 1 ? 1 : 0)) - 1] ?? null;
   document.title = openRow === null ? reportTitle : `${id} \u00b7 ${reportTitle}`;
   markOpenRow();

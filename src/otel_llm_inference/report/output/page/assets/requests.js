@@ -15,6 +15,10 @@ function rowsNamed(id) {
   return id && otherIds.has(id) ? rowsWhere((row) => rows.response_id[row] === id || rows.trace_id[row] === id) : [];
 }
 
+// A server puts a prefix before a client's X-Request-Id, but the client knows only what it sent.
+const spellings = (id) => book.response_prefixes.map((prefix) => prefix + id);
+const rowsAskedFor = (id) => spellings(id).map(rowsNamed).find((found) => found.length) ?? [];
+
 function addressOf(row) {
   const namesakes = rowsById.get(rows.id[row]);
   return { request: rows.id[row], nth: namesakes.length > 1 ? namesakes.indexOf(row) + 1 : "" };

@@ -46,10 +46,10 @@ function sortBy(heading) {
 // Part of an id is enough, but a tenant or an outcome must be whole: team-1 is not team-10. Whole ids come first.
 function searched(some, text) {
   lowerCaseIds ??= [rows.id, rows.response_id, rows.trace_id].map((ids) => ids.map((id) => id?.toLowerCase()));
-  const wanted = text.toLowerCase(), exact = [], whole = [], others = [];
+  const wanted = text.toLowerCase(), names = spellings(wanted), exact = [], whole = [], others = [];
   for (const row of some) {
     if (rows.id[row] === text) exact.push(row);
-    else if (lowerCaseIds.some((ids) => ids[row] === wanted)) whole.push(row);
+    else if (lowerCaseIds.some((ids) => names.includes(ids[row]))) whole.push(row);
     else if (lowerCaseIds.some((ids) => ids[row]?.includes(wanted))) others.push(row);
     else if (rows.tenant[row]?.toLowerCase() === wanted || rows.outcome[row]?.toLowerCase() === wanted) others.push(row);
   }
