@@ -34,6 +34,7 @@ class History:
     """One reporter's writer. `prepare` makes the folder, if that is not there."""
 
     keeps_unsampled = True
+    begins_with_a_write = True  # since a command only waits for the launches that it can find
 
     def __init__(
         self, folder: Folder, launch: str, resource: Mapping[str, Any], metrics: Metrics, prepare: Callable[[], object]
@@ -92,12 +93,13 @@ class History:
         with self._writing:  # a reporter that replaces another has not seen the engines start
             for each in self._folder.earlier_preambles():
                 self._preamble = replace(self._preamble, inherited=each.inherited or each.descriptions)
-        # The first write does not wait, since a command only waits for the launches that it can find.
+        if self.begins_with_a_write and self._is_due():
+            self.flush()
         while not self._stop.is_set():
-            if self._is_due():
-                self.flush()
             self._wake.wait(INTERVAL_SECONDS)
             self._wake.clear()
+            if self._is_due():
+                self.flush()
 
     def _is_due(self) -> bool:
         return not self.is_held_back or self._waiting_spans > EARLY_WRITE_SPANS

@@ -13,6 +13,7 @@ class Recorder(History):
     """A history that takes the place of the exporters, and ends when `run` does."""
 
     keeps_unsampled = False
+    begins_with_a_write = False  # the cap spares the first file, which must hold the start of the run
 
     def __init__(self, folder: Folder, launch: str, resource: Mapping[str, Any], metrics: Metrics, spans: int) -> None:
         """`spans` may wait to be written."""
