@@ -27,6 +27,7 @@ class Drop(NamedTuple):
     during: Drafting
     has_recovered: bool
     has_thinned: bool  # the batch was smaller throughout than just before
+    latest: Drafting | None = None  # its last stretch, if it has not recovered
 
     @property
     def is_real(self) -> bool:
@@ -59,7 +60,7 @@ def _runs(stretches: Sequence[Drafting]) -> Iterator[Drop]:
             usual = usual if drop.is_real else usual.then(low)
         usual, low, last_batch, has_thinned = usual.then(each), None, each.batch, True
     if low:
-        yield Drop(usual, low, False, has_thinned)
+        yield Drop(usual, low, False, has_thinned, stretches[-1])
 
 
 def _worst_drop(recorded: Recorded) -> Drop | None:
@@ -123,7 +124,9 @@ def _dropped(recorded: Recorded, drop: Drop) -> Finding:
     advice = "Find what changed then, such as the weights, an adapter, the temperature or the kind of prompts."
     if not drop.has_recovered:
         advice += " If nothing did, restart the engine, since the drafter may be broken."
-        advice += f" If acceptance stays this low, {_turn_off(recorded)}." * ((during.speedup or 1) < PAYING)
+        # The stretch in which it fell has accepted drafts too, which make the whole look better than what came after.
+        speedup = (drop.latest or during).speedup or during.speedup or 1
+        advice += f" If acceptance stays this low, {_turn_off(recorded)}." * (speedup < PAYING)
     lost = drop.lost_decodes / recorded.outputs.decoding.decodes
     return _finding(recorded, "warning", summary, evidence, advice, during, lost)
 
