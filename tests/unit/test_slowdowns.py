@@ -329,3 +329,23 @@ def test_a_slowdown_too_short_to_sample_is_not_the_devices_just_after_a_thread_k
     seen, time = Seen(), -round(seconds_before * SECOND)
     seen.gil_holds = [(time, events.GilHeld("saver", BUSY, time - SECOND // 20, SECOND // 50))]
     assert causes.of_engine(slowdown(device_wait=SECOND), [seen], {}).name == cause
+
+
+@pytest.mark.parametrize("slow_at_first", [0, 130])
+def test_no_request_is_charged_for_a_slowdown_that_has_no_span(engine, slow_at_first):
+    """Every fourth step is slow, which is too few for a slowdown unless a solid run of them came first."""
+    engine.run(slow_at_first, 0.027)
+    for _ in range(400):
+        engine.run(1, 0.027)
+        engine.run(3)
+    lost = sum(seconds for *_, seconds in slowdowns(engine))
+    assert engine.read().span("request").get("request.time.slowdown", 0) == pytest.approx(lost, abs=0.01)
+    assert bool(lost) == bool(slow_at_first)
+
+
+def test_a_slowdown_that_thins_out_keeps_its_span(engine):
+    engine.run(130, 0.027)
+    for _ in range(200):
+        engine.run(1, 0.027)
+        engine.run(3)
+    assert slowdowns(engine) == [(32, 330, 2.31)]

@@ -158,11 +158,31 @@ def test_a_series_that_ends_or_begins_again_keeps_what_it_counted(folder):
     assert report("--since", since)["totals"]["preemptions"] == 208
 
 
+SLOWED = {attr.TIME_IN["slowdown"]: 2.0, attr.TIME_IN["decode"]: 1.0}
+
+
 def test_a_slowdown_that_has_not_ended_is_not_healthy(folder):
     keeper = Keeper(folder)
-    keeper.serve("a", "b", seconds=3, more={attr.TIME_IN["slowdown"]: 2.0, attr.TIME_IN["decode"]: 1.0})
+    keeper.serve("a", "b", seconds=3, more=SLOWED)
     keeper.end()
     assert (report()["healthy"], names(report())) == (False, ["slow-step"])
+
+
+def test_the_time_that_a_killed_engine_takes_to_go_is_not_a_slowdown_to_wait_for(folder):
+    keeper = Keeper(folder)
+    keeper.serve("a", "b", seconds=3, more=SLOWED | {attr.ERROR_TYPE: "unfinished"})
+    keeper.span(span.CRASH, {attr.ERROR_TYPE: "killed"}, 0)
+    keeper.end()
+    assert names(report()) == ["crash", "failed-request"]
+    assert "the step that the engine never finished" in " ".join(command("explain", "a").stdout.split())
+
+
+def test_a_step_that_never_ends_is_reported_once_as_a_stall(folder):
+    keeper = Keeper(folder)
+    keeper.serve("a", "b", seconds=3, more=SLOWED)
+    keeper.span(span.STALL, {}, 2)
+    keeper.end()
+    assert names(report()) == ["stall"]
 
 
 @pytest.mark.parametrize(("sizes", "found"), [((5, 30, 90), ["queueing"]), ((90, 95, 85), []), ((0, 900, 800), [])])

@@ -244,6 +244,8 @@ class Explainer:
         lost = request.parts.get("slowdown", 0)
         if lost >= least and (found := self._engine_slowdowns.longest_during(request, lost)):
             yield slowdowns.describe(found)
+        elif lost >= least > 0 and request.error_type == "unfinished" and not self._engine_slowdowns.during(request):
+            yield "That slowdown is the step that the engine never finished, and lasts until its process had gone."
         if found := self._server_stalls.longest_during(request, request.seconds):
             yield f"The API server was frozen for {duration(_overlap(found, request))} of its time."
             yield from frozen_server.evidence(found)

@@ -113,14 +113,15 @@ class Detector:
         )
         is_sharp = timing.excess > MIN_EXCESS_NS and (timing.is_pause() or timing.is_sluggish())
         is_slow = (is_sharp or self._is_mildly_slow(timing)) and not self._is_excused(timing)
+        found = self.open
         if is_slow:
-            self._add_slow(step, timing, is_sharp)
-        elif self.open is not None:
-            self._add_normal(self.open, step, timing)
+            found = self._add_slow(step, timing, is_sharp)
+        elif found is not None:
+            self._add_normal(found, step, timing)
         elif timing.is_exact:
             self._learn(timing)
         is_suspected = self.open is not None and not self.open.is_real
-        is_confirmed = not is_suspected and (is_slow or self.open is not None)
+        is_confirmed = found is not None and found.is_real and (is_slow or found is self.open)
         return Verdict(timing.since, end, timing.compiling, timing.excess * is_slow, is_confirmed, is_suspected)
 
     def without_prefills(self, workload: Workload) -> int | None:
@@ -234,7 +235,7 @@ class Detector:
         others = (it for it in self._all_steps if it is not self._steps and it.scheduler.pid == self._scheduler.pid)
         return any(steps.in_flight or steps.last_progress > since for steps in others)
 
-    def _add_slow(self, step: Step, timing: _Timing, is_sharp: bool) -> None:
+    def _add_slow(self, step: Step, timing: _Timing, is_sharp: bool) -> Slowdown:
         before = self._marks[0]
         if self.open is not None and self.open.is_apart_from(timing.excess):
             # The step at the boundary may hold the launch of either, and the one with the longer pause gets it.
@@ -252,6 +253,7 @@ class Detector:
         found.grade(timing.excess if is_sharp else 0, timing.is_known, timing.took)
         if found.has_lasted:
             self._accept_as_normal(found, step)
+        return found
 
     def _accept_as_normal(self, found: Slowdown, step: Step) -> None:
         found.is_new_normal = True

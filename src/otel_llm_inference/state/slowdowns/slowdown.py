@@ -39,6 +39,7 @@ class Slowdown:
     steps_since_rest: int = 0
     frozen: int = 0  # the whole launch stood still for so much of it
     has_pause: bool = False
+    is_real: bool = False  # it has lost more than noise does. That is final, since requests are charged from then on
     is_new_normal: bool = False  # it has lasted so long that its pace is now the expected one
     requests: dict[str, None] = field(default_factory=dict)  # that it held up
     frames: Sequence[tuple[str, int, str]] = ()  # where a server's event loop was blocked, the innermost last
@@ -50,11 +51,6 @@ class Slowdown:
     more_launching: int = 0
     device_wait: int = 0  # all the time for which the loop waited for results
     shows_device_wait: bool = False  # in ordinary steps, the workers return before their device has finished
-
-    @property
-    def is_real(self) -> bool:
-        """Whether it has lost enough to be more than noise."""
-        return self._is_sharp or self._is_lasting
 
     @property
     def has_lasted(self) -> bool:
@@ -94,6 +90,7 @@ class Slowdown:
         """Count its last step towards being real."""
         self.sharp_steps, self.sharp_loss = self.sharp_steps + bool(sharp_loss), self.sharp_loss + sharp_loss
         self.known_steps, self.slow_time = self.known_steps + is_known, self.slow_time + took
+        self.is_real = self.is_real or self._is_sharp or self._is_lasting
 
     def is_apart_from(self, excess: int) -> bool:
         """A step that loses far more, or far less, than this one's steps do has a cause of its own."""

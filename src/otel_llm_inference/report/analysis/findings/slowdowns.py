@@ -54,9 +54,12 @@ def slow_steps(recorded: Recorded) -> Finding | None:
 
 
 def _not_over(recorded: Recorded) -> Finding | None:
-    """A slowdown gets its span and its cause when it ends, which may be after a window does."""
-    last_end = max((each.end for each in recorded.spans(span.SLOWDOWN)), default=0)
-    hit = [each for each in recorded.requests if each.start >= last_end and "slowdown" in each.parts]
+    """A slowdown gets its span and its cause when it ends, which may be after a window does.
+
+    A step that never ends counts as a slowdown too. That is left to the finding on the stall or the failed requests.
+    """
+    last_end = max((each.end for each in (*recorded.spans(span.SLOWDOWN), *recorded.stalls)), default=0)
+    hit = [it for it in recorded.requests if it.start >= last_end and "slowdown" in it.parts and not it.error_type]
     lost, whole = sum(each.parts["slowdown"] for each in hit), sum(each.seconds for each in hit)
     if not recorded.is_stored or max((each.parts["slowdown"] for each in hit), default=0) < NOTE_SECONDS:
         return None
