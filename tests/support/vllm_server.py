@@ -8,7 +8,7 @@ import time
 import urllib.error
 import urllib.request
 
-from support.launching import PATIENCE_SECONDS, QUICK_START, QUIET, RIG, Launch, free_port, programs_of
+from support.launching import FORKED, PATIENCE_SECONDS, QUICK_START, QUIET, RIG, Launch, free_port, programs_of
 from support.rig.rig_engine import model_with_tokenizer
 
 THEIRS = {
@@ -32,6 +32,9 @@ class Server(Launch):
         )
         command += [self.model, "--host", "127.0.0.1", "--port", self.port, "--dtype", "float32"]
         command += ["--enforce-eager", "--max-model-len", 4096, "--additional-config", json.dumps(options)]
+        if FORKED.items() <= more.get("variables", {}).items():
+            # A forked core has the server's socket. If vLLM kills it and does not wait, it can trip over the zombie.
+            command += ["--shutdown-timeout", 20]
         self.recording = folder / "recording"
         before = ["otel-llm-inference", "run", "--out", self.recording, "--"] if is_recorded else inside
         super().__init__(folder, [*before, *command, *flags], environment, **{"launcher": not is_recorded} | more)
