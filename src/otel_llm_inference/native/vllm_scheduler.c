@@ -59,7 +59,7 @@ static int read_hashing(View *view, Py_ssize_t *size, Py_ssize_t *stride) {
     return *size > 0 && (*stride = PyLong_AsSsize_t(PyTuple_GET_ITEM(hashing, 1))) > 0;
 }
 
-/* It is None if this release has no such attribute. */
+/* It is None after any error, since the figures of the prefix cache must not stop the whole hook. */
 static PyObject *attribute_or_none(PyObject *request, PyObject *name) {
     PyObject *value = attribute(request, name);
     PyErr_Clear();

@@ -7,7 +7,6 @@ from otel_llm_inference import text
 from otel_llm_inference.journal import events
 from otel_llm_inference.journal.events import AttributeValue
 from otel_llm_inference.schema import attr
-from otel_llm_inference.schema.outcomes import context_limit
 from otel_llm_inference.schema.parts import PARTS, THREAD_WAITS
 from otel_llm_inference.state.attribution.admission import Admission
 from otel_llm_inference.state.attribution.attribution import Attribution
@@ -22,6 +21,7 @@ from otel_llm_inference.state.scheduler import Scheduler
 from otel_llm_inference.state.slowdowns.detector import Detector, Verdict
 from otel_llm_inference.state.slowdowns.diagnosis import Diagnosis
 from otel_llm_inference.state.speculation import Speculation, SpeculationObserver
+from otel_llm_inference.state.steps.faulty_outputs import FaultObserver, FaultyOutputs
 from otel_llm_inference.state.steps.lockstep import Lockstep
 from otel_llm_inference.state.steps.loop_time import LoopTime
 from otel_llm_inference.state.steps.outputs import OutputObserver, Outputs
@@ -34,7 +34,7 @@ HELD_UP_NS = 1_000_000_000
 Labels = tuple[tuple[str, str | int], ...]
 
 
-class EngineObserver(StepObserver, OutputObserver, SpeculationObserver, CacheObserver):
+class EngineObserver(StepObserver, OutputObserver, FaultObserver, SpeculationObserver, CacheObserver):
     """The notices of an engine and its parts. Each `engine` is an engine's key."""
 
     # Without them, no step is judged slow and the prefix cache is not modelled, which saves much of the fold's time.
@@ -46,9 +46,6 @@ class EngineObserver(StepObserver, OutputObserver, SpeculationObserver, CacheObs
 
     def request_finished(self, event: events.RequestFinished, request: Request | None) -> None:
         """Its scheduler has done with it. It closes once its front end has too."""
-
-    def logits_corrupted(self, engine: str, step: Step, nans: dict[str, int], time: int) -> None:
-        """These requests of the step have had their first NaNs."""
 
     def request_lost(self) -> None:
         """A request's start or end was in a gap."""
@@ -102,6 +99,7 @@ class Engine:
         self.outputs = Outputs(scheduler, totals, observer)
         self.speculation = Speculation(self.key, totals, observer)
         self.steps = Steps(scheduler, totals, observer)
+        self.faulty_outputs = FaultyOutputs(self.steps, totals, observer)
         self.loop = LoopTime(totals.activity_nanoseconds)
         self.slowdowns = Detector(self.steps, self.loop, all_steps, diagnosis)
         self.lockstep = Lockstep(seen.data_parallel_rank, self.steps, self.slowdowns.expect_of_ranks)
@@ -181,15 +179,6 @@ class Engine:
             self.steps.complete(step, time)
         self.outputs.step_completed(event, step.requests if timed else (), time)
         self._rest_if_starved(time)
-
-    def _corrupted(self, event: events.LogitsCorrupted, time: int, pid: int) -> None:
-        firsts = {}
-        for id, nans in event.nans.items():
-            if (request := self.scheduler.requests.get(id)) and request.corrupted_step is None:
-                request.corrupted_step, firsts[id] = event.number, nans
-                self.totals.faulty_outputs["corrupted"] += 1
-        if firsts and (step := self.steps.find(event.number)):
-            self._observer.logits_corrupted(self.key, step, firsts, time)
 
     def _nothing_scheduled(self, event: events.NothingScheduled, time: int, pid: int) -> None:
         self.slowdowns.interrupt()
@@ -306,11 +295,7 @@ class Engine:
             self.totals.tokens["input"] += later_chunks
             if self.prefixes is not None:
                 self.totals.misses["other"] += later_chunks
-        if request.reason == "length" and (limit := context_limit(self.scheduler.descriptions.get("settings", {}))):
-            request.is_runaway = request.has_run_to(limit)
-        if request.is_runaway:
-            self.totals.faulty_outputs["runaway"] += 1
-            self.totals.tokens["runaway"] += request.output_tokens or 0
+        self.faulty_outputs.closed(request)
         self.waste.closed(request)
         if account := request.whole_account:
             spent = self.totals.part_nanoseconds
@@ -422,7 +407,7 @@ ENGINE_HANDLERS: dict[type[events.Event], Callable[[Engine, Any, int, int], None
     events.StepExecuted: Engine._executed,
     events.StepCompleted: Engine._completed,
     events.DraftsVerified: lambda engine, event, *_: engine.speculation.verified(event),
-    events.LogitsCorrupted: Engine._corrupted,
+    events.LogitsCorrupted: lambda engine, event, time, _: engine.faulty_outputs.corrupted(event, time),
     events.NothingScheduled: Engine._nothing_scheduled,
     events.InputsEncoded: lambda engine, event, *_: engine.steps.inputs_encoded(event),
     events.SamplingDescribed: Engine._sampling_described,

@@ -87,6 +87,7 @@ def _warm_one_batch(call: Call) -> Around:
 
 
 def _compute(runner: Any, model: Any) -> Task | None:
+    # Every step comes here, and one outside any task is spared the calls.
     return place.current.get().task and warmup.open_task()
 
 

@@ -99,7 +99,7 @@ class Tables:
             cached += len(group.allocator.ledger.cached_blocks) * group.weight
         if any(gains) or self._changed_on_host:
             recorder.blocks(self._change(gains))
-        if recorder.owed_tables:
+        if recorder.owed_tables:  # an ordinary step is spared the call
             self._lister.list_slice()
         used, free, reserved = self._pool(self._cache.pool)
         recorder.pool("device", used - cached, cached, free, reserved)
