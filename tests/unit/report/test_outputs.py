@@ -41,6 +41,12 @@ def test_a_drop_that_has_ended_is_placed_and_needs_no_restart(tmp_path):
     assert "restart" not in found["advice"]
 
 
+def test_a_drafter_that_has_broken_is_judged_without_the_stretch_in_which_it_fell(tmp_path):
+    rates = [0.7] * 5 + [0.3, 0]
+    found = finding(tmp_path, "speculation", *(stretch(at, rate, longer=1.2) for at, rate in enumerate(rates)))
+    assert "turn speculation off" in found["advice"]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_prompts_that_differ_much_in_acceptance_are_no_drop(tmp_path, seed):
     draw = random.Random(seed)
