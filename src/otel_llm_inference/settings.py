@@ -102,7 +102,7 @@ class Settings:
     device_timing: bool = _switch(
         "Time up to ten of vLLM's steps a second on each rank's GPU, with CUDA events. It has not yet run on a GPU."
     )
-    log_requests: bool = _switch("Log one line for each finished request, with its GPU and CPU blocks.")
+    log_requests: bool = _switch("Log one line for each finished request, with its KV blocks and CPU blocks.")
     log_level: str = _choice(
         "info",
         "debug",

@@ -137,7 +137,7 @@ def test_the_request_log_has_the_pages_that_decoding_added(functions, caplog, mo
     monkeypatch.setattr(logging.getLogger("otel_llm_inference"), "propagate", True)
     with journal_here(Settings(log_requests=True)), caplog.at_level(logging.INFO, "otel_llm_inference"):
         _, _, ends = play(functions, 200)
-    peaks = [int(each) for each in re.findall(r"peak GPU blocks (\d+)", caplog.text)]
+    peaks = [int(each) for each in re.findall(r"peak KV blocks (\d+)", caplog.text)]
     assert all(peak >= last for peak, last in zip(peaks, ends, strict=True))
 
 

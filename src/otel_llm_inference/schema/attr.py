@@ -215,7 +215,7 @@ ACTIVITY = attribute(
     "idle",
 )
 STEP_NUMBER = attribute("step.number", "int", "The engine's forward steps, counting from 1.")
-ACTIVE_BLOCKS = attribute("step.active_blocks", "int", "GPU blocks in use when it ended, a shared one counted once.")
+ACTIVE_BLOCKS = attribute("step.active_blocks", "int", "KV blocks in use when it ended, a shared one counted once.")
 ENGINE_SETTINGS = attribute("engine.settings", "string[]", "Those that shape performance, as `name=value`.")
 STEP_KEPT = attribute(
     "step.kept",
@@ -316,10 +316,10 @@ LEASE_EXPIRED = attribute(
 )
 MISS_CAUSE = attribute("miss.cause", "string", "Why, as in `request.missed_tokens.*`.", *_MISSES)
 HIT_SOURCE = attribute(
-    "hit.source", "string", "The GPU, the CPU tier, or any other connector.", "device", "host", "external"
+    "hit.source", "string", "The device, the CPU tier, or any other connector.", "device", "host", "external"
 )
 CAPACITY_FACTOR = attribute(
-    "capacity.factor", "string", "Times today's GPU pool.", "0.5", "1", "2", "4", "8", "unlimited"
+    "capacity.factor", "string", "Times today's KV pool.", "0.5", "1", "2", "4", "8", "unlimited"
 )
 TIME_IN = {part: attribute(f"request.time.{part}", "double", "Seconds in each part.") for part in PARTS}
 PART = attribute("request.part", "string", "A part of a request's time, as in `request.time.*`.", *PARTS)

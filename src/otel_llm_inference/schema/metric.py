@@ -257,10 +257,10 @@ KV_PROJECTED_HITS = metric(
     "kv_cache.projected_hits",
     "counter",
     "{token}",
-    "Prompt tokens that a GPU pool of that size would have had.",
+    "Prompt tokens that a KV pool of that size would have had.",
     attr.CAPACITY_FACTOR,
 )
-KV_EVICTIONS = metric("kv_cache.evictions", "counter", "{block}", "Cached GPU blocks that were given to other tokens.")
+KV_EVICTIONS = metric("kv_cache.evictions", "counter", "{block}", "Cached KV blocks that were given to other tokens.")
 KV_EVICTION_IDLE = metric(
     "kv_cache.eviction.idle_time",
     "histogram",
@@ -293,7 +293,7 @@ def _by_tenant(name: str, unit: str, description: str, *attributes: str) -> Metr
 MAX_NAMED_TENANTS = 10  # of one engine
 TENANT_REQUESTS = _by_tenant("requests", "{request}", "A tenant's requests that have ended, in any way.")
 TENANT_TOKENS = _by_tenant("tokens", "{token}", "Input and output tokens of its requests.", attr.TOKEN_TYPE)
-TENANT_BLOCK_SECONDS = _by_tenant("block_seconds", "{block_second}", "GPU blocks that they held, times for how long.")
+TENANT_BLOCK_SECONDS = _by_tenant("block_seconds", "{block_second}", "KV blocks that they held, times for how long.")
 TENANT_STEP_TIME = _by_tenant(
     "step_time", "s", "Their share of steps: their own prefills, and an equal part of the rest."
 )

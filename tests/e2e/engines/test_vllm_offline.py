@@ -85,7 +85,7 @@ def test_log_lines(run):
     assert len(re.findall(r"WARNING .* compile after warm-up.*\([56], 8\) float32", log)) == 2
     assert "KV cache: 34 blocks of 32 tokens" in log
     assert "warm-up phase profile" in log
-    logged = re.findall(r"request (\S+) finished .* peak GPU blocks (\d+), peak CPU blocks \d+", log)
+    logged = re.findall(r"request (\S+) finished .* peak KV blocks (\d+), peak CPU blocks \d+", log)
     assert {id: int(peak) for id, peak in logged} == run.truth()["peaks"]
 
 

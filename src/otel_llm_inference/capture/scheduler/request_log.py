@@ -41,5 +41,5 @@ class RequestLog:
             printable(event.request[:200]),
             printable(event.reason),
             event.output_tokens,
-            f": peak GPU blocks {device}, {on_host}" if "device" in self._tiers else "",
+            f": peak KV blocks {device}, {on_host}" if "device" in self._tiers else "",
         )
