@@ -8,12 +8,20 @@ from math import ceil, inf, sqrt
 
 from otel_llm_inference.state.cost.curve import Curve, terms_of
 from otel_llm_inference.state.steps.workload import Workload
+from otel_llm_inference.tuning.pace import Pace
 
 
 class Device:
     """Its clock and its totals, in seconds."""
 
-    def __init__(self, cost: Curve, graphs: Sequence[int] = (), prefill_graphs: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        cost: Curve,
+        graphs: Sequence[int] = (),
+        prefill_graphs: Sequence[int] | None = None,
+        pace: Pace | None = None,
+    ) -> None:
+        self.pace = pace
         self.steps, self.busy, self.doubt = 0, 0.0, 0.0
         self.end = self.end_before = -inf  # of the last step that it was given, and of the one before that
         self.reach: defaultdict[int, float] = defaultdict(float)
@@ -31,15 +39,23 @@ class Device:
         work.padding, work.is_eager, fixed, doubt = self._size(tokens, work.prefill_tokens > 0)
         terms = terms_of(work)
         first = last = total = (fixed + self._cost.price(terms)) / 1e9
-        start, count = max(now, self.end), most
+        start, factor = max(now, self.end), 1.0
+        if pace := self.pace:
+            pause, factor = pace.begin(start, now > self.end), pace.factor
+            first = last = total = first * factor + pause
+            most, change = pace.lasts(work, most) if most > 1 and not pause else (1, inf)
+            until = min(until, change)
+        count = most
         if most > 1:
-            rise = growth * self._context_price
+            rise = growth * self._context_price * factor
             if start + (first + rise * most) * most > until:
                 count = min(most, _steps_in(until - start, first, rise))
             last = first + rise * (count - 1)
             total = (first + last) / 2 * count
         self.end_before = start + total - last if count > 1 else self.end
         self.end, self.steps, self.busy = start + total, self.steps + count, self.busy + total
+        if pace:
+            pace.count(work, count)
         terms["context"] += growth * (count - 1) / 2  # of the mean step
         most_tokens, rows, context, pairs = self._most
         times = max(
@@ -49,7 +65,7 @@ class Device:
             work.pairs / pairs,
         )
         if times > 1:
-            self.doubt += (doubt + self._cost.doubt_of_terms(terms)) * count / 1e9
+            self.doubt += (doubt + self._cost.doubt_of_terms(terms)) * count * factor / 1e9
         self.reach[1 if times <= 1 else 1 << (ceil(times) - 1).bit_length()] += total
         return count
 

@@ -55,6 +55,16 @@ class Slowdown(NamedTuple):
     start: float
     end: float
     lost: float
+    is_pause: bool = False  # it would have lost as much with any other batch, as in a compile
+
+
+class PaceChange(NamedTuple):
+    """A moment at which the engine paused, or from which its steps took another multiple of their usual time."""
+
+    time: float
+    factor: float | None = None  # None leaves it as it was
+    pause: float = 0
+    progress: float | None = None  # about the share of the jobs' work that was done by then, once a replay has met it
 
 
 class Scenario(Struct, frozen=True):
@@ -63,6 +73,7 @@ class Scenario(Struct, frozen=True):
     jobs: Sequence[Job]  # in the order of arrival
     limits: Limits
     cost: Curve  # in nanoseconds
+    pace: Sequence[PaceChange] = ()  # in the order of time
 
 
 class Replayed(Struct):
@@ -82,3 +93,4 @@ class Replayed(Struct):
     most_running: int
     most_blocks: int
     doubt: float = 0  # how far `busy` could be off, since no recorded step had as much work as some of these
+    pace: Sequence[PaceChange] = ()  # the scenario's changes that it met, each with its progress

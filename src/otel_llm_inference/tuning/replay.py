@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from otel_llm_inference.tuning.device import Device
 from otel_llm_inference.tuning.inputs import Replayed, Scenario
+from otel_llm_inference.tuning.pace import Pace
 from otel_llm_inference.tuning.scheduler import Scheduler
 from otel_llm_inference.tuning.sglang_scheduler import SglangScheduler
 from otel_llm_inference.tuning.vllm_scheduler import VllmScheduler
@@ -41,5 +42,6 @@ def replay(scenario: Scenario) -> Replayed:
         raise ValueError("A scheduler needs at least one slot, one token in a step and one block.")
     if any(min(job.prompt_tokens, job.output_tokens) < 1 for job in scenario.jobs):
         raise ValueError("A request to replay needs a prompt and at least one output token.")
-    device = Device(scenario.cost, limits.graphs, limits.prefill_graphs)
+    pace = Pace(scenario.pace, scenario.jobs) if scenario.pace else None
+    device = Device(scenario.cost, limits.graphs, limits.prefill_graphs, pace)
     return _SCHEDULERS[limits.engine](scenario, device).run()

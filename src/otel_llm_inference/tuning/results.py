@@ -67,4 +67,5 @@ class Results:
             self.most_running,
             self.most_blocks,
             device.doubt,
+            device.pace.met if device.pace else (),
         )

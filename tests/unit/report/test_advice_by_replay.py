@@ -63,6 +63,7 @@ def test_overload_is_named_first_with_both_rates(monkeypatch, can_replay):
     assert found["name"] == "overload"
     assert arrived == pytest.approx(28, rel=0.2)  # the rate of the client's Poisson arrivals
     assert served == pytest.approx(whole["throughput"]["requests_per_second"], rel=0.15)
+    assert ("predicted" in found["summary"]) == can_replay  # otherwise the rate was measured
     assert found["advice"].endswith("[untested]") != can_replay
     assert ("No fix could be tested" in said(found)) != can_replay
     assert not can_replay or found["prediction"]["replicas"] > arrived / served

@@ -2,16 +2,12 @@
 
 import dataclasses
 
-import pytest
 from msgspec.structs import replace
 
 from otel_llm_inference.report.analysis import objectives
 from otel_llm_inference.report.analysis.tuning import tuner
 from otel_llm_inference.report.analysis.tuning.outcome import TTFT
 from otel_llm_inference.report.analysis.tuning.predictor import Predictor
-from otel_llm_inference.tuning import slowdowns
-from otel_llm_inference.tuning.inputs import Job, Slowdown
-from otel_llm_inference.tuning.replay import replay
 from unit.report.reporting import data
 from unit.report.test_tune import TUNING, answer, source, tune
 
@@ -83,28 +79,3 @@ def test_without_prompts_likeness_what_depends_on_it_is_refused_or_said():
     for changes, more in (larger, {}), ({}, {"replicas": 2}), ({}, {"load": 1.2}):
         said = ["begin alike" in "".join(solved(each, changes, **more).plan.cautions()) for each in (blind, real)]
         assert said == [True, False]
-
-
-def test_a_slowdown_delays_by_the_time_that_it_lost_while_a_job_ran():
-    scenario = replace(source("healthy").scenario, jobs=[Job(0, 100, 10), Job(9.9, 100, 200), Job(20, 100, 10)])
-    usual, slowed = replay(scenario), slowdowns.through([Slowdown(10, 11, 0.75)], scenario, replay)
-    assert slowed.first_token == pytest.approx(usual.first_token)
-    assert [late - end for late, end in zip(slowed.end, usual.end, strict=True)] == pytest.approx([0, 0.75, 0])
-
-
-def test_replays_keep_slowdowns_only_if_the_backtest_needs_them():
-    real, lost = source("short-of-slots"), [Slowdown(10, 14, 3)]
-    assert real.slowdowns
-    assert not Predictor(real, 600).slowdowns
-    slowed = slowdowns.through(lost, real.scenario, replay)
-    requests = [
-        dataclasses.replace(request, time_to_first_token=first - job.arrival, seconds=end - job.arrival)
-        for request, job, first, end in zip(
-            real.requests, real.scenario.jobs, slowed.first_token, slowed.end, strict=True
-        )
-    ]
-    unexplained = dataclasses.replace(real, requests=requests, slowdowns=())
-    assert "unchanged run" in solved(unexplained).no_prediction
-    plan = solved(dataclasses.replace(unexplained, slowdowns=lost)).plan
-    assert plan.changes["max_num_seqs"] > 8
-    assert any("slowdowns" in each for each in plan.cautions())

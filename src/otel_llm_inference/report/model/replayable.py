@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from otel_llm_inference.report.model import jobs, scheduler_limits, window_edges
 from otel_llm_inference.report.model.recorded import Engine, Recorded
 from otel_llm_inference.report.model.requests import Request
-from otel_llm_inference.report.model.telemetry import EngineKey
+from otel_llm_inference.report.model.telemetry import EngineKey, Step
 from otel_llm_inference.schema import attr, span
 from otel_llm_inference.tuning.inputs import Scenario, Slowdown
 
 MAX_MISSING_SHARE = 0.02  # of requests. So little load moves no latency by more than a replay's own error
+_MAX_PAUSED_STEPS, _MIN_PAUSED_SHARE = 2, 0.9  # either makes a slowdown a pause, and not a slower pace
 
 
 class NotReplayable(Exception):
@@ -34,6 +35,7 @@ class Replayable:
     # Otherwise jobs share only what they found in the cache, and a larger or newly enabled cache cannot be predicted.
     knows_sharing: bool = False
     slowdowns: Sequence[Slowdown] = ()  # of the engine's steps, in seconds from the first arrival
+    steps: Sequence[Step] = ()  # those of the engine that were traced
 
 
 def of(recorded: Recorded) -> Replayable:
@@ -67,17 +69,19 @@ def of(recorded: Recorded) -> Replayable:
         scheduler_limits.most_blocks(recorded, key),
         any(each.prefix_tokens is not None for each in requests),
         _slowdowns(recorded, key, requests[0].start),
+        [each for each in recorded.steps if each.engine == key],
     )
 
 
 def _slowdowns(recorded: Recorded, key: EngineKey, origin: int) -> list[Slowdown]:
     """One with no steps was the API server's, and is in each job's own server time."""
-    return [
-        Slowdown((each.start - origin) / 1e9, (each.end - origin) / 1e9, lost)
-        for each in recorded.spans(span.SLOWDOWN)
-        if each.engine == key and each.attributes.integer(attr.SLOWDOWN_STEPS)
-        if (lost := each.attributes.number(attr.LOST_SECONDS))
-    ]
+    found = []
+    for each in recorded.spans(span.SLOWDOWN):
+        steps, lost = each.attributes.integer(attr.SLOWDOWN_STEPS), each.attributes.number(attr.LOST_SECONDS)
+        if each.engine == key and steps and lost:
+            is_pause = steps <= _MAX_PAUSED_STEPS or lost >= _MIN_PAUSED_SHARE * each.seconds
+            found.append(Slowdown((each.start - origin) / 1e9, (each.end - origin) / 1e9, lost, is_pause))
+    return found
 
 
 def _engines_beside(recorded: Recorded, requests: list[Request], engines: Container[EngineKey]) -> int:

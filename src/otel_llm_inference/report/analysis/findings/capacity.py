@@ -10,7 +10,7 @@ from otel_llm_inference.report.analysis.tuning.tuner import Plan
 from otel_llm_inference.report.analysis.tuning.workload import LIMITS, queued_at_limits
 from otel_llm_inference.report.model.distribution import percentile
 from otel_llm_inference.report.model.recorded import Recorded
-from otel_llm_inference.report.wording import duration, share
+from otel_llm_inference.report.wording import duration, rate, share
 from otel_llm_inference.schema.outcomes import MIN_SHARE
 from otel_llm_inference.schema.parts import PARTS
 
@@ -48,7 +48,8 @@ def overload(advisor: Advisor) -> Finding | None:
     if not served or arriving < MIN_OVERLOAD * served:
         return None
     (queued, whole), part = _queued(recorded), _main_limit(recorded)
-    summary = described(arriving, served)
+    measured = f"{rate(arriving)} requests/s arrived, and this engine served only {rate(served)} requests/s."
+    summary = described(arriving, served) if now else measured
     evidence = [f"Requests spent {share(queued, whole)} of their time in the queue, mostly {PARTS[part]}."]
     # It is the cause of all waiting, so it comes first.
     advice = remedies.remedy(recorded, part)

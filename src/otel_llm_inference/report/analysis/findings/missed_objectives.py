@@ -48,7 +48,7 @@ def missed(advisor: Advisor) -> Finding | None:
         return found
     if plan.targets.are_met(plan.outcome):
         return replace(found, advice=advising.said(plan).text, plan=plan)
-    if plan.predictor.slowdowns:  # they may be all that stands in the way
+    if plan.predictor.pace:  # slowdowns may be all that stands in the way
         return found
     advice = "In a replay, no setting and no number of replicas meets them. Relax them, or use a faster model or GPU."
     return replace(found, advice=advice, part=None)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from otel_llm_inference.report.analysis.tuning import workload
 from otel_llm_inference.report.analysis.tuning.outcome import DURATION, TPOT, TTFT, Outcome
+from otel_llm_inference.report.analysis.tuning.recorded_pace import RecordedPace
 from otel_llm_inference.report.analysis.tuning.settings import Changes, Settings
 from otel_llm_inference.report.model import window_edges
+from otel_llm_inference.report.model.distribution import percentile
 from otel_llm_inference.report.model.figures.latency import Kind
 from otel_llm_inference.report.model.jobs import was_served
 from otel_llm_inference.report.model.replayable import NotReplayable, Replayable
 from otel_llm_inference.report.wording import counted, precise, share
-from otel_llm_inference.tuning import slowdowns
-from otel_llm_inference.tuning.inputs import Job, Limits, Replayed, Scenario, Slowdown
+from otel_llm_inference.tuning.inputs import Job, Limits, PaceChange, Replayed, Scenario
 from otel_llm_inference.tuning.replay import replay
 
 MIN_REQUESTS = 20  # fewer give no p95
@@ -24,6 +25,7 @@ PREDICTED_REQUESTS = 20_000
 MAX_REACH = 8  # times the most work that the cost model has seen in a step
 _MAX_SHARE_BEYOND = 0.1  # of step time
 _MAX_DOUBT = 0.1  # of step time, which is as much as a search's margin allows for
+_MIN_NAMED_MISFIT = 0.05  # of step time
 # How far the unchanged replay may be from the recording: a share, or else so many seconds.
 _TOLERANCES = {TTFT: (0.25, 0.05), TPOT: (0.15, 0.0005), DURATION: (0.15, 0.05)}
 
@@ -62,29 +64,51 @@ class Predictor:
         self.recorded = Outcome.recorded(self.requests)
         self._capacities: dict[Limits, float | None] = {}
         self._run_backtest([])
-        # Slowdowns may not come again, so replays have them only if the recording cannot be reproduced without.
-        if not all(each.has_passed for each in self.checks) and (recorded := self._recorded_slowdowns()):
-            self._run_backtest(recorded)
+        self._pace_caution: str | None = None
+        # A slower pace may not come again, so replays have it only if the recording cannot be reproduced without.
+        if not self._is_reproduced:
+            self._follow_recorded_pace()
 
-    def _run_backtest(self, slowed_by: list[Slowdown]) -> None:
-        self.slowdowns = slowed_by
+    @property
+    def _is_reproduced(self) -> bool:
+        return all(each.has_passed for each in self.checks)
+
+    @cached_property
+    def _recorded_pace(self) -> RecordedPace:
+        first = next(each for each in self._jobs if each.is_measured)
+        origin = self.requests[0].start - round(first.arrival * 1e9)
+        return RecordedPace(self.source, origin, first.arrival + self.recorded.throughput.seconds)
+
+    def _follow_recorded_pace(self) -> None:
+        recorded, busy = self._recorded_pace, self.backtest.replays[0].busy
+        if changes := recorded.of_slowdowns():
+            self._run_backtest(changes)
+            self._pace_caution = (
+                f"Every replay keeps the slowdowns that cost the run {precise(recorded.lost)}. "
+                "A run without them would do better."
+            )
+        if not self._is_reproduced and (changes := recorded.of_drift(busy)):
+            self._run_backtest(changes)
+            factors = sorted(each.factor for each in changes if each.factor)
+            self._pace_caution = (
+                f"The engine's pace drifted: decode steps took from {percentile(factors, 5):.1f} to "
+                f"{percentile(factors, 95):.1f} times their usual time. Every replay keeps that, but another run will "
+                "drift in its own way."
+            )
+
+    def _run_backtest(self, pace: Sequence[PaceChange]) -> None:
+        self.pace = pace
         self._outcomes.clear()
         self.backtest = self._outcome({}, 1, 1)
+        self.pace = self.backtest.replays[0].pace  # now by progress, so that every replay slows the same requests
         self.checks = [it for kind in _TOLERANCES for percent in (50, 95) if (it := self.check(kind, percent))]
-
-    def _recorded_slowdowns(self) -> list[Slowdown]:
-        """Those of the stretch that is replayed, in its time."""
-        first = next(each for each in self._jobs if each.is_measured)
-        origin = (self.requests[0].start - self.source.requests[0].start) / 1e9 - first.arrival
-        last = first.arrival + self.recorded.throughput.seconds
-        found = (Slowdown(start - origin, end - origin, lost) for start, end, lost in self.source.slowdowns)
-        return [each for each in found if each.end > 0 and each.start < last]
 
     def check(self, kind: Kind, percent: float) -> Check | None:
         recorded = self.recorded.percentile(kind, percent)
         return Check(kind, percent, recorded, self.backtest.percentile(kind, percent)) if recorded else None
 
     def verify(self, also: Sequence[Check] = ()) -> None:
+        """Decide whether the replay can be trusted. Every predicted figure asks this first."""
         if failed := [each for each in (*self.checks, *also) if not each.has_passed]:
             worst = max(failed, key=lambda each: abs(each.error))
             raise NotReplayable(
@@ -96,14 +120,18 @@ class Predictor:
         spent: Counter[str] = Counter()
         for request in self.requests:
             spent.update(request.parts)
+        if any(each.pause for each in self.pace):  # the replay has the compiles
+            del spent["compile"]
         for part, what in ("compile", "Compiles"), ("slowdown", "Slowdowns"):
             if spent[part] > spent.total() / 50:
-                how = "only approximates them" if part == "slowdown" and self.slowdowns else "has none"
+                how = "only approximates them" if part == "slowdown" and self.pace else "has none"
                 return f"{what} took {share(spent[part], spent.total())} of requests' time, and a replay {how}."
         if (unserved := sum(not was_served(each) for each in self.source.requests)) > len(self.requests) / 10:
             return f"{unserved:,} requests failed or were aborted, and a replay does not model when."
         if sum(each.is_at_edge for each in self.source.requests) > len(self.requests) / 10:
             return "The window lacks requests that shared the engine and its cache with these. Choose a longer one."
+        if (pace := self._recorded_pace.mean_decode_pace) and abs(pace - 1) > _MIN_NAMED_MISFIT:
+            return f"On average, decode steps took {pace:.2f} times as long as the cost model says."
         return "Something that a replay does not model set the pace."
 
     def predict(self, changes: Changes, load: float = 1, replicas: int = 1) -> Outcome:
@@ -113,17 +141,14 @@ class Predictor:
 
     def _outcome(self, changes: Changes, load: float, replicas: int) -> Outcome:
         if (key := (limits := self.settings.limits(changes), load, replicas)) not in self._outcomes:
-            # Under another load they take the same share of the time, and meet the same requests.
-            slowed_by = [Slowdown(*(it / load for it in each)) for each in self.slowdowns]
             spread = workload.spread(self._jobs, load, replicas)
-            runs = [(jobs, self._replay(jobs, limits, slowed_by)) for jobs in spread]
+            runs = [(jobs, self._replay(jobs, limits)) for jobs in spread]
             self._outcomes[key] = Outcome.replayed(runs)
         return self._outcomes[key]
 
-    def _replay(self, jobs: Sequence[Job], limits: Limits, slowed_by: Sequence[Slowdown] = ()) -> Replayed:
-        scenario = Scenario(jobs, limits, self.source.scenario.cost)
+    def _replay(self, jobs: Sequence[Job], limits: Limits) -> Replayed:
         try:
-            return slowdowns.through(slowed_by, scenario, replay) if slowed_by else replay(scenario)
+            return replay(Scenario(jobs, limits, self.source.scenario.cost, self.pace))
         except ValueError as error:  # a request does not fit these limits
             raise NotReplayable(str(error)) from error
 
@@ -138,6 +163,7 @@ class Predictor:
 
         It is the time that a second helping of the load adds, since that leaves out filling and draining the batch.
         """
+        self.verify()
         if (limits := self.settings.limits(changes)) not in self._capacities:
             self._capacities[limits] = self._capacity(limits)
         return self._capacities[limits]
@@ -164,9 +190,8 @@ class Predictor:
                 "For a change's lasting effect, choose a window that begins before the queue did."
             )
         yield from self.settings.side_effects(changes)
-        if self.slowdowns:
-            lost = precise(sum(each.lost for each in self.slowdowns))
-            yield f"Every replay keeps the {lost} that the run lost to slowdowns. A run without them would do better."
+        if self._pace_caution:
+            yield self._pace_caution
         if caution := self.settings.sharing_caution(changes, load, replicas):
             yield caution
         elif replicas > 1 and self.backtest.cached_tokens:
