@@ -1,14 +1,15 @@
 """Comparisons of runs of an engine whose requests queue, so that their latencies are not independent."""
 
 import json
-from itertools import pairwise
+import re
+from itertools import combinations, pairwise
 from random import Random
 
 import pytest
 
-from otel_llm_inference.report.analysis import comparison
+from otel_llm_inference.report.analysis import comparison, noise
 from otel_llm_inference.report.load import reading
-from unit.report.reporting import section, span, write
+from unit.report.reporting import section, span, words, write
 from unit.report.test_latency import compare
 
 
@@ -72,6 +73,36 @@ def test_a_gain_is_said_before_the_table(tmp_path):
     few, more = (recorded(tmp_path / str(slots), queued(1, slots, slots=slots)) for slots in (3, 8))
     assert "B is better than A in TTFT p50" in compare(few, more).stdout.partition("\nA ")[0]
     assert "B is better" not in compare(more, few).stdout
+
+
+def throughputs(a, b):
+    return {row.verdict for row in comparison.compare(a, b).rows if row.name == "requests_per_second"}
+
+
+def test_a_sixth_more_throughput_under_a_repeated_load_is_no_noise(tmp_path):
+    for load in range(5):
+        before, again, faster = (
+            reading.read([recorded(tmp_path / f"{load}-{at}", queued(load, at, 140, 2, pace))])
+            for at, pace in enumerate([1, 1, 1 / 1.17])
+        )
+        assert [throughputs(before, again), throughputs(before, faster), throughputs(faster, before)] == [
+            *({"same"}, {"better"}, {"worse"})
+        ]
+
+
+def test_other_arrivals_at_an_idle_engine_change_no_throughput_and_compare_says_what_would_tell(tmp_path):
+    paths = [recorded(tmp_path / str(load), queued(load, load, 140, 64)) for load in range(8)]
+    runs = [reading.read([each]) for each in paths]
+    found = {(a, b): throughputs(runs[a], runs[b]) for a, b in combinations(range(8), 2)}
+    assert set().union(*found.values()) == {"same", "unclear"}
+    a, b = next(pair for pair in found if found[pair] == {"unclear"})
+    ratio = runs[b].traffic.throughput.requests_per_second / runs[a].traffic.throughput.requests_per_second
+    needed = int(
+        re.search(r"seeded load .* at least ([\d,]+)", words(compare(paths[a], paths[b]).stdout))[1].replace(",", "")
+    )
+    assert (
+        noise.of_rates(1, ratio, needed, None, False) != "unclear" == noise.of_rates(1, ratio, needed - 11, None, False)
+    )
 
 
 def test_the_bursts_of_a_repeated_load_do_not_hide_a_smaller_rise(tmp_path):

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from otel_llm_inference.report.analysis import findings, noise, objectives
@@ -13,6 +13,7 @@ from otel_llm_inference.report.analysis.objectives import Judgement, Objective
 from otel_llm_inference.report.model.distribution import Distribution
 from otel_llm_inference.report.model.figures import latency
 from otel_llm_inference.report.model.recorded import Recorded
+from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import duration
 from otel_llm_inference.schema.parts import PARTS
 
@@ -20,6 +21,10 @@ MIN_HIT_POINTS = 0.05
 MIN_STARTUP_SHARE, MIN_STARTUP_SECONDS = 0.25, 5
 MIN_STEPS = 3  # of one workload, in each run
 MIN_REQUESTS = 20  # with fewer, another choice of prompts alone often moves a percentile by half
+_RATES: dict[str, tuple[str, Callable[[Request], int]]] = {
+    "requests_per_second": ("Requests/s", lambda _: 1),
+    "output_tokens_per_second": ("Output tokens/s", lambda request: request.output_tokens or 0),
+}
 
 
 class Row(NamedTuple):
@@ -98,9 +103,20 @@ def _verdict(a: Distribution, b: Distribution, percent: float, requests: int, tr
 
 def _throughput(a: Recorded, b: Recorded) -> Iterator[Row]:
     fewest = min(a.request_count, b.request_count)
-    for name, label in ("requests_per_second", "Requests/s"), ("output_tokens_per_second", "Output tokens/s"):
+    has_same_prompts = bool(_has_same_prompts(a, b))
+    for name, (label, work) in _RATES.items():
         first, second = (getattr(each.traffic.throughput, name, None) for each in (a, b))
-        yield Row(name, label, "rate", first, second, noise.of_rates(first, second, fewest))
+        error = noise.error_of_rates(_progress(a, work), _progress(b, work))
+        yield Row(name, label, "rate", first, second, noise.of_rates(first, second, fewest, error, has_same_prompts))
+
+
+def _progress(recorded: Recorded, work: Callable[[Request], int]) -> noise.Progress:
+    """It is empty unless every request was traced."""
+    done = [each for each in recorded.requests if not each.outcome] if recorded.census.is_all_traced else []
+    if not (done and (throughput := recorded.traffic.throughput)):
+        return []
+    last = max(each.end for each in done)
+    return sorted((throughput.seconds - (last - each.end) / 1e9, work(each)) for each in done)
 
 
 def _step_times(a: Recorded, b: Recorded) -> Iterator[Row]:

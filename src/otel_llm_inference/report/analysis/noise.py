@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from itertools import pairwise
 
 from otel_llm_inference.report.model.distribution import Distribution, percentile
 
@@ -16,6 +17,8 @@ FEWEST, APART = 3, 1.5  # with fewer, two runs must lie this many times apart al
 PAIRED_RISE = 1.2
 MAX_STEADY_PERCENT = 95  # above it, one pause of the host can decide a percentile
 EDGE_POINTS = 0.5
+ARRIVAL_ERRORS = 2.3
+Progress = Sequence[tuple[float, int]]  # in order, the seconds into a run at which a request ended, with its work
 
 
 def of_large_change(a: Distribution, b: Distribution, percent: float) -> str | None:
@@ -90,14 +93,47 @@ def of_means(a: Distribution, b: Distribution, independent: int) -> str:
     return verdict if independent >= FEWEST and abs(b.mean - a.mean) > STANDARD_ERRORS * error else UNCLEAR
 
 
-def of_rates(a: float | None, b: float | None, requests: int) -> str:
-    """Random arrivals alone make a rate differ by about one part in the root of their number."""
+def of_rates(a: float | None, b: float | None, requests: int, error: float | None, has_same_prompts: bool) -> str:
+    """Random arrivals alone make a rate differ by about one part in the root of their number.
+
+    `error` is what the runs themselves show of chance. A repeated load leaves far less to it, and bursts far more.
+    """
     if not a or b is None:
         return UNCLEAR
     if abs(change := b / a - 1) < MIN_CHANGE:
         return SAME
-    is_chance = b > 0 and abs(math.log(b / a)) < 2.3 * math.sqrt(2 / max(1, requests))
-    return UNCLEAR if is_chance else BETTER if change > 0 else WORSE
+    reach = ARRIVAL_ERRORS * math.sqrt(2 / max(1, requests))
+    if error is not None:
+        # One long stall makes the stretches disagree too, and must not hide the change that it caused.
+        reach = min(STANDARD_ERRORS * error, reach if has_same_prompts else max(reach, math.log(2)))
+    return UNCLEAR if b > 0 and abs(math.log(b / a)) < reach else BETTER if change > 0 else WORSE
+
+
+def requests_to_settle(a: float, b: float) -> int:
+    """How many each run needs for this change of a rate to stand out, even among random arrivals."""
+    return math.ceil(2 * (ARRIVAL_ERRORS / math.log(b / a)) ** 2)
+
+
+def error_of_rates(a: Progress, b: Progress) -> float | None:
+    """The standard error of the log of two rates' ratio, from how well the runs agree stretch by stretch.
+
+    What both have in the same place, such as a burst or the last long answers, cancels.
+    """
+    if min(len(a), len(b)) < 2 * BLOCKS:
+        return None
+    spread = sum((first - second) ** 2 for first, second in zip(_leads(a), _leads(b), strict=True))
+    return math.sqrt(spread * BLOCKS / (BLOCKS - 1))
+
+
+def _leads(run: Progress) -> list[float]:
+    """For each stretch of equally many requests, its share of the work less its share of the time."""
+    edges = [len(run) * at // BLOCKS for at in range(BLOCKS + 1)]
+    times = [0, *(run[edge - 1][0] for edge in edges[1:])]
+    work = [sum(amount for _, amount in run[start:end]) for start, end in pairwise(edges)]
+    whole, seconds = sum(work) or 1, times[-1] or 1
+    return [
+        amount / whole - (end - start) / seconds for amount, (start, end) in zip(work, pairwise(times), strict=True)
+    ]
 
 
 def _by_size(a: float, b: float) -> str:

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from otel_llm_inference.report import labels
 from otel_llm_inference.report.analysis.comparison import Comparison, Row
-from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORSE
+from otel_llm_inference.report.analysis.noise import BETTER, SAME, UNCLEAR, WORSE, requests_to_settle
 from otel_llm_inference.report.analysis.objectives import Result
 from otel_llm_inference.report.output.terminal import plain, show_sections
 from otel_llm_inference.report.wording import listed, precise, rate, shortened
@@ -70,6 +70,8 @@ def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
             words, style = _WORDS[row.verdict] if None not in (row.a, row.b) else ("", "")
             line = f"{row.label:<27}{_figure(row.a, row.unit):>10}{_figure(row.b, row.unit):>10}{_change(row):>10}"
             console.print(plain(line) + plain(words and f"  {words}", style), soft_wrap=True)
+    if advice := _to_settle_throughput(found):
+        console.print(plain(advice, "dim"))
     whole = max(map(sum, zip(*found.parts.values(), strict=True)), default=0)
     moved = [
         f"requests spent {precise(a)} -> {precise(b)} {labels.PARTS.get(part, part)}"
@@ -85,6 +87,16 @@ def show(console: Console, found: Comparison, names: tuple[str, str]) -> None:
     if found.parts:
         show_sections(console, [("Mean time", moved[:4] or ["no part of a request's time moved"])])
     show_sections(console, [("Settings", settings or ["the recorded settings are the same"])])
+
+
+def _to_settle_throughput(found: Comparison) -> str | None:
+    unclear = (row for row in found.rows if row.unit == "rate" and row.verdict == UNCLEAR)
+    if not (needed := [requests_to_settle(row.a, row.b) for row in unclear if row.a and row.b]):
+        return None
+    return (
+        "Random arrivals alone could change throughput by that much. To settle it, send both runs one seeded load "
+        f"that keeps the engine busy, or at least {math.ceil(max(needed) / 10) * 10:,} requests each."
+    )
 
 
 def _objectives(found: Comparison) -> Iterator[str]:
