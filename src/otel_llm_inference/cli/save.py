@@ -29,6 +29,7 @@ def save(out: str, otlp: bool, paths: tuple[Path, ...], scope: Scope) -> None:
     from otel_llm_inference.report.errors import CannotReport
     from otel_llm_inference.report.load import files
     from otel_llm_inference.report.load.selection import Chosen
+    from otel_llm_inference.report.wording import size
 
     if out == "-" and not otlp and sys.stdout.isatty():
         raise click.UsageError("A recording is not text. Send it to a file, and give `kubectl exec` no -t.")
@@ -53,4 +54,10 @@ def save(out: str, otlp: bool, paths: tuple[Path, ...], scope: Scope) -> None:
         raise Failure(f"{out} is there already, and a recording is never overwritten.") from None
     except CannotReport as error:
         raise Failure(str(error)) from error
-    say([f"Warning: {each}" for each in chosen.all_damage])
+    where = "standard output" if out == "-" else f"{Path(out).absolute()} ({size(os.path.getsize(out))})"
+    say(
+        [
+            *(f"Warning: {each}" for each in chosen.all_damage),
+            f"Saved {saving.summary(chosen.parts, copied)} to {where}.",
+        ]
+    )

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from otel_llm_inference.recording.folder import MARKS_NAME
 from otel_llm_inference.report.load import files, otlp, stored
 from otel_llm_inference.report.load.selection import Index, Stretch
+from otel_llm_inference.report.wording import counted, moment
 from otel_llm_inference.schema import attr, metric, registry, span
 from otel_llm_inference.store import contents, segment
 from otel_llm_inference.store.contents import Labels, Spans, StoredSpan
@@ -39,6 +40,17 @@ def as_recording(parts: Parts, out: BinaryIO) -> None:
                     writer.add(chunks, contents.pack(stretch.preamble))
         with open(path, "rb") as saved:
             shutil.copyfileobj(saved, out)
+
+
+def summary(parts: Parts, copied: Sequence[Path]) -> str:
+    """What a file of these holds. The copied lines are never parsed, so their requests are not counted."""
+    places = [place for _, stretch in parts for place in stretch.places]
+    said = [f"the OTLP/JSON lines of {counted(len(copied), 'file')}"] if copied else []
+    if places:
+        since, until = moment(min(each.since for each in places)), moment(max(each.until for each in places))
+        requests = counted(sum(each.request_count for each in places), "request")
+        said.insert(0, f"{requests} ({since:%Y-%m-%d %H:%M:%S} to {until:%Y-%m-%d %H:%M:%S} UTC)")
+    return " and ".join(said) or "no requests"
 
 
 def lines_of_run(paths: Sequence[Path]) -> list[Path]:

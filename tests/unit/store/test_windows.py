@@ -65,7 +65,10 @@ def test_any_window_has_just_its_own_requests_and_totals_whether_read_saved_or_e
         wanted = sorted(id for batch, _ in chunks[first + 1 : last + 1] for id in batch)
         times = "--since", chunks[first][1], "--until", chunks[last][1]
         saved, exported = tmp_path / f"{first}.any-name", tmp_path / f"{first}.jsonl"
-        assert command("save", *times, "--out", saved).exit_code == 0
+        result = command("save", *times, "--out", saved)
+        assert (result.exit_code, result.stdout) == (0, "")
+        assert f"Saved {len(wanted)} request{'s' * (len(wanted) > 1)} (" in result.stderr
+        assert f" UTC) to {saved} ({saved.stat().st_size / 1024:.1f} KiB)." in result.stderr
         assert command("save", "--otlp", "--out", exported, saved).exit_code == 0
         for found in report(*times), report(saved), report(exported), report(*times, folder):
             rates = found["throughput"]
