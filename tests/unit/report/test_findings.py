@@ -156,7 +156,7 @@ CASES = {
     ),
     "queueing behind one long prompt": (
         [WHALE, delayed("queue.token_budget", 50), delayed("queue.token_budget", 40)],
-        Expected("warning", 2, 50, ["2", "50.0 s"], ["whale", "9,000", "--long-prefill-token-threshold"]),
+        Expected("warning", 2, 50, ["2", "5 s", "50.0 s"], ["whale", "9,000", "--long-prefill-token-threshold"]),
     ),
     "queueing for slots, with room in the cache": (
         [delayed("queue.batch_slots", 9, by=None)],

@@ -41,3 +41,37 @@ def test_a_prompt_that_changes_once_is_only_noted(tmp_path, changes, severity):
     requests = [span("request", 0, 1, missed | {"request.id": f"req-{n}"}) for n in range(changes)]
     misses = [point("kv_cache.misses", 3000, {"miss.cause": cause}) for cause in ("new", "diverged")]
     assert finding(tmp_path, "prefix-cache", *requests, *misses)["severity"] == severity
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_capped", "is_sent"), [((5, 6), True, True), ((3, 6), False, True), ((7, 20), True, False)]
+)
+def test_vllms_batch_is_capped_or_sent_in_advance_only_where_that_helps(tmp_path, sizes, is_capped, is_sent):
+    """A cap spares no size below it, and batches of 5 to 20 would pass Dynamo's recompile limit."""
+    known = VLLM | {"stage": "serving", "compile.kind": "dynamo", "compile.miss.dimension": "batch"}
+    known |= {"compile.miss.warmed_sizes": [1, 2, 4]}
+    late = [span("compile", size, size + 1, known | {"compile.miss.size": size}) for size in sizes]
+    advice = finding(tmp_path, "late-compile", *late)["advice"]
+    assert (f"send {sizes[-1]} requests at once" in advice) == is_sent
+    assert ("4 or less (--max-num-seqs)" in advice) == is_capped == ("--" in advice)
+
+
+@pytest.mark.parametrize(
+    ("version", "eager", "is_advised"), [("0.36.0", True, True), ("0.36.0", False, False), ("0.30.0", True, False)]
+)
+def test_a_late_kernel_is_blamed_on_eager_mode_only_where_that_skips_its_warm_up(tmp_path, version, eager, is_advised):
+    start = span("startup", 0, 1, VLLM | {"engine.version": version, "engine.settings": [f"enforce_eager={eager}"]})
+    kernel = span("compile", 2, 3, VLLM | {"stage": "serving", "compile.kind": "triton"})
+    advice = finding(tmp_path, "late-compile", start, kernel)["advice"]
+    assert ("leave out --enforce-eager" in advice, "TRITON_CACHE_DIR" in advice) == (is_advised, True)
+
+
+def test_a_count_of_long_waits_gives_its_threshold_and_those_that_it_leaves_out(tmp_path):
+    waits = [(4.9, 6), (5.5, 6), (7.3, 8), (6.0, 60)]
+    requests = [
+        span("request", 0, whole, {"request.id": f"r{queued}", "request.time.queue.kv_blocks": queued})
+        for queued, whole in waits
+    ]
+    found = finding(tmp_path, "queueing", *requests)
+    assert found["summary"].startswith("2 requests queued for 5 s or more (up to 7.3 s), mostly")
+    assert found["evidence"][1] == "That leaves out 1 request that queued for 5 s too, but for under 25% of its time."

@@ -139,6 +139,7 @@ def test_a_row_a_point_and_an_id_in_a_finding_each_open_the_explanation(opened, 
         page.keyboard.press("Escape")
         x, y = page.evaluate("[plots[0].valToPos(1, 'x'), plots[0].valToPos(6, 'y')]")
         page.locator("#latencies .u-over").click(position={"x": x, "y": y})
+        page.wait_for_selector("#explanation[open]")
         assert title.inner_text().startswith("whale took")
 
 

@@ -32,9 +32,15 @@ def tooltip(page, chart, time, value):
     return page.inner_text("#tooltip")
 
 
+def wait_out_double_click(page):
+    """The page's clock must be installed."""
+    page.clock.fast_forward(page.evaluate("DOUBLE_CLICK_MS"))
+
+
 def clicked(page, chart, time, value):
     """The id of the request that a click opens, if any."""
     page.mouse.click(*at(page, chart, time, value))
+    wait_out_double_click(page)
     if not page.is_visible("#explanation"):
         return None
     id = page.inner_text("#explanation h2 code")
@@ -140,6 +146,13 @@ def test_the_mouse_finds_each_holder_in_its_band_and_zooms(opened, tmp_path):
     held = [unshared(f"r{place}", 0, 10, 20 - 2 * place) for place in range(8)]  # 104 blocks, with r7 on top
     steps = [span("step", *times, {"step.number": it}) for it, times in enumerate([(5, 5.2), (5.01, 5.035)], 1)]
     with opened(write(tmp_path, pool_of(150), *held, *steps)) as page:
+        page.clock.install()
+        for chart, time, level in (HOLDERS, 2, 30), ("#latencies", 0.02, 10):
+            assert tooltip(page, chart, time, level).count("r0") == 1
+            page.mouse.dblclick(*at(page, chart, time, level))
+            wait_out_double_click(page)
+            assert "request" not in page.url.partition("#")[2]
+
         assert "r7" not in tooltip(page, HOLDERS, 2, 10)
         tooltip(page, HOLDERS, 2, 101)
         assert page.inner_text("#tooltip b") == "r7: 6"
@@ -153,7 +166,7 @@ def test_the_mouse_finds_each_holder_in_its_band_and_zooms(opened, tmp_path):
         # A hand that slips by two pixels has still clicked.
         x, y = at(page, HOLDERS, 2, 30)
         drag(page, (x, y), (x + 2, y))
-        assert page.inner_text("#explanation h2 code") == "r1"
+        assert page.wait_for_selector("#explanation[open] h2 code").inner_text() == "r1"
         assert set(page.evaluate(RANGES)) == {10}
         page.keyboard.press("Escape")
 
@@ -165,7 +178,7 @@ def test_the_mouse_finds_each_holder_in_its_band_and_zooms(opened, tmp_path):
         zoom()
         page.mouse.dblclick(*at(page, HOLDERS, 2, 30))
         page.wait_for_function(f"() => {RANGES}.every((range) => range === 10)")
-        page.evaluate("new Promise((done) => setTimeout(done, DOUBLE_CLICK_MS))")
+        wait_out_double_click(page)
         assert not page.is_visible("#explanation")
 
         zoom()
@@ -181,6 +194,8 @@ def test_the_mouse_finds_each_holder_in_its_band_and_zooms(opened, tmp_path):
         page.evaluate(ON_PAPER)
         page.pdf()
         assert page.evaluate("[printed, plots[0].axes[0].stroke()]") == [LIGHT_LABELS, DARK_LABELS]
+        page.reload()
+        assert page.evaluate("plots[0].axes[0].stroke()") == DARK_LABELS
 
         # The charts were drawn for a wide screen, and paper gives the script no time to draw them again.
         page.emulate_media(media="print")
@@ -194,6 +209,7 @@ def test_the_mouse_finds_each_holder_in_its_band_and_zooms(opened, tmp_path):
 def test_among_ranked_holders_the_mouse_finds_the_one_at_its_height(opened, tmp_path):
     sizes = range(100, 55, -1)
     with opened(write(tmp_path, *(unshared(f"of-{size}", 0, 10, size) for size in reversed(sizes)))) as page:
+        page.clock.install()
         for rank in 0, 2, 7, 39:
             level = sum(sizes[:rank]) + sizes[rank] / 2
             tooltip(page, HOLDERS, 2, level)
@@ -201,3 +217,26 @@ def test_among_ranked_holders_the_mouse_finds_the_one_at_its_height(opened, tmp_
             assert clicked(page, HOLDERS, 2, level) == f"of-{sizes[rank]}"
         assert f"5 smaller holders: {sum(sizes[40:])}" in tooltip(page, HOLDERS, 2, sum(sizes[:42]))
         assert clicked(page, HOLDERS, 2, sum(sizes[:42])) is None
+
+
+def test_a_word_of_a_finding_is_no_link_though_real_sglang_had_a_request_of_that_name(opened, tmp_path):
+    with opened(launch("sglang-offline", tmp_path)) as page:
+        finding = page.locator(".finding", has_text="had to be computed again")
+        assert page.evaluate("rowsById.has('again')")
+        assert finding.locator("a").all_inner_texts() == ["crowd-4"]
+
+
+def test_requests_that_died_with_their_engine_point_to_the_crash_and_draw_no_false_throughput(opened, tmp_path):
+    ids = [f"cmpl-b-{at}-0-a3d8e36a" for at in range(20)]
+    suspects = {"crash.suspect_steps": [40, 39], "crash.suspect_batches": [", ".join(ids)] * 2}
+    items = [span("crash", 2.1, 2.1, suspects | {"error.type": "killed"})]
+    for id in ids:  # vLLM's server fails them, and gives no count of their output
+        whole = request(id, 0, 2, 4, {"error.type": "EngineDeadError"})
+        items += whole, span("request.decode", 0, 2, parent=whole)
+    with opened(write(tmp_path, *items)) as page:
+        assert page.locator(THROUGHPUT).count() == 0
+        assert "leaves out 20 requests" in page.inner_text("#timeline")
+        assert page.inner_text(".finding li").endswith(f"Its requests: {', '.join(ids[:9])} and others.")
+        assert "crash" in page.locator(".finding", has_text="20 with EngineDeadError").locator(".advice").inner_text()
+        page.click("#requests td a")
+        assert all("crash" in page.inner_text(f"#explanation {each}") for each in (".why", ".advice"))

@@ -1,9 +1,13 @@
 """The page's address, its table of requests and its links to them, under a real mouse and keyboard."""
 
-import pytest
+import re
 
+import pytest
+from click.testing import CliRunner
+
+from otel_llm_inference.cli import main
 from support.browser import drag, point_in, visit
-from unit.report.reporting import missing, report, request, span, write
+from unit.report.reporting import SAMPLES, missing, report, request, section, span, words, write
 
 pytestmark = pytest.mark.engine
 AWKWARD = "a b&nth=2#%41+</script><img src=x onerror=alert(1)>"
@@ -197,16 +201,37 @@ def test_closing_the_panel_gives_the_focus_back(page):
     assert (focused(page), page.input_value("#search")) == ("early", "early")
     x, y = page.evaluate("[plots[0].valToPos(40, 'x'), plots[0].valToPos(0.8, 'y')]")
     page.mouse.click(*point_in(page, "#latencies .u-over", x, y))
+    page.wait_for_selector("#explanation[open]")
     assert opened_request(page) == "again took 800 ms"
     page.keyboard.press("Escape")
     assert focused(page) == "latencies"
 
 
-def test_a_crash_has_its_time_and_a_compile_all_its_victims(page):
+def test_the_panel_gives_the_parts_and_the_estimates_that_the_command_gives(opened):
+    source = SAMPLES / "recording-v2"
+    with opened(source) as page:
+        ids_with_estimates = 0
+        for id in ids(page):
+            text = CliRunner().invoke(main, ["explain", id, str(source)]).stdout
+            page.locator("#requests").get_by_role("link", name=id).click()
+            parts = re.findall(r"(\S+) +[\d.]+ m?s +(\d+%)  (.+)", text)
+            shown = [words(each) for each in page.locator("#explanation .with-share").all_inner_texts()]
+            assert len(shown) == len(parts) > 1
+            for line, (name, share, where) in zip(shown, parts, strict=True):
+                assert line.startswith(f"{where} {name} ")
+                assert line.endswith(f" {share}")
+            estimated = [f"Estimated: {section(text, 'Estimated')}"] if "\nEstimated" in text else []
+            assert page.locator("#explanation .estimated").all_inner_texts() == estimated
+            ids_with_estimates += len(estimated)
+            page.keyboard.press("Escape")
+        assert ids_with_estimates
+
+
+def test_a_crash_has_its_time_and_a_compile_all_its_victims(page, path):
     crash = page.locator(".finding", has_text="The engine crashed")
-    assert crash.locator("li").first.inner_text() == (
-        "It crashed at 2027-01-15 08:00:50.250 UTC, 50.2 s into the recording."
-    )
+    when = "It crashed at 2027-01-15 08:00:50.250 UTC, 50.2 s into the recording."
+    assert crash.locator("li").all_inner_texts() == [when]
+    assert when in words(report("--html", path, path.with_name("made-up.jsonl")).stdout)
     # The only "early" that was traced came long after the compile.
     assert page.locator(".victims a").all_inner_texts() == IN_STEP
     assert not missing(page.inner_text("#compiles details"), "untraced", "3")

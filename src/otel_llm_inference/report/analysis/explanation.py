@@ -3,11 +3,13 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import accumulate
 
 from otel_llm_inference.report.analysis import cache_misses, remedies
 from otel_llm_inference.report.analysis.advisor import UNTESTED, Advisor
 from otel_llm_inference.report.analysis.findings import (
+    failures,
     frozen_server,
     late_compiles,
     outputs,
@@ -20,12 +22,13 @@ from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
 from otel_llm_inference.report.model.telemetry import EngineKey, Span
-from otel_llm_inference.report.wording import counted, duration, shortened, size
+from otel_llm_inference.report.wording import counted, duration, listed, shortened, size
 from otel_llm_inference.schema import attr, parts, priorities, span
 from otel_llm_inference.schema.parts import Sentence
 
 MIN_ADVISED_SHARE = 0.25  # of a request's time, lost in one part
 MIN_SHOWN_SHARE = 0.005  # of a request's time, for a part to be listed
+MAX_PHASES = 16  # of a timeline that are shown
 _WHOLE = 0.9  # of a wait, for one incident to pass for all of it
 _ESTIMATES = {
     **dict.fromkeys(("queue.kv_blocks", "queue.batch_slots", "queue.token_budget"), "the reason that it queued"),
@@ -109,13 +112,35 @@ def facts(request: Request) -> Iterator[str]:
         yield f"TTFT {duration(request.time_to_first_token)}"
 
 
-def estimates(request: Request) -> Iterator[str]:
-    """What its explanation gives that no clock measured."""
-    shown = [part for part, seconds in request.parts.items() if seconds >= request.seconds * MIN_SHOWN_SHARE]
-    yield from dict.fromkeys(_ESTIMATES[part] for part in shown if part in _ESTIMATES)
-    costs = [*map(parts.in_all, request.delayed_by), *map(parts.in_all, request.delayed_by_tenants)]
-    if max(costs, default=0) >= request.seconds * parts.MIN_BLAMED_SHARE > 0:
-        yield "the time that each other request cost it"
+def _places(request: Request) -> dict[str, str]:
+    return _PLACES_OF_JOINED if request.prefill_half else parts.PARTS
+
+
+def time_by_part(request: Request) -> list[tuple[str, float, str]]:
+    """Each part that is worth showing, with its seconds and its words. Whoever shows them puts the largest first."""
+    least, places = request.seconds * MIN_SHOWN_SHARE, _places(request)
+    return [
+        (part, seconds, parts.place(part, request.delayed_by, places) if part == "interference" else places[part])
+        for part, seconds in request.parts.items()
+        if seconds >= least
+    ]
+
+
+def estimated(request: Request) -> str:
+    """What its explanation gives that no clock measured. It is empty if there is nothing of the kind."""
+    least = request.seconds * MIN_SHOWN_SHARE
+    shown = [_ESTIMATES[part] for part, seconds in request.parts.items() if seconds >= least and part in _ESTIMATES]
+    least = request.seconds * parts.MIN_BLAMED_SHARE
+    for delay in (*request.delayed_by, *request.delayed_by_tenants):
+        if parts.in_all(delay) >= least > 0:
+            return _listed_once(*shown, "the time that each other request cost it")
+    return _listed_once(*shown)
+
+
+@cache
+def _listed_once(*estimates: str) -> str:
+    """The page asks this for every request, and there are few answers."""
+    return listed(dict.fromkeys(estimates))
 
 
 def _ending(request: Request) -> str:
@@ -187,6 +212,7 @@ class Explainer:
         self._server_slowdowns = _Timeline(each for each in own if not each.attributes.integer(attr.SLOWDOWN_STEPS))
         self._server_stalls = _Timeline(filter(frozen_server.is_servers, recorded.stalls))
         self._compiles = _Timeline(recorded.compiles)
+        self._crashes = {each.engine: each for each in recorded.spans(span.CRASH)}
         self._for_compiles: dict[tuple[int, int], str | None] = {}  # by the ids of the first and the last
         self._speculation = speculation.OfRequests(recorded)
         self._has_priorities = priorities.order(recorded.settings) is not None
@@ -199,10 +225,11 @@ class Explainer:
     def why(self, request: Request) -> list[Sentence]:
         """How it ended, what its span says of its time, and then what the rest of the recording adds."""
         said = [Sentence(_ending(request))] if request.error_type or request.finish_reason == "abort" else []
+        if self._was_lost_in_crash(request):
+            said.append(Sentence("The engine crashed while it had this request."))
         said += map(Sentence, outputs.sentences(self.recorded, request))
         if request.parts:
-            places = _PLACES_OF_JOINED if request.prefill_half else parts.PARTS
-            said += parts.sentences(request.seconds, request.parts, request.causes, places)
+            said += parts.sentences(request.seconds, request.parts, request.causes, _places(request))
             said += map(Sentence, _setbacks(request))
         else:
             said.append(Sentence(_why_unsplit(request)))
@@ -217,7 +244,13 @@ class Explainer:
         for_waste = (fix + UNTESTED for _, fix in waste.suffered_by(self.recorded, request) if fix)
         return " ".join(filter(None, [self._for_largest_loss(request), *for_waste])) or None
 
+    def _was_lost_in_crash(self, request: Request) -> bool:
+        crash = request.error_type in failures.LOST_WITH_ENGINE and self._crashes.get(request.engine)
+        return bool(crash and request.phases and request.start <= crash.start)
+
     def _for_largest_loss(self, request: Request) -> str | None:
+        if self._was_lost_in_crash(request):
+            return "Start with the report's finding `crash`, which names the step and the requests in it."
         if for_output := outputs.advice(self.recorded, request):
             return for_output
         part, seconds = parts.largest_loss(request.parts)
@@ -234,7 +267,7 @@ class Explainer:
             return slowdowns.advice_for(self._advisor.recorded, found)
         if part == "compile" and (during := self._compiles.during(request)):
             if (key := (id(during[0]), id(during[-1]))) not in self._for_compiles:
-                advice = late_compiles.advice_for(during)
+                advice = late_compiles.advice_for(self.recorded, during)
                 self._for_compiles[key] = advice and advice + UNTESTED
             return self._for_compiles[key]
         return self._advisor.advice(part, request) if remedies.has_remedy(part) else None

@@ -74,6 +74,7 @@ FLAGS = {
 _SETTINGS = {("vllm", "--kv-cache-dtype"): "cache_dtype"}  # where the setting is not named after its flag
 _ALL_MEMORY = 0.98  # as a share of the device's. To raise it from here would gain next to nothing
 _FIRST_WITH_V1 = (0, 10)  # the releases of vLLM before it are followed only as V0
+_FIRST_WITH_COLD_EAGER = (0, 32)  # from this release of vLLM, --enforce-eager also turns off the warm-up of kernels
 
 
 class Flags:
@@ -85,6 +86,7 @@ class Flags:
         self.engine = known.name if known else ""
         release = tuple(map(int, re.findall(r"\d{1,4}", known.version or "")[:2])) if known else ()
         self._is_v0 = self.engine == "vllm" and (0, 0) < release < _FIRST_WITH_V1
+        self._release = release
 
     def _name(self, purpose: str) -> str:
         return FLAGS.get(self.engine, {}).get(purpose, "")
@@ -138,6 +140,10 @@ class Flags:
         if self.engine == "vllm" and family in ("full", "piecewise") and self._setting("full batch") is None:
             return self.phrase("graphs", "in tokens")
         return self.phrase(f"{family} {dimension}")
+
+    @property
+    def skips_kernel_warmup(self) -> bool:
+        return self.engine == "vllm" and self._release >= _FIRST_WITH_COLD_EAGER and self.value("eager") == "True"
 
     def offload(self) -> str:
         if self._name("host tier"):

@@ -7,16 +7,23 @@ from typing import Any
 from rich.console import Console
 
 from otel_llm_inference.report.analysis import call_summary
-from otel_llm_inference.report.analysis.explanation import MIN_SHOWN_SHARE, Explainer, estimates, facts, timeline, took
+from otel_llm_inference.report.analysis.explanation import (
+    MAX_PHASES,
+    Explainer,
+    estimated,
+    facts,
+    time_by_part,
+    timeline,
+    took,
+)
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.output.data import causes
 from otel_llm_inference.report.output.terminal import plain, show_row, show_sections
-from otel_llm_inference.report.wording import duration, listed, moment, share, timestamp
+from otel_llm_inference.report.wording import duration, moment, share, timestamp
 from otel_llm_inference.schema import parts
 
 FORMAT, VERSION = "otel-llm-inference.explanation", 1
 BAR_CELLS = 40
-MAX_PHASES = 16
 _AROUND = timedelta(minutes=2)
 MAX_SHOWN = 2  # of those that one id names. More are summed up
 
@@ -54,7 +61,7 @@ def show(console: Console, explainer: Explainer, request: Request) -> None:
             console.print(plain(f"{'' if at else heading:<11}", "dim") + plain(line), soft_wrap=True)
     console.print()
     show_sections(console, [("Why", [*map(str, explainer.why(request))])])
-    show_row(console, plain("Estimated", "dim"), listed(estimates(request)), "dim")
+    show_row(console, plain("Estimated", "dim"), estimated(request), "dim")
     if advice := explainer.advice(request):
         show_row(console, plain("Fix", "green"), advice)
 
@@ -70,10 +77,8 @@ def _timeline(request: Request) -> Iterator[str]:
 
 
 def _parts(request: Request) -> Iterator[str]:
-    for part, seconds in parts.largest_first(request.parts):
-        if seconds >= request.seconds * MIN_SHOWN_SHARE:
-            where = parts.place(part, request.delayed_by)
-            yield f"{part:<18} {duration(seconds):>7} {share(seconds, request.seconds):>4}  {where}"
+    for part, seconds, where in sorted(time_by_part(request), key=lambda each: -each[1]):
+        yield f"{part:<18} {duration(seconds):>7} {share(seconds, request.seconds):>4}  {where}"
 
 
 def as_json(explainer: Explainer, requests: Sequence[Request]) -> dict[str, Any]:

@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.wording import shortened
 from otel_llm_inference.schema import attr, compile_cause
 
+RECOMPILE_LIMIT = 8  # Dynamo's default. Past so many variants, a function runs uncompiled
 _SEND_ONE = "Send a request like this one before taking traffic."
 _KERNEL_ADVICE = {
     "triton": f"{_SEND_ONE} Keep TRITON_CACHE_DIR between starts.",
@@ -29,18 +31,22 @@ class Cause(NamedTuple):
     compiles: list[Span]
 
 
-def causes(late: list[Span]) -> list[Cause]:
+def causes(late: list[Span], flags: Flags) -> list[Cause]:
     """The costliest first. A compile for a new size and a new value is under both."""
     # What a kernel's tuning or build compiles on its way has that one for its cause.
     kernels = {each.span_id for each in late if each.attributes.text(attr.COMPILE_KIND) in _KERNEL_ADVICE}
     outermost = [each for each in late if each.parent_id not in kernels]
-    found = [*_missed_sizes(outermost), *_others(outermost)]
+    found = [*_missed_sizes(outermost, flags), *_others(outermost, flags)]
     return sorted(found, key=lambda each: -compiles.elapsed(each.compiles))
 
 
-def _kernel_advice(compile: Span) -> str | None:
-    advice = _KERNEL_ADVICE.get(compile.attributes.text(attr.COMPILE_KIND) or "")
-    return _SEND_ONE if advice and compile.attributes.text(attr.COMPILE_CACHE) == "hit" else advice
+def _kernel_advice(compile: Span, flags: Flags) -> str | None:
+    if not (advice := _KERNEL_ADVICE.get(compile.attributes.text(attr.COMPILE_KIND) or "")):
+        return None
+    advice = _SEND_ONE if compile.attributes.text(attr.COMPILE_CACHE) == "hit" else advice
+    if flags.skips_kernel_warmup:
+        return f"Let vLLM warm up its kernels, which it skips in eager mode{flags.leaving_out('eager')}. {advice}"
+    return advice
 
 
 def _missed_dimension(compile: Span) -> str | None:
@@ -50,7 +56,7 @@ def _missed_dimension(compile: Span) -> str | None:
     return known.text(attr.MISS_DIMENSION) if is_new else None
 
 
-def _missed_sizes(late: list[Span]) -> Iterator[Cause]:
+def _missed_sizes(late: list[Span], flags: Flags) -> Iterator[Cause]:
     groups: defaultdict[tuple[str, str], list[Span]] = defaultdict(list)
     for each in late:
         if dimension := _missed_dimension(each):
@@ -62,7 +68,8 @@ def _missed_sizes(late: list[Span]) -> Iterator[Cause]:
             {size for each in group for size in each.attributes.integers(attr.MISS_WARMED_SIZES)} - {*sizes}
         )
         # After graph breaks, each part misses the same sizes under a name of its own.
-        cause = alike.setdefault((*sizes, -1, *warmed), _missed(_noun(dimension, group), sizes, warmed, group[0]))
+        missed = _missed(_noun(dimension, group), sizes, warmed, group[0], flags)
+        cause = alike.setdefault((*sizes, -1, *warmed), missed)
         cause.compiles.extend(group)
     yield from alike.values()
 
@@ -78,27 +85,48 @@ def _noun(dimension: str, group: list[Span]) -> str:
     return "token count" if always_equals(attr.BATCH_TOKENS) else f"{shortened(dimension)}="
 
 
-def _missed(noun: str, sizes: list[int], warmed: list[int], example: Span) -> Cause:
+def _missed(noun: str, sizes: list[int], warmed: list[int], example: Span, flags: Flags) -> Cause:
     named, words = compile_cause.named_sizes(noun, sizes), compile_cause.missed_sizes(noun, sizes, warmed)
     kind = example.attributes.text(attr.COMPILE_KIND) or ""
     # The engine chooses a kernel's constants, and its operator cannot pad them.
-    if for_kernel := _kernel_advice(example):
+    if for_kernel := _kernel_advice(example, flags):
         return Cause(f"{words} for {shortened(compiles.subject(example))}", for_kernel, [])
-    advice = f"Add {named} to warm-up"
-    if warmed and sizes[-1] > warmed[-1]:
-        advice += f", or keep the scheduler from going above {warmed[-1]}"
-    else:
-        advice += ", or pad up to a size that is warmed"
-    advice += ". To compile once for all sizes, use torch._dynamo.mark_dynamic." if kind == "dynamo" else "."
+    # A cap spares nothing to a size that lies between the warmed ones.
+    cap = warmed[-1] if warmed and sizes[0] > warmed[-1] else None
+    flag = {"batch size": flags.slots(), "token count": flags.budget()}.get(noun, "")
+    if flags.engine == "vllm" and kind == "dynamo":
+        return Cause(words, " ".join(_for_own_compile_in_vllm(noun, sizes, warmed, cap, flag)), [])
+    other = f"keep the scheduler from going above {cap}{flag}" if cap else "pad up to a size that is warmed"
+    advice = f"Add {named} to warm-up, or {other}."
+    advice += " To compile once for all sizes, use torch._dynamo.mark_dynamic." * (kind == "dynamo")
     return Cause(words, advice, [])
 
 
-def _others(late: list[Span]) -> Iterator[Cause]:
+def _for_own_compile_in_vllm(
+    noun: str, sizes: list[int], warmed: list[int], cap: int | None, flag: str
+) -> Iterator[str]:
+    """vLLM's own compile drops its guards, so it never compiles again, and `compile_sizes` warms nothing else."""
+    yield (
+        f"Add {compile_cause.named_sizes(noun, sizes)} to the warm-up of the plugin or code that calls torch.compile, "
+        "or use torch._dynamo.mark_dynamic there: no flag of vLLM's warms that code."
+    )
+    # A batch that shrinks from the largest size compiles each size down to the warmed ones.
+    largest = max(warmed, default=0)
+    variants = len(warmed) + sum(size < largest for size in sizes) + max(0, sizes[-1] - largest)
+    if noun == "batch size" and variants <= RECOMPILE_LIMIT:
+        yield f"Or, before taking traffic, send {sizes[-1]} requests at once that end one by one."
+    if cap and flag:
+        yield f"Or keep the {noun} at {cap} or less{flag}, which can cost throughput."
+
+
+def _others(late: list[Span], flags: Flags) -> Iterator[Cause]:
     groups: dict[str, Cause] = {}
     for each in sorted(late, key=lambda each: -each.seconds):
         if _missed_dimension(each) is None or compile_cause.has_cause_besides_size(each.attributes):
             words, advice = _explain(each)
-            advice = _kernel_advice(each) or advice
+            if flags.engine == "vllm":  # whose operator does not write its warm-up
+                advice = f"{_SEND_ONE} Or change the code that calls it: {advice[0].lower()}{advice[1:]}"
+            advice = _kernel_advice(each, flags) or advice
             # After graph breaks, each part is compiled again for the same change.
             key = re.sub(r"\b\d+\b", "", next(iter(compile_cause.changes(each.attributes)), words))
             groups.setdefault(key, Cause(words, advice, [])).compiles.append(each)

@@ -1,7 +1,7 @@
 """Crashes and stalls, and the requests, steps and commands that failed."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from otel_llm_inference.blackbox import location
 from otel_llm_inference.report.analysis import remedies
@@ -11,7 +11,7 @@ from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.stalls import has_recovered, is_logging, places
 from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.wording import counted, duration, listed, shortened
+from otel_llm_inference.report.wording import counted, duration, listed, moment, shortened
 from otel_llm_inference.schema import attr, span
 from otel_llm_inference.schema.outcomes import is_clients_fault
 
@@ -21,6 +21,7 @@ _FOR_DEVICE_FAULT = (
     "requests again with CUDA_LAUNCH_BLOCKING=1 and no CUDA graphs. Check the kernel's log for an Xid error too."
 )
 _NO_FAULT = ("unfinished", "SystemExit", "KeyboardInterrupt", "CancelledError", "GeneratorExit")
+LOST_WITH_ENGINE = frozenset({"unfinished", "EngineDeadError"})  # a request's errors when its engine has gone
 _ASKED_TO_STOP = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
@@ -38,11 +39,17 @@ def _ranks_out(found: Span) -> Iterator[str]:
         yield f"{'Ranks' if len(ranks) > 1 else 'Rank'} {listed(ranks)} had not returned from the step."
 
 
+def _first_of(batch: str, most: int = 200) -> str:
+    """Half an id finds nothing, so a long list is cut between two requests."""
+    whole = batch[:most].rpartition(", ")[0]
+    return f"{whole} and others" if whole and len(batch) > most else shortened(batch, most)
+
+
 def _suspects(crash: Span) -> Iterator[str]:
     steps, batches = crash.attributes.integers(attr.SUSPECT_STEPS), crash.attributes.texts(attr.SUSPECT_BATCHES)
     for at, (step, batch) in enumerate(zip(steps, batches, strict=False)):
         role = "was on the device too, and may have caused it" if at else "is the likeliest cause"
-        yield f"Step {step:,} {role}." + (f" Its requests: {shortened(batch, 200)}." if batch else "")
+        yield f"Step {step:,} {role}." + (f" Its requests: {_first_of(batch)}." if batch else "")
 
 
 def _circumstances(found: Span) -> Iterator[str]:
@@ -71,6 +78,14 @@ def _to_prevent(crash: Span, flags: Flags) -> str:
             f"or make steps smaller{flags.budget()}."
         )
     return " ".join(steps)
+
+
+def _when(recorded: Recorded, crashed: Sequence[Span]) -> str:
+    """The times by which to look up the crashes in other logs."""
+    times = [f"{moment(each.start):%Y-%m-%d %H:%M:%S.%f}"[:-3] + " UTC" for each in crashed]
+    if len(times) > 1:
+        return f"The crashes were at {listed(times)}."
+    return f"It crashed at {times[0]}, {duration((crashed[0].start - recorded.first_time) / 1e9)} into the recording."
 
 
 def crashes(recorded: Recorded) -> Finding | None:
@@ -104,7 +119,7 @@ def crashes(recorded: Recorded) -> Finding | None:
     if message := first.attributes.text(attr.CRASH_MESSAGE):
         evidence.append(f"{shortened(error or 'Error')}: {shortened(message, 400)}")
     evidence += [*_ranks_out(first), *suspects] if suspects else [*_circumstances(first)]
-    evidence += [*[f"That is the first of {count:,} crashes."] * (count > 1)]
+    evidence += [*[f"That is the first of {count:,} crashes."] * (count > 1), _when(recorded, crashed)]
     return Finding("crash", "error", summary, evidence, " ".join(filter(None, [advice, _black_box(first)])), count)
 
 
@@ -200,6 +215,8 @@ def failed_requests(recorded: Recorded) -> Finding | None:
     advice = "The server's reply to each client says why, and its log may have a traceback."
     if all(map(is_clients_fault, errors)):
         advice = "The server refused them as bad requests. Its reply to each client says why."
+    elif errors.keys() <= LOST_WITH_ENGINE and recorded.spans(span.CRASH):
+        advice = "Start with the crash above."
     elif not all(kind.isdecimal() for kind in errors):
         # A request that ended with an HTTP status may never have reached the engine, so its id is in no log.
         in_engine = [each for each in failed if not (each.error_type or "").isdecimal()]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from otel_llm_inference.report.analysis.finding import MAX_LISTED, Finding
 from otel_llm_inference.report.analysis.findings import compile_causes
 from otel_llm_inference.report.analysis.findings.compile_causes import Cause
+from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.telemetry import Span
@@ -27,7 +28,7 @@ def late_compiles(recorded: Recorded) -> Finding | None:
     if not late:
         advice = "Include the traces in the report to see the shapes and who waited."
         return Finding("late-compile", "warning", f"{what}.", ["Only the metrics show them."], advice, count)
-    seconds, causes = compiles.elapsed(late), compile_causes.causes(late)
+    seconds, causes = compiles.elapsed(late), compile_causes.causes(late, Flags(recorded))
     is_partial = count > len(late) or any(compiles.outcome(each) == "running" for each in late)
     time = f"{'at least ' * is_partial}{duration(seconds)}{' in all' * (len(late) > 2 and not is_partial)}"
     stalled = _stalled(recorded, late)
@@ -41,10 +42,10 @@ def late_compiles(recorded: Recorded) -> Finding | None:
     return Finding("late-compile", "warning", f"{summary}.", evidence, advice, count, seconds, waiting=waiting)
 
 
-def advice_for(found: Sequence[Span]) -> str | None:
+def advice_for(recorded: Recorded, found: Sequence[Span]) -> str | None:
     """For a request that waited for these."""
     late = [each for each in found if compiles.stage(each) == "serving" and not compiles.is_refused(each)]
-    return _advice(late, compile_causes.causes(late)) if late else None
+    return _advice(late, compile_causes.causes(late, Flags(recorded))) if late else None
 
 
 def _mean_waiting(late: list[Span]) -> float:

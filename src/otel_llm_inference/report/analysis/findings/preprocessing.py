@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from otel_llm_inference.report.analysis import remedies
 from otel_llm_inference.report.analysis.finding import About, Finding
+from otel_llm_inference.report.analysis.findings.waiting import wait_range
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.wording import counted, duration, share, shortened
@@ -27,7 +28,7 @@ def busy_threads(recorded: Recorded) -> Finding | None:
     worst = max(found.traced, key=_waited, default=None)
     time = f"{duration(outcomes.WAITS[KIND][1])} or more"
     if worst and recorded.census.is_all_traced:
-        time = f"{'up to ' * (found.requests > 1)}{duration(_waited(worst))}"
+        time = wait_range(KIND, found.traced)
     place = PARTS[part].replace(" its ", " their ") if found.requests > 1 else PARTS[part]
     summary = f"{counted(found.requests, 'request')} spent {time} in the API server, {place}."
     evidence = [*_culprits(recorded, part, traced[part])]

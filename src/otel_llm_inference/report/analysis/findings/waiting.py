@@ -22,6 +22,12 @@ def _queued(request: Request) -> float:
     return request.waited("queueing")
 
 
+def wait_range(kind: str, waiting: Sequence[Request]) -> str:
+    """How long they waited. A count means little without the threshold from which a request is counted."""
+    longest = duration(max(each.waited(kind) for each in waiting))
+    return longest if len(waiting) == 1 else f"{outcomes.WAITS[kind][1]} s or more (up to {longest})"
+
+
 def _is_by_another_kind(recorded: Recorded, victims: Sequence[Request]) -> bool:
     """Images or sampling options did it, and most victims are not blamed for the same themselves."""
     if not victims or (work := remedies.interfering_work(recorded, victims)) in (None, "prefill"):
@@ -88,7 +94,7 @@ def queueing(recorded: Recorded) -> Finding | None:
     long = found.traced
     longest, queued = max(long, key=_queued), recorded.traffic.waited("queueing")
     part = max(reversed(_QUEUE), key=lambda part: sum(each.parts.get(part, 0) for each in long))
-    summary = f"{counted(len(long), 'request')} queued for {'up to ' * (len(long) > 1)}{duration(_queued(longest))}"
+    summary = f"{counted(len(long), 'request')} queued for {wait_range('queueing', long)}"
     summary += "." if part == "queue.other" else f", mostly {PARTS[part]}."
     whole = sum(each.seconds for each in recorded.requests)
     in_all = f"In all, {share(queued, whole)} of requests' time was queued."
@@ -96,6 +102,10 @@ def queueing(recorded: Recorded) -> Finding | None:
         *_blame(recorded, [part]),
         About(f"{shortened(longest.id)} waited longest. {in_all}", longest),
     ]
+    least = outcomes.WAITS["queueing"][1]
+    if others := sum(_queued(each) >= least for each in recorded.requests) - len(long):
+        minor = f"under {outcomes.MIN_SHARE:.0%} of {'their' if others > 1 else 'its'} time"
+        evidence.append(f"That leaves out {counted(others, 'request')} that queued for {least} s too, but for {minor}.")
     severity, advice = _severity(recorded, "queueing", found), remedies.remedy(recorded, part)
     return Finding("queueing", severity, summary, evidence, advice, len(long), _queued(longest), None, queued, part)
 
@@ -112,7 +122,7 @@ def interference(recorded: Recorded) -> Finding | None:
     worst, waiting = max(hit, key=lost), recorded.traffic.waited("interference")
     work = remedies.interfering_work(recorded, hit)
     summary = f"Other requests' {WORK[work].noun if work else 'work'} held up {counted(len(hit), 'request')}"
-    summary += f" for {'up to ' * (len(hit) > 1)}an estimated {duration(lost(worst))}."
+    summary += f" for an estimated {wait_range('interference', hit)}."
     evidence = [
         *_blame(recorded, ["interference"]),
         About(
@@ -137,9 +147,7 @@ def outside_engine(recorded: Recorded) -> Finding | None:
         return _from_sample(recorded, "server", found)
     long = found.traced
     worst = max(long, key=lost)
-    summary = (
-        f"{counted(len(long), 'request')} spent {'up to ' * (len(long) > 1)}{duration(lost(worst))} outside the engine."
-    )
+    summary = f"{counted(len(long), 'request')} spent {wait_range('server', long)} outside the engine."
     before = lost(worst) if worst.parts.keys() <= {*parts.IN_SERVER} else 0  # it never reached the engine
     if worst.phases:
         before = (worst.phases[0].start - worst.start) / 1e9 - worst.waited("preprocessing")

@@ -96,7 +96,6 @@ def _pieces(advisor: Advisor, findings: list[Finding]) -> Iterator[str]:
         is_healthy=verdict.is_healthy(findings),
         findings=findings,
         named_in=links.named_in,
-        crash_times=tables.crash_times(recorded),
         warnings=recorded.warnings,
         overview=overview.sections(recorded),
         headline=headline.of(recorded, findings, judgement),

@@ -10,7 +10,7 @@ from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import Span, Step
 from otel_llm_inference.report.output.page import holders, pool
 from otel_llm_inference.report.output.page.holders import MAX_TIMES
-from otel_llm_inference.report.wording import duration, shortened
+from otel_llm_inference.report.wording import counted, duration, shortened
 from otel_llm_inference.schema import attr, span
 
 MAX_MARKS = 200
@@ -38,18 +38,26 @@ def build(recorded: Recorded, listed: Sequence[Request]) -> dict[str, Any] | Non
         notes.append(f"{traced}, so waiting and running requests come from the metrics, and throughput is not charted.")
     elif recorded.requests:
         notes.append("Throughput spreads each request's tokens evenly over its decode, except where the engine paused.")
+    load = recorded.load_over_time(origin, length)
+    if load["output"] and (uncounted := sum(map(_lacks_output_count, recorded.requests))):
+        notes.append(f"It leaves out {counted(uncounted, 'request')} whose output was not counted, as in a crash.")
+        load["output"] = load["output"] if any(load["output"]) else None
     held = holders.read(recorded, origin, length, notes)
     if active := pool.peaks(recorded, held, origin, length):
         notes.append("Between the engine's own counts, the pool is estimated from its holders and its preemptions.")
     return {
         "origin": origin / 1e9,
         "length": length,
-        "load": recorded.load_over_time(origin, length) | {"active": active, "limit": pool_size or None},
+        "load": load | {"active": active, "limit": pool_size or None},
         **holders.build(recorded, held, listed),
         "steps": _steps(recorded, origin, length, notes),
         "marks": [mark for kind, spans in events.items() for mark in _marks(kind, spans, origin, length, notes)],
         "notes": notes,
     }
+
+
+def _lacks_output_count(request: Request) -> bool:
+    return request.output_tokens is None and any(each.name == "decode" for each in request.phases)
 
 
 def _steps(recorded: Recorded, origin: int, length: float, notes: list[str]) -> list[list[Any]]:

@@ -54,7 +54,8 @@ def as_json(advisor: Advisor, requests: Sequence[Request], links: Links) -> Iter
         for at in range(0, len(requests), _AT_ONCE):
             yield "," * bool(at) + _json(column(requests[at : at + _AT_ONCE]))[1:-1]
         yield "]"
-    yield f'}},"parts":{_json([*parts.PARTS.items()])},"phrases":{_json([*map(printable, phrases)])}}}'
+    yield f'}},"parts":{_json([*_PLACE])},"max_phases":{explanation.MAX_PHASES},'
+    yield f'"phrases":{_json([*map(printable, phrases)])}}}'
 
 
 def _json(value: object) -> str:
@@ -67,10 +68,6 @@ def _figures(origin: int) -> dict[str, _Column]:
         **{name: partial(_shortened, name) for name in _NUMBERS},
         "start": lambda some: [round((each.start - origin) / 1e9, 4) for each in some],
         "incomplete": lambda some: [int(each.incomplete) for each in some],
-        "parts": lambda some: [
-            [it for part, seconds in each.parts.items() for it in (_PLACE[part], seconds * 1e5 // 1.0 / 1e5)]
-            for each in some
-        ],
         "timeline": lambda some: [
             [
                 (name, start * 1e5 // 1.0 / 1e5, seconds * 1e5 // 1.0 / 1e5)
@@ -92,6 +89,15 @@ def _explanations(advisor: Advisor, requests: Sequence[Request], links: Links, p
     return {
         "took": lambda some: [phrases[explanation.took(each)] for each in some],
         "facts": lambda some: [[*map(phrases.__getitem__, explanation.facts(each))] for each in some],
+        "parts": lambda some: [
+            [
+                it
+                for part, seconds, words in explanation.time_by_part(each)
+                for it in (_PLACE[part], phrases[words], seconds * 1e5 // 1.0 / 1e5)
+            ]
+            for each in some
+        ],
+        "estimated": lambda some: [phrases[explanation.estimated(each)] for each in some],
         "why": lambda some: [
             [
                 (who(culprit, each), phrases[words]) if culprit else phrases[words]

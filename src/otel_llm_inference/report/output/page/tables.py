@@ -1,4 +1,4 @@
-"""The requests, compiles and crashes that the page lists, when there are too many to list all."""
+"""The requests and compiles that the page lists, when there are too many to list all."""
 
 import heapq
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Column, Request, known_columns
 from otel_llm_inference.report.model.telemetry import Span
 from otel_llm_inference.report.output.page.links import Links
-from otel_llm_inference.report.wording import duration, listed, moment, shortened
-from otel_llm_inference.schema import attr, span
+from otel_llm_inference.report.wording import shortened
+from otel_llm_inference.schema import attr
 
 FIRST_ROWS = 100
 MAX_COMPILES = 100
@@ -59,16 +59,6 @@ def requests(recorded: Recorded, listed: list[Request]) -> RequestTable:
         note = f"Only {len(listed):,} of {recorded.request_count:,} requests were traced."
     slowest = heapq.nlargest(FIRST_ROWS, listed, key=attrgetter("seconds"))
     return RequestTable(known_columns(listed), slowest, any(each.tenant for each in listed), note)
-
-
-def crash_times(recorded: Recorded) -> str | None:
-    """A line for the finding, by which to look up the crashes in other logs."""
-    if not (crashes := recorded.spans(span.CRASH)):
-        return None
-    times = [f"{moment(each.start):%Y-%m-%d %H:%M:%S.%f}"[:-3] + " UTC" for each in crashes]
-    if len(times) > 1:
-        return f"The crashes were at {listed(times)}."
-    return f"It crashed at {times[0]}, {duration((crashes[0].start - recorded.first_time) / 1e9)} into the recording."
 
 
 def compiles(recorded: Recorded, links: Links) -> CompileList:

@@ -128,7 +128,7 @@ function addPlot(target, columns, { height, series, scale, axis, describe, after
   plots.push(plot);
 }
 
-// While the charts are zoomed, a click may be the first of a double-click, so it waits to see.
+// A click may be the first of a double-click, so it waits to see.
 function openOnClick(plot, rowAt) {
   let pressedAt = 0;
   plot.over.style.cursor = "pointer";
@@ -139,8 +139,7 @@ function openOnClick(plot, rowAt) {
   plot.over.addEventListener("click", (event) => {
     const row = rowAt(plot);
     if (row < 0 || event.detail > 1 || Math.abs(event.clientX - pressedAt) >= CLICK_PIXELS) return;
-    if (isZoomed(plot)) pendingClick = setTimeout(() => explain(row), DOUBLE_CLICK_MS);
-    else explain(row);
+    pendingClick = setTimeout(() => explain(row), DOUBLE_CLICK_MS);
   });
 }
 

@@ -20,12 +20,27 @@ function keepZoomInAddress() {
   }
 }
 
+// The theme is the reader's own, so it is kept in the browser and not in an address that may be shared.
+const THEME_KEY = "otel-llm-inference.theme";
+
+// A sandboxed frame, or a browser that blocks cookies, refuses storage. The theme then lasts until a reload.
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
+const keptTheme = withStorage((storage) => storage.getItem(THEME_KEY));
+if (["light", "dark"].includes(keptTheme)) document.documentElement.dataset.theme = keptTheme;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const themeButton = document.getElementById("theme");
 themeButton.hidden = false;
 themeButton.addEventListener("click", () => {
   const root = document.documentElement.dataset;
   root.theme = (root.theme ? root.theme === "dark" : prefersDark.matches) ? "light" : "dark";
+  withStorage((storage) => storage.setItem(THEME_KEY, root.theme));
   drawCharts();
 });
 prefersDark.addEventListener("change", drawCharts);

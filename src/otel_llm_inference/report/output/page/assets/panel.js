@@ -11,11 +11,17 @@ function explain(row) {
 
 const closePanel = () => choose({ request: "", nth: "" });
 
-function bar(label, left, width, kind, seconds, title = "") {
+function bar(label, left, width, kind, seconds) {
   const fill = element("i", `part ${kind.split(".")[0]}`);
   Object.assign(fill.style, { left: `${100 * left}%`, width: `${100 * Math.min(width, 1 - left)}%` });
-  const line = element("div", "span", element("span", "label", label), element("span", "track", fill), element("span", "number", duration(seconds)));
-  line.title = title;
+  return element("div", "span", element("span", "label", label), element("span", "track", fill), element("span", "number", duration(seconds)));
+}
+
+function partBar({ name, words, seconds }, whole) {
+  const line = bar(words, 0, seconds / whole, name, seconds);
+  line.classList.add("with-share");
+  line.firstChild.append(" ", element("code", "muted", name));
+  line.append(element("span", "number", `${Math.max(1, Math.round((100 * seconds) / whole))}%`));
   return line;
 }
 
@@ -27,8 +33,9 @@ function sentence(entry) {
 
 function explanationOf(row) {
   const whole = rows.seconds[row] || 1e-9, flat = rows.parts[row], parts = [], advice = rows.advice[row];
-  for (let at = 0; at < flat.length; at += 2) parts.push([...book.parts[flat[at]], flat[at + 1]]);
-  parts.sort((a, b) => b[2] - a[2]);
+  for (let at = 0; at < flat.length; at += 3) parts.push({ name: book.parts[flat[at]], words: phrase(flat[at + 1]), seconds: flat[at + 2] });
+  parts.sort((a, b) => b.seconds - a.seconds);
+  const estimated = phrase(rows.estimated[row]), laterPhases = rows.timeline[row].length - book.max_phases;
   const facts = [`arrived ${clock(book.origin + rows.start[row], 3)} UTC`, ...rows.facts[row].map(phrase), `trace ${rows.trace_id[row]}`];
   const { request: id, nth } = addressOf(row);
   return [
@@ -36,11 +43,13 @@ function explanationOf(row) {
     element("p", "muted", facts.join(" \u00b7 ")),
     nth && element("p", "muted", `This is number ${count(nth)} of `, linkToTable("", `${count(rowsById.get(id).length)} requests with this id`, { search: id }), "."),
     element("ul", "why", ...rows.why[row].map(sentence)),
+    estimated && element("p", "estimated muted", element("b", "", "Estimated: "), estimated),
     advice === null ? "" : element("p", "advice", element("b", "", "Fix: "), phrase(advice)),
     rows.timeline[row].length ? element("h4", "", "Timeline") : "",
-    ...rows.timeline[row].slice(0, 24).map(([name, start, seconds]) => bar(name, start / whole, seconds / whole, name, seconds)),
+    ...rows.timeline[row].slice(0, book.max_phases).map(([name, start, seconds]) => bar(name, start / whole, seconds / whole, name, seconds)),
+    laterPhases > 0 ? element("p", "muted", `and ${count(laterPhases)} more`) : "",
     parts.length ? element("h4", "", "Where its time went") : "",
-    ...parts.filter((part) => part[2] >= whole / 200).map(([name, words, seconds]) => bar(name, 0, seconds / whole, name, seconds, words)),
+    ...parts.map((part) => partBar(part, whole)),
   ];
 }
 

@@ -39,6 +39,7 @@ function linkToId(id, found = rowsNamed(id)) {
 }
 
 // A finding cuts a long id short. An id of digits alone could be any figure, and is left as text.
+// One of letters alone could be any word, so it is a link only in a line that is about its request.
 function linkIds(line) {
   const known = JSON.parse(line.dataset.rows ?? "[]");
   line.replaceChildren(...line.textContent.split(/(\s+)/).flatMap((word) => {
@@ -46,6 +47,7 @@ function linkIds(line) {
     if (/^[\s\d.,]*$/.test(id)) return [word];
     const found = end.startsWith("...") && id.length > 20 ? rowsWhere((row) => rows.id[row].startsWith(id)) : rowsNamed(id);
     const at = known.findIndex((row) => found.includes(row));
+    if (at < 0 && /^[a-z]+$/i.test(id)) return [word];
     return found.length ? [linkToId(id, at < 0 ? found : known.splice(at, 1)), end] : [word];
   }));
 }
