@@ -15,6 +15,9 @@ from otel_llm_inference.schema.registry import Metric
 
 PROMETHEUS = options.DataSourceRef("prometheus", "prometheus")
 JAEGER = "http://localhost:16686"
+# Newer releases of Grafana's URL sanitizer decode a whole link, which would undo `percentencode`, unless it has an
+# escape that is not UTF-8. This one is in the fragment, which no server gets.
+_KEEP_ENCODED = "#%FF"
 
 Style = Mapping[str, object]
 
@@ -56,7 +59,8 @@ def jaeger_search(title: str, operation: str | None, tags: Mapping[str, str]) ->
 
     parameters = [f"service={value(promql.SERVICE)}", *([f"operation={operation}"] if operation else [])]
     parameters += [f"tag={tag}:{value(label)}" for tag, label in tags.items()]
-    return {"links": [{"title": title, "url": f"{JAEGER}/search?{'&'.join(parameters)}", "targetBlank": True}]}
+    url = f"{JAEGER}/search?{'&'.join(parameters)}{_KEEP_ENCODED}"
+    return {"links": [{"title": title, "url": url, "targetBlank": True}]}
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,8 @@ def ranking(
     panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color(colour))
     panel.sizing(options.BarGaugeSizing.MANUAL).min_viz_height(16).max_viz_height(32)
     panel.name_placement(options.BarGaugeNamePlacement.LEFT)
-    # Without a display name, a lone bar is drawn with no name at all.
+    # Without a default display name, a lone bar is drawn with no name at all. But Grafana would replace the variables
+    # in a display name twice, and so those in a request's id too. Each bar therefore unsets it, and shows its legend.
     panel.display_name(re.sub(r"\{\{(\w+)\}\}", r"${__field.labels.\1}", queries[0].legend))
+    panel.override_by_field_type("number", [model.DynamicConfigValue("displayName")])
     return _colour(_fill(panel, title, description, unit, queries, instant=True), colours)

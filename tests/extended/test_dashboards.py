@@ -10,7 +10,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import parse_qs, quote, urlsplit
 
 import pytest
 
@@ -26,6 +26,7 @@ RED, BLUE, PURPLE, GREY, TEXT = "#f2495c", "#5794f2", "#b877d9", "#8e8e8e", "#cc
 LEAD, LARGEST = ("kv-cache", "KV blocks by request"), ("kv-cache", "Largest holders in range")
 # Two engines may each have a request of one id, and there are more requests than colours.
 OF_REQUESTS = {key for key, panel in grafana.PANELS.items() if ID in panel["targets"][0]["legendFormat"]}
+SANITIZERS = "oldest-sanitize-url", "@braintree/sanitize-url"  # Grafana may be built with either
 # On these a colour says how bad it is, and the name says what it is.
 ONE_COLOUR = {"Compiles after warm-up, by kind", "Stalls and crashes", "Our health: telemetry dropped"}
 
@@ -184,15 +185,16 @@ def test_with_no_data_a_figure_or_a_ranking_says_why(node):
         assert panel["type"] != "stat" or shown["colour"] == TEXT
 
 
-def requests_found(node, run, *sanitizer):
+def requests_found(node, run, sanitizer):
     """The requests whose bar opens their own trace, by the ids that their clients gave."""
     given = asked(run, LARGEST, run.span["end"], instance=run.instance)
     [bar, *_] = given["replies"]["A"]
     # A request that lived between two exports has no series, and its link should be tried too.
     given["replies"]["A"] = [bar | {"metric": bar["metric"] | {ID: request}} for request in run.truth["peaks"]]
-    [bars] = node("display", [given], *sanitizer)
+    [bars] = node("display", [given], sanitizer)
     found = set()
     for each in bars:
+        assert each["name"] == each["labels"][ID]
         # A browser encodes the spaces and the like that are left in an address.
         address = re.sub(r"[^!-~]", lambda at: quote(at[0]), each["links"][0]["href"])
         tags = [tag for trace in run.stack.follow(address) for span in trace["spans"] for tag in span["tags"]]
@@ -201,9 +203,31 @@ def requests_found(node, run, *sanitizer):
     return found
 
 
-def test_a_request_links_to_its_trace_whatever_its_id_with_the_sanitizer_that_grafana_long_pinned(node, run):
-    assert requests_found(node, run, "oldest-sanitize-url") == set(REQUESTS)
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
+def test_a_request_has_its_own_name_and_links_to_its_trace_whatever_its_id(node, run, sanitizer):
+    assert requests_found(node, run, sanitizer) == set(REQUESTS)
 
 
-def test_the_newest_sanitizer_decodes_links_and_so_breaks_those_of_the_ids_that_the_manual_names(node, run):
-    assert requests_found(node, run) == {request for request in REQUESTS if not re.search(r"[&#+%\\]", request)}
+def linked_values(node, text, sanitizer):
+    """What Jaeger is asked for by each link of each panel, when every label has this value."""
+    panels = [panel for panel in grafana.PANELS.values() if grafana.links(panel, "A")]
+    labels = dict.fromkeys(re.findall(r"__field\.labels\.(\w+)", json.dumps(panels)), text)
+    replies = [{"metric": labels, "value": [0, "1"]}]
+    given = [{"panel": it, "replies": {each["refId"]: replies for each in it["targets"]}} for it in panels]
+    for series in node("display", given, sanitizer):
+        for link in [link for each in series for link in each["links"]]:
+            query = parse_qs(urlsplit(link["href"]).query)
+            assert query.keys() <= {"service", "operation", "tag"}
+            yield from [*query["service"], *(tag.partition(":")[2] for tag in query.get("tag", ()))]
+
+
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
+def test_a_tenant_a_service_or_an_id_stays_text_in_every_link(node, sanitizer):
+    text = "R&D #1 a+b 100% %41 %2526 &#65; &limit=1 back\\slash ${__from} é"
+    values = [*linked_values(node, text, sanitizer)]
+    assert len(values) > 10
+    assert set(values) == {text}
+
+
+def test_the_newest_sanitizer_deletes_what_the_manual_says(node):
+    assert set(linked_values(node, "corp\\tom", SANITIZERS[1])) == {"corpom"}
