@@ -219,6 +219,12 @@ def test_a_replica_shares_only_what_its_own_prompts_have_in_common():
             assert job.shared_tokens <= common(prompts[job.arrival], prompts[replica[job.shares_with].arrival])
 
 
+def test_each_replica_computes_a_system_prompt_only_once():
+    jobs = [Job(0, 100, 1), *(Job(at, 100, 1, shares_with=0, shared_tokens=80) for at in range(1, 9))]
+    for replica in workload.spread(jobs, 1, 3):
+        assert [(job.shares_with, job.shared_tokens) for job in replica] == [(-1, 0), (0, 80), (0, 80)]
+
+
 def test_the_json_of_version_1_only_gains_fields():
     def shape(value):
         return {(key, each) for key, it in value.items() for each in shape(it)} if type(value) is dict else {None}

@@ -61,18 +61,26 @@ def subset(jobs: Sequence[Job], chosen: range, cached: Sequence[int] | None = No
 
     `cached` is what each found in the cache, for prefixes that were there before the first that is chosen.
     """
-    found = []
+    found: list[Job] = []
+    heirs: dict[int, tuple[int, int]] = {}  # for a job that is left out, the most tokens of it that a chosen one has
     for at in chosen:
         other, tokens = jobs[at].shares_with, jobs[at].shared_tokens
+        inherited = 0, -1
         for _ in range(_MAX_LINKS):
-            if other < chosen.start or other in chosen:
+            if other < (chosen.start if cached else 0) or other in chosen:
                 break
+            held, heir = heirs.get(other, (0, -1))
+            inherited = max(inherited, (min(tokens, held), heir))
+            if tokens > held:
+                heirs[other] = tokens, len(found)
             other, tokens = jobs[other].shares_with, min(tokens, jobs[other].shared_tokens)
         if other in chosen:
-            found.append(replace(jobs[at], shares_with=chosen.index(other), shared_tokens=tokens))
+            other = chosen.index(other)
         else:
-            tokens = tokens if other < 0 else min(tokens, cached[at]) if cached else 0
-            found.append(replace(jobs[at], shares_with=-1, shared_tokens=tokens))
+            other, tokens = -1, tokens if other < 0 else min(tokens, cached[at]) if cached else 0
+        if inherited[0] > tokens:
+            tokens, other = inherited
+        found.append(replace(jobs[at], shares_with=other, shared_tokens=tokens))
     return found
 
 
