@@ -1,10 +1,12 @@
 """An ordinary transformers program, which knows nothing of OpenTelemetry. It runs on a CPU or a GPU.
 
 It has two faults that real servers have: its KV cache is too small for its load, and its warm-up
-covers one prompt length where the load has others.
+covers one prompt length where the load has others. Its flags are for trying the fixes.
 """
 
+import argparse
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -36,16 +38,33 @@ def without_pinned_memory():
     return patch("torch.empty", lambda *sizes, pin_memory=False, **options: empty(*sizes, **options))
 
 
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--num-blocks", type=int, default=BATCHING.num_blocks)
+    parser.add_argument("--max-requests-per-batch", type=int, default=BATCHING.max_requests_per_batch)
+    parser.add_argument("--warm-up", type=int, nargs="+", default=[], metavar="TOKENS", help="more sizes of a step")
+    parser.add_argument("--recompile-limit", type=int, default=torch._dynamo.config.recompile_limit)
+    return parser.parse_args()
+
+
 def main():
+    arguments = parse_arguments()
+    batching = replace(
+        BATCHING, num_blocks=arguments.num_blocks, max_requests_per_batch=arguments.max_requests_per_batch
+    )
+    torch._dynamo.config.recompile_limit = arguments.recompile_limit
     print(f"Loading {MODEL} on {DEVICE} (a download of 270 MB, the first time) ...", flush=True)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)
     generation = GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=tokenizer.eos_token_id)
-    manager = model.init_continuous_batching(generation, BATCHING)
+    manager = model.init_continuous_batching(generation, batching)
 
     print("Warming up ...", flush=True)
     with without_pinned_memory() if DEVICE == "cpu" else nullcontext():
         manager.warmup()
+    for tokens in arguments.warm_up:
+        with torch.no_grad():
+            manager.batch_processor.model_runner.run_one_warmup(model, tokens, max_kv_read=0)
 
     for topic in TOPICS:
         chat = [{"role": "user", "content": f"Explain {topic} in detail."}]
