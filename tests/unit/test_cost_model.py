@@ -195,3 +195,14 @@ def test_its_span_gives_the_curve_back():
     assert cost_curve.of(span).time(work.padded_tokens, terms_of(work)) == pytest.approx(0.08 * SECOND, rel=0.02)
     span.attributes[attr.COST_TOKENS] = span.attributes[attr.COST_TOKENS][::-1]
     assert cost_curve.of(span) is None
+
+
+def test_a_run_that_was_mostly_slowed_still_sends_its_usual_pace():
+    engine = Paced()
+    engine.join("only")
+    engine.run(50, seconds=0.02)
+    engine.run(100, seconds=0.06)
+    engine.leave()
+    engine.exporter.close(engine.now)
+    found = engine.read().span("cost_model").attributes
+    assert (found[attr.COST_STEPS], found[attr.COST_SECONDS][0]) == pytest.approx((50, 0.02), rel=0.1)

@@ -53,7 +53,7 @@ def of(recorded: Recorded) -> Replayable:
     if engine.cost is None:
         raise NotReplayable(
             "The recording has no cost model, which an engine sends at its end, or every ten minutes, "
-            "once it has run 100 steps that nothing slowed. Record a longer run, or one on a quieter host."
+            "once it has run 100 steps, and 30 that nothing slowed. Record a longer run, or one on a quieter host."
         )
     if not any(map(jobs.was_served, requests := [*filter(jobs.is_load, seen)])):
         raise NotReplayable("No request in the recording generated a token and succeeded.")

@@ -14,6 +14,7 @@ INTERVAL_NS = 600_000_000_000
 # A window of the history should have a curve that knows its steps, even in an engine's first minute.
 FIRST_KEPT_NS, MAX_KEPT_NS = 2_000_000_000, 20_000_000_000
 MIN_STEPS = 100
+MIN_LEARNT_STEPS = 30  # among those. The model learns nothing from a slowdown, which on a busy host is most of a run
 
 
 class CostModelSpans:
@@ -21,11 +22,12 @@ class CostModelSpans:
 
     def __init__(self, engine: Engine, spans: Spans) -> None:
         self._engine, self._spans = engine, spans
-        self._sent_at = self._last_step_end = self._keep_at = 0
+        self._sent_at = self._last_step_end = self._keep_at = self._steps = 0
         self._kept_every = FIRST_KEPT_NS
 
     def step_ended(self, end: int) -> None:
         self._last_step_end, self._sent_at = end, self._sent_at or end
+        self._steps += 1
         if end - self._sent_at >= INTERVAL_NS:
             self.send()
         elif end >= self._keep_at and self._spans.history and (known := self._attributes()):
@@ -41,7 +43,7 @@ class CostModelSpans:
 
     def _attributes(self) -> dict[str, AttributeValue] | None:
         cost = self._engine.slowdowns.cost
-        if cost.steps < MIN_STEPS or (curve := cost.final_curve()) is None:
+        if self._steps < MIN_STEPS or cost.steps < MIN_LEARNT_STEPS or (curve := cost.final_curve()) is None:
             return None
         return self._engine.attributes | {
             attr.COST_TOKENS: _rounded(curve.tokens),
