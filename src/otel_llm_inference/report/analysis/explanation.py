@@ -131,7 +131,8 @@ def estimated(request: Request) -> str:
     least = request.seconds * MIN_SHOWN_SHARE
     shown = [_ESTIMATES[part] for part, seconds in request.parts.items() if seconds >= least and part in _ESTIMATES]
     least = request.seconds * parts.MIN_BLAMED_SHARE
-    for delay in (*request.delayed_by, *request.delayed_by_tenants):
+    delays: tuple[parts.Delay | parts.TenantDelay, ...] = request.delayed_by + request.delayed_by_tenants
+    for delay in delays:
         if parts.in_all(delay) >= least > 0:
             return _listed_once(*shown, "the time that each other request cost it")
     return _listed_once(*shown)
