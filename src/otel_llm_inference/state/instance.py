@@ -94,6 +94,7 @@ class Instance:
         engine, end = self._engine_of(request), request.end or time
         self.requests.remove(request)
         self._announce_first_token(request)
+        engine.outputs.closing(request)
         engine.attribution.close(request, end)
         if request.incomplete and request.reason is None:
             self._observer.request_lost()

@@ -27,6 +27,9 @@ def test_every_request_and_the_crash_are_recorded(tmp_path):
     found = data(tmp_path / "out")
     finished = [each["output_tokens"] for each in found["requests"] if not each["error_type"]]
     assert (len(finished), sum(finished), len(found["requests"])) == (10_000, run.result, 18_000)
+    # The worker died in its last batch, and the output of the one before may not have been taken up.
+    *earlier, last_but_one, _ = map(len, run.truth()["batches"])
+    assert sum(each["output_tokens"] for each in found["requests"]) - sum(earlier) in (0, last_but_one)
     problems = {each["name"]: each["summary"] for each in found["findings"] if each["severity"] != "note"}
     if slowed := problems.pop("slow-step", None):  # so many requests fill the heap, and the machine may be busy
         assert "waiting for a CPU" in slowed or "garbage collection" in slowed

@@ -69,6 +69,7 @@ class Request(Struct, eq=False, gc=False):
     first_step: int | None = None
     last_step: int | None = None
     outputs: int = 0  # the steps that had given it tokens when it last began or ceased to get them
+    tokens_when_cut_off: int | None = None  # for one whose end neither side gave a count for, as after a crash
     prefilled: int = 0  # tokens, since it was last admitted, with those that it did not have to compute
     cached_tokens: int = 0
     loaded_tokens: int = 0
@@ -306,4 +307,4 @@ class Request(Struct, eq=False, gc=False):
     def output_tokens(self) -> int | None:
         if self.answered and self.answered.output_tokens is not None:
             return self.answered.output_tokens
-        return self.finished.output_tokens if self.finished and not self.is_session else None
+        return self.finished.output_tokens if self.finished and not self.is_session else self.tokens_when_cut_off

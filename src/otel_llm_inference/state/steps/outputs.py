@@ -34,6 +34,11 @@ class Outputs:
         """How many steps have given it tokens."""
         return request.outputs + self._completed - self._receiving_since.get(request.id, self._completed)
 
+    def closing(self, request: Request) -> None:
+        """The steps show how far a request had got, if none was missed and each gave it one token."""
+        if request.output_tokens is None and request.whole_account and self.are_tokens and not request.is_session:
+            request.tokens_when_cut_off = self.of(request)
+
     def restore(self, request: Request, outputs: int) -> None:
         request.outputs += outputs - self.of(request)
 
