@@ -14,7 +14,8 @@ from unit.report.reporting import data
 
 pytestmark = pytest.mark.engine
 
-RAISE, KILL = {"fatal_size": 2}, {"kill_at": 11}
+# A separate core may get the three requests one by one, and so have a batch of two at the start.
+RAISE, KILL = {"fatal_size": 2, "fatal_from": 10}, {"kill_at": 11}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_both_commands_name_the_step_that_the_worker_failed_in(tmp_path, executo
     variables = {dumps.ON: tmp_path / "dump", "VLLM_ENABLE_V1_MULTIPROCESSING": int(executor == "mp")}
     run = Launch(tmp_path, command, "vllm", variables).finish(1 if executor == "mp" else -signal.SIGKILL)
     # A worker that has raised may go on to the step after it.
-    step = fault.get("kill_at") or list(map(len, run.truth()["batches"])).index(fault["fatal_size"]) + 1
+    step = fault.get("kill_at") or list(map(len, run.truth()["batches"])).index(fault["fatal_size"], 9) + 1
     assert re.search(r"in step (\d+)", blackbox(run.blackbox).stdout)[1] == str(step)
     crash, top = run.telemetry.span("crash"), blackbox(run.blackbox).stdout.partition("Record:")[0]
     assert crash["request.ids"][0].startswith("2-")

@@ -17,6 +17,7 @@ Its options come from the engine's `additional_config`:
     slow_id    the first step of a request whose id starts with this takes SLOW_SECONDS
     slow_rank  this rank takes 20 ms more in each step, and 300 ms more in the 30th
     fatal_size a batch of this many requests raises an error
+    fatal_from but not before this step
     device_fault_at  this step's kernels fault, which the next launch and the wait for this step then raise
     hang_at    in this step the first rank keeps the GIL until the file `go` is in the truth folder
     kill_at    in this step the first rank kills itself
@@ -127,7 +128,7 @@ class RigWorker(WorkerBase):
         if step > self.options.get("device_fault_at", step):
             self.truth.save()
             raise device_fault()
-        if size == self.options.get("fatal_size"):
+        if size == self.options.get("fatal_size") and step >= self.options.get("fatal_from", 0):
             self.truth.save()
             raise FloatingPointError(f"no kernel for a batch of {size}")
         if self.buckets:
