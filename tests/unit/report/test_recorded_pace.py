@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
+from otel_llm_inference.report.analysis.tuning import effects
 from otel_llm_inference.report.analysis.tuning.outcome import TPOT
 from otel_llm_inference.report.analysis.tuning.predictor import Predictor
 from otel_llm_inference.report.load import reading
@@ -85,6 +86,14 @@ def test_more_load_does_not_let_requests_escape_the_slowdowns(name):
     assert predictor.pace
     paces = [predictor.predict({}, load).percentile(TPOT, 95) for load in (0.5, 1, 2, 4, 8)]
     assert all(heavier > 0.98 * lighter for lighter, heavier in pairwise(paces))
+
+
+def test_more_slots_are_not_said_to_win_tpot_by_diluting_a_slowdown():
+    real = replayable.of(reading.read([SAMPLES / "demo"]))
+    plan = solved(as_if_recorded(real, [PaceChange(1, 4), PaceChange(9, 1)], [Slowdown(1, 9, 6)])).plan
+    assert plan.outcome.percentile(TPOT, 95) / plan.predictor.backtest.percentile(TPOT, 95) < 1 - effects.MIN_CHANGE
+    gain, price = effects.described(plan).split("Price")
+    assert ("TTFT p95" in gain, "Duration p95" in gain, "TPOT" in gain, "TPOT" in price) == (True, True, False, True)
 
 
 def test_a_drifting_host_is_replayed_at_the_pace_that_its_steps_had(busy_host):

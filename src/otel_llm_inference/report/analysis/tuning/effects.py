@@ -41,7 +41,13 @@ def _effects(before: Outcome, after: Outcome, objectives: Sequence[Objective], i
 def described(plan: Plan) -> str:
     """Two sentences: the gain, and the price. Both are set against the unchanged replay, so its error is no gain."""
     predictor = plan.predictor
-    found = [*_effects(predictor.backtest, plan.outcome, plan.targets.objectives, predictor.source.is_offline)]
+    asked = plan.targets.objectives, predictor.source.is_offline
+    found = [*_effects(predictor.backtest, plan.outcome, *asked)]
+    if predictor.pace:
+        # A larger batch spreads a short slowdown over more requests, which can make a price look like a gain.
+        runs = predictor.at_usual_pace({}), predictor.at_usual_pace(plan.changes, plan.load, plan.replicas)
+        pairs = zip(found, _effects(*runs, *asked), strict=True)
+        found = [each for each, usual in pairs if not each.worsening < 1 < usual.worsening - MIN_CHANGE]
 
     def named(effects: list[Effect]) -> list[str]:
         return [each.words for each in effects[: max(_MAX_NAMED, sum(each.is_objective for each in effects))]]

@@ -140,15 +140,22 @@ class Predictor:
         return found
 
     def _outcome(self, changes: Changes, load: float, replicas: int) -> Outcome:
-        if (key := (limits := self.settings.limits(changes), load, replicas)) not in self._outcomes:
-            spread = workload.spread(self._jobs, load, replicas)
-            runs = [(jobs, self._replay(jobs, limits)) for jobs in spread]
-            self._outcomes[key] = Outcome.replayed(runs)
+        if (key := (self.settings.limits(changes), load, replicas)) not in self._outcomes:
+            self._outcomes[key] = self._run(*key, self.pace)
         return self._outcomes[key]
 
-    def _replay(self, jobs: Sequence[Job], limits: Limits) -> Replayed:
+    def at_usual_pace(self, changes: Changes, load: float = 1, replicas: int = 1) -> Outcome:
+        """What `predict` would give without the recorded slowdowns and drift."""
+        self.verify()
+        return self._run(self.settings.limits(changes), load, replicas, ())
+
+    def _run(self, limits: Limits, load: float, replicas: int, pace: Sequence[PaceChange]) -> Outcome:
+        spread = workload.spread(self._jobs, load, replicas)
+        return Outcome.replayed([(jobs, self._replay(jobs, limits, pace)) for jobs in spread])
+
+    def _replay(self, jobs: Sequence[Job], limits: Limits, pace: Sequence[PaceChange]) -> Replayed:
         try:
-            return replay(Scenario(jobs, limits, self.source.scenario.cost, self.pace))
+            return replay(Scenario(jobs, limits, self.source.scenario.cost, pace))
         except ValueError as error:  # a request does not fit these limits
             raise NotReplayable(str(error)) from error
 
@@ -171,7 +178,7 @@ class Predictor:
     def _capacity(self, limits: Limits) -> float | None:
         times = math.ceil(min(limits.slots, SEARCHED_REQUESTS) / len(self._jobs))
         try:
-            runs = [self._replay(workload.all_at_once(self._jobs, times * each), limits) for each in (1, 2)]
+            runs = [self._replay(workload.all_at_once(self._jobs, times * each), limits, self.pace) for each in (1, 2)]
             _check_reach(runs)
         except NotReplayable:
             return None

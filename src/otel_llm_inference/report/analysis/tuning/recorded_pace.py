@@ -47,7 +47,7 @@ class RecordedPace:
         return sum(each.lost for each in self._slowdowns)
 
     def of_slowdowns(self) -> list[PaceChange]:
-        changes = []
+        changes: list[PaceChange] = []
         for start, end, lost, is_pause in self._slowdowns:
             if not is_pause:
                 changes += PaceChange(start, (end - start) / (end - start - lost)), PaceChange(end, 1)
