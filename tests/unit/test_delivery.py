@@ -28,6 +28,7 @@ from otel_llm_inference.settings import Settings
 from support.collector import Collector, Page
 from support.launching import wait_until
 
+pytestmark = pytest.mark.slow
 HTTP, GRPC = "http/protobuf", "grpc"
 SECRET = "hunter2hunter2"
 DELTAS = {"OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "delta"}

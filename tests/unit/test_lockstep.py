@@ -11,6 +11,7 @@ from otel_llm_inference.journal import events
 from support.simulated_gpu import Job, chat
 from support.simulated_ranks import SimulatedRanks, telemetry_of
 
+pytestmark = pytest.mark.slow
 ALL = range(8)
 
 

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from otel_llm_inference.cli import main
 from support.launching import CHECKOUT
 
+pytestmark = pytest.mark.slow
 PROGRAM, SAMPLES = "otel-llm-inference", "tests/samples"
 JOBS = "paged.md", "objectives.md", "slow-start.md"
 PAGES = {page.name: page.read_text() for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}

@@ -12,6 +12,7 @@ import pytest
 from support import recorded_launches
 from support.launching import CHECKOUT
 
+pytestmark = pytest.mark.slow
 LAUNCHES = sorted((CHECKOUT / "tests/samples/launches").glob("*.json.gz"))
 
 

@@ -10,6 +10,7 @@ from otel_llm_inference.report.analysis.tuning import predictor
 from otel_llm_inference.report.wording import precise
 from unit.report.reporting import SAMPLES, data, missing, report, request, said, shown, span, write
 
+pytestmark = pytest.mark.slow
 TUNING = SAMPLES / "tuning"
 OF_SCHEDULER = "slo", "overload", "queueing", "interference", "preemption", "prefix-cache"
 

@@ -13,6 +13,7 @@ from otel_llm_inference.report.output.page import predictions
 from otel_llm_inference.report.wording import precise
 from unit.report.reporting import RECORDING, SAMPLES, data, report
 
+pytestmark = pytest.mark.slow
 TUNING = SAMPLES / "tuning"
 SHORT_OF_SLOTS, SLO = TUNING / "short-of-slots", ("--slo", "ttft.p95=600ms,tpot.p95=35ms")
 

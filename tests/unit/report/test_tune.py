@@ -15,6 +15,7 @@ from otel_llm_inference.report.model import replayable
 from otel_llm_inference.tuning.inputs import Job
 from unit.report.reporting import RECORDING, SAMPLES, data, missing, section, words
 
+pytestmark = pytest.mark.slow
 TUNING = SAMPLES / "tuning"
 SLO = "--slo", "ttft.p95=600ms,tpot.p95=35ms"
 TTFT, TPOT = "time_to_first_token", "time_per_output_token"

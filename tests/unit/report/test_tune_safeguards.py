@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 from msgspec.structs import replace
 
 from otel_llm_inference.report.analysis import objectives
@@ -10,6 +11,8 @@ from otel_llm_inference.report.analysis.tuning.outcome import TTFT
 from otel_llm_inference.report.analysis.tuning.predictor import Predictor
 from unit.report.reporting import data
 from unit.report.test_tune import TUNING, answer, source, tune
+
+pytestmark = pytest.mark.slow
 
 
 def solved(recording, changes=(), *slo, **question):
