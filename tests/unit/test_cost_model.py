@@ -206,3 +206,14 @@ def test_a_run_that_was_mostly_slowed_still_sends_its_usual_pace():
     engine.exporter.close(engine.now)
     found = engine.read().span("cost_model").attributes
     assert (found[attr.COST_STEPS], found[attr.COST_SECONDS][0]) == pytest.approx((50, 0.02), rel=0.1)
+
+
+def test_a_steps_cost_has_the_gap_before_it():
+    engine = Paced()
+    engine.join("only")
+    for _ in range(120):
+        engine.run(seconds=0.02)
+        engine.wait(0.005)
+    engine.leave()
+    engine.exporter.close(engine.now)
+    assert engine.read().span("cost_model")[attr.COST_SECONDS][0] == pytest.approx(0.025, rel=0.02)

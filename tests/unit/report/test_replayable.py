@@ -17,6 +17,7 @@ from otel_llm_inference.report.model.replayable import NotReplayable
 from otel_llm_inference.report.model.requests import Phase
 from otel_llm_inference.tuning.replay import replay
 from support.prefixes import in_common
+from support.rig.gpu_curve import CURVES
 from support.tuning_samples import LOADS
 from unit.report.reporting import SAMPLES
 
@@ -61,16 +62,13 @@ def test_a_scenario_has_the_flags_and_the_load_that_the_engine_was_given(name):
     assert (found.most_blocks, found.knows_sharing) == (MEMORY // BLOCK_BYTES - 1, True)
 
 
-def test_a_synchronous_engines_time_between_steps_is_part_of_their_cost():
-    def between(name):
-        found = sample(name)
-        return (found.scenario.cost.times[0] - found.engine.cost.times[0]) / 1e9
-
+def test_a_synchronous_engines_time_between_steps_is_counted_once():
+    """The cost model learns a step with the gap before it. The rig's device says what the step alone took."""
     recorded = read([SAMPLES / "tuning/synchronous"])
     loop = recorded.metered.engine_seconds
-    assert between("synchronous") * recorded.step_count > 0.8 * (loop["scheduling"] + loop["outputs"])
-    assert between("synchronous") < 0.001
-    assert between("healthy") < 0.00001
+    gap = (loop["scheduling"] + loop["outputs"] + loop["other"]) / recorded.step_count
+    beyond_device = sample("synchronous").scenario.cost.times[0] / 1e9 - CURVES["8b"].seconds([(1, 0)])
+    assert gap <= beyond_device < 2 * gap
 
 
 def test_a_turn_shares_its_whole_conversation_although_that_was_evicted():

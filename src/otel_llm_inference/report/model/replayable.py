@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from otel_llm_inference.report.model import jobs, scheduler_limits, window_edges
 from otel_llm_inference.report.model.recorded import Engine, Recorded
 from otel_llm_inference.report.model.requests import Request
@@ -57,10 +55,9 @@ def of(recorded: Recorded) -> Replayable:
         )
     if not any(map(jobs.was_served, requests := [*filter(jobs.is_load, seen)])):
         raise NotReplayable("No request in the recording generated a token and succeeded.")
-    limits, between = scheduler_limits.of(recorded, key), recorded.metered.seconds_between_steps(key)
-    cost = replace(engine.cost, times=[each + between * 1e9 for each in engine.cost.times])
+    limits = scheduler_limits.of(recorded, key)
     return Replayable(
-        Scenario(jobs.of(requests, scheduler_limits.priorities(engine, requests)), limits, cost),
+        Scenario(jobs.of(requests, scheduler_limits.priorities(engine, requests)), limits, engine.cost),
         requests,
         engine,
         _engines_beside(recorded, requests, counts),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
-from otel_llm_inference.report.model.telemetry import EngineKey, Point
+from otel_llm_inference.report.model.telemetry import EngineKey
 from otel_llm_inference.report.model.totals import Totals
 from otel_llm_inference.schema import attr, metric
 from otel_llm_inference.schema.registry import Metric
@@ -61,17 +61,6 @@ class Metered:
 
     def _mean(self, histogram: Metric) -> float | None:
         return self._totals.sum(histogram) / count if (count := self._totals.samples(histogram)) else None
-
-    def seconds_between_steps(self, engine: EngineKey) -> float:
-        """The mean time for which the engine had work and ran no step, as a synchronous one does while it schedules."""
-
-        def own(measure: Metric) -> list[Point]:
-            return [each for each in self._totals.series(measure) if each.engine == engine]
-
-        steps = own(metric.STEP_DURATION)
-        busy = sum(each.value for each in own(metric.ENGINE_TIME) if each.attributes.text(attr.ACTIVITY) != "idle")
-        explained = sum(each.value for each in (*steps, *own(metric.SLOWDOWN_TIME)))
-        return max(0, busy - explained) / (sum(each.count for each in steps) or 1)
 
     def roles(self, engine: EngineKey) -> list[str]:
         points = (each for each in self._totals.series(metric.ENGINE_ROLE) if each.engine == engine)
