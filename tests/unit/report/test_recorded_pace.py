@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from otel_llm_inference.report.analysis.tuning import effects
-from otel_llm_inference.report.analysis.tuning.outcome import TPOT
+from otel_llm_inference.report.analysis.tuning.outcome import TPOT, Outcome
 from otel_llm_inference.report.analysis.tuning.predictor import Predictor
 from otel_llm_inference.report.load import reading
 from otel_llm_inference.report.model import replayable
@@ -88,12 +88,20 @@ def test_more_load_does_not_let_requests_escape_the_slowdowns(name):
     assert all(heavier > 0.98 * lighter for lighter, heavier in pairwise(paces))
 
 
-def test_more_slots_are_not_said_to_win_tpot_by_diluting_a_slowdown():
+@pytest.mark.parametrize(("start", "end", "factor"), [(1, 9, 4), (1, 5, 3), (2, 4, 4), (14, 20, 2)])
+def test_more_slots_do_not_win_tpot_by_diluting_a_slowdown(start, end, factor):
+    """What they would deliver is a run with 8 slots that is slowed at the same times."""
     real = replayable.of(reading.read([SAMPLES / "demo"]))
-    plan = solved(as_if_recorded(real, [PaceChange(1, 4), PaceChange(9, 1)], [Slowdown(1, 9, 6)])).plan
-    assert plan.outcome.percentile(TPOT, 95) / plan.predictor.backtest.percentile(TPOT, 95) < 1 - effects.MIN_CHANGE
+    pace = [PaceChange(start, factor), PaceChange(end, 1)]
+    slowed = as_if_recorded(real, pace, [Slowdown(start, end, (end - start) * (1 - 1 / factor))])
+    changed = replace(real.scenario, pace=pace, limits=replace(real.scenario.limits, slots=8))
+    delivered = Outcome.replayed([(changed.jobs, replay(changed))]).percentile(TPOT, 95)
+    pinned = {"max_num_seqs": 8, "max_num_batched_tokens": changed.limits.budget, "long_prefill_token_threshold": 0}
+    plan = solved(slowed, pinned).plan
+    assert plan.outcome.percentile(TPOT, 95) == pytest.approx(delivered, rel=0.2)
     gain, price = effects.described(plan).split("Price")
-    assert ("TTFT p95" in gain, "Duration p95" in gain, "TPOT" in gain, "TPOT" in price) == (True, True, False, True)
+    assert ("TTFT p95" in gain, "TPOT" in gain, "TPOT p95" in price) == (True, False, True)
+    assert solved(slowed, pinned, f"tpot.p95={0.8 * delivered:.4f}s").meets_objectives is False
 
 
 def test_a_drifting_host_is_replayed_at_the_pace_that_its_steps_had(busy_host):

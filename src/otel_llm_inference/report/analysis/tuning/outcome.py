@@ -64,6 +64,15 @@ class Outcome:
         ]
         return cls(served, [found for _, found in runs])
 
+    def keep_slowed(self, usual: "Outcome", slowed_before: "Outcome", usual_before: "Outcome") -> None:
+        """Raise each rank's TPOT to the multiple of the usual one that it had before the change.
+
+        A replay meets a slowdown in the same share of its work, which a larger batch spreads over more requests and
+        gets through sooner. A real slowdown is no shorter for that.
+        """
+        ranks = zip(*(each._values[TPOT] for each in (self, usual, slowed_before, usual_before)), strict=True)
+        self._values[TPOT] = sorted(max(own, plain * slowed / (was or 1)) for own, plain, slowed, was in ranks)
+
     @cached_property
     def _gaps(self) -> tuple[list[tuple[float, int]], list[int]]:
         gaps = sorted(gap for each in self.replays for gap in each.gaps)

@@ -60,6 +60,7 @@ class Predictor:
                 few = f"The window is too short: {counted(count, 'request')} succeeded clear of its edges"
             raise NotReplayable(f"{few}, and a prediction takes {MIN_REQUESTS}.")
         self._outcomes: dict[tuple[Limits, float, int], Outcome] = {}
+        self._usual_outcomes: dict[tuple[Limits, float, int], Outcome] = {}
         self.longest_prompt = max(each.prompt_tokens for each in self._jobs)
         self.recorded = Outcome.recorded(self.requests)
         self._capacities: dict[Limits, float | None] = {}
@@ -98,8 +99,8 @@ class Predictor:
 
     def _run_backtest(self, pace: Sequence[PaceChange]) -> None:
         self.pace = pace
-        self._outcomes.clear()
-        self.backtest = self._outcome({}, 1, 1)
+        self.backtest = self._run(limits := self.settings.limits({}), 1, 1, pace)
+        self._outcomes = {(limits, 1, 1): self.backtest}
         self.pace = self.backtest.replays[0].pace  # now by progress, so that every replay slows the same requests
         self.checks = [it for kind in _TOLERANCES for percent in (50, 95) if (it := self.check(kind, percent))]
 
@@ -141,13 +142,18 @@ class Predictor:
 
     def _outcome(self, changes: Changes, load: float, replicas: int) -> Outcome:
         if (key := (self.settings.limits(changes), load, replicas)) not in self._outcomes:
-            self._outcomes[key] = self._run(*key, self.pace)
+            found = self._run(*key, self.pace)
+            if self.pace:
+                found.keep_slowed(self.at_usual_pace(changes, load, replicas), self.backtest, self.at_usual_pace({}))
+            self._outcomes[key] = found
         return self._outcomes[key]
 
     def at_usual_pace(self, changes: Changes, load: float = 1, replicas: int = 1) -> Outcome:
         """What `predict` would give without the recorded slowdowns and drift."""
         self.verify()
-        return self._run(self.settings.limits(changes), load, replicas, ())
+        if (key := (self.settings.limits(changes), load, replicas)) not in self._usual_outcomes:
+            self._usual_outcomes[key] = self._run(*key, ())
+        return self._usual_outcomes[key]
 
     def _run(self, limits: Limits, load: float, replicas: int, pace: Sequence[PaceChange]) -> Outcome:
         spread = workload.spread(self._jobs, load, replicas)
