@@ -104,6 +104,12 @@ def test_more_slots_do_not_win_tpot_by_diluting_a_slowdown(start, end, factor):
     assert solved(slowed, pinned, f"tpot.p95={0.8 * delivered:.4f}s").meets_objectives is False
 
 
+def test_a_replay_has_the_slow_steps_that_the_cost_model_leaves_out():
+    recorded = reading.read([SAMPLES / "demo"])
+    busy = sum(seconds for activity, seconds in recorded.metered.engine_seconds.items() if activity != "idle")
+    assert Predictor(replayable.of(recorded), 600).backtest.replays[0].busy == pytest.approx(busy, rel=0.02)
+
+
 def test_a_drifting_host_is_replayed_at_the_pace_that_its_steps_had(busy_host):
     assert "unchanged run" in solved(dataclasses.replace(busy_host, steps=())).no_prediction
     plan = solved(busy_host).plan

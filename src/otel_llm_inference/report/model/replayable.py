@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from msgspec import structs
 
 from otel_llm_inference.report.model import jobs, scheduler_limits, window_edges
 from otel_llm_inference.report.model.recorded import Engine, Recorded
@@ -34,6 +36,12 @@ class Replayable:
     knows_sharing: bool = False
     slowdowns: Sequence[Slowdown] = ()  # of the engine's steps, in seconds from the first arrival
     steps: Sequence[Step] = ()  # those of the engine that were traced
+
+    def with_cost_scaled(self, factor: float) -> "Replayable":
+        cost = self.scenario.cost
+        times, prices = [each * factor for each in cost.times], {name: it * factor for name, it in cost.prices.items()}
+        scaled = structs.replace(cost, times=times, prices=prices)
+        return replace(self, scenario=structs.replace(self.scenario, cost=scaled))
 
 
 def of(recorded: Recorded) -> Replayable:

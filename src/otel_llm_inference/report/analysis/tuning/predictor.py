@@ -65,10 +65,15 @@ class Predictor:
         self.recorded = Outcome.recorded(self.requests)
         self._capacities: dict[Limits, float | None] = {}
         self._run_backtest([])
+        # On a shared host the slowest steps raise the mean, and a request's time is the sum of its steps.
+        if (skew := self._recorded_pace.skew(self.backtest.replays[0].busy)) > 1:
+            self.source = source.with_cost_scaled(skew)
+            del self._recorded_pace
+            self._run_backtest([])
         self._pace_caution: str | None = None
         # A slower pace may not come again, so replays have it only if the recording cannot be reproduced without.
         if not self._is_reproduced:
-            self._follow_recorded_pace()
+            self._follow_recorded_pace(skew)
 
     @property
     def _is_reproduced(self) -> bool:
@@ -80,9 +85,9 @@ class Predictor:
         origin = self.requests[0].start - round(first.arrival * 1e9)
         return RecordedPace(self.source, origin, first.arrival + self.recorded.throughput.seconds)
 
-    def _follow_recorded_pace(self) -> None:
+    def _follow_recorded_pace(self, skew: float) -> None:
         recorded, busy = self._recorded_pace, self.backtest.replays[0].busy
-        if changes := recorded.of_slowdowns():
+        if changes := recorded.of_slowdowns(skew):
             self._run_backtest(changes)
             self._pace_caution = (
                 f"Every replay keeps the slowdowns that cost the run {precise(recorded.lost)}. "

@@ -46,11 +46,12 @@ class RecordedPace:
     def lost(self) -> float:
         return sum(each.lost for each in self._slowdowns)
 
-    def of_slowdowns(self) -> list[PaceChange]:
+    def of_slowdowns(self, skew: float) -> list[PaceChange]:
+        """Their losses were counted from the cost model's times before those were raised by `skew`."""
         changes: list[PaceChange] = []
         for start, end, lost, is_pause in self._slowdowns:
             if not is_pause:
-                changes += PaceChange(start, (end - start) / (end - start - lost)), PaceChange(end, 1)
+                changes += PaceChange(start, (end - start) / (end - start - lost) / skew), PaceChange(end, 1)
         return self._with_pauses(changes)
 
     def of_drift(self, busy: float) -> list[PaceChange]:
@@ -64,14 +65,23 @@ class RecordedPace:
     @property
     def mean_decode_pace(self) -> float | None:
         """The time of decode steps outside slowdowns, as a multiple of what the cost model gives them."""
+        took = sum(each.took for each in self._clear)
+        return took / sum(each.expected for each in self._clear) if took >= _MIN_SECONDS else None
+
+    def skew(self, busy: float) -> float:
+        """The mean step over the cost model's, which leaves out the slowest. It is 1 if too few were measured."""
+        pace, measured = self.mean_decode_pace, sum(each.expected for each in self._clear)
+        return pace if pace and 1 < pace <= 1 + _MAX_MISFIT and measured >= _MIN_MEASURED_SHARE * busy else 1
+
+    @cached_property
+    def _clear(self) -> list[_Stretch]:
+        """Those outside slowdowns."""
         ends = [*accumulate((each.end for each in self._slowdowns), max)]
-        clear = [
+        return [
             each
             for each in self._measured
             if (at := bisect_right(ends, each.start)) == len(ends) or self._slowdowns[at].start >= each.end
         ]
-        took = sum(each.took for each in clear)
-        return took / sum(each.expected for each in clear) if took >= _MIN_SECONDS else None
 
     @cached_property
     def _measured(self) -> list[_Stretch]:
