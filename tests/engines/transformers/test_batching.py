@@ -10,12 +10,14 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
+import torch
 from rig_transformers import batching, gibibytes, greedy, prompts, stand_in_streams, tiny_model, unpinned
 from transformers import CompileConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager, RequestState
 
 from engines.transformers.engine_truth import Truth
 from otel_llm_inference import launch
+from otel_llm_inference.capture import place
 from otel_llm_inference.journal import events
 from support.launching import wait_until
 
@@ -198,6 +200,30 @@ def test_a_warm_up_failure_that_the_engine_swallows_is_an_error(reporter):
     seen = reporter.read()
     assert seen.span("warmup.phase", {"phase": "prefill"})["error.type"] == "ZeroDivisionError"
     assert seen.span("warmup")["error.type"] == "ZeroDivisionError"
+
+
+def test_a_size_that_the_program_warms_itself_is_part_of_the_engines_warm_up(reporter):
+    config = batching(varlen_compile_config=CompileConfig(backend="eager", mode="default"), max_requests_per_batch=1)
+    model, engines = tiny_model(), []
+    with patch("torch.compile", lambda function, **_: function):
+        manager = model.init_continuous_batching(greedy(5), config)
+        manager.warmup()
+    model.lm_head.register_forward_hook(lambda *_: engines.append(place.here().engine))
+    before = len(reporter.read().spans("warmup.phase"))
+    with torch.no_grad():
+        assert manager.batch_processor.model_runner.run_one_warmup(model, 16, max_kv_read=0)
+    (added,) = reporter.read().spans("warmup.phase")[before:]
+    assert (added["engine.name"], added["batch.tokens"]) == ("transformers", 16)
+    assert [each is not None for each in engines] == [True]  # which is where a compile would belong
+
+
+@pytest.mark.parametrize("size", [{"num_blocks": 14}, {"num_blocks": 14, "num_sectors": 9}])
+def test_the_setting_that_sized_the_pool_is_its_blocks_less_the_reserved(reporter, size):
+    tiny_model().generate_batch(prompts(1, 5), greedy(2), batching(**size))
+    seen, (name, value) = reporter.read(), [*size.items()][-1]
+    assert f"{name}={value}" in seen.span("startup")["engine.settings"]
+    reserved = seen.total("kv_cache.usage", {"kv_cache.state": "reserved"})
+    assert (seen.span("kv_cache.init")["kv_cache.blocks"] - reserved, reserved) == (value, 2)
 
 
 def test_only_the_real_cache_is_reported_when_the_engine_sizes_it(reporter):

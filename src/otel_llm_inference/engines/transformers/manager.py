@@ -1,22 +1,19 @@
 """A continuous-batching manager's life: built, warmed up, given requests, and run on its thread."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import place, startup
-from otel_llm_inference.capture.place import Place
+from otel_llm_inference.capture import startup
 from otel_llm_inference.engines.transformers import scheduler, session
 from otel_llm_inference.engines.transformers.session import Session
 from otel_llm_inference.journal.events import EngineDescribed, EngineStopping
 from otel_llm_inference.patching import errors, patcher
 from otel_llm_inference.patching.hook import Around, Call, Hook
 
-_SETTINGS = "num_blocks", "max_memory_percent", "max_batch_tokens", "max_requests_per_batch"
+_SETTINGS = "num_blocks", "num_sectors", "max_memory_percent", "max_batch_tokens", "max_requests_per_batch"
 _sessions: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
 
 
@@ -47,19 +44,9 @@ def _submit(own: Session, call: Call) -> Around:
         own.forget(request)
 
 
-@contextmanager
-def _at_work(own: Session) -> Iterator[None]:
-    ours, here = session.running.set(own), place.current.set(Place(own.lane.key, own.rank))
-    try:
-        yield
-    finally:
-        place.current.reset(here)
-        session.running.reset(ours)
-
-
 def _warm_up(call: Call) -> Around:
     if own := _sessions.get(call.instance):
-        with _at_work(own):
+        with own.at_work():
             yield
         if call.error is not None:
             own.ready(call.error)
@@ -68,7 +55,7 @@ def _warm_up(call: Call) -> Around:
 def _loop(call: Call) -> Around:
     if own := _sessions.get(call.instance):
         try:
-            with _at_work(own), scheduler.watching(own):
+            with own.at_work(), scheduler.watching(own):
                 yield
             own.ready(call.error or call.instance.background_thread_status.fatal_error)
         finally:

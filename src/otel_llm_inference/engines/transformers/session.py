@@ -2,11 +2,14 @@
 
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from otel_llm_inference import launch
-from otel_llm_inference.capture import startup
+from otel_llm_inference.capture import place, startup
+from otel_llm_inference.capture.place import Place
 from otel_llm_inference.engines.transformers import callers, lanes
 from otel_llm_inference.engines.transformers.callers import Caller
 from otel_llm_inference.engines.transformers.lanes import Lane
@@ -37,6 +40,15 @@ class Session:
             if self._lane is None:
                 self._lane = lanes.borrow(self._model, self._kind, as_one_engine=False)
             return self._lane
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        ours, here = running.set(self), place.current.set(Place(self.lane.key, self.rank))
+        try:
+            yield
+        finally:
+            place.current.reset(here)
+            running.reset(ours)
 
     def ready(self, error: BaseException | None) -> None:
         if self.is_starting:

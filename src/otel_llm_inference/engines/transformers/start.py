@@ -1,6 +1,7 @@
 """The parts of a start-up: the model, the cache, the host pool and each warm-up batch."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from otel_llm_inference import launch
 from otel_llm_inference.capture import place, startup
@@ -12,6 +13,8 @@ from otel_llm_inference.journal.events import BlockSized
 from otel_llm_inference.patching.hook import Around, Call, Hook
 from otel_llm_inference.patching.hot import Hot
 from otel_llm_inference.schema import attr, span
+
+_owners: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()  # by model runner
 
 
 class WarmupSkipped(Exception):
@@ -62,16 +65,24 @@ def _allocate_host_pool(call: Call) -> Around:
 
 
 def _warm_up(call: Call) -> Around:
-    if (own := session.running.get()) and call.instance.pad_inputs:  # with no compile or graphs it does nothing
+    if own := session.running.get():
+        _owners[call.instance] = own
+    if own and call.instance.pad_inputs:  # with no compile or graphs it does nothing
         with startup.task(span.WARMUP, own.lane.key, own.rank) as task:
             yield
             task.error = call.error or task.error
 
 
 def _warm_one_batch(call: Call) -> Around:
-    own, whole = session.running.get(), warmup.open_task()
-    if own is None or whole is None:
-        return
+    if own := session.running.get():
+        if whole := warmup.open_task():
+            yield from _warm_batch(call, own, whole)
+    elif own := _owners.get(call.instance):  # the program adds a size of its own, after the manager's warm-up
+        with own.at_work(), startup.task(span.WARMUP, own.lane.key, own.rank) as task:
+            yield from _warm_batch(call, own, task)
+
+
+def _warm_batch(call: Call, own: Session, whole: Task) -> Around:
     runner, tokens, is_decode = call.instance, call["num_q_tokens"], call["max_kv_read"] is None
     by_table = is_decode and runner.cache.max_blocks_per_request > 0
     buckets = own.lane.buckets[batch.family(by_table)]
