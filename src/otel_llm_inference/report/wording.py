@@ -54,3 +54,9 @@ def moment(nanoseconds: int) -> datetime:
 
 def timestamp(nanoseconds: int) -> str:
     return moment(nanoseconds).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def pool_size(blocks: int, block_size: int | None, reserved: int) -> str:
+    """One reserved block goes unsaid: vLLM's flag counts its null block. That of transformers leaves its own out."""
+    words = counted(blocks, "block") + (f" of {counted(block_size, 'token')}" if block_size else "")
+    return f"{words} ({blocks - reserved:,} for requests, {reserved:,} reserved)" if 1 < reserved < blocks else words

@@ -1,8 +1,14 @@
 """One finding can have several causes, and its advice and severity follow the one that was recorded."""
 
+import re
+
 import pytest
 
-from unit.report.reporting import data, findings_by_name, point, span, write
+from otel_llm_inference.report.analysis import overview, remedies
+from otel_llm_inference.report.analysis.tuning.predictor import Predictor
+from otel_llm_inference.report.load.reading import read
+from otel_llm_inference.report.model import replayable
+from unit.report.reporting import SAMPLES, data, findings_by_name, point, span, write
 
 VLLM = {"engine.name": "vllm"}
 
@@ -75,3 +81,51 @@ def test_a_count_of_long_waits_gives_its_threshold_and_those_that_it_leaves_out(
     found = finding(tmp_path, "queueing", *requests)
     assert found["summary"].startswith("2 requests queued for 5 s or more (up to 7.3 s), mostly")
     assert found["evidence"][1] == "That leaves out 1 request that queued for 5 s too, but for under 25% of its time."
+
+
+def test_fewer_requests_at_once_names_a_limit_that_ends_the_preemptions():
+    """The engine allowed 128, and never ran more than 16."""
+    recorded = read([SAMPLES / "tuning/short-of-blocks"])
+    most = re.search(
+        r"at most (\d+) requests at once \(--max-num-seqs, now 128", remedies.remedy(recorded, "preempted")
+    )
+    predictor, most = Predictor(replayable.of(recorded), 600), int(most[1])
+    assert most > 10
+    assert predictor.predict({"max_num_seqs": most}).preemptions <= 1 < predictor.backtest.preemptions
+
+
+@pytest.mark.parametrize(("tokens", "words"), [(700, "in a step to well under 700 ("), (8192, "in a step (")])
+def test_a_budget_that_no_step_reached_must_go_under_the_largest_step(tmp_path, tokens, words):
+    startup = span("startup", -1, 0, VLLM | {"engine.settings": ["max_num_batched_tokens=8192"]})
+    step = span("step", 0, 1, VLLM | {"batch.tokens": tokens, "batch.prefill_tokens": tokens})
+    assert words in remedies.remedy(read([write(tmp_path, startup, step)]), "interference")
+
+
+@pytest.mark.parametrize(
+    ("settings", "groups", "named"),
+    [
+        (["num_blocks=14"], 1, "(num_blocks, now 14)"),
+        (["num_blocks=7"], 2, "(num_blocks, for each kind of layer, now 7)"),
+        (["num_blocks=99", "num_sectors=14"], 1, "(num_sectors, now 14)"),
+    ],
+)
+def test_the_pool_of_transformers_is_told_as_its_setting_counts_it(tmp_path, settings, groups, named):
+    engine = {"engine.name": "transformers"}
+    found = finding(
+        tmp_path,
+        "preemption",
+        span("startup", -2, 0, engine | {"engine.settings": settings}),
+        span("kv_cache.init", -1, 0, engine | {"kv_cache.blocks": 16, "kv_cache.groups": groups}),
+        point("kv_cache.usage", 2, engine | {"tier": "device", "kv_cache.state": "reserved"}),
+        span("preemption", 1, 1, engine | {"request.id": "victim"}),
+    )
+    assert "16 blocks (14 for requests, 2 reserved)" in found["evidence"][0]
+    assert named in found["advice"]
+
+
+@pytest.mark.parametrize(("beside", "engines"), [([], ["torch, unknown"]), ([span("step", 1, 2)], ["made-up, tiny"])])
+def test_a_compile_outside_the_engine_is_no_second_engine(tmp_path, beside, engines):
+    compile = span("compile", 0, 1, {"engine.name": "torch", "stage": "warmup"})
+    compile["attributes"] = [each for each in compile["attributes"] if not each["key"].endswith((".index", ".model"))]
+    recorded = read([write(tmp_path, compile, *beside)])
+    assert ([*overview.engines(recorded)], len(recorded.compiles)) == (engines, 1)

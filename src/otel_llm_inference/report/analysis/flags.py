@@ -4,6 +4,7 @@ import re
 
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.wording import shortened
+from otel_llm_inference.schema import attr
 
 # By engine and purpose. Those of transformers are fields of its `ContinuousBatchingConfig`.
 FLAGS = {
@@ -65,6 +66,7 @@ FLAGS = {
     "transformers": {
         "memory": "max_memory_percent",
         "blocks": "num_blocks",
+        "sectors": "num_sectors",
         "block": "page_size",
         "slots": "max_requests_per_batch",
         "budget": "max_batch_tokens",
@@ -131,6 +133,11 @@ class Flags:
             return self.phrase("chunk").replace(")", f", with {self._name('mixing')})")
         return self.phrase("chunk")
 
+    def reached(self, purpose: str) -> int | None:
+        """The most tokens of a traced prefill step, if this limit is higher. To lower it that far changes nothing."""
+        most = max((each.tokens for each in self._recorded.steps if each.kind == "prefill"), default=0)
+        return most if 0 < most < (self._number(purpose) or 0) else None
+
     @property
     def _is_unchunked(self) -> bool:
         return self._setting("chunking") == "False"
@@ -184,7 +191,10 @@ class Flags:
     def more_cache(self) -> str:
         """How to make room for more tokens, without a full stop."""
         if cap := self._cap():
-            return f"Give the KV cache more memory{self.phrase(cap)}"
+            layouts = filter(None, (each.layout for each in self._recorded.engines.values()))
+            has_groups = any((each.attributes.integer(attr.KV_GROUPS) or 0) > 1 for each in layouts)
+            remarks = ["for each kind of layer"] * (has_groups and (self.engine, cap) == ("transformers", "blocks"))
+            return f"Give the KV cache more memory{self.phrase(cap, *remarks)}"
         share = self._number("memory")
         if share is None and self.engine == "vllm":  # unless it is set, recent releases take all of it on a GPU
             return f"Give the KV cache more memory{self.phrase('memory', 'if it is set below 1')}"
@@ -200,4 +210,4 @@ class Flags:
         sizes = [((each.device_blocks or 0) + 1) * (each.block_size or 0) for each in self._recorded.engines.values()]
         if (tokens := self._number("tokens")) and max(sizes) > tokens:
             return "tokens"
-        return next(filter(self.value, ("blocks", "bytes")), None)
+        return next(filter(self.value, ("sectors", "blocks", "bytes")), None)

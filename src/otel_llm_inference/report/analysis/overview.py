@@ -9,7 +9,7 @@ from otel_llm_inference.report.analysis.findings import frozen_server, prefixes,
 from otel_llm_inference.report.model import compiles, startup_time
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.startup_time import Processes
-from otel_llm_inference.report.wording import counted, duration, listed, share, shortened, size
+from otel_llm_inference.report.wording import counted, duration, listed, pool_size, share, shortened, size
 from otel_llm_inference.schema import attr, parts
 
 MAX_LINES = 4
@@ -94,8 +94,7 @@ def _pools(recorded: Recorded) -> Iterator[str]:
     for engine in recorded.engines.values():
         if not engine.device_blocks:
             continue
-        line = counted(engine.device_blocks, "block")
-        line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
+        line = pool_size(engine.device_blocks, engine.block_size, engine.reserved_blocks)
         if engine.layout and (bytes := engine.layout.attributes.integer(attr.KV_BYTES)):
             line += f", {size(bytes)} on each rank"
         yield f"{line}; {counted(engine.host_blocks, 'block')} of CPU offload" if engine.host_blocks else line

@@ -7,6 +7,7 @@ from otel_llm_inference.report.analysis import balancing
 from otel_llm_inference.report.analysis.flags import Flags
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request
+from otel_llm_inference.report.wording import counted
 from otel_llm_inference.schema import imbalance, outcomes
 from otel_llm_inference.schema.parts import OWN_WORK, PARTS, THREAD_WAITS, main_work
 
@@ -184,7 +185,9 @@ def _for_blocks(recorded: Recorded, part: str, spent: Mapping[str, float], victi
         return f"Finished prefills held the blocks under their leases. {FOR_LEASES}"
     # Fewer at once turns preemptions into waiting for slots, which only helps where little of that is seen.
     would_fewer_help = part == "preempted" and spent.get("queue.batch_slots", 0) <= _waited_for_blocks(spent)
-    other = f"run fewer requests at once{Flags(recorded).slots()}" if would_fewer_help else "add a replica"
+    # The limit may be far above what ever ran, so only a number says how far to lower it.
+    most = recorded.batch_that_fits if would_fewer_help else None
+    other = f"run at most {counted(most, 'request')} at once{Flags(recorded).slots()}" if most else "add a replica"
     return f"{Flags(recorded).more_cache()}, or {other}."
 
 
@@ -207,9 +210,11 @@ def _for_prefills(
 ) -> str:
     is_capped = part == "interference" and Flags(recorded).value("chunk")  # then that, not the budget, bounds a prefill
     if is_capped or is_by_long_prompts or is_due_to_few(recorded, *_FOR_PREFILLS, victims=victims):
-        return f"Give one prompt fewer tokens in a step{Flags(recorded).chunk()}, or serve long prompts apart."
+        fewer = f"well under {most:,}" if (most := Flags(recorded).reached("chunk")) else "fewer"
+        return f"Give one prompt {fewer} tokens in a step{Flags(recorded).chunk()}, or serve long prompts apart."
     if part == "interference" and spent.get("queue.token_budget", 0) <= spent.get(part, 0) / 2:
         if recorded.metered.has_roles:
             return "Add a prefill node."
-        return f"Lower the tokens in a step{Flags(recorded).budget()}, or run prefill on other nodes."
+        under = f" to well under {most:,}" if (most := Flags(recorded).reached("budget")) else ""
+        return f"Lower the tokens in a step{under}{Flags(recorded).budget()}, or run prefill on other nodes."
     return f"{_REPLICAS}: the engine is busy with prefill, and a larger step would only hold up running requests."

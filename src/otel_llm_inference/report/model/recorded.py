@@ -45,6 +45,7 @@ class Engine:
     layout: Span | None = None  # the last `kv_cache.init`
     settings: tuple[str, ...] = ()
     cost: Curve | None = None  # the last that it sent
+    reserved_blocks: int = 0  # of the device's, which no request can hold
 
     @property
     def block_size(self) -> int | None:
@@ -163,7 +164,15 @@ class Recorded:
             timed.sort(key=itemgetter(0))
         for spans in self._spans.values():
             spans.sort(key=lambda each: (each.start, each.end))
+        self._drop_stand_in_engines()
         self._describe_engines()
+
+    def _drop_stand_in_engines(self) -> None:
+        """A compile outside any engine is labelled as torch's, with no index. Beside a real engine that is no other."""
+        real = {key.launch for key in self.engines if key.number is not None}
+        for key in [each for each in self.engines if each.number is None and each.launch in real]:
+            if self.engines[key].name == "torch":
+                del self.engines[key]
 
     def _describe_engines(self) -> None:
         for each in self.descriptions(span.STARTUP):
@@ -183,6 +192,8 @@ class Recorded:
             tier = point.attributes.text(attr.TIER)
             if (engine := self.engines.get(point.engine)) and tier in ("device", "host"):
                 setattr(engine, f"{tier}_blocks", round(point.value))
+        for key, engine in self.engines.items():
+            engine.reserved_blocks = self.metered.reserved_blocks(key) or int(engine.name == "vllm")  # its null block
 
     @property
     def run_count(self) -> int:
@@ -313,6 +324,15 @@ class Recorded:
     @property
     def memory_preemptions(self) -> list[Span]:
         return [each for each in self.spans(span.PREEMPTION) if _preemption_cause(each) == "memory"]
+
+    @cached_property
+    def batch_that_fits(self) -> int | None:
+        """A number of requests that the pool still had room for at nine in ten of the preemptions for memory."""
+        steps = {(each.engine, each.attributes.integer(attr.STEP_NUMBER)) for each in self.memory_preemptions}
+        sizes = sorted(
+            each.batch_size for each in self.steps if each.batch_size and (each.engine, each.number) in steps
+        )
+        return sizes[len(sizes) // 10] if sizes else None
 
     @property
     def request_count(self) -> int:

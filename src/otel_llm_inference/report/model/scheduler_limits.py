@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from otel_llm_inference.report.model.recorded import Engine, Recorded
 from otel_llm_inference.report.model.requests import Request
 from otel_llm_inference.report.model.telemetry import Attributes, EngineKey
-from otel_llm_inference.schema import attr, metric, span
+from otel_llm_inference.schema import attr, span
 from otel_llm_inference.tuning.inputs import Limits
 
 _SLOTS = {"vllm": "max_num_seqs", "sglang": "max_running_requests"}
@@ -109,7 +109,7 @@ def most_blocks(recorded: Recorded, key: EngineKey) -> int | None:
     for each in recorded.descriptions(span.KV_CACHE_INIT):
         room, size, count = map(each.attributes.integer, (attr.KV_AVAILABLE_BYTES, attr.KV_BYTES, attr.KV_BLOCKS))
         if each.engine == key and room and size and count:
-            fits.append(room * count // size - _reserved(recorded, key))
+            fits.append(room * count // size - engine.reserved_blocks)
     return max(blocks, min(fits)) if fits else None
 
 
@@ -144,16 +144,7 @@ def _budget(settings: Attributes, engine: str) -> int:
 
 
 def _blocks(recorded: Recorded, key: EngineKey) -> int:
-    return (recorded.engines[key].device_blocks or 0) - _reserved(recorded, key)
-
-
-def _reserved(recorded: Recorded, key: EngineKey) -> int:
-    """The blocks that no request can hold, such as vLLM's null block."""
-    for point in recorded.totals.series(metric.KV_USAGE):
-        text = point.attributes.text
-        if (point.engine, text(attr.TIER), text(attr.KV_STATE)) == (key, "device", "reserved") and point.value > 0:
-            return round(point.value)
-    return int(recorded.engines[key].name == "vllm")
+    return (recorded.engines[key].device_blocks or 0) - recorded.engines[key].reserved_blocks
 
 
 def _graphs(recorded: Recorded, key: EngineKey, dimension: str) -> list[int]:

@@ -10,7 +10,7 @@ from otel_llm_inference.report.analysis.finding import MAX_LISTED, About, Findin
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import Request, largest_first
 from otel_llm_inference.report.model.telemetry import Span
-from otel_llm_inference.report.wording import counted, duration, listed, share, shortened
+from otel_llm_inference.report.wording import counted, duration, listed, pool_size, share, shortened
 from otel_llm_inference.schema import attr, span
 
 LEAK_SECONDS = 5  # as for the span that announces one
@@ -59,8 +59,7 @@ def _preemption_evidence(recorded: Recorded, events: list[Span], victims: list[R
         line += f", took {counted(first.integer(attr.BLOCKS_RELEASED) or 0, 'block')}"
         line += f" from {shortened(first.text(attr.REQUEST_ID) or 'a request')}"
         if (engine := recorded.engines.get(events[0].engine)) and engine.device_blocks:
-            line += f"; the pool has {counted(engine.device_blocks, 'block')}"
-            line += f" of {counted(engine.block_size, 'token')}" if engine.block_size else ""
+            line += f"; the pool has {pool_size(engine.device_blocks, engine.block_size, engine.reserved_blocks)}"
         yield About(f"{line}.", events[0])
     modes = recorded.incidents.preemptions_by_mode
     causes = recorded.preemption_causes

@@ -62,6 +62,17 @@ class Metered:
     def _mean(self, histogram: Metric) -> float | None:
         return self._totals.sum(histogram) / count if (count := self._totals.samples(histogram)) else None
 
+    def reserved_blocks(self, engine: EngineKey) -> int:
+        for point in self._totals.series(metric.KV_USAGE):
+            text = point.attributes.text
+            if (point.engine, text(attr.TIER), text(attr.KV_STATE)) == (
+                engine,
+                "device",
+                "reserved",
+            ) and point.value > 0:
+                return round(point.value)
+        return 0
+
     def roles(self, engine: EngineKey) -> list[str]:
         points = (each for each in self._totals.series(metric.ENGINE_ROLE) if each.engine == engine)
         return sorted(each.attributes.text(attr.ENGINE_ROLE) or "" for each in points)
