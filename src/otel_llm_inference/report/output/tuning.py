@@ -161,7 +161,7 @@ def _headroom(plan: Plan) -> Iterator[str]:
 def _capacity(plan: Plan) -> Iterator[str]:
     if plan.capacity and not plan.predictor.source.is_offline:
         arriving = rate(plan.predictor.arrival_rate * plan.load)
-        on = f" on {plan.replicas} replicas" * (plan.replicas > 1)
+        on = f" on {plan.replicas} replicas" if plan.replicas > 1 else " after this change" * bool(plan.changes)
         yield f"{arriving} requests/s arrive, and the predicted capacity{on} is {rate(plan.capacity)} requests/s"
 
 

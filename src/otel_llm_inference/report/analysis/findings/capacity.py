@@ -88,7 +88,11 @@ def winnable(advisor: Advisor) -> Finding | None:
     ):
         is_raised = not plan or _has_standing_queue(recorded) or ((fix := advisor.fix(part)) and fix.plan is plan)
         if lost and is_raised:
-            summary = f"Requests spent {share(lost, whole)} of their time {PARTS[part]}"
+            # The figure for the queue is of all its limits, so it must not pass for that of one.
+            is_mixed = share(lost, whole) != share(spent.get(part, 0), whole)
+            summary = (
+                f"Requests spent {share(lost, whole)} of their time {'in the queue, mostly ' * is_mixed}{PARTS[part]}"
+            )
             summary += f", {duration(lost / recorded.request_count)} each on average."
             advice = remedies.remedy(recorded, part)
             severity: Severity = "warning" if is_large and not _is_accepted(advisor, name) else "note"
