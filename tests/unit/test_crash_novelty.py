@@ -43,7 +43,7 @@ def test_an_option_that_earlier_steps_survived_is_not_called_untried():
 
 def test_a_step_like_those_before_it_blames_nobody():
     crash = crash_after({id: {"has_penalties": True} for id in CHATS}, {})
-    assert crash["crash.unusual"] == ["No request was new in step 3, or in its prefill."]
+    assert crash["crash.unusual"] == ["No request in step 3 had just joined the batch or was still in prefill."]
 
 
 @pytest.mark.parametrize(("kind", "has_size"), [("OutOfMemoryError", True), ("ValueError", False)])

@@ -8,7 +8,7 @@ from otel_llm_inference.report.analysis import overview, remedies
 from otel_llm_inference.report.analysis.tuning.predictor import Predictor
 from otel_llm_inference.report.load.reading import read
 from otel_llm_inference.report.model import replayable
-from unit.report.reporting import SAMPLES, data, findings_by_name, point, span, write
+from unit.report.reporting import SAMPLES, data, explained, findings_by_name, point, span, write
 
 VLLM = {"engine.name": "vllm"}
 
@@ -129,3 +129,39 @@ def test_a_compile_outside_the_engine_is_no_second_engine(tmp_path, beside, engi
     compile["attributes"] = [each for each in compile["attributes"] if not each["key"].endswith((".index", ".model"))]
     recorded = read([write(tmp_path, compile, *beside)])
     assert ([*overview.engines(recorded)], len(recorded.compiles)) == (engines, 1)
+
+
+@pytest.mark.parametrize(("other", "is_by_crash"), [("400", True), ("engine_error", False)])
+def test_a_refused_request_does_not_hide_that_the_others_died_in_the_crash(tmp_path, other, is_by_crash):
+    errors = {"other": other, "cut-off": "EngineDeadError"}
+    requests = [span("request", 0, 2, {"request.id": id, "error.type": error}) for id, error in errors.items()]
+    found = finding(tmp_path, "failed-request", span("crash", 2, 2, {"error.type": "killed"}), *requests)
+    assert found["advice"].startswith("Start with the crash" if is_by_crash else "Search the engine's log")
+
+
+@pytest.mark.parametrize(
+    ("for_budget", "words"),
+    [
+        (0, "40% of their time waiting for KV blocks"),
+        (1, "50% of their time in the queue, mostly waiting for KV blocks"),
+    ],
+)
+def test_the_whole_queue_does_not_pass_for_the_wait_at_one_limit(tmp_path, for_budget, words):
+    spent = {"queue.kv_blocks": 4.0, "queue.token_budget": float(for_budget), "decode": 6.0 - for_budget}
+    times = {f"request.time.{part}": seconds / 4 for part, seconds in spent.items()}
+    requests = [span("request", at, at + 2.5, times | {"request.id": f"r{at}"}) for at in range(20)]
+    served = point("server.event_loop.lag", 0.001, time=25, count=1)
+    assert words in finding(tmp_path, "queueing", served, *requests)["summary"]
+
+
+@pytest.mark.parametrize(
+    ("queued", "ttft", "is_advised"), [(3.0, 3.1, True), (0.2, 0.3, False), (1.0, 3.1, False)], ids=str
+)
+def test_a_long_answer_does_not_hide_the_queue_that_made_its_first_token_late(tmp_path, queued, ttft, is_advised):
+    spent = {"queue.batch_slots": queued, "prefill": ttft - queued, "decode": 60 - ttft}
+    times = {f"request.time.{part}": seconds for part, seconds in spent.items()}
+    whole = span("request", 0, 60, VLLM | times | {"request.id": "long", "request.time_to_first_token": ttft})
+    found = explained("long", write(tmp_path, whole, span("request.queue", 0, queued, VLLM, whole)))
+    assert ("--max-num-seqs" in (found["advice"] or ""), "slot in the batch" in str(found["explanation"])) == (
+        is_advised,
+    ) * 2

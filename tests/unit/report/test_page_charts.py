@@ -240,3 +240,15 @@ def test_requests_that_died_with_their_engine_point_to_the_crash_and_draw_no_fal
         assert "crash" in page.locator(".finding", has_text="20 with EngineDeadError").locator(".advice").inner_text()
         page.click("#requests td a")
         assert all("crash" in page.inner_text(f"#explanation {each}") for each in (".why", ".advice"))
+
+
+def test_steps_that_a_crash_cut_off_are_not_drawn_as_step_times(tmp_path):
+    """As after a SIGKILL: one lasts until the death was noticed, and the one behind it takes no time."""
+    steps = [
+        (1, 0, 0.012, {}),
+        (2, 0.012, 0.068, {"error.type": "killed"}),
+        (3, 0.068, 0.068, {"error.type": "killed"}),
+    ]
+    chart = drawn(write(tmp_path, *(span("step", *times, {"step.number": at} | error) for at, *times, error in steps)))
+    assert [(seconds, number) for _, seconds, _, number, _ in chart["steps"]] == [(0.012, 1)]
+    assert "Step time leaves out 2 steps that failed or never ended." in chart["notes"]

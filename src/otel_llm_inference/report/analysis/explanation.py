@@ -18,6 +18,8 @@ from otel_llm_inference.report.analysis.findings import (
     speculation,
     waste,
 )
+from otel_llm_inference.report.analysis.findings.capacity import NOTICEABLE_SECONDS
+from otel_llm_inference.report.analysis.tuning.workload import LIMITS, queued_at_limits
 from otel_llm_inference.report.model import compiles
 from otel_llm_inference.report.model.recorded import Recorded
 from otel_llm_inference.report.model.requests import RESPONSE_PREFIXES, Request
@@ -144,6 +146,24 @@ def _listed_once(*estimates: str) -> str:
     return listed(dict.fromkeys(estimates))
 
 
+def _limit_behind_ttft(request: Request) -> str | None:
+    """The limit at which it queued longest, if the queue made its first token late. A long answer hides that wait."""
+    if not (ttft := request.time_to_first_token):
+        return None
+    least = max(NOTICEABLE_SECONDS, ttft / 2)
+    if (request.queued_seconds or 0) < least or queued_at_limits(request) < least:
+        return None
+    return max(LIMITS, key=lambda part: request.parts.get(part, 0))
+
+
+def _late_start(request: Request) -> Iterator[str]:
+    """It is left out where the sentence on the request's largest loss names that wait."""
+    if limit := _limit_behind_ttft(request):
+        part, seconds = parts.largest_loss(request.parts)
+        if part != limit or seconds < request.seconds * parts.NOTABLE_SHARE:
+            yield f"Most of its TTFT went to the queue, where it was mainly {_places(request)[limit]}."
+
+
 def _ending(request: Request) -> str:
     if request.error_type == "unfinished":
         return "It had not finished when the engine's process ended."
@@ -231,6 +251,7 @@ class Explainer:
         said += map(Sentence, outputs.sentences(self.recorded, request))
         if request.parts:
             said += parts.sentences(request.seconds, request.parts, request.causes, _places(request))
+            said += map(Sentence, _late_start(request))
             said += map(Sentence, _setbacks(request))
         else:
             said.append(Sentence(_why_unsplit(request)))
@@ -259,7 +280,8 @@ class Explainer:
         if recomputing > max(seconds, request.seconds * MIN_ADVISED_SHARE):
             return prefixes.advice_for(self.recorded, cause)
         if seconds < request.seconds * MIN_ADVISED_SHARE:
-            return self._speculation.advice(request)
+            limit = _limit_behind_ttft(request)
+            return self._speculation.advice(request) or (limit and self._advisor.advice(limit, request))
         if part == "server" and (found := self._server_stalls.longest_during(request, seconds)):
             return frozen_server.advice(found)
         if part == "server" and request.preparation:

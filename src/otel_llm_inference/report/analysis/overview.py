@@ -144,9 +144,8 @@ def _steps(recorded: Recorded) -> Iterator[str]:
     if means:
         yield f"on average, a step {listed(means)}"
     # A pause that is too short to be a stall is lost in the mean.
-    crashed = {each.start for each in recorded.failed_steps}
-    ended = (each for each in recorded.steps if each.start not in crashed)
-    if (slowest := max(ended, key=lambda each: each.seconds, default=None)) and slowest.number is not None:
+    slowest = max(recorded.ended_steps, key=lambda each: each.seconds, default=None)
+    if slowest and slowest.number is not None:
         work = {"compile": ", with a compile", "prefill": ", with prefill"}.get(slowest.kind, "")
         yield f"the slowest traced step, number {slowest.number:,}, took {duration(slowest.seconds)}{work}"
 

@@ -325,6 +325,12 @@ class Recorded:
     def memory_preemptions(self) -> list[Span]:
         return [each for each in self.spans(span.PREEMPTION) if _preemption_cause(each) == "memory"]
 
+    @property
+    def ended_steps(self) -> list[Step]:
+        """The traced steps, less those that failed, whose spans do not give the time of a step."""
+        failed = {each.start for each in self.failed_steps}
+        return [each for each in self.steps if each.start not in failed]
+
     @cached_property
     def batch_that_fits(self) -> int | None:
         """A number of requests that the pool still had room for at nine in ten of the preemptions for memory."""

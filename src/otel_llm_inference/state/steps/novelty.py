@@ -88,7 +88,7 @@ def in_words(step: Step, members: list[Member], precedents: Precedents) -> list[
     if not precedents.steps:
         return lines
     if members and not unusual:
-        lines.append(f"No request was new in step {step.number:,}, or in its prefill.")
+        lines.append(f"No request in step {step.number:,} had just joined the batch or was still in prefill.")
     sizes = ("tokens", step.tokens, precedents.most_tokens), ("requests", step.workload.rows, precedents.most_requests)
     if records := [(f"{now:,} {unit}", f"{most:,}") for unit, now, most in sizes if now > most]:
         had, before = map(text.listed, zip(*records, strict=True))

@@ -215,13 +215,13 @@ def failed_requests(recorded: Recorded) -> Finding | None:
     advice = "The server's reply to each client says why, and its log may have a traceback."
     if all(map(is_clients_fault, errors)):
         advice = "The server refused them as bad requests. Its reply to each client says why."
-    elif errors.keys() <= LOST_WITH_ENGINE and recorded.spans(span.CRASH):
-        advice = "Start with the crash above."
     elif not all(kind.isdecimal() for kind in errors):
         # A request that ended with an HTTP status may never have reached the engine, so its id is in no log.
         in_engine = [each for each in failed if not (each.error_type or "").isdecimal()]
         evidence = examples(in_engine) or evidence
         advice = f"Search the engine's log for {'those ids' if in_engine else 'those errors'}."
+        if recorded.spans(span.CRASH) and all(kind in LOST_WITH_ENGINE or kind.isdecimal() for kind in errors):
+            advice = "Start with the crash above."
         if any(kind.isdecimal() for kind in errors):
             advice += " For an HTTP status, the server's reply to the client says why."
     return Finding("failed-request", severity, f"{of_all} failed: {kinds}.", evidence, advice, errors.total())

@@ -61,11 +61,11 @@ def _lacks_output_count(request: Request) -> bool:
 
 
 def _steps(recorded: Recorded, origin: int, length: float, notes: list[str]) -> list[list[Any]]:
-    steps = recorded.steps
-    if len(steps) < recorded.step_count:
-        notes.append(
-            f"{len(steps):,} of {recorded.step_count:,} steps were traced: a sample, and those that stood out."
-        )
+    steps, traced = recorded.ended_steps, len(recorded.steps)
+    if traced < recorded.step_count:
+        notes.append(f"{traced:,} of {recorded.step_count:,} steps were traced: a sample, and those that stood out.")
+    if len(steps) < traced:
+        notes.append(f"Step time leaves out {counted(traced - len(steps), 'step')} that failed or never ended.")
     if len(steps) > MAX_TIMES:
         slowest: dict[tuple[int, str], Step] = {}
         for step in sorted(steps, key=lambda each: each.seconds):
