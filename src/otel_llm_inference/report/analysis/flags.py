@@ -135,7 +135,7 @@ class Flags:
 
     def reached(self, purpose: str) -> int | None:
         """The most tokens of a traced prefill step, if this limit is higher. To lower it that far changes nothing."""
-        most = max((each.tokens for each in self._recorded.steps if each.kind == "prefill"), default=0)
+        most = self._recorded.largest_prefill_step
         return most if 0 < most < (self._number(purpose) or 0) else None
 
     @property

@@ -332,6 +332,11 @@ class Recorded:
         return [each for each in self.steps if each.start not in failed]
 
     @cached_property
+    def largest_prefill_step(self) -> int:
+        """The most tokens that a traced step with a prefill had."""
+        return max((each.tokens for each in self.steps if each.kind == "prefill"), default=0)
+
+    @cached_property
     def batch_that_fits(self) -> int | None:
         """A number of requests that the pool still had room for at nine in ten of the preemptions for memory."""
         steps = {(each.engine, each.attributes.integer(attr.STEP_NUMBER)) for each in self.memory_preemptions}
