@@ -44,7 +44,7 @@ def write_json(path: Path, requests: int, sample: Path = FIRST_RELEASE, seconds_
     ours = [
         (of_resource["resource"], scoped)
         for line in text.splitlines()
-        for of_resource in json.loads(line)["resourceSpans"]
+        for of_resource in json.loads(line).get("resourceSpans", ())
         for scoped in of_resource["scopeSpans"]
         if scoped["scope"]["name"] == registry.SCOPE
     ]

@@ -5,7 +5,6 @@
 
 import json
 import os
-import shutil
 import statistics
 import sys
 import tempfile
@@ -176,12 +175,9 @@ def tuning_speed():
             yield f"A replay's speed, {engine}", f"{min(speeds):,.0f} to {max(speeds):,.0f} times real time"
         searches = [_cpu_seconds(_search, each)[0] for each in recordings]
         yield "A search on those recordings", f"{min(searches):.1f} to {max(searches):.1f} s"
-        (traces,) = (large := Path(shutil.copytree(runs.recording(setups[0]), Path(temporary, "large")))).glob(
-            "traces*"
-        )
-        count = large_recordings.write_json(
-            traces, large_recordings.REQUESTS, traces, runs.seen(setups[0])["seconds"] + 1
-        )
+        large, seconds_apart = Path(temporary, "large.jsonl"), runs.seen(setups[0])["seconds"] + 1
+        CliRunner().invoke(main, ["save", "--otlp", "--out", str(large), str(runs.recording(setups[0]))])
+        count = large_recordings.write_json(large, large_recordings.REQUESTS, large, seconds_apart)
         to_read, recorded = _cpu_seconds(reading.read, [large])
         yield (
             f"A search on {count:,} requests",
