@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from rig_transformers import batching, gibibytes, greedy, prompts, stand_in_streams, tiny_model, unpinned
-from transformers import CompileConfig
+from transformers import CompileConfig, ContinuousBatchingConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager, RequestState
 
 from engines.transformers.engine_truth import Truth
@@ -217,7 +217,11 @@ def test_a_size_that_the_program_warms_itself_is_part_of_the_engines_warm_up(rep
     assert [each is not None for each in engines] == [True]  # which is where a compile would belong
 
 
-@pytest.mark.parametrize("size", [{"num_blocks": 14}, {"num_blocks": 14, "num_sectors": 9}])
+# The oldest release has no `num_sectors`.
+SIZES = [{"num_blocks": 14}, *[{"num_blocks": 14, "num_sectors": 9}] * hasattr(ContinuousBatchingConfig, "num_sectors")]
+
+
+@pytest.mark.parametrize("size", SIZES)
 def test_the_setting_that_sized_the_pool_is_its_blocks_less_the_reserved(reporter, size):
     tiny_model().generate_batch(prompts(1, 5), greedy(2), batching(**size))
     seen, (name, value) = reporter.read(), [*size.items()][-1]
