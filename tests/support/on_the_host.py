@@ -11,6 +11,14 @@ from support.launching import PATIENCE_SECONDS, programs_of, wait_until
 NOT_SAMPLED = {"OTEL_TRACES_SAMPLER": "always_off"}
 
 
+def written_at(path):
+    """The cap may have removed the file since it was listed."""
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
 class Shell:
     def __init__(self, blackbox, variables=None):
         self.blackbox, self.history = blackbox, blackbox / "history"
@@ -38,7 +46,7 @@ class Shell:
     def catch_up(self):
         """Waits until a running reporter has written what it knows."""
         asked = time.time() + 0.5
-        wait_until(lambda: any(path.stat().st_mtime > asked for path, *_ in self.segments), "the next write")
+        wait_until(lambda: any(written_at(path) > asked for path, *_ in self.segments), "the next write")
 
     @property
     def segments(self):
